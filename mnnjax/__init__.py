@@ -1,0 +1,34 @@
+"""MNN's convolution variants for JAX: dense, Strassen, block-sparse and quantized, on OpenCL kernels."""
+
+from mnnjax._compress.prune import prune
+from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
+from mnnjax._ops.dense.resource import DenseResource, pack_dense
+from mnnjax._ops.quant.resource import QuantResource, pack_quant
+from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
+from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
+from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
+
+__all__ = [
+    "DenseResource",
+    "QuantResource",
+    "SparseResource",
+    "StrassenResource",
+    "canonical",
+    "conv",
+    "dense_conv",
+    "linear",
+    "pack_dense",
+    "pack_quant",
+    "pack_sparse",
+    "pack_strassen",
+    "pin",
+    "prune",
+    "quant_conv",
+    "shared_gather",
+    "sparse_conv",
+    "split",
+    "stack",
+    "strassen_conv",
+    "unpack",
+    "unstack",
+]

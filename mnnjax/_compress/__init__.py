@@ -1,0 +1,1 @@
+"""Pruners and quantizers: arrays in, arrays out."""

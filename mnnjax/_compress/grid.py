@@ -1,0 +1,63 @@
+"""The grid of values that a quantized weight can take, and how its parameters are stored."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._ops.weight_spec import whole_number
+
+
+class QuantRows(NamedTuple):
+    """Consecutive output channels of a quantized matrix.
+
+    With b = i // block_size, w[o, t, i] = (codes[o, t, i] * scale[o, b] + offset[o, b]) * coefficient[o].
+    """
+
+    codes: np.ndarray  # int8[rows, taps, I], from -2^(bits-1) to 2^(bits-1) - 1
+    scale: np.ndarray  # scale_dtype[rows, blocks]
+    offset: np.ndarray  # scale_dtype[rows, blocks]; zeros when symmetric
+    coefficient: np.ndarray  # float32[rows], powers of two
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The checked options of a quantizer. `block_size` is at most the number of input channels."""
+
+    bits: int
+    block_size: int
+    symmetric: bool
+    scale_dtype: np.dtype
+
+    @property
+    def highest(self) -> int:
+        return (1 << (self.bits - 1)) - 1
+
+    @property
+    def lowest(self) -> int:
+        return -self.highest if self.symmetric else -self.highest - 1
+
+    def spread(self, per_block: np.ndarray, inputs: int) -> np.ndarray:
+        """Repeats `[rows, blocks]` as float32 `[rows, 1, inputs]`."""
+        return np.repeat(per_block.astype(np.float32, copy=False), self.block_size, axis=1)[:, None, :inputs]
+
+
+def make_grid(op: str, inputs: int, bits: Any, block_size: Any, symmetric: Any, scale_dtype: Any) -> Grid:
+    """Checks a quantizer's options for a weight with `inputs` input channels a group."""
+    if scale_dtype not in (jnp.float16, jnp.float32, "float16", "float32"):
+        raise ValueError(f"{op}: scale_dtype={scale_dtype!r} must be jnp.float16 or jnp.float32.")
+    block = inputs if block_size is None else min(whole_number(op, "block_size", block_size), inputs)
+    return Grid(whole_number(op, "bits", bits, 2, 8), block, bool(symmetric), np.dtype(scale_dtype))
+
+
+def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
+    """The power of two that brings each row's `largest` weight near the top of float16's range."""
+    if grid.scale_dtype == np.float32:
+        return np.ones(len(largest), np.float32)
+    return np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 14, -100))
+
+
+def round_half_away(values: np.ndarray) -> np.ndarray:
+    """Rounds as C's `roundf` and MNN do. Adding a full half would round 0.49999997 up."""
+    return np.trunc(values + np.copysign(np.float32(0.49999997), values))

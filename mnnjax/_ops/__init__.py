@@ -1,0 +1,1 @@
+"""The ops: geometry, the JAX primitive, and a folder per variant."""

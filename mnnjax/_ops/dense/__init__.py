@@ -1,0 +1,1 @@
+"""Float weights in channel tiles: direct, depthwise and Winograd convolution."""

@@ -1,0 +1,1 @@
+"""Weight-only quantized convolution, and the gather that shares its weight."""

@@ -1,0 +1,182 @@
+"""Weights of 2 to 8 bits, with a scale and an offset for each block."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.grid import Grid, QuantRows, make_grid
+from mnnjax._compress.quantize import quantize
+from mnnjax._ops.resource import TILE, Resource, ceil_div, from_tiles, pack_bias, resource_class
+from mnnjax._ops.weight_spec import WeightSpec, host_matrix
+from opencl_ffi import pinned
+
+
+@resource_class
+class QuantResource(Resource):
+    """A quantized weight from `pack_quant`.
+
+    With b = i // block_size, w[o, t, i] = (code[o, t, i] * scale[o, b] + offset[o, b]) * coefficient[o].
+
+    Channel o is lane `o % TILE` of tile `o // TILE`. Codes are held in 4 or 8 bits, biased by 8 or
+    128 to be unsigned. A 32-bit word holds consecutive steps k = t * I + i of one channel, the first
+    in its lowest bits.
+    """
+
+    LEAVES: ClassVar[dict[str, int]] = {"codes": 3, "scale": 3, "offset": 3, "coefficient": 1, "bias": 1}
+
+    codes: jax.Array  # uint32[tiles, words, TILE]
+    scale: jax.Array  # float16 or float32[tiles, blocks, TILE]
+    offset: jax.Array  # like scale; when symmetric, a single zero [1, 1, 1] that nothing reads
+    coefficient: jax.Array  # float32[tiles * TILE]: keeps float16 scales from underflowing
+    bits: int
+    block_size: int  # at most I
+    symmetric: bool
+
+    @property
+    def _storage_bits(self) -> int:
+        return _storage_bits(self.bits)
+
+    def _dequantize(self, channels: jax.Array | None = None) -> jax.Array:
+        """The float32 `[n, taps, I]` rows of the given output channels, or of all."""
+        spec, width = self.spec, self._storage_bits
+
+        def rows(tiles: jax.Array) -> jax.Array:
+            tiles = jnp.asarray(tiles)
+            if channels is None:
+                return from_tiles(tiles, spec.out_channels)
+            return tiles[channels // TILE, :, channels % TILE]
+
+        coefficient = rows(jax.lax.stop_gradient(self.coefficient).reshape(-1, 1, TILE))
+
+        def spread(tiles: jax.Array) -> jax.Array:
+            per_block = rows(tiles).astype(jnp.float32) * coefficient
+            return jnp.repeat(per_block, self.block_size, axis=1)[:, None, : spec.group_inputs]
+
+        words = rows(self.codes)
+        fields = (words[..., None] >> np.arange(0, 32, width, dtype=np.uint32)) & np.uint32(2**width - 1)
+        codes = fields.reshape(len(words), words.shape[1] * 32 // width)[:, : spec.depth].astype(jnp.float32)
+        codes = codes.reshape(len(words), spec.taps, spec.group_inputs) - 2 ** (width - 1)
+        weight = codes * spread(self.scale)
+        return weight if self.symmetric else weight + spread(self.offset)
+
+    def _matrix(self) -> jax.Array:
+        return self._dequantize()
+
+    def _rows(self, start: int, stop: int) -> QuantRows:
+        """The output channels from `start` to `stop`, with one code to a byte."""
+        stop = min(stop, self.spec.out_channels)
+
+        def rows(tiles: jax.Array) -> np.ndarray:
+            covering = np.asarray(tiles)[start // TILE : ceil_div(stop, TILE)]
+            return from_tiles(covering, stop - start // TILE * TILE)[start % TILE :]
+
+        fields = np.ascontiguousarray(rows(self.codes), "<u4").view(np.uint8)
+        if self._storage_bits == 4:
+            fields = np.stack([fields & 15, fields >> 4], axis=-1).reshape(len(fields), -1)
+        codes = (fields[:, : self.spec.depth] - np.uint8(2 ** (self._storage_bits - 1))).view(np.int8)
+        scale = rows(self.scale)
+        return QuantRows(
+            codes.reshape(len(codes), *self.spec.matrix_shape[1:]),
+            scale,
+            np.zeros_like(scale) if self.symmetric else rows(self.offset),
+            np.asarray(self.coefficient)[start:stop],
+        )
+
+    def _canonical(self) -> dict[str, np.ndarray]:
+        return self._rows(0, self.spec.out_channels)._asdict()
+
+    @classmethod
+    def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
+        rows = QuantRows(*(arrays[name] for name in QuantRows._fields))
+        return cls._from_rows(spec, Grid(scale_dtype=rows.scale.dtype, **options), [rows], arrays.get("bias"))
+
+    @classmethod
+    def _from_rows(cls, spec: WeightSpec, grid: Grid, chunks: Iterable[QuantRows], bias: Any = None) -> Self:
+        """Packs consecutive chunks of output channels, holding one chunk at a time."""
+        bias = pack_bias("pack_quant", bias, spec)
+        width, tiles = _storage_bits(grid.bits), ceil_div(spec.out_channels, TILE)
+        codes = pinned.allocate((tiles, ceil_div(spec.depth * width, 32), TILE), np.uint32)
+        scale = pinned.allocate((tiles, ceil_div(spec.group_inputs, grid.block_size), TILE), grid.scale_dtype)
+        offset = pinned.allocate((1, 1, 1) if grid.symmetric else scale.shape, grid.scale_dtype)
+        coefficient = pinned.allocate((tiles * TILE,), np.float32)
+        start = 0
+        for chunk in chunks:
+            channels = np.arange(start, start + len(chunk.codes))
+            lanes = (channels // TILE, slice(None), channels % TILE)
+            codes[lanes] = _to_words(chunk.codes.reshape(len(channels), -1), width)
+            scale[lanes] = chunk.scale
+            if not grid.symmetric:
+                offset[lanes] = chunk.offset
+            coefficient[channels] = chunk.coefficient
+            start += len(channels)
+        assert start == spec.out_channels, f"got {start} of {spec.out_channels} output channels"
+        return cls(
+            spec=spec,
+            codes=pinned.freeze(codes),
+            scale=pinned.freeze(scale),
+            offset=pinned.freeze(offset),
+            coefficient=pinned.freeze(coefficient),
+            bias=bias,
+            bits=grid.bits,
+            block_size=grid.block_size,
+            symmetric=grid.symmetric,
+        )
+
+    def _details(self) -> list[str]:
+        kind = "symmetric" if self.symmetric else "asymmetric"
+        return [f"{self.bits} bits", f"block_size={self.block_size}", kind, f"{self.scale.dtype} scales"]
+
+
+def _storage_bits(bits: int) -> int:
+    return 4 if bits <= 4 else 8
+
+
+def _to_words(codes: np.ndarray, width: int) -> np.ndarray:
+    fields = np.zeros((len(codes), ceil_div(codes.shape[1] * width, 32) * 32 // width), np.uint8)
+    np.add(codes.view(np.uint8), np.uint8(2 ** (width - 1)), out=fields[:, : codes.shape[1]])
+    if width == 4:
+        pairs = fields.view("<u2")
+        fields = (pairs | (pairs >> 4)).astype(np.uint8)
+    return fields.view("<u4")
+
+
+def pack_quant(
+    weight: Any,
+    bias: Any = None,
+    *,
+    layout: str | None = None,
+    groups: int = 1,
+    bits: int = 4,
+    block_size: int | None = 64,
+    symmetric: bool = False,
+    scale_dtype: Any = jnp.float16,
+    method: str = "minmax",
+    input_moment: Any = None,
+) -> QuantResource:
+    """Quantizes a weight so that `w = code * scale + offset`. The float weight is not kept.
+
+    Args:
+        weight: A convolution kernel, a matrix, or an embedding table with `layout="OI"`.
+        bias: `[O]`, or None. It stays float32.
+        layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
+        groups: The number of channel groups.
+        bits: 2 to 8. Codes are held in 4 bits or in 8.
+        block_size: Input channels that share a scale, with all their taps; the last block may be
+            short. None gives each output channel one block.
+        symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.
+        scale_dtype: `jnp.float16`, or `jnp.float32` for scales that are to be trained.
+        method: "minmax" (MNN's default), "hqq", "search" or "gptq".
+        input_moment: The `[K, K]` mean of `x xᵀ` over the layer's unfolded inputs, as `calibrate`
+            gives it; `[groups, K, K]` with groups. "search" can use it, and "gptq" needs it.
+
+    Example:
+        >>> pack_quant(np.ones((128, 32), np.float32))
+        QuantResource(128x32 IO, 4 bits, block_size=64, asymmetric, float16 scales, 2.4 kB)
+    """
+    spec, matrix = host_matrix("pack_quant", weight, layout, groups)
+    grid = make_grid("pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype)
+    chunks = quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
+    return QuantResource._from_rows(spec, grid, chunks, bias)

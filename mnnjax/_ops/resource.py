@@ -1,0 +1,195 @@
+"""What all resources share: pytree registration, the bias, and the tile of output channels."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._ops.weight_spec import ArrayT, WeightSpec, check_finite
+from opencl_ffi.pinned import pinned_copy
+
+TILE = 16  # output channels that lie side by side in dense and quantized leaves
+
+# The version of the element order inside leaves. It ends every leaf's key, so that a checkpoint
+# library that stores leaves raw cannot restore one order into another.
+LEAF_ORDER = "_v1"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+def to_tiles(rows: ArrayT) -> ArrayT:
+    """Reorders `[O, n]` as `[tiles, n, TILE]`, with zeros in the lanes past O."""
+    xp = np if isinstance(rows, np.ndarray) else jnp
+    if len(rows) % TILE:
+        rows = xp.pad(rows, ((0, -len(rows) % TILE), (0, 0)))
+    return rows.reshape(len(rows) // TILE, TILE, rows.shape[1]).swapaxes(1, 2)
+
+
+def from_tiles(tiles: ArrayT, channels: int) -> ArrayT:
+    """The inverse of `to_tiles`."""
+    return tiles.swapaxes(1, 2).reshape(len(tiles) * TILE, tiles.shape[1])[:channels]
+
+
+def pack_bias(op: str, bias: Any, spec: WeightSpec) -> jax.Array | None:
+    """Checks a bias and returns it as float32, padded with zeros to whole tiles."""
+    if bias is None:
+        return None
+    traced = isinstance(bias, jax.core.Tracer)
+    bias = bias.astype(np.float32) if traced else np.asarray(bias, np.float32)
+    if bias.shape != (spec.out_channels,):
+        raise ValueError(
+            f"{op}: the bias has shape {bias.shape}, but a weight of shape {spec.shape} as {spec.layout!r} "
+            f"needs ({spec.out_channels},). If the weight's axes are in another order, pass layout=."
+        )
+    padding = (0, -spec.out_channels % TILE)
+    if traced:
+        return jnp.pad(bias, padding)
+    check_finite(op, "bias", bias)
+    return pinned_copy(np.pad(bias, padding))
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Resource:
+    """A prepacked weight: a pytree whose leaves are the arrays named in `LEAVES`.
+
+    Every other field is static. A *stack* has extra leading axes on all of its leaves; the
+    methods below take a single resource.
+    """
+
+    LEAVES: ClassVar[dict[str, int]]  # the rank of each leaf in a single resource
+
+    spec: WeightSpec
+    bias: jax.Array | None  # float32[O rounded up to TILE]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that was packed."""
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the weight that was packed."""
+        return jnp.dtype(self.spec.dtype)
+
+    @property
+    def layout(self) -> str:
+        """The roles of the axes of `shape`."""
+        return self.spec.layout
+
+    @property
+    def groups(self) -> int:
+        return self.spec.groups
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `stack` added; `()` for a single resource."""
+        name, rank = next(iter(self.LEAVES.items()))
+        return tuple(getattr(self, name).shape[:-rank])
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all leaves."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def _options(self) -> dict[str, Any]:
+        """The static fields other than `spec`."""
+        names = [field.name for field in dataclasses.fields(self)]
+        return {name: getattr(self, name) for name in names if name not in ("spec", *self.LEAVES)}
+
+    def _matrix(self) -> jax.Array:
+        """The float32 `[O, taps, I]` weight that the leaves stand for, differentiably."""
+        raise NotImplementedError
+
+    def _canonical(self) -> dict[str, np.ndarray]:
+        """The weight's arrays, without the bias, in the order that `mnnjax.canonical` documents."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
+        """Packs what `mnnjax.canonical` and `_options` gave. The arrays are trusted."""
+        raise NotImplementedError
+
+    def _shard(self, spec: WeightSpec, start: int) -> Self:
+        """The output channels from `start` on, as many as `spec` has."""
+        arrays = {name: array[start:][: spec.out_channels] for name, array in self._all_arrays().items()}
+        return self._from_canonical(spec, arrays, **self._options())
+
+    def _all_arrays(self) -> dict[str, np.ndarray]:
+        bias = {} if self.bias is None else {"bias": np.asarray(self.bias)[: self.spec.out_channels]}
+        return self._canonical() | bias
+
+    @classmethod
+    def _align(cls, resources: Sequence[Self]) -> Sequence[Self]:
+        """Makes the leaves of like resources equal in shape, so that they stack."""
+        return resources
+
+    def _details(self) -> list[str]:
+        return [f"{name}={value}" for name, value in self._options().items()]
+
+    def __repr__(self) -> str:
+        parts = [f"{'x'.join(map(str, self.shape))} {self.layout}"]
+        if self.groups > 1:
+            parts.append(f"groups={self.groups}")
+        # JAX rebuilds pytrees around placeholders, which have no sizes to report.
+        leaves = [getattr(self, name) for name in self.LEAVES if name != "bias"]
+        if all(hasattr(leaf, "shape") for leaf in [*leaves, *jax.tree.leaves(self)]):
+            parts += self._details()
+            parts += [f"stack of {'x'.join(map(str, self.stack_shape))}"] if self.stack_shape else []
+            parts.append(format_bytes(self.nbytes))
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+ResourceT = TypeVar("ResourceT", bound=Resource)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
+    """Makes a subclass of `Resource` a frozen dataclass and a pytree with versioned keys."""
+    cls = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in cls.LEAVES]
+    keys = [jax.tree_util.GetAttrKey(name + LEAF_ORDER) for name in cls.LEAVES]
+
+    def flatten(resource: Resource) -> tuple[list[Any], tuple[Any, ...]]:
+        fields = vars(resource)
+        return [fields[name] for name in cls.LEAVES], tuple([fields[name] for name in static])
+
+    def flatten_with_keys(resource: Resource) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves, values = flatten(resource)
+        return list(zip(keys, leaves, strict=True)), values
+
+    def unflatten(values: tuple[Any, ...], leaves: Any) -> ResourceT:
+        return cls(**dict(zip([*static, *cls.LEAVES], [*values, *leaves], strict=True)))
+
+    for name in cls.LEAVES:  # so that a key path can be followed with getattr
+        setattr(cls, name + LEAF_ORDER, property(lambda self, name=name: getattr(self, name)))  # type: ignore[misc]
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
+
+
+def is_resource(value: Any) -> bool:
+    return isinstance(value, Resource)
+
+
+def check_resource(op: str, value: Any) -> None:
+    if not is_resource(value):
+        raise TypeError(
+            f"{op}: expected a resource, but got {type(value).__name__}. Pack the weight first, with "
+            "pack_dense, pack_strassen, pack_sparse or pack_quant."
+        )

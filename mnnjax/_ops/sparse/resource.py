@@ -1,0 +1,145 @@
+"""Block-sparse weights: the kept blocks, and two maps that say where they lie."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc, to_blocks
+from mnnjax._ops.resource import Resource, ceil_div, pack_bias, resource_class
+from mnnjax._ops.weight_spec import WeightSpec, host_matrix
+from opencl_ffi.pinned import pinned_copy
+
+# The kernel's time for one kept block, by its height. Taller blocks share the loads of the input.
+_BLOCK_COST = dict(zip(BLOCK_HEIGHTS, (1.9, 2.5, 4.0, 7.9), strict=True))
+
+
+@resource_class
+class SparseResource(Resource):
+    """A block-sparse weight from `pack_sparse`.
+
+    The output channels of each group form *bands* of `block_oc`; leftover channels make a last
+    band that is padded with zeros. A *block* is one reduction step k (in H, W, I order) of one
+    band. Kept blocks are listed band by band, by rising k. Entries past `nnz_map.sum()` are padding.
+    """
+
+    LEAVES: ClassVar[dict[str, int]] = {"values": 2, "nnz_map": 1, "data_offset_map": 1, "bias": 1}
+
+    values: jax.Array  # float32[blocks, block_oc]
+    nnz_map: jax.Array  # int32[bands]: the number of blocks in each band
+    data_offset_map: jax.Array  # int32[blocks]: each block's k, its row in the unfolded input
+    block_oc: int
+
+    @property
+    def _group_bands(self) -> int:
+        return ceil_div(self.spec.group_outputs, self.block_oc)
+
+    def _matrix(self) -> jax.Array:
+        spec = self.spec
+        # Padding entries fall in the band after the last, and are dropped.
+        band = jnp.searchsorted(jnp.cumsum(self.nnz_map), jnp.arange(len(self.values)), side="right")
+        blocks = jnp.zeros((len(self.nnz_map), spec.depth, self.block_oc), jnp.float32)
+        blocks = blocks.at[band, self.data_offset_map].add(self.values.astype(jnp.float32), mode="drop")
+        rows = blocks.swapaxes(1, 2).reshape(spec.groups, -1, spec.depth)
+        return rows[:, : spec.group_outputs].reshape(spec.matrix_shape)
+
+    def _canonical(self) -> dict[str, np.ndarray]:
+        counts = np.asarray(self.nnz_map)
+        return {
+            "values": np.asarray(self.values)[: counts.sum()],
+            "nnz_map": counts,
+            "data_offset_map": np.asarray(self.data_offset_map)[: counts.sum()],
+        }
+
+    @classmethod
+    def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
+        blocks = max(1, len(arrays["values"]))  # neither OpenCL nor Orbax takes an empty array
+        return cls(
+            spec=spec,
+            values=_padded(arrays["values"], blocks),
+            nnz_map=pinned_copy(arrays["nnz_map"]),
+            data_offset_map=_padded(arrays["data_offset_map"], blocks),
+            bias=pack_bias("pack_sparse", arrays.get("bias"), spec),
+            **options,
+        )
+
+    def _shard(self, spec: WeightSpec, start: int) -> Self:
+        channels = slice(start, start + spec.out_channels)
+        arrays = _find_blocks(np.asarray(self._matrix())[channels], spec.groups, self.block_oc)
+        if self.bias is not None:
+            arrays["bias"] = np.asarray(self.bias)[channels]
+        return self._from_canonical(spec, arrays, block_oc=self.block_oc)
+
+    @classmethod
+    def _align(cls, resources: Sequence[Self]) -> Sequence[Self]:
+        if any(resource.stack_shape for resource in resources):
+            return resources
+        blocks = max(len(resource.values) for resource in resources)
+        return [
+            dataclasses.replace(
+                resource,
+                values=_padded(resource.values, blocks),
+                data_offset_map=_padded(resource.data_offset_map, blocks),
+            )
+            for resource in resources
+        ]
+
+    @property
+    def _density(self) -> float:
+        """The share of blocks that are stored, padding included: known while tracing."""
+        return self.values.shape[-2] / (self.nnz_map.shape[-1] * self.spec.depth)
+
+    def _details(self) -> list[str]:
+        return [f"block_oc={self.block_oc}", f"{1 - self._density:.0%} of blocks empty"]
+
+
+def _padded(array: Any, length: int) -> jax.Array:
+    padding = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+    if isinstance(array, jax.core.Tracer):
+        return jnp.pad(array, padding)
+    return pinned_copy(np.pad(array, padding))
+
+
+def _find_blocks(matrix: np.ndarray, groups: int, block_oc: int) -> dict[str, np.ndarray]:
+    blocks = to_blocks(matrix, groups, block_oc)
+    kept = (blocks != 0).any(axis=1)
+    band, step = np.nonzero(kept)
+    return {
+        "values": blocks[band, :, step].astype(np.float32),
+        "nnz_map": kept.sum(axis=1, dtype=np.int32),
+        "data_offset_map": step.astype(np.int32),
+    }
+
+
+def _fastest_block(matrix: np.ndarray, groups: int) -> int:
+    nonzero = matrix != 0
+    return min(
+        BLOCK_HEIGHTS,
+        key=lambda height: _BLOCK_COST[height] * to_blocks(nonzero, groups, height).any(axis=1).sum(),
+    )
+
+
+def pack_sparse(
+    weight: Any, bias: Any = None, *, layout: str | None = None, groups: int = 1, block_oc: int | None = None
+) -> SparseResource:
+    """Packs the nonzero blocks of a weight, such as one from `prune`. No value is changed.
+
+    Args:
+        weight: A convolution kernel or a matrix.
+        bias: `[O]`, or None.
+        layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
+        groups: The number of channel groups.
+        block_oc: Output channels in a block: 1, 2, 4 or 8. A block is skipped only when all of it
+            is zero. None picks the height that runs this weight fastest.
+
+    Example:
+        >>> pack_sparse(np.eye(16, dtype=np.float32), block_oc=4)
+        SparseResource(16x16 IO, block_oc=4, 75% of blocks empty, 336 B)
+    """
+    spec, matrix = host_matrix("pack_sparse", weight, layout, groups)
+    height = _fastest_block(matrix, groups) if block_oc is None else check_block_oc("pack_sparse", block_oc)
+    arrays = _find_blocks(matrix, spec.groups, height) | {"bias": bias}
+    return SparseResource._from_canonical(spec, arrays, block_oc=height)

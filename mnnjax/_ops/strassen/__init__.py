@@ -1,0 +1,1 @@
+"""1x1 convolution by Strassen's seven-product recursion."""

@@ -1,0 +1,57 @@
+"""Strassen's recursion in plain JAX, and the rule for its depth."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# One level. Quadrants are numbered 11, 12, 21, 22. Product p multiplies the quadrants of the input
+# summed with the signs INPUT_SIGNS[p] by those of the weight summed with WEIGHT_SIGNS[p], and is added
+# to the quadrants of the result with OUTPUT_SIGNS[p].
+INPUT_SIGNS = np.array(
+    [[1, 0, 0, 1], [0, 0, 1, 1], [1, 0, 0, 0], [0, 0, 0, 1], [1, 1, 0, 0], [-1, 0, 1, 0], [0, 1, 0, -1]]
+)
+WEIGHT_SIGNS = np.array(
+    [[1, 0, 0, 1], [1, 0, 0, 0], [0, 1, 0, -1], [-1, 0, 1, 0], [0, 0, 0, 1], [1, 1, 0, 0], [0, 0, 1, 1]]
+)
+OUTPUT_SIGNS = np.array(
+    [[1, 0, 0, 1], [0, 0, 1, -1], [0, 1, 0, 1], [1, 0, 1, 0], [-1, 1, 0, 0], [0, 0, 0, 1], [1, 0, 0, 0]]
+)
+
+# A level saves an eighth of the products, and pays for sums over its quadrants. These are the
+# rows, inputs and outputs of a quadrant at which each kind of sum would eat the whole saving.
+_BREAK_EVEN = (100, 170, 170)
+
+
+def worthwhile_depth(rows: int, inputs: int, outputs: int, deepest: int) -> int:
+    """The cost rule: recurse while the sums of the next level cost less than the product it saves."""
+    depth = 0
+    while depth < deepest:
+        quadrant = np.array([rows, inputs, outputs]) / 2 ** (depth + 1)
+        if rows == 0 or (_BREAK_EVEN / quadrant).sum() >= 1:
+            break
+        depth += 1
+    return depth
+
+
+def _signed_sums(signs: np.ndarray, terms: list[jax.Array]) -> list[jax.Array]:
+    return [sum(int(sign) * term for sign, term in zip(row, terms, strict=True) if sign) for row in signs]  # type: ignore[misc]
+
+
+def _quadrants(matrix: jax.Array) -> list[jax.Array]:
+    """Halves the last two axes, padding odd sizes with a zero row or column."""
+    padding = [(0, 0)] * (matrix.ndim - 2) + [(0, size % 2) for size in matrix.shape[-2:]]
+    return [part for half in jnp.split(jnp.pad(matrix, padding), 2, -2) for part in jnp.split(half, 2, -1)]
+
+
+def strassen_product(
+    a: jax.Array, b: jax.Array, depth: int, product: Callable[[jax.Array, jax.Array], jax.Array]
+) -> jax.Array:
+    """`a @ b` with `depth` levels of seven products. Each level's products form one batch."""
+    if depth == 0:
+        return product(a, b)
+    left = jnp.stack(_signed_sums(INPUT_SIGNS, _quadrants(a)))
+    right = jnp.stack(_signed_sums(WEIGHT_SIGNS, _quadrants(b)))
+    c11, c12, c21, c22 = _signed_sums(OUTPUT_SIGNS.T, list(strassen_product(left, right, depth - 1, product)))
+    return jnp.block([[c11, c12], [c21, c22]])[..., : a.shape[-2], : b.shape[-1]]

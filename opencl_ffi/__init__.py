@@ -1,0 +1,1 @@
+"""Runs OpenCL kernels from inside `jax.jit`."""
