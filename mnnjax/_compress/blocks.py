@@ -4,22 +4,38 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._ops.weight_spec import ArrayT
+
 BLOCK_HEIGHTS = (1, 2, 4, 8)
 
 
 def check_block_oc(op: str, block_oc: Any) -> int:
-    if isinstance(block_oc, bool) or block_oc not in BLOCK_HEIGHTS:
+    if (
+        isinstance(block_oc, bool)
+        or not isinstance(block_oc, int | np.integer)
+        or block_oc not in BLOCK_HEIGHTS
+    ):
         raise ValueError(f"{op}: block_oc={block_oc!r} must be 1, 2, 4 or 8.")
     return int(block_oc)
 
 
-def to_blocks(matrix: np.ndarray, groups: int, block_oc: int) -> np.ndarray:
+def to_blocks(matrix: ArrayT, groups: int, block_oc: int) -> ArrayT:
     """Reorders `[O, taps, I]` as `[bands, block_oc, K]`, padding each group's last band with zeros."""
     rows = matrix.reshape(groups, len(matrix) // groups, -1)
-    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block_oc), (0, 0)))
+    rows = rows.__array_namespace__().pad(rows, ((0, 0), (0, -rows.shape[1] % block_oc), (0, 0)))
     return rows.reshape(-1, block_oc, rows.shape[2])
 
 
-def from_blocks(blocks: np.ndarray, groups: int, shape: tuple[int, int, int]) -> np.ndarray:
+def from_blocks(blocks: ArrayT, groups: int, shape: tuple[int, ...]) -> ArrayT:
     """The inverse of `to_blocks`, for a matrix of `shape`."""
     return blocks.reshape(groups, -1, blocks.shape[2])[:, : shape[0] // groups].reshape(shape)
+
+
+def keep_strongest(energy: ArrayT, sparsity: Any) -> ArrayT:
+    """A mask without the weakest share `sparsity` of `energy`. Among equals, the first go first."""
+    xp: Any = energy.__array_namespace__()
+    flat = energy.ravel()
+    count = round(sparsity * flat.size) if isinstance(sparsity, float) else xp.round(sparsity * flat.size)
+    threshold = xp.sort(flat)[xp.clip(xp.asarray(count, int) - 1, 0, flat.size - 1)]
+    weaker, tied = flat < threshold, flat == threshold
+    return ~(weaker | (tied & (xp.cumsum(tied) <= count - weaker.sum()))).reshape(energy.shape)

@@ -1,0 +1,84 @@
+"""A layer's `input_moment`: the mean of x xᵀ, which turns an error e in a row into e H eᵀ in its output."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._ops.weight_spec import check_finite
+
+# Every input counts at least this share of the typical one: an input that calibration never saw may wake.
+_LEAST_IMPORTANCE = 0.01
+_SYMMETRY_TOLERANCE = 0.02  # as a correlation; wide enough for a moment that was summed in bfloat16
+
+
+def host_moment(op: str, input_moment: Any, groups: int, depth: int) -> np.ndarray:
+    """Checks a moment for a weight with K = `depth`, and returns it as float32 `[groups, K, K]`."""
+    if isinstance(input_moment, jax.core.Tracer):
+        raise ValueError(f"{op}: input_moment is traced, but its values are needed. Close over it instead.")
+    moment = np.asarray(input_moment)
+    shape = (groups, depth, depth)
+    if moment.shape != shape and not (groups == 1 and moment.shape == shape[1:]):
+        got = type(input_moment).__name__ if moment.dtype == object else f"of shape {moment.shape}"
+        raise ValueError(
+            f"{op}: input_moment is {got}, but this weight needs {shape if groups > 1 else shape[1:]}: the "
+            "mean of x xᵀ over its unfolded inputs. Pass this layer's entry from calibrate, and check layout."
+        )
+    if not np.can_cast(moment.dtype, np.float64):
+        raise ValueError(f"{op}: input_moment is {moment.dtype}, but must be real. Cast it to float32.")
+    check_finite(op, "input_moment", moment)
+    moment = moment.astype(np.float32, copy=False).reshape(shape)
+    energy = np.diagonal(moment, axis1=1, axis2=2)
+    if energy.min() < 0:
+        raise not_a_moment(op, f"has {energy.min():g} on its diagonal")
+    size = np.sqrt(energy)
+    for start in range(0, depth, 256):
+        part = slice(start, start + 256)
+        mismatch = np.abs(moment[:, part] - moment[:, :, part].swapaxes(1, 2))
+        if (mismatch > _SYMMETRY_TOLERANCE * size[:, part, None] * size[:, None] + 1e-20).any():
+            raise not_a_moment(op, "is not symmetric")
+    return moment
+
+
+def not_a_moment(op: str, fault: str) -> ValueError:
+    return ValueError(
+        f"{op}: input_moment {fault}, so it is no mean of x xᵀ. For inputs x of shape [samples, K], pass "
+        "x.T @ x / len(x) in float32, or use calibrate."
+    )
+
+
+def missing_moment(op: str, method: str, instead: str) -> ValueError:
+    return ValueError(
+        f'{op}: method="{method}" needs input_moment. Get it from calibrate, or use method="{instead}", '
+        "which needs no data."
+    )
+
+
+def importance(moment: np.ndarray) -> np.ndarray:
+    """The mean square of each input of `[K, K]`, kept above zero."""
+    energy = np.diagonal(moment).astype(np.float64)
+    seen = energy[energy > 0]
+    # The median, since a language model has a few inputs with a million times the energy of the rest.
+    return energy + _LEAST_IMPORTANCE * np.median(seen) if seen.size else np.ones_like(energy)
+
+
+def correlation(moment: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
+    """Splits `[K, K]` into each input's size, at most 1, and a positive definite matrix with a unit diagonal.
+
+    `damping` shrinks the correlations, which a finite sample overstates.
+    """
+    size = np.sqrt(importance(moment))
+    unit = moment / (size * (1 + damping)).astype(np.float32)
+    unit /= size.astype(np.float32)[:, None]
+    np.fill_diagonal(unit, 1)
+    return (size / size.max()).astype(np.float32), unit
+
+
+def cholesky(op: str, unit: np.ndarray) -> np.ndarray:
+    """The lower factor of a matrix from `correlation`."""
+    import scipy.linalg
+
+    try:
+        return scipy.linalg.cholesky(unit, lower=True, check_finite=False)
+    except np.linalg.LinAlgError:
+        raise not_a_moment(op, "is not positive semi-definite") from None
