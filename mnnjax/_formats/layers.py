@@ -1,0 +1,120 @@
+"""Imports the layers of other libraries' files."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._formats.checkpoint import checkpoint_tensors, locate
+from mnnjax._formats.from_gguf import read_gguf
+from mnnjax._formats.from_safetensors import read_safetensors
+from mnnjax._formats.source import Source
+from mnnjax._formats.stored import Contents, UnsupportedLayer
+from mnnjax._ops.rearrange import unpack
+from mnnjax._ops.resource import Resource
+from mnnjax._ops.weight_spec import WeightSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportedLayer:
+    """A layer of a file, which `conv(x, layer.resource, **layer.options)` runs."""
+
+    resource: Resource
+    options: dict[str, Any]
+
+
+class ImportedWeights(dict[str, ImportedLayer]):
+    """Layers by name, in the file's order."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+
+
+def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
+    """Describes a file, folder or hub model from its headers alone."""
+    path = locate(name_or_path)
+    if path.is_dir() or path.suffix.lower() == ".json":
+        return read_safetensors(checkpoint_tensors(path))
+    source = Source(path)
+    head, suffix = source.head(), path.suffix.lower()
+    if not head:
+        raise source.error("the file is empty. Copy or export it again.")
+    if head[4:10] == b'\0\0\0\0{"':
+        suffix = ".safetensors"
+    if head.startswith(b"GGUF") or suffix == ".gguf":
+        return read_gguf(source)
+    if suffix == ".safetensors":
+        return read_safetensors(checkpoint_tensors(path))
+    raise source.error(
+        "this is no .mnn, .gguf, .onnx or .safetensors file. Convert it to one of these; pickled "
+        "checkpoints (.bin, .pt) can run code, and are never read."
+    )
+
+
+def _warn_of(skipped: dict[str, str], name_or_path: str | os.PathLike[str]) -> None:
+    if skipped:
+        lines = "".join(f"\n  {name!r}: {reason}" for name, reason in skipped.items())
+        warnings.warn(f"{name_or_path}: left out, since no resource holds them exactly:{lines}", stacklevel=3)
+
+
+def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
+    """Reads the layers of a model as resources, with their codes and scales unchanged.
+
+    Args:
+        path: A .mnn, GGUF, ONNX or safetensors file, or the folder or hub name of a safetensors checkpoint.
+
+    Returns:
+        A dict of layers by name. `layer.resource` has the weight and bias, and `layer.options` the
+        keywords for `conv` that the file gives. The dict's `skipped` attribute maps each layer that
+        cannot be held exactly to the reason, which a warning repeats. Its `arrays` attribute has the
+        tensors that are no layers, such as the scales of norms.
+
+    Raises:
+        ValueError: The file is damaged, incomplete or of another format.
+        FileNotFoundError: There is no such model.
+    """
+    contents = read_contents(path)
+    weights = ImportedWeights()
+    weights.skipped.update(contents.skipped)
+    built: dict[Callable[[], Resource], Resource] = {}  # layers that share a weight share a builder
+    for name, layer in contents.layers.items():
+        try:
+            if layer.build not in built:
+                built[layer.build] = layer.build()
+            weights[name] = ImportedLayer(built[layer.build], dict(layer.options))
+        except UnsupportedLayer as reason:
+            weights.skipped[name] = str(reason)
+    weights.arrays.update({name: array.read() for name, array in contents.arrays.items()})
+    _warn_of(weights.skipped, path)
+    return weights
+
+
+def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ...]) -> np.ndarray:
+    try:
+        resource = build()
+    except UnsupportedLayer as reason:
+        raise ValueError(f"layer {name!r}: {reason}.") from None
+    return np.asarray(unpack(jax.tree.map(lambda leaf: leaf[index], resource) if index else resource))
+
+
+def iter_float_layers(
+    name_or_path: str | os.PathLike[str],
+) -> Iterator[tuple[str, WeightSpec, Callable[[], np.ndarray], dict[str, Any]]]:
+    """Yields each layer's name, its spec, a function that reads its float32 weight, and its options."""
+    contents = read_contents(name_or_path)
+    _warn_of(contents.skipped, name_or_path)
+    for name, layer in contents.layers.items():
+        for index in np.ndindex(layer.stack_shape):
+            label = f"{name}{list(index)}" if index else name
+            yield (
+                label,
+                layer.spec,
+                functools.partial(_float_weight, label, layer.build, index),
+                layer.options,
+            )

@@ -1,0 +1,236 @@
+"""What every reader produces: layers that are described, and built only when asked for."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.grid import Grid, QuantRows
+from mnnjax._formats.source import CHUNK, Source, Tensor, row_ranges
+from mnnjax._ops.dense.resource import DenseResource
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import TILE, Resource, round_up
+from mnnjax._ops.weight_spec import WeightSpec
+
+OUTPUT_FIRST = {2: "OI", 3: "OIW", 4: "OIHW"}  # the layout by rank in PyTorch, ONNX and GGUF
+
+
+class UnsupportedLayer(ValueError):
+    """No resource holds this layer exactly. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredLayer:
+    spec: WeightSpec
+    encoding: str
+    nbytes: int  # in the file, without the bias
+    build: Callable[[], Resource]
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stack_shape: tuple[int, ...] = ()
+
+
+class StoredArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    read: Callable[[], Any]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "StoredArray":
+        return cls(tensor.shape, tensor.dtype.name, tensor.nbytes, tensor.read)
+
+
+@dataclasses.dataclass
+class Contents:
+    """A file's layers, its other arrays, and the reason for each layer that is left out."""
+
+    format: str
+    layers: dict[str, StoredLayer] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, StoredArray] = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def _unused(self, name: str) -> str:
+        unique, count = name, 1
+        while unique in self.layers or unique in self.skipped:
+            count += 1
+            unique = f"{name}#{count}"
+        return unique
+
+    def add(self, name: str, describe: Callable[..., StoredLayer], *args: Any) -> bool:
+        """Adds the layer `describe(*args)` or the reason against it, and says whether it was the layer."""
+        try:
+            self.layers[self._unused(name)] = describe(*args)
+        except UnsupportedLayer as reason:
+            self.skip(name, str(reason))
+            return False
+        return True
+
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped[self._unused(name)] = reason
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16", "float32", "float64")
+
+
+def stored_spec(
+    source: Source, name: str, shape: tuple[int, ...], layout: str, dtype: str = "float32", groups: int = 1
+) -> WeightSpec:
+    spec = WeightSpec(shape, layout, dtype, groups)
+    if min(shape) < 1:
+        raise UnsupportedLayer(f"its weight of shape {shape} is empty")
+    if groups < 1 or spec.out_channels % groups:
+        raise source.damaged(f"{name} has {groups} groups for {spec.out_channels} output channels")
+    return spec
+
+
+def exact_float32(values: np.ndarray, what: str, first_row: int = 0) -> np.ndarray:
+    """Converts values whose first axis is the output channel, if they are finite and none changes."""
+    with np.errstate(all="ignore"):
+        result = values.astype(np.float32, copy=False)
+        good = np.isfinite(result) & (result == values) if values.itemsize > 4 else np.isfinite(result)
+    if not good.all():
+        position = tuple(np.argwhere(~good)[0])
+        raise UnsupportedLayer(
+            f"{what} of output channel {first_row + position[0]} is {values[position]}, which is no "
+            "finite float32"
+        )
+    return result
+
+
+def read_bias(bias: Tensor | None, spec: WeightSpec) -> np.ndarray | None:
+    return None if bias is None else exact_float32(bias.reshape(spec.out_channels).read(), "the bias")
+
+
+class _Matrix:
+    """Stands in for a weight's `[O, taps, I]` matrix, holding one band of its rows at a time.
+
+    The dense packer asks for one tile of rows after another, so a layer is never in memory twice.
+    """
+
+    def __init__(self, weight: Tensor, spec: WeightSpec) -> None:
+        self.shape = spec.matrix_shape
+        self._weight, self._spec = weight, spec
+        self._outputs_first = spec.layout[0] == "O"
+        # With outputs last, every band costs a pass over the weight, so there are few.
+        height = max(1, CHUNK // spec.depth, 0 if self._outputs_first else spec.out_channels // 8)
+        self._height = round_up(height, TILE)
+        self._start, self._band = 0, np.empty(0)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        spec = self._spec
+        if self._outputs_first:
+            band = self._weight.reshape(spec.out_channels, spec.depth).rows(start, stop).read()
+            return band.reshape(len(band), spec.group_inputs, spec.taps).swapaxes(1, 2)
+        band = self._weight.reshape(spec.taps, spec.group_inputs, spec.out_channels).columns(start, stop)
+        return band.transpose(2, 0, 1)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if not self._start <= rows.start < self._start + len(self._band):
+            self._band = np.empty(0)
+            self._start, self._band = rows.start, self._read(rows.start, rows.start + self._height)
+        tile = self._band[rows.start - self._start : rows.stop - self._start]
+        return exact_float32(tile, "a weight", rows.start)
+
+
+def dense_layer(weight: Tensor, layout: str, bias: Tensor | None = None, groups: int = 1) -> StoredLayer:
+    """A float weight whose axes are in the order O, I, H, W or H, W, I, O."""
+    if not is_float(weight.dtype):
+        raise UnsupportedLayer(f"its weight is {weight.dtype}, not a float of 16, 32 or 64 bits")
+    dtype = weight.dtype if weight.dtype.itemsize < 8 else jnp.dtype("float32")
+    spec = stored_spec(weight.source, weight.name, weight.shape, layout, dtype.name, groups)
+
+    def build() -> Resource:
+        arrays: dict[str, Any] = {"weight": _Matrix(weight, spec), "bias": read_bias(bias, spec)}
+        return DenseResource._from_canonical(spec, arrays)
+
+    return StoredLayer(spec, weight.dtype.name, weight.nbytes, build)
+
+
+class Blocks(NamedTuple):
+    """Consecutive output channels as a file has them: w = code * scale + offset, in O, I, H, W order."""
+
+    codes: np.ndarray  # int8, signed
+    scale: np.ndarray
+    offset: np.ndarray | None = None
+
+
+def quant_layer(
+    spec: WeightSpec,
+    grid: Grid,
+    nbytes: int,
+    read: Callable[[int, int], Blocks],
+    bias: Tensor | None,
+    encoding: str | None = None,
+) -> StoredLayer:
+    """A quantized weight, whose output channels from `start` to `stop` are `read(start, stop)`."""
+
+    def chunks() -> Iterator[QuantRows]:
+        for start, stop in row_ranges(spec.out_channels, spec.depth):
+            with np.errstate(all="ignore"):  # overflow is reported below
+                codes, scale, offset = read(start, stop)
+            scale = exact_float32(scale.reshape(stop - start, -1), "a scale", start)
+            offset = np.zeros_like(scale) if offset is None else offset.reshape(scale.shape)
+            yield QuantRows(
+                codes.reshape(stop - start, spec.group_inputs, spec.taps).swapaxes(1, 2),
+                scale,
+                exact_float32(offset, "an offset", start),
+                np.ones(stop - start, np.float32),
+            )
+
+    def build() -> Resource:
+        return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec))
+
+    return StoredLayer(spec, encoding or describe_grid(grid), nbytes, build)
+
+
+def describe_grid(grid: Grid) -> str:
+    return f"int{grid.bits} {'symmetric' if grid.symmetric else 'asymmetric'}, block {grid.block_size}"
+
+
+def signed(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Turns uint8 codes that count from 0 into int8 ones that count from -2^(bits-1)."""
+    return (codes - np.uint8(1 << (bits - 1))).view(np.int8)
+
+
+def bit_fields(stream: Tensor, start: int, stop: int, width: int, *, high_first: bool) -> np.ndarray:
+    """Fields `start` to `stop` of a byte stream that packs them `width` bits each."""
+    first = start - start % 8  # every eighth field starts on a byte
+    data = stream.rows(first * width // 8, -(-stop * width // 8)).read()
+    if width == 8:
+        fields = data
+    elif width in (1, 2, 4):
+        shifts = range(0, 8, width)[:: -1 if high_first else 1]
+        fields = np.stack([(data >> shift) & (2**width - 1) for shift in shifts], axis=1).ravel()
+    else:
+        bits = np.unpackbits(data, count=(stop - first) * width, bitorder="big" if high_first else "little")
+        fields = np.zeros(stop - first, np.min_scalar_type(2**width - 1))
+        for column in bits.reshape(-1, width).T[:: 1 if high_first else -1]:
+            fields += fields + column
+    return fields[start - first : stop - first]
+
+
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a shape has two long axes, as weights have, and biases and norms have not."""
+    return math.prod(shape) > max(shape, default=1)
+
+
+def add_named_tensors(
+    contents: Contents, tensors: dict[str, Tensor], describe: dict[str, Callable[..., StoredLayer]]
+) -> None:
+    """Adds the layers `describe[name](bias)` with the biases named after them, and the rest as arrays."""
+    biases = set()
+    for name, describe_layer in describe.items():
+        stem = name.removesuffix("weight") if name.endswith("weight") else name.removesuffix("kernel")
+        bias = tensors.get(stem + "bias") if stem != name else None
+        if not contents.add(name, describe_layer, None) or bias is None or not is_float(bias.dtype):
+            continue
+        if bias.shape == (contents.layers[name].spec.out_channels,):
+            contents.layers[name] = describe_layer(bias)
+            biases.add(stem + "bias")
+    for name, tensor in tensors.items():
+        if name not in describe and name not in biases:
+            contents.arrays[name] = StoredArray.of(tensor)
