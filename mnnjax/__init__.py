@@ -1,6 +1,7 @@
 """MNN's convolution variants for JAX: dense, Strassen, block-sparse and quantized, on OpenCL kernels."""
 
-from mnnjax._compress.prune import prune
+from mnnjax._compress.fake_quant import fake_quant
+from mnnjax._compress.prune import prune, prune_mask
 from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
@@ -16,6 +17,7 @@ __all__ = [
     "canonical",
     "conv",
     "dense_conv",
+    "fake_quant",
     "linear",
     "pack_dense",
     "pack_quant",
@@ -23,6 +25,7 @@ __all__ = [
     "pack_strassen",
     "pin",
     "prune",
+    "prune_mask",
     "quant_conv",
     "shared_gather",
     "sparse_conv",

@@ -20,6 +20,11 @@ class QuantRows(NamedTuple):
     offset: np.ndarray  # scale_dtype[rows, blocks]; zeros when symmetric
     coefficient: np.ndarray  # float32[rows], powers of two
 
+    def where(self, chosen: np.ndarray, other: "QuantRows") -> "QuantRows":
+        """These rows where the boolean `chosen[rows]` says so, and elsewhere those of `other`."""
+        pairs = zip(self, other, strict=True)
+        return QuantRows(*(np.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
+
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
@@ -36,17 +41,29 @@ class Grid:
 
     @property
     def lowest(self) -> int:
+        """The least code of min/max. The methods that search use `-highest - 1` when symmetric too."""
         return -self.highest if self.symmetric else -self.highest - 1
 
     def spread(self, per_block: np.ndarray, inputs: int) -> np.ndarray:
         """Repeats `[rows, blocks]` as float32 `[rows, 1, inputs]`."""
         return np.repeat(per_block.astype(np.float32, copy=False), self.block_size, axis=1)[:, None, :inputs]
 
+    def values(self, codes: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        """The float32 `[rows, taps, I]` that codes stand for, before the coefficient."""
+        return codes * self.spread(scale, codes.shape[2]) + self.spread(offset, codes.shape[2])
+
+    def stored(self, parameter: np.ndarray) -> np.ndarray:
+        """Scales or offsets, rounded to their stored type."""
+        limit = np.finfo(self.scale_dtype).max
+        return np.clip(parameter, -limit, limit).astype(self.scale_dtype)
+
 
 def make_grid(op: str, inputs: int, bits: Any, block_size: Any, symmetric: Any, scale_dtype: Any) -> Grid:
     """Checks a quantizer's options for a weight with `inputs` input channels a group."""
     if scale_dtype not in (jnp.float16, jnp.float32, "float16", "float32"):
         raise ValueError(f"{op}: scale_dtype={scale_dtype!r} must be jnp.float16 or jnp.float32.")
+    if not isinstance(symmetric, bool | np.bool_):
+        raise ValueError(f"{op}: symmetric={symmetric!r} must be True or False.")
     block = inputs if block_size is None else min(whole_number(op, "block_size", block_size), inputs)
     return Grid(whole_number(op, "bits", bits, 2, 8), block, bool(symmetric), np.dtype(scale_dtype))
 
@@ -61,3 +78,9 @@ def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
 def round_half_away(values: np.ndarray) -> np.ndarray:
     """Rounds as C's `roundf` and MNN do. Adding a full half would round 0.49999997 up."""
     return np.trunc(values + np.copysign(np.float32(0.49999997), values))
+
+
+def reciprocal(step: np.ndarray) -> np.ndarray:
+    """1 / step in float32, and 0 for a step too small to have one."""
+    step = step.astype(np.float32, copy=False)
+    return 1 / np.where(np.abs(step) >= np.finfo(np.float32).tiny, step, np.float32(np.inf))

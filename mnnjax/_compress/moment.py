@@ -7,8 +7,6 @@ import numpy as np
 
 from mnnjax._ops.weight_spec import check_finite
 
-# Every input counts at least this share of the typical one: an input that calibration never saw may wake.
-_LEAST_IMPORTANCE = 0.01
 _SYMMETRY_TOLERANCE = 0.02  # as a correlation; wide enough for a moment that was summed in bfloat16
 
 
@@ -54,20 +52,20 @@ def missing_moment(op: str, method: str, instead: str) -> ValueError:
     )
 
 
-def importance(moment: np.ndarray) -> np.ndarray:
-    """The mean square of each input of `[K, K]`, kept above zero."""
+def importance(moment: np.ndarray, floor: float = 0.01) -> np.ndarray:
+    """The mean square of each input of `[K, K]`, plus `floor` times the typical one: a silent input may wake."""
     energy = np.diagonal(moment).astype(np.float64)
     seen = energy[energy > 0]
     # The median, since a language model has a few inputs with a million times the energy of the rest.
-    return energy + _LEAST_IMPORTANCE * np.median(seen) if seen.size else np.ones_like(energy)
+    return energy + floor * np.median(seen) if seen.size else np.ones_like(energy)
 
 
 def correlation(moment: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
     """Splits `[K, K]` into each input's size, at most 1, and a positive definite matrix with a unit diagonal.
 
-    `damping` shrinks the correlations, which a finite sample overstates.
+    `damping` shrinks the correlations, which a finite sample overstates, and raises the quiet inputs.
     """
-    size = np.sqrt(importance(moment))
+    size = np.sqrt(importance(moment, damping))
     unit = moment / (size * (1 + damping)).astype(np.float32)
     unit /= size.astype(np.float32)[:, None]
     np.fill_diagonal(unit, 1)

@@ -1,0 +1,90 @@
+"""Min/max quantization in JAX, for training. It repeats minmax.py's arithmetic, bit for bit."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.grid import Grid, make_grid
+from mnnjax._ops.weight_spec import WeightSpec, make_spec
+
+
+def _divide(a: jax.Array, b: Any) -> jax.Array:
+    # XLA would turn a division by a constant or a broadcast into a product, which rounds differently.
+    return a / jax.lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(b, jnp.float32), a.shape))
+
+
+def _to_half(x: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(x.astype(jnp.float16))
+
+
+def _half_precision(
+    grid: Grid, low: jax.Array, high: jax.Array, scale: jax.Array, offset: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The scale and offset that float16 and each row's coefficient stand for."""
+    largest = jnp.maximum(high, -low).max(axis=(1, 2, 3), keepdims=True)
+    exponent = jnp.maximum(jnp.frexp(largest)[1] - 14, -100)
+    unit = jax.lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
+    offset = _to_half(offset / unit).astype(jnp.float32)
+    needed = jnp.maximum(
+        _divide(high / unit - offset, grid.highest + 0.5), _divide(low / unit - offset, grid.lowest - 0.5)
+    )
+    half = _to_half(jnp.maximum(scale / unit, needed))
+    half = jnp.where(half < needed, jnp.nextafter(half, jnp.float16(jnp.inf)), half)
+    return half.astype(jnp.float32) * unit, offset * unit
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
+def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
+    outputs, taps, inputs = spec.matrix_shape
+    padding = ((0, 0), (0, 0), (0, -inputs % grid.block_size))
+    matrix = jnp.pad(spec.to_matrix(weight).astype(jnp.float32), padding, "edge")
+    blocks = matrix.reshape(outputs, taps, -1, grid.block_size)
+    low, high = blocks.min(axis=(1, 3), keepdims=True), blocks.max(axis=(1, 3), keepdims=True)
+    if grid.symmetric:
+        high = jnp.maximum(high, -low)
+        low = -high
+    scale = _divide(high - low, grid.highest - grid.lowest)
+    offset = jnp.zeros_like(scale) if grid.symmetric else low - grid.lowest * scale
+    origin, first_code = (offset, 0) if grid.symmetric else (low, grid.lowest)
+    if grid.scale_dtype == np.float16:
+        scale, offset = _half_precision(grid, low, high, scale, offset)
+        origin, first_code = offset, 0
+    steps = _divide(blocks - origin, jnp.where(scale > 0, scale, jnp.inf))
+    codes = jnp.clip(jax.lax.round(steps) + first_code, grid.lowest, grid.highest)
+    matrix = (codes * scale + offset).reshape(outputs, taps, -1)[:, :, :inputs]
+    return spec.from_matrix(matrix).astype(weight.dtype)
+
+
+_rounded.defjvp(lambda spec, grid, primals, tangents: (_rounded(primals[0], spec, grid), tangents[0]))
+
+
+def fake_quant(
+    weight: Any,
+    *,
+    layout: str | None = None,
+    groups: int = 1,
+    bits: int = 4,
+    block_size: int | None = 64,
+    symmetric: bool = False,
+    scale_dtype: Any = jnp.float16,
+) -> jax.Array:
+    """Returns `unpack(pack_quant(weight, ...))` in the dtype of `weight`, with the gradient of the identity.
+
+    Put it around a weight in the loss, train, and pack the trained weight with the same options and
+    `method="minmax"`. It works under `jit`, `vmap` and `grad`. The options are those of `pack_quant`.
+
+    Example:
+        >>> weight = jnp.array([[0.0], [0.9], [2.2], [3.0]])
+        >>> fake_quant(weight, bits=2).ravel()
+        Array([0., 1., 2., 3.], dtype=float32)
+        >>> jax.grad(lambda w: fake_quant(w, bits=2).sum())(weight).ravel()
+        Array([1., 1., 1., 1.], dtype=float32)
+    """
+    weight = jnp.asarray(weight)
+    spec = make_spec("fake_quant", weight.shape, weight.dtype, layout, groups)
+    grid = make_grid("fake_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype)
+    return _rounded(weight, spec, grid)
