@@ -1,4 +1,4 @@
-"""Min/max quantization in JAX, for training. It repeats minmax.py's arithmetic, bit for bit."""
+"""Min/max quantization in JAX, for training. It chooses the same grids and codes as minmax.py."""
 
 import functools
 from typing import Any

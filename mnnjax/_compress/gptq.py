@@ -15,6 +15,7 @@ from mnnjax._compress.moment import cholesky, correlation
 from mnnjax._compress.search import search
 
 _DAMPING = 0.15  # far above GPTQ's 0.01, which fits the calibration data better and other data worse
+_LEAST_SIZE = 1e-3  # of an input, beside the loudest: lest one giant be served at any cost to the rest
 _SWEEPS = 2
 _PANEL = 64  # inputs whose effect on the rest is gathered in one matrix product
 
@@ -68,7 +69,7 @@ class ErrorFeedback:
         size, damped = correlation(moment[np.ix_(self.order, self.order)], _DAMPING)
         # With H = Lᵀ L, the output error is the sum over k of (L[k, :k + 1] @ e[:k + 1])².
         lower = np.ascontiguousarray(cholesky(op, damped[::-1, ::-1])[::-1, ::-1].T)
-        size = np.maximum(size, np.float32(1e-9))
+        size = np.maximum(size, np.float32(_LEAST_SIZE))
         lower *= size
         pivots = np.diagonal(lower).copy()
         lower /= pivots[:, None]
@@ -95,7 +96,7 @@ class ErrorFeedback:
             state.round_panel(panel, coupling @ state.error, within)
 
     def _refit_grids(self, state: _Rows) -> None:
-        """Moves each block's scale and offset to where they are best, given the codes and the other blocks."""
+        """Moves each block's scale and offset to where they are best, given everything else."""
         for block, (scale, offset) in enumerate(zip(state.scale, state.offset, strict=True)):
             inputs = np.flatnonzero(state.block_of == block)
             across = self.damped[inputs]

@@ -37,7 +37,7 @@ def _half_precision(
 
 
 def round_to_grid(rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarray, ends: Ends) -> QuantRows:
-    """Quantizes to the grids that start at `low`. `ends` is the range that float16 scales must still reach."""
+    """Quantizes to the grids that start at `low`. With float16 scales, they must still reach `ends`."""
     coefficient = coefficient_for(grid, np.maximum(ends[1], -ends[0]).max(axis=1))
     offset = np.zeros_like(scale) if grid.symmetric else low - np.float32(grid.lowest) * scale
     origin, first_code, step = (offset, 0, scale) if grid.symmetric else (low, grid.lowest, scale)

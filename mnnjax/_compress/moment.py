@@ -53,7 +53,7 @@ def missing_moment(op: str, method: str, instead: str) -> ValueError:
 
 
 def importance(moment: np.ndarray, floor: float = 0.01) -> np.ndarray:
-    """The mean square of each input of `[K, K]`, plus `floor` times the typical one: a silent input may wake."""
+    """The mean square of each input of `[K, K]`, plus `floor` times the typical one: none is worthless."""
     energy = np.diagonal(moment).astype(np.float64)
     seen = energy[energy > 0]
     # The median, since a language model has a few inputs with a million times the energy of the rest.

@@ -19,6 +19,8 @@ _CURVE_POINTS = 2048  # scores that `global_sparsities` keeps of each layer
 
 
 def check_sparsity(op: str, sparsity: Any) -> float:
+    if isinstance(sparsity, jax.core.Tracer):
+        raise ValueError(f"{op}: sparsity is traced, but its value is needed. Under jit, use prune_mask.")
     is_number = np.ndim(sparsity) == 0 and np.asarray(sparsity).dtype.kind in "fiu"
     if not is_number or not 0 <= sparsity <= 1:
         raise ValueError(f"{op}: sparsity={sparsity!r} must be a number from 0 to 1. For 90%, pass 0.9.")
