@@ -8,14 +8,28 @@ from mnnjax._ops.quant.resource import QuantResource, pack_quant
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
+from mnnjax._transform.accelerate import accelerate
+from mnnjax._transform.calibrate import calibrate
+from mnnjax._transform.compress import compress, decompress
+from mnnjax._transform.schemes import Dense, Layer, Quant, Sparse, Strassen
+from mnnjax._transform.summary import summary
 
 __all__ = [
+    "Dense",
     "DenseResource",
+    "Layer",
+    "Quant",
     "QuantResource",
+    "Sparse",
     "SparseResource",
+    "Strassen",
     "StrassenResource",
+    "accelerate",
+    "calibrate",
     "canonical",
+    "compress",
     "conv",
+    "decompress",
     "dense_conv",
     "fake_quant",
     "linear",
@@ -32,6 +46,7 @@ __all__ = [
     "split",
     "stack",
     "strassen_conv",
+    "summary",
     "unpack",
     "unstack",
 ]

@@ -1,0 +1,153 @@
+"""Runs an unchanged function on compressed parameters."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._ops.api import conv, merged_linear, shared_gather
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import TILE, Resource, is_resource
+from mnnjax._transform.fusion import Call, plan_calls
+from mnnjax._transform.graph import Body
+from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read
+from mnnjax._transform.program import Program
+from mnnjax._transform.uses import Use
+from mnnjax._transform.weights import Weights
+
+
+def misfit(use: Use, resource: Resource) -> str | None:
+    """Why the resource's op cannot do this use, or None if it can."""
+    if not use.fits(resource.spec):
+        return f"a {use.kind} reads it as {use.spec.layout}, but it is packed as {resource.layout}"
+    if use.kind == "lookup" and not isinstance(resource, QuantResource):
+        return "only a quantized table has a lookup op"
+    return None
+
+
+def plan(body: Body, env: Env) -> list[list[Call]]:
+    """The ops that run a body's uses of the resources in `env`."""
+
+    def family(use: Use) -> Any:
+        resource = env[use.view.weight]
+        return type(resource), tuple(resource._options().items())
+
+    return plan_calls(body, lambda use: misfit(use, env[use.view.weight]) is None, family)
+
+
+def _resource(call: Call, env: Env) -> Resource:
+    """The call's resource, with its bias, and with at most one stack axis."""
+    view = call.use.view
+    resource, depth = env[view.weight], len(view.layer)
+    if any(cast.primitive.name == "stop_gradient" for cast in view.casts):
+        resource = jax.lax.stop_gradient(resource)
+    if depth > 1:
+        resource = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:]), resource)
+    if call.bias is not None:
+        bias = jnp.asarray(read(call.bias, env)).astype(call.use.dtype).astype(jnp.float32).reshape(-1)
+        bias = jnp.pad(bias, (0, -len(bias) % TILE)) if len(bias) % TILE else bias
+        resource = dataclasses.replace(resource, bias=bias)
+    return resource
+
+
+def _flat_layer(use: Use, env: Env) -> Any:
+    indices, shape = layer_indices(use.view, env), use.view.weight.aval.shape
+    if len(indices) < 2:
+        return indices[0] if indices else None
+    return sum(index * math.prod(shape[axis + 1 : len(indices)]) for axis, index in enumerate(indices))
+
+
+@dataclasses.dataclass
+class _Accelerator(Interpreter):
+    backend: str
+    compute_dtype: Any
+
+    def run_nodes(self, body: Body, env: Env) -> None:
+        groups = {group[0].node: group for group in plan(body, env)}
+        calls = {call.node: call for group in groups.values() for call in group}
+        absorbed = {node: value for call in calls.values() for node, value in call.absorbed.items()}
+        for node in body.nodes:
+            if node in groups:
+                for call, y in zip(groups[node], self._run_group(groups[node], env), strict=True):
+                    (output,) = call.node.outputs
+                    env[output] = call.use.y_axes.apply(y).astype(output.aval.dtype)
+            elif node in absorbed:
+                env[node.outputs[0]] = env[absorbed[node]]
+            elif node not in calls:
+                self.run_node(node, env)
+
+    def _run_group(self, calls: list[Call], env: Env) -> list[jax.Array]:
+        use, resources = calls[0].use, [_resource(call, env) for call in calls]
+        x, options = read(use.x, env), {"backend": self.backend, "layer": _flat_layer(use, env)}
+        if use.kind == "lookup":
+            return [_look_up(use, jnp.asarray(x), resources[0], options)]
+        options["activation"] = calls[0].clamp
+        if isinstance(resources[0], QuantResource):
+            options["compute_dtype"] = self.compute_dtype
+        if use.is_conv:
+            options |= {name: use.options[name] for name in ("stride", "padding", "dilation")}
+            return [conv(use.op_input(x), resources[0], **options)]
+        y = merged_linear(use.op_input(x), resources, **options)
+        ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
+        return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _look_up(use: Use, ids: jax.Array, table: Any, options: dict[str, Any]) -> jax.Array:
+    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
+    ids = ids[..., use.options["column"]] if "column" in use.options else ids
+    inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
+    rows = shared_gather(inside, table, dtype=use.dtype, **options)
+    fill = use.options.get("fill")
+    return (
+        rows if fill is None else jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
+    )
+
+
+def accelerate(
+    apply: Callable[..., Any], *, backend: str = "auto", compute_dtype: Any = None
+) -> Callable[..., Any]:
+    """Makes `apply(params, *args, **kwargs)` take parameters whose weights are resources.
+
+    The result equals `apply(decompress(params), *args, **kwargs)`, within the ops' error bounds. Layers
+    run on the ops, with a following bias and ReLU fused, and projections of one input merged. Any
+    other use of a resource runs on its unpacked weight; `summary` lists those.
+
+    Every call traces `apply`, so wrap the result in `jax.jit`.
+
+    Args:
+        apply: Any JAX function whose first argument is a pytree of parameters.
+        backend: "reference", "opencl", or "auto" to choose for each layer.
+        compute_dtype: `jnp.int8` or `jnp.float16` lets quantized layers round their inputs to that type.
+
+    Example:
+        >>> from mnnjax import Quant, compress
+        >>> def apply(params, x):
+        ...     return jax.nn.relu(x @ params["w"] + params["b"])
+        >>> params, x = {"w": jnp.ones((64, 32)), "b": jnp.ones(32)}, jnp.ones((2, 64))
+        >>> small = compress(apply, params, x, scheme=Quant(bits=4))
+        >>> float(jax.jit(accelerate(apply))(small, x)[0, 0])
+        65.0
+    """
+    if not callable(apply):
+        raise TypeError(
+            f"accelerate: expected a function apply(params, ...), but got {type(apply).__name__}."
+        )
+    if backend not in ("auto", "reference", "opencl"):
+        raise ValueError(f'accelerate: backend={backend!r} must be "auto", "reference" or "opencl".')
+    if compute_dtype is not None and jnp.dtype(compute_dtype).name not in ("float32", "float16", "int8"):
+        raise ValueError(
+            f"accelerate: compute_dtype={compute_dtype!r} must be None, jnp.float16 or jnp.int8."
+        )
+
+    # Not `updated`: the attributes of a jitted function, such as `lower`, would bypass this one.
+    @functools.wraps(apply, updated=())
+    def accelerated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource)
+        return program.run(_Accelerator(backend, compute_dtype))
+
+    return accelerated

@@ -1,0 +1,132 @@
+"""Turns a jaxpr into a graph, following the weights into every inner function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
+from mnnjax._transform.jaxprs import Equation, Literal, open_jaxpr, scan_counts
+from mnnjax._transform.uses import Unmappable, match
+from mnnjax._transform.views import follow, pick_layer
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_WRAPPERS = {"remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+# Repeats of these are merged, so that layers which each cast one input, or each wrap one negative
+# index, are seen to share it.
+_REPEATABLE = ("convert_element_type", "reshape", "transpose", "lt", "add", "select_n")
+
+
+def _views(operands: Sequence[Operand]) -> list[View | None]:
+    return [each if isinstance(each, View) else None for each in operands]
+
+
+class _Scope:
+    """Collects the nodes of one body."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._literals: dict[Any, Value] = {}
+        self._results: dict[Any, list[Operand]] = {}
+
+    def _literal(self, literal: Literal) -> Value:
+        key = (literal.aval, np.asarray(literal.val).tobytes())
+        return self._literals.setdefault(key, Value(literal.aval, literal.val))
+
+    def inline(self, closed: Any, inputs: Sequence[Operand]) -> list[Operand]:
+        jaxpr, constants = open_jaxpr(closed)
+        known: dict[Any, Operand] = dict(zip(jaxpr.invars, inputs, strict=True))
+        known |= {var: Value(var.aval, each) for var, each in zip(jaxpr.constvars, constants, strict=True)}
+
+        def read(atoms: Sequence[Any]) -> list[Operand]:
+            return [self._literal(atom) if isinstance(atom, Literal) else known[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            known.update(zip(eqn.outvars, self._add(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def _add(self, eqn: Equation, inputs: list[Operand]) -> list[Operand]:
+        name, has_view = eqn.primitive.name, any(isinstance(each, View) for each in inputs)
+        if name in _CALLS and (has_view or eqn.params.get("name") == "clip"):  # a clip may be fused
+            return self.inline(eqn.params[_CALLS[name]], inputs)
+        if has_view and isinstance(inputs[0], View) and len(eqn.outvars) == 1:
+            view = follow(eqn, inputs[0], inputs[1:])
+            if view is not None:
+                return [view]
+        node = Node(eqn, inputs, [Value(var.aval) for var in eqn.outvars])
+        results: list[Operand] = list(node.outputs)
+        if has_view:
+            _enter(node)
+            if name == "remat2":
+                results = _forward_views(node)
+        elif name in _REPEATABLE:
+            key = (name, *inputs, *eqn.params.items())
+            if self._results.setdefault(key, results) is not results:
+                return self._results[key]
+        self.nodes.append(node)
+        return results
+
+
+def _forward_views(node: Node) -> list[Operand]:
+    """Keeps as views the weights that a call hands back, as a lifted module's does with its state."""
+    (body,) = node.bodies
+    pairs = list(zip(body.outputs, node.outputs, strict=True))
+    outer = [each for each in node.inputs if isinstance(each, View)]
+    results = [inner if inner in outer else own for inner, own in pairs]
+    body.outputs = [inner for inner, _ in pairs if inner not in outer]
+    node.outputs = [own for inner, own in pairs if inner not in outer]
+    return results
+
+
+def _enter(node: Node) -> None:
+    """Gives a node that takes views its bodies, its use, or the reason why it has neither."""
+    params, views = node.eqn.params, _views(node.inputs)
+    if node.name in _WRAPPERS:
+        node.bodies = (build(params[_WRAPPERS[node.name]], views),)
+    elif node.name == "cond":
+        node.bodies = tuple(build(branch, views[1:]) for branch in params["branches"])
+    elif node.name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        views[second:] = [None] * len(views[second:])
+        test = build(params["cond_jaxpr"], views[:first] + views[second:])
+        node.bodies = (test, build(params["body_jaxpr"], views[first:]))
+        node.refusal = "a loop changes it"
+    elif node.name == "scan":
+        (constants, carries), step = scan_counts(node.eqn), Value(jax.ShapeDtypeStruct((), np.int32))
+        layers = [view and pick_layer(view, 0, step) for view in views[constants + carries :]]
+        views[constants:] = [None] * carries + layers
+        node.bodies = (build(params["jaxpr"], views),)
+        node.bodies[0].step = step
+        node.refusal = "a scan carries it, or its slices are not matrices of a leading axis"
+    elif node.name == "shard_map":
+        views = [None if any(spec) else view for view, spec in zip(views, params["in_specs"], strict=True)]
+        node.bodies = (build(params["jaxpr"], views),)
+        node.refusal = "a shard_map inside the function splits it"
+    else:
+        try:
+            node.use = match(node.eqn, node.inputs)
+        except Unmappable as reason:
+            node.refusal = str(reason)
+        return
+    node.entering = frozenset(position for position, view in enumerate(views) if view)
+
+
+def _live(nodes: list[Node], outputs: list[Operand]) -> list[Node]:
+    needed, live = set(reads(outputs)), []
+    for node in reversed(nodes):
+        if node.eqn.effects or needed.intersection(node.outputs):
+            needed.update(reads(node.inputs))
+            live.append(node)
+    return live[::-1]
+
+
+def build(closed: Any, views: Sequence[View | None]) -> Body:
+    """The graph of a jaxpr, whose inputs are these views, or plain values where there is None."""
+    variables = open_jaxpr(closed)[0].invars
+    inputs = [view or Value(var.aval) for view, var in zip(views, variables, strict=True)]
+    scope = _Scope()
+    outputs = scope.inline(closed, inputs)
+    plain = [each if isinstance(each, Value) else None for each in inputs]
+    return Body(plain, _live(scope.nodes, outputs), outputs)

@@ -1,0 +1,156 @@
+"""Plans the calls of a body: which bias and clamp each op takes in, and which products run as one."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mnnjax._ops.geometry import Clamp
+from mnnjax._transform.axes import Axes
+from mnnjax._transform.graph import Body, Node, Operand, Value, reads
+from mnnjax._transform.jaxprs import library_function
+from mnnjax._transform.uses import Use, channel_dims
+from mnnjax._transform.views import rearranged
+
+_UNBOUNDED = (-math.inf, math.inf)
+_ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A use, with the element-wise steps after it that its op can do."""
+
+    node: Node
+    use: Use
+    bias: Value | None = None  # its elements are in the order of the output channels
+    clamp: Clamp | None = None
+    absorbed: dict[Node, Value] = dataclasses.field(default_factory=dict)  # each now passes this input on
+
+
+class _Neighbours:
+    """Who makes and who reads each value of a body."""
+
+    def __init__(self, body: Body) -> None:
+        self.position = {node: index for index, node in enumerate(body.nodes)}
+        self.maker: dict[Operand, Node] = {value: node for node in body.nodes for value in node.outputs}
+        self._readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for node in body.nodes:
+            for value in reads(node.inputs):
+                self._readers[value].append(node)
+        for value in reads(body.outputs):
+            self._readers[value].append(None)
+
+    def only_reader(self, value: Value) -> Node | None:
+        readers = self._readers[value]
+        return readers[0] if len(readers) == 1 else None
+
+    def is_ready(self, value: Value | None, node: Node) -> bool:
+        return value not in self.maker or self.position[self.maker[value]] < self.position[node]
+
+    def number(self, operand: Operand) -> float | None:
+        """The operand, if it is a scalar that is known while tracing."""
+        maker = self.maker.get(operand)
+        if maker and maker.name == "convert_element_type":
+            number = self.number(maker.inputs[0])
+            is_float = jnp.issubdtype(maker.outputs[0].aval.dtype, jnp.floating)
+            return (
+                float(maker.outputs[0].aval.dtype.type(number)) if is_float and number is not None else None
+            )
+        if not isinstance(operand, Value) or operand.constant is None or operand.aval.shape:
+            return None
+        return None if isinstance(operand.constant, jax.core.Tracer) else float(operand.constant)
+
+
+def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
+    """The array that `operand` spreads over the output, if it has one entry a channel."""
+    dims = channel_dims(axes)
+    if dims is None or not isinstance(operand, Value):
+        return None
+    shape, maker = operand.aval.shape, graph.maker.get(operand)
+    if maker and maker.name == "broadcast_in_dim" and isinstance(maker.inputs[0], Value):
+        operand = maker.inputs[0]
+        sizes = dict(zip(maker.eqn.params["broadcast_dimensions"], operand.aval.shape, strict=True))
+        shape = tuple(sizes.get(dim, 1) for dim in range(len(shape)))
+    if shape != tuple(size if dim in dims else 1 for dim, size in enumerate(axes.shape)):
+        return None
+    # The steps that shape a bias are traced after the product, so the op takes it from before them.
+    steps = {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze"}
+    while (maker := graph.maker.get(operand)) and maker.name in steps:
+        source = maker.inputs[0]
+        transposes = maker.name == "reshape" and maker.eqn.params["dimensions"] is not None
+        if transposes or not isinstance(source, Value) or source.aval.size != operand.aval.size:
+            break
+        steps -= {maker.name} & {"convert_element_type"}  # the op's caller redoes one cast, but not two
+        operand = source
+    return operand
+
+
+def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> Clamp | None:
+    if node.name == "custom_jvp_call":
+        return _ACTIVATIONS.get(library_function(node.eqn) or "")
+    if node.name in ("max", "min") and (number := graph.number(others[0])) is not None:
+        return (number, math.inf) if node.name == "max" else (-math.inf, number)
+    return None
+
+
+def _extend(graph: _Neighbours, call: Call) -> None:
+    """Follows the output for as long as it has one reader, which the op can do or which only moves it."""
+    value, axes = call.node.outputs[0], call.use.y_axes
+    while (node := graph.only_reader(value)) and len(node.outputs) == 1:
+        others = [each for each in node.inputs if each is not value]
+        if not others and (moved := rearranged(node.eqn, axes)):
+            value, axes = node.outputs[0], moved
+            continue
+        if node.outputs[0].aval.shape != value.aval.shape:
+            return
+        if node.name == "add" and not call.absorbed:
+            bias = _bias(graph, others[0], axes)
+            # A stack's bias would have to be a stack too, but a step has only its own.
+            if bias is None or call.use.view.layer or not graph.is_ready(bias, call.node):
+                return
+            call.bias = bias
+        elif bounds := _bounds(graph, node, others):
+            low, high = call.clamp or _UNBOUNDED
+            if not max(bounds[0], low) <= min(bounds[1], high) or any(map(math.isnan, bounds)):
+                return
+            call.clamp = (max(bounds[0], low), min(bounds[1], high))
+        else:
+            return
+        call.absorbed[node] = value
+        value = node.outputs[0]
+
+
+def input_key(use: Use) -> Hashable:
+    """Equal for products that read the same rows of the same input, in the same layer of their stacks."""
+    if use.kind != "linear" or use.x_axes is None:
+        return object()
+    stack_shape = use.view.weight.aval.shape[: len(use.view.layer)]
+    x = use.x if isinstance(use.x, Value) else object()
+    return (x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, stack_shape)
+
+
+def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use], Any]) -> list[list[Call]]:
+    """Groups the uses that `takes` accepts. A group runs as one op, where its first node stands.
+
+    Products merge when they have one input, one clamp and one `family`.
+    """
+    graph = _Neighbours(body)
+    groups: list[list[Call]] = []
+    latest: dict[Hashable, list[Call]] = {}
+    for node in body.nodes:
+        if node.use is None or not takes(node.use):
+            continue
+        call = Call(node, node.use)
+        if call.use.kind != "lookup" and call.use.dtype == node.outputs[0].aval.dtype:
+            _extend(graph, call)
+        key = (input_key(call.use), call.clamp, call.bias is None, family(call.use))
+        if key in latest and graph.is_ready(call.bias, latest[key][0].node):
+            latest[key].append(call)
+        else:
+            latest[key] = [call]
+            groups.append(latest[key])
+    return groups

@@ -1,0 +1,81 @@
+"""A function traced on its parameters, and what it does with each weight."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from mnnjax._ops.resource import is_resource
+from mnnjax._transform.axes import Axes
+from mnnjax._transform.build import build
+from mnnjax._transform.graph import Body, Value, View
+from mnnjax._transform.interpreter import Interpreter
+from mnnjax._transform.jaxprs import Skeleton, open_jaxpr, trace
+from mnnjax._transform.uses import Use
+from mnnjax._transform.weights import Weights, restore
+
+
+@dataclasses.dataclass
+class Usage:
+    """Everything that a function does with one weight."""
+
+    uses: list[Use] = dataclasses.field(default_factory=list)
+    refusals: list[str] = dataclasses.field(default_factory=list)  # one for each use that no op can take
+
+    @property
+    def main(self) -> Use:
+        """The use that the weight is packed for: its first product, or else its first lookup."""
+        return min(self.uses, key=lambda use: use.kind == "lookup")
+
+
+class Program:
+    """The graph of `apply(params, *args, **kwargs)`, in which the weights that `follows` picks are views."""
+
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        weights: Weights,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        follows: Callable[[Any], bool],
+    ) -> None:
+        skeleton, arrays = Skeleton.split((tuple(args), dict(kwargs or {})))
+        count = len(weights.values)
+
+        def flat(*inputs: Any) -> Any:
+            args, kwargs = skeleton.fill(inputs[count:])
+            return apply(weights.fill(inputs[:count]), *args, **kwargs)
+
+        dense = [jax.eval_shape(restore, each) if is_resource(each) else each for each in weights.values]
+        jaxpr, self._result = trace(flat, dense + arrays)
+        views: list[View | None] = [
+            View(path, Value(var.aval), Axes.of(var.aval.shape)) if follows(value) else None
+            for path, value, var in zip(
+                weights.paths, weights.values, open_jaxpr(jaxpr)[0].invars, strict=False
+            )
+        ]
+        self._arguments = weights.values + arrays
+        self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
+        self.body: Body = build(jaxpr, views + [None] * len(arrays))
+
+    def run(self, interpreter: Interpreter) -> Any:
+        return self._result.fill(interpreter.run(self.body, self.env, self._arguments))
+
+    def usage(self) -> dict[str, Usage]:
+        """By path, for the weights that the result depends on."""
+        found: dict[str, Usage] = {}
+        for body in self.body.walk():
+            for node in body.nodes:
+                for position, view in enumerate(node.inputs):
+                    if not isinstance(view, View) or position in node.entering:
+                        continue
+                    usage = found.setdefault(view.path, Usage())
+                    if node.use and node.use.view is view:
+                        usage.uses.append(node.use)
+                    else:
+                        usage.refusals.append(node.refusal or "it is the input of another weight's layer")
+            for view in body.outputs:
+                if isinstance(view, View):
+                    found.setdefault(view.path, Usage()).refusals.append("it is returned")
+        return found

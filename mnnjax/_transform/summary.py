@@ -1,0 +1,150 @@
+"""Says what `compress` made of each weight, and how `accelerate` runs it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import rich.cells
+
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import format_bytes, is_resource
+from mnnjax._transform.accelerate import misfit, plan
+from mnnjax._transform.compress import describe_layer
+from mnnjax._transform.fusion import Call
+from mnnjax._transform.program import Program, Usage
+from mnnjax._transform.schemes import TINY
+from mnnjax._transform.weights import Weights, is_matrix
+
+
+class Row(NamedTuple):
+    """One weight of a `Summary`."""
+
+    path: str
+    shape: tuple[int, ...]
+    form: str  # "array", "alias", or the resource's variant and options
+    nbytes: int
+    reason: str  # the ops that run it, or why none does
+    is_unpacked: bool  # whether some use of a resource runs on its unpacked weight
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table, iterates over its rows, and gives the row of a path as `summary[path]`."""
+
+    rows: tuple[Row, ...]
+    nbytes: int  # of all parameters, vectors included
+    dense_nbytes: int  # the same after `decompress`
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __getitem__(self, path: str) -> Row:
+        return {row.path: row for row in self.rows}[path]
+
+    def __repr__(self) -> str:
+        table = [("weight", "shape", "form", "size", "use")]
+        table += [
+            (row.path, "x".join(map(str, row.shape)), row.form, format_bytes(row.nbytes), row.reason)
+            for row in self.rows
+        ]
+        widths = [max(map(rich.cells.cell_len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(rich.cells.set_cell_size, cells, widths)).rstrip() for cells in table]
+        return "\n".join(
+            [*lines, f"{format_bytes(self.nbytes)} in all, from {format_bytes(self.dense_nbytes)}"]
+        )
+
+
+def _dense_nbytes(value: Any) -> int:
+    return math.prod(_shape(value)) * value.dtype.itemsize
+
+
+def _nbytes(value: Any) -> int:
+    return value.nbytes if is_resource(value) else _dense_nbytes(value)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (*getattr(value, "stack_shape", ()), *value.shape)
+
+
+def _form(resource: Any) -> str:
+    details = [f"{resource.bits} bits"] if isinstance(resource, QuantResource) else resource._details()
+    return ", ".join([type(resource).__name__.removesuffix("Resource"), *details])
+
+
+def _describe_call(call: Call, group: list[Call]) -> str:
+    clamp = call.clamp and {(0, math.inf): "relu", (0, 6): "relu6"}.get(call.clamp, "clamp")
+    steps = " + ".join(step for step in (call.use.kind, call.bias and "bias", clamp) if step)
+    partners = [other.use.view.path for other in group if other is not call]
+    return f"{steps}, merged with {' and '.join(partners)}" if partners else steps
+
+
+def _why_array(path: str, usage: Usage | None) -> str:
+    if usage is None:
+        return "the result does not depend on it"
+    if not usage.uses:
+        return f"no op applies: {usage.refusals[0]}"
+    layer = describe_layer(path, usage)
+    if layer.is_tiny:
+        return f"tiny: under {TINY} weights"
+    if "depthwise" in layer.uses:
+        return "depthwise: Quant and Sparse leave it"
+    if "lookup" in layer.uses:
+        return "lookup table: only Quant packs it"
+    return f"{' and '.join(layer.uses)}: the scheme left it"
+
+
+def summary(
+    apply: Callable[..., Any], small: Any, *example_args: Any, kwargs: Mapping[str, Any] | None = None
+) -> Summary:
+    """Lists each weight of rank 2 or more, what became of it, and why.
+
+    The arguments are those of `compress`, with its result as the parameters.
+
+    Returns:
+        A table to print. Iterating gives rows with `path`, `shape`, `form`, `nbytes`, `reason` and
+        `is_unpacked`, and `[path]` gives one. Its own `nbytes` counts every parameter.
+
+    Example:
+        >>> import jax, numpy as np
+        >>> from mnnjax import compress
+        >>> def apply(params, x):
+        ...     return jax.nn.relu(x @ params["hidden"]) @ params["head"]
+        >>> params, x = {"hidden": np.ones((64, 64), "f"), "head": np.ones((64, 2), "f")}, np.ones(64, "f")
+        >>> summary(apply, compress(apply, params, x), x)
+        weight  shape  form           size    use
+        head    64x2   array          512 B   tiny: under 1024 weights
+        hidden  64x64  Quant, 4 bits  2.6 kB  linear + relu
+        3.1 kB in all, from 16.9 kB
+    """
+    weights = Weights.of("summary", small)
+    program = Program(apply, weights, example_args, kwargs, is_resource)
+    usages = program.usage()
+    array_usages = Program(
+        apply, weights, example_args, kwargs, lambda v: is_resource(v) or is_matrix(v)
+    ).usage()
+    ops = collections.defaultdict(list)
+    for body in program.body.walk():
+        for group in plan(body, program.env):
+            for call in group:
+                ops[call.use.view.path].append(_describe_call(call, group))
+    rows = []
+    for name, slot in zip(weights.names, weights.slots, strict=True):
+        if slot is None:
+            continue
+        path, value = weights.paths[slot], weights.values[slot]
+        if not (is_resource(value) or is_matrix(value)):
+            continue
+        if name != path:
+            rows.append(Row(name, _shape(value), "alias", 0, f"tied to {path}", False))
+        elif is_resource(value):
+            usage = usages.get(path, Usage())
+            refusals = [*usage.refusals, *filter(None, (misfit(use, value) for use in usage.uses))]
+            reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
+            reason = "; ".join(reasons) or _why_array(path, None)
+            rows.append(Row(path, _shape(value), _form(value), value.nbytes, reason, bool(refusals)))
+        else:
+            reason = _why_array(path, array_usages.get(path))
+            rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
+    return Summary(tuple(rows), sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values)))
