@@ -2,6 +2,8 @@
 
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
+from mnnjax._formats.layers import import_weights
+from mnnjax._formats.saved import load, save
 from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
@@ -32,7 +34,9 @@ __all__ = [
     "decompress",
     "dense_conv",
     "fake_quant",
+    "import_weights",
     "linear",
+    "load",
     "pack_dense",
     "pack_quant",
     "pack_sparse",
@@ -41,6 +45,7 @@ __all__ = [
     "prune",
     "prune_mask",
     "quant_conv",
+    "save",
     "shared_gather",
     "sparse_conv",
     "split",

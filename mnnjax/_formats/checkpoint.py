@@ -63,7 +63,8 @@ def all_shards(source: Source) -> list[Source]:
     return [source.beside(f"{match[1]}{index + 1:05}{match[2]}") for index in range(int(match[3]))]
 
 
-def _pick_file(folder: Path) -> Path:
+def pick_checkpoint(folder: Path) -> Path:
+    """A folder's safetensors file, the index of its shards, or one of those shards."""
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     indexes = [path for path in files if path.name.lower().endswith(_INDEX)]
     models = {  # one file stands for all shards of a set
@@ -93,7 +94,7 @@ def _read_index(source: Source) -> dict[str, str]:
 
 def checkpoint_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file, of an index of shards, or of the checkpoint in a folder."""
-    source = Source(_pick_file(path) if path.is_dir() else path)
+    source = Source(pick_checkpoint(path) if path.is_dir() else path)
     if source.path.suffix.lower() == ".json":
         index = _read_index(source)
         shards = [source.beside(name) for name in sorted(set(index.values()))]

@@ -6,6 +6,7 @@ import re
 from mnnjax._formats.source import Tensor
 from mnnjax._formats.stored import (
     OUTPUT_FIRST,
+    OUTPUT_LAST,
     Contents,
     StoredLayer,
     UnsupportedLayer,
@@ -14,7 +15,6 @@ from mnnjax._formats.stored import (
     is_float,
 )
 
-_FLAX_LAYOUTS = {2: "IO", 3: "WIO", 4: "HWIO"}
 _GPT2_PROJECTION = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
@@ -38,7 +38,13 @@ def _is_weight(name: str, tensor: Tensor) -> bool:
     return is_float(tensor.dtype) and len(tensor.shape) in OUTPUT_FIRST and tensor.shape[0] > 1
 
 
+def _natural_order(name: str) -> str:
+    """Puts "layers.2" before "layers.10"; a header's own order means nothing."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
+
+
 def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
+    tensors = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
     is_gpt2 = _has_gpt2_layout(tensors)
 
     def describe(name: str, bias: Tensor | None) -> StoredLayer:
@@ -53,7 +59,7 @@ def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
             if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
                 raise UnsupportedLayer(f"{kind.upper()} is not a uniform grid")
         outputs_last = name.endswith("kernel") or (is_gpt2 and _GPT2_PROJECTION.search(name))
-        layout = (_FLAX_LAYOUTS if outputs_last else OUTPUT_FIRST).get(len(weight.shape))
+        layout = (OUTPUT_LAST if outputs_last else OUTPUT_FIRST).get(len(weight.shape))
         if layout is None:
             raise UnsupportedLayer(f"its shape {weight.shape} has more than two spatial axes")
         return dense_layer(weight, layout, bias)

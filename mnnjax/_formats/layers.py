@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,11 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._formats.checkpoint import checkpoint_tensors, locate
+from mnnjax._formats.checkpoint import all_shards, checkpoint_tensors, locate, pick_checkpoint
+from mnnjax._formats.container import read_header
 from mnnjax._formats.from_gguf import read_gguf
+from mnnjax._formats.from_mnn import read_mnn
 from mnnjax._formats.from_safetensors import read_safetensors
+from mnnjax._formats.saved import SavedFile, is_saved
 from mnnjax._formats.source import Source
-from mnnjax._formats.stored import Contents, UnsupportedLayer
+from mnnjax._formats.stored import OUTPUT_LAST, Contents, UnsupportedLayer, is_matrix
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.weight_spec import WeightSpec
@@ -39,18 +43,27 @@ class ImportedWeights(dict[str, ImportedLayer]):
 def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
     """Describes a file, folder or hub model from its headers alone."""
     path = locate(name_or_path)
-    if path.is_dir() or path.suffix.lower() == ".json":
+    source = Source(pick_checkpoint(path) if path.is_dir() else path)
+    head, suffix = source.head(), source.path.suffix.lower()
+    if suffix == ".json" or (path.is_dir() and len(all_shards(source)) > 1):
         return read_safetensors(checkpoint_tensors(path))
-    source = Source(path)
-    head, suffix = source.head(), path.suffix.lower()
     if not head:
         raise source.error("the file is empty. Copy or export it again.")
     if head[4:10] == b'\0\0\0\0{"':
         suffix = ".safetensors"
     if head.startswith(b"GGUF") or suffix == ".gguf":
         return read_gguf(source)
+    if suffix == ".mnn":
+        return read_mnn(source)
+    if suffix == ".onnx":
+        if importlib.util.find_spec("onnx") is None:
+            raise ImportError(f"{path}: reading ONNX needs `pip install 'mnnjax[formats]'`.")
+        from mnnjax._formats.from_onnx import read_onnx
+
+        return read_onnx(source)
     if suffix == ".safetensors":
-        return read_safetensors(checkpoint_tensors(path))
+        tensors, metadata = read_header(source)
+        return SavedFile(source).contents() if is_saved(metadata) else read_safetensors(tensors)
     raise source.error(
         "this is no .mnn, .gguf, .onnx or .safetensors file. Convert it to one of these; pickled "
         "checkpoints (.bin, .pt) can run code, and are never read."
@@ -95,6 +108,10 @@ def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
     return weights
 
 
+def _as_float32(read: Callable[[], Any]) -> np.ndarray:
+    return np.asarray(read(), np.float32)
+
+
 def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ...]) -> np.ndarray:
     try:
         resource = build()
@@ -109,6 +126,10 @@ def iter_float_layers(
     """Yields each layer's name, its spec, a function that reads its float32 weight, and its options."""
     contents = read_contents(name_or_path)
     _warn_of(contents.skipped, name_or_path)
+    for name, array in contents.arrays.items() if contents.format.startswith("mnnjax") else ():
+        if len(array.shape) in OUTPUT_LAST and is_matrix(array.shape) and "float" in array.dtype:
+            spec = WeightSpec(array.shape, OUTPUT_LAST[len(array.shape)], array.dtype)
+            yield name, spec, functools.partial(_as_float32, array.read), {}
     for name, layer in contents.layers.items():
         for index in np.ndindex(layer.stack_shape):
             label = f"{name}{list(index)}" if index else name

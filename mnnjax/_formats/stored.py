@@ -16,6 +16,7 @@ from mnnjax._ops.resource import TILE, Resource, round_up
 from mnnjax._ops.weight_spec import WeightSpec
 
 OUTPUT_FIRST = {2: "OI", 3: "OIW", 4: "OIHW"}  # the layout by rank in PyTorch, ONNX and GGUF
+OUTPUT_LAST = {2: "IO", 3: "WIO", 4: "HWIO"}  # and in Flax
 
 
 class UnsupportedLayer(ValueError):

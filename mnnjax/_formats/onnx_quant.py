@@ -1,0 +1,180 @@
+"""ONNX's quantized weights, all of the form w = (code - zero point) * scale, lowest bits first."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mnnjax._compress.grid import Grid
+from mnnjax._formats.onnx_tensors import Constant
+from mnnjax._formats.source import Tensor
+from mnnjax._formats.stored import (
+    Blocks,
+    StoredLayer,
+    UnsupportedLayer,
+    bit_fields,
+    is_float,
+    quant_layer,
+    signed,
+    stored_spec,
+)
+from mnnjax._ops.resource import ceil_div, round_up
+from mnnjax._ops.weight_spec import WeightSpec
+
+_CODE_TYPES = ("INT8", "UINT8", "INT4", "UINT4", "INT2", "UINT2")
+
+
+def _check_types(codes: Constant, scale: Constant, zero: Constant | None, bits: int) -> None:
+    if codes.type.startswith("FLOAT"):
+        raise UnsupportedLayer(f"{codes.type} (FP{codes.bits}) is not a uniform grid")
+    if codes.type not in _CODE_TYPES or not 2 <= bits <= 8:
+        raise UnsupportedLayer(f"its codes are {bits}-bit {codes.type}, but a resource holds 2 to 8 bits")
+    if scale.type not in ("FLOAT", "FLOAT16", "BFLOAT16"):
+        raise UnsupportedLayer(f"its scales are {scale.type}")
+    if zero and zero.type != codes.type and not is_float(zero.data.dtype):
+        raise UnsupportedLayer(f"its zero points are {zero.type}, but its codes are {codes.type}")
+
+
+def _centred(constant: Constant, start: int, stop: int, bits: int) -> np.ndarray:
+    """Codes as int8 around the middle of their range, whether they are stored signed or not."""
+    stream = constant.data.source.tensor(
+        constant.data.offset, (constant.data.nbytes,), "u1", constant.data.name
+    )
+    fields = bit_fields(stream, start, stop, bits, high_first=False)
+    return signed(fields ^ np.uint8(1 << (bits - 1)) if constant.type.startswith("INT") else fields, bits)
+
+
+def _grid(bits: int, block: int, symmetric: bool, scale: Constant) -> Grid:
+    return Grid(bits, block, symmetric, np.dtype("f2" if symmetric and scale.type == "FLOAT16" else "f4"))
+
+
+def _by_rows(
+    spec: WeightSpec,
+    parts: tuple[Constant, Constant, Constant | None],
+    bits: int,
+    block: int,
+    row_length: int,
+    bias: Tensor | None,
+) -> StoredLayer:
+    """A matrix whose rows are output channels of `row_length` codes, padding included."""
+    codes, scale, zero = parts
+    _check_types(codes, scale, zero, bits)
+    outputs, inputs, blocks = spec.out_channels, spec.group_inputs, ceil_div(spec.group_inputs, block)
+    scales = scale.data.reshape(outputs, blocks)
+    codes.data.reshape(ceil_div(outputs * row_length * bits, 8 * codes.data.dtype.itemsize))
+    # Zero points inside uint8 are packed row by row, while 4-bit types are packed as a whole.
+    zeros_a_row = round_up(blocks * bits, 8) // bits if codes.type == "UINT8" else blocks
+    has_float_zeros = zero is not None and is_float(zero.data.dtype)
+    if zero:
+        zero.data.reshape(outputs * blocks if has_float_zeros else ceil_div(outputs * zeros_a_row * bits, 8))
+    symmetric = zero is None and codes.type not in ("UINT4", "UINT2")  # for those, the default is 0
+
+    def read(start: int, stop: int) -> Blocks:
+        rows = _centred(codes, start * row_length, stop * row_length, bits).reshape(-1, row_length)
+        factors = scales.rows(start, stop).read().astype(np.float32)
+        points: Any = np.float32(-(1 << (bits - 1)))
+        if zero and has_float_zeros:
+            points += zero.data.reshape(outputs, blocks).rows(start, stop).read().astype(np.float32)
+        elif zero:
+            points = _centred(zero, start * zeros_a_row, stop * zeros_a_row, bits)
+            points = points.reshape(stop - start, -1)[:, :blocks]
+        return Blocks(rows[:, :inputs], factors, None if symmetric else -factors * points)
+
+    nbytes = sum(part.data.nbytes for part in parts if part)
+    return quant_layer(spec, _grid(bits, min(block, inputs), symmetric, scale), nbytes, read, bias)
+
+
+def _sizes(codes: Constant, attributes: Mapping[str, Any], **defaults: int) -> list[int]:
+    values = [attributes.get(name, default) for name, default in defaults.items()]
+    if not all(isinstance(value, int) and value > 0 for value in values):
+        raise codes.data.source.damaged(f"{codes.data.name} has {list(defaults)} of {values}")
+    return values
+
+
+def matmul_nbits(
+    attributes: Mapping[str, Any],
+    codes: Constant,
+    scale: Constant,
+    zero: Constant | None,
+    bias: Tensor | None,
+) -> StoredLayer:
+    inputs, outputs, block, bits = _sizes(codes, attributes, K=0, N=0, block_size=0, bits=4)
+    if attributes.get("weight_prepacked"):
+        raise UnsupportedLayer("its codes are prepacked for one kind of GPU")
+    if bits not in (2, 4, 8) or block * bits % 8 or codes.type != "UINT8":
+        raise UnsupportedLayer(f"MatMulNBits has no layout for {bits}-bit {codes.type} in blocks of {block}")
+    spec = stored_spec(codes.data.source, codes.data.name, (inputs, outputs), "IO")
+    return _by_rows(spec, (codes, scale, zero), bits, block, round_up(inputs, block), bias)
+
+
+def gather_block_quantized(
+    attributes: Mapping[str, Any], codes: Constant, scale: Constant, zero: Constant | None
+) -> StoredLayer:
+    axes = attributes.get("gather_axis", 0), attributes.get("quantize_axis", 1)
+    if len(codes.shape) != 2 or axes[0] not in (0, -2) or axes[1] not in (1, -1):
+        raise UnsupportedLayer(
+            f"it gathers along axis {axes[0]} of {codes.shape} and has blocks along axis {axes[1]}, but "
+            "shared_gather takes rows with blocks along them"
+        )
+    block, bits = _sizes(codes, attributes, block_size=128, bits=4)
+    bits = bits if codes.type == "UINT8" else codes.bits
+    if bits not in (2, 4, 8) or codes.type == "INT8":
+        raise UnsupportedLayer(f"GatherBlockQuantized has no layout for {bits}-bit {codes.type}")
+    shape = (codes.shape[0], codes.shape[1] * codes.bits // bits)
+    spec = stored_spec(codes.data.source, codes.data.name, shape, "OI")
+    return _by_rows(spec, (codes, scale, zero), bits, block, shape[1], None)
+
+
+def dequantize_linear(
+    attributes: Mapping[str, Any],
+    spec: WeightSpec,
+    parts: tuple[Constant, Constant, Constant | None],
+    bias: Tensor | None,
+) -> StoredLayer:
+    """The weight that a DequantizeLinear node gives to a Conv, MatMul, Gemm or Gather."""
+    codes, scale, zero = parts
+    bits, axis, block = codes.bits, attributes.get("axis", 1), attributes.get("block_size", 0)
+    _check_types(codes, scale, zero, bits)
+    if (
+        not isinstance(axis, int)
+        or not isinstance(block, int)
+        or block < 0
+        or (zero and zero.type != codes.type)
+    ):
+        raise codes.data.source.damaged(f"{codes.data.name} has axis {axis!r} and block_size {block!r}")
+    role = spec.layout[axis % len(spec.layout)]
+    if scale.data.size == 1 or (not block and role == "O"):
+        block, shape = spec.group_inputs, (1 if scale.data.size == 1 else spec.out_channels, 1)
+    elif role == "I" and spec.taps == 1:
+        rows, block = spec.out_channels if block else 1, block or 1
+        shape = (rows, ceil_div(spec.group_inputs, block))
+    else:
+        raise UnsupportedLayer(
+            f"its scales vary along axis {axis} of {spec.shape} in a way that blocks do not"
+        )
+    scale.data.reshape(*shape)
+    if zero and math.prod(zero.shape) != scale.data.size:
+        raise codes.data.source.damaged(f"{zero.data.name} does not match its scales")
+    symmetric = codes.type.startswith("INT") and not (zero and any(part.any() for part in zero.data.chunks()))
+    held: dict[str, np.ndarray] = {}  # a row of an "IO" weight is spread over the file, so all is read once
+
+    def by_output(values: np.ndarray, rows: int, columns: int) -> np.ndarray:
+        matrix = values.reshape(rows, columns) if spec.layout[0] == "O" else values.reshape(columns, rows).T
+        return np.broadcast_to(matrix, (spec.out_channels, columns))
+
+    def read(start: int, stop: int) -> Blocks:
+        if start == 0:
+            factors = scale.data.read().astype(np.float32).ravel()
+            points = _centred(zero, 0, len(factors), bits) if zero else np.float32(-(1 << (bits - 1)))
+            held["codes"] = by_output(
+                _centred(codes, 0, math.prod(spec.shape), bits), spec.out_channels, spec.depth
+            )
+            held["scale"], held["offset"] = by_output(factors, *shape), by_output(-factors * points, *shape)
+        rows = Blocks(*(held[name][start:stop] for name in Blocks._fields))
+        if stop == spec.out_channels:
+            held.clear()
+        return rows._replace(offset=None) if symmetric else rows
+
+    nbytes = sum(part.data.nbytes for part in parts if part)
+    return quant_layer(spec, _grid(bits, min(block, spec.group_inputs), symmetric, scale), nbytes, read, bias)

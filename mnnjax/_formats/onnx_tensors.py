@@ -1,0 +1,128 @@
+"""Parses an ONNX model while leaving its weights in the file.
+
+`onnx.load` holds the file's bytes and their parsed copy together, which is twice the file before
+any resource exists. So large tensors are cut out of the protobuf first, and read when needed.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from mnnjax._formats.source import Source, Tensor
+from mnnjax._ops.resource import ceil_div
+
+# The fields that lead from a model to its tensors, by message and field number.
+_NESTED = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {4: "data", 9: "data"},  # packed float_data has the same bytes as raw_data
+}
+_SMALL = 1024  # bytes; shorter messages are left whole
+_VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_PLACE = "mnnjax:place"  # an external_data key: where the cut data lies in the model file
+
+_NARROW_TYPES = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+
+
+def _read_varint(source: Source, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        byte = source.number("B", position + index, "a field")
+        value |= (byte & 127) << (7 * index)
+        if byte < 128:
+            return value, position + index + 1
+    raise source.damaged("it is not an ONNX model")
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+
+
+def _without_data(source: Source, message: str, position: int, end: int, depth: int = 0) -> bytearray:
+    result = bytearray()
+    while position < end:
+        tag, body = _read_varint(source, position)
+        if tag & 7 in _FIXED_SIZES:
+            size = _FIXED_SIZES[tag & 7]
+        elif tag >> 3 and tag & 7 in (_VARINT, _BYTES):
+            size, body = _read_varint(source, body)
+            size = size if tag & 7 == _BYTES else 0
+        else:
+            raise source.damaged("it is not an ONNX model")
+        source.check(body, size, "a field")
+        if body + size > end or depth > 64:
+            raise source.damaged(f"a field overruns its {message}")
+        nested = _NESTED[message].get(tag >> 3) if size > _SMALL else None
+        if nested == "data":
+            result += onnx.TensorProto(
+                external_data=[{"key": _PLACE, "value": f"{body} {size}"}]
+            ).SerializeToString()
+        elif nested:
+            inner = _without_data(source, nested, body, body + size, depth + 1)
+            result += _varint(tag) + _varint(len(inner)) + inner
+        else:
+            result += source.read(position, body + size - position, "a field")
+        position = body + size
+    return result
+
+
+def read_graph(source: Source) -> onnx.GraphProto:
+    try:
+        model = onnx.ModelProto.FromString(bytes(_without_data(source, "model", 0, source.size)))
+    except (DecodeError, UnicodeDecodeError):
+        raise source.damaged("it is not an ONNX model") from None
+    if not model.HasField("graph") or not model.opset_import:
+        raise source.error("it lacks a graph or an operator set, so it is truncated or is no ONNX model.")
+    return model.graph
+
+
+class Constant(NamedTuple):
+    """An ONNX tensor. Types narrower than a byte have their packed bytes as `data`."""
+
+    data: Tensor
+    shape: tuple[int, ...]
+    type: str
+
+    @property
+    def bits(self) -> int:
+        return _NARROW_TYPES.get(self.type, 8 * self.data.dtype.itemsize)
+
+
+class ConstantReader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._beside = functools.cache(source.beside)
+
+    def __call__(self, proto: Any) -> Constant:
+        source, shape, label = self._source, tuple(proto.dims), f"tensor {proto.name!r}"
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        is_external = proto.data_location == onnx.TensorProto.EXTERNAL
+        try:
+            kind = onnx.TensorProto.DataType.Name(proto.data_type)
+            dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+            if _PLACE in entries:
+                offset, size = map(int, entries[_PLACE].split())
+            elif is_external:
+                location, offset = entries["location"] + "", int(entries.get("offset", 0))
+                size = int(entries.get("length", 0))
+            else:
+                raw = (
+                    proto.raw_data or onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(proto)).raw_data
+                )
+                source, offset, size = Source(source.path, raw), 0, len(raw)
+        except (ValueError, KeyError, TypeError) as error:
+            raise source.damaged(f"{label} is malformed ({error})") from None
+        if is_external and _PLACE not in entries:
+            source = self._beside(location)
+        if kind in _NARROW_TYPES:
+            data = source.tensor(offset, (ceil_div(math.prod(shape) * _NARROW_TYPES[kind], 8),), "u1", label)
+        else:
+            data = source.tensor(offset, shape, dtype, label)
+        if min(shape, default=0) < 0 or (size and size != data.nbytes):
+            raise self._source.damaged(f"{label} of shape {shape} has {size} bytes")
+        return Constant(data, shape, kind)
