@@ -1,15 +1,18 @@
 """MNN's convolution variants for JAX: dense, Strassen, block-sparse and quantized, on OpenCL kernels."""
 
+from mnnjax import testing
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
 from mnnjax._formats.layers import import_weights
 from mnnjax._formats.saved import load, save
 from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
+from mnnjax._ops.dispatch import explain
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
+from mnnjax._ops.tune import tune
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.calibrate import calibrate
 from mnnjax._transform.compress import compress, decompress
@@ -33,6 +36,7 @@ __all__ = [
     "conv",
     "decompress",
     "dense_conv",
+    "explain",
     "fake_quant",
     "import_weights",
     "linear",
@@ -52,6 +56,8 @@ __all__ = [
     "stack",
     "strassen_conv",
     "summary",
+    "testing",
+    "tune",
     "unpack",
     "unstack",
 ]

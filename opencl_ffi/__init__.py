@@ -1,1 +1,24 @@
-"""Runs OpenCL kernels from inside `jax.jit`."""
+"""Runs OpenCL kernels from inside `jax.jit`. Importing it loads no driver."""
+
+from opencl_ffi.bridge import call
+from opencl_ffi.counters import stats
+from opencl_ffi.device import Device, current_device, devices, use_device
+from opencl_ffi.errors import DeviceError
+from opencl_ffi.plan import Constant, Launch, Operand, Plan, Program, Result, Scratch
+
+__all__ = [
+    "Constant",
+    "Device",
+    "DeviceError",
+    "Launch",
+    "Operand",
+    "Plan",
+    "Program",
+    "Result",
+    "Scratch",
+    "call",
+    "current_device",
+    "devices",
+    "stats",
+    "use_device",
+]

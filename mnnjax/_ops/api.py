@@ -93,7 +93,8 @@ def _channels_first(op: str, x: jax.Array, resource: Resource, data_format: str 
     if channels != wanted_channels:
         way_out = "Check the layout and groups that the weight was packed with."
         if other == wanted_channels:
-            way_out = f'For channels-{"last" if is_first else "first"} input, pass data_format="{last if is_first else first}".'
+            position, other_format = ("last", last) if is_first else ("first", first)
+            way_out = f'For channels-{position} input, pass data_format="{other_format}".'
         raise ValueError(
             f'{op}: x of shape {x.shape} has {channels} channels as "{data_format or last}", but the '
             f"resource takes {wanted_channels}. {way_out}"

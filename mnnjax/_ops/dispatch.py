@@ -1,14 +1,102 @@
-"""Chooses a back end for a checked call and runs it."""
+"""Chooses a back end for a checked call, says why, and runs it."""
 
-from collections.abc import Sequence
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from mnnjax._ops import reference
+import opencl_ffi
+from mnnjax._ops import primitive, reference
 from mnnjax._ops.algorithms import check_algorithm, strassen_depth
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.resource import Resource
+from mnnjax._ops.selection import select
+from opencl_ffi import Device, DeviceError
+from opencl_ffi.driver import check_not_forked
+
+_LARGEST_INDEX = 2**31 - 1  # kernels count pixels and reduction steps in 32 bits
+_SMALLEST_OFFLOAD = {True: 1 << 13, False: 1 << 21}  # multiply-adds, by whether the device shares memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """How an op runs."""
+
+    backend: str
+    algorithm: str
+    reason: str
+
+
+_explanations: contextvars.ContextVar[list[Explanation] | None] = contextvars.ContextVar(
+    "explain", default=None
+)
+
+
+def _usable_device(problem: Problem) -> Device:
+    geometry = problem.geometry
+    pixels = max(geometry.rows, geometry.batch * geometry.image[0] * geometry.image[1])
+    if max(pixels, problem.resource.spec.depth, problem.result_shape[-1]) > _LARGEST_INDEX // 2:
+        raise DeviceError(
+            "The kernels take at most 2^30 pixels, channels or steps of a sum. Split the batch."
+        )
+    if 0 in geometry.image and geometry.rows:
+        raise DeviceError(f'The image {geometry.image} is empty, so only backend="reference" can pad it.')
+    return opencl_ffi.current_device()
+
+
+def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | None, str]:
+    """The device to run on, or None for the reference, and the reason."""
+    if backend != "auto":
+        return (
+            _usable_device(problem) if backend == "opencl" else None
+        ), f'backend="{backend}" was asked for'
+    if jax.default_backend() != "cpu":
+        return None, f"JAX runs on a {jax.default_backend()}, and OpenCL would go through the host"
+    try:
+        device = _usable_device(problem)
+    except DeviceError as error:
+        return None, str(error)
+    outputs = sum(resource.spec.out_channels for resource in problem.resources)
+    work = problem.geometry.rows * problem.resource.spec.depth * (1 if problem.is_gather else outputs)
+    if algorithm == "auto" and work < _SMALLEST_OFFLOAD[device.shares_memory]:
+        return None, f"XLA does {work} multiply-adds sooner than a kernel can be launched"
+    if max(leaf.size * leaf.dtype.itemsize for leaf in problem.leaves) > device.max_allocation:
+        return None, f"the weight is larger than the largest buffer of {device}"
+    return device, "the kernels are faster than XLA at this size"
+
+
+def _explanation(problem: Problem, device: Device | None, algorithm: str, reason: str) -> Explanation:
+    depth = strassen_depth(problem, algorithm)
+    reason += f"; Strassen recurses to depth {depth}" if depth else ""
+    if device is None or 0 in problem.result_shape:
+        name = "strassen" if depth else "gather" if problem.is_gather else "direct"
+        return Explanation("reference" if device is None else "opencl", name, reason)
+    chosen, tuned = select(problem, device, algorithm)
+    chosen = chosen or select(problem.parts()[0], device, algorithm)[0]
+    if chosen is None:
+        raise DeviceError(f"No kernel for {problem.resource} fits the limits of {device}.")
+    return Explanation(
+        "opencl", chosen.algorithm, f"{reason}; {'tuned' if tuned else 'default'} plan on {device}"
+    )
+
+
+def _with_packed_dtypes(resource: Any) -> Any:
+    """Casts leaves that `tree_map` has cast to a type that the kernels do not read."""
+    scale = getattr(resource, "scale", None)
+    halves = scale is not None and scale.dtype == resource.offset.dtype == jnp.float16
+    wanted = dict.fromkeys(("scale", "offset"), "float16" if halves else "float32")
+    wanted |= {"codes": "uint32", "nnz_map": "int32", "data_offset_map": "int32"}
+    leaves = {name: leaf for name in resource.LEAVES if (leaf := getattr(resource, name)) is not None}
+    cast = {
+        name: leaf.astype(wanted.get(name, "float32"))
+        for name, leaf in leaves.items()
+        if leaf.dtype != wanted.get(name, "float32")
+    }
+    return dataclasses.replace(resource, **cast) if cast else resource
 
 
 def dispatch(
@@ -21,16 +109,61 @@ def dispatch(
     backend: str,
     algorithm: str,
 ) -> jax.Array:
-    check_algorithm(op, algorithm, problem)
-    if backend == "opencl":
-        raise NotImplementedError("no kernels yet")
-    if layer is not None:
-        resources = jax.tree.map(lambda leaf: leaf[layer], list(resources))
-    x = (
-        x.reshape(-1)
-        if problem.is_gather
-        else x.reshape(problem.geometry.batch, *problem.geometry.image, x.shape[-1])
+    """Runs `problem` on `x` and returns the result in `shape`."""
+    check_not_forked()
+    if backend not in ("auto", "reference", "opencl"):
+        raise ValueError(f'{op}: backend={backend!r} must be "auto", "reference" or "opencl".')
+    for part in problem.parts():
+        check_algorithm(op, algorithm, part)
+    device, reason = _choose(problem, backend, algorithm)
+    if (explanations := _explanations.get()) is not None:
+        explanations.append(_explanation(problem, device, algorithm, reason))
+    geometry = problem.geometry
+    x = x.reshape(
+        (geometry.batch, 1) if problem.is_gather else (geometry.batch, *geometry.image, x.shape[-1])
     )
-    return jax.jit(reference.evaluate, static_argnums=(2, 3))(
-        x, resources, problem, strassen_depth(problem, algorithm)
+    layer = None if layer is None else jnp.asarray(layer, jnp.int32)
+    if device is None:
+        return reference.evaluate(x, resources, layer, problem, strassen_depth(problem, algorithm)).reshape(
+            shape
+        )
+    leaves = jax.tree.leaves([_with_packed_dtypes(resource) for resource in resources])
+    typed = [
+        jax.ShapeDtypeStruct(old.shape, new.dtype) for old, new in zip(problem.leaves, leaves, strict=True)
+    ]
+    problem = dataclasses.replace(problem, leaves=tuple(typed))
+    return primitive.bind(
+        problem, device, algorithm, x, *leaves, *([] if layer is None else [layer])
     ).reshape(shape)
+
+
+def recorded_explanations(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Explanation]:
+    """Traces `op` and explains every op that it calls."""
+    explanations: list[Explanation] = []
+    token = _explanations.set(explanations)
+    try:
+        with jax.disable_jit():  # a jitted function that is already traced would not reach its ops
+            jax.eval_shape(functools.partial(op, *args, **kwargs))
+    finally:
+        _explanations.reset(token)
+    return explanations
+
+
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Says how `op(*args, **kwargs)` would run, without running it.
+
+    Args:
+        op: An op such as `conv`, or a function that calls one. If it calls several, the first is explained.
+
+    Returns:
+        An object with `backend`, `algorithm` and `reason`.
+
+    Example:
+        >>> from mnnjax import linear, pack_quant
+        >>> explain(linear, jnp.ones(512), pack_quant(jnp.ones((512, 512))), backend="opencl").algorithm
+        'gemv'
+    """
+    explanations = recorded_explanations(op, *args, **kwargs)
+    if not explanations:
+        raise ValueError(f"explain: {op!r} calls no mnnjax op. Pass an op such as conv, then its arguments.")
+    return explanations[0]

@@ -51,3 +51,8 @@ class Problem:
 
     def with_batch(self, batch: int) -> "Problem":
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, batch=batch))
+
+    def parts(self) -> list["Problem"]:
+        """The same problem for each resource by itself."""
+        flattened = [jax.tree.flatten((resource,)) for resource in self.resources]
+        return [dataclasses.replace(self, leaves=tuple(leaves), structure=tree) for leaves, tree in flattened]

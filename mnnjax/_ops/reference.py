@@ -56,10 +56,15 @@ def clamp(y: jax.Array, bounds: Clamp | None) -> jax.Array:
     return jnp.where(y <= bounds[0], bounds[0], jnp.where(y >= bounds[1], bounds[1], y))
 
 
-def evaluate(x: jax.Array, resources: Sequence[Any], problem: Problem, strassen_depth: int = 0) -> jax.Array:
-    """Computes `problem` with float32 sums. For a gather, `x` holds the ids."""
+@jax.jit(static_argnames=("problem", "strassen_depth"))
+def evaluate(
+    x: jax.Array, resources: Sequence[Any], layer: jax.Array | None, problem: Problem, strassen_depth: int = 0
+) -> jax.Array:
+    """Computes `problem` with float32 sums, on one `layer` of stacked resources if that is given."""
+    if layer is not None:
+        resources = jax.tree.map(lambda leaf: leaf[layer], resources)
     if problem.is_gather:
-        return gather_rows(x, resources[0]).astype(problem.dtype)
+        return gather_rows(x[:, 0], resources[0]).astype(problem.dtype)
     x = round_input(x, problem)
     y = jnp.concatenate([_convolve(x, one, problem.geometry, strassen_depth) for one in resources], axis=-1)
     return clamp(y, problem.clamp).astype(problem.dtype)

@@ -1,0 +1,118 @@
+// What every CPU kernel shares: vector loads and stores, the activation, and the queue of tasks.
+//
+// A CPU kernel runs as one work-item a core. Each draws tasks until none is left, and has its own slice
+// of the scratch buffer. Sizes arrive at run time in a `Sizes` struct, which the host declares, so one
+// build serves every layer. Clang's vector extensions stand in for the built-in functions, which PoCL
+// does not always inline. A float16 holds one tile of channels in one, two or four registers.
+//
+// Defines  IO_TYPE  of the input and the result: 0 float32, 1 float16, 2 bfloat16
+
+#define TILE 16
+#define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline))
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable)")
+#define CONVERT __builtin_convertvector
+#define SHUFFLE __builtin_shufflevector
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(address) __builtin_prefetch((const void*)(size_t)(address))
+#else
+#define PREFETCH(address)
+#endif
+
+// Vectors at any address: XLA aligns whole buffers, but not rows or the layers of a stack.
+typedef float8 loose_float8 __attribute__((aligned(4)));
+typedef float16 loose_float16 __attribute__((aligned(4)));
+typedef uint16 loose_uint16 __attribute__((aligned(4)));
+typedef ushort8 loose_ushort8 __attribute__((aligned(2)));
+#define AT8(address) (*(global loose_float8*)(address))
+#define AT16(address) (*(global loose_float16*)(address))
+
+#if defined(__F16C__) || defined(__aarch64__)
+typedef __fp16 half_vector __attribute__((ext_vector_type(8)));
+INLINE float8 from_half(ushort8 bits) { return CONVERT(__builtin_astype(bits, half_vector), float8); }
+#else
+INLINE float8 from_half(ushort8 bits) { return vload_half8(0, (const half*)&bits); }
+#endif
+
+#if IO_TYPE == 0
+typedef float io;
+INLINE float8 read8(global const io* x) { return AT8(x); }
+INLINE float read1(global const io* x) { return *x; }
+INLINE void write8(global io* y, float8 value) { AT8(y) = value; }
+INLINE void write1(global io* y, float value) { *y = value; }
+#else
+typedef ushort io;
+#if IO_TYPE == 1
+#define widen from_half
+INLINE ushort8 narrow(float8 value) {
+#ifdef __F16C__
+  return as_ushort8(__builtin_ia32_vcvtps2ph256(value, 0));
+#else
+  ushort8 bits;
+  vstore_half8_rte(value, 0, (half*)&bits);
+  return bits;
+#endif
+}
+#else
+INLINE float8 widen(ushort8 bits) { return as_float8(CONVERT(bits, uint8) << 16); }
+INLINE ushort8 narrow(float8 value) {
+  const uint8 bits = as_uint8(value), nearest_even = bits + 0x7FFF + ((bits >> 16) & 1);
+  return CONVERT((value != value ? (uint8)0x7FC00000 : nearest_even) >> 16, ushort8);
+}
+#endif
+INLINE float8 read8(global const io* x) { return widen(*(global const loose_ushort8*)x); }
+INLINE float read1(global const io* x) { return widen((ushort8)*x).s0; }
+INLINE void write8(global io* y, float8 value) { *(global loose_ushort8*)y = narrow(value); }
+INLINE void write1(global io* y, float value) { *y = narrow((float8)value).s0; }
+#endif
+
+// The first `count` values at x, then zeros.
+INLINE float8 read_some(global const io* x, int count) {
+  if (count >= 8) return read8(x);
+  float lanes[8] = {0};
+  NO_UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = read1(x + lane);
+  return *(loose_float8*)lanes;
+}
+
+INLINE float16 read_tile(global const io* x, int count) {
+  return (float16)(read_some(x, count), read_some(x + 8, count - 8));
+}
+
+// Writes lanes `first` to `stop` of a tile whose lane 0 belongs at y.
+INLINE void write_tile(global io* y, float16 value, int first, int stop) {
+  if (first <= 0 && stop >= TILE) {
+    write8(y, value.lo);
+    write8(y + 8, value.hi);
+    return;
+  }
+  float lanes[TILE];
+  *(loose_float16*)lanes = value;
+  NO_UNROLL for (int lane = MAX(first, 0); lane < MIN(stop, TILE); lane++) write1(y + lane, lanes[lane]);
+}
+
+// Unlike clamp() and fmax(), this keeps a NaN.
+INLINE float16 activate(float16 value, float low, float high) {
+  value = (float16)low > value ? (float16)low : value;
+  return (float16)high < value ? (float16)high : value;
+}
+
+// `queue` counts the workers that have joined and the tasks drawn. The last draw puts both back to zero.
+INLINE global float* join(global int* queue, global float* scratch, const Sizes* s) {
+  return scratch + (size_t)atomic_inc(queue) * s->worker_floats;
+}
+
+INLINE bool draw_task(global int* queue, const Sizes* s, int* task) {
+  *task = atomic_inc(queue + 1);
+  if (*task == s->tasks + s->workers - 1) {
+    atomic_xchg(queue, 0);
+    atomic_xchg(queue + 1, 0);
+  }
+  return *task < s->tasks;
+}
+
+// Where part `index` of `parts` nearly equal parts of `count` starts.
+INLINE int share(int index, int parts, int count) { return (long)index * count / parts; }

@@ -1,0 +1,50 @@
+// y[n, i] = w[ids[n], i]. A negative id counts from the end, and one outside the table gives NaN.
+//
+// A task is a range of ids. A row's words lie a cache line apart, so the next row's are fetched early.
+
+INLINE int wrap(int id, int count) { return id < 0 ? id + count : id; }
+
+INLINE float8 eight_codes(global const uint* words) {
+#if BITS == 4
+  const uint8 fields = (uint8)words[0] >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28);
+#else
+  const uint8 fields = (uint8)((uint4)words[0], (uint4)words[TILE]) >> (uint8)(0, 8, 16, 24, 0, 8, 16, 24);
+#endif
+  return CONVERT(as_int8(fields & CODE_MASK) - CODE_BIAS, float8);
+}
+
+kernel void gather(global const Sizes* sizes, global int* queue, global float* scratch, global const int* ids,
+                   global io* y, WEIGHT_PARAMETERS) {
+  const Sizes s = *sizes;
+  const Weights w = {WEIGHT_ARGUMENTS};
+  for (int task; draw_task(queue, &s, &task);)
+    for (int n = share(task, s.tasks, s.rows), stop = share(task + 1, s.tasks, s.rows); n < stop; n++) {
+      global io* out = y + (size_t)n * s.depth;
+      const uint id = wrap(ids[n], s.out_channels), next = wrap(ids[MIN(n + 1, s.rows - 1)], s.out_channels);
+      if (id >= s.out_channels) {
+        for (int i = 0; i < s.depth; i++) write1(out + i, NAN);
+        continue;
+      }
+      global const uint* words = w.codes + (size_t)(id / TILE) * s.words * TILE + id % TILE;
+      const size_t ahead = panel_address(&w, &s, next / TILE, 0);
+      const float coefficient = w.coefficient[id];
+      for (uint block = 0, i = 0; block < s.blocks; block++) {
+        const size_t at = ((size_t)(id / TILE) * s.blocks + block) * TILE + id % TILE;
+        const size_t next_at = ((size_t)(next / TILE) * s.blocks + block) * TILE;
+        PREFETCH(w.scale + next_at);
+        if (!s.symmetric) PREFETCH(w.offset + next_at);
+        const float scale = read_scale(w.scale + at) * coefficient;
+        const float offset = s.symmetric ? 0 : read_scale(w.offset + at) * coefficient;
+        for (const uint end = MIN(i + s.block_size, s.depth); i < end;) {
+          if (i % PER_WORD == 0)
+            NO_UNROLL for (; i + 8 <= end; i += 8) {
+              UNROLL for (int line = 0; line < BITS / 4; line++) PREFETCH(ahead + i * STEP_BYTES + line * 64);
+              write8(out + i, eight_codes(words + i / PER_WORD * TILE) * scale + offset);
+            }
+          if (i == end) break;
+          const int code = ((words[i / PER_WORD * TILE] >> (i % PER_WORD * BITS)) & CODE_MASK) - CODE_BIAS;
+          write1(out + i++, code * scale + offset);
+        }
+      }
+    }
+}

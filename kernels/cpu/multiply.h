@@ -1,0 +1,79 @@
+// The register tile behind the direct, Winograd and Strassen kernels.
+//
+// Defines  ROWS   rows in registers: 2, 6 or 12
+//          TILES  channel tiles in registers; ROWS * TILES tiles must fit the register file
+//          PITCH  floats from one row of the left operand to the next
+
+typedef struct {
+  global const float* a;      // [rows, PITCH]
+  global const float* b;      // [depth, TILE] for each tile, b_gap floats apart
+  global const float* start;  // added to the product: a bias with start_pitch 0, or partial sums
+  global float* out;
+  size_t b_gap, start_pitch, out_pitch;
+  int depth;
+  float low, high;
+  // Memory that the caller needs next. Two lines, ahead_gap bytes apart, are fetched every four steps.
+  size_t ahead, ahead_step, ahead_gap;
+} Product;
+
+#define MULTIPLY_STEP(k)                                                                  \
+  {                                                                                       \
+    float16 weights[TILES];                                                               \
+    UNROLL for (int t = 0; t < tiles; t++) weights[t] = AT16(b + t * b_gap + (k) * TILE); \
+    UNROLL for (int r = 0; r < rows; r++) {                                               \
+      const float input = a[r * PITCH + (k)];                                             \
+      UNROLL for (int t = 0; t < tiles; t++) sum[r][t] += weights[t] * input;             \
+    }                                                                                     \
+  }
+
+// Computes `rows` rows and moves the pointers on. Both counts are constants at each use.
+INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
+  float16 sum[ROWS][TILES];
+  global const float *a = p->a, *b = p->b;
+  const size_t b_gap = p->b_gap, ahead_step = p->ahead_step, ahead_gap = p->ahead_gap;
+  size_t ahead = p->ahead;
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++) {
+    sum[r][t] = 0;
+    PREFETCH(p->out + r * p->out_pitch + t * TILE);
+  }
+  NO_UNROLL for (int left = p->depth >> 2; left; left--, a += 4, b += 4 * TILE, ahead += ahead_step) {
+    PREFETCH(ahead);
+    MULTIPLY_STEP(0) MULTIPLY_STEP(1)
+    PREFETCH(ahead + ahead_gap);
+    MULTIPLY_STEP(2) MULTIPLY_STEP(3)
+  }
+  NO_UNROLL for (int left = p->depth & 3; left; left--, a++, b += TILE) MULTIPLY_STEP(0)
+  global const float* start = p->start;
+  global float* out = p->out;
+  const size_t start_pitch = p->start_pitch, out_pitch = p->out_pitch;
+  const float low = p->low, high = p->high;
+  UNROLL for (int r = 0; r < rows; r++, start += start_pitch, out += out_pitch)
+    UNROLL for (int t = 0; t < tiles; t++) {
+      const float16 total = sum[r][t] + AT16(start + t * TILE);
+#ifdef UNCLAMPED
+      AT16(out + t * TILE) = total;
+#else
+      AT16(out + t * TILE) = activate(total, low, high);
+#endif
+    }
+  p->a += rows * PITCH;
+  p->start = start;
+  p->out = out;
+  p->ahead = ahead;
+}
+
+INLINE void multiply_rows(Product* p, int rows, const int tiles) {
+  // Two rows past a whole number of tiles would leave the multipliers idle: 6 + 2 is slower than 4 + 4.
+  NO_UNROLL for (; rows >= ROWS && (ROWS != 6 || rows != 8); rows -= ROWS) multiply_tile(p, ROWS, tiles);
+  if (ROWS > 4) NO_UNROLL for (; rows >= 4; rows -= 4) multiply_tile(p, MIN(4, ROWS), tiles);
+  if (ROWS > 2 && rows & 2) multiply_tile(p, 2, tiles);
+  if (rows & 1) multiply_tile(p, 1, tiles);
+}
+
+// out = activate(a @ b + start), for 1 tile or TILES.
+OUT_OF_LINE void multiply(Product* p, int rows, int tiles) {
+  if (TILES == 1 || tiles == TILES)
+    multiply_rows(p, rows, TILES);
+  else
+    multiply_rows(p, rows, 1);
+}

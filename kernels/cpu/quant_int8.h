@@ -1,0 +1,111 @@
+// Products of quantized codes with inputs rounded to int8, for quant_rows.cl.
+//
+// The four low nibbles of a word, or its four high ones, are multiplied by four input bytes and added in
+// pairs into two 16-bit sums. A sum starts at -8 times its inputs, so it ends as 32 products of at most
+// 8 * 127, which fit; that it may wrap on the way does no harm. An 8-bit code is two such nibbles.
+//
+// Defines  PORTABLE  use no x86 built-ins
+
+typedef ushort pair_sums __attribute__((ext_vector_type(32)));
+
+typedef struct {
+  uint input[SEGMENT / 4];  // for 4 bits, each 8 inputs are ordered 0 2 4 6 1 3 5 7, like the nibbles
+  uint start;               // the two 16-bit sums to start from
+  float step, sum;          // an input is its byte times `step`
+  float unused[5];
+} Prepared;
+
+#if defined(__AVX2__) && !PORTABLE
+typedef char bytes32 __attribute__((vector_size(32)));
+typedef short shorts16 __attribute__((vector_size(32)));
+#define AS __builtin_astype
+#ifdef __AVX512BW__
+typedef char bytes64 __attribute__((vector_size(64)));
+typedef short shorts32 __attribute__((vector_size(64)));
+INLINE pair_sums multiply_pairs(uint16 nibbles, uint inputs) {
+  return AS(__builtin_ia32_pmaddubsw512(AS(nibbles, bytes64), AS((uint16)inputs, bytes64)), pair_sums);
+}
+INLINE int16 add_pairs(pair_sums sums) {
+  return AS(__builtin_ia32_pmaddwd512(AS(sums, shorts32), AS((pair_sums)1, shorts32)), int16);
+}
+#else
+INLINE uint8 multiply_half(uint8 nibbles, uint inputs) {
+  return AS(__builtin_ia32_pmaddubsw256(AS(nibbles, bytes32), AS((uint8)inputs, bytes32)), uint8);
+}
+INLINE int8 add_half(ushort16 sums) {
+  return AS(__builtin_ia32_pmaddwd256(AS(sums, shorts16), AS((short16)1, shorts16)), int8);
+}
+INLINE pair_sums multiply_pairs(uint16 nibbles, uint inputs) {
+  return AS((uint16)(multiply_half(nibbles.lo, inputs), multiply_half(nibbles.hi, inputs)), pair_sums);
+}
+INLINE int16 add_pairs(pair_sums sums) { return (int16)(add_half(sums.lo), add_half(sums.hi)); }
+#endif
+#else
+INLINE pair_sums multiply_pairs(uint16 nibbles, uint inputs) {
+  const pair_sums both = __builtin_astype(nibbles, pair_sums);
+  const short2 x = as_short2(inputs);
+  const uint even = as_uint(as_short2(as_ushort2(x) << 8) >> 8), odd = as_uint(x >> 8);
+  return (both & (pair_sums)15) * __builtin_astype((uint16)even, pair_sums) +
+         (both >> (pair_sums)8) * __builtin_astype((uint16)odd, pair_sums);
+}
+INLINE int16 add_pairs(pair_sums sums) {
+  const uint16 both = __builtin_astype(sums, uint16);
+  return (as_int16(both << 16) >> 16) + (as_int16(both) >> 16);
+}
+#endif
+
+// Magnitudes are compared as integers, among which a NaN is the largest and so reaches the result.
+INLINE float block_step(global const io* x, int count) {
+  int8 largest = 0;
+  for (int i = 0; i < count; i += 8) {
+    const int8 magnitude = as_int8(read_some(x + i, count - i)) & 0x7FFFFFFF;
+    largest = MAX(largest, magnitude);
+  }
+  const int4 four = MAX(largest.lo, largest.hi);
+  const int2 two = MAX(four.lo, four.hi);
+  return as_float(MAX(two.x, two.y)) / 127;
+}
+
+INLINE void prepare(global const io* x, const Segment segment, float step, global Prepared* to) {
+  int8 sum = 0;
+  for (int slot = 0; slot < segment.words * PER_WORD; slot += 8) {
+    // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves that in the low bits.
+    const float8 shifted = read_slots(x, segment, slot) / (step > 0 ? step : 1) + 0x1.8p23f;
+    int8 rounded = as_int8(as_uint8(shifted) - as_uint(0x1.8p23f));
+    if (BITS == 4) rounded = rounded.s02461357;
+    const char8 bytes = CONVERT(rounded, char8);
+    *(global uint2*)(to->input + slot / 4) = as_uint2(bytes);
+    sum += CONVERT(bytes, int8);
+  }
+  const int4 by_byte = sum.lo + sum.hi;
+  const int2 by_pair = by_byte.even + by_byte.odd;
+  to->start = as_uint(CONVERT(-8 * by_pair, short2));
+  to->step = step;
+  to->sum = step * (by_pair.x + by_pair.y);
+}
+
+// Sums (nibble - 8) * input over a segment: of both nibbles for 4 bits, of those at `shift` for 8.
+INLINE void multiply_nibbles(global const uint* codes, int words, global const Prepared* x, const int shift,
+                             float16 scale, float16* total, const int rows) {
+  pair_sums sum[ROWS];
+  UNROLL for (int r = 0; r < rows; r++) sum[r] = __builtin_astype((uint16)x[r].start, pair_sums);
+  NO_UNROLL for (int word = 0; word < words; word++) {
+    const uint16 packed = WORDS_AT(codes + word * TILE);
+    if (!shift) PREFETCH(codes + word * TILE + PREFETCH_WORDS);
+    UNROLL for (int plane = 0; plane < 8 / BITS; plane++) {
+      const uint16 nibbles = (packed >> (shift + 4 * plane)) & 0x0F0F0F0F;
+      UNROLL for (int r = 0; r < rows; r++) sum[r] += multiply_pairs(nibbles, x[r].input[word * (8 / BITS) + plane]);
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
+}
+
+INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, float16 scale, float16 offset,
+                       float16* total, const int rows) {
+  multiply_nibbles(codes, words, x, 0, scale, total, rows);
+  if (BITS == 8) {  // code - 128 = 16 * (high - 8) + (low - 8) + 8
+    multiply_nibbles(codes, words, x, 4, 16 * scale, total, rows);
+    offset += 8 * scale;
+  }
+  UNROLL for (int r = 0; r < rows; r++) total[r] += offset * x[r].sum;
+}

@@ -1,0 +1,103 @@
+// y[m, o] = activate(sum over i of x[m, i] * w[o, i] + bias[o]), dequantizing w in registers.
+//
+// This is gemv, batched gemv and gemm, which differ in how many rows a task takes. A task is a block of
+// rows by a range of channel tiles. The block's inputs are prepared once, segment by segment, and then
+// each tile's codes stream past up to ROWS rows at a time. The tiles of up to three weights, all with the
+// same inputs and blocks, are numbered in one sequence, and their outputs lie side by side.
+//
+// Scratch  Prepared [passes, segments, rows of the pass]
+// Defines  ROWS     rows in registers: 4 or 8
+//          WEIGHTS  1 or 3
+
+typedef struct {
+  Weights leaves;
+  global const float* bias;
+  int channels;
+} Part;
+
+INLINE int rows_of_pass(int left) { return left >= ROWS ? ROWS : MIN(left, 4); }
+
+OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const Segment* segments, int first_row,
+                              int rows, global Prepared* prepared) {
+  for (int done = 0, count; done < rows; done += count, prepared += count * s->segments) {
+    count = rows_of_pass(rows - done);
+    for (int r = 0; r < count; r++) {
+      const int row = first_row + done + r;
+      const int iy = row / s->out_w % s->out_h * s->stride_h - s->pad_top;
+      const int ix = row % s->out_w * s->stride_w - s->pad_left;
+      const bool inside = (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
+      global const io* pixel = x + (((long)(row / s->out_w / s->out_h) * s->in_h + iy) * s->in_w + ix) * s->depth;
+      float step = 0;
+      for (int i = 0; i < s->segments; i++) {
+        Segment segment = segments[i];
+        if (!inside)
+          segment.stop_channel = 0;
+        else if (segment.first_channel == segment.block * s->block_size)
+          step = block_step(pixel + segment.first_channel, MIN(s->block_size, s->depth - segment.first_channel));
+        prepare(pixel, segment, step, prepared + i * count + r);
+      }
+    }
+  }
+}
+
+INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global const Segment* segments,
+                          global const Prepared* x, global io* y, const int rows) {
+  global const uint* codes = part->leaves.codes + (size_t)tile * s->words * TILE;
+  global const scale_type* scales = part->leaves.scale + (size_t)tile * s->blocks * TILE;
+  global const scale_type* offsets = part->leaves.offset + (size_t)tile * s->blocks * TILE;
+  const bool symmetric = s->symmetric;
+  float16 total[ROWS];
+  UNROLL for (int r = 0; r < rows; r++) total[r] = 0;
+  NO_UNROLL for (global const Segment* end = segments + s->segments; segments != end; segments++, x += rows) {
+    const int at = segments->block * TILE;
+    PREFETCH(scales + at + 16 * TILE);
+    if (!symmetric) PREFETCH(offsets + at + 16 * TILE);
+    accumulate(codes + segments->first_word * TILE, segments->words, x, read_scales(scales + at),
+               symmetric ? 0 : read_scales(offsets + at), total, rows);
+  }
+  const float16 coefficient = AT16(part->leaves.coefficient + tile * TILE), bias = AT16(part->bias + tile * TILE);
+  UNROLL for (int r = 0; r < rows; r++)
+    write_tile(y + (size_t)r * s->out_channels, activate(total[r] * coefficient + bias, s->low, s->high), 0,
+               part->channels - tile * TILE);
+}
+
+OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, global const Segment* segments,
+                               global const Prepared* x, global io* y, int rows) {
+  for (int count; rows; rows -= count, x += count * s->segments, y += (size_t)count * s->out_channels) {
+    count = rows_of_pass(rows);
+#define WITH(n) if (n <= ROWS && count == n) multiply_pass(s, part, tile, segments, x, y, MIN(n, ROWS));
+    WITH(1) WITH(2) WITH(3) WITH(4) WITH(8)
+  }
+}
+
+#define PART_PARAMETERS(n) global const float *bias##n, NUMBERED_WEIGHT_PARAMETERS(n)
+#define PART(n) {{NUMBERED_WEIGHT_ARGUMENTS(n)}, bias##n, s.channels##n}
+
+kernel void quant_rows(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
+                       global io* y, global const Segment* segments, PART_PARAMETERS(0)
+#if WEIGHTS == 3
+                       , PART_PARAMETERS(1), PART_PARAMETERS(2)
+#endif
+) {
+  const Sizes s = *sizes;
+#if WEIGHTS == 3
+  const Part parts[] = {PART(0), PART(1), PART(2)};
+#else
+  const Part parts[] = {PART(0)};
+#endif
+  global Prepared* prepared = (global Prepared*)join(queue, scratch, &s);
+  for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
+    const int first_row = task / s.tile_parts * s.block_rows, rows = MIN(s.block_rows, s.rows - first_row);
+    if (ready_row != first_row) prepare_rows(&s, x, segments, first_row, rows, prepared);
+    ready_row = first_row;
+    global io* out = y + (size_t)first_row * s.out_channels;
+    int first_tile = task % s.tile_parts * s.part_tiles;
+    for (int i = 0; i < WEIGHTS; i++) {
+      const int tiles = (parts[i].channels + TILE - 1) / TILE;
+      for (int tile = MAX(first_tile, 0); tile < MIN(first_tile + s.part_tiles, tiles); tile++)
+        multiply_tile(&s, parts + i, tile, segments, prepared, out + tile * TILE, rows);
+      first_tile -= tiles;
+      out += parts[i].channels;
+    }
+  }
+}

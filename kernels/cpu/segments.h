@@ -1,0 +1,24 @@
+// The reduction of a quantized matrix, cut into segments: runs of words that lie in one block.
+//
+// Sums are scaled once a segment, which is short enough that the bias of the codes costs no accuracy.
+// A word that two blocks share is in a segment of each, with zeros for the inputs of the other.
+
+#define SEGMENT 64          // the most inputs in one
+#define PREFETCH_WORDS 512  // how far ahead the codes are fetched
+
+typedef struct {
+  int first_word, words, block;
+  int first_channel, stop_channel;
+} Segment;
+
+// The eight inputs from `slot` of a segment's words.
+INLINE float8 read_slots(global const io* x, const Segment segment, int slot) {
+  const int channel = segment.first_word * PER_WORD + slot;
+  const float8 inputs = read_some(x + channel, segment.stop_channel - channel);
+  return channel + (int8)(0, 1, 2, 3, 4, 5, 6, 7) >= segment.first_channel ? inputs : 0;
+}
+
+INLINE float sum_lanes(float8 values) {
+  const float4 four = values.lo + values.hi;
+  return (four.x + four.z) + (four.y + four.w);
+}

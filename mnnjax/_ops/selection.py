@@ -1,0 +1,65 @@
+"""Picks the kernels for a problem on a device: a tuned winner if there is one, else the best guess."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+
+from mnnjax._ops.algorithms import applicable, strassen_depth
+from mnnjax._ops.launching import Candidate, sources_digest
+from mnnjax._ops.problem import Problem
+from opencl_ffi import Device, tuning
+
+
+def _family(device: Device) -> str:
+    return "gpu" if device.is_gpu else "cpu"
+
+
+def candidates(problem: Problem, device: Device, algorithm: str) -> Iterator[Candidate]:
+    """The ways to run `problem` that `algorithm` allows, best guess first.
+
+    For several resources there may be none, and then each runs by itself.
+    """
+    depth = strassen_depth(problem, algorithm)
+    # The variant's folder, such as mnnjax._ops.quant, holds the resource's class and its plans.
+    variant = type(problem.resource).__module__.rpartition(".")[0]
+    if depth:
+        if len(problem.resources) == 1:
+            strassen = importlib.import_module(f"mnnjax._ops.strassen.{_family(device)}")
+            yield from strassen.candidates(problem, device, depth)
+        return
+    if len(problem.resources) > 1 and not variant.endswith("quant"):
+        return
+    plans = importlib.import_module(f"{variant.replace('strassen', 'dense')}.{_family(device)}")
+    allowed = applicable(problem) if algorithm == "auto" else [algorithm]
+    yield from (
+        candidate for candidate in plans.candidates(problem, device) if candidate.algorithm in allowed
+    )
+
+
+def tuning_key(problem: Problem, device: Device, algorithm: str) -> tuple[Device, str, str]:
+    """What a tuning result depends on. The activation and the weight's source layout do not matter."""
+    weights = [
+        (type(one).__name__, one.spec.matrix_shape, one.groups, one._options()) for one in problem.resources
+    ]
+    leaves = [(leaf.shape, leaf.dtype.name) for leaf in problem.leaves]
+    work = (
+        problem.geometry,
+        weights,
+        leaves,
+        problem.dtype,
+        problem.compute_dtype,
+        problem.is_gather,
+        algorithm,
+    )
+    return device, sources_digest(_family(device)), repr(work)
+
+
+@functools.lru_cache(maxsize=4096)
+def select(problem: Problem, device: Device, algorithm: str) -> tuple[Candidate | None, bool]:
+    """The candidate to run, and whether tuning chose it."""
+    winner = tuning.recall(*tuning_key(problem, device, algorithm))
+    if winner is not None:
+        for candidate in candidates(problem, device, algorithm):
+            if candidate.name.encode() == winner:
+                return candidate, True
+    return next(candidates(problem, device, algorithm), None), False

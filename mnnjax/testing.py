@@ -1,0 +1,66 @@
+"""Equivalence assertions in the style of chex."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import opencl_ffi
+from mnnjax._ops.dispatch import recorded_explanations
+from mnnjax._ops.tolerance import error_bound, largest_finite, mismatches
+
+__all__ = ["assert_backends_close"]
+
+
+def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Asserts that `op(*args, backend=..., **kwargs)` agrees on OpenCL and on the reference.
+
+    The results may differ by 2e-5 of the largest output before the activation, or by 1e-4 if Strassen
+    or Winograd ran, plus one unit in the last place of their type. They must be finite in the same places.
+
+    Args:
+        op: An op, or any function that takes `backend=` and returns a pytree of arrays.
+
+    Raises:
+        AssertionError: If the results differ, or if no OpenCL kernel ran.
+
+    Example:
+        >>> import mnnjax as mj
+        >>> assert_backends_close(mj.linear, jnp.ones((2, 64)), mj.pack_quant(jnp.ones((64, 8))))
+    """
+    expected = op(*args, **kwargs, backend="reference")
+    launches = opencl_ffi.stats().launches
+    got = jax.block_until_ready(op(*args, **kwargs, backend="opencl"))
+    if opencl_ffi.stats().launches == launches:
+        raise AssertionError(
+            f"No OpenCL kernel ran in {op!r}. Does it pass backend= on, and is its result empty?"
+        )
+    chex.assert_trees_all_equal_shapes_and_dtypes(got, expected)
+
+    algorithms = {each.algorithm for each in recorded_explanations(op, *args, **kwargs, backend="opencl")}
+    algorithm = min(algorithms & {"strassen", "winograd"}, default="direct")
+    unclamped = expected
+    if kwargs.get("activation") is not None:
+        unclamped = op(*args, **kwargs | {"activation": None}, backend="reference")
+
+    def compare(path: Any, ours: Any, reference: Any, before_activation: Any) -> None:
+        dtype = reference.dtype
+        ours, reference = np.asarray(ours, np.float64), np.asarray(reference, np.float64)
+        bound = np.zeros(reference.shape)
+        if jnp.issubdtype(dtype, jnp.floating):
+            bound = error_bound(
+                algorithm, largest_finite(np.asarray(before_activation, np.float64)), reference, dtype
+            )
+        wrong = np.argwhere(mismatches(ours, reference, bound))
+        if len(wrong):
+            at = tuple(wrong[0].tolist())
+            raise AssertionError(
+                f"The back ends differ in {len(wrong)} of {reference.size} values of "
+                f"result{jax.tree_util.keystr(path)}. At {at}, OpenCL gives {ours[at]} and the reference "
+                f"{reference[at]}, but only {bound[at]:.3g} is allowed."
+            )
+
+    jax.tree.map_with_path(compare, got, expected, unclamped)

@@ -1,0 +1,193 @@
+"""The devices that exist, and which one is in use."""
+
+import dataclasses
+import functools
+import os
+import threading
+from typing import Any
+
+import jax
+
+from opencl_ffi import driver
+from opencl_ffi.errors import DeviceError
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """An OpenCL device and the limits that plans must respect.
+
+    A copy made with `dataclasses.replace` is a device too. That is how tests run GPU kernels, uploads
+    and tight limits on a CPU.
+    """
+
+    name: str
+    platform: str
+    driver: str
+    is_gpu: bool  # which family of kernels suits it
+    shares_memory: bool  # whether it works on XLA's buffers in place
+    compute_units: int
+    vector_width: int  # floats in a SIMD register
+    memory: int
+    max_allocation: int
+    local_memory: int
+    max_group_size: int
+    max_image: tuple[int, int]  # width and height; zeros without image support
+    handle: Any = dataclasses.field(repr=False)  # the pyopencl device
+    inline_handle: Any = dataclasses.field(repr=False)  # a twin that runs in the calling thread, or None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform})"
+
+
+def _is_pocl_cpu(handle: Any) -> bool:
+    return "PoCL" in handle.platform.version and handle.type == driver.pyopencl().device_type.CPU
+
+
+def _describe(handle: Any, inline_handle: Any) -> Device:
+    pocl_cpu = _is_pocl_cpu(handle)
+    return Device(
+        name=handle.name.strip(),
+        platform=" ".join(handle.platform.version.split()[2:4]) if pocl_cpu else handle.platform.name.strip(),
+        driver=f"{handle.platform.version} {handle.driver_version}",
+        is_gpu=bool(
+            handle.type & ~driver.pyopencl().device_type.CPU & ~driver.pyopencl().device_type.DEFAULT
+        ),
+        shares_memory=pocl_cpu,
+        compute_units=min(handle.max_compute_units, _usable_cores())
+        if pocl_cpu
+        else handle.max_compute_units,
+        vector_width=handle.native_vector_width_float,
+        memory=handle.global_mem_size,
+        max_allocation=handle.max_mem_alloc_size,
+        local_memory=handle.local_mem_size,
+        max_group_size=handle.max_work_group_size,
+        max_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else (0, 0),
+        handle=handle,
+        inline_handle=inline_handle if pocl_cpu else None,
+    )
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _by_platform() -> list[list[Device]]:
+    found = []
+    for _, handles in driver.platforms():
+        inline = next(
+            (h for h in handles if _is_pocl_cpu(h) and h.name.startswith(("basic", "cpu-minimal"))), None
+        )
+        listed = [handle for handle in handles if handle != inline] or handles
+        found.append([_describe(handle, inline) for handle in listed])
+    return found
+
+
+def devices() -> list[Device]:
+    """Lists the OpenCL devices, best first: GPUs, then the PoCL that pip installed, then other CPUs."""
+    with _lock:
+        found = [device for listed in _by_platform() for device in listed]
+    return sorted(found, key=lambda device: (not device.is_gpu, not device.platform.startswith("PoCL 3.0")))
+
+
+def _match(text: str, source: str) -> Device:
+    """Finds a device by part of its name or platform, or as pyopencl's "platform:device"."""
+    wanted = text.lower()
+    platform_part, _, device_part = wanted.partition(":")
+    for platform_index, ((platform, _), listed) in enumerate(
+        zip(driver.platforms(), _by_platform(), strict=True)
+    ):
+        platform_fits = _fits(platform_part, platform_index, f"{platform.name} {platform.version}")
+        for index, device in enumerate(listed):
+            by_name = not wanted.isdigit() and wanted in str(device).lower()
+            if by_name or (platform_fits and _fits(device_part, index, device.name)):
+                return device
+    raise DeviceError(f"{source}={text!r} matches no OpenCL device. {_listing()}")
+
+
+def _fits(part: str, index: int, name: str) -> bool:
+    return int(part) == index if part.isdigit() else part in name.lower()
+
+
+def _listing() -> str:
+    listed = "; ".join(f"{index}: {device}" for index, device in enumerate(devices()))
+    return f"The devices are {listed}." if listed else driver.NO_DRIVER
+
+
+def check_usable(device: Device) -> None:
+    """Raises `DeviceError` if kernels cannot run on `device`."""
+    if _is_pocl_cpu(device.handle):
+        driver.check_linker(device.handle.platform.version)
+        return
+    cl = driver.pyopencl()
+    try:
+        queue = cl.CommandQueue(cl.Context([device.handle]))
+        program = cl.Program(queue.context, "kernel void probe() {}").build()
+        cl.enqueue_nd_range_kernel(queue, cl.Kernel(program, "probe"), (1,), (1,)).wait()
+    except cl.Error as error:
+        raise DeviceError(
+            f"{device} cannot run a kernel: {error}. Reinstall or update its driver."
+        ) from error
+
+
+@functools.cache
+def _default() -> Device | str:
+    """The first device that works, or why none does."""
+    faults = []
+    try:
+        requested = os.environ.get("PYOPENCL_CTX")
+        for device in [_match(requested, "PYOPENCL_CTX")] if requested else devices():
+            try:
+                check_usable(device)
+                return device
+            except DeviceError as error:
+                faults.append(str(error))
+    except DeviceError as error:
+        return str(error)
+    return faults[0] if faults else driver.NO_DRIVER
+
+
+_lock = threading.RLock()
+_chosen = jax.make_user_context(None)  # part of jit's cache key, so that a new choice retraces
+
+
+def current_device() -> Device:
+    """The device that `use_device` chose, else the one `PYOPENCL_CTX` names, else the best that works."""
+    driver.check_not_forked()
+    with _lock:
+        device = _chosen.value or _default()
+    if isinstance(device, str):
+        raise DeviceError(device)
+    return device
+
+
+class _Choice:
+    """Puts the earlier device back at the end of a `with` block."""
+
+    def __init__(self, earlier: Device | None) -> None:
+        self._earlier = earlier
+
+    def __enter__(self) -> Device:
+        return current_device()
+
+    def __exit__(self, *exception: object) -> None:
+        _chosen.set_global(self._earlier)
+
+
+def use_device(device: Device | int | str | None) -> _Choice:
+    """Chooses the device for the whole process: from now on, or, used in `with`, for that block.
+
+    Args:
+        device: A `Device`, its index in `devices()`, part of its name, or None for the default.
+    """
+    if isinstance(device, str):
+        device = _match(device, "use_device: device")
+    elif isinstance(device, int):
+        if not 0 <= device < len(devices()):
+            raise DeviceError(f"use_device: there is no device {device}. {_listing()}")
+        device = devices()[device]
+    if device is not None:
+        check_usable(device)
+    choice = _Choice(_chosen.value)
+    _chosen.set_global(device)
+    return choice

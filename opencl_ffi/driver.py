@@ -1,0 +1,96 @@
+"""Loads pyopencl and the OpenCL drivers, and guards against the ways that they end a process."""
+
+import contextlib
+import functools
+import glob
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from opencl_ffi import cache
+from opencl_ffi.errors import DeviceError
+
+NO_DRIVER = (
+    "No OpenCL device was found. On x86-64 Linux, run `pip install pocl-binary-distribution`; elsewhere, "
+    "install your GPU's OpenCL driver or PoCL (`apt install pocl-opencl-icd`)."
+)
+_NO_LINKER = (
+    "PoCL cannot link kernels. It needs `ld` and the development files of libgcc and libc: install them "
+    "with `apt install gcc libc6-dev` or `dnf install gcc glibc-devel`"
+)
+_LINK_PROBE = """
+import sys, pyopencl as cl
+device = next(p for p in cl.get_platforms() if p.version == sys.argv[1]).get_devices()[0]
+queue = cl.CommandQueue(cl.Context([device]))
+cl.Program(queue.context, "kernel void probe() {}").build().probe(queue, (1,), (1,)).wait()
+"""
+
+_loaded_in: int | None = None  # the process that loaded the drivers
+
+
+@contextlib.contextmanager
+def _default_environment(**defaults: str) -> Iterator[None]:
+    """Sets the variables that the user has not, without passing them on to later subprocesses."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+@functools.cache
+def pyopencl() -> Any:
+    """The pyopencl module. Its own disk cache is off: we use nothing in it, and it needs a writable home."""
+    with _default_environment(PYOPENCL_NO_CACHE="1"):
+        import pyopencl
+
+    return pyopencl
+
+
+@functools.cache
+def platforms() -> list[tuple[Any, list[Any]]]:
+    """Every platform with its devices. The first call loads the drivers."""
+    global _loaded_in
+    _loaded_in, cl = os.getpid(), pyopencl()
+    kernels = cache.folder("pocl")
+    cache.discard_damaged_kernels(kernels)
+    found = []
+    # PoCL's "basic" device runs a kernel in the calling thread, which spares small ops a thread wake-up.
+    with _default_environment(POCL_DEVICES="pthread basic", POCL_CACHE_DIR=str(kernels)):
+        with contextlib.suppress(cl.Error):  # the loader reports "no platform" as an error
+            found = [(platform, []) for platform in cl.get_platforms()]  # type: ignore[var-annotated]
+        for platform, handles in found:
+            with contextlib.suppress(cl.Error):
+                handles += platform.get_devices()
+    return found
+
+
+def check_not_forked() -> None:
+    if _loaded_in is not None and _loaded_in != os.getpid():
+        raise DeviceError(
+            "This process was forked from one that had used OpenCL, whose threads a fork does not copy. "
+            'Start workers with multiprocessing.get_context("spawn").'
+        )
+
+
+@functools.cache
+def check_linker(platform_version: str) -> None:
+    """Raises if a PoCL platform cannot link. Left to itself, it would abort at the first launch."""
+    usual_files = glob.glob("/usr/lib/gcc/*/*/libgcc.a") and (
+        glob.glob("/usr/lib*/libc.so") or glob.glob("/usr/lib/*/libc.so")
+    )
+    if shutil.which("ld") and usual_files:
+        return
+    probe = subprocess.run(
+        [sys.executable, "-c", _LINK_PROBE, platform_version],
+        env=os.environ | {"POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if probe.returncode:
+        raise DeviceError(f"{_NO_LINKER}. It said: {' '.join(probe.stderr.split())[:200]}")

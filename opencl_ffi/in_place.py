@@ -1,0 +1,48 @@
+"""Runs a plan on a CPU device, directly on the caller's memory."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opencl_ffi import driver
+from opencl_ffi.counters import count
+from opencl_ffi.device import Device
+from opencl_ffi.plan import Operand, OperandSpec, Plan, pick_layer
+from opencl_ffi.queue import ReadyLaunch, queue_for
+
+
+class InPlaceRunner:
+    """Wraps each operand as an OpenCL buffer for one call. Nothing is copied, so nothing can be stale."""
+
+    def __init__(self, device: Device, plan: Plan, operands: Sequence[OperandSpec], has_team: bool) -> None:
+        """With `has_team`, the compiled handler spreads anonymous launches over threads of its own."""
+        self.is_inline = device.inline_handle is not None and all(
+            math.prod(launch.global_size) == 1 or (has_team and launch.anonymous) for launch in plan.launches
+        )
+        self.queue = queue_for(device.inline_handle if self.is_inline else device.handle)
+        scratch = self.queue.scratch(plan)
+        self.launches = [ReadyLaunch(self.queue, launch, scratch) for launch in plan.launches]
+        self.operands = operands
+
+    def __call__(self, result: np.ndarray, operands: Sequence[np.ndarray], layer: np.ndarray | None) -> None:
+        cl, queue = driver.pyopencl(), self.queue
+        in_place = cl.mem_flags.USE_HOST_PTR
+        output = cl.Buffer(queue.context, in_place, hostbuf=result.reshape(-1).view(np.uint8))
+        inputs = []
+        for array, spec in zip(operands, self.operands, strict=True):
+            array = array[pick_layer(layer, spec.layers)] if layer is not None and spec.layers else array
+            memory = array.reshape(-1).view(np.uint8)
+            inputs.append(cl.Buffer(queue.context, in_place | cl.mem_flags.READ_ONLY, hostbuf=memory))
+        with queue.lock:
+            try:
+                for launch in self.launches:
+                    for position, argument in launch.per_call:
+                        buffer = inputs[argument.index] if isinstance(argument, Operand) else output
+                        launch.kernel.set_arg(position, buffer)
+                    cl.enqueue_nd_range_kernel(
+                        queue.commands, launch.kernel, launch.global_size, launch.local_size
+                    )
+            finally:  # whatever happens, XLA must not get its buffers back while a kernel uses them
+                queue.commands.finish()
+        count("launches", len(self.launches))

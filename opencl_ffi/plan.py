@@ -1,0 +1,97 @@
+"""A plan: the launches that compute one result, with every size decided."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """OpenCL C source and its build options. Each is built once a device."""
+
+    source: str
+    options: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Program({len(self.source)} characters, options={self.options})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A read-only kernel argument: the call's operand at `index`."""
+
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The kernel argument that receives the call's result."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """Device memory with undefined contents. Launches of one plan that name the same `slot` share it."""
+
+    nbytes: int
+    slot: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """A small buffer that belongs to the plan and starts with `data`. A kernel may use it as a counter
+    if it leaves it as it found it."""
+
+    data: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One kernel run. `args` are `Operand`, `Result`, `Scratch`, `Constant` or NumPy scalars.
+
+    `anonymous` promises that work-groups have one item, and that no item asks for its id or the size of
+    the grid: they share out the work through atomics. A CPU can then start them much sooner.
+    """
+
+    program: Program
+    kernel: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    args: tuple[Any, ...]
+    anonymous: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Launches that run in order and together write all of `result`."""
+
+    launches: tuple[Launch, ...]
+    result: jax.ShapeDtypeStruct
+
+    def arguments(self) -> Iterator[Any]:
+        return (argument for launch in self.launches for argument in launch.args)
+
+    def scratch_sizes(self) -> dict[int, int]:
+        """The bytes that each scratch slot needs."""
+        sizes: dict[int, int] = {}
+        for argument in self.arguments():
+            if isinstance(argument, Scratch):
+                sizes[argument.slot] = max(sizes.get(argument.slot, 1), argument.nbytes)
+        return sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandSpec:
+    """What a runner knows of an operand before any call."""
+
+    nbytes: int  # of what a kernel sees: for a stacked operand, one layer
+    layers: int = 0  # the length of a stacked operand's leading axis; 0 if it is not stacked
+    is_constant: bool = False  # whether every call through this site passes the same contents
+
+
+def pick_layer(layer: np.ndarray, layers: int) -> int:
+    """Clamps an index as JAX does, so that no value reads outside a stack."""
+    index = int(layer)
+    return min(max(index + layers if index < 0 else index, 0), layers - 1)

@@ -1,0 +1,89 @@
+"""What all plans on one device share: its context, command queue, built programs and scratch memory."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from opencl_ffi import driver
+from opencl_ffi.counters import count
+from opencl_ffi.errors import DeviceError
+from opencl_ffi.plan import Constant, Launch, Plan, Program, Scratch
+
+
+class Queue:
+    """An in-order queue. A runner holds `lock` from binding its arguments until its kernels finish."""
+
+    def __init__(self, handle: Any) -> None:
+        cl = driver.pyopencl()
+        self.handle = handle
+        self.context = cl.Context([handle])
+        self.commands = cl.CommandQueue(self.context)
+        self.lock = threading.Lock()
+        self._programs: dict[Program, Any] = {}
+        self._scratch: dict[int, Any] = {}
+        self._preparing = threading.RLock()
+
+    def build(self, program: Program) -> Any:
+        cl = driver.pyopencl()
+        with self._preparing:
+            if program not in self._programs:
+                # pyopencl's own build adds options that name its folder, and warns of any build log.
+                built = cl._cl._Program(self.context, program.source)
+                try:
+                    built._build(" ".join(program.options).encode(), [self.handle])
+                except cl.Error as error:
+                    log = built.get_build_info(self.handle, cl.program_build_info.LOG)
+                    raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
+                self._programs[program] = built
+                count("builds")
+            return self._programs[program]
+
+    def scratch(self, plan: Plan) -> dict[int, Any]:
+        """Buffers for the plan's slots. Sizes double, so all outgrown ones cost less than the last."""
+        cl = driver.pyopencl()
+        with self._preparing:
+            for slot, nbytes in plan.scratch_sizes().items():
+                if slot not in self._scratch or self._scratch[slot].size < nbytes:
+                    size = max(nbytes, min(1 << (nbytes - 1).bit_length(), self.handle.max_mem_alloc_size))
+                    self._scratch[slot] = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            return {slot: self._scratch[slot] for slot in plan.scratch_sizes()}
+
+
+class ReadyLaunch:
+    """A kernel whose fixed arguments are set. `per_call` lists the others, as (position, argument)."""
+
+    def __init__(self, queue: Queue, launch: Launch, scratch: dict[int, Any]) -> None:
+        cl = driver.pyopencl()
+        self.global_size, self.local_size = launch.global_size, launch.local_size
+        self.kernel = cl.Kernel(queue.build(launch.program), launch.kernel)
+        if self.kernel.num_args != len(launch.args):
+            raise ValueError(
+                f"Kernel {launch.kernel!r} takes {self.kernel.num_args} arguments, but its Launch gives "
+                f"{len(launch.args)}."
+            )
+        self.per_call: list[tuple[int, Any]] = []
+        self._fixed = []  # a kernel does not keep its buffers alive
+        for position, argument in enumerate(launch.args):
+            if isinstance(argument, Scratch):
+                value = scratch[argument.slot]
+            elif isinstance(argument, Constant):
+                value = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=argument.data)
+            elif isinstance(argument, np.generic):
+                value = argument
+            else:
+                self.per_call.append((position, argument))
+                continue
+            self.kernel.set_arg(position, value)
+            self._fixed.append(value)
+
+
+_queues: dict[Any, Queue] = {}
+_queues_lock = threading.Lock()
+
+
+def queue_for(handle: Any) -> Queue:
+    with _queues_lock:
+        if handle not in _queues:
+            _queues[handle] = Queue(handle)
+        return _queues[handle]

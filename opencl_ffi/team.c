@@ -1,0 +1,120 @@
+// A team of threads that run copies of a one-item kernel at once, each on its own command queue.
+//
+// PoCL's threaded device sleeps between launches, and waking it takes longer than a small layer does.
+// Its inline device runs a kernel in whichever thread enqueues it. So the calling thread starts on the
+// work at once, and helpers, which stay awake for a moment after each launch, join in as they can.
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { AWAKE_NANOSECONDS = 300000, HELPER_STACK_BYTES = 8 << 20 };
+
+// The OpenCL entry points, from the loader that pyopencl uses, in the order of native.py.
+static struct {
+  void* (*create_buffer)(void* context, uint64_t flags, size_t size, void* memory, int* status);
+  int (*release_buffer)(void* buffer);
+  int (*set_argument)(void* kernel, unsigned position, size_t size, const void* value);
+  int (*enqueue)(void* queue, void* kernel, unsigned rank, const size_t* offset, const size_t* global_size,
+                 const size_t* local_size, unsigned waits, const void* wait_list, void* event);
+  int (*finish)(void* queue);
+  void* (*create_queue)(void* context, void* device, uint64_t properties, int* status);
+} cl;
+
+typedef struct {
+  void *context, *device, *queue;
+  pthread_mutex_t in_use;  // held by the caller from setting a kernel's arguments until it has finished
+  void* kernel;
+  atomic_int unclaimed, unfinished, status;
+  int helpers;
+  atomic_int sleepers;
+  pthread_mutex_t sleep;
+  pthread_cond_t wake;
+} Team;
+
+Team* new_team(void* context, void* device, void* queue) {
+  Team* team = malloc(sizeof *team);
+  *team = (Team){.context = context, .device = device, .queue = queue};
+  pthread_mutex_init(&team->in_use, NULL);
+  pthread_mutex_init(&team->sleep, NULL);
+  pthread_cond_init(&team->wake, NULL);
+  return team;
+}
+
+static int64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+// Runs copies until none is left to claim.
+static void take_part(Team* team, void* queue) {
+  for (int left = team->unclaimed; left > 0; left = team->unclaimed) {
+    if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
+    const size_t one = 1;
+    int status = cl.enqueue(queue, team->kernel, 1, NULL, &one, &one, 0, NULL, NULL);
+    if (!status) status = cl.finish(queue);
+    if (status) team->status = status;
+    team->unfinished--;
+  }
+}
+
+static void* help(void* argument) {
+  Team* team = argument;
+  int status;
+  void* queue = cl.create_queue(team->context, team->device, 0, &status);
+  while (!status) {
+    const int64_t bedtime = nanoseconds() + AWAKE_NANOSECONDS;
+    while (!team->unclaimed && nanoseconds() < bedtime) sched_yield();  // XLA's threads come first
+    if (!team->unclaimed) {
+      pthread_mutex_lock(&team->sleep);
+      team->sleepers++;
+      if (!team->unclaimed) pthread_cond_wait(&team->wake, &team->sleep);
+      team->sleepers--;
+      pthread_mutex_unlock(&team->sleep);
+    }
+    take_part(team, queue);
+  }
+  return NULL;
+}
+
+// A helper that cannot be started is no fault: the others run its copies.
+static void add_helper(Team* team) {
+  pthread_t thread;
+  pthread_attr_t attributes;
+  sigset_t all, before;
+  sigfillset(&all);
+  sigdelset(&all, SIGFPE);  // PoCL handles division by zero itself
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, HELPER_STACK_BYTES);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_sigmask(SIG_SETMASK, &all, &before);  // Ctrl-C belongs to Python's main thread
+  pthread_create(&thread, &attributes, help, team);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  team->helpers++;
+}
+
+// Returns when all copies have finished. The caller holds `in_use`.
+static int run_copies(Team* team, void* kernel, int copies) {
+  const size_t one = 1;
+  if (copies == 1) return cl.enqueue(team->queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL);
+  while (team->helpers < copies - 1) add_helper(team);
+  team->kernel = kernel;
+  team->status = 0;
+  team->unfinished = copies;
+  team->unclaimed = copies;
+  if (team->sleepers > team->helpers - (copies - 1)) {
+    pthread_mutex_lock(&team->sleep);
+    pthread_cond_broadcast(&team->wake);
+    pthread_mutex_unlock(&team->sleep);
+  }
+  take_part(team, team->queue);
+  while (team->unfinished) sched_yield();
+  return team->status;
+}

@@ -1,0 +1,78 @@
+"""Times rival ways to compute one result, and remembers the winner in the user's cache folder."""
+
+import hashlib
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from opencl_ffi import cache
+from opencl_ffi.device import Device
+from opencl_ffi.errors import DeviceError
+
+_ROUNDS = 7
+_SECONDS_A_TURN = 0.01
+_NOISE = 0.03  # a rival must beat the first candidate by this much
+
+
+def _file_name(device: Device, source: str, problem: str) -> str:
+    identity = (device.name, device.driver, device.is_gpu, device.compute_units, source, problem)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def recall(device: Device, source: str, problem: str) -> bytes | None:
+    """The remembered winner's name, for this device, driver, kernel source and problem.
+
+    The file may be damaged, so it counts only if it equals the name of a candidate.
+    """
+    try:
+        return (cache.folder("tuned") / _file_name(device, source, problem)).read_bytes()
+    except OSError:
+        return None
+
+
+def remember(device: Device, source: str, problem: str, winner: str) -> None:
+    """One file a problem, replaced whole, so that processes that tune at once lose nothing."""
+    folder = cache.folder("tuned")
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(winner.encode())
+    os.replace(file.name, folder / _file_name(device, source, problem))
+
+
+def _seconds_a_call(run: Callable[[], Any]) -> float:
+    times = []
+    deadline = time.perf_counter() + _SECONDS_A_TURN
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def race(runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool]) -> dict[str, float]:
+    """Seconds a call for each run, taking turns. One that fails or is wrong gets infinity, untimed."""
+    times: dict[str, list[float]] = {}
+    for name, run in runs.items():
+        try:
+            if is_correct(run()):
+                times[name] = []
+        except (DeviceError, jax.errors.JaxRuntimeError):
+            continue
+    racing = list(times)
+    for _ in range(_ROUNDS):
+        for name in racing:
+            times[name].append(_seconds_a_call(runs[name]))
+        best = min((min(times[name]) for name in racing), default=0)
+        racing = [name for name in racing if min(times[name]) < 2 * best]
+    return {name: statistics.median(times[name]) if name in times else math.inf for name in runs}
+
+
+def winner_of(times: Mapping[str, float]) -> str:
+    """The fastest name, or the first where it is as fast within noise."""
+    first, fastest = next(iter(times)), min(times, key=times.__getitem__)
+    return fastest if times[fastest] < times[first] * (1 - _NOISE) else first

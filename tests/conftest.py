@@ -1,0 +1,44 @@
+import contextlib
+import dataclasses
+
+import jax
+import pytest
+
+import opencl_ffi
+
+jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
+
+
+@pytest.fixture
+def kernels_ran():
+    """Fails a test in which no kernel was launched."""
+    before = opencl_ffi.stats().launches
+    yield
+    assert opencl_ffi.stats().launches > before, "no OpenCL kernel ran"
+
+
+@contextlib.contextmanager
+def _backend(request):
+    if request.param == "reference":
+        yield "reference"
+        return
+    request.getfixturevalue("kernels_ran")
+    device = opencl_ffi.current_device()
+    if request.param == "gpu":
+        device = dataclasses.replace(device, is_gpu=True, shares_memory=False)
+    with opencl_ffi.use_device(device):
+        yield "opencl"
+
+
+@pytest.fixture(params=["reference", "opencl"])
+def backend(request):
+    """Each back end, on the current device."""
+    with _backend(request) as name:
+        yield name
+
+
+@pytest.fixture(params=["reference", "opencl", "gpu"])
+def every_backend(request):
+    """Like `backend`, and also the GPU kernels and the upload path, on whatever the device is."""
+    with _backend(request) as name:
+        yield name
