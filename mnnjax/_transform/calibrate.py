@@ -156,8 +156,8 @@ def calibrate(
             step(values, arrays)
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(
-                f"{name} does not fit the function. A batch is a tuple of the arguments after the parameters, "
-                f"with NumPy or JAX arrays. {type(error).__name__}: {error}"
+                f"{name} does not fit the function. A batch is a tuple of the arguments after the "
+                f"parameters, with NumPy or JAX arrays. {type(error).__name__}: {error}"
             ) from error
         jax.effects_barrier()
         if sums.not_finite:

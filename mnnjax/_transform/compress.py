@@ -43,7 +43,8 @@ class _Job:
         return None if self.moment is None else np.asarray(self.moment)[index]
 
     def pack(self) -> Resource:
-        scheme, layers = self.scheme, []
+        scheme = self.scheme
+        layers: list[Any] = []
         for index in np.ndindex(self.stack_shape):
             if isinstance(scheme, Sparse):
                 first = layers[0] if layers else scheme  # a stack has one block height
@@ -95,7 +96,7 @@ def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -
 
 def _share_sparsity(jobs: list[_Job]) -> None:
     """Finds each layer's part of every global sparsity."""
-    pools = collections.defaultdict(list)
+    pools: dict[Sparse, list[tuple[_Job, Index]]] = collections.defaultdict(list)
     for job in jobs:
         if isinstance(job.scheme, Sparse) and job.scheme.scope == "global":
             pools[job.scheme] += [(job, index) for index in np.ndindex(job.stack_shape)]

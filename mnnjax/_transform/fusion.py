@@ -17,7 +17,7 @@ from mnnjax._transform.uses import Use, channel_dims
 from mnnjax._transform.views import rearranged
 
 _UNBOUNDED = (-math.inf, math.inf)
-_ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -91,7 +91,7 @@ def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
 
 def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> Clamp | None:
     if node.name == "custom_jvp_call":
-        return _ACTIVATIONS.get(library_function(node.eqn) or "")
+        return ACTIVATIONS.get(library_function(node.eqn) or "")
     if node.name in ("max", "min") and (number := graph.number(others[0])) is not None:
         return (number, math.inf) if node.name == "max" else (-math.inf, number)
     return None

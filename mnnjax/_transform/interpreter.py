@@ -127,7 +127,7 @@ def _shard_map(interpreter: Interpreter, node: Node, env: Env, arguments: list[A
     def shard(contents: list[Any], *arguments: Any) -> tuple[Any, ...]:
         return tuple(interpreter.run(node.bodies[0], dict(zip(values, contents, strict=True)), arguments))
 
-    return jax.shard_map(
+    results = jax.shard_map(
         shard,
         mesh=params["mesh"],
         in_specs=(PartitionSpec(), *params["in_specs"]),
@@ -135,6 +135,7 @@ def _shard_map(interpreter: Interpreter, node: Node, env: Env, arguments: list[A
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(contents, *arguments)
+    return list(results)
 
 
 def _custom_derivative(interpreter: Interpreter, node: Node, env: Env, arguments: list[Any]) -> list[Any]:
@@ -143,7 +144,7 @@ def _custom_derivative(interpreter: Interpreter, node: Node, env: Env, arguments
     leaves, structure = jax.tree.flatten((contents, arguments))
 
     def rebuild(leaves: Sequence[Any]) -> tuple[Env, list[Any]]:
-        contents, arguments = structure.unflatten(leaves)
+        contents, arguments = jax.tree.unflatten(structure, leaves)
         return dict(zip(values, contents, strict=True)), arguments
 
     @jax.custom_jvp

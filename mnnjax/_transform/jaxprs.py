@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core
 
-Equation = core.JaxprEqn
+Equation: TypeAlias = Any  # a core.JaxprEqn, whose annotations leave out that values have shapes
 Literal = core.Literal
 
 

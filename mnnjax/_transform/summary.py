@@ -12,7 +12,7 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._transform.accelerate import misfit, plan
 from mnnjax._transform.compress import describe_layer
-from mnnjax._transform.fusion import Call
+from mnnjax._transform.fusion import ACTIVATIONS, Call
 from mnnjax._transform.program import Program, Usage
 from mnnjax._transform.schemes import TINY
 from mnnjax._transform.weights import Weights, is_matrix
@@ -74,7 +74,7 @@ def _form(resource: Any) -> str:
 
 
 def _describe_call(call: Call, group: list[Call]) -> str:
-    clamp = call.clamp and {(0, math.inf): "relu", (0, 6): "relu6"}.get(call.clamp, "clamp")
+    clamp = call.clamp and {bounds: name for name, bounds in ACTIVATIONS.items()}.get(call.clamp, "clamp")
     steps = " + ".join(step for step in (call.use.kind, call.bias and "bias", clamp) if step)
     partners = [other.use.view.path for other in group if other is not call]
     return f"{steps}, merged with {' and '.join(partners)}" if partners else steps

@@ -19,7 +19,7 @@ def rearranged(eqn: Equation, axes: Axes) -> Axes | None:
     if name == "reshape" and eqn.params["dimensions"] is not None:
         axes = axes.transpose(eqn.params["dimensions"])
     if name in ("reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice"):
-        return axes.reshape(after.shape) if before.size == after.size else None  # type: ignore[attr-defined]
+        return axes.reshape(after.shape) if before.size == after.size else None
     return None
 
 
@@ -53,7 +53,8 @@ def follow(eqn: Equation, view: View, others: Sequence[Operand]) -> View | None:
     if axes is not None:
         return dataclasses.replace(view, axes=axes)
     if name in ("slice", "dynamic_slice") and (dim := picked_dim(view.axes.shape, result.shape)) is not None:
-        layer = pick_layer(view, dim, eqn.params["start_indices"][dim] if name == "slice" else others[dim])
+        starts: Any = eqn.params["start_indices"] if name == "slice" else others
+        layer = pick_layer(view, dim, starts[dim])
         if layer is not None:
             dims = layer.axes.dims
             return dataclasses.replace(layer, axes=Axes((*dims[:dim], (), *dims[dim:])))

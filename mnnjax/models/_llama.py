@@ -145,7 +145,8 @@ class Llama:
         return state
 
 
-def _describe(source: Source, scan: bool) -> Llama:
+def describe(source: Source, scan: bool) -> Llama:
+    """The model that a configuration stands for. No weight is read."""
     config = source.config
     architecture = config.get("model_type") or config.get("architecture")
     if architecture != "llama":
@@ -213,7 +214,11 @@ def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Lla
         and is the output head as well unless there is an "lm_head".
     """
     source = Source("load_llama", name)
-    model = _describe(source, scan)
+    model = describe(source, scan)
+    return model, load_params(source, model)
+
+
+def load_params(source: Source, model: Llama) -> Params:
     table = (model.vocabulary, source.setting("hidden_size"))
     params: Params = {
         "embed_tokens": source.tensor("model.embed_tokens.weight", table),
@@ -222,8 +227,8 @@ def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Lla
     if not source.config.get("tie_word_embeddings", False):
         params["lm_head"] = source.tensor("lm_head.weight", table)
     layers = (_load_layer(source, model, f"model.layers.{index}") for index in range(model.layers))
-    if scan:
+    if model.scan:
         params["layers"] = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *layers)
     else:
         params["layers"] = [jax.device_put(layer) for layer in layers]
-    return model, jax.device_put(params)
+    return jax.device_put(params)

@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+
+import mnnjax as mj
+from mnnjax.models import load_llama, load_resnet
+
+TOKENS = np.random.default_rng(0).integers(0, 32, (2, 9), np.int32)
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
+    plain, plain_params = load_llama(tiny_llama())
+    want = jax.jit(plain.apply)(plain_params, TOKENS)
+    model, params = load_llama(tiny_llama(), scan=scan)
+    decode, cache = jax.jit(model.decode, donate_argnums=2), model.new_cache(2, 9)
+    for start, stop in [(0, 3), (3, 6), (6, 7), (7, 8), (8, 9)]:
+        logits, cache = decode(params, TOKENS[:, start:stop], cache, start)
+        assert_close(logits, want[:, stop - 1])
+    assert np.isnan(decode(params, TOKENS[:, :1], cache, 9)[0]).all()
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_compressed_on_apply_serves_decode(tiny_llama, scan):
+    model, params = load_llama(tiny_llama(tie_word_embeddings=True), scan=scan)
+    small = mj.compress(model.apply, params, TOKENS, moments=mj.calibrate(model.apply, params, [TOKENS]))
+    arguments = (TOKENS, model.new_cache(2, 16), 0)
+    got, _ = jax.jit(mj.accelerate(model.decode, backend="opencl"))(small, *arguments)
+    assert_close(got, jax.jit(model.apply)(mj.decompress(small), TOKENS)[:, -1])
+    summary = mj.summary(model.decode, small, *arguments)
+    assert not any(row.is_unpacked for row in summary)
+    assert (summary["embed_tokens"].form, summary["embed_tokens"].reason) == (
+        "Quant, 8 bits",
+        "lookup; linear",
+    )
+    assert "merged" in summary["layers/up_proj" if scan else "layers/1/up_proj"].reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"vocab_size": None}, "no 'vocab_size'"),
+        ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
+        ({"intermediate_size": 128}, r"gate_proj.weight' of shape \(96, 64\)"),
+    ],
+)
+def test_unsupported_or_damaged_model_is_refused(tiny_llama, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_llama(tiny_llama(**changes))
+
+
+def test_resnet_loader_refuses_another_architecture(tiny_llama):
+    with pytest.raises(ValueError, match="architecture 'llama'"):
+        load_resnet(tiny_llama())
+
+
+def test_lengths_are_checked(tiny_llama):
+    model, params = load_llama(tiny_llama())
+    with pytest.raises(ValueError, match="301 tokens, but the context"):
+        model.apply(params, np.zeros((1, 301), np.int32))
+    with pytest.raises(ValueError, match="9 tokens, but the cache"):
+        model.decode(params, TOKENS, model.new_cache(2, 8), 0)
+    with pytest.raises(ValueError, match="Add a batch axis"):
+        model.apply(params, TOKENS[0])
