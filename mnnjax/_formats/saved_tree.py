@@ -1,6 +1,7 @@
 """A pytree's structure as JSON. Each node is an object with one key, its kind; docs/files.md lists them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,13 +31,18 @@ def _plain_key(entry: Any) -> Any:
     return next((getattr(entry, name) for name in ("key", "idx", "name") if hasattr(entry, name)), str(entry))
 
 
+def _flatten_once(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    visits = itertools.count()  # the first is to `value` itself
+    return jax.tree.flatten_with_path(value, is_leaf=lambda _: next(visits) > 0)
+
+
 def _branches(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] | None:
     """A container's children by key, and a function that builds it around others. None for a leaf."""
     if value is None or is_resource(value) or isinstance(value, Alias):
         return None
     if type(value) is dict:  # JAX would sort the keys
         return value, lambda children: dict(zip(value, children, strict=True))
-    pairs, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: node is not value)
+    pairs, structure = _flatten_once(value)
     if pairs and not pairs[0][0]:
         return None
     return {_plain_key(path[0]): child for path, child in pairs}, functools.partial(
@@ -48,7 +54,7 @@ def _is_variable(value: Any, children: dict[Any, Any]) -> bool:
     """Whether this only wraps a `.value`, as an NNX variable does. Paths leave that step out."""
     if list(children) != ["value"] or _branches(children["value"]) is not None:
         return False
-    path, _ = jax.tree.leaves_with_path(value, is_leaf=lambda node: node is not value)[0]
+    path, _ = _flatten_once(value)[0][0]
     return isinstance(path[0], jax.tree_util.GetAttrKey)
 
 
