@@ -4,12 +4,14 @@ from opencl_ffi.bridge import call
 from opencl_ffi.counters import stats
 from opencl_ffi.device import Device, current_device, devices, use_device
 from opencl_ffi.errors import DeviceError
-from opencl_ffi.plan import Constant, Launch, Operand, Plan, Program, Result, Scratch
+from opencl_ffi.plan import Constant, Derived, Image, Launch, Operand, Plan, Program, Result, Scratch
 
 __all__ = [
     "Constant",
+    "Derived",
     "Device",
     "DeviceError",
+    "Image",
     "Launch",
     "Operand",
     "Plan",

@@ -14,7 +14,7 @@ from opencl_ffi import driver, native
 from opencl_ffi.device import Device, current_device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.in_place import InPlaceRunner
-from opencl_ffi.plan import Operand, OperandSpec, Plan
+from opencl_ffi.plan import Derived, Image, Operand, OperandSpec, Plan
 from opencl_ffi.uploading import UploadingRunner
 
 Runner = Callable[[np.ndarray, Sequence[np.ndarray], np.ndarray | None], None]
@@ -26,9 +26,10 @@ def _nbytes(array: Any) -> int:
 
 def _check(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
     for argument in plan.arguments():
-        if isinstance(argument, Operand) and not 0 <= argument.index < len(operands):
+        if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
             raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
     sizes = [_nbytes(plan.result), *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
+    sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]
     if min(sizes) == 0:
         raise ValueError("call: an operand or the result is empty, which OpenCL does not allow.")
     if max(sizes) > device.max_allocation:
@@ -110,7 +111,7 @@ def call(
     _check(device, plan, specs)
     arrays += [] if layer is None else [jnp.asarray(layer, jnp.int32)]
     jax_on_cpu = (jax_platform or jax.default_backend()) == "cpu"
-    if not device.shares_memory:
+    if not device.shares_memory or any(isinstance(each, Image | Derived) for each in plan.arguments()):
         return _host_call(UploadingRunner(device, plan, specs), plan, arrays, layer is not None, jax_on_cpu)
     # The handler and the callback have separate locks, so a process must use only one of them.
     if native.is_available():

@@ -49,7 +49,7 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """One kernel run. `args` are `Operand`, `Result`, `Scratch`, `Constant` or NumPy scalars.
+    """One kernel run. `args` are `Operand`, `Image`, `Derived`, `Result`, `Scratch`, `Constant` or scalars.
 
     `anonymous` promises that work-groups have one item, and that no item asks for its id or the size of
     the grid: they share out the work through atomics. A CPU can then start them much sooner.
@@ -64,6 +64,34 @@ class Launch:
 
 
 @dataclasses.dataclass(frozen=True)
+class Image:
+    """A read-only kernel argument: the operand at `index` as a 2-D image of four uint32 to a pixel."""
+
+    index: int
+    width: int
+    height: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    """A read-only kernel argument that `launches` compute from operands, as their `Result`.
+
+    While the operands that it depends on cannot change, it stays on the device in their stead.
+    """
+
+    launches: tuple[Launch, ...]
+    nbytes: int
+
+
+def arguments_of(launches: tuple[Launch, ...]) -> Iterator[Any]:
+    """Every argument, with those of the launches inside a `Derived`."""
+    for argument in (argument for launch in launches for argument in launch.args):
+        yield argument
+        if isinstance(argument, Derived):
+            yield from arguments_of(argument.launches)
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Launches that run in order and together write all of `result`."""
 
@@ -71,7 +99,7 @@ class Plan:
     result: jax.ShapeDtypeStruct
 
     def arguments(self) -> Iterator[Any]:
-        return (argument for launch in self.launches for argument in launch.args)
+        return arguments_of(self.launches)
 
     def scratch_sizes(self) -> dict[int, int]:
         """The bytes that each scratch slot needs."""

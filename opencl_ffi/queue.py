@@ -65,7 +65,7 @@ class ReadyLaunch:
         self.per_call: list[tuple[int, Any]] = []
         self._fixed = []  # a kernel does not keep its buffers alive
         for position, argument in enumerate(launch.args):
-            if isinstance(argument, Scratch):
+            if isinstance(argument, Scratch) and argument.slot in scratch:
                 value = scratch[argument.slot]
             elif isinstance(argument, Constant):
                 value = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=argument.data)

@@ -10,7 +10,8 @@
 #define TILE 16
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
-#define UNROLL _Pragma("unroll")
+// A plain "unroll" is spent before inlining makes the trip count a constant, and leaves sums in memory.
+#define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define CONVERT __builtin_convertvector
 #define SHUFFLE __builtin_shufflevector

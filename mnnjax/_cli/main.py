@@ -5,7 +5,10 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS: tuple[str, ...] = ("generate", "inspect",)
+_COMMANDS: tuple[str, ...] = (
+    "generate",
+    "inspect",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

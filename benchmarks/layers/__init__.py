@@ -1,0 +1,1 @@
+"""Single layers on a CPU: mnnjax beside XLA, ONNX Runtime and MNN."""

@@ -1,0 +1,99 @@
+"""What is kept in the memory of a device: weights while their owners live, and buffers for reuse."""
+
+import dataclasses
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opencl_ffi.device import Device
+
+_USABLE_SHARE = 0.9  # the driver, and perhaps a display, need the rest
+
+
+class Contents:
+    """Stands for the bytes of a constant, as an `Allocation` stands for those of a pinned array."""
+
+
+_contents: weakref.WeakValueDictionary[bytes, Contents] = weakref.WeakValueDictionary()
+
+
+def contents_of(array: np.ndarray) -> Contents:
+    """One object for all constants with these bytes, so that executables share their device copy."""
+    return _contents.setdefault(hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest(), Contents())
+
+
+class FullError(Exception):
+    """The running call needs more than the device has."""
+
+
+@dataclasses.dataclass
+class _Entry:
+    value: Any  # a pyopencl buffer or image, which the driver frees when this is dropped
+    nbytes: int
+    last_call: int
+    watchers: list[weakref.ref[Any]]  # of the owners; empty for a working buffer
+
+
+class DeviceMemory:
+    """Buffers by key. When the device is full, those that were used longest ago go first.
+
+    Callers hold the lock of the device's queue. An owner may die in any thread at any moment, so its
+    entries are removed without a lock, and entries are only ever walked as a snapshot.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.capacity = int(device.memory * _USABLE_SHARE)
+        self._entries: dict[Hashable, _Entry] = {}
+        self._call = 0
+
+    def begin_call(self) -> None:
+        """Lets the buffers of earlier calls be evicted."""
+        self._call += 1
+
+    def find(self, key: Hashable, nbytes: int) -> Any:
+        """The buffer under `key` if it holds at least `nbytes`, or None."""
+        entry = self._entries.get(key)
+        if entry is None or entry.nbytes < nbytes:
+            return None
+        entry.last_call = self._call
+        return entry.value
+
+    def add(self, key: Hashable, nbytes: int, create: Callable[[], Any], owners: Sequence[Any] = ()) -> Any:
+        """Makes room for a buffer, creates it, and keeps it until it is evicted or an owner dies."""
+        self._entries.pop(key, None)
+        entries = self._entries.copy()
+        excess = sum(entry.nbytes for entry in entries.values()) + nbytes - self.capacity
+        for old_key in sorted(entries, key=lambda each: entries[each].last_call) if excess > 0 else ():
+            if excess > 0 and entries[old_key].last_call < self._call:
+                excess -= entries.pop(old_key).nbytes
+                self._entries.pop(old_key, None)
+        if excess > 0:
+            raise FullError(f"{excess:,} bytes too few")
+        watchers = [weakref.ref(owner, lambda _: self._entries.pop(key, None)) for owner in owners]
+        self._entries[key] = entry = _Entry(create(), nbytes, self._call, watchers)
+        return entry.value
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def resident_bytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries.copy().values() if entry.watchers)
+
+
+_memories: dict[Device, DeviceMemory] = {}
+_memories_lock = threading.Lock()
+
+
+def memory_of(device: Device) -> DeviceMemory:
+    with _memories_lock:
+        return _memories.setdefault(device, DeviceMemory(device))
+
+
+def resident_bytes() -> int:
+    """The bytes of weights on all devices, repacked ones included and working buffers not."""
+    with _memories_lock:
+        return sum(memory.resident_bytes() for memory in _memories.values())
