@@ -1,0 +1,110 @@
+"""How far a model's outputs are from those of the original."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._transform.jaxprs import is_array
+from mnnjax._transform.weights import Weights
+from mnnjax.explore._running import Batch, Compiled, check_batches, track
+
+_KEPT_BYTES = 1 << 30  # of the original's outputs; the rest are computed again for every comparison
+
+
+class Agreement(NamedTuple):
+    kl: float
+    top1: float
+    snr_db: float
+
+
+def decibels(signal: float, noise: float) -> float:
+    with np.errstate(divide="ignore"):
+        return math.inf if noise == 0 else float(10 * np.log10(np.float64(signal) / noise))
+
+
+def without_masked(output: jax.Array) -> jax.Array:
+    """Zeroes the logits that rule a class out, by -inf or by a type's least value."""
+    return jnp.where(output <= jnp.finfo(output.dtype).min / 2, 0, output).astype(jnp.float32)
+
+
+@jax.jit(static_argnums=2)
+def _row_sums(expected: jax.Array, actual: jax.Array, logits: bool) -> jax.Array:
+    """KL divergence, top-1 agreement, signal and noise, for each row along the last axis."""
+    expected, actual = jnp.atleast_1d(expected, actual)
+    signal = jnp.square(without_masked(expected)).sum(axis=-1)
+    noise = jnp.square(without_masked(actual) - without_masked(expected)).sum(axis=-1)
+    kl = same = jnp.full_like(signal, jnp.nan)
+    if logits:
+        log_p, log_q = (jax.nn.log_softmax(each.astype(jnp.float32)) for each in (expected, actual))
+        p, ratio = jnp.exp(log_p), log_q - log_p
+        # Adding q - p, which sums to 0, makes every term positive, so a small divergence keeps its digits.
+        terms = jnp.where(ratio < 1, p * (jnp.expm1(ratio) - ratio), jnp.exp(log_q) - p - p * ratio)
+        kl = jnp.where(p == 0, jnp.exp(log_q), terms).sum(axis=-1)
+        same = (expected.argmax(axis=-1) == actual.argmax(axis=-1)) & ~jnp.isnan(kl)
+    return jnp.stack([kl, same, signal, noise]).reshape(4, -1)
+
+
+class Original:
+    """A function with its uncompressed parameters and some batches, for others to be compared with."""
+
+    def __init__(
+        self,
+        op: str,
+        apply: Callable[..., Any],
+        params: Any,
+        batches: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        logits: bool,
+    ) -> None:
+        self.op, self.apply, self.params, self.kwargs, self.logits = op, apply, params, kwargs, logits
+        self.batches: list[Batch] = check_batches(op, batches)
+        self.weights = Weights.of(op, params)
+        self.weights.check_uncompressed(op)
+        self.run = Compiled(apply, kwargs)
+        self._kept: dict[int, jax.Array] = {}
+        self.output(0)  # so that a mistake shows before any packing
+
+    def output(self, index: int) -> jax.Array:
+        """The original's checked output for a batch."""
+        if index in self._kept:
+            return self._kept[index]
+        batch = self.batches[index]
+        shapes = [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(batch) if is_array(leaf)]
+        name = f"{self.op}: batch {index} ({', '.join(shapes) or 'no array'})"
+        try:
+            output = self.run(self.params, *batch)
+        except (TypeError, ValueError, IndexError) as error:
+            raise ValueError(
+                f"{name} does not fit the function. A batch is a tuple of the arguments after the "
+                f"parameters. {type(error).__name__}: {error}"
+            ) from error
+        if not is_array(output) or not jnp.issubdtype(output.dtype, jnp.floating):
+            raise TypeError(
+                f"{name} gives {output.dtype if is_array(output) else type(output).__name__}, but one float "
+                "array is needed. Wrap the function so that it returns only its logits or values."
+            )
+        if not output.size:
+            raise ValueError(f"{name} gives an empty output of shape {output.shape}. Leave the batch out.")
+        if not jnp.isfinite(without_masked(output) if self.logits else output).all():
+            raise ValueError(f"{name} gives an output that is not finite, before any compression. Repair it.")
+        if self.logits and output.shape[-1:] in ((), (1,)):
+            raise ValueError(
+                f"{name} gives shape {output.shape}, but logits need two classes or more on the last axis. "
+                "For other outputs, pass logits=False."
+            )
+        if output.nbytes + sum(each.nbytes for each in self._kept.values()) <= _KEPT_BYTES:
+            self._kept[index] = output
+        return output
+
+    def agreement(self, run: Compiled, params: Any, description: str | None = None) -> Agreement:
+        """Compares `run(params, *batch)` with the original, each row of logits counting once."""
+        indices, totals, rows = range(len(self.batches)), np.zeros(4), 0
+        for index in indices if description is None else track(indices, description):
+            sums = np.asarray(_row_sums(self.output(index), run(params, *self.batches[index]), self.logits))
+            totals, rows = totals + sums.sum(axis=1, dtype=np.float64), rows + sums.shape[1]
+        kl, same, signal, noise = totals.tolist()
+        return Agreement(kl / rows, same / rows, decibels(signal, noise))

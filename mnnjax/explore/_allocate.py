@@ -1,0 +1,175 @@
+"""Mixed precision: the bits of each layer that do the least harm within a size."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import format_bytes
+from mnnjax._transform.compress import compress
+from mnnjax._transform.schemes import Layer, Quant, Scheme
+from mnnjax._transform.weights import Weights
+from mnnjax.explore._agreement import Original
+from mnnjax.explore._running import total_nbytes
+from mnnjax.explore._sensitivity import check_sensitivity, measure_sensitivity
+
+_MOST_PARTIAL_CHOICES = 50_000  # past this many, the search thins them out and is no longer exact
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class BitAllocation:
+    """The result of `allocate_bits`. It is also a scheme function, for `compress` and `sweep`.
+
+    Attributes:
+        small: The compressed parameters, ready for `accelerate`.
+        nbytes: Their size, with all that stayed an array.
+        layers: The `bits`, `bytes` and `sensitivity` of each quantized weight, by path.
+        scheme: The scheme whose bits were varied.
+    """
+
+    small: Any
+    nbytes: int
+    layers: pd.DataFrame
+    scheme: Quant
+
+    def __call__(self, layer: Layer) -> Scheme | None:
+        if layer.path not in self.layers.index:
+            return None
+        return dataclasses.replace(self.scheme, bits=int(self.layers.bits[layer.path])).for_layer(layer)
+
+    def __repr__(self) -> str:
+        counts = self.layers.bits.value_counts().sort_index()
+        parts = [format_bytes(self.nbytes), *(f"{count} at {bits} bits" for bits, count in counts.items())]
+        return f"BitAllocation({', '.join(parts)})"
+
+
+def least_harm(sizes: Sequence[np.ndarray], harms: Sequence[np.ndarray], budget: float) -> list[int]:
+    """Picks one option of each item, with the least total harm whose total size is within `budget`.
+
+    After each item it keeps only the partial choices that no other beats in both size and harm.
+    """
+    spare = budget - sum(size.min() for size in sizes)
+    used, harm, steps = np.zeros(1, np.int64), np.zeros(1), []
+    for own_sizes, own_harms in zip(sizes, harms, strict=True):
+        used, harm = (
+            (used[:, None] + own_sizes - own_sizes.min()).ravel(),
+            (harm[:, None] + own_harms).ravel(),
+        )
+        order = np.lexsort((harm, used))
+        order = order[used[order] <= spare]
+        order = order[np.append(True, harm[order][1:] < np.minimum.accumulate(harm[order])[:-1])]
+        order = order[
+            np.linspace(0, len(order) - 1, min(len(order), _MOST_PARTIAL_CHOICES)).round().astype(int)
+        ]
+        used, harm = used[order], harm[order]
+        steps.append(np.divmod(order, len(own_sizes)))
+    chosen, at = [], len(used) - 1
+    for before, option in reversed(steps):
+        chosen.append(int(option[at]))
+        at = before[at]
+    return chosen[::-1]
+
+
+def _pack_options(
+    original: Original, schemes: list[Quant], moments: Mapping[str, Any] | None, budget: float
+) -> dict[str, list[QuantResource]]:
+    """Each weight at each of its widths. The budget is checked as soon as the narrowest is known."""
+    options: dict[str, list[QuantResource]] = {}
+
+    def choose(scheme: Quant, layer: Layer) -> Scheme | None:
+        chosen = scheme.for_layer(layer)
+        known = [resource.bits for resource in options.get(layer.path, [])]
+        return chosen if isinstance(chosen, Quant) and chosen.bits not in known else None
+
+    def pack(scheme: Any, moments: Any) -> Any:
+        arguments = (original.apply, original.params, *original.batches[0])
+        return compress(*arguments, scheme=scheme, moments=moments, kwargs=original.kwargs)
+
+    # Sizes do not depend on the method, and this one takes no time.
+    least = total_nbytes(original.op, pack(dataclasses.replace(schemes[0], method="minmax"), None))
+    if budget < least:
+        raise ValueError(
+            f"allocate_bits: budget={budget!r} is under the {least} bytes that the model takes at "
+            f"{schemes[0].bits} bits. Raise it, or pass a scheme with a larger block_size."
+        )
+    for scheme in schemes:
+        packed = Weights.of(original.op, pack(functools.partial(choose, scheme), moments))
+        for path, value in zip(packed.paths, packed.values, strict=True):
+            if isinstance(value, QuantResource):
+                options.setdefault(path, []).append(value)
+    return options
+
+
+def allocate_bits(
+    apply: Callable[..., Any],
+    params: Any,
+    batches: Iterable[Any],
+    budget: float,
+    *,
+    bits: Iterable[int] = (4, 8),
+    scheme: Quant = Quant(),  # noqa: B008
+    moments: Mapping[str, Any] | None = None,
+    logits: bool = True,
+    sensitivity: str = "gradient",
+    kwargs: Mapping[str, Any] | None = None,
+) -> BitAllocation:
+    """Quantizes a model to at most `budget` bytes, with more bits where they help most.
+
+    It packs every weight at each width, measures the sensitivity of each as `compare` does, and picks
+    the widths with the least sum. As under `Quant`, a tied table has 8 bits, and tiny and depthwise
+    layers stay arrays. Stacked layers share one width.
+
+    Args:
+        budget: The most bytes for all parameters, as `Report.nbytes` counts them.
+        bits: The widths to choose from. Codes are held in 4 or 8 bits, so others save nothing.
+        scheme: The other options of the quantizer.
+        moments: From `calibrate`, for `compress`. Sensitivity is truest on other batches than theirs.
+        sensitivity: "gradient" or "swap".
+        apply, params, batches, logits, kwargs: As for `compare`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("loud", "quiet")}
+        >>> def apply(params, x):
+        ...     return x @ params["loud"] / 10 + x @ params["quiet"] / 100
+        >>> allocate_bits(apply, params, [rng.standard_normal((50, 64), "f")], 4000).layers.bits.to_dict()
+        {'loud': 8, 'quiet': 4}
+    """
+    op = "allocate_bits"
+    check_sensitivity(op, sensitivity, ("gradient", "swap"))
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or math.isnan(budget):
+        raise ValueError(f"{op}: budget={budget!r} must be a number of bytes, such as 100e6.")
+    if not isinstance(scheme, Quant):
+        raise TypeError(f"{op}: scheme={scheme!r} must be a Quant, such as Quant(block_size=32).")
+    widths = sorted(set(bits)) if isinstance(bits, Iterable) else []
+    if not widths:
+        raise ValueError(f"{op}: bits={bits!r} must list the widths to choose from, such as (4, 8).")
+    schemes = [dataclasses.replace(scheme, bits=width) for width in widths]
+    original = Original(op, apply, params, batches, kwargs, logits)
+    options = _pack_options(original, schemes, moments, budget)
+
+    places = {path: place for place, path in enumerate(original.weights.paths)}
+    candidates = [(places[path], resource) for path, own in options.items() for resource in own]
+    measured = iter(measure_sensitivity(original, candidates, sensitivity))
+    harms = [np.array([next(measured) for _ in own]) for own in options.values()]
+    sizes = [np.array([resource.nbytes for resource in own]) for own in options.values()]
+    fixed = total_nbytes(op, params) - sum(original.weights.values[places[path]].nbytes for path in options)
+    picks = least_harm(sizes, harms, budget - fixed)
+
+    chosen = {path: own[pick] for (path, own), pick in zip(options.items(), picks, strict=True)}
+    layers = pd.DataFrame(
+        {
+            "bits": [resource.bits for resource in chosen.values()],
+            "bytes": [resource.nbytes for resource in chosen.values()],
+            "sensitivity": [harm[pick] for harm, pick in zip(harms, picks, strict=True)],
+        },
+        pd.Index(list(chosen), name="path"),
+    )
+    small = original.weights.replace(chosen)
+    return BitAllocation(small, total_nbytes(op, small), layers, scheme)
