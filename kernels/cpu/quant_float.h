@@ -1,51 +1,109 @@
 // Products of quantized codes with float32 inputs, for quant_rows.cl.
 //
-// A code is masked where it sits in its word and converted, so it comes out times a power of two.
-// The input is divided by that power beforehand, which spares a shift for each code.
+// A code is masked where it sits in its half of the word, so it comes out times a power of two. The
+// input is divided by that power beforehand, which spares a shift for each code.
+//
+// Defines  SUBNORMAL  The masked code is not even converted: its bits are the float code * 2^-149. Each
+//                     segment's inputs are scaled up to match, so products and sums round just as they
+//                     would otherwise. Only for x86 CPUs that multiply subnormals at full speed.
 
 typedef struct {
   float input[SEGMENT];
   float sum;
-  float unused[7];  // keeps the next one aligned
+  float start, unit;  // the sum of products to start from, and what 1 of that sum stands for
+  float unused[5];    // keeps the next one aligned
 } Prepared;
 
 #if BITS == 4
-#define UNDO_POSITION (float8)(1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1)
+#define UNDO_POSITION (float8)(1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 1, 0x1p-4f, 0x1p-8f, 0x1p-12f)
 #else
-#define UNDO_POSITION (float8)(1, 0x1p-8f, 0x1p-16f, 1, 1, 0x1p-8f, 0x1p-16f, 1)
+#define UNDO_POSITION (float8)(1, 0x1p-8f, 1, 0x1p-8f, 1, 0x1p-8f, 1, 0x1p-8f)
+#endif
+
+#if SUBNORMAL
+#define AS_FLOATS as_float16
+#else
+#define AS_FLOATS(fields) CONVERT(as_int16(fields), float16)
+#endif
+
+#if defined(__AVX2__) && !defined(__AVX512F__) && BITS == 4 && !PORTABLE
+#define HAS_ONE_ROW_LOOP
+#if SUBNORMAL
+#define TO_FLOAT ""
+#else
+#define TO_FLOAT "vcvtdq2ps %%ymm15, %%ymm15\n"
+#endif
+#define HALF_NIBBLE(words, n, half) \
+  "vpand %[mask" #n "], " words ", %%ymm15\n" TO_FLOAT "vfmadd231ps %%ymm14, %%ymm15, %[" half #n "]\n"
+#define NIBBLE(n, at) \
+  "vbroadcastss " #at "(%[inputs]), %%ymm14\n" HALF_NIBBLE("%%ymm12", n, "low") HALF_NIBBLE("%%ymm13", n, "high")
+#define SUMS(n) [low##n] "+x"(low[n]), [high##n] "+x"(high[n])
+#define MASK(n) [mask##n] "x"((uint8)(15 << 4 * n))
+
+// The loop of `accumulate` for one row. It needs exactly the 16 registers, and LLVM spills some sums.
+INLINE void one_row_loop(global const uint* codes, int words, global const float* inputs, float16 sum[4]) {
+  float8 low[4], high[4];
+  UNROLL for (int c = 0; c < 4; c++) low[c] = sum[c].lo, high[c] = sum[c].hi;
+  __asm__(".p2align 5\n1: vmovdqu (%[codes]), %%ymm12\n vmovdqu 32(%[codes]), %%ymm13\n"
+          "prefetcht0 %c[ahead](%[codes])\n"
+          NIBBLE(0, 0) NIBBLE(1, 4) NIBBLE(2, 8) NIBBLE(3, 12)
+          "vpsrld $16, %%ymm12, %%ymm12\n vpsrld $16, %%ymm13, %%ymm13\n"
+          NIBBLE(0, 16) NIBBLE(1, 20) NIBBLE(2, 24) NIBBLE(3, 28)
+          "add $64, %[codes]\n add $32, %[inputs]\n dec %[words]\n jnz 1b"
+          : SUMS(0), SUMS(1), SUMS(2), SUMS(3), [codes] "+r"(codes), [inputs] "+r"(inputs), [words] "+r"(words)
+          : MASK(0), MASK(1), MASK(2), MASK(3), [ahead] "i"(4 * PREFETCH_WORDS)
+          : "ymm12", "ymm13", "ymm14", "ymm15", "cc", "memory");
+  UNROLL for (int c = 0; c < 4; c++) sum[c] = (float16)(low[c], high[c]);
+}
 #endif
 
 INLINE float block_step(global const io* x, int count) { return 1; }
 
 INLINE void prepare(global const io* x, const Segment segment, float step, global Prepared* to) {
+  float gain = 1, unit = 1;
+  if (SUBNORMAL) {  // brings the largest input to 2^126, or as near as one factor can
+    const int count = segment.stop_channel - segment.first_channel;
+    const int exponent = MIN(MAX(largest_magnitude(x + segment.first_channel, count) >> 23, 126), 231);
+    gain = as_float((380 - exponent) << 23);
+    unit = as_float((exponent + 23) << 23);
+  }
   float8 sum = 0;
   for (int slot = 0; slot < segment.words * PER_WORD; slot += 8) {
     const float8 inputs = read_slots(x, segment, slot);
-    AT8(to->input + slot) = inputs * UNDO_POSITION;
+    AT8(to->input + slot) = inputs * (UNDO_POSITION * gain);
     sum += inputs;
   }
   to->sum = sum_lanes(sum);
+  to->start = -CODE_BIAS * to->sum / unit;
+  to->unit = unit;
 }
 
 // Adds one segment of one tile to the totals of `rows` rows.
-INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, float16 scale, float16 offset,
-                       float16* total, const int rows) {
+INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
+                       global const scale_type* offsets, float16* total, const int rows) {
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
-  UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int c = 0; c < chains; c++) sum[r][c] = c ? 0 : -CODE_BIAS * x[r].sum;
-  NO_UNROLL for (int word = 0; word < words; word++) {
-    const uint16 packed = WORDS_AT(codes + word * TILE);
-    PREFETCH(codes + word * TILE + PREFETCH_WORDS);
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = c ? 0 : x[r].start;
+  global const float* inputs = x->input;
+#ifdef HAS_ONE_ROW_LOOP
+  if (rows == 1) one_row_loop(codes, words, inputs, sum[0]), words = 0;
+#endif
+  NO_UNROLL for (global const uint* end = codes + words * TILE; codes != end; codes += TILE, inputs += PER_WORD) {
+    uint16 packed = WORDS_AT(codes);
+    PREFETCH(codes + PREFETCH_WORDS);
     UNROLL for (int j = 0; j < PER_WORD; j++) {
-      const uint16 field = j == PER_WORD - 1 ? packed >> (32 - BITS) : packed & (CODE_MASK << (j * BITS));
-      const float16 code = CONVERT(as_int16(field), float16);
-      UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * x[r].input[word * PER_WORD + j];
+      if (j == PER_WORD / 2) packed >>= 16;
+      const float16 code = AS_FLOATS(packed & (CODE_MASK << (j * BITS & 15)));
+      UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
     }
   }
+  const float16 scale = read_scales(scales), offset = offsets ? read_scales(offsets) : 0;
   UNROLL for (int r = 0; r < rows; r++) {
-    UNROLL for (int c = 1; c < chains; c++) sum[r][0] += sum[r][c];
-    total[r] += sum[r][0] * scale + offset * x[r].sum;
+    if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
+    if (chains >= 2) sum[r][0] += sum[r][1];
+    if (SUBNORMAL) sum[r][0] *= x[r].unit;
+    total[r] += offset * x[r].sum;
+    total[r] += sum[r][0] * scale;
   }
 }

@@ -54,17 +54,7 @@ INLINE int16 add_pairs(pair_sums sums) {
 }
 #endif
 
-// Magnitudes are compared as integers, among which a NaN is the largest and so reaches the result.
-INLINE float block_step(global const io* x, int count) {
-  int8 largest = 0;
-  for (int i = 0; i < count; i += 8) {
-    const int8 magnitude = as_int8(read_some(x + i, count - i)) & 0x7FFFFFFF;
-    largest = MAX(largest, magnitude);
-  }
-  const int4 four = MAX(largest.lo, largest.hi);
-  const int2 two = MAX(four.lo, four.hi);
-  return as_float(MAX(two.x, two.y)) / 127;
-}
+INLINE float block_step(global const io* x, int count) { return as_float(largest_magnitude(x, count)) / 127; }
 
 INLINE void prepare(global const io* x, const Segment segment, float step, global Prepared* to) {
   int8 sum = 0;
@@ -100,9 +90,11 @@ INLINE void multiply_nibbles(global const uint* codes, int words, global const P
   UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
 }
 
-INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, float16 scale, float16 offset,
-                       float16* total, const int rows) {
+INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
+                       global const scale_type* offsets, float16* total, const int rows) {
+  const float16 scale = read_scales(scales);
   multiply_nibbles(codes, words, x, 0, scale, total, rows);
+  float16 offset = offsets ? read_scales(offsets) : 0;
   if (BITS == 8) {  // code - 128 = 16 * (high - 8) + (low - 8) + 8
     multiply_nibbles(codes, words, x, 4, 16 * scale, total, rows);
     offset += 8 * scale;

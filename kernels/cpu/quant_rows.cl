@@ -52,8 +52,8 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
     const int at = segments->block * TILE;
     PREFETCH(scales + at + 16 * TILE);
     if (!symmetric) PREFETCH(offsets + at + 16 * TILE);
-    accumulate(codes + segments->first_word * TILE, segments->words, x, read_scales(scales + at),
-               symmetric ? 0 : read_scales(offsets + at), total, rows);
+    accumulate(codes + segments->first_word * TILE, segments->words, x, scales + at,
+               symmetric ? 0 : offsets + at, total, rows);
   }
   const float16 coefficient = AT16(part->leaves.coefficient + tile * TILE), bias = AT16(part->bias + tile * TILE);
   UNROLL for (int r = 0; r < rows; r++)
@@ -86,6 +86,10 @@ kernel void quant_rows(global const Sizes* sizes, global int* queue, global floa
   const Part parts[] = {PART(0)};
 #endif
   global Prepared* prepared = (global Prepared*)join(queue, scratch, &s);
+#if SUBNORMAL
+  const uint mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(mode & ~0x40);  // XLA's threads read subnormals as zero
+#endif
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     const int first_row = task / s.tile_parts * s.block_rows, rows = MIN(s.block_rows, s.rows - first_row);
     if (ready_row != first_row) prepare_rows(&s, x, segments, first_row, rows, prepared);
@@ -100,4 +104,7 @@ kernel void quant_rows(global const Sizes* sizes, global int* queue, global floa
       out += parts[i].channels;
     }
   }
+#if SUBNORMAL
+  __builtin_ia32_ldmxcsr(mode);
+#endif
 }

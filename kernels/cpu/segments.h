@@ -22,3 +22,15 @@ INLINE float sum_lanes(float8 values) {
   const float4 four = values.lo + values.hi;
   return (four.x + four.z) + (four.y + four.w);
 }
+
+// The bits of the largest magnitude. Compared as integers, a NaN is the largest, and so is not lost.
+INLINE int largest_magnitude(global const io* x, int count) {
+  int8 largest = 0;
+  for (int i = 0; i < count; i += 8) {
+    const int8 magnitude = as_int8(read_some(x + i, count - i)) & 0x7FFFFFFF;
+    largest = MAX(largest, magnitude);
+  }
+  const int4 four = MAX(largest.lo, largest.hi);
+  const int2 two = MAX(four.lo, four.hi);
+  return MAX(two.x, two.y);
+}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def register_tile(device: Device) -> tuple[int, int]:
     """The rows and channel tiles of float32 sums that the device's registers hold."""
     if device.vector_width >= 16:
         return 12, 2
-    has_32_registers = device.handle.vendor_id == 0x13B5  # Arm: NEON has twice the registers of SSE
+    has_32_registers = platform.machine() in ("aarch64", "arm64")  # NEON has twice the registers of SSE
     return (6, 1) if device.vector_width >= 8 or has_32_registers else (2, 1)
 
 

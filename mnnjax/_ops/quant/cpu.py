@@ -13,6 +13,7 @@ from opencl_ffi import Device, Plan
 
 _SEGMENT = 64  # as in kernels/cpu/segments.h
 _MOST_MERGED = 3
+_AMD = "AuthenticAMD"  # its CPUs multiply subnormals at full speed; Intel's take a hundred cycles
 _FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so for every four rows
 
 
@@ -46,6 +47,7 @@ def in_registers(problem: Problem, device: Device, *, block_rows: int, portable:
         tile_cost=1,
         keeps_rows=True,
     )
+    subnormal = not (is_int8 or portable) and device.handle.vendor == _AMD and device.vector_width >= 8
     arguments: list[Any] = [table(segments)]
     sizes, slots = split.sizes() | {"segments": len(segments)}, 1 if len(resources) == 1 else _MOST_MERGED
     for slot in range(slots):  # a slot without a weight has no channels
@@ -57,7 +59,8 @@ def in_registers(problem: Problem, device: Device, *, block_rows: int, portable:
         problem,
         [header, "segments.h", "quant_int8.h" if is_int8 else "quant_float.h", "quant_rows.cl"],
         arguments,
-        defines=defines | {"ROWS": rows, "WEIGHTS": slots, "PORTABLE": int(portable)},
+        defines=defines
+        | {"ROWS": rows, "WEIGHTS": slots, "PORTABLE": int(portable), "SUBNORMAL": int(subnormal)},
         sizes=sizes,
         tasks=split.tasks,
         workers=workers,
