@@ -1,0 +1,78 @@
+import gguf
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from formats.checks import assert_close, normal, only_layer, skipped
+from formats.writers import gguf_blocks, write_gguf
+from gguf import GGMLQuantizationType as Type
+
+import mnnjax as mj
+
+
+@pytest.mark.parametrize(
+    "name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+)
+def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("mnnjax._formats.source.CHUNK", 3000)
+    data = gguf_blocks(np.random.default_rng(0), Type[name], (19, 512))
+    want = gguf.dequantize(data, Type[name])
+
+    resource = only_layer(write_gguf(tmp_path / "a.gguf", {"w": (data, Type[name])})).resource
+
+    assert resource.bits == int(name[1])
+    # An offset is rounded once when it moves to the middle code; symmetric types have none.
+    assert_close(mj.unpack(resource), want, 0 if resource.symmetric else 2**-23)
+    x = normal(2, 512)
+    assert_close(mj.linear(x, resource, backend="opencl"), x @ want.T.astype(np.float64))
+
+
+def test_q8_k(tmp_path):
+    """The gguf package has the size of this type, but no decoder."""
+    codes, scale = np.arange(-128, 128, dtype=np.int8), np.float32(0.3)
+    data = np.frombuffer(scale.tobytes() + codes.tobytes() + bytes(32), np.uint8)[None]
+    resource = only_layer(write_gguf(tmp_path / "a.gguf", {"w": (data, Type.Q8_K)})).resource
+    np.testing.assert_array_equal(mj.unpack(resource), [codes * scale])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.float64])
+def test_floats_with_biases_and_norms(tmp_path, dtype):
+    weight = normal(5, 7).astype(dtype)
+    stored = (weight.view(np.uint8), Type.BF16) if dtype == jnp.bfloat16 else weight
+    tensors = {"q.weight": stored, "q.bias": normal(5), "norm.weight": normal(7)}
+
+    layers = mj.import_weights(write_gguf(tmp_path / "A.GGUF", tensors, alignment=256))
+
+    assert list(layers) == ["q.weight"]
+    np.testing.assert_array_equal(mj.unpack(layers["q.weight"].resource), weight.astype(np.float32))
+    np.testing.assert_array_equal(mj.canonical(layers["q.weight"].resource)["bias"], normal(5))
+    np.testing.assert_equal(layers.arrays, {"norm.weight": normal(7)})
+
+
+def test_experts_split_into_a_stack(tmp_path):
+    data = gguf.quantize(normal(3, 4, 32), Type.Q8_0)
+    resource = only_layer(write_gguf(tmp_path / "a.gguf", {"ffn_up_exps.weight": (data, Type.Q8_0)})).resource
+    experts = mj.unpack(mj.split(resource, 3), layout="OI")
+    np.testing.assert_array_equal(experts, gguf.dequantize(data, Type.Q8_0))
+
+
+def test_other_types_are_refused_by_name(tmp_path):
+    kinds = [kind for kind in Type if kind.name.startswith(("IQ", "TQ", "MX", "NV"))]
+    tensors = {
+        kind.name.lower(): (np.zeros((2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind) for kind in kinds
+    }
+    reasons = skipped(write_gguf(tmp_path / "a.gguf", tensors | {"double": np.full((2, 2), 0.1)}))
+    assert all(kind.name in reasons[kind.name.lower()] for kind in kinds)
+    assert "no finite float32" in reasons["double"]
+
+
+def test_split_files(tmp_path):
+    write_gguf(tmp_path / "a.gguf", {name: normal(2, 3) for name in "abc"}, split_max_tensors=2)
+    assert list(mj.import_weights(tmp_path / "a-00001-of-00002.gguf")) == ["a", "b", "c"]
+    (tmp_path / "a-00002-of-00002.gguf").unlink()
+    with pytest.raises(FileNotFoundError, match=r"a-00002-of-00002\.gguf' is missing"):
+        mj.import_weights(tmp_path / "a-00001-of-00002.gguf")
+
+
+def test_big_endian_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match="big-endian"):
+        mj.import_weights(write_gguf(tmp_path / "a.gguf", {"w": normal(2, 2)}, endianess=gguf.GGUFEndian.BIG))

@@ -1,0 +1,326 @@
+import collections
+import dataclasses
+import json
+import os
+import stat
+import zlib
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from flax import nnx
+from formats.checks import assert_same, normal
+from formats.samples import every_kind, quant_arrays, ramp, sparse_ramp
+
+import mnnjax as mj
+from mnnjax._ops.resource import is_resource
+from mnnjax._transform.alias import Alias
+from opencl_ffi import pinned
+
+VERSION_1 = Path(__file__).with_name("version1.safetensors")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "modèle un.safetensors"
+
+
+def round_trip(path, tree, **options):
+    mj.save(path, tree)
+    return mj.load(path, **options)
+
+
+def rewrite(path, change):
+    """Applies `change(tensors, manifest, metadata)` and mends the checksums, as another writer might."""
+    tensors = {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    manifest = json.loads(metadata["mnnjax.manifest"])
+    change(tensors, manifest, metadata)
+    manifest["tensors"] = {
+        name: {"dtype": array.dtype.name, "shape": array.shape, "crc32": zlib.crc32(array.tobytes())}
+        for name, array in tensors.items()
+    }
+    text = json.dumps(manifest)
+    metadata |= {"mnnjax.manifest": text, "mnnjax.manifest_crc32": str(zlib.crc32(text.encode()))}
+    safetensors.numpy.save_file(tensors, path, metadata)
+
+
+def test_a_version_1_file_opens_for_ever():
+    tree = mj.load(VERSION_1)
+    assert_same(tree, every_kind())
+    assert tree["tied"] is tree["quant"][0]
+    assert tree["strassen"].weight is tree["dense"].weight
+    np.testing.assert_array_equal(mj.unpack(tree["sparse"]), sparse_ramp(10, 3, 2, 2))
+    np.testing.assert_equal(mj.canonical(tree["tied"]), quant_arrays(17, 1, 9, 4, 4, False, "float16"))
+
+
+def test_save_still_writes_version_1(path):
+    mj.save(str(path), every_kind())
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_the_documented_order_as_another_program_reads_it():
+    tensors = safetensors.numpy.load_file(VERSION_1)
+    np.testing.assert_array_equal(
+        tensors["winograd/weight"], ramp(3, 3, 2, 3).reshape(9, 2, 3).transpose(2, 0, 1)
+    )
+    pairs = tensors["quant/0/codes"].astype(int)
+    codes = np.stack([pairs % 16, pairs // 16], axis=-1).reshape(17, 10)[:, :9] - 8
+    np.testing.assert_array_equal(codes, 8 * ramp(17, 9, period=16))
+    assert not [name for name in tensors if name.startswith(("tied", "strassen"))]
+
+
+def test_loaded_resources_are_pinned():
+    resources = filter(is_resource, jax.tree.leaves(mj.load(VERSION_1), is_leaf=is_resource))
+    assert all(
+        pinned.allocation_at(np.asarray(leaf).ctypes.data) for leaf in jax.tree.leaves(list(resources))
+    )
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {
+            "a/b": normal(1),
+            "a": {"b": normal(2)},
+            "": normal(3),
+            "array": normal(4),
+            "__metadata__": normal(5),
+        },
+        {"\ud800": normal(1), "?": normal(2), '\n"[é]': normal(3)},
+        [[], (), {}, None, [None]],
+        {"nan": float("nan"), "inf": -float("inf"), "flag": False},
+        {
+            "transposed": normal(3, 4).T,
+            "strided": normal(9)[::2],
+            "empty": normal(0, 3),
+            "scalar": jnp.float32(2),
+        },
+        [
+            normal(4).astype(dtype)
+            for dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4, bool, np.complex128, "f8")
+        ],
+        normal(2),
+        None,
+    ],
+)
+def test_any_tree_comes_back(path, tree):
+    assert_same(round_trip(path, tree), tree)
+    assert_same(mj.load(path, like=tree), tree)
+
+
+def test_keys_keep_their_types_and_order(path):
+    tree = {"z": 1, 0: 2**70, "0": 3, None: 4}
+    assert list(round_trip(path, tree).items()) == list(tree.items())
+
+
+def test_arrays_keep_their_kind(path):
+    shared, keys = jnp.ones(2), jax.random.split(jax.random.key(3, impl="rbg"))
+    tree = round_trip(path, [shared, shared, jnp.ones(2), np.ones(2, ">f4"), keys])
+    assert tree[0] is tree[1] and tree[0] is not tree[2] and isinstance(tree[0], jax.Array)
+    assert tree[3].flags.writeable and tree[3].tolist() == [1, 1]
+    assert (tree[4] == keys).all()
+
+
+def test_corner_resources(path):
+    empty = mj.pack_sparse(np.zeros((3, 5), np.float32))
+    shards = mj.split(mj.pack_sparse(sparse_ramp(7, 8), block_oc=2), 2)
+    tree = [empty, mj.stack([shards, shards]), mj.unstack(shards), mj.pack_quant(normal(1, 1), bits=2)]
+    assert_same(round_trip(path, tree), tree)
+    assert_same(round_trip(path, empty), empty)
+
+
+def test_resources_cast_by_tree_map_keep_their_weight(path):
+    def cast(leaf):
+        return leaf.astype(jnp.bfloat16) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    tree = jax.tree.map(cast, [mj.pack_dense(normal(4, 3), normal(3)), mj.pack_quant(normal(4, 3))])
+    for loaded, resource in zip(round_trip(path, tree), tree, strict=True):
+        np.testing.assert_array_equal(mj.unpack(loaded), mj.unpack(resource))
+
+
+def test_an_accelerated_model_runs_from_its_file(path):
+    def apply(params, ids):
+        x = params["table"][ids]
+        for layer in params["layers"]:
+            x = jnp.tanh(x @ layer["w"] + layer["b"])
+        return x @ params["head"].T
+
+    table, ids = jnp.asarray(normal(96, 64)), np.array([1, 95])
+    params = {"table": table, "head": table, "layers": [{"w": normal(64, 64), "b": normal(64)}]}
+    small = mj.compress(apply, params, ids, scheme=mj.Quant())
+    run = jax.jit(mj.accelerate(apply, backend="reference"))
+
+    for loaded in (round_trip(path, small), mj.load(path, like=params)):
+        assert {type(loaded["table"]), type(loaded["head"])} == {Alias, mj.QuantResource}
+        np.testing.assert_array_equal(run(loaded, ids), run(small, ids))
+
+
+def test_equinox_through_like(path):
+    def make(seed):
+        return eqx.nn.MLP(4, 3, 8, 1, key=jax.random.key(seed))
+
+    model = make(0)
+    model = eqx.tree_at(
+        lambda m: m.layers[0].weight, model, mj.pack_quant(model.layers[0].weight, layout="OI")
+    )
+    loaded = round_trip(path, model, like=eqx.filter_eval_shape(make, 1))
+    assert loaded.activation is model.activation
+    assert_same(eqx.filter(loaded, eqx.is_array), eqx.filter(model, eqx.is_array))
+
+    with pytest.warns(UserWarning, match="'activation'.*like="):
+        assert_same(mj.load(path)["layers"][0]["weight"], model.layers[0].weight)
+    assert round_trip(path, eqx.filter(model, eqx.is_array), like=make(1)).activation is model.activation
+
+
+def test_nnx_state(path):
+    def make(seed):
+        return nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+
+    graph, state = nnx.split(make(0))
+    loaded = round_trip(path, state, like=nnx.state(make(1)))
+    np.testing.assert_array_equal(nnx.merge(graph, loaded)(normal(9, 4)), make(0)(normal(9, 4)))
+
+    small = jax.tree.map(
+        lambda leaf: mj.pack_dense(leaf) if leaf.ndim == 2 else leaf, nnx.state(make(0), nnx.Param)
+    )
+    assert_same(round_trip(path, small, like=nnx.state(make(1), nnx.Param)), small)
+    assert isinstance(mj.load(path)["layers"][0]["kernel"], mj.DenseResource)
+
+
+def test_other_containers_come_back_as_dicts(path):
+    pair = collections.namedtuple("Pair", "value count")(normal(2), 3)
+    assert_same(round_trip(path, collections.OrderedDict(a=pair)), {"a": pair._asdict()})
+    assert_same(mj.load(path, like={"a": pair}), {"a": pair})
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ({"a": [normal(3, 2)]}, r"'a/0' the file has the shape \(2, 3\), but like has the shape \(3, 2\)"),
+        ({"a": [normal(2, 3)], "b": normal(1)}, "'b' the file has nothing"),
+        ({"a": []}, "'a/0' the file has data"),
+        ({"a": [None]}, "like has None"),
+        ({"a": normal(2, 3)}, r"the keys \[0\], but like has a leaf"),
+        ({"a": [{"b": 1}]}, "a leaf, but like has the keys"),
+    ],
+)
+def test_like_must_match(path, like, message):
+    with pytest.raises(ValueError, match=message):
+        round_trip(path, {"a": [mj.pack_dense(normal(2, 3))]}, like=like)
+
+
+def test_what_cannot_be_saved_leaves_the_old_file(path):
+    sparse, quant = mj.pack_sparse(sparse_ramp(4, 4)), mj.pack_quant(normal(4, 4), bits=3)
+    cycle = []
+    cycle.append(cycle)
+    mj.save(path, 1)
+    for leaf, message in [
+        (object(), "'bad' is a object"),
+        (np.array(["text"]), "plain array of numbers"),
+        (jax.ShapeDtypeStruct((2,), "f4"), "ShapeDtypeStruct"),
+        ({frozenset(): 1}, "the key"),
+        (cycle, "contain itself"),
+        (jax.eval_shape(lambda: quant), "has no values"),
+        (jax.tree.map(lambda leaf: leaf.astype("f4"), quant), "codes is float32"),
+        (jax.tree.map(jnp.zeros_like, quant), "do not fit in 3 bits"),
+        (dataclasses.replace(quant, scale=quant.scale * np.nan), r"scale\[0, 0\] is nan"),
+        (dataclasses.replace(sparse, nnz_map=sparse.nnz_map * 0), "does not list"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            mj.save(path, {"good": normal(2), "bad": leaf})
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(lambda x: mj.save(path, x))(1.0)
+    assert mj.load(path) == 1
+
+
+@pytest.mark.parametrize("fault", [OSError("No space left on device"), KeyboardInterrupt()])
+def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch, fault):
+    def fail(descriptor):
+        raise fault
+
+    mj.save(path, "old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(type(fault)):
+        mj.save(path, "new")
+    assert mj.load(path) == "old"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_over_a_file_keeps_its_mode_its_links_and_what_was_loaded(path):
+    loaded = round_trip(path, [jnp.ones(2**14)])
+    path.chmod(0o640)
+    link = path.with_name("link")
+    link.symlink_to(path)
+    mj.save(link, "new")
+    assert link.is_symlink() and mj.load(path) == "new" and stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert loaded[0].sum() == 2**14
+
+
+def test_bad_paths(tmp_path):
+    with pytest.raises(FileNotFoundError, match="Create it first"):
+        mj.save(tmp_path / "absent" / "a", 1)
+    with pytest.raises(ValueError, match="not a regular file"):
+        mj.save(tmp_path, 1)
+    safetensors.numpy.save_file({"w": normal(2)}, tmp_path / "other")
+    with pytest.raises(ValueError, match="import_weights"):
+        mj.load(tmp_path / "other")
+
+
+def test_a_newer_version_is_refused_by_name(path):
+    mj.save(path, 1)
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "2"}))
+    for read in (mj.load, mj.import_weights):
+        with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("sparse/data_offset_map", 12, "point outside"),
+        ("sparse/data_offset_map", -1, "point outside"),
+        ("sparse/data_offset_map", 0, "does not rise"),
+        ("sparse/nnz_map", 2**30, "point outside"),
+        ("sparse/nnz_map", -1, "point outside"),
+        ("quant/1/codes", 255, "do not fit in 3 bits"),
+        ("quant/3/codes", 16, "do not fit in 5 bits"),
+        ("dense/weight", np.inf, "is inf"),
+    ],
+)
+def test_arrays_are_checked_even_when_checksums_hold(path, name, value, message):
+    path.write_bytes(VERSION_1.read_bytes())
+    rewrite(path, lambda tensors, manifest, metadata: tensors[name].fill(value))
+    with pytest.raises(ValueError, match=message):
+        mj.load(path)
+
+
+def test_manifests_are_checked_even_when_checksums_hold(path):
+    rng, refused = np.random.default_rng(0), 0
+    values = [None, -1, 0, 3, 2**62, 0.5, True, "", "dense", "object", "OI", "dense/bias", [], [2**40], {}]
+
+    def places(node):
+        for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+            yield node, key
+            yield from places(node[key])
+
+    def change(tensors, manifest, metadata):
+        options = [*places(manifest["tree"]), *places(manifest["resources"])]
+        node, key = options[rng.integers(len(options))]
+        node[key] = values[rng.integers(len(values))]
+
+    for _ in range(300):
+        path.write_bytes(VERSION_1.read_bytes())
+        rewrite(path, change)
+        try:
+            mj.load(path)
+        except ValueError as error:
+            assert str(error).startswith(str(path))
+            refused += 1
+    assert refused > 200
