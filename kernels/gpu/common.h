@@ -1,0 +1,105 @@
+// What every GPU kernel shares: the input and output types, a convolution's sizes, and the epilogue.
+//
+// All grids are one-dimensional. Sizes are arguments, so one build serves every layer.
+//
+// Defines  IO_TYPE  0 float32, 1 float16, 2 bfloat16. Arithmetic is float32, so no extension is needed.
+
+#define TILE 16  // output channels side by side in a weight
+#define INLINE static inline __attribute__((always_inline))
+#define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
+#define CEIL_DIV(count, size) (((count) + (size) - 1) / (size))
+
+#if defined(__x86_64__) || defined(__aarch64__)  // a CPU runs these kernels only in tests, where builds dominate
+#define UNROLL _Pragma("unroll 1")
+#else
+#define UNROLL _Pragma("unroll")
+#endif
+#ifdef __SPIR__  // Oclgrind lacks the intrinsic that inlining makes of restrict
+#define restrict
+#endif
+
+INLINE float lane_of(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
+
+// Peels the fastest axis off a flat index.
+INLINE int peel(uint* index, uint size) {
+  const uint position = *index % size;
+  *index /= size;
+  return position;
+}
+
+INLINE float4 from_halves(uint2 bits) { return vload_half4(0, (const half*)&bits); }
+
+// load4 and store4 need addresses that are multiples of four elements.
+#if IO_TYPE == 0
+typedef float io;
+INLINE float load1(global const io* p) { return *p; }
+INLINE float4 load4(global const io* p) { return *(global const float4*)p; }
+INLINE void store1(global io* p, float v) { *p = v; }
+INLINE void store4(global io* p, float4 v) { *(global float4*)p = v; }
+#elif IO_TYPE == 1
+typedef ushort io;
+INLINE float load1(global const io* p) { return vload_half(0, (global const half*)p); }
+INLINE float4 load4(global const io* p) { return from_halves(*(global const uint2*)p); }
+INLINE void store1(global io* p, float v) { vstore_half_rte(v, 0, (global half*)p); }
+INLINE void store4(global io* p, float4 v) {
+  uint2 bits;
+  vstore_half4_rte(v, 0, (half*)&bits);
+  *(global uint2*)p = bits;
+}
+#else
+typedef ushort io;
+INLINE uint to_bfloat(float v) {
+  return isnan(v) ? 0x7FC0 : (as_uint(v) + 0x7FFF + (as_uint(v) >> 16 & 1)) >> 16;
+}
+INLINE float load1(global const io* p) { return as_float((uint)*p << 16); }
+INLINE float4 load4(global const io* p) {
+  const uint2 bits = *(global const uint2*)p;
+  return as_float4((uint4)(bits.x << 16, bits.x & 0xFFFF0000, bits.y << 16, bits.y & 0xFFFF0000));
+}
+INLINE void store1(global io* p, float v) { *p = to_bfloat(v); }
+INLINE void store4(global io* p, float4 v) {
+  *(global uint2*)p = (uint2)(to_bfloat(v.x) | to_bfloat(v.y) << 16, to_bfloat(v.z) | to_bfloat(v.w) << 16);
+}
+#endif
+
+// The input x[batch, height, width, in_channels], and how output pixels map to it.
+#define INPUT_PARAMETERS                                                                               \
+  global const io *restrict x, int height, int width, int in_channels, int out_height, int out_width,  \
+      int kernel_height, int kernel_width, int stride_y, int stride_x, int dilation_y, int dilation_x, \
+      int pad_y, int pad_x
+#define IS_INSIDE(row, column) ((uint)(row) < (uint)height && (uint)(column) < (uint)width)
+
+// The output y[rows, channels]. With `is_partial`, y is instead float[slabs, rows, channels] and takes
+// bare sums, for a later kernel to finish.
+#define OUTPUT_PARAMETERS                                                                            \
+  global io *restrict y, global const float *restrict bias, int rows, int channels, int is_partial, \
+      float low, float high
+#define OUTPUT y, bias, rows, channels, is_partial, low, high
+
+// Unlike clamp(), this keeps NaN.
+INLINE float activate(float v, float low, float high) { return v < low ? low : v > high ? high : v; }
+
+INLINE void emit1(OUTPUT_PARAMETERS, int slab, int row, int channel, float sum) {
+  const size_t at = ((size_t)slab * rows + row) * channels + channel;
+  if (is_partial)
+    ((global float*)y)[at] = sum;
+  else
+    store1(y + at, activate(sum + bias[channel], low, high));
+}
+
+// Writes those of the four channels from `channel` on that lie in [first, end).
+INLINE void emit4(OUTPUT_PARAMETERS, int slab, int row, int channel, int first, int end, float4 sum) {
+  if (channel < first || channel + 4 > end || (channel | channels) & 3) {
+    _Pragma("unroll 1") for (int c = max(channel, first); c < min(channel + 4, end); c++)
+      emit1(OUTPUT, slab, row, c, lane_of(sum, c - channel));
+    return;
+  }
+  const size_t at = ((size_t)slab * rows + row) * channels + channel;
+  if (is_partial) {
+    *(global float4*)((global float*)y + at) = sum;
+    return;
+  }
+  sum += *(global const float4*)(bias + channel);
+  store4(y + at, (float4)(activate(sum.x, low, high), activate(sum.y, low, high), activate(sum.z, low, high),
+                          activate(sum.w, low, high)));
+}

@@ -1,0 +1,18 @@
+// Ends a split reduction: y = activation(sum of the slabs + bias). The order of the sum is fixed.
+//
+// Buffers  partial float[slabs, rows, channels]
+// Grid     an item for four channels of one row
+
+kernel void finish(global const float* restrict partial, int slabs, OUTPUT_PARAMETERS) {
+  const int quads = CEIL_DIV(channels, 4);
+  const size_t row = get_global_id(0) / quads;
+  const int channel = (get_global_id(0) - row * quads) * 4;
+  if (row >= rows) return;
+  float4 sum = 0;
+  for (int slab = 0; slab < slabs; slab++) {
+    global const float* p = partial + ((size_t)slab * rows + row) * channels + channel;
+    const int last = channels - 1 - channel;
+    sum += channels % 4 ? (float4)(p[0], p[min(1, last)], p[min(2, last)], p[min(3, last)]) : *(global const float4*)p;
+  }
+  emit4(OUTPUT, 0, row, channel, 0, channels, sum);
+}

@@ -1,0 +1,156 @@
+// y[m, band's channels] = sum over the band's kept blocks of values[block] * unfolded x[m, k of the block]
+//
+// Nothing is unfolded. The host lays the batch out as flat *planes*, so that for every output position p a
+// tap reads position p + its shift in its plane. A work-group holds CHUNK channels of a stretch of one
+// plane in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
+// items walks the blocks of BANDS bands, each item for PIXELS positions. Teams need not be warps.
+//
+// Grid     column blocks, then stretches of positions, then channel groups, then slabs of chunks
+// Buffers  planes int2[]: the input pixel at a plane's origin; values, offsets and ends from sparse_order.cl
+// Defines  BLOCK   output channels in a band
+//          LANES, TEAMS, BANDS, PIXELS   BANDS * BLOCK is a multiple of 4
+//          CHUNK   CHUNK / VECTOR divides the group's size
+//          VECTOR  4 if it divides a group's input channels, else 1
+//          LOADS   of the input by an item for a chunk: enough for the stretch and the largest shift
+//          HELD    blocks that an item puts in local memory for a chunk; any more are read where they lie
+
+#define ITEMS (LANES * TEAMS)
+#define COLUMNS (TEAMS * BANDS * BLOCK)
+#define X_ACROSS (CHUNK / VECTOR)
+#define X_DOWN (ITEMS / X_ACROSS)
+#define PITCH (CHUNK + 1)  // odd, so that a team's items read different banks
+#define X_FLOATS (LOADS * X_DOWN * PITCH)
+#define OUT_PITCH (COLUMNS / 4 + 1)
+#define OUT_FLOATS (LANES * OUT_PITCH * 4)
+
+// Not a struct: PoCL 3.0 gives all items one copy of a struct that is assigned across a barrier.
+#if BLOCK == 1
+typedef float Block;
+#elif BLOCK == 2
+typedef float2 Block;
+#elif BLOCK == 4
+typedef float4 Block;
+#else
+typedef float8 Block;
+#endif
+
+INLINE void add_block(float sums[PIXELS][BANDS * BLOCK], int band, Block block, local const float* input) {
+  UNROLL for (int p = 0; p < PIXELS; p++) {
+    const float value = input[p * LANES * PITCH];
+    UNROLL for (int c = 0; c < BLOCK; c++) sums[p][band * BLOCK + c] += value * ((float*)&block)[c];
+  }
+}
+
+kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restrict values, int block_count,
+                                   global const int2* restrict planes, int plane_height, int plane_width, int images,
+                                   int largest_shift, OUTPUT_PARAMETERS, int parts, int column_blocks, int stretches,
+                                   int chunks, int slab_chunks) {
+  local float4 shared[CEIL_DIV(X_FLOATS > OUT_FLOATS ? X_FLOATS : OUT_FLOATS, 4)];
+  local Block held_values[HELD * ITEMS];
+  local int held_offsets[HELD * ITEMS], out_rows[PIXELS * LANES];
+  local float* x_tile = (local float*)shared;
+  const uint item = get_local_id(0), lane = item % LANES, team = item / LANES;
+  uint place = get_group_id(0);
+  const int column_block = peel(&place, column_blocks);
+  const uint first_position = peel(&place, stretches) * (uint)(PIXELS * LANES);
+  const int part = peel(&place, parts), slab = place;
+  const int part_inputs = in_channels / parts, plane_chunks = CEIL_DIV(part_inputs, CHUNK);
+  const int start = slab * slab_chunks, stop = min(chunks, start + slab_chunks);
+  global const int* offsets = (global const int*)(values + block_count);
+  global const int* ends = offsets + block_count + ((size_t)(part * column_blocks + column_block) * chunks + start) * TEAMS * BANDS;
+  const int x_input = item % X_ACROSS * VECTOR, x_position = item / X_ACROSS;
+  x += part * part_inputs + x_input;
+
+  for (int i = item; i < PIXELS * LANES; i += ITEMS) {
+    uint image = first_position + i;
+    const int column = peel(&image, plane_width), row = peel(&image, plane_height);
+    const bool is_output = image < images && row < out_height && column < out_width;
+    out_rows[i] = is_output ? (image * out_height + row) * out_width + column : -1;
+  }
+
+  float sums[PIXELS][BANDS * BLOCK];
+  UNROLL for (int p = 0; p < PIXELS; p++)
+    UNROLL for (int c = 0; c < BANDS * BLOCK; c++) sums[p][c] = 0;
+
+  int plane = start / plane_chunks, input = start % plane_chunks * CHUNK;
+  int pixel[LOADS], bounds[BANDS + 1], held_first = 0, next_first = ends[0];
+  // The first pass only loads, and the last only multiplies.
+  for (int chunk = start; chunk <= stop; chunk++, ends += TEAMS * BANDS) {
+    float4 x_next[LOADS];
+    Block next_values[HELD];
+    int next_offsets[HELD], next_bounds[BANDS + 1], next_end = 0;
+    if (chunk < stop) {
+      if (chunk == start || input == 0)
+        UNROLL for (int i = 0; i < LOADS; i++) {
+          const int position = x_position + i * X_DOWN;
+          uint image = first_position + position;
+          const int column = peel(&image, plane_width) * stride_x + planes[plane].y;
+          const int row = peel(&image, plane_height) * stride_y + planes[plane].x;
+          const bool is_real = position < PIXELS * LANES + largest_shift && image < images && IS_INSIDE(row, column);
+          pixel[i] = is_real ? (image * height + row) * width + column : -1;
+        }
+      UNROLL for (int i = 0; i < LOADS; i++) {
+        const size_t at = (size_t)(uint)pixel[i] * (uint)in_channels + input;
+        x_next[i] = 0;
+        if (pixel[i] >= 0 && input + x_input < part_inputs)
+          x_next[i] = VECTOR == 4 ? load4(x + at) : (float4)(load1(x + at));
+      }
+      UNROLL for (int i = 0; i < HELD; i++) {
+        const int at = min(next_first + (int)item + i * ITEMS, block_count - 1);
+        next_values[i] = values[at];
+        next_offsets[i] = offsets[at];
+      }
+      UNROLL for (int b = 0; b <= BANDS; b++) next_bounds[b] = ends[team * BANDS + b];
+      next_end = ends[TEAMS * BANDS];
+      input += CHUNK;
+      if (input >= part_inputs) input = 0, plane++;
+    }
+
+    if (chunk > start) {
+      local const float* own_input = x_tile + lane * PITCH;
+      UNROLL for (int b = 0; b < BANDS; b++) {
+        int at = bounds[b];
+        const int held_end = min(bounds[b + 1], HELD * ITEMS);
+#if UNROLLED == 2
+        _Pragma("unroll 2")
+#else
+        _Pragma("unroll 1")
+#endif
+        for (; at < held_end; at++) add_block(sums, b, held_values[at], own_input + held_offsets[at]);
+        _Pragma("unroll 1") for (; at < bounds[b + 1]; at++)
+          add_block(sums, b, values[held_first + at], own_input + offsets[held_first + at]);
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    if (chunk < stop) {
+      UNROLL for (int i = 0; i < LOADS; i++)
+        UNROLL for (int j = 0; j < VECTOR; j++)
+          x_tile[(x_position + i * X_DOWN) * PITCH + x_input + j] = lane_of(x_next[i], j);
+      UNROLL for (int i = 0; i < HELD; i++) {
+        held_values[item + i * ITEMS] = next_values[i];
+        held_offsets[item + i * ITEMS] = next_offsets[i];
+      }
+      UNROLL for (int b = 0; b <= BANDS; b++) bounds[b] = next_bounds[b] - next_first;
+      held_first = next_first;
+      next_first = next_end;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+
+  // An item holds few channels of many pixels. Passing them through local memory makes the stores coalesce.
+  const int first = part * (channels / parts), end = first + channels / parts;
+  UNROLL for (int p = 0; p < PIXELS; p++) {
+    UNROLL for (int c = 0; c < BANDS * BLOCK; c += 4)
+      shared[lane * OUT_PITCH + (team * BANDS * BLOCK + c) / 4] =
+          (float4)(sums[p][c], sums[p][c + 1], sums[p][c + 2], sums[p][c + 3]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int i = 0; i < BANDS * BLOCK / 4; i++) {
+      const int position = (item + i * ITEMS) / (COLUMNS / 4), quad = (item + i * ITEMS) % (COLUMNS / 4);
+      const int row = out_rows[p * LANES + position];
+      if (row >= 0)
+        emit4(OUTPUT, slab, row, first + column_block * COLUMNS + quad * 4, first, end, shared[position * OUT_PITCH + quad]);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+}

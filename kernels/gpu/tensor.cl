@@ -1,0 +1,219 @@
+// The quantized product on tensor cores. They multiply exact codes by 16-bit inputs; the float32 sum of each
+// *unit* of STEPS * 32 inputs is then scaled, and the offset times the unit's sum of inputs is added.
+//
+// The codes are the 16-row operand. Of a warp's items, the four with one `lane / 4` hold the same four of 32
+// channels, and each takes eight of a step's 32 inputs, in the pairs (0, 4), (1, 5), (2, 6) and (3, 7) that
+// masks cut from a word. The resource's own order therefore needs no repacking.
+//
+// Defines  STEPS      1, 2 or 4; a unit divides a block and the inputs
+//          ROW_TILES  a warp takes 8 * ROW_TILES rows
+//          STRIPS     and 32 * STRIPS channels
+//          WARPS      in a work-group
+//          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
+
+#define ITEMS (WARPS * 32)
+#define ROWS (ROW_TILES * 8)
+#define UNIT (STEPS * 32)
+#define STAGE (STEPS * ROW_TILES * 32 + ROWS / 4)  // a unit of input as the warps read it, then its rows' sums
+#define ONES (BFLOAT ? 0x3F803F80u : 0x3C003C00u)
+
+// Eight inputs as they lie in memory, rounded to 16 bits if they are float32.
+INLINE uint4 load_eight(global const io* p) {
+#if IO_TYPE == 0 || (IO_TYPE == 2 && !BFLOAT)
+  uint4 bits;
+  vstore_half8_rte((float8)(load4(p), load4(p + 4)), 0, (half*)&bits);
+  return bits;
+#else
+  return *(global const uint4*)p;
+#endif
+}
+
+INLINE uint4 in_pair_order(uint4 eight) { return (uint4)(zip_halves(eight.x, eight.z), zip_halves(eight.y, eight.w)); }
+
+// Eight signed codes as four pairs. A field set into the mantissa of 1024, or of 128 in bfloat16, adds
+// itself to that number.
+INLINE uint4 decode(uint first, uint second) {
+#if BITS == 8
+  const uint2 zipped = zip_halves(first, second);
+#define PAIR(bytes) pair_fma(mask_and_set(bytes, 0x00FF00FF, 0x64006400), ONES, 0xE480E480)
+  return (uint4)(PAIR(zipped.x), PAIR(zipped.x >> 8), PAIR(zipped.y), PAIR(zipped.y >> 8));
+#elif BFLOAT
+#define PAIR(fields) pair_fma(mask_and_set(fields, 0x000F000F, 0x43004300), ONES, 0xC308C308)
+  return (uint4)(PAIR(first), PAIR(first >> 4), PAIR(first >> 8), PAIR(first >> 12));
+#else
+#define LOW(fields) pair_fma(mask_and_set(fields, 0x000F000F, 0x64006400), ONES, 0xE408E408)
+#define HIGH(fields) pair_fma(mask_and_set(fields, 0x00F000F0, 0x64006400), 0x2C002C00, 0xD480D480)  // / 16 - 72
+  return (uint4)(LOW(first), HIGH(first), LOW(first >> 8), HIGH(first >> 8));
+#endif
+}
+
+// What an item reads of the weight for one strip and unit. Nothing is converted yet, so that no
+// instruction waits for these loads.
+typedef struct {
+  uint4 words[STEPS][BITS / 4], scale, offset;
+} Fetched;
+
+INLINE uint4 fetch_block(global const uint2* values, size_t at) {
+  return HALF_SCALES ? (uint4)(values[at], 0, 0) : ((global const uint4*)values)[at];
+}
+
+INLINE float4 block_floats(uint4 bits) { return HALF_SCALES ? from_halves(bits.xy) : as_float4(bits); }
+
+INLINE void fetch(Fetched* fetched, WEIGHT_PARAMETERS, int unit, int first_channel, int channels) {
+  const int lane = get_local_id(0) % 32, block = (uint)unit * UNIT / (uint)block_size;
+  UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+    const uint channel = min(first_channel + strip * 32 + lane / 4 * 4, (channels - 1) & ~3);
+    UNROLL for (int step = 0; step < STEPS; step++)
+      UNROLL for (int i = 0; i < BITS / 4; i++)
+        fetched[strip].words[step][i] = load_codes(codes, words, ((unit * STEPS + step) * 4 + lane % 4) * (BITS / 4) + i, channel);
+    const size_t at = ((size_t)(channel / TILE) * blocks + block) * 4 + channel % TILE / 4;
+    fetched[strip].scale = fetch_block(scale, at);
+    fetched[strip].offset = SYMMETRIC ? 0 : fetch_block(offset, at);
+  }
+}
+
+// Adds a strip's unit to sums[tile][i], the item's four channels of row 8 * tile + 2 * (lane % 4) + i.
+#define ADD_UNIT(sums, fetched, INPUT_AT, X_SUMS_AT)                                                         \
+  {                                                                                                          \
+    float4 d[ROW_TILES][2];                                                                                  \
+    UNROLL for (int step = 0; step < STEPS; step++) {                                                        \
+      const uint4 first = (fetched).words[step][0], second = (fetched).words[step][BITS / 4 - 1];            \
+      const uint4 c0 = decode(first.x, second.x), c1 = decode(first.y, second.y);                            \
+      const uint4 c2 = decode(first.z, second.z), c3 = decode(first.w, second.w);                            \
+      uint4 b[ROW_TILES];                                                                                    \
+      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                  \
+        b[tile] = INPUT_AT;                                                                                  \
+        d[tile][0] = mma((uint4)(c0.x, c1.x, c0.y, c1.y), b[tile].xy, step ? d[tile][0] : (float4)0);        \
+        d[tile][1] = mma((uint4)(c2.x, c3.x, c2.y, c3.y), b[tile].xy, step ? d[tile][1] : (float4)0);        \
+      }                                                                                                      \
+      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                  \
+        d[tile][0] = mma((uint4)(c0.z, c1.z, c0.w, c1.w), b[tile].zw, d[tile][0]);                           \
+        d[tile][1] = mma((uint4)(c2.z, c3.z, c2.w, c3.w), b[tile].zw, d[tile][1]);                           \
+      }                                                                                                      \
+    }                                                                                                        \
+    const float4 scales = block_floats((fetched).scale), offsets = block_floats((fetched).offset);           \
+    UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                    \
+      sums[tile][0] += scales * (float4)(d[tile][0].xz, d[tile][1].xz);                                      \
+      sums[tile][1] += scales * (float4)(d[tile][0].yw, d[tile][1].yw);                                      \
+      if (!SYMMETRIC) {                                                                                      \
+        const float2 x_sum = X_SUMS_AT;                                                                      \
+        sums[tile][0] += offsets * x_sum.x;                                                                  \
+        sums[tile][1] += offsets * x_sum.y;                                                                  \
+      }                                                                                                      \
+    }                                                                                                        \
+  }
+
+#define FOR_EACH_SUM                                    \
+  UNROLL for (int strip = 0; strip < STRIPS; strip++)   \
+    UNROLL for (int tile = 0; tile < ROW_TILES; tile++) \
+      UNROLL for (int i = 0; i < 2; i++)
+
+#if FEW_ROWS
+
+// The warps of a group take turns at the units of the same rows and channels, and meet in local memory.
+// Grid  row blocks, then channel blocks
+kernel GROUP_OF(ITEMS) void tensor_gemv(global const io* restrict x, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS) {
+  local float4 warp_sums[WARPS][ROWS][STRIPS * 8 + 1];
+  const int item = get_local_id(0), lane = item % 32, warp = item / 32, units = inputs / UNIT;
+  uint place = get_group_id(0);
+  const int first_row = peel(&place, CEIL_DIV(rows, ROWS)) * ROWS, first_channel = place * STRIPS * 32;
+  const int out_channel = first_channel + item % (STRIPS * 8) * 4;
+  const float4 factor = *(global const float4*)(coefficient + min(out_channel, (channels - 1) & ~3));
+  float4 sums[STRIPS][ROW_TILES][2];
+  FOR_EACH_SUM sums[strip][tile][i] = 0;
+
+  Fetched next[STRIPS];
+  if (AHEAD) fetch(next, WEIGHT, min(warp, units - 1), first_channel, channels);
+  for (int unit = warp; unit < units; unit += WARPS) {
+    if (!AHEAD) fetch(next, WEIGHT, unit, first_channel, channels);
+    uint4 input[STEPS][ROW_TILES];
+    UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
+      global const io* row = x + (size_t)min(first_row + tile * 8 + lane / 4, rows - 1) * inputs + unit * UNIT + lane % 4 * 8;
+      UNROLL for (int step = 0; step < STEPS; step++) input[step][tile] = load_eight(row + step * 32);
+    }
+    Fetched fetched[STRIPS];
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) fetched[strip] = next[strip];
+    if (AHEAD && unit + WARPS < units) fetch(next, WEIGHT, unit + WARPS, first_channel, channels);
+    float4 x_sums[ROW_TILES];
+    UNROLL for (int step = 0; step < STEPS; step++)
+      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
+        const uint4 b = input[step][tile] = in_pair_order(input[step][tile]);
+        if (!SYMMETRIC) x_sums[tile] = mma(ONES, b.zw, mma(ONES, b.xy, step ? x_sums[tile] : (float4)0));
+      }
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) ADD_UNIT(sums[strip], fetched[strip], input[step][tile], x_sums[tile].xy)
+  }
+
+  FOR_EACH_SUM warp_sums[warp][tile * 8 + lane % 4 * 2 + i][strip * 8 + lane / 4] = sums[strip][tile][i];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int row = item / (STRIPS * 8); row < min(ROWS, rows - first_row); row += ITEMS / (STRIPS * 8)) {
+    float4 sum = 0;
+    UNROLL for (int w = 0; w < WARPS; w++) sum += warp_sums[w][row][item % (STRIPS * 8)];
+    emit4(OUTPUT, 0, first_row + row, out_channel, 0, channels, sum * factor);
+  }
+}
+
+#else
+
+// Writes uint4[row blocks, units, STAGE]. Rows past the last repeat it. An item takes one unit of one row.
+kernel void tensor_stages(global const io* restrict x, global uint4* restrict stages, int rows, int inputs) {
+  const size_t stage = get_global_id(0) / ROWS, units = inputs / UNIT;
+  const int row = get_global_id(0) % ROWS, row_block = stage / units;
+  if (row_block >= CEIL_DIV(rows, ROWS)) return;
+  x += (size_t)min(row_block * ROWS + row, rows - 1) * inputs + (stage - row_block * units) * UNIT;
+  stages += stage * STAGE;
+  uint4 eights[STEPS * 4];
+  UNROLL for (int i = 0; i < STEPS * 4; i++) eights[i] = load_eight(x + i * 8);
+  float4 sum = 0;
+  UNROLL for (int i = 0; i < STEPS * 4; i++) {
+    stages[(i / 4 * ROWS + row) * 4 + i % 4] = in_pair_order(eights[i]);
+    sum += BFLOAT ? as_float4(eights[i] << 16) + as_float4(eights[i] & 0xFFFF0000)
+                  : from_halves(eights[i].xy) + from_halves(eights[i].zw);
+  }
+  ((global float*)(stages + STEPS * ROWS * 4))[row] = sum.x + sum.y + sum.z + sum.w;
+}
+
+INLINE void start_stage(local uint4* to, global const uint4* from) {
+  UNROLL for (int i = 0; i < STAGE; i += ITEMS)
+    if (i + ITEMS <= STAGE || i + get_local_id(0) < STAGE) start_copy(to + get_local_id(0) + i, from + get_local_id(0) + i);
+}
+
+// The warps of a group take different channels of the same rows, which they read from local memory.
+// Grid  row blocks, then channel blocks, then slabs of `slab_units` units
+kernel GROUP_OF(ITEMS) void tensor_gemm(global const uint4* restrict stages, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS,
+                                        int slab_units) {
+  local uint4 staged[2][STAGE];
+  const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32, units = inputs / UNIT;
+  uint place = get_group_id(0);
+  const int row_block = peel(&place, CEIL_DIV(rows, ROWS));
+  const int first_channel = (peel(&place, CEIL_DIV(channels, ITEMS * STRIPS)) * WARPS + warp) * STRIPS * 32;
+  const int slab = place, start = slab * slab_units, stop = min(units, start + slab_units);
+  stages += (size_t)row_block * units * STAGE;
+  float4 sums[STRIPS][ROW_TILES][2];
+  FOR_EACH_SUM sums[strip][tile][i] = 0;
+
+  Fetched next[STRIPS];
+  start_stage(staged[start % 2], stages + (size_t)start * STAGE);
+  fetch(next, WEIGHT, start, first_channel, channels);
+  for (int unit = start; unit < stop; unit++) {
+    Fetched fetched[STRIPS];
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) fetched[strip] = next[strip];
+    await_copies();
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (unit + 1 < stop) {
+      start_stage(staged[~unit & 1], stages + (size_t)(unit + 1) * STAGE);
+      fetch(next, WEIGHT, unit + 1, first_channel, channels);
+    }
+    local const uint4* input = staged[unit & 1] + lane;
+    local const float2* x_sums = (local const float2*)(staged[unit & 1] + STEPS * ROWS * 4) + lane % 4;
+    UNROLL for (int strip = 0; strip < STRIPS; strip++)
+      ADD_UNIT(sums[strip], fetched[strip], input[(step * ROW_TILES + tile) * 32], x_sums[tile * 4])
+  }
+
+  FOR_EACH_SUM {
+    const int row = row_block * ROWS + tile * 8 + lane % 4 * 2 + i, channel = first_channel + strip * 32 + lane / 4 * 4;
+    if (row < rows && channel < channels)
+      emit4(OUTPUT, slab, row, channel, 0, channels, sums[strip][tile][i] * *(global const float4*)(coefficient + channel));
+  }
+}
+
+#endif

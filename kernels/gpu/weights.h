@@ -1,0 +1,58 @@
+// Reads a float or quantized weight. weight4(WEIGHT, k, channel) is step k of four output channels,
+// from a multiple of four on.
+//
+// Defines  BITS   0 for floats, or the 4 or 8 bits that hold a code
+//          IMAGE  1 if the codes are an RGBA image with a row for each tile, 0 if they are a buffer
+
+#if BITS == 0
+
+// A resource's tiles have strides (K * TILE, TILE), and a row-major matrix has (TILE, its width).
+#define WEIGHT_PARAMETERS global const float *restrict weight, long tile_stride, int step_stride
+#define WEIGHT weight, tile_stride, step_stride
+
+INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
+  return *(global const float4*)(weight + channel / TILE * tile_stride + channel % TILE + (long)k * step_stride);
+}
+
+#else
+
+#define PER_WORD (32 / BITS)
+
+#if IMAGE
+#define CODES read_only image2d_t codes
+constant sampler_t EXACT = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+#else
+#define CODES global const uint4 *restrict codes
+#endif
+
+// The leaves of a QuantResource.
+#define WEIGHT_PARAMETERS                                                                              \
+  CODES, global const uint2 *restrict scale, global const uint2 *restrict offset,                      \
+      global const float *restrict coefficient, int words, int blocks, int block_size, int inputs,    \
+      int half_scales, int symmetric
+#define WEIGHT codes, scale, offset, coefficient, words, blocks, block_size, inputs, half_scales, symmetric
+
+INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
+#if IMAGE
+  return read_imageui(codes, EXACT, (int2)(word * 4 + channel % TILE / 4, channel / TILE));
+#else
+  return (codes + ((size_t)(channel / TILE) * words * 4 + channel % TILE / 4))[(long)word * 4];
+#endif
+}
+
+// The scales or offsets of four channels in one block.
+INLINE float4 load_block(global const uint2* values, int is_half, int blocks, int block, uint channel) {
+  const size_t at = ((size_t)(channel / TILE) * blocks + block) * 4 + channel % TILE / 4;
+  return is_half ? from_halves(values[at]) : ((global const float4*)values)[at];
+}
+
+INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
+  const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> (k % PER_WORD * BITS);
+  const float4 code = convert_float4(as_int4(fields & ((1u << BITS) - 1)) - (1 << (BITS - 1)));
+  const int block = k % (uint)inputs / (uint)block_size;
+  const float4 factor = *(global const float4*)(coefficient + channel);
+  const float4 scaled = code * (load_block(scale, half_scales, blocks, block, channel) * factor);
+  return symmetric ? scaled : scaled + load_block(offset, half_scales, blocks, block, channel) * factor;
+}
+
+#endif

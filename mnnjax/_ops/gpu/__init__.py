@@ -1,0 +1,1 @@
+"""What the GPU plans of all variants share."""

@@ -1,0 +1,223 @@
+"""Runs a plan on a device that has its own memory, and keeps there whatever cannot change.
+
+An operand stays on the device only if it has an *owner*: an object that exists just as long as the
+operand's bytes are certain to be the same. That is the record of a pinned array, or the `Contents` of a
+constant of the calling executable. Everything else is uploaded on each call.
+"""
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opencl_ffi import driver, stopwatch
+from opencl_ffi.counters import count
+from opencl_ffi.device import Device
+from opencl_ffi.errors import DeviceError
+from opencl_ffi.memory import Contents, FullError, contents_of, memory_of
+from opencl_ffi.pinned import allocation_at
+from opencl_ffi.plan import (
+    Derived,
+    Image,
+    Launch,
+    Operand,
+    OperandSpec,
+    Plan,
+    Result,
+    Scratch,
+    arguments_of,
+    pick_layer,
+)
+from opencl_ffi.queue import Queue, ReadyLaunch, queue_for
+
+
+class _Source:
+    """An operand, image or derived buffer, and the operands that its contents depend on."""
+
+    def __init__(self, runner: "UploadingRunner", argument: Operand | Image | Derived) -> None:
+        self.argument = argument
+        self.may_stay = False  # what only a derived buffer needs passes through, or it would be held twice
+        self.form: Hashable  # what is made of those operands
+        if isinstance(argument, Derived):
+            inner = arguments_of(argument.launches)
+            self.indices = sorted({each.index for each in inner if isinstance(each, Operand | Image)})
+            self.nbytes, self.steps = argument.nbytes, _Steps(runner, argument.launches)
+            recipe = (argument, [launch.program.source for launch in argument.launches])
+            self.form = hashlib.sha256(repr(recipe).encode()).digest()
+        else:
+            self.indices, self.nbytes = [argument.index], runner.operands[argument.index].nbytes
+            self.form = (argument.width, argument.height) if isinstance(argument, Image) else None
+        # Where it goes if it may not stay. Plans share these buffers, so a model needs few.
+        place = len(runner.sources) if isinstance(argument, Derived) else argument.index
+        self.slot = (type(argument), place, self.form if isinstance(argument, Image) else None)
+
+
+class _Steps:
+    """Ready launches, with a `_Source` in place of each argument that comes from operands."""
+
+    def __init__(self, runner: "UploadingRunner", launches: Sequence[Launch]) -> None:
+        self.launches = [ReadyLaunch(runner.queue, launch, {}) for launch in launches]
+        for launch in self.launches:
+            launch.per_call = [(position, runner.source(argument)) for position, argument in launch.per_call]
+
+    def enqueue(self, commands: Any) -> list[Any]:
+        enqueue = driver.pyopencl().enqueue_nd_range_kernel
+        return [enqueue(commands, each.kernel, each.global_size, each.local_size) for each in self.launches]
+
+
+class UploadingRunner:
+    """Uploads what the device lacks, launches, and reads the result back."""
+
+    def __init__(self, device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
+        self.device, self.operands = device, operands
+        self.queue: Queue = queue_for(device.handle)
+        self.memory = memory_of(device)
+        self.scratch_sizes = plan.scratch_sizes()
+        self.sources: dict[Any, _Source] = {}
+        self.steps = _Steps(self, plan.launches)
+        for argument in (argument for launch in plan.launches for argument in launch.args):
+            if argument in self.sources:
+                self.sources[argument].may_stay = True
+        self.constants: dict[int, Contents] = {}
+        self.needed = plan.result.size * plan.result.dtype.itemsize + sum(self.scratch_sizes.values())
+        self.needed += sum(source.nbytes for source in self.sources.values())
+        if self.needed > self.memory.capacity:
+            raise self._too_full(f"it has room for {self.memory.capacity:,}")
+
+    def source(self, argument: Any) -> Any:
+        if isinstance(argument, Result | Scratch):
+            return argument
+        if argument not in self.sources:
+            self.sources[argument] = _Source(self, argument)
+        return self.sources[argument]
+
+    def _too_full(self, cause: object) -> DeviceError:
+        return DeviceError(
+            f"One op needs {self.needed:,} bytes of memory on {self.device}, but {cause}. Use a smaller "
+            'batch, split the weight, stop other programs on the device, or pass backend="reference".'
+        )
+
+    def __call__(self, result: np.ndarray, operands: Sequence[np.ndarray], layer: np.ndarray | None) -> None:
+        cl = driver.pyopencl()
+        with self.queue.lock:
+            # Other programs may hold memory that our count knows nothing of, so a failure gets a second
+            # try on an empty device. After any failure, a buffer might hold only half of its upload.
+            for is_last_try in (False, True):
+                try:
+                    return _Call(self, operands, layer).run(result)
+                except BaseException as error:
+                    self.memory.clear()
+                    if not isinstance(error, FullError | cl.Error):
+                        raise
+                    if is_last_try and isinstance(error, FullError | cl.MemoryError):
+                        raise self._too_full(f"the device is full ({error})") from error
+                    if is_last_try:
+                        raise DeviceError(
+                            f"{self.device} could not run a kernel: {error}. `mnnjax.tune` picks kernels "
+                            'that work on it, and backend="reference" needs none.'
+                        ) from error
+
+
+class _Call:
+    """One run of a plan, under the queue's lock."""
+
+    def __init__(
+        self, runner: UploadingRunner, arrays: Sequence[np.ndarray], layer: np.ndarray | None
+    ) -> None:
+        self.runner, self.memory, self.queue = runner, runner.memory, runner.queue
+        self.arrays, self.layer = arrays, layer
+        self.found: dict[_Source, Any] = {}
+        self.uploads: list[Any] = []  # pyopencl waits for an upload when its event is dropped
+
+    def run(self, result: np.ndarray) -> None:
+        cl, steps, commands = driver.pyopencl(), self.runner.steps, self.queue.commands
+        self.memory.begin_call()
+        try:
+            output = self._working_buffer(Result, result.nbytes)
+            self._launch(steps, output)
+            cl.enqueue_copy(commands, _bytes(result), output)
+        except BaseException:  # XLA must not get its buffers back while the device reads them
+            commands.finish()
+            raise
+        if watch := stopwatch.running:
+            watch.time(self.queue, steps.enqueue)
+
+    def _launch(self, steps: _Steps, output: Any) -> None:
+        for launch in steps.launches:
+            for position, argument in launch.per_call:
+                if isinstance(argument, _Source):
+                    if argument not in self.found:
+                        self.found[argument] = self._fetch(argument)
+                    value = self.found[argument]
+                elif isinstance(argument, Scratch):
+                    value = self._working_buffer(argument.slot, self.runner.scratch_sizes[argument.slot])
+                else:
+                    value = output
+                launch.kernel.set_arg(position, value)
+        count("launches", len(steps.enqueue(self.queue.commands)))
+
+    def _working_buffer(self, key: Hashable, nbytes: int) -> Any:
+        buffer = self.memory.find(key, nbytes)
+        return self.memory.add(key, nbytes, lambda: self._create(None, nbytes)) if buffer is None else buffer
+
+    def _create(self, argument: Any, nbytes: int) -> Any:
+        cl, context = driver.pyopencl(), self.queue.context
+        if not isinstance(argument, Image):
+            return cl.Buffer(context, cl.mem_flags.READ_WRITE, nbytes)
+        pixel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
+        return cl.create_image(context, cl.mem_flags.READ_ONLY, pixel, (argument.width, argument.height))
+
+    def _owner(self, index: int) -> Any:
+        array, constants = self.arrays[index], self.runner.constants
+        if index in constants:
+            return constants[index]
+        allocation = allocation_at(array.ctypes.data)
+        if allocation is not None and allocation.nbytes == array.nbytes:
+            return allocation
+        if self.runner.operands[index].is_constant:
+            constants[index] = contents_of(array)
+        return constants.get(index)
+
+    def _span(self, index: int) -> tuple[int, int]:
+        """The bytes of an operand that kernels see."""
+        spec = self.runner.operands[index]
+        start = (
+            spec.nbytes * pick_layer(self.layer, spec.layers) if self.layer is not None and spec.layers else 0
+        )
+        return start, start + spec.nbytes
+
+    def _fetch(self, source: _Source) -> Any:
+        owners = [self._owner(index) for index in source.indices]
+        if None in owners:
+            key, owners = source.slot, []
+        else:  # an id is not reused before its object's death has removed the entry
+            key = (source.form, *map(id, owners), *map(self._span, source.indices))  # type: ignore[assignment]
+        value = self.memory.find(key, source.nbytes)
+        if value is not None and owners:
+            return value
+        if owners and not source.may_stay:
+            key, owners = source.slot, []
+            value = self.memory.find(key, source.nbytes)
+        if value is None:
+            value = self.memory.add(
+                key, source.nbytes, lambda: self._create(source.argument, source.nbytes), owners
+            )
+        if isinstance(source.argument, Derived):
+            self._launch(source.steps, value)
+        else:
+            self._upload(source.argument, value)
+        return value
+
+    def _upload(self, argument: Operand | Image, value: Any) -> None:
+        data = _bytes(self.arrays[argument.index])[slice(*self._span(argument.index))]
+        is_image = isinstance(argument, Image)
+        region = {"origin": (0, 0), "region": value.shape} if is_image else {}
+        self.uploads.append(
+            driver.pyopencl().enqueue_copy(self.queue.commands, value, data, is_blocking=False, **region)
+        )
+        count("uploaded_bytes", data.nbytes)
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
