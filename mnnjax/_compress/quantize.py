@@ -22,7 +22,8 @@ _FEEDBACK_CHUNKS = 32  # that take error feedback together, since its loop over 
 def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
     step = max(1, _CHUNK // matrix[0].size // 16) * 16
     for start in range(0, len(matrix), step):
-        yield np.ascontiguousarray(matrix[start : start + step], np.float32)
+        # Copying in the order of memory first keeps the transposing of an "IO" weight within the cache.
+        yield np.ascontiguousarray(matrix[start : start + step].astype(np.float32, order="K"))
 
 
 def _with_moment(

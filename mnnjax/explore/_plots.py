@@ -153,10 +153,13 @@ def plot_sparsity(weight: Any, *, layout: str | None = None, ax: Axes | None = N
     return ax
 
 
-def plot_quant_error(weight: Any, resource: QuantResource, *, ax: Axes | None = None) -> Axes:
+def plot_quant_error(
+    weight: Any, resource: QuantResource, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Plots how a quantized weight's errors are spread. Call it again with the same `ax` to overlay another.
 
-    Errors are in units of the weight's root mean square. The legend gives the signal-to-noise ratio.
+    Errors are in units of the weight's root mean square. The legend gives `label`, by default the bits
+    and block size, and the weight's signal-to-noise ratio.
     """
     op = "plot_quant_error"
     if not isinstance(resource, QuantResource):
@@ -168,10 +171,13 @@ def plot_quant_error(weight: Any, resource: QuantResource, *, ax: Axes | None = 
     signal, noise = (float(np.square(each).mean(dtype=np.float64)) for each in (weight, error))
     error /= np.sqrt(signal) or 1
     reach = float(np.quantile(np.abs(error), 0.999)) or 1e-6
-    counts, edges = np.histogram(error, 81, (-reach, reach))
-    label = f"{resource.bits} bits, blocks of {resource.block_size}: {decibels(signal, noise):.1f} dB"
+    counts, edges = np.histogram(error, 40, (-reach, reach))
+    label = f"{resource.bits} bits, blocks of {resource.block_size}" if label is None else label
+    label = f"{label}: {decibels(signal, noise):.1f} dB"
     ax = _axes(ax)
     ax.stairs(counts / error.size / np.diff(edges), edges, label=label, linewidth=1.5)
     ax.set(xlabel="error, over the weight's root mean square", ylabel="density")
-    ax.legend(fontsize="small")
+    drawn = list(ax.patches)  # passed by hand, since a legend skips labels that start with "_"
+    for text in ax.legend(drawn, [each.get_label() for each in drawn], fontsize="small").get_texts():
+        text.set_parse_math(False)
     return ax

@@ -196,7 +196,7 @@ def test_sweep_has_a_row_for_each_scheme(small):
     assert list(table) == ["bytes", "kl", "top1", "snr_db", "metric", "seconds", "speedup"]
     assert table.loc["original", ["bytes", "kl", "top1", "speedup"]].tolist() == [nbytes(PARAMS), 0, 1, 1]
     row, output = table.loc["Quant(bits=4)"], apply(mj.decompress(small), X)
-    assert row.bytes == nbytes(small) and row.metric == pytest.approx(output.max(), rel=1e-4)
+    assert row.bytes == nbytes(small) and row.metric == pytest.approx(float(output.max()), rel=1e-4)
     assert row.kl == pytest.approx(kl_divergence(apply(PARAMS, X), output), rel=1e-3)
     assert table.kl.argsort().tolist() == [0, 3, 1, 2] and (table.seconds > 0).all()
 

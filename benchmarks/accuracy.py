@@ -1,0 +1,242 @@
+"""What compression costs SmolLM2-135M and ResNet-18 in accuracy, beside the targets.
+
+    python -m benchmarks.accuracy --text wiki.test.txt [PART ...]
+
+The text is WikiText-2's raw test split, with rows joined by blank lines. Each part runs in a process
+of its own, and replaces its own entry in the results file.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import mnnjax as mj
+from mnnjax import explore, models
+
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+WINDOW = 512
+CALIBRATION_END = 200_000  # in characters
+RANDOM_CHOICES = 5
+
+# Every photograph that ships inside scikit-image, by name. Calibration takes every other one.
+PHOTOS = (
+    *("astronaut", "brick", "camera", "chelsea", "clock", "coffee", "coins", "grass", "gravel"),
+    *("hubble_deep_field", "immunohistochemistry", "moon", "page", "retina", "rocket", "stereo_motorcycle"),
+    "text",
+)
+
+Result = dict[str, Any]
+
+
+def target(name: str, measured: float, limit: float, *, at_least: bool = False) -> Result:
+    met = measured >= limit if at_least else measured <= limit
+    return {
+        "name": name,
+        "measured": measured,
+        "at_least" if at_least else "at_most": limit,
+        "met": bool(met),
+    }
+
+
+class LanguageModel:
+    """SmolLM2, and windows of text. No other window overlaps a scored one."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        from tokenizers import Tokenizer
+
+        text = options.text.read_text(encoding="utf-8")[:CALIBRATION_END]
+        ids = np.array(Tokenizer.from_pretrained(LANGUAGE_MODEL).compile().encode(text).ids, np.int32)
+        if len(ids) < 32 * WINDOW:
+            raise SystemExit(f"{options.text} starts with {len(ids)} tokens, but {32 * WINDOW} are needed.")
+        self.scored = ids[: 8 * WINDOW].reshape(8, WINDOW)
+        self.for_sensitivity = list(ids[-24 * WINDOW : -16 * WINDOW].reshape(8, 1, WINDOW))
+        self.for_calibration = list(ids[-16 * WINDOW :].reshape(16, 1, WINDOW))
+        unscored = ids[8 * WINDOW : len(ids) // WINDOW * WINDOW].reshape(-1, 1, WINDOW)
+        self.spread_out = list(unscored[np.linspace(1, len(unscored) - 1, 16).astype(int)])
+        model, self.params = models.load_llama(LANGUAGE_MODEL)
+        self.apply, self.accelerated = model.apply, mj.accelerate(model.apply, backend=options.backend)
+
+    @functools.cached_property
+    def moments(self) -> dict[str, np.ndarray]:
+        return mj.calibrate(self.apply, self.params, self.for_calibration)
+
+    @functools.cached_property
+    def float_perplexity(self) -> explore.Perplexity:
+        return explore.perplexity(self.apply, self.params, self.scored)
+
+    def compress(self, scheme: Any) -> Any:
+        return mj.compress(self.apply, self.params, self.scored[:1], scheme=scheme, moments=self.moments)
+
+    def score(self, small: Any) -> Result:
+        perplexity = explore.perplexity(self.accelerated, small, self.scored)
+        return {
+            "perplexity": perplexity.value,
+            "standard_error": perplexity.standard_error,
+            "rise": perplexity.value / self.float_perplexity.value - 1,
+            "bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(small)),
+        }
+
+
+def cost(options: argparse.Namespace) -> Result:
+    """Loading, calibrating and packing at 4 bits, and nothing else."""
+    start = time.perf_counter()
+    LanguageModel(options).compress(mj.Quant(4))
+    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "cores": os.cpu_count(),
+        "targets": [target("seconds", seconds, 300), target("peak bytes", peak, 4e9)],
+    }
+
+
+def methods(options: argparse.Namespace) -> Result:
+    """Every quantizer at 4 bits, and the best at 8."""
+    model = LanguageModel(options)
+    schemes = {
+        f"{method}, 4 bits": mj.Quant(4, method=method) for method in ("minmax", "hqq", "search", "gptq")
+    }
+    rows = {name: model.score(model.compress(scheme)) for name, scheme in schemes.items()}
+    rows["gptq, 8 bits"] = model.score(model.compress(mj.Quant(8)))
+    model.moments = mj.calibrate(model.apply, model.params, model.spread_out)
+    rows["gptq, 4 bits, calibration spread out"] = model.score(model.compress(mj.Quant(4)))
+    return {
+        "float": model.float_perplexity._asdict(),
+        "rows": rows,
+        "targets": [
+            target("rise in perplexity at 4 bits", rows["gptq, 4 bits"]["rise"], 0.07),
+            target("rise in perplexity at 8 bits", rows["gptq, 8 bits"]["rise"], 0.003),
+        ],
+    }
+
+
+def random_choice(narrow: Any, wide: Any, spare: int, seed: int) -> Any:
+    """Widens layers in a random order, each if it still fits."""
+    leaves, structure = jax.tree.flatten(narrow, lambda node: isinstance(node, mj.QuantResource))
+    wider = structure.flatten_up_to(wide)
+    for index in np.random.default_rng(seed).permutation(len(leaves)):
+        if (extra := wider[index].nbytes - leaves[index].nbytes) <= spare:
+            leaves[index], spare = wider[index], spare - extra
+    return structure.unflatten(leaves)
+
+
+def mixed(options: argparse.Namespace) -> Result:
+    """A quarter of the way from the 4-bit to the 8-bit size."""
+    model = LanguageModel(options)
+    narrow, wide = model.compress(mj.Quant(4)), model.compress(mj.Quant(8))
+    rows = {"4 bits": model.score(narrow), "8 bits": model.score(wide)}
+    spare = (rows["8 bits"]["bytes"] - rows["4 bits"]["bytes"]) // 4
+    budget = rows["4 bits"]["bytes"] + spare
+    chosen = explore.allocate_bits(
+        model.apply, model.params, model.for_sensitivity, budget, moments=model.moments
+    )
+    rows["allocated"] = model.score(chosen.small)
+    randoms = [model.score(random_choice(narrow, wide, spare, seed)) for seed in range(RANDOM_CHOICES)]
+    worst, best, ours = (rows[name]["perplexity"] for name in ("4 bits", "8 bits", "allocated"))
+    beaten = sum(ours < row["perplexity"] for row in randoms)
+    return {
+        "budget": budget,
+        "rows": rows | {f"random {seed}": row for seed, row in enumerate(randoms)},
+        "targets": [
+            target("share of the gap closed", (worst - ours) / (worst - best), 0.5, at_least=True),
+            target("random choices beaten", beaten, RANDOM_CHOICES, at_least=True),
+        ],
+    }
+
+
+def crops(names: tuple[str, ...], count: int, size: int) -> np.ndarray:
+    """`count` random squares of each photo, of a third of its shorter side or more, as uint8 RGB."""
+    import skimage.data
+    from PIL import Image
+
+    rng, found = np.random.default_rng(0), []
+    for name in names:
+        pixels = getattr(skimage.data, name)()
+        photo = Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).convert("RGB")
+        for _ in range(count):
+            side = min(photo.size) * rng.uniform(1 / 3, 1)
+            left, top = rng.uniform(0, np.subtract(photo.size, side))
+            found.append(photo.resize((size, size), box=(left, top, left + side, top + side)))
+    return rng.permutation(np.stack(found))
+
+
+def resnet(options: argparse.Namespace) -> Result:
+    """ResNet-18 on photos that it was not calibrated on."""
+    model, params = models.load_resnet("timm/resnet18.a1_in1k")
+    seen, unseen = (
+        list(model.normalize(crops(names, 16, model.image_size)).reshape(-1, 16, *[model.image_size] * 2, 3))
+        for names in (PHOTOS[::2], PHOTOS[1::2])
+    )
+    schemes: dict[str, Any] = {name: mj.Quant(4, method=name) for name in ("minmax", "hqq", "search", "gptq")}
+    schemes |= {name: mj.Sparse(0.5, method=name) for name in ("magnitude", "weighted", "reconstruct")}
+    schemes["reconstruct, global"] = mj.Sparse(0.5, scope="global")
+    moments = mj.calibrate(model.apply, params, seen)
+    table = explore.sweep(
+        model.apply,
+        params,
+        schemes,
+        unseen,
+        moments=moments,
+        timed_batch=unseen[0][:1],
+        backend=options.backend,
+    )
+    return {
+        "rows": table[["bytes", "kl", "top1"]].to_dict("index"),
+        "targets": [
+            target("KL of gptq over minmax", table.kl["gptq"] / table.kl["minmax"], 0.5),
+            target("KL of reconstruct over magnitude", table.kl["reconstruct"] / table.kl["magnitude"], 0.5),
+        ],
+    }
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
+    part.__name__: part for part in (cost, methods, mixed, resnet)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--text", type=Path, help="a UTF-8 text file, for every part but resnet")
+    parser.add_argument("--backend", default="auto", choices=["auto", "reference", "opencl"])
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "accuracy.json")
+    options = parser.parse_args()
+    parts = options.parts or list(PARTS)
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+    if set(parts) != {"resnet"} and not (options.text and options.text.is_file()):
+        parser.error("--text must name a text file.")
+
+    all_met = True
+    for name in parts:
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            result = process.submit(PARTS[name], options).result()
+        results = json.loads(options.output.read_text()) if options.output.exists() else {}
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results | {name: result}, indent=1) + "\n")
+        for label, row in result.get("rows", {}).items():
+            print(f"{name}: {label}:", ", ".join(f"{key} {value:.5g}" for key, value in row.items()))
+        for goal in result["targets"]:
+            bound = f"at least {goal['at_least']:g}" if "at_least" in goal else f"at most {goal['at_most']:g}"
+            verdict = "met" if goal["met"] else "MISSED"
+            print(f"{name}: {goal['name']} is {goal['measured']:.4g}, for {bound}: {verdict}", flush=True)
+            all_met &= goal["met"]
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
