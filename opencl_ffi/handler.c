@@ -16,6 +16,7 @@ typedef struct Plan {
   struct Plan* next;
   int64_t key;
   Team* team;
+  int has_run;  // guarded by the team's `in_use`
   size_t words[];
 } Plan;
 
@@ -36,6 +37,7 @@ void add_plan(int64_t key, Team* team, const size_t* words, size_t count) {
   plan->next = plans[key % BUCKETS];
   plan->key = key;
   plan->team = team;
+  plan->has_run = 0;
   memcpy(plan->words, words, count * sizeof *words);
   plans[key % BUCKETS] = plan;
 }
@@ -55,7 +57,7 @@ static size_t pick_layer(int64_t index, int64_t layers) {
   return index < 0 ? 0 : index >= layers ? layers - 1 : index;
 }
 
-static int launch_all(const size_t* word, Team* team, void** buffers) {
+static int launch_all(const size_t* word, Team* team, void** buffers, size_t count, int alone) {
   int status = 0;
   for (size_t left = *word++; left && !status; left--) {
     void* kernel = (void*)*word++;
@@ -64,7 +66,7 @@ static int launch_all(const size_t* word, Team* team, void** buffers) {
     for (size_t arguments = *word++; arguments; arguments--, word += 2)
       if (!status) status = cl.set_argument(kernel, word[0], sizeof(void*), &buffers[word[1]]);
     if (status) break;
-    status = copies ? run_copies(team, kernel, copies)
+    status = copies ? run_copies(team, kernel, copies, buffers, count, alone)
                     : cl.enqueue(team->queue, kernel, rank, NULL, global_size, local_size, 0, NULL, NULL);
     launches++;
   }
@@ -72,7 +74,7 @@ static int launch_all(const size_t* word, Team* team, void** buffers) {
   return status ? status : finished;
 }
 
-static int run(const Plan* plan, XLA_FFI_CallFrame* frame) {
+static int run(Plan* plan, XLA_FFI_CallFrame* frame) {
   const size_t* word = plan->words;
   void* context = plan->team->context;
   const size_t operands = *word++;
@@ -90,7 +92,8 @@ static int run(const Plan* plan, XLA_FFI_CallFrame* frame) {
   }
   if (!status) {
     pthread_mutex_lock(&plan->team->in_use);
-    status = launch_all(word, plan->team, buffers);
+    status = launch_all(word, plan->team, buffers, wrapped, !plan->has_run);
+    plan->has_run |= !status;
     pthread_mutex_unlock(&plan->team->in_use);
   }
   while (wrapped--)
@@ -108,7 +111,7 @@ XLA_FFI_Error* run_plan(XLA_FFI_CallFrame* frame) {
   }
   if (forked) return fail(frame, "OpenCL does not survive a fork. Start workers with the \"spawn\" method.");
   const int64_t key = *(int64_t*)((XLA_FFI_Scalar*)frame->attrs.attrs[0])->value;
-  const Plan* plan = plans[key % BUCKETS];
+  Plan* plan = plans[key % BUCKETS];
   while (plan && plan->key != key) plan = plan->next;
   if (!plan) return fail(frame, "This executable was compiled in another process. Trace the function again.");
   const int status = run(plan, frame);

@@ -33,6 +33,7 @@ _ENTRY_POINTS = (
     "clEnqueueNDRangeKernel",
     "clFinish",
     "clCreateCommandQueue",
+    "clEnqueueMigrateMemObjects",
 )
 
 _lock = threading.Lock()

@@ -24,6 +24,8 @@ static struct {
                  const size_t* local_size, unsigned waits, const void* wait_list, void* event);
   int (*finish)(void* queue);
   void* (*create_queue)(void* context, void* device, uint64_t properties, int* status);
+  int (*migrate)(void* queue, unsigned count, void** buffers, uint64_t flags, unsigned waits,
+                 const void* wait_list, void* event);
 } cl;
 
 typedef struct {
@@ -101,9 +103,18 @@ static void add_helper(Team* team) {
 }
 
 // Returns when all copies have finished. The caller holds `in_use`.
-static int run_copies(Team* team, void* kernel, int copies) {
+//
+// PoCL binds a buffer to the device at its first use, without a lock, and crashes if two threads do so
+// at once. So the caller binds the call's own buffers first, and runs `alone` when the kernel's scratch
+// and constants may be new.
+static int run_copies(Team* team, void* kernel, int copies, void** buffers, size_t count, int alone) {
   const size_t one = 1;
-  if (copies == 1) return cl.enqueue(team->queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL);
+  int status = 0;
+  if (copies == 1 || alone) {
+    while (copies-- && !status) status = cl.enqueue(team->queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL);
+    return status;
+  }
+  if ((status = cl.migrate(team->queue, count, buffers, 0, 0, NULL, NULL))) return status;
   while (team->helpers < copies - 1) add_helper(team);
   team->kernel = kernel;
   team->status = 0;

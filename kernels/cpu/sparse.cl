@@ -1,17 +1,18 @@
 // A block-sparse convolution, whose time falls with the number of kept blocks.
 //
-// Vectors run along pixels. A task takes a block of *positions*, output pixels numbered row by row on a
-// grid that may have spare columns and rows. It packs their input as [channel, slot], and then each block
+// Vectors run along pixels. A task takes a run of blocks of *positions*, output pixels numbered row by row on a
+// grid that may have spare columns and rows. It packs a block's input as [channel, slot], and then each block
 // of the weight costs one row of that times BLOCK_OC values. The slots form *strips*: slot j of a strip
 // holds the pixel at its (dy, dx) from position j. Taps that differ by whole positions share a strip at
 // different shifts, so a 3x3 kernel packs its input once and not nine times.
 //
 // Buffers  strips       int[strip_count, 3]: dy, dx, and the slots it has beyond the block's own
-//          row_offsets  int[K]: where reduction step k starts in the packed input
+//          row_offsets  int[K rounded up to a power of two]: where reduction step k starts in the packed input
 // Scratch  zeros [zero_floats], band starts, sums [TILE, VECTORS, LANES], packed input [inputs, pitch]
 // Defines  BLOCK_OC  1, 2, 4 or 8
 //          LANES     8 or 16 pixels in a vector
 //          VECTORS   vectors in registers for each of up to 4 channels, at most 8
+//          FETCH_AHEAD  whether to prefetch pixels, which pays when few blocks are kept for each
 
 #define HEIGHT MIN(BLOCK_OC, 4)  // blocks of 8 are walked twice
 #if LANES == 16
@@ -22,23 +23,29 @@ typedef float8 pixels;
 #define PIXELS_AT AT8
 #endif
 
-// Transposes the 4x4 halves of four vectors.
-INLINE void transpose_halves(float8* v) {
-  const float8 low01 = SHUFFLE(v[0], v[1], 0, 8, 1, 9, 4, 12, 5, 13), high01 = SHUFFLE(v[0], v[1], 2, 10, 3, 11, 6, 14, 7, 15);
-  const float8 low23 = SHUFFLE(v[2], v[3], 0, 8, 1, 9, 4, 12, 5, 13), high23 = SHUFFLE(v[2], v[3], 2, 10, 3, 11, 6, 14, 7, 15);
-  v[0] = SHUFFLE(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13);
-  v[1] = SHUFFLE(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15);
-  v[2] = SHUFFLE(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13);
-  v[3] = SHUFFLE(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15);
+typedef float4 loose_float4 __attribute__((aligned(4)));
+#define AT4(address) (*(global const loose_float4*)(address))
+
+// Transposes the low 4x4 halves of four vectors, and the high ones. Shuffles across halves are slow, so
+// callers load each half from where it lies.
+INLINE void transpose_halves(float8 v[4]) {
+#define INTERLEAVE(a, b, at) SHUFFLE(a, b, at, at + 8, at + 1, at + 9, at + 4, at + 12, at + 5, at + 13)
+#define PAIR(a, b, at) SHUFFLE(a, b, at, at + 1, at + 8, at + 9, at + 4, at + 5, at + 12, at + 13)
+  const float8 low01 = INTERLEAVE(v[0], v[1], 0), high01 = INTERLEAVE(v[0], v[1], 2);
+  const float8 low23 = INTERLEAVE(v[2], v[3], 0), high23 = INTERLEAVE(v[2], v[3], 2);
+  v[0] = PAIR(low01, low23, 0);
+  v[1] = PAIR(low01, low23, 2);
+  v[2] = PAIR(high01, high23, 0);
+  v[3] = PAIR(high01, high23, 2);
 }
 
-INLINE void transpose(const float8 rows[8], float8 columns[8]) {
-  UNROLL for (int i = 0; i < 4; i++) {
-    columns[i] = (float8)(rows[i].lo, rows[i + 4].lo);
-    columns[i + 4] = (float8)(rows[i].hi, rows[i + 4].hi);
-  }
-  transpose_halves(columns);
-  transpose_halves(columns + 4);
+// Four of the eight values at x: the first or the last.
+INLINE float4 read_half(global const io* x, const int which) {
+#if IO_TYPE == 0
+  return AT4(x + 4 * which);
+#else
+  return which ? read8(x).hi : read8(x).lo;
+#endif
 }
 
 typedef struct {
@@ -68,12 +75,13 @@ OUT_OF_LINE void pack_strip(const Sizes* s, global const io* x, global const io*
     }
     global float* to = packed + slot;
     int c = 0;
-    NO_UNROLL for (; c + 8 <= channels; c += 8) {
-      float8 rows[8], columns[8];
-      UNROLL for (int i = 0; i < 8; i++) rows[i] = read8(from[i] + c);
-      transpose(rows, columns);
-      UNROLL for (int i = 0; i < 8; i++, to += pitch) AT8(to) = columns[i];
-    }
+    NO_UNROLL for (; c + 8 <= channels; c += 8)
+      UNROLL for (int which = 0; which < 2; which++) {
+        float8 v[4];
+        UNROLL for (int i = 0; i < 4; i++) v[i] = (float8)(read_half(from[i] + c, which), read_half(from[i + 4] + c, which));
+        transpose_halves(v);
+        UNROLL for (int i = 0; i < 4; i++, to += pitch) AT8(to) = v[i];
+      }
     NO_UNROLL for (; c < channels; c++, to += pitch) UNROLL for (int i = 0; i < 8; i++) to[i] = read1(from[i] + c);
   }
 }
@@ -82,56 +90,87 @@ typedef struct {
   global const float* values;
   global const uint* steps;
   global const int *starts, *row_offsets;
-  uint last_step;
+  uint step_mask;
+  // The next positions' input and output are fetched a little with each block, behind the arithmetic.
+  global const char *next_input, *next_output;
+  int input_step, output_step;
 } Blocks;
 
 // The sums of `channels` channels from the first of `band` on.
-INLINE void walk_bands(const Blocks* w, int band, int channels, global const float* packed, global float* sums,
+INLINE void walk_bands(Blocks* w, int band, int channels, global const float* packed, global float* sums,
                        const int vectors) {
   global const int* row_offsets = w->row_offsets;
-  const uint last_step = w->last_step;
+  const uint step_mask = w->step_mask;
+  const size_t input_step = w->input_step, output_step = w->output_step;
+  global const char *next_input = w->next_input, *next_output = w->next_output;
   NO_UNROLL for (uint channel = 0; channel < channels; channel += HEIGHT, sums += HEIGHT * VECTORS * LANES) {
     const int first = w->starts[band + channel / BLOCK_OC], stop = w->starts[band + channel / BLOCK_OC + 1];
     global const float* values = w->values + (size_t)first * BLOCK_OC + channel % BLOCK_OC;
     pixels sum[HEIGHT][VECTORS];
     UNROLL for (int o = 0; o < HEIGHT; o++) UNROLL for (int v = 0; v < vectors; v++) sum[o][v] = 0;
     NO_UNROLL for (global const uint *step = w->steps + first, *end = w->steps + stop; step != end; step++) {
-      // The bound keeps a map that tree_map has mangled from reading outside the scratch.
-      global const float* row = packed + row_offsets[MIN(*step, last_step)];
+      // The mask keeps a map that tree_map has mangled from reading outside the scratch.
+      global const float* row = packed + row_offsets[*step & step_mask];
       UNROLL for (int o = 0; o < HEIGHT; o++)
         UNROLL for (int v = 0; v < vectors; v++) sum[o][v] += PIXELS_AT(row + v * LANES) * values[o];
       values += BLOCK_OC;
+      if (FETCH_AHEAD) {
+        PREFETCH(next_input += input_step);
+        PREFETCH(next_output += output_step);
+      }
     }
     UNROLL for (int o = 0; o < HEIGHT; o++)
       UNROLL for (int v = 0; v < vectors; v++) PIXELS_AT(sums + (o * VECTORS + v) * LANES) = sum[o][v];
   }
+  w->next_input = next_input, w->next_output = next_output;
 }
 
-OUT_OF_LINE void multiply_bands(const Blocks* w, int band, int channels, global const float* packed,
+OUT_OF_LINE void multiply_bands(Blocks* w, int band, int channels, global const float* packed,
                                 global float* sums, int vectors) {
 #define WITH(n) if (n <= VECTORS && vectors == n) walk_bands(w, band, channels, packed, sums, MIN(n, VECTORS));
   WITH(1) WITH(2) WITH(3) WITH(4) WITH(5) WITH(6) WITH(7) WITH(8)
 }
 
 // Turns the sums back into pixels. `offsets` has each position's place in y, or -1 for a spare one.
-OUT_OF_LINE void finish(const Sizes* s, global const float* sums, global const float* bias, const long* offsets,
-                        int positions, int channels, global io* y) {
-  float lanes[TILE];
-  if (channels == TILE)
-    *(loose_float16*)lanes = AT16(bias);
-  else
-    for (int lane = 0; lane < TILE; lane++) lanes[lane] = bias[MIN(lane, channels - 1)];
-  const float16 addend = *(loose_float16*)lanes;
+INLINE void finish(const Sizes* s, global const float* sums, float16 bias, const long* offsets, int positions,
+                   const int channels, global io* y) {
   const float low = s->low, high = s->high;
-  NO_UNROLL for (int p = 0; p < positions; p += 8) {
-    float8 rows[TILE], columns[TILE];
-    UNROLL for (int o = 0; o < TILE; o++) rows[o] = AT8(sums + o * VECTORS * LANES + p);
-    transpose(rows, columns);
-    transpose(rows + 8, columns + 8);
-    UNROLL for (int i = 0; i < 8; i++) {
-      if (offsets[p + i] < 0) continue;
-      write_tile(y + offsets[p + i], activate((float16)(columns[i], columns[i + 8]) + addend, low, high), 0, channels);
-      PREFETCH(y + offsets[p + i] + 2 * TILE);
+  NO_UNROLL for (int p = 0; p < positions; p += 4, sums += 4) {
+    float8 v[2][4];
+    UNROLL for (int o = 0; o < 8; o++) {
+      global const float* row = sums + (o / 4 * 8 + o % 4) * VECTORS * LANES;
+      v[o / 4][o % 4] = (float8)(AT4(row), AT4(row + 4 * VECTORS * LANES));
+    }
+    transpose_halves(v[0]);
+    transpose_halves(v[1]);
+    UNROLL for (int i = 0; i < 4; i++)
+      if (offsets[p + i] >= 0)
+        write_tile(y + offsets[p + i], activate((float16)(v[0][i], v[1][i]) + bias, low, high), 0, channels);
+  }
+}
+
+OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int vectors, int group, int part,
+                                    global const float* packed, global float* sums, global const float* bias,
+                                    global io* y) {
+  const int passes = (vectors + VECTORS - 1) / VECTORS, group_tiles = (s->group_outputs + TILE - 1) / TILE;
+  const int first_tile = share(part, s->tile_parts, group_tiles), stop_tile = share(part + 1, s->tile_parts, group_tiles);
+  for (int pass = 0, count; pass < passes; pass++, vectors -= count, packed += count * LANES) {
+    count = vectors / (passes - pass);
+    long offsets[VECTORS * LANES];
+    for (int p = 0; p < count * LANES; p++, advance(s, &at)) {
+      const bool is_output = at.image < s->batch && at.y < s->out_h && at.x < s->out_w;
+      offsets[p] = is_output ? (((long)at.image * s->out_h + at.y) * s->out_w + at.x) * s->out_channels : -1;
+    }
+    for (int tile = first_tile; tile < stop_tile; tile++) {
+      const int channel = group * s->group_outputs + tile * TILE, channels = MIN(TILE, s->group_outputs - tile * TILE);
+      multiply_bands(w, group * s->group_bands + tile * (TILE / BLOCK_OC), channels, packed, sums, count);
+      if (channels == TILE) {
+        finish(s, sums, AT16(bias + channel), offsets, count * LANES, TILE, y + channel);
+      } else {
+        float lanes[TILE];
+        for (int lane = 0; lane < TILE; lane++) lanes[lane] = bias[channel + MIN(lane, channels - 1)];
+        finish(s, sums, *(loose_float16*)lanes, offsets, count * LANES, channels, y + channel);
+      }
     }
   }
 }
@@ -140,7 +179,7 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
                    global io* y, global const float* bias, global const float* values, global const uint* nnz_map,
                    global const uint* data_offset_map, global const int* strips, global const int* row_offsets) {
   const Sizes s = *sizes;
-  const int bands = s.groups * s.group_bands, group_tiles = (s.group_outputs + TILE - 1) / TILE;
+  const int bands = s.groups * s.group_bands;
   global float* zeros = join(queue, scratch, &s);
   global int* starts = (global int*)(zeros + s.zero_floats);
   global float* sums = zeros + s.zero_floats + (bands / TILE + 1) * TILE;
@@ -148,34 +187,22 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
   starts[0] = 0;
   for (uint band = 0, total = 0; band < bands; band++) starts[band + 1] = total += MIN(nnz_map[band], s.kept - total);
-  const Blocks w = {values, data_offset_map, starts, row_offsets, s.depth - 1};
+  Blocks w = {values, data_offset_map, starts, row_offsets, s.step_mask, 0, 0, s.input_step, s.output_step};
 
   for (int task, ready = -1; draw_task(queue, &s, &task);) {
-    const int part = task % s.tile_parts, input = task / s.tile_parts;
-    const int group = input % s.groups, block = input / s.groups;
-    const int first_vector = share(block, s.position_blocks, s.vectors);
-    const int vectors = share(block + 1, s.position_blocks, s.vectors) - first_vector;
-    Position at = position_at(&s, first_vector * LANES);
-    if (ready != input)
-      for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
-        pack_strip(&s, x + group * s.group_inputs, (global const io*)zeros, at, strips[3 * strip], strips[3 * strip + 1],
-                   vectors * LANES + strips[3 * strip + 2], packed + slot);
-    ready = input;
-
-    const int passes = (vectors + VECTORS - 1) / VECTORS;
-    for (int pass = 0; pass < passes; pass++) {
-      const int first = share(pass, passes, vectors), count = share(pass + 1, passes, vectors) - first;
-      long offsets[VECTORS * LANES];
-      for (int p = 0; p < count * LANES; p++, advance(&s, &at)) {
-        const bool is_output = at.image < s.batch && at.y < s.out_h && at.x < s.out_w;
-        offsets[p] = is_output ? (((long)at.image * s.out_h + at.y) * s.out_w + at.x) * s.out_channels : -1;
-      }
-      const int stop_tile = share(part + 1, s.tile_parts, group_tiles);
-      for (int tile = share(part, s.tile_parts, group_tiles); tile < stop_tile; tile++) {
-        const int channel = group * s.group_outputs + tile * TILE, channels = MIN(TILE, s.group_outputs - tile * TILE);
-        multiply_bands(&w, group * s.group_bands + tile * (TILE / BLOCK_OC), channels, packed + first * LANES, sums, count);
-        finish(&s, sums, bias + channel, offsets, count * LANES, channels, y + channel);
-      }
+    const int part = task % s.tile_parts, group = task / s.tile_parts % s.groups, run = task / s.tile_parts / s.groups;
+    for (int block = share(run, s.runs, s.position_blocks); block < share(run + 1, s.runs, s.position_blocks); block++) {
+      const int first = share(block, s.position_blocks, s.vectors), stop = share(block + 1, s.position_blocks, s.vectors);
+      const Position at = position_at(&s, first * LANES), next = position_at(&s, stop * LANES);
+      if (ready != block * s.groups + group)
+        for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
+          pack_strip(&s, x + group * s.group_inputs, (global const io*)zeros, at, strips[3 * strip],
+                     strips[3 * strip + 1], (stop - first) * LANES + strips[3 * strip + 2], packed + slot);
+      ready = block * s.groups + group;
+      const int lowest_row = next.y * s.stride_h + (s.kernel_h - 1) * s.dilation_h - s.pad_top;
+      w.next_input = (global const char*)(x + (((long)next.image * s.in_h + lowest_row) * s.in_w + next.x * s.stride_w) * s.in_channels);
+      w.next_output = (global const char*)(y + (((long)next.image * s.out_h + next.y) * s.out_w + next.x) * s.out_channels);
+      multiply_positions(&s, &w, at, stop - first, group, part, packed, sums, bias, y);
     }
   }
 }

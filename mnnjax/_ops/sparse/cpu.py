@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.cpu import SCRATCH_BYTES, layer_sizes, task_plan, worker_count
@@ -119,7 +121,7 @@ def _best_packing(problem: Problem, lanes: int, width: int, workers: int, passes
     return min(packings(), key=time)
 
 
-def sparse(problem: Problem, device: Device, *, width: int, passes: int | None = None) -> Plan:
+def sparse(problem: Problem, device: Device, *, width: int, passes: int | None, fetch_from: int) -> Plan:
     """`width` vectors of pixels are summed at once, and a task has `passes` of those, or what is best."""
     resource, spec = problem.resource, problem.resource.spec
     lanes = 16 if device.vector_width >= 16 else 8
@@ -135,18 +137,31 @@ def sparse(problem: Problem, device: Device, *, width: int, passes: int | None =
     sizes |= {"grid_h": packing.down.extent, "grid_w": packing.across.extent, "pitch": packing.pitch()}
     sizes |= {"strip_count": len(strips), "zero_floats": zeros}
     sizes |= {"group_bands": resource._group_bands, "kept": resource.values.shape[0]}
+    sizes["step_mask"] = (1 << (spec.depth - 1).bit_length()) - 1
+    runs = min(packing.position_blocks, 8 * workers)
+    # Each step of the walk fetches its share of the next block's pixels, a cache line at most.
+    steps = resource.values.size / min(resource.block_oc, 4) / packing.tile_parts
+    pixel_share = width * lanes * jnp.dtype(problem.dtype).itemsize / steps if spec.groups == 1 else 0
+    sizes["input_step"] = min(64, math.ceil(pixel_share * spec.in_channels * problem.geometry.stride[1]))
+    sizes["output_step"] = min(64, math.ceil(pixel_share * spec.out_channels)) * (packing.tile_parts == 1)
+    fetches = runs < packing.position_blocks and sizes["input_step"] + sizes["output_step"] >= fetch_from
     leaves = [leaf(problem, name) for name in ("bias", "values", "nnz_map", "data_offset_map")]
     tables = [
         table([(*strip, extra) for strip, extra in strips.items()]),
-        table(packing.row_offsets(spec.group_inputs)),
+        table(np.resize(packing.row_offsets(spec.group_inputs), sizes["step_mask"] + 1)),
     ]
     return task_plan(
         problem,
         ["sparse.cl"],
         [*leaves, *tables],
-        defines={"BLOCK_OC": resource.block_oc, "LANES": lanes, "VECTORS": width},
-        sizes=sizes,
-        tasks=packing.position_blocks * spec.groups * packing.tile_parts,
+        defines={
+            "BLOCK_OC": resource.block_oc,
+            "LANES": lanes,
+            "VECTORS": width,
+            "FETCH_AHEAD": int(fetches),
+        },
+        sizes=sizes | {"runs": runs},
+        tasks=runs * spec.groups * packing.tile_parts,
         workers=workers,
         worker_floats=zeros
         + resource.nnz_map.size
@@ -160,5 +175,7 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     widths = {1: (8, 4, 6), 2: (4, 6), 4: (3, 2)}[height]
     if device.vector_width >= 16:
         widths = {1: (4, 8, 2), 2: (4, 2), 4: (4, 2, 6)}[height]
-    for passes, width in itertools.product((None, 1, 4), widths):
-        yield candidate("direct", sparse, reads_halves=True, width=width, passes=passes)
+    for passes, width, fetch_from in itertools.product((None, 1), widths, (32, 1, 200)):
+        yield candidate(
+            "direct", sparse, reads_halves=True, width=width, passes=passes, fetch_from=fetch_from
+        )
