@@ -92,7 +92,8 @@ class _Accelerator(Interpreter):
         if use.is_conv:
             options |= {name: use.options[name] for name in ("stride", "padding", "dilation")}
             return [conv(use.op_input(x), resources[0], **options)]
-        y = merged_linear(use.op_input(x), resources, **options)
+        # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
+        y = merged_linear(use.op_input(x).reshape(-1, 1, 1, use.spec.in_channels), resources, **options)
         ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
         return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
 

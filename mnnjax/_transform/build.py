@@ -72,12 +72,8 @@ class _Scope:
 def _forward_views(node: Node) -> list[Operand]:
     """Keeps as views the weights that a call hands back, as a lifted module's does with its state."""
     (body,) = node.bodies
-    pairs = list(zip(body.outputs, node.outputs, strict=True))
     outer = [each for each in node.inputs if isinstance(each, View)]
-    results = [inner if inner in outer else own for inner, own in pairs]
-    body.outputs = [inner for inner, _ in pairs if inner not in outer]
-    node.outputs = [own for inner, own in pairs if inner not in outer]
-    return results
+    return [inner if inner in outer else own for inner, own in zip(body.outputs, node.outputs, strict=True)]
 
 
 def _enter(node: Node) -> None:
@@ -113,10 +109,22 @@ def _enter(node: Node) -> None:
     node.entering = frozenset(position for position, view in enumerate(views) if view)
 
 
+def _drop_dead_outputs(node: Node, needed: set[Value]) -> None:
+    """Spares unpacking the weights that an inner function returns and that nobody reads."""
+    carries = scan_counts(node.eqn)[1] if node.name == "scan" else 0
+    kept = [at for at, output in enumerate(node.outputs) if at < carries or output in needed]
+    node.outputs = [node.outputs[at] for at in kept]
+    for body in node.bodies:
+        body.outputs = [body.outputs[at] for at in kept]
+        body.nodes = _live(body.nodes, body.outputs)
+
+
 def _live(nodes: list[Node], outputs: list[Operand]) -> list[Node]:
     needed, live = set(reads(outputs)), []
     for node in reversed(nodes):
         if node.eqn.effects or needed.intersection(node.outputs):
+            if node.bodies and node.name in ("scan", "cond", "remat2"):
+                _drop_dead_outputs(node, needed)
             needed.update(reads(node.inputs))
             live.append(node)
     return live[::-1]

@@ -12,7 +12,19 @@ import numpy as np
 from mnnjax.models._source import Source
 
 Params = dict[str, Any]
-Cache = Any  # keys and values [2, batch, kv_heads, length, head_size]: a list by layer, or their stack
+
+# Keys [batch * kv_heads, head_size, length] and values [batch * kv_heads, length, head_size]. In just
+# these shapes XLA multiplies them without a copy. Each is a list by layer, or a stack for a scan.
+Cache = Any
+
+
+def _remember(memory: Any, layer: Any, new: jax.Array, corner: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+    """Writes into one layer of the keys or values. Returns that layer, and all layers."""
+    if isinstance(memory, list):
+        own = jax.lax.dynamic_update_slice(memory[layer], new, corner)
+        return own, [*memory[:layer], own, *memory[layer + 1 :]]
+    memory = jax.lax.dynamic_update_slice(memory, new[None], (layer, *corner))
+    return memory[layer], memory
 
 
 def _project(layer: Params, name: str, x: jax.Array) -> jax.Array:
@@ -51,10 +63,13 @@ class Llama:
         """An empty cache for sequences of up to `length` tokens. A step's attention reads all of it."""
         if not 0 < length <= self.context:
             raise ValueError(f"Llama.new_cache: length={length} must be from 1 to {self.context} tokens.")
-        shape = (2, batch, self.kv_heads, length, self.head_size)
-        if self.scan:
-            return jnp.zeros((self.layers, *shape), jnp.float32)
-        return [jnp.zeros(shape, jnp.float32) for _ in range(self.layers)]
+
+        def zeros(*shape: int) -> Any:
+            if self.scan:
+                return jnp.zeros((self.layers, batch * self.kv_heads, *shape), jnp.float32)
+            return [jnp.zeros((batch * self.kv_heads, *shape), jnp.float32) for _ in range(self.layers)]
+
+        return zeros(self.head_size, length), zeros(length, self.head_size)
 
     def decode(self, params: Params, tokens: Any, cache: Cache, position: Any) -> tuple[jax.Array, Cache]:
         """Reads a prompt, or one more token. Jit it with `donate_argnums=2` to update the cache in place.
@@ -69,7 +84,7 @@ class Llama:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
             are NaN if the tokens run past the end of the cache.
         """
-        capacity = cache[0].shape[-2] if isinstance(cache, list) else cache.shape[-2]
+        capacity = jax.tree.leaves(cache)[0].shape[-1]
         self._check_tokens("decode", tokens, capacity, "the cache")
         x, cache = self._run(params, tokens, cache, position)
         fits = (position >= 0) & (position + tokens.shape[1] <= capacity)
@@ -105,14 +120,15 @@ class Llama:
 
         return rotate
 
-    def _attend(self, queries: jax.Array, memory: jax.Array, positions: jax.Array) -> jax.Array:
-        keys, values = memory
-        batch, _, length, _ = queries.shape
-        queries = queries.reshape(batch, self.kv_heads, -1, length, self.head_size)
-        scores = jnp.einsum("bhgqd,bhkd->bhgqk", queries, keys) * self.head_size**-0.5
-        scores = jnp.where(jnp.arange(keys.shape[-2]) <= positions[:, None], scores, -jnp.inf)
-        mixed = jnp.einsum("bhgqk,bhkd->bhgqd", jax.nn.softmax(scores), values)
-        return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)
+    def _attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
+    ) -> jax.Array:
+        """Causal attention, in which the query heads that share a key head are rows of one product."""
+        rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
+        visible = jnp.arange(keys.shape[-1]) <= jnp.tile(positions, self.heads // self.kv_heads)[:, None]
+        scores = jnp.where(visible, rows @ keys, -jnp.inf)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        return (weights @ values / weights.sum(axis=-1, keepdims=True)).reshape(queries.shape)
 
     def _run(self, params: Params, tokens: Any, cache: Cache, start: Any) -> tuple[jax.Array, Cache]:
         positions = start + jnp.arange(tokens.shape[1])
@@ -124,14 +140,14 @@ class Llama:
                 _project(layer, name, normed).reshape(*tokens.shape, -1, self.head_size).swapaxes(1, 2)
                 for name in ("q_proj", "k_proj", "v_proj")
             )
-            memory = jnp.stack([rotate(keys), values])
-            if isinstance(cache, list):
-                memory = jax.lax.dynamic_update_slice_in_dim(cache[index], memory, start, axis=3)
-                cache = [*cache[:index], memory, *cache[index + 1 :]]
-            elif cache is not None:
-                cache = jax.lax.dynamic_update_slice(cache, memory[None], (index, 0, 0, 0, start, 0))
-                memory = cache[index]
-            x = x + _project(layer, "o_proj", self._attend(rotate(queries), memory, positions))
+            keys, values = (each.reshape(-1, *each.shape[2:]) for each in (rotate(keys), values))
+            keys = keys.swapaxes(1, 2)
+            if cache is not None:
+                keys, all_keys = _remember(cache[0], index, keys, (0, 0, start))
+                values, all_values = _remember(cache[1], index, values, (0, start, 0))
+                cache = (all_keys, all_values)
+            mixed = self._attend(rotate(queries), keys, values, positions)
+            x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*tokens.shape, -1))
             normed = self._norm(layer["post_attention_layernorm"], x)
             gated = jax.nn.silu(_project(layer, "gate_proj", normed)) * _project(layer, "up_proj", normed)
             return x + _project(layer, "down_proj", gated), cache

@@ -55,7 +55,9 @@ class Nnx(nnx.Module):
         self.embed = nnx.Embed(20, 16, rngs=rngs)
         self.conv = nnx.Conv(16, 16, (3,), rngs=rngs)
         self.norm = nnx.BatchNorm(16, use_running_average=True, rngs=rngs)
-        self.blocks = nnx.vmap(lambda rngs: nnx.Linear(16, 16, rngs=rngs))(rngs.fork(split=2))
+        self.blocks = nnx.vmap(lambda seed: nnx.Linear(16, 16, rngs=nnx.Rngs(jax.random.key(seed))))(
+            jnp.arange(2)
+        )
 
     def __call__(self, ids):
         @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
