@@ -10,6 +10,8 @@ import jax
 
 from opencl_ffi import driver
 from opencl_ffi.errors import DeviceError
+from opencl_ffi.plan import Program
+from opencl_ffi.queue import queue_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,10 +123,10 @@ def check_usable(device: Device) -> None:
         return
     cl = driver.pyopencl()
     try:
-        queue = cl.CommandQueue(cl.Context([device.handle]))
-        program = cl.Program(queue.context, "kernel void probe() {}").build()
-        cl.enqueue_nd_range_kernel(queue, cl.Kernel(program, "probe"), (1,), (1,)).wait()
-    except cl.Error as error:
+        queue = queue_for(device.handle)  # pyopencl's own build would warn of NVIDIA's chatty log
+        program = queue.build(Program("kernel void probe() {}"))
+        cl.enqueue_nd_range_kernel(queue.commands, cl.Kernel(program, "probe"), (1,), (1,)).wait()
+    except (cl.Error, DeviceError) as error:
         raise DeviceError(
             f"{device} cannot run a kernel: {error}. Reinstall or update its driver."
         ) from error
