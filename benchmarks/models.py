@@ -41,6 +41,9 @@ REST = 0.05  # seconds between turns, in which the last contender's threads stop
 # int8 costs about one percent; a wrong weight or position costs far more.
 EXACT, ROUNDED = 1e-4, 0.03
 
+# XLA's convolutions and large products can be faster without YNNPACK, so the peer runs both ways.
+XLA_FLAGS = {"default": {}, "no YNNPACK": {"xla_cpu_experimental_ynn_fusion_type": ""}}
+
 Result = dict[str, Any]
 Turn = Callable[[], tuple[list[float], Any]]  # gives the seconds of each phase, and the logits
 
@@ -72,9 +75,11 @@ def nbytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-def generation(model: models.Llama, decode: Callable[..., Any], params: Any, tokens: np.ndarray) -> Turn:
+def generation(
+    model: models.Llama, decode: Callable[..., Any], params: Any, tokens: np.ndarray, flags: str
+) -> Turn:
     """Reads the prompt, then decodes given tokens, each time waiting for the logits as sampling must."""
-    decode = jax.jit(decode, donate_argnums=2)
+    decode = jax.jit(decode, donate_argnums=2, compiler_options=XLA_FLAGS[flags])
 
     def turn() -> tuple[list[float], Any]:
         cache = jax.block_until_ready(model.new_cache(1, tokens.size))
@@ -129,11 +134,21 @@ def smollm2(options: argparse.Namespace) -> Result:
     exact = np.asarray(last_logits(forms["unrolled"][1], tokens))
     quantized = np.asarray(last_logits(mj.decompress(smalls["unrolled"]), tokens))
     contenders = {}
-    for form, (model, params) in forms.items():
-        contenders[f"float32, {form}"] = (generation(model, model.decode, params, tokens), exact, EXACT)
-        for label, dtype, bound in (("4 bits", None, EXACT), ("4 bits with int8", jnp.int8, ROUNDED)):
-            turn = generation(model, mj.accelerate(model.decode, compute_dtype=dtype), smalls[form], tokens)
-            contenders[f"{label}, {form}"] = (turn, quantized, bound)
+    for form, flags in (("unrolled", "default"), ("scanned", "default"), ("unrolled", "no YNNPACK")):
+        model, params = forms[form]
+        turn = generation(model, model.decode, params, tokens, flags)
+        contenders[f"float32, {form}, {flags}"] = (turn, exact, EXACT)
+    for label, form, flags in (
+        ("4 bits", "unrolled", "default"),
+        ("4 bits", "scanned", "default"),
+        ("4 bits", "scanned", "no YNNPACK"),
+        ("4 bits with int8", "scanned", "default"),
+    ):
+        model, dtype = forms[form][0], jnp.int8 if "int8" in label else None
+        turn = generation(
+            model, mj.accelerate(model.decode, compute_dtype=dtype), smalls[form], tokens, flags
+        )
+        contenders[f"{label}, {form}, {flags}"] = (turn, quantized, ROUNDED if dtype else EXACT)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
         want = np.asarray(last_logits(write_gguf(file, *forms["unrolled"]), tokens))
@@ -149,7 +164,7 @@ def smollm2(options: argparse.Namespace) -> Result:
     }
 
     def ratio(phase: str, ours: str, peer: str) -> float:
-        """Each side in its faster form."""
+        """Each side at its fastest."""
         best = [
             max(rate[phase] for name, rate in rates.items() if name.split(",")[0] == side)
             for side in (ours, peer)
@@ -183,28 +198,32 @@ def classification(apply: Callable[..., Any], params: Any, image: jax.Array) -> 
 def resnet50(options: argparse.Namespace) -> Result:
     model, params = models.load_resnet("timm/resnet50.a1_in1k")
     image = model.normalize(np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8))
-    plain, fast = jax.jit(model.apply), jax.jit(mj.accelerate(model.apply))
-    trees = {"XLA": params}
+    plain = {flags: jax.jit(model.apply, compiler_options=XLA_FLAGS[flags]) for flags in XLA_FLAGS}
+    runs = {f"XLA, {flags}": (apply, params) for flags, apply in plain.items()}
     for name, scheme in (("dense", mj.Dense()), ("90% sparse", mj.Sparse(0.9))):
-        trees[name] = mj.compress(model.apply, params, image, scheme=scheme)
+        runs[name] = (
+            jax.jit(mj.accelerate(model.apply)),
+            mj.compress(model.apply, params, image, scheme=scheme),
+        )
     contenders = {
         name: (
-            functools.partial(classification, plain if tree is params else fast, tree, image),
-            np.asarray(plain(mj.decompress(tree), image)),
+            functools.partial(classification, apply, tree, image),
+            np.asarray(plain["default"](mj.decompress(tree), image)),
             EXACT,
         )
-        for name, tree in trees.items()
+        for name, (apply, tree) in runs.items()
     }
-    timings = race(contenders, 3 * options.rounds)
+    timings = race(contenders, 2 * options.rounds)
     times = {name: float(seconds[0]) for name, (seconds, _) in timings.items()}
+    xla = min(times[f"XLA, {flags}"] for flags in XLA_FLAGS)
     return {
         "runs": {
-            name: {"ms": round(1e3 * times[name], 2), "bytes": nbytes(trees[name]), "error": error}
+            name: {"ms": round(1e3 * times[name], 2), "bytes": nbytes(runs[name][1]), "error": error}
             for name, (_, error) in timings.items()
         },
         "targets": [
-            target("dense over XLA", times["XLA"] / times["dense"], 1.2),
-            target("90% sparse over XLA", times["XLA"] / times["90% sparse"], 2.5),
+            target("dense over XLA", xla / times["dense"], 1.2),
+            target("90% sparse over XLA", xla / times["90% sparse"], 2.5),
         ],
     }
 

@@ -107,6 +107,24 @@ class _Sums(Interpreter):
         return {path: mean(*readers) for path, readers in sources.items()}
 
 
+def _add_batch(sums: _Sums, step: Callable[[list[Any]], None], arrays: list[Any], number: int) -> None:
+    shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
+    name = f"calibrate: batch {number} ({shapes})"
+    try:
+        step(arrays)
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"{name} does not fit the function. A batch is a tuple of the arguments after the parameters, "
+            f"with NumPy or JAX arrays. {type(error).__name__}: {error}"
+        ) from error
+    jax.effects_barrier()
+    if sums.not_finite:
+        raise ValueError(
+            f"{name} gives {sums.not_finite[0]!r} an input that is not finite, or whose square is not. "
+            "Remove NaN, infinity and ids outside the table from the batch."
+        )
+
+
 def calibrate(
     apply: Callable[..., Any],
     params: Any,
@@ -148,23 +166,9 @@ def calibrate(
     for count, batch in enumerate(track(batches, "Calibrating") if progress else batches, 1):
         args = batch if isinstance(batch, tuple) else (batch,)
         skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
-        shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
-        name = f"calibrate: batch {count - 1} ({shapes})"
         if step is None or skeleton != compiled_for:
             compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
-        try:
-            step(values, arrays)
-        except (TypeError, ValueError, IndexError) as error:
-            raise ValueError(
-                f"{name} does not fit the function. A batch is a tuple of the arguments after the "
-                f"parameters, with NumPy or JAX arrays. {type(error).__name__}: {error}"
-            ) from error
-        jax.effects_barrier()
-        if sums.not_finite:
-            raise ValueError(
-                f"{name} gives {sums.not_finite[0]!r} an input that is not finite, or whose square is not. "
-                "Remove NaN, infinity and ids outside the table from the batch."
-            )
+        _add_batch(sums, functools.partial(step, values), arrays, count - 1)
     if not count or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
         raise ValueError(
             "calibrate: batches is empty, or holds only empty arrays. Pass at least one batch of typical "

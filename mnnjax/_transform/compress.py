@@ -161,7 +161,10 @@ def compress(
     if not jobs and isinstance(scheme, Scheme):
         warnings.warn("compress: no weight was packed. mnnjax.summary says why.", stacklevel=2)
     _share_sparsity(jobs)
-    return weights.replace({job.path: job.pack() for job in track(jobs, "Packing")})
+    resources = {}
+    for job in track(jobs, "Packing"):  # a comprehension would keep the bar up after an error
+        resources[job.path] = job.pack()
+    return weights.replace(resources)
 
 
 def decompress(small: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import FLOAT_TYPES, Operand, Value, View

@@ -17,7 +17,7 @@ from mnnjax._transform.paths import path_name
 
 def restore(resource: Resource) -> jax.Array:
     """The weight that a resource replaced, in its shape and dtype."""
-    return unpack(resource).astype(resource.dtype)
+    return unpack(resource).astype(jax.dtypes.canonicalize_dtype(resource.dtype))
 
 
 def is_matrix(value: Any) -> bool:

@@ -126,9 +126,8 @@ class Llama:
         """Causal attention, in which the query heads that share a key head are rows of one product."""
         rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
         visible = jnp.arange(keys.shape[-1]) <= jnp.tile(positions, self.heads // self.kv_heads)[:, None]
-        scores = jnp.where(visible, rows @ keys, -jnp.inf)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-        return (weights @ values / weights.sum(axis=-1, keepdims=True)).reshape(queries.shape)
+        weights = jax.nn.softmax(rows @ keys + jnp.where(visible, 0, -jnp.inf))
+        return (weights @ values).reshape(queries.shape)
 
     def _run(self, params: Params, tokens: Any, cache: Cache, start: Any) -> tuple[jax.Array, Cache]:
         positions = start + jnp.arange(tokens.shape[1])
@@ -179,14 +178,14 @@ def describe(source: Source, scan: bool) -> Llama:
     ):
         if value != supported:
             raise source.refusal(f"has {key}={value!r}, but only {supported!r} is supported.")
-    heads, stop = source.setting("num_attention_heads"), config.get("eos_token_id")
+    heads, stop = source.size("num_attention_heads"), config.get("eos_token_id")
     return Llama(
-        layers=source.setting("num_hidden_layers"),
+        layers=source.size("num_hidden_layers"),
         heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_size=config.get("head_dim") or source.setting("hidden_size") // heads,
-        vocabulary=source.setting("vocab_size"),
-        context=source.setting("max_position_embeddings"),
+        kv_heads=source.size("num_key_value_heads", heads),
+        head_size=source.size("head_dim", source.size("hidden_size") // heads),
+        vocabulary=source.size("vocab_size"),
+        context=source.size("max_position_embeddings"),
         stop_tokens=() if stop is None else tuple(np.ravel(stop).tolist()),
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or Llama.rope_theta),
@@ -195,7 +194,7 @@ def describe(source: Source, scan: bool) -> Llama:
 
 
 def _load_layer(source: Source, model: Llama, prefix: str) -> dict[str, np.ndarray]:
-    width, inner = source.setting("hidden_size"), source.setting("intermediate_size")
+    width, inner = source.size("hidden_size"), source.size("intermediate_size")
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     shapes = {
         "self_attn.q_proj": (queries, width),
@@ -235,7 +234,7 @@ def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Lla
 
 
 def load_params(source: Source, model: Llama) -> Params:
-    table = (model.vocabulary, source.setting("hidden_size"))
+    table = (model.vocabulary, source.size("hidden_size"))
     params: Params = {
         "embed_tokens": source.tensor("model.embed_tokens.weight", table),
         "norm": source.tensor("model.norm.weight", table[1:]),

@@ -4,11 +4,11 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from mnnjax._formats.checkpoint import locate, read_checkpoint
+from mnnjax._ops.weight_spec import whole_number
 
 
 class Source:
@@ -28,10 +28,12 @@ class Source:
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self.op}: {self.name} {problem}")
 
-    def setting(self, key: str) -> Any:
-        if self.config.get(key) is None:
+    def size(self, key: str, default: int | None = None) -> int:
+        """A setting that counts something."""
+        value = default if self.config.get(key) is None else self.config[key]
+        if value is None:
             raise self.refusal(f"has no {key!r} in its config.json. Use the file that came with the model.")
-        return self.config[key]
+        return whole_number(f"{self.op}: {self.name}", key, value)
 
     @functools.cached_property
     def tensors(self) -> Mapping[str, np.ndarray]:

@@ -85,7 +85,7 @@ def assert_close(got, want):
 
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-def test_resnet(name):
+def test_resnet(name, kernels_ran):
     model, params = load_resnet(name)
     images = model.normalize(np.random.default_rng(0).integers(0, 256, (2, 97, 128, 3), np.uint8))
     want = torch_resnet(locate(name), images)

@@ -1,6 +1,6 @@
-import jax
 import numpy as np
 import pytest
+from transform.checks import quick_jit
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
@@ -15,9 +15,9 @@ def assert_close(got, want):
 @pytest.mark.parametrize("scan", [False, True])
 def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
     plain, plain_params = load_llama(tiny_llama())
-    want = jax.jit(plain.apply)(plain_params, TOKENS)
+    want = quick_jit(plain.apply)(plain_params, TOKENS)
     model, params = load_llama(tiny_llama(), scan=scan)
-    decode, cache = jax.jit(model.decode, donate_argnums=2), model.new_cache(2, 9)
+    decode, cache = quick_jit(model.decode, donate_argnums=2), model.new_cache(2, 9)
     for start, stop in [(0, 3), (3, 6), (6, 7), (7, 8), (8, 9)]:
         logits, cache = decode(params, TOKENS[:, start:stop], cache, start)
         assert_close(logits, want[:, stop - 1])
@@ -25,12 +25,12 @@ def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
 
 
 @pytest.mark.parametrize("scan", [False, True])
-def test_compressed_on_apply_serves_decode(tiny_llama, scan):
+def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
     model, params = load_llama(tiny_llama(tie_word_embeddings=True), scan=scan)
     small = mj.compress(model.apply, params, TOKENS, moments=mj.calibrate(model.apply, params, [TOKENS]))
     arguments = (TOKENS, model.new_cache(2, 16), 0)
-    got, _ = jax.jit(mj.accelerate(model.decode, backend="opencl"))(small, *arguments)
-    assert_close(got, jax.jit(model.apply)(mj.decompress(small), TOKENS)[:, -1])
+    got, _ = quick_jit(mj.accelerate(model.decode, backend="opencl"))(small, *arguments)
+    assert_close(got, quick_jit(model.apply)(mj.decompress(small), TOKENS)[:, -1])
     summary = mj.summary(model.decode, small, *arguments)
     assert not any(row.is_unpacked for row in summary)
     assert (summary["embed_tokens"].form, summary["embed_tokens"].reason) == (
@@ -47,6 +47,7 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan):
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"vocab_size": None}, "no 'vocab_size'"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
         ({"intermediate_size": 128}, r"gate_proj.weight' of shape \(96, 64\)"),
     ],

@@ -1,12 +1,14 @@
 """What every test of a whole model asserts."""
 
-import contextlib
+import functools
 
 import jax
 import numpy as np
 
 import mnnjax as mj
-import opencl_ffi
+
+# Compiling is nearly all of these tests' time.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(*shape, seed=0):
@@ -32,8 +34,12 @@ def assert_close(got, want, bound=2e-5):
 def check(apply, params, *args, scheme=everything, backend="reference", bound=2e-5):
     """Compresses, compares with the original on the decompressed weights, and returns the summary."""
     small = mj.compress(apply, params, *args, scheme=scheme)
-    got = jax.jit(mj.accelerate(apply, backend=backend))(small, *args)
-    assert_close(got, jax.jit(apply)(mj.decompress(small), *args), bound)
+
+    @quick_jit
+    def both(small, *args):
+        return mj.accelerate(apply, backend=backend)(small, *args), apply(mj.decompress(small), *args)
+
+    assert_close(*both(small, *args), bound)
     return mj.summary(apply, small, *args)
 
 
@@ -44,10 +50,3 @@ def reasons(summary):
 def assert_all_on_ops(summary):
     for row in summary:
         assert row.form != "array" and not row.is_unpacked, summary
-
-
-@contextlib.contextmanager
-def kernels_run():
-    before = opencl_ffi.stats().launches
-    yield
-    assert opencl_ffi.stats().launches > before

@@ -1,4 +1,4 @@
-"""Runs a batch-sharded and a column-sharded model on two devices: `[ADDRESS PROCESS]` for two processes."""
+"""Runs a batch-sharded and a column-sharded model in two processes, each given `ADDRESS NUMBER`."""
 
 import sys
 
@@ -14,21 +14,10 @@ def apply(params, x):
     return jax.nn.relu(x @ params["w"] + params["b"])
 
 
-def main():
-    if len(sys.argv) > 1:
-        jax.config.update("jax_num_cpu_devices", 1)
-        address = sys.argv[1]
-        jax.distributed.initialize(
-            address,
-            2,
-            int(sys.argv[2]),
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
-        )
-    else:
-        jax.config.update("jax_num_cpu_devices", 2)
+def check_on_two_devices():
     mesh = jax.sharding.Mesh(jax.devices(), ("devices",))
     assert mesh.size == 2
+    launches = opencl_ffi.stats().launches
     whole, rows, columns = jax.P(), jax.P("devices"), jax.P(None, "devices")
 
     def place(tree, spec):
@@ -63,8 +52,13 @@ def main():
         return jax.jit(jax.grad(lambda params, x: jnp.square(function(params, x)).sum(), 1))
 
     assert_local_part(gradient(by_column)(shards, place(x, whole)), gradient(apply)(dense, x))
-    assert opencl_ffi.stats().launches >= 2
+    assert opencl_ffi.stats().launches >= launches + 2
 
 
 if __name__ == "__main__":
-    main()
+    address, process = sys.argv[1:]
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    check_on_two_devices()

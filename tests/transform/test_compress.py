@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from transform.checks import assert_close, check, kernels_run, normal, reasons
+from transform.checks import assert_close, check, normal, reasons
 
 import mnnjax as mj
 
@@ -40,9 +40,8 @@ IDS = np.arange(64, dtype=np.int32).reshape(1, 8, 8)
         ),
     ],
 )
-def test_default_choices(scheme, forms):
-    with kernels_run():
-        summary = check(network, PARAMS, IDS, scheme=scheme, backend="opencl", bound=1e-4)  # as for Winograd
+def test_default_choices(scheme, forms, kernels_ran):
+    summary = check(network, PARAMS, IDS, scheme=scheme, backend="opencl", bound=1e-4)  # as for Winograd
     assert {row.path: row.form for row in summary if row.form != "array"} == forms
     assert not any(row.is_unpacked for row in summary)
     assert summary["tiny"].reason.startswith("tiny")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from transform.checks import assert_close, check, everything, kernels_run, normal, reasons
+from transform.checks import assert_close, check, everything, normal, reasons
 
 import mnnjax as mj
 
@@ -31,12 +31,11 @@ class Linen(nn.Module):
         return embed.attend(blocks(name="blocks")(x, None)[0])
 
 
-def test_linen():
+def test_linen(kernels_ran):
     params = jax.tree.map(
         lambda leaf: normal(*leaf.shape), jax.eval_shape(Linen().init, jax.random.key(0), IDS)
     )
-    with kernels_run():
-        summary = check(Linen().apply, params, IDS, backend="opencl")
+    summary = check(Linen().apply, params, IDS, backend="opencl")
     found = {row.path.removeprefix("params/"): row.reason for row in summary if row.form != "array"}
     assert found.pop("attention/query/kernel").startswith("linear + bias, merged with")
     assert {path: reason.split(",")[0] for path, reason in found.items()} == {

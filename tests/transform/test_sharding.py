@@ -1,18 +1,20 @@
-"""Accelerated models under shard_map. The number of devices is fixed when a process starts."""
+"""Accelerated models under shard_map."""
 
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
-SCRIPT = Path(__file__).with_name("sharded_model.py")
+from transform import sharded_model
 
 
-def run_together(*argument_lists):
-    processes = [
-        subprocess.Popen([sys.executable, SCRIPT, *arguments], stderr=subprocess.PIPE, text=True)
-        for arguments in argument_lists
-    ]
+def test_two_devices():
+    sharded_model.check_on_two_devices()
+
+
+def test_two_processes_on_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        command = [sys.executable, sharded_model.__file__, f"127.0.0.1:{probe.getsockname()[1]}"]
+    processes = [subprocess.Popen([*command, number], stderr=subprocess.PIPE, text=True) for number in "01"]
     try:
         for process in processes:
             errors = process.communicate(timeout=180)[1]
@@ -20,13 +22,3 @@ def run_together(*argument_lists):
     finally:
         for process in processes:
             process.kill()
-
-
-def test_two_devices():
-    run_together([])
-
-
-def test_two_processes_on_loopback():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    run_together([address, "0"], [address, "1"])
