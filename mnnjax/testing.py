@@ -5,12 +5,11 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import opencl_ffi
 from mnnjax._ops.dispatch import recorded_explanations
-from mnnjax._ops.tolerance import error_bound, largest_finite, mismatches
+from mnnjax._ops.tolerance import error_bound, mismatches
 
 __all__ = ["assert_backends_close"]
 
@@ -28,7 +27,7 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         AssertionError: If the results differ, or if no OpenCL kernel ran.
 
     Example:
-        >>> import mnnjax as mj
+        >>> import jax.numpy as jnp, mnnjax as mj
         >>> assert_backends_close(mj.linear, jnp.ones((2, 64)), mj.pack_quant(jnp.ones((64, 8))))
     """
     expected = op(*args, **kwargs, backend="reference")
@@ -47,13 +46,7 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         unclamped = op(*args, **kwargs | {"activation": None}, backend="reference")
 
     def compare(path: Any, ours: Any, reference: Any, before_activation: Any) -> None:
-        dtype = reference.dtype
-        ours, reference = np.asarray(ours, np.float64), np.asarray(reference, np.float64)
-        bound = np.zeros(reference.shape)
-        if jnp.issubdtype(dtype, jnp.floating):
-            bound = error_bound(
-                algorithm, largest_finite(np.asarray(before_activation, np.float64)), reference, dtype
-            )
+        bound = error_bound(reference, algorithm, before_activation)
         wrong = np.argwhere(mismatches(ours, reference, bound))
         if len(wrong):
             at = tuple(wrong[0].tolist())

@@ -14,7 +14,7 @@ from opencl_ffi import driver, native
 from opencl_ffi.device import Device, current_device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.in_place import InPlaceRunner
-from opencl_ffi.plan import Derived, Image, Operand, OperandSpec, Plan
+from opencl_ffi.plan import Constant, Derived, Image, Operand, OperandSpec, Plan, Result, Scratch
 from opencl_ffi.uploading import UploadingRunner
 
 Runner = Callable[[np.ndarray, Sequence[np.ndarray], np.ndarray | None], None]
@@ -28,6 +28,10 @@ def _check(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
     for argument in plan.arguments():
         if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
             raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
+        if not isinstance(argument, Operand | Result | Scratch | Constant | Image | Derived | np.generic):
+            raise ValueError(
+                f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar such as np.int32(1)."
+            )
     sizes = [_nbytes(plan.result), *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
     sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]
     if min(sizes) == 0:
@@ -42,6 +46,10 @@ def _check(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
             raise DeviceError(
                 f"Kernel {launch.kernel!r} has work-groups of {launch.local_size}, but {device} allows "
                 f"at most {device.max_group_size} items a group."
+            )
+        if any(size % group for size, group in zip(launch.global_size, launch.local_size, strict=True)):
+            raise ValueError(
+                f"call: local_size={launch.local_size} must divide global_size={launch.global_size}."
             )
 
 

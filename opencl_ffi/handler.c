@@ -4,6 +4,7 @@
 // The call's buffers are the operands, then the layer index if any operand is stacked, then the result.
 
 #include <stdio.h>
+#include <sys/mman.h>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -57,6 +58,14 @@ static size_t pick_layer(int64_t index, int64_t layers) {
   return index < 0 ? 0 : index >= layers ? layers - 1 : index;
 }
 
+// malloc maps a block this large afresh each time, and touching it page by page is slower than computing it.
+static void prefer_huge_pages(char* memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const size_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
+  if (bytes >= 32 << 20) madvise(memory + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
 static int launch_all(const size_t* word, Team* team, void** buffers, size_t count, int alone) {
   int status = 0;
   for (size_t left = *word++; left && !status; left--) {
@@ -88,6 +97,7 @@ static int run(Plan* plan, XLA_FFI_CallFrame* frame) {
   }
   if (!status) {
     char* result = memory_of(frame->rets.rets[0]);
+    prefer_huge_pages(result, *word);
     buffers[wrapped++] = cl.create_buffer(context, READ_WRITE | USE_HOST_PTR, *word++, result, &status);
   }
   if (!status) {

@@ -10,10 +10,15 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """OpenCL C source and its build options. Each is built once a device."""
+    """OpenCL C source and its build options. Each is built once a device.
+
+    `edits` are for drivers whose binary is assembly text: pairs of old and new, applied to that text
+    before a second build.
+    """
 
     source: str
     options: tuple[str, ...] = ()
+    edits: tuple[tuple[bytes, bytes], ...] = ()
 
     def __repr__(self) -> str:
         return f"Program({len(self.source)} characters, options={self.options})"

@@ -1,5 +1,6 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
+import functools
 import threading
 from typing import Any
 
@@ -9,6 +10,13 @@ from opencl_ffi import driver
 from opencl_ffi.counters import count
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Constant, Launch, Plan, Program, Scratch
+
+
+def _huge_pages(nbytes: int) -> np.ndarray:
+    """Memory that starts on a huge page. NumPy asks the system for those in arrays of 4 MB and up."""
+    page = 2 << 20
+    memory = np.empty(nbytes + 2 * page, np.uint8)
+    return memory[-memory.ctypes.data % page :][:nbytes]
 
 
 class Queue:
@@ -32,6 +40,11 @@ class Queue:
                 built = cl._cl._Program(self.context, program.source)
                 try:
                     built._build(" ".join(program.options).encode(), [self.handle])
+                    if program.edits:
+                        text = built.get_info(cl.program_info.BINARIES)[0]
+                        text = functools.reduce(lambda text, edit: text.replace(*edit), program.edits, text)
+                        built = cl._cl._Program(self.context, [self.handle], [text])
+                        built._build(b"", [self.handle])
                 except cl.Error as error:
                     log = built.get_build_info(self.handle, cl.program_build_info.LOG)
                     raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
@@ -46,7 +59,8 @@ class Queue:
             for slot, nbytes in plan.scratch_sizes().items():
                 if slot not in self._scratch or self._scratch[slot].size < nbytes:
                     size = max(nbytes, min(1 << (nbytes - 1).bit_length(), self.handle.max_mem_alloc_size))
-                    self._scratch[slot] = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+                    memory = _huge_pages(size)
+                    self._scratch[slot] = cl.Buffer(self.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
             return {slot: self._scratch[slot] for slot in plan.scratch_sizes()}
 
 

@@ -68,7 +68,7 @@ def race(runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool
         for name in racing:
             times[name].append(_seconds_a_call(runs[name]))
         best = min((min(times[name]) for name in racing), default=0)
-        racing = [name for name in racing if min(times[name]) < 2 * best]
+        racing = [name for name in racing if len(times[name]) < 3 or min(times[name]) < 2 * best]
     return {name: statistics.median(times[name]) if name in times else math.inf for name in runs}
 
 

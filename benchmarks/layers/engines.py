@@ -41,8 +41,8 @@ def _jitted(function, *arguments):
 
 
 def mnnjax(work: Work, mode: str):
-    """Modes: a back end (the default is "opencl"), "int8" activations, or our own "dense" kernel."""
-    backend = mode if mode in ("auto", "reference") else "opencl"
+    """Modes: a back end (the default is "auto"), "int8" activations, or our own "dense" kernel."""
+    backend = mode if mode in ("opencl", "reference") else "auto"
     options = {"compute_dtype": np.int8} if mode == "int8" else {}
     resource = pack(work, "dense" if mode == "dense" else None)
     return _jitted(mnnjax_op(work, backend=backend, **options), work.input(), resource)

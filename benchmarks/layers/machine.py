@@ -24,11 +24,13 @@ kernel void read(global const uint16* x, global uint16* y, global int* joined, i
   y[worker] = sum;
 }
 
-kernel void multiply_add(global const float16* x, global float16* y, global int* joined, int workers, int count) {
+kernel void multiply_add(global const float16* x, global float16* y, global int* joined,
+                         int workers, int count) {
   const float factor = x[0].s0, term = x[0].s1;
   float16 sum[CHAINS];
   _Pragma("unroll") for (int c = 0; c < CHAINS; c++) sum[c] = x[c];
-  for (int i = 0; i < count; i++) _Pragma("unroll") for (int c = 0; c < CHAINS; c++) sum[c] = sum[c] * factor + term;
+  for (int i = 0; i < count; i++)
+    _Pragma("unroll") for (int c = 0; c < CHAINS; c++) sum[c] = sum[c] * factor + term;
   _Pragma("unroll") for (int c = 1; c < CHAINS; c++) sum[0] += sum[c];
   y[atomic_inc(joined) % workers] = sum[0];
 }

@@ -26,9 +26,10 @@ INLINE float16 read_channels(const Sizes s, global const io* pixel, int channel,
 #endif
 }
 
-// With `is_inside`, no tap leaves the image sideways and the tile is whole.
+// With `is_inside`, no tap leaves the image sideways; with `is_whole`, the tile has all its channels.
 INLINE void convolve(const Sizes s, global const io* image, global const float* weight, global const float* bias,
-                     global io* y, int top, int left, int channel, const int pixels, const bool is_inside) {
+                     global io* y, int top, int left, int channel, const int pixels, const bool is_inside,
+                     const bool is_whole) {
   float16 sum[PIXELS];
   UNROLL for (int p = 0; p < pixels; p++) sum[p] = AT16(bias + channel);
   weight += (size_t)channel * s.depth;
@@ -41,19 +42,24 @@ INLINE void convolve(const Sizes s, global const io* image, global const float* 
       UNROLL for (int p = 0; p < pixels; p++) {
         const int dx = p * STRIDE_W + kx * DILATION_W;
         if (is_inside || (uint)(left + dx) < (uint)s.in_w)
-          sum[p] += tap * read_channels(s, row + (long)dx * s.in_channels, channel, is_inside);
+          sum[p] += tap * read_channels(s, row + (long)dx * s.in_channels, channel, is_whole);
       }
     }
   }
   UNROLL for (int p = 0; p < pixels; p++)
     write_tile(y + (size_t)p * s.out_channels + channel, activate(sum[p], s.low, s.high), 0,
-               is_inside ? TILE : s.out_channels - channel);
+               is_whole ? TILE : s.out_channels - channel);
 }
 
 kernel void depthwise(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                      global io* y, global const float* bias, global const float* weight) {
+                      global io* y, global const float* bias, WEIGHT_PARAMETERS) {
   const Sizes s = *sizes;
-  const int lines = s.batch * s.out_h, span = (PIXELS - 1) * STRIDE_W + (KERNEL_W - 1) * DILATION_W;
+  const Weights w = {WEIGHT_ARGUMENTS};
+  // A depthwise weight is tiny, so each worker dequantizes all of it. The panels of a float one adjoin too.
+  global float* panels = join(queue, scratch, &s);
+  global const float* taps = panel(&w, &s, 0, 0, s.depth, panels);
+  for (int tile = 1; tile * TILE < s.out_channels; tile++) panel(&w, &s, tile, 0, s.depth, panels + tile * s.depth * TILE);
+  const int lines = s.batch * s.out_h, span = (KERNEL_W - 1) * DILATION_W;
   for (int task; draw_task(queue, &s, &task);) {
     const int part = task % s.line_parts, share_of_lines = task / s.line_parts, shares = s.tasks / s.line_parts;
     const int first_x = share(part, s.line_parts, s.out_w), stop_x = share(part + 1, s.line_parts, s.out_w);
@@ -63,15 +69,19 @@ kernel void depthwise(global const Sizes* sizes, global int* queue, global float
       for (int ox = first_x, pixels; ox < stop_x; ox += pixels) {
         const int left = ox * STRIDE_W - s.pad_left;
         global io* out = y + ((size_t)line * s.out_w + ox) * s.out_channels;
-        pixels = left >= 0 && left + span < s.in_w && ox + PIXELS <= stop_x ? PIXELS : 1;
+        const int inside = left < 0 ? 0 : MIN(stop_x - ox, (s.in_w - left - span + STRIDE_W - 1) / STRIDE_W);
+        pixels = inside >= PIXELS ? PIXELS : inside >= 2 ? 2 : 1;
         int channel = 0;
-        if (pixels == PIXELS)
-          NO_UNROLL for (; channel + TILE <= s.out_channels; channel += TILE)
-            convolve(s, image, weight, bias, out, top, left, channel, PIXELS, true);
+#define WHOLE_TILES(count, is_inside)                                     \
+  NO_UNROLL for (; channel + TILE <= s.out_channels; channel += TILE)     \
+    convolve(s, image, taps, bias, out, top, left, channel, count, is_inside, true)
+        if (pixels == PIXELS) WHOLE_TILES(PIXELS, true);
+        else if (pixels == 2) WHOLE_TILES(2, true);
+        else WHOLE_TILES(1, false);
         NO_UNROLL for (; channel < s.out_channels; channel += TILE)
           NO_UNROLL for (int p = 0; p < pixels; p++)
-            convolve(s, image, weight, bias, out + (size_t)p * s.out_channels, top, left + p * STRIDE_W, channel,
-                     1, false);
+            convolve(s, image, taps, bias, out + (size_t)p * s.out_channels, top, left + p * STRIDE_W, channel,
+                     1, false, false);
       }
     }
   }

@@ -3,6 +3,8 @@
 // Defines  ROWS   rows in registers: 2, 6 or 12
 //          TILES  channel tiles in registers; ROWS * TILES tiles must fit the register file
 //          PITCH  floats from one row of the left operand to the next
+//          TRANSFORMED  for Winograd and Strassen: the left operand is one long stream from beyond L2,
+//                 which is prefetched, and the activation comes later
 
 typedef struct {
   global const float* a;      // [rows, PITCH]
@@ -32,6 +34,7 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   global const float *a = p->a, *b = p->b;
   const size_t b_gap = p->b_gap, ahead_step = p->ahead_step, ahead_gap = p->ahead_gap;
   size_t ahead = p->ahead;
+  global const float* next_rows = a + rows * PITCH;
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++) {
     sum[r][t] = 0;
     PREFETCH(p->out + r * p->out_pitch + t * TILE);
@@ -41,6 +44,10 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
     MULTIPLY_STEP(0) MULTIPLY_STEP(1)
     PREFETCH(ahead + ahead_gap);
     MULTIPLY_STEP(2) MULTIPLY_STEP(3)
+#ifdef TRANSFORMED
+    UNROLL for (int i = 0; i < 4 * ROWS; i += TILE) PREFETCH(next_rows + i);
+    next_rows += 4 * ROWS + 1;
+#endif
   }
   NO_UNROLL for (int left = p->depth & 3; left; left--, a++, b += TILE) MULTIPLY_STEP(0)
   global const float* start = p->start;
@@ -50,7 +57,7 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   UNROLL for (int r = 0; r < rows; r++, start += start_pitch, out += out_pitch)
     UNROLL for (int t = 0; t < tiles; t++) {
       const float16 total = sum[r][t] + AT16(start + t * TILE);
-#ifdef UNCLAMPED
+#ifdef TRANSFORMED
       AT16(out + t * TILE) = total;
 #else
       AT16(out + t * TILE) = activate(total, low, high);

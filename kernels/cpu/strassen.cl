@@ -1,22 +1,24 @@
-// A 1x1 convolution by `levels` of Strassen's recursion, unrolled by the host into 7^levels products.
+// A 1x1 convolution by some levels of Strassen's recursion, unrolled by the host into 7^levels products.
 //
 // Each operand is a grid of side x side quadrants, side = 2^levels. The reduction is cut into slices.
 // Pixels and channel tiles are dealt out in turn, so that a *leaf row* is `side` neighbouring pixels and
-// a *leaf tile* is `side` neighbouring groups of TILES tiles. What lies past an edge counts as zero.
-// A task is a block of leaf rows by a range of leaf tiles. It sums the input's quadrants for all products,
-// reading each pixel once; then for each leaf tile it sums the weight's, multiplies, and sums the products.
+// a *leaf* is `side` neighbouring groups of TILES tiles. What lies past an edge counts as zero.
 //
-// Buffers  input_terms, weight_terms  the signed quadrants of each product
+// Two launches compute a slab of leaves. `sum_weights` forms the weight's side of every product. Then
+// a task of `strassen`, a block of leaf rows by a range of leaves, forms the input's side, reading each
+// pixel once, multiplies, and sums the products into the result.
+//
+// Buffers  summed                     float[leaves of the slab, chunks, products, TILES, chunk, TILE]
+//          input_terms, weight_terms  the signed quadrants of each product
 //          output_terms               the signed products of each quadrant of the result
 //          Each is a list of lists: entries i and i + 1 bound list i. A term is 2 * index + is_negative.
-// Scratch  zeros, the summed weight [TILES, CHUNK, TILE], staging [side * side, TILES, CHUNK, TILE],
+// Scratch  sum_weights: panels [side * side, chunk, TILE]
+//          strassen: zeros [TILES, TILE], pixels [side, side, chunks * chunk + TILE],
 //          sums [products, block_rows, TILES, TILE], inputs [chunks, products, block_rows, PITCH]
 
-#define CHUNK (PITCH - TILE)
-#define PANEL (CHUNK * TILE)
 #define LARGEST_SIDE 32
 
-INLINE float sign_of(int term) { return term & 1 ? -1 : 1; }
+INLINE float sign_of(int term) { return as_float(as_uint(1.0f) | (uint)term << 31); }
 
 INLINE void add_terms(global float* to, global const float* const* quadrants,
                       global const int* terms, int floats, const int count, bool is_first) {
@@ -42,22 +44,23 @@ OUT_OF_LINE void sum_quadrants(global float* to, global const float* const* quad
 }
 
 OUT_OF_LINE void sum_inputs(const Sizes* s, global const io* x, global const int* terms, int leaf_row,
-                            global float* staging, global float* to, size_t plane) {
-  const int side = s->side, rows = MIN(side, s->rows - leaf_row * side);
-  global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
-  for (int q = 0; q < side * side; q++) quadrants[q] = staging + q * PITCH;
-  for (int k = 0; k < s->slice; k += CHUNK) {
-    const int steps = MIN(CHUNK, s->slice - k);
-    for (int j = 0; j < side; j++) {
-      const int first = j * s->slice + k, present = MAX(0, MIN(steps, s->depth - first));
-      if (present) unfold(s, x, 0, leaf_row * side, rows, first, first + present, staging + j * PITCH, side * PITCH);
-      for (int i = 0; i < side; i++) {
-        const int written = i < rows ? present : 0;
-        fill_zeros(staging + (i * side + j) * PITCH + written, (steps + TILE - 1) / TILE * TILE - written);
-      }
+                            global float* pixels, global float* to, size_t plane) {
+  const int side = s->side, rows = MIN(side, s->rows - leaf_row * side), pitch = s->chunks * s->chunk + TILE;
+  for (int j = 0; j < side; j++) {
+    const int first = j * s->slice, present = MAX(0, MIN(s->slice, s->depth - first));
+    if (present) unfold(s, x, 0, leaf_row * side, rows, first, first + present, pixels + j * pitch, side * pitch);
+    for (int i = 0; i < side; i++) {
+      const int written = i < rows ? present : 0;
+      fill_zeros(pixels + (i * side + j) * pitch + written, pitch - TILE - written);
     }
-    for (int product = 0; product < s->products; product++, to += plane)
-      sum_quadrants(to, quadrants, terms, product, steps);
+  }
+  global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
+  for (int k = 0; k < s->slice; k += s->chunk) {
+    for (int q = 0; q < side * side; q++) quadrants[q] = pixels + q * pitch + k;
+    for (int product = 0; product < s->products; product++, to += plane) {
+      for (int i = 0; i < s->chunk; i += TILE) PREFETCH(to + 2 * plane + i);
+      sum_quadrants(to, quadrants, terms, product, s->chunk);
+    }
   }
 }
 
@@ -78,66 +81,83 @@ OUT_OF_LINE void finish_row(const Sizes* s, global const int* lists, global cons
       const int channel = (first_tile + j * TILES) * TILE, quadrant = i * s->side + j;
       if (channel >= s->out_channels) break;
       float16 sum = 0;
-      NO_UNROLL for (int t = lists[quadrant]; t < lists[quadrant + 1]; t++)
-        sum += AT16(sums + (lists[t] >> 1) * plane) * sign_of(lists[t]);
+      NO_UNROLL for (int t = lists[quadrant]; t < lists[quadrant + 1]; t += 2)  // a list has an even length
+        sum += AT16(sums + (lists[t] >> 1) * plane) * sign_of(lists[t]) +
+               AT16(sums + (lists[t + 1] >> 1) * plane) * sign_of(lists[t + 1]);
       write_tile(y + (size_t)(leaf_row * s->side + i) * s->out_channels + channel,
                  activate(sum + AT16(bias + channel), s->low, s->high), 0, s->out_channels - channel);
     }
 }
 
-kernel void strassen(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                     global io* y, global const float* bias, WEIGHT_PARAMETERS, global const int* input_terms,
-                     global const int* weight_terms, global const int* output_terms) {
+// A task is one chunk of one leaf.
+kernel void sum_weights(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
+                        global io* y, global float* summed, WEIGHT_PARAMETERS, global const int* weight_terms) {
   const Sizes s = *sizes;
   const Weights w = {WEIGHT_ARGUMENTS};
-  const int side = s.side, leaf_rows = (s.rows + side - 1) / side;
+  const int side = s.side, panel_floats = s.chunk * TILE;
+  global float* panels = join(queue, scratch, &s);
+  global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
+  for (int task; draw_task(queue, &s, &task);) {
+    const int first_tile = (s.first_leaf + task / s.chunks) * side * TILES, k = task % s.chunks * s.chunk;
+    const int steps = MIN(s.chunk, s.slice - k);
+    for (int t = 0; t < TILES; t++) {
+      for (int q = 0; q < side * side; q++)
+        quadrants[q] = padded_panel(&w, &s, first_tile + q % side * TILES + t, q / side * s.slice + k, steps,
+                                    panels + q * panel_floats);
+      for (int product = 0; product < s.products; product++)
+        sum_quadrants(summed + (((size_t)task * s.products + product) * TILES + t) * panel_floats, quadrants,
+                      weight_terms, product, steps * TILE);
+    }
+  }
+}
+
+kernel void strassen(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
+                     global io* y, global const float* summed, global const float* bias,
+                     global const int* input_terms, global const int* output_terms) {
+  const Sizes s = *sizes;
+  const int side = s.side, leaf_rows = (s.rows + side - 1) / side, panel_floats = s.chunk * TILE;
   const size_t sum_plane = s.block_rows * TILES * TILE + TILE, input_plane = s.block_rows * PITCH + TILE;
   global float* zeros = join(queue, scratch, &s);
-  global float* summed = zeros + TILES * TILE;
-  global float* staging = summed + TILES * PANEL;
-  global float* sums = staging + side * side * TILES * PANEL;
+  global float* pixels = zeros + TILES * TILE;
+  global float* sums = pixels + side * side * (s.chunks * s.chunk + TILE);
   global float* inputs = sums + s.products * sum_plane;
-  global const float* quadrants[TILES][LARGEST_SIDE * LARGEST_SIDE];
   fill_zeros(zeros, TILES * TILE);
 
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     const int first_row = task / s.tile_parts * s.block_rows, rows = MIN(s.block_rows, leaf_rows - first_row);
-    const int first_leaf = task % s.tile_parts * s.part_tiles, stop_leaf = MIN(first_leaf + s.part_tiles, s.leaf_tiles);
+    const int first_leaf = task % s.tile_parts * s.part_tiles, stop_leaf = MIN(first_leaf + s.part_tiles, s.leaves);
     if (ready_row != first_row)
       for (int r = 0; r < rows; r++)
-        sum_inputs(&s, x, input_terms, first_row + r, staging, inputs + r * PITCH, input_plane);
+        sum_inputs(&s, x, input_terms, first_row + r, pixels, inputs + r * PITCH, input_plane);
     ready_row = first_row;
 
+    global const float* b = summed + (size_t)first_leaf * s.chunks * s.products * TILES * panel_floats;
     for (int leaf = first_leaf; leaf < stop_leaf; leaf++) {
-      const int first_tile = leaf * side * TILES;
-      for (int k = 0; k < s.slice; k += CHUNK) {
-        const int steps = MIN(CHUNK, s.slice - k);
-        for (int t = 0; t < TILES; t++)
-          for (int q = 0; q < side * side; q++)
-            quadrants[t][q] = padded_panel(&w, &s, first_tile + q % side * TILES + t, q / side * s.slice + k, steps,
-                                           staging + (q * TILES + t) * PANEL);
-        for (int product = 0; product < s.products; product++) {
-          for (int t = 0; t < TILES; t++)
-            sum_quadrants(summed + t * PANEL, quadrants[t], weight_terms, product, steps * TILE);
+      const int first_tile = (s.first_leaf + leaf) * side * TILES;
+      global const float* a = inputs;
+      for (int k = 0; k < s.slice; k += s.chunk)
+        for (int product = 0; product < s.products; product++, a += input_plane, b += TILES * panel_floats) {
           Product p;
-          p.a = inputs + (k / CHUNK * s.products + product) * input_plane;
-          p.b = summed;
-          p.b_gap = PANEL;
-          p.depth = steps;
+          p.a = a;
+          p.b = b;
+          p.b_gap = panel_floats;
+          p.depth = MIN(s.chunk, s.slice - k);
           p.out = sums + product * sum_plane;
           p.out_pitch = TILES * TILE;
           p.start = k ? p.out : zeros;
           p.start_pitch = k ? p.out_pitch : 0;
-          // The summed inputs are far larger than L2, so each pass fetches the rows of the next.
-          p.ahead = (size_t)(p.a + ROWS * PITCH);
-          p.ahead_step = (ROWS * PITCH * 16 + steps - 1) / steps;
-          p.ahead_gap = 64;
+          p.ahead = (size_t)(b + TILES * panel_floats);  // the next product's, in two halves
+          p.ahead_gap = 2 * TILES * panel_floats;
+          p.ahead_step = MIN(64, 128 * TILES * ROWS / rows + 1);
           multiply(&p, rows, TILES);
         }
-      }
-      for (int r = 0; r < rows; r++)
+      for (int r = 0; r < rows; r++) {
+        for (int i = 0; i < side; i++)
+          for (int j = 0; j < side * TILES; j++)
+            PREFETCH(y + (size_t)((first_row + r + 1) * side + i) * s.out_channels + (first_tile + j) * TILE);
         for (int t = 0; t < TILES; t++)
           finish_row(&s, output_terms, sums + (r * TILES + t) * TILE, sum_plane, bias, first_row + r, first_tile + t, y);
+      }
     }
   }
 }

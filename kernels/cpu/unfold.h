@@ -5,10 +5,13 @@ INLINE void fill_zeros(global float* to, int count) {
   NO_UNROLL for (int i = 0; i < count; i += 8) AT8(to + i) = 0;
 }
 
-INLINE void copy_run(global float* to, global const io* from, int count, global const io* end) {
+INLINE void copy_run(global float* to, global const io* from, int count, global const io* end, size_t ahead) {
   if (from + count + 15 <= end) {
     int i = 0;
-    NO_UNROLL for (; i + 8 < count; i += 16) AT16(to + i) = (float16)(read8(from + i), read8(from + i + 8));
+    NO_UNROLL for (; i + 8 < count; i += 16) {
+      PREFETCH(from + i + ahead);
+      AT16(to + i) = (float16)(read8(from + i), read8(from + i + 8));
+    }
     if (i < count) AT8(to + i) = read8(from + i);
   } else {
     NO_UNROLL for (int i = 0; i < count; i += 8) AT8(to + i) = read_some(from + i, count - i);
@@ -24,6 +27,8 @@ OUT_OF_LINE void unfold(const Sizes* sizes, global const io* x, int group, int f
   const int first_tap = first_step / s.group_inputs, first_channel = first_step % s.group_inputs;
   const int first_ky = first_tap / s.kernel_w, first_kx = first_tap % s.kernel_w;
   const bool taps_adjoin = s.dilation_w == 1 && s.group_inputs == s.in_channels;
+  // Short runs a pixel apart defeat the hardware's prefetcher, so those of later pixels are asked for.
+  const size_t ahead = (size_t)(s.in_channels < 256 ? 4 : 2) * s.stride_w * s.in_channels;
   int ox = first_row % s.out_w, oy = first_row / s.out_w % s.out_h;
   global const io* image = x + first_row / s.out_w / s.out_h * image_size + group * s.group_inputs;
   for (int r = 0; r < rows; r++, to += pitch) {
@@ -35,7 +40,7 @@ OUT_OF_LINE void unfold(const Sizes* sizes, global const io* x, int group, int f
       const int taps = inside && taps_adjoin ? MIN(s.kernel_w - kx, s.in_w - ix) : 1;
       const int count = MIN(taps * s.group_inputs - channel, stop_step - first_step - k);
       if (inside)
-        copy_run(to + k, image + ((size_t)iy * s.in_w + ix) * s.in_channels + channel, count, end);
+        copy_run(to + k, image + ((size_t)iy * s.in_w + ix) * s.in_channels + channel, count, end, ahead);
       else
         fill_zeros(to + k, count);
       k += count;

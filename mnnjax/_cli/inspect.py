@@ -5,10 +5,7 @@ import json
 import math
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from mnnjax._cli.output import plain_text, print_table
 from mnnjax._formats.layers import read_contents
 from mnnjax._formats.stored import Contents
 from mnnjax._ops.resource import format_bytes
@@ -40,11 +37,6 @@ def _report(contents: Contents) -> dict[str, Any]:
     return {"format": contents.format, "layers": layers, "arrays": arrays, "skipped": contents.skipped}
 
 
-def _text(value: str) -> Text:
-    """Keeps a name from being taken as markup or as terminal codes."""
-    return Text(value if value.isprintable() else repr(value))
-
-
 def _settings(layer: dict[str, Any]) -> str:
     """The settings in which a layer differs from a plain product."""
     settings = {"stack": layer["stack"], "groups": layer["groups"], **layer["options"]}
@@ -60,17 +52,17 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report, indent=2))
         return 0
-    table = Table(box=None, pad_edge=False)
-    for title in ("layer", "shape", "encoding", "size", "settings"):
-        table.add_column(title, justify="right" if title == "size" else "left", overflow="fold")
-    for layer in report["layers"]:
-        shape = f"{'x'.join(map(str, layer['shape']))} {layer['layout']}"
-        cells = layer["name"], shape, layer["encoding"], format_bytes(layer["bytes"]), _settings(layer)
-        table.add_row(*map(_text, cells))
-    console = Console(highlight=False)
-    if not console.is_terminal:  # one line a layer, for grep
-        console.width = 10_000
-    console.print(table)
+    rows = [
+        (
+            layer["name"],
+            f"{'x'.join(map(str, layer['shape']))} {layer['layout']}",
+            layer["encoding"],
+            format_bytes(layer["bytes"]),
+            _settings(layer),
+        )
+        for layer in report["layers"]
+    ]
+    print_table(("layer", "shape", "encoding", "size", "settings"), rows, numeric=["size"])
     distinct = {layer.build: layer for layer in contents.layers.values()}.values()
     weights = sum(math.prod((*layer.stack_shape, *layer.spec.shape)) for layer in distinct)
     print(
@@ -79,5 +71,5 @@ def run(args: argparse.Namespace) -> int:
         f"{format_bytes(sum(array.nbytes for array in contents.arrays.values()))}."
     )
     for name, reason in contents.skipped.items():
-        console.print(_text(f"Skipped {name!r}: {reason}."))
+        print(plain_text(f"Skipped {name!r}: {reason}."))
     return 0

@@ -5,10 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS: tuple[str, ...] = (
-    "generate",
-    "inspect",
-)
+_COMMANDS = ("compare", "devices", "generate", "inspect", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

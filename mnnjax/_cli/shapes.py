@@ -31,7 +31,11 @@ def _resnet50() -> list[ConvShape]:
             ConvShape(image, inputs, 4 * width, 1, stride),
         ]
         image, inputs = image // stride, 4 * width
-        layers += [ConvShape(image, width, inputs), ConvShape(image, inputs, width), ConvShape(image, width, width, 3)]
+        layers += [
+            ConvShape(image, width, inputs),
+            ConvShape(image, inputs, width),
+            ConvShape(image, width, width, 3),
+        ]
     return list(dict.fromkeys(layers))
 
 

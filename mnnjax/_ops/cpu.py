@@ -141,10 +141,12 @@ def task_plan(
     tasks: int,
     workers: int,
     worker_floats: int = 0,
+    kernel: str | None = None,
 ) -> Plan:
-    """The plan of one launch whose workers share `tasks`. The kernel is named after the last of `files`.
+    """The plan of one launch whose workers share `tasks`.
 
-    It takes its sizes, the task queue, scratch, the input and the result, and then `arguments`.
+    The kernel, by default named after the last of `files`, takes its sizes, the task queue, scratch, the
+    input and the result, and then `arguments`.
     """
     workers = min(workers, tasks)
     # Whole pages, so that one core's prefetcher does not pull in lines that another is writing.
@@ -162,7 +164,7 @@ def task_plan(
         *paths, preamble=declaration, options=("-w",), IO_TYPE=dtype_code(problem.dtype), **defines
     )
     shared = (Constant(values), Constant(bytes(8)), Scratch(4 * worker_floats * workers), INPUT, Result())
-    kernel = files[-1].removesuffix(".cl")
+    kernel = kernel or files[-1].removesuffix(".cl")
     return plan_of(problem, Launch(built, kernel, (workers,), (1,), (*shared, *arguments), anonymous=True))
 
 

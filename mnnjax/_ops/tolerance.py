@@ -1,23 +1,35 @@
 """The accuracy that every back end promises."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
 
-def error_bound(algorithm: str, largest: float, expected: np.ndarray, dtype: jnp.dtype) -> np.ndarray:
-    """The error allowed at each output: a share of the `largest` output before the activation, plus
-    one unit in the last place of the output's type."""
-    share = 1e-4 if algorithm in ("strassen", "winograd") else 2e-5
-    precision = jnp.finfo(dtype)
-    magnitude = np.maximum(np.abs(np.nan_to_num(expected, posinf=0, neginf=0)), float(precision.tiny))
-    return share * largest + float(precision.eps) * np.exp2(np.floor(np.log2(magnitude)))
-
-
-def largest_finite(values: np.ndarray) -> float:
+def largest_finite(values: Any) -> float:
+    values = np.asarray(values, np.float64)
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def mismatches(got: np.ndarray, expected: np.ndarray, bound: np.ndarray) -> np.ndarray:
+def error_bound(expected: Any, algorithm: str, before_activation: Any = None) -> np.ndarray:
+    """The error allowed at each output: a share of the largest output before the activation, plus one
+    unit in the last place of the output's type. Integers must be equal."""
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        return np.zeros(expected.shape)
+    share, precision = 1e-4 if algorithm in ("strassen", "winograd") else 2e-5, jnp.finfo(expected.dtype)
+    magnitude = np.abs(np.nan_to_num(np.asarray(expected, np.float64), posinf=0, neginf=0))
+    last_place = float(precision.eps) * np.exp2(
+        np.floor(np.log2(np.maximum(magnitude, float(precision.tiny))))
+    )
+    return share * largest_finite(expected if before_activation is None else before_activation) + last_place
+
+
+def mismatches(got: Any, expected: Any, bound: np.ndarray) -> np.ndarray:
     """Where `got` is out of bounds. NaN and infinity count alike: the order of a sum decides between them."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
     with np.errstate(invalid="ignore"):
         return np.where(np.isfinite(expected), ~(np.abs(got - expected) <= bound), np.isfinite(got))
+
+
+def agrees(got: Any, expected: Any, algorithm: str) -> bool:
+    return not mismatches(got, expected, error_bound(expected, algorithm)).any()

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from mnnjax._ops import primitive, reference
 from mnnjax._ops.kernel_call import run_candidate
 from mnnjax._ops.launching import Candidate
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.selection import candidates, select, tuning_key
-from mnnjax._ops.tolerance import error_bound, largest_finite, mismatches
+from mnnjax._ops.tolerance import agrees
 from opencl_ffi import Device, DeviceError, tuning
 from opencl_ffi.pinned import pinned_copy
 
@@ -34,17 +33,14 @@ def _tune_problem(problem: Problem, device: Device, algorithm: str, x: Any, leav
         x = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
     leaves = [pinned_copy(leaf) for leaf in leaves]
     unclamped = dataclasses.replace(problem, clamp=None)
-    expected = np.asarray(
-        reference.evaluate(x, problem.structure.unflatten(leaves), None, unclamped), np.float64
-    )
+    expected = reference.evaluate(x, problem.structure.unflatten(leaves), None, unclamped)
 
     def trial(candidate: Candidate) -> Callable[[], Any]:
         compiled = jax.jit(functools.partial(run_candidate, candidate, unclamped, device))
         return lambda: (compiled(x, leaves), candidate.algorithm)
 
     def is_correct(outcome: tuple[jax.Array, str]) -> bool:
-        bound = error_bound(outcome[1], largest_finite(expected), expected, outcome[0].dtype)
-        return not mismatches(np.asarray(outcome[0], np.float64), expected, bound).any()
+        return agrees(outcome[0], expected, outcome[1])
 
     times = tuning.race(
         {each.name: trial(each) for each in candidates(problem, device, algorithm)}, is_correct

@@ -1,4 +1,4 @@
-"""CPU plans for float weights. The direct plan serves quantized weights too."""
+"""CPU plans for float weights. The direct and depthwise plans serve quantized weights too."""
 
 from collections.abc import Iterator
 
@@ -49,7 +49,7 @@ def direct_candidates(algorithm: str) -> Iterator[Candidate]:
         (96, 384, 32),
     ):
         settings = {"block_rows": block_rows, "chunk": chunk, "part_tiles": part_tiles}
-        yield candidate(algorithm, direct, reads_halves=True, rounds_input=False, **settings)
+        yield candidate(algorithm, direct, reads_halves=True, **settings)
 
 
 def depthwise(problem: Problem, device: Device, *, pixels: int) -> Plan:
@@ -58,18 +58,29 @@ def depthwise(problem: Problem, device: Device, *, pixels: int) -> Plan:
     lines = 1 if geometry.is_plain_product else geometry.batch * geometry.output[0]
     shares = min(lines, 4 * workers)
     line_parts = ceil_div(workers, shares)
-    defines = {"PIXELS": pixels, "MULTIPLIED": int(spec.group_outputs > 1)}
+    header, weights, defines = weight_access(problem)
+    defines |= {"PIXELS": pixels, "MULTIPLIED": int(spec.group_outputs > 1)}
     if geometry.kernel[1] in (3, 5) and geometry.stride[1] <= 2 and geometry.dilation[1] == 1:
         defines |= {"KERNEL_W": geometry.kernel[1], "STRIDE_W": geometry.stride[1]}
     return task_plan(
         problem,
-        ["depthwise.cl"],
-        [leaf(problem, "bias"), leaf(problem, "weight")],
+        [header, "depthwise.cl"],
+        [leaf(problem, "bias"), *weights],
         defines=defines,
         sizes={"line_parts": line_parts},
         tasks=shares * line_parts,
         workers=workers,
+        worker_floats=round_up(spec.out_channels, TILE) * spec.depth,
     )
+
+
+def depthwise_candidates(algorithm: str) -> list[Candidate]:
+    return [candidate(algorithm, depthwise, reads_halves=True, pixels=pixels) for pixels in (6, 4)]
+
+
+def suits_depthwise(problem: Problem) -> bool:
+    """With many outputs for each input channel, the direct kernel fills its tiles and is faster."""
+    return problem.resource.spec.is_depthwise and problem.resource.spec.group_outputs < 8
 
 
 def _patch_grid(problem: Problem) -> tuple[int, int]:
@@ -102,7 +113,7 @@ def winograd(problem: Problem, device: Device, *, block_rows: int, chunk: int) -
         problem,
         ["multiply.h", "winograd.cl"],
         [leaf(problem, "bias"), leaf(problem, "weight")],
-        defines={"ROWS": rows, "TILES": tiles, "PITCH": chunk, "UNCLAMPED": 1},
+        defines={"ROWS": rows, "TILES": tiles, "PITCH": chunk, "TRANSFORMED": 1},
         sizes=split.sizes() | {"patches_h": patches_h, "patches_w": patches_w, "zero_floats": zeros},
         tasks=split.tasks,
         workers=workers,
@@ -120,15 +131,14 @@ def _winograd_pays(problem: Problem) -> bool:
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
-    spec = problem.resource.spec
     winograds = [
         candidate("winograd", winograd, block_rows=block_rows, chunk=chunk)
-        for block_rows, chunk in ((36, 64), (24, 64), (60, 64), (36, 128), (60, 128))
+        for block_rows, chunk in ((60, 64), (36, 64), (24, 64), (60, 128))
     ]
-    depthwises = [candidate("depthwise", depthwise, reads_halves=True, pixels=pixels) for pixels in (4, 2, 6)]
+    depthwises = depthwise_candidates("depthwise")
     directs = list(direct_candidates("direct"))
     if "winograd" in applicable(problem) and _winograd_pays(problem):
         return iter(winograds + directs + depthwises)
-    if spec.is_depthwise and spec.group_outputs < 8:
+    if suits_depthwise(problem):
         return iter(depthwises + directs)
     return iter(directs + winograds + depthwises)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mnnjax._ops.cpu import SCRATCH_BYTES, product_cycles, split_work, task_plan, weight_access, worker_count
-from mnnjax._ops.dense.cpu import direct_candidates
+from mnnjax._ops.dense.cpu import depthwise_candidates, direct_candidates, suits_depthwise
 from mnnjax._ops.launching import Candidate, candidate, leaf, table
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.quant.resource import QuantResource
@@ -106,6 +106,8 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
         if _can_merge(problem.resources) and (rows <= _FEW_ROWS or is_int8):
             yield from few + many if rows <= _FEW_ROWS else many + few
         return
+    if suits_depthwise(problem):
+        yield from depthwise_candidates("direct")
     through_panels = [*direct_candidates("dequant_gemm"), *direct_candidates("direct")]
     if rows <= _FEW_ROWS:
         yield from few + many + through_panels

@@ -14,13 +14,15 @@ from mnnjax._ops.cpu import (
     weight_access,
     worker_count,
 )
-from mnnjax._ops.launching import Candidate, candidate, leaf, table
+from mnnjax._ops.launching import Candidate, candidate, leaf, plan_of, table
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import TILE, ceil_div
+from mnnjax._ops.resource import TILE, ceil_div, round_up
 from mnnjax._ops.strassen.reference import INPUT_SIGNS, OUTPUT_SIGNS, WEIGHT_SIGNS
-from opencl_ffi import Constant, Device, Plan
+from opencl_ffi import Constant, Device, Launch, Plan, Scratch
 
+_CHUNK = 256
+_SLAB_BYTES = 64 << 20  # of summed float weights
 _WORKER_BYTES = 16 << 20
 
 
@@ -45,44 +47,60 @@ def _term_tables(levels: int) -> tuple[Constant, ...]:
     return _lists(inputs), _lists(weights), _lists(outputs.T)
 
 
-def strassen(
-    problem: Problem, device: Device, *, levels: int, block_rows: int, chunk: int, tiles: int
-) -> Plan:
-    spec, (rows, _) = problem.resource.spec, register_tile(device)
+def strassen(problem: Problem, device: Device, *, levels: int, block_rows: int) -> Plan:
+    spec, (rows, tiles) = problem.resource.spec, register_tile(device)
     header, weights, defines = weight_access(problem)
-    side, products, pitch = 2**levels, 7**levels, chunk + TILE
+    input_terms, weight_terms, output_terms = _term_tables(levels)
+    side, products, pitch = 2**levels, 7**levels, _CHUNK + TILE
     slice_steps = ceil_div(spec.depth, side)
-    chunks, leaf_tiles = ceil_div(slice_steps, chunk), ceil_div(spec.out_channels, side * tiles * TILE)
+    chunks, all_leaves = ceil_div(slice_steps, _CHUNK), ceil_div(spec.out_channels, side * tiles * TILE)
+    chunk = round_up(ceil_div(slice_steps, chunks), TILE)
     workers = worker_count(device, product_cycles(problem, device))
-    budget = SCRATCH_BYTES // workers if isinstance(problem.resource, QuantResource) else _WORKER_BYTES
+    is_quantized = isinstance(problem.resource, QuantResource)
+    slab_bytes = SCRATCH_BYTES // 2 if is_quantized else _SLAB_BYTES
+    worker_bytes = SCRATCH_BYTES // 2 // workers if is_quantized else _WORKER_BYTES
+    leaf_bytes = 4 * chunks * products * tiles * chunk * TILE
+    slab = ceil_div(all_leaves, ceil_div(all_leaves, max(1, slab_bytes // leaf_bytes)))
+    summed = Scratch(slab * leaf_bytes, slot=1)
     row_floats = products * (chunks * pitch + tiles * TILE)
-    most_rows = max(1, min(block_rows, budget // (4 * row_floats)))
-    split = split_work(
-        ceil_div(problem.geometry.rows, side),
-        leaf_tiles,
-        workers,
-        unit=(min(rows, most_rows), 1),
-        largest=(most_rows, leaf_tiles),
-        row_cost=0.6,
-        tile_cost=6,
-        keeps_rows=True,
-    )
-    fixed_floats = tiles * TILE * (1 + chunk * (1 + side * side)) + products * (chunks + 1) * TILE
-    return task_plan(
-        problem,
-        ["multiply.h", "unfold.h", header, "strassen.cl"],
-        [leaf(problem, "bias"), *weights, *_term_tables(levels)],
-        defines=defines | {"ROWS": rows, "TILES": tiles, "PITCH": pitch, "UNCLAMPED": 1},
-        sizes=split.sizes()
-        | {"side": side, "products": products, "slice": slice_steps, "leaf_tiles": leaf_tiles},
-        tasks=split.tasks,
-        workers=workers,
-        worker_floats=fixed_floats + split.block_rows * row_floats,
-    )
+    fixed_floats = tiles * TILE + side * side * (chunks * chunk + TILE) + products * (chunks + 1) * TILE
+    most_rows = max(1, min(block_rows, worker_bytes // (4 * row_floats)))
+    launches: list[Launch] = []
+    for first_leaf in range(0, all_leaves, slab):
+        leaves = min(slab, all_leaves - first_leaf)
+        split = split_work(
+            ceil_div(problem.geometry.rows, side),
+            leaves,
+            workers,
+            unit=(min(rows, most_rows), 1),
+            largest=(most_rows, leaves),
+            row_cost=0.6,
+            tile_cost=3,
+            keeps_rows=True,
+        )
+        sizes = {"side": side, "products": products, "slice": slice_steps, "chunk": chunk, "chunks": chunks}
+        stage = functools.partial(
+            task_plan,
+            problem,
+            ["multiply.h", "unfold.h", header, "strassen.cl"],
+            defines=defines | {"ROWS": rows, "TILES": tiles, "PITCH": pitch, "TRANSFORMED": 1},
+            sizes=sizes | split.sizes() | {"first_leaf": first_leaf, "leaves": leaves},
+            workers=workers,
+        )
+        launches += stage(
+            [summed, *weights, weight_terms],
+            kernel="sum_weights",
+            tasks=leaves * chunks,
+            worker_floats=side * side * chunk * TILE,
+        ).launches
+        launches += stage(
+            [summed, leaf(problem, "bias"), input_terms, output_terms],
+            tasks=split.tasks,
+            worker_floats=fixed_floats + split.block_rows * row_floats,
+        ).launches
+    return plan_of(problem, *launches)
 
 
 def candidates(problem: Problem, device: Device, depth: int) -> Iterator[Candidate]:
-    tiles = register_tile(device)[1]
-    for block_rows, chunk in ((132, 256), (66, 256), (96, 256), (264, 256), (132, 128)):
-        settings = {"levels": depth, "block_rows": block_rows, "chunk": chunk, "tiles": tiles}
-        yield candidate("strassen", strassen, reads_halves=True, rounds_input=False, **settings)
+    for block_rows in (48, 36, 72, 120):
+        yield candidate("strassen", strassen, reads_halves=True, levels=depth, block_rows=block_rows)

@@ -1,0 +1,84 @@
+"""Times single layers beside XLA, ONNX Runtime and MNN, and rewrites the figures in docs/performance.md."""
+
+import argparse
+import importlib.metadata
+import json
+import re
+import tempfile
+
+from rich.progress import track
+
+from benchmarks.layers import costs, machine, report
+from benchmarks.layers.turns import Engines
+from benchmarks.layers.work import WORK
+
+
+def _layers(pattern, turns):
+    rows = []
+    with Engines() as engines:
+        for work in track(
+            [work for work in WORK if re.fullmatch(pattern, work.group)], "Timing", auto_refresh=False
+        ):
+            # "auto" takes the kernels for every layer that is not tiny.
+            back_ends = (
+                ("mnnjax:reference", "mnnjax:opencl") if work.group == "tiny" else ("mnnjax:reference",)
+            )
+            rows.append(engines.race(work, ("mnnjax", *work.engines, *back_ends), turns))
+    return rows
+
+
+def _start_up():
+    with tempfile.TemporaryDirectory() as cache:
+        return {
+            state: costs.in_new_process(costs.start_up, OPENCL_FFI_CACHE=cache) for state in ("empty", "warm")
+        }
+
+
+def _memory():
+    def second_run(work):  # the first may have to compile, and LLVM's memory is not the call's
+        return [
+            costs.in_new_process(costs.call_memory, work) for _ in range(1 + (work in costs.MEMORY_WORK[::2]))
+        ][-1]
+
+    return {f"{work.variant} {work.name}": second_run(work) for work in costs.MEMORY_WORK}
+
+
+def _tuning():
+    with tempfile.TemporaryDirectory() as cache:
+        return costs.in_new_process(costs.untuned_over_tuned, OPENCL_FFI_CACHE=cache)
+
+
+PARTS = {
+    "machine": lambda: costs.in_new_process(machine.describe),
+    "overhead": lambda: {
+        "handler": costs.in_new_process(costs.overhead),
+        "callback": costs.in_new_process(costs.overhead, OPENCL_FFI_NATIVE="0"),
+    },
+    "memory": _memory,
+    "packing": lambda: costs.in_new_process(costs.packing),
+    "start-up": _start_up,
+    "tuning": _tuning,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", default=".*", help=f"a regular expression for groups of layers and for {', '.join(PARTS)}"
+    )
+    parser.add_argument("--turns", type=int, default=7)
+    args = parser.parse_args()
+    results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {}
+    results["versions"] = {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "MNN")}
+    results |= {name: measure() for name, measure in PARTS.items() if re.fullmatch(args.only, name)}
+    rows = [row for row in results.get("layers", []) if not re.fullmatch(args.only, row["group"])]
+    order = [work.group for work in WORK]
+    results["layers"] = sorted(
+        rows + _layers(args.only, args.turns), key=lambda row: order.index(row["group"])
+    )
+    report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.write(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""Turns the results into the tables and the plot of docs/performance.md."""
+
+import pathlib
+import re
+import statistics
+
+ROOT = pathlib.Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks/results/layers.json"
+PAGE = ROOT / "docs/performance.md"
+
+_INT8_PEERS = ("ort:int8", "mnn:int8")
+_PEER_NAMES = {
+    ("xla",): "dense XLA",
+    ("ort",): "ORT, float activations",
+    ("mnn",): "MNN",
+    ("ort", "mnn"): "faster of ORT and MNN",
+    _INT8_PEERS: "faster of ORT and MNN",
+    ("machine:read",): "reading its bytes",
+    ("mnnjax:dense",): "our dense",
+}
+# Work, group of layers, peers (the fastest counts, layer by layer), and the target ratio if there is one.
+COMPARISONS = [
+    ("int4, 1 row, 4096 to 65536", "stream-int4", ("machine:read",), 0.85),
+    ("int8, 1 row, 4096 to 65536", "stream-int8", ("machine:read",), 0.85),
+    ("int4 4096 x 4096, 1 row", "int4-1", ("xla",), 4),
+    ("int4 4096 x 4096, 1 row", "int4-1", ("ort",), 2.5),
+    ("int4 4096 x 4096, 8 rows", "int4-8", ("ort",), 1.7),
+    ("int4 4096 x 4096, 256 rows", "int4-256", ("xla",), 1),
+    ("int4 x int8, 1 row", "int4-1", _INT8_PEERS, 1.1),
+    ("int4 x int8, 8 rows", "int4-8", _INT8_PEERS, 1.1),
+    ("int4 x int8, 256 rows", "int4-256", _INT8_PEERS, 1.1),
+    ("sparse 90%, 1x1 512 to 512 at 28", "floor-sparse", ("xla",), 3.5),
+    ("sparse 90%, ResNet-50", "sparse-90", ("xla",), 5),
+    ("sparse 90%, ResNet-50", "sparse-90", ("mnn",), 1.2),
+    ("sparse 70%, ResNet-50", "sparse-70", ("xla",), 2.3),
+    ("sparse 50%, ResNet-50", "sparse-50", ("xla",), 1.4),
+    ("sparse 90%, blocks of 1, ResNet-50", "scattered-90", ("xla",), 3),
+    ("dense, 1x1 512 to 512 at 28", "floor-dense", ("xla",), 0.9),
+    ("dense, ResNet-50, batch 1", "dense-1", ("xla",), 1.3),
+    ("dense, ResNet-50, batch 1", "dense-1", ("ort", "mnn"), 1),
+    ("dense, ResNet-50, batch 8", "dense-8", ("xla",), 1.3),
+    ("dense, ResNet-50, batch 8", "dense-8", ("ort", "mnn"), 1),
+    ("depthwise, MobileNetV2", "depthwise", ("xla",), 1.5),
+    ("depthwise, MobileNetV2", "depthwise", ("ort", "mnn"), None),
+    ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("mnnjax:dense",), 1.15),
+    ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("ort", "mnn"), None),
+    ("Strassen, smaller layers that recurse", "strassen-smaller", ("mnnjax:dense",), 1),
+    ("gather, 4096 ids, 49152 x 576", "gather", ("xla",), 1),
+]
+
+
+def markdown_table(titles, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [titles, ["---"] * len(titles), *rows])
+
+
+def _comparisons(results):
+    """Each comparison with our seconds and our speed ratio, layer by layer."""
+    for work, group, peers, target in COMPARISONS:
+        ours = "mnnjax:int8" if peers == _INT8_PEERS else "mnnjax"
+        times = [row["seconds"] for row in results["layers"] if row["group"] == group]
+        if times:
+            ratios = [min(each[peer] for peer in peers) / each[ours] for each in times]
+            peer = "`jnp.take`, float table" if group == "gather" else _PEER_NAMES[peers]
+            yield work, peer, target, [each[ours] for each in times], ratios
+
+
+def _speed_table(results):
+    rows = []
+    for work, peer, target, seconds, ratios in _comparisons(results):
+        ratio, losses = statistics.geometric_mean(ratios), sum(each < 1 for each in ratios)
+        spread = (
+            f"{min(ratios):.2f} to {max(ratios):.2f}; slower on {losses} of {len(ratios)}"
+            if len(ratios) > 1
+            else ""
+        )
+        verdict = "" if target is None else f"{target:g}" + ("" if ratio >= target else ", **missed**")
+        rows.append(
+            [
+                work,
+                f"{statistics.geometric_mean(seconds) * 1e3:.3g}",
+                peer,
+                f"**{ratio:.2f}**",
+                verdict,
+                spread,
+            ]
+        )
+    return markdown_table(["work", "ms", "against", "speed ratio", "target", "by layer"], rows)
+
+
+def _cost_table(results):
+    handler, callback = (results["overhead"][name] for name in ("handler", "callback"))
+    empty, warm = (results["start-up"][name] for name in ("empty", "warm"))
+    tuning, packing = list(results["tuning"].values()), results["packing"]
+    auto = [
+        row["seconds"]["mnnjax"]
+        / min(
+            row["seconds"].get(f"mnnjax:{name}", row["seconds"]["mnnjax"]) for name in ("opencl", "reference")
+        )
+        for row in results["layers"]
+    ]
+    sizes = ", ".join(f"{int(nbytes) / 1e6:.2g}" for nbytes in handler["by_weight_bytes"])
+
+    def micros(*seconds):
+        return ", ".join(f"{each * 1e6:.1f}" for each in seconds) + " µs"
+
+    rows = [
+        [
+            "A bare launch and finish: PoCL's threaded device, its inline device",
+            micros(handler["bare_launch"], handler["bare_inline_launch"]),
+            "",
+        ],
+        [
+            "The smallest op in a chain inside `jit`: compiled handler, callback",
+            micros(handler["smallest_op"], callback["smallest_op"]),
+            "twice a bare launch",
+        ],
+        [
+            f"A one-row gather in a chain, from weights of {sizes} MB",
+            micros(*handler["by_weight_bytes"].values()),
+            "no growth",
+        ],
+        [
+            f"ResNet-50's layers ready ({empty['builds']} builds, {empty['launches']:g} launch a layer): empty cache, warm",
+            f"{empty['seconds']:.1f} s, {warm['seconds']:.1f} s",
+            "20 s, 4 s",
+        ],
+        [f'`"auto"` over the better back end, worst of {len(auto)} layers', f"{max(auto):.2f}", "1.10"],
+        [
+            f"Untuned over tuned on {len(tuning)} layers: geometric mean, worst",
+            f"{statistics.geometric_mean(tuning):.2f}, {max(tuning):.2f}",
+            "1.15",
+        ],
+        [
+            "Memory of a quantized or sparse call beyond operands and result, worst of six, three at ten times the batch",
+            f"{max(results['memory'].values()) / 1e6:.1f} MB",
+            "32 MB",
+        ],
+        [
+            "Min/max packing of 128256 x 4096: time, memory beyond input and result",
+            f"{packing['seconds']:.1f} s, {packing['extra_bytes'] / 1e6:.0f} MB",
+            "15 s, 1 GB",
+        ],
+    ]
+    return markdown_table(["cost", "measured", "target"], rows)
+
+
+def _machine(results):
+    machine, versions = results["machine"], results["versions"]
+    return (
+        f"{machine['cores']} cores, {machine['device']}, with {machine['vector_width']}-float vectors. They read memory at "
+        f"{machine['read_gb_per_s']:.0f} GB/s and peak at {machine['peak_gflop_per_s']:.0f} GFLOP/s.\n"
+        f"jax {versions['jax']}, ONNX Runtime (ORT) {versions['onnxruntime']}, MNN {versions['MNN']}."
+    )
+
+
+def _plot(results):
+    from matplotlib.figure import Figure
+
+    comparisons = list(_comparisons(results))
+    figure = Figure((9, 0.3 * len(comparisons) + 1), layout="constrained")
+    axes = figure.subplots()
+    for y, (_, _, target, _, ratios) in enumerate(comparisons):
+        ratio = statistics.geometric_mean(ratios)
+        axes.barh(y, ratio - 1, left=1, color="#4878a8" if ratio >= 1 else "#c85250")
+        axes.plot(
+            ratios, [y] * len(ratios), ".", color="#222", markersize=3, label="one layer" if y == 0 else None
+        )
+        axes.plot(
+            [target or float("nan")],
+            [y],
+            "|",
+            color="#e8a020",
+            markersize=14,
+            mew=2,
+            label="target" if y == 0 else None,
+        )
+    axes.set_yticks(
+        range(len(comparisons)),
+        [f"{work}  vs  {peer}".replace("`", "") for work, peer, *_ in comparisons],
+        size=8,
+    )
+    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(comparisons) - 0.4, -0.6))
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], map(str, ticks))
+    axes.minorticks_off()
+    axes.axvline(1, color="#222", linewidth=0.8)
+    axes.legend(loc="upper right")
+    figure.savefig(PAGE.with_suffix(".png"), dpi=110)
+
+
+def fill(name, text):
+    """Replaces what stands between a pair of the page's markers."""
+    PAGE.write_text(
+        re.sub(
+            rf"(<!-- {name} -->\n).*?(<!-- end -->)",
+            lambda match: f"{match[1]}{text}\n{match[2]}",
+            PAGE.read_text(),
+            flags=re.DOTALL,
+        )
+    )
+    return text
+
+
+def write(results):
+    _plot(results)
+    sections = {"machine": _machine, "speed": _speed_table, "costs": _cost_table}
+    return "\n\n".join(fill(name, section(results)) for name, section in sections.items())

@@ -1,0 +1,74 @@
+"""List the OpenCL devices, try a launch on each, and say how to mend what fails."""
+
+import argparse
+import importlib.metadata
+import platform
+
+import jax
+import numpy as np
+
+import opencl_ffi
+from mnnjax._cli.check import check_families
+from mnnjax._ops.resource import format_bytes
+from opencl_ffi import Device, DeviceError, Launch, Operand, Plan, Program, Result, native
+
+_DOUBLE = Program(
+    "kernel void twice(global const int* x, global int* y) { y[get_global_id(0)] = 2 * x[get_global_id(0)]; }"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also run every kernel family against the reference on the device in use, for a bug report",
+    )
+
+
+def _launch_fault(device: Device) -> str | None:
+    x = np.arange(8, dtype=np.int32)
+    plan = Plan(
+        (Launch(_DOUBLE, "twice", (8,), (1,), (Operand(0), Result())),),
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+    )
+    try:
+        with opencl_ffi.use_device(device):
+            y = np.asarray(opencl_ffi.call(plan, x))
+    except RuntimeError as error:
+        return str(error)
+    return (
+        None if (y == 2 * x).all() else "A test kernel gave a wrong result. Reinstall or update the driver."
+    )
+
+
+def _report(device: Device) -> int:
+    versions = [
+        f"{name} {importlib.metadata.version(name)}"
+        for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")
+    ]
+    bridge = "compiled handler" if device.shares_memory and native.is_available() else "host callback"
+    print(f"\n{', '.join(versions)}\nPython {platform.python_version()} on {platform.platform()}")
+    print(f"JAX on {jax.default_backend()}; kernels on {device} through the {bridge}\n{device!r}\n")
+    faults = check_families()
+    for name, fault in faults.items():
+        print(f"ok      {name}" if fault is None else f"FAILED  {name}: {fault}")
+    failed = sum(fault is not None for fault in faults.values())
+    print(f"\n{len(faults) - failed} of {len(faults)} kernel families agree with the reference.")
+    return 1 if failed else 0
+
+
+def run(args: argparse.Namespace) -> int:
+    devices = opencl_ffi.devices()
+    faults = [_launch_fault(device) for device in devices]
+    for index, (device, fault) in enumerate(zip(devices, faults, strict=True)):
+        kind = "GPU" if device.is_gpu else "CPU"
+        print(
+            f"{index}: {device}: {kind}, {device.compute_units} compute units, {format_bytes(device.memory)}"
+        )
+        print("   A test launch works." if fault is None else f"   FAILED. {fault}")
+    device = opencl_ffi.current_device()
+    print(f"In use: {device}.")
+    print("To choose another, set PYOPENCL_CTX to part of its name or call opencl_ffi.use_device.")
+    if dict(zip(devices, faults, strict=True)).get(device):
+        raise DeviceError(f"{device} failed its test launch.")
+    return _report(device) if args.check else 0

@@ -1,0 +1,101 @@
+"""opencl_ffi by itself, and the ops under threads and loops."""
+
+import concurrent.futures
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mnnjax as mj
+import opencl_ffi
+from mnnjax._ops.api import merged_linear
+from opencl_ffi import DeviceError, Launch, Operand, Plan, Program, Result
+
+SCALE = Program(
+    "kernel void scale(global const float* x, global float* y, float by) { y[get_global_id(0)] = by * x[get_global_id(0)]; }"
+)
+X = np.arange(8, dtype=np.float32)
+
+
+def scale_plan(program=SCALE, args=(Operand(0), Result(), np.float32(3)), local_size=(4,)):  # noqa: B008
+    return Plan((Launch(program, "scale", (8,), local_size, args),), jax.ShapeDtypeStruct((8,), jnp.float32))
+
+
+def test_a_users_kernel_runs_eagerly_and_under_jit(kernels_ran):
+    np.testing.assert_array_equal(opencl_ffi.call(scale_plan(), X), 3 * X)
+    picked = jax.jit(lambda i: opencl_ffi.call(scale_plan(), np.stack([X, -X]), layer=i, stacked=[0]))
+    np.testing.assert_array_equal([picked(i) for i in (0, 1, 99, -99)], np.outer([3, -3, -3, 3], X))
+
+
+@pytest.mark.parametrize(
+    ("plan", "error", "message"),
+    [
+        (scale_plan(Program("kernel void scale() { typo; }")), DeviceError, "typo"),
+        (scale_plan(args=(Operand(0), Result())), ValueError, "takes 3 arguments"),
+        (scale_plan(args=(Operand(1), Result(), np.float32(3))), ValueError, "1 operands"),
+        (scale_plan(args=(Operand(0), Result(), 3.0)), ValueError, "3.0.*NumPy scalar"),
+        (scale_plan(local_size=(3,)), ValueError, "divide"),
+        (scale_plan(local_size=(1 << 20,)), DeviceError, "items a group"),
+    ],
+)
+def test_a_bad_plan_is_refused_while_tracing(plan, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(functools.partial(opencl_ffi.call, plan), X)
+
+
+def test_use_device_retraces_and_restores():
+    devices, seen = opencl_ffi.devices(), []
+    jitted = jax.jit(lambda: seen.append(opencl_ffi.current_device()))
+    jitted()
+    with opencl_ffi.use_device(len(devices) - 1):
+        jitted()
+    assert seen == [opencl_ffi.current_device(), devices[-1]]
+    with opencl_ffi.use_device(devices[0].name.upper()) as chosen:
+        assert chosen.name == devices[0].name
+    for wrong in (99, "no such device"):
+        with pytest.raises(DeviceError, match="The devices are 0: "):
+            opencl_ffi.use_device(wrong)
+
+
+def test_calls_that_nobody_waits_for_and_long_loops_finish(every_backend):
+    step = functools.partial(
+        mj.linear, resource=mj.pack_dense(np.roll(np.eye(256, dtype=np.float32), 1, 1)), backend=every_backend
+    )
+    y = x = jnp.arange(4 * 256.0).reshape(4, 256)
+    for _ in range(100):
+        y = step(y)
+    scanned, _ = jax.lax.scan(lambda h, _: (step(h), None), x, length=100)
+    _, looped = jax.lax.while_loop(
+        lambda state: state[0] < 100, lambda state: (state[0] + 1, step(state[1])), (0, x)
+    )
+    np.testing.assert_array_equal([y, scanned, looped], [np.roll(x, 100, 1)] * 3)
+
+
+def test_threads_and_independent_ops_each_get_their_own_result(every_backend):
+    x, op = jnp.ones((8, 256)), functools.partial(mj.linear, backend=every_backend)
+    both = jax.jit(lambda first, second: (op(x, first), op(x, second)))
+
+    def work(number):
+        first, second = (mj.pack_dense(np.full((256, 256), value, np.float32)) for value in (number, -number))
+        for _ in range(30):
+            np.testing.assert_array_equal(
+                both(first, second), np.full((8, 256), 256 * number) * [[[1]], [[-1]]]
+            )
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(1, 9)))
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(1, (4, 4, 4)), (3, (8, 8)), (2, (4, 8)), (40, (4, 4))])
+def test_projections_of_one_input_equal_their_parts(every_backend, rows, bits):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, 192), np.float32)
+    parts = [
+        mj.pack_quant(rng.standard_normal((192, n), np.float32), np.ones(n), bits=b)
+        for n, b in zip((530, 33, 200), bits, strict=False)
+    ]
+    expected = np.concatenate([x @ np.asarray(mj.unpack(part), np.float64) + 1 for part in parts], axis=1)
+    got = merged_linear(x, parts, backend=every_backend)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())

@@ -1,0 +1,76 @@
+"""The tuner: what it accepts, remembers and ignores."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import mnnjax as mj
+import opencl_ffi
+from mnnjax._ops import selection
+from opencl_ffi import tuning
+
+X = np.random.default_rng(0).standard_normal((1, 9, 17, 32), np.float32)
+RESOURCE = mj.pack_dense(np.ones((3, 3, 1, 32), np.float32), groups=32)
+conv = functools.partial(mj.conv, backend="opencl", algorithm="depthwise")
+
+
+@pytest.fixture(autouse=True)
+def tuned_folder(tmp_path, monkeypatch):
+    opencl_ffi.current_device()  # the driver keeps its own cache where it was
+    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
+    selection.select.cache_clear()
+    yield tmp_path / "tuned"
+    selection.select.cache_clear()
+
+
+def is_tuned():
+    selection.select.cache_clear()
+    return "tuned plan" in mj.explain(conv, X, RESOURCE).reason
+
+
+def test_it_runs_only_when_called_and_remembers_by_device_and_source(tuned_folder, monkeypatch, kernels_ran):
+    before = conv(X, RESOURCE)
+    assert not is_tuned()
+    (outcome,) = mj.tune(jax.jit(lambda x: conv(conv(x, RESOURCE), RESOURCE)), X)
+    assert [path.read_text() for path in tuned_folder.iterdir()] == [outcome.winner]
+    assert is_tuned()
+    np.testing.assert_allclose(conv(X, RESOURCE), before, rtol=0, atol=2e-5 * np.abs(before).max())
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), driver="a newer one")):
+        assert not is_tuned()
+    monkeypatch.setattr(selection, "sources_digest", lambda family: "of edited kernels")
+    assert not is_tuned()
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"depthwise: depthwise(pixels=999)"])
+def test_a_damaged_result_is_ignored(tuned_folder, damage):
+    mj.tune(conv, X, RESOURCE)
+    next(tuned_folder.iterdir()).write_bytes(damage)
+    assert not is_tuned()
+    mj.testing.assert_backends_close(mj.conv, X, RESOURCE, algorithm="depthwise")
+
+
+def test_a_wrong_candidate_is_never_accepted(monkeypatch):
+    real = selection.candidates
+
+    def with_a_wrong_one_first(problem, device, algorithm):
+        right = next(real(problem, device, algorithm))
+
+        def clamps(problem, device, **settings):
+            return right.planner(dataclasses.replace(problem, clamp=(0.0, 1.0)), device, **settings)
+
+        return iter([dataclasses.replace(right, planner=clamps), right])
+
+    monkeypatch.setattr("mnnjax._ops.tune.candidates", with_a_wrong_one_first)
+    (outcome,) = mj.tune(conv, np.zeros_like(X), RESOURCE)
+    assert "clamps" not in outcome.winner
+    assert outcome.default_seconds == math.inf
+
+
+def test_a_rival_must_win_by_more_than_noise():
+    assert tuning.winner_of({"default": 1.0, "rival": 0.99}) == "default"
+    assert tuning.winner_of({"default": 1.0, "rival": 0.9}) == "rival"
