@@ -1,6 +1,5 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
-import functools
 import threading
 from typing import Any
 
@@ -17,6 +16,15 @@ def _huge_pages(nbytes: int) -> np.ndarray:
     page = 2 << 20
     memory = np.empty(nbytes + 2 * page, np.uint8)
     return memory[-memory.ctypes.data % page :][:nbytes]
+
+
+def _edited(built: Any, program: Program) -> bytes:
+    text = built.get_info(driver.pyopencl().program_info.BINARIES)[0]
+    for old, new in program.edits:
+        if old not in text:
+            raise DeviceError(f"The binary of {program} has no {old!r} to edit.")
+        text = text.replace(old, new)
+    return text
 
 
 class Queue:
@@ -41,9 +49,7 @@ class Queue:
                 try:
                     built._build(" ".join(program.options).encode(), [self.handle])
                     if program.edits:
-                        text = built.get_info(cl.program_info.BINARIES)[0]
-                        text = functools.reduce(lambda text, edit: text.replace(*edit), program.edits, text)
-                        built = cl._cl._Program(self.context, [self.handle], [text])
+                        built = cl._cl._Program(self.context, [self.handle], [_edited(built, program)])
                         built._build(b"", [self.handle])
                 except cl.Error as error:
                     log = built.get_build_info(self.handle, cl.program_build_info.LOG)

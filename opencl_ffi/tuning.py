@@ -11,12 +11,15 @@ from typing import Any
 
 import jax
 
-from opencl_ffi import cache
+from opencl_ffi import cache, stopwatch
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
+from opencl_ffi.queue import queue_for
 
 _ROUNDS = 7
 _SECONDS_A_TURN = 0.01
+_DEVICE_REPEATS = 3
+_SWEEP_BYTES_A_UNIT = 2 << 20  # several times a compute unit's share of any cache
 _NOISE = 0.03  # a rival must beat the first candidate by this much
 
 
@@ -54,8 +57,27 @@ def _seconds_a_call(run: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
-def race(runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool]) -> dict[str, float]:
-    """Seconds a call for each run, taking turns. One that fails or is wrong gets infinity, untimed."""
+def _device_clock(device: Device) -> Callable[[Callable[[], Any]], float]:
+    """Times the kernels alone, with a cold cache. Transfers would drown the differences."""
+    nbytes = min(device.compute_units * _SWEEP_BYTES_A_UNIT, device.max_allocation, device.memory // 8)
+    sweep = stopwatch.sweeper(queue_for(device.handle), nbytes // 16 * 16)
+
+    def seconds(run: Callable[[], Any]) -> float:
+        with stopwatch.device_times(_DEVICE_REPEATS, sweep) as times:
+            jax.block_until_ready(run())
+        return statistics.median(times)
+
+    return seconds
+
+
+def race(
+    runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool], device: Device | None = None
+) -> dict[str, float]:
+    """Seconds a call for each run, taking turns. One that fails or is wrong gets infinity, untimed.
+
+    On a `device` with its own memory, these are the seconds that its kernels take.
+    """
+    clock = _seconds_a_call if device is None or device.shares_memory else _device_clock(device)
     times: dict[str, list[float]] = {}
     for name, run in runs.items():
         try:
@@ -66,7 +88,7 @@ def race(runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool
     racing = list(times)
     for _ in range(_ROUNDS):
         for name in racing:
-            times[name].append(_seconds_a_call(runs[name]))
+            times[name].append(clock(runs[name]))
         best = min((min(times[name]) for name in racing), default=0)
         racing = [name for name in racing if len(times[name]) < 3 or min(times[name]) < 2 * best]
     return {name: statistics.median(times[name]) if name in times else math.inf for name in runs}

@@ -5,6 +5,7 @@ operand's bytes are certain to be the same. That is the record of a pinned array
 constant of the calling executable. Everything else is uploaded on each call.
 """
 
+import functools
 import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -30,6 +31,17 @@ from opencl_ffi.plan import (
     pick_layer,
 )
 from opencl_ffi.queue import Queue, ReadyLaunch, queue_for
+
+_LANDING_BYTES = 1 << 18
+
+
+@functools.cache
+def _landing(queue: Queue) -> np.ndarray:
+    """Host memory that the device writes directly. A small result is back sooner through this."""
+    cl = driver.pyopencl()
+    buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, _LANDING_BYTES)
+    access = cl.map_flags.READ | cl.map_flags.WRITE
+    return cl.enqueue_map_buffer(queue.commands, buffer, access, 0, (_LANDING_BYTES,), np.uint8)[0]
 
 
 class _Source:
@@ -131,12 +143,17 @@ class _Call:
         self.uploads: list[Any] = []  # pyopencl waits for an upload when its event is dropped
 
     def run(self, result: np.ndarray) -> None:
-        cl, steps, commands = driver.pyopencl(), self.runner.steps, self.queue.commands
+        cl, steps, commands = driver.pyopencl()._cl, self.runner.steps, self.queue.commands
         self.memory.begin_call()
         try:
             output = self._working_buffer(Result, result.nbytes)
             self._launch(steps, output)
-            cl.enqueue_copy(commands, _bytes(result), output)
+            if result.nbytes <= _LANDING_BYTES:
+                landing = _landing(self.queue)[: result.nbytes]
+                cl._enqueue_read_buffer(commands, output, landing)
+                _bytes(result)[:] = landing
+            else:
+                cl._enqueue_read_buffer(commands, output, _bytes(result))
         except BaseException:  # XLA must not get its buffers back while the device reads them
             commands.finish()
             raise
@@ -179,26 +196,23 @@ class _Call:
             constants[index] = contents_of(array)
         return constants.get(index)
 
-    def _span(self, index: int) -> tuple[int, int]:
-        """The bytes of an operand that kernels see."""
+    def _start(self, index: int) -> int:
+        """The first of the operand's bytes that kernels see."""
         spec = self.runner.operands[index]
-        start = (
+        return (
             spec.nbytes * pick_layer(self.layer, spec.layers) if self.layer is not None and spec.layers else 0
         )
-        return start, start + spec.nbytes
 
     def _fetch(self, source: _Source) -> Any:
         owners = [self._owner(index) for index in source.indices]
-        if None in owners:
-            key, owners = source.slot, []
-        else:  # an id is not reused before its object's death has removed the entry
-            key = (source.form, *map(id, owners), *map(self._span, source.indices))  # type: ignore[assignment]
+        stays = None not in owners
+        if stays:  # an id is not reused before its object's death has removed the entry
+            lasting_key = (source.form, source.nbytes, *map(id, owners), *map(self._start, source.indices))
+            if (value := self.memory.find(lasting_key, source.nbytes)) is not None:
+                return value
+            stays = source.may_stay
+        key, owners = (lasting_key, owners) if stays else (source.slot, [])
         value = self.memory.find(key, source.nbytes)
-        if value is not None and owners:
-            return value
-        if owners and not source.may_stay:
-            key, owners = source.slot, []
-            value = self.memory.find(key, source.nbytes)
         if value is None:
             value = self.memory.add(
                 key, source.nbytes, lambda: self._create(source.argument, source.nbytes), owners
@@ -210,12 +224,17 @@ class _Call:
         return value
 
     def _upload(self, argument: Operand | Image, value: Any) -> None:
-        data = _bytes(self.arrays[argument.index])[slice(*self._span(argument.index))]
-        is_image = isinstance(argument, Image)
-        region = {"origin": (0, 0), "region": value.shape} if is_image else {}
-        self.uploads.append(
-            driver.pyopencl().enqueue_copy(self.queue.commands, value, data, is_blocking=False, **region)
-        )
+        cl, commands, start = driver.pyopencl(), self.queue.commands, self._start(argument.index)
+        data = _bytes(self.arrays[argument.index])[
+            start : start + self.runner.operands[argument.index].nbytes
+        ]
+        if isinstance(argument, Image):
+            event = cl.enqueue_copy(
+                commands, value, data, origin=(0, 0), region=value.shape, is_blocking=False
+            )
+        else:  # enqueue_copy would spend microseconds on choosing this function
+            event = cl._cl._enqueue_write_buffer(commands, value, data, is_blocking=False)
+        self.uploads.append(event)
         count("uploaded_bytes", data.nbytes)
 
 

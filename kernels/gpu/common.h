@@ -2,7 +2,8 @@
 //
 // All grids are one-dimensional. Sizes are arguments, so one build serves every layer.
 //
-// Defines  IO_TYPE  0 float32, 1 float16, 2 bfloat16. Arithmetic is float32, so no extension is needed.
+// Defines  IO_TYPE      0 float32, 1 float16, 2 bfloat16. Arithmetic is float32, so no extension is needed
+//          WHOLE_QUADS  optional: 1 promises that the output channels of a group are a multiple of 4
 
 #define TILE 16  // output channels side by side in a weight
 #define INLINE static inline __attribute__((always_inline))
@@ -89,11 +90,15 @@ INLINE void emit1(OUTPUT_PARAMETERS, int slab, int row, int channel, float sum) 
 
 // Writes those of the four channels from `channel` on that lie in [first, end).
 INLINE void emit4(OUTPUT_PARAMETERS, int slab, int row, int channel, int first, int end, float4 sum) {
+#if WHOLE_QUADS
+  if (channel >= end) return;
+#else
   if (channel < first || channel + 4 > end || (channel | channels) & 3) {
-    _Pragma("unroll 1") for (int c = max(channel, first); c < min(channel + 4, end); c++)
-      emit1(OUTPUT, slab, row, c, lane_of(sum, c - channel));
+    _Pragma("unroll 1") for (int c = channel; c < min(channel + 4, end); c++, sum = sum.yzwx)
+      if (c >= first) emit1(OUTPUT, slab, row, c, sum.x);
     return;
   }
+#endif
   const size_t at = ((size_t)slab * rows + row) * channels + channel;
   if (is_partial) {
     *(global float4*)((global float*)y + at) = sum;

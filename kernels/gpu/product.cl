@@ -7,8 +7,8 @@
 //          are stretches of `slab_depth` steps of one sum, or, with BATCHED, separate products.
 // Defines  ROWS, COLUMNS            the group's tile
 //          ITEM_ROWS, ITEM_COLUMNS  an item's share of it, multiples of 4
-//          STEP                     a multiple of 4 that divides the group's size
-//          VECTOR                   4 if it divides a group's input channels, else 1
+//          STEP                     divides the group's size
+//          VECTOR                   4 if it divides STEP and a part's input channels, else 1
 //          UNFOLD                   0 if output pixel m reads input pixel m alone
 //          BATCHED                  x is [slabs, rows, depth] and the weight [slabs, depth, step_stride]
 

@@ -12,7 +12,9 @@
 //          CHUNK   CHUNK / VECTOR divides the group's size
 //          VECTOR  4 if it divides a group's input channels, else 1
 //          LOADS   of the input by an item for a chunk: enough for the stretch and the largest shift
-//          HELD    blocks that an item puts in local memory for a chunk; any more are read where they lie
+//          HELD    blocks that local memory holds for a chunk; any more are read where they lie
+//          PAIRED  1 to walk two blocks at a time, which hides more latency and takes more registers
+//          UNFOLD  0 if positions are pixels, of the input and of the output
 
 #define ITEMS (LANES * TEAMS)
 #define COLUMNS (TEAMS * BANDS * BLOCK)
@@ -20,6 +22,7 @@
 #define X_DOWN (ITEMS / X_ACROSS)
 #define PITCH (CHUNK + 1)  // odd, so that a team's items read different banks
 #define X_FLOATS (LOADS * X_DOWN * PITCH)
+#define BLOCK_LOADS CEIL_DIV(HELD, ITEMS)
 #define OUT_PITCH (COLUMNS / 4 + 1)
 #define OUT_FLOATS (LANES * OUT_PITCH * 4)
 
@@ -34,7 +37,8 @@ typedef float4 Block;
 typedef float8 Block;
 #endif
 
-INLINE void add_block(float sums[PIXELS][BANDS * BLOCK], int band, Block block, local const float* input) {
+INLINE void add_block(float sums[PIXELS][BANDS * BLOCK], int band, Block block, local const float* input, int offset) {
+  input = (local const float*)((local const char*)input + offset);
   UNROLL for (int p = 0; p < PIXELS; p++) {
     const float value = input[p * LANES * PITCH];
     UNROLL for (int c = 0; c < BLOCK; c++) sums[p][band * BLOCK + c] += value * ((float*)&block)[c];
@@ -43,43 +47,47 @@ INLINE void add_block(float sums[PIXELS][BANDS * BLOCK], int band, Block block, 
 
 kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restrict values, int block_count,
                                    global const int2* restrict planes, int plane_height, int plane_width, int images,
-                                   int largest_shift, OUTPUT_PARAMETERS, int parts, int column_blocks, int stretches,
-                                   int chunks, int slab_chunks) {
+                                   int largest_shift, OUTPUT_PARAMETERS, int parts, int part_inputs, int part_channels,
+                                   int column_blocks, int stretches, int chunks, int slab_chunks) {
   local float4 shared[CEIL_DIV(X_FLOATS > OUT_FLOATS ? X_FLOATS : OUT_FLOATS, 4)];
-  local Block held_values[HELD * ITEMS];
-  local int held_offsets[HELD * ITEMS], out_rows[PIXELS * LANES];
-  local float* x_tile = (local float*)shared;
+  local Block held_values[HELD];
+  local int held_offsets[HELD + 1];  // the walk reads one ahead
   const uint item = get_local_id(0), lane = item % LANES, team = item / LANES;
   uint place = get_group_id(0);
   const int column_block = peel(&place, column_blocks);
   const uint first_position = peel(&place, stretches) * (uint)(PIXELS * LANES);
-  const int part = peel(&place, parts), slab = place;
-  const int part_inputs = in_channels / parts, plane_chunks = CEIL_DIV(part_inputs, CHUNK);
+  const int part = parts > 1 ? peel(&place, parts) : 0, slab = place;
+  const int plane_chunks = CEIL_DIV((uint)part_inputs, CHUNK);
   const int start = slab * slab_chunks, stop = min(chunks, start + slab_chunks);
   global const int* offsets = (global const int*)(values + block_count);
-  global const int* ends = offsets + block_count + ((size_t)(part * column_blocks + column_block) * chunks + start) * TEAMS * BANDS;
+  global const int* ends = offsets + block_count + ((part * column_blocks + column_block) * chunks + start) * TEAMS * BANDS;
   const int x_input = item % X_ACROSS * VECTOR, x_position = item / X_ACROSS;
   x += part * part_inputs + x_input;
 
-  for (int i = item; i < PIXELS * LANES; i += ITEMS) {
-    uint image = first_position + i;
-    const int column = peel(&image, plane_width), row = peel(&image, plane_height);
-    const bool is_output = image < images && row < out_height && column < out_width;
-    out_rows[i] = is_output ? (image * out_height + row) * out_width + column : -1;
-  }
+  int plane = UNFOLD ? start / plane_chunks : 0, input = (start - plane * plane_chunks) * CHUNK;
+  int pixel[LOADS], bounds[BANDS + 1], held_first = 0, next_first = ends[0];
+#if UNFOLD
+  local int out_rows[PIXELS * LANES];
+  UNROLL for (int i = 0; i < PIXELS * LANES; i += ITEMS)
+    if (i + item < PIXELS * LANES) {
+      uint image = first_position + i + item;
+      const int column = peel(&image, plane_width), row = peel(&image, plane_height);
+      const bool is_output = image < images && row < out_height && column < out_width;
+      out_rows[i + item] = is_output ? (image * out_height + row) * out_width + column : rows;
+    }
+#endif
 
   float sums[PIXELS][BANDS * BLOCK];
   UNROLL for (int p = 0; p < PIXELS; p++)
     UNROLL for (int c = 0; c < BANDS * BLOCK; c++) sums[p][c] = 0;
 
-  int plane = start / plane_chunks, input = start % plane_chunks * CHUNK;
-  int pixel[LOADS], bounds[BANDS + 1], held_first = 0, next_first = ends[0];
   // The first pass only loads, and the last only multiplies.
   for (int chunk = start; chunk <= stop; chunk++, ends += TEAMS * BANDS) {
     float4 x_next[LOADS];
-    Block next_values[HELD];
-    int next_offsets[HELD], next_bounds[BANDS + 1], next_end = 0;
+    Block next_values[BLOCK_LOADS];
+    int next_offsets[BLOCK_LOADS], next_bounds[BANDS + 1], next_end = 0;
     if (chunk < stop) {
+#if UNFOLD
       if (chunk == start || input == 0)
         UNROLL for (int i = 0; i < LOADS; i++) {
           const int position = x_position + i * X_DOWN;
@@ -89,48 +97,69 @@ kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restric
           const bool is_real = position < PIXELS * LANES + largest_shift && image < images && IS_INSIDE(row, column);
           pixel[i] = is_real ? (image * height + row) * width + column : -1;
         }
+#endif
+      // No block reads a channel past the last, so it does not matter what stands in for those.
+      global const io* chunk_x = x + min(input, part_inputs - VECTOR - x_input);
       UNROLL for (int i = 0; i < LOADS; i++) {
-        const size_t at = (size_t)(uint)pixel[i] * (uint)in_channels + input;
+        const int own = UNFOLD ? pixel[i] : min((int)first_position + x_position + i * X_DOWN, rows - 1);
+        global const io* p = chunk_x + (size_t)(uint)own * (uint)in_channels;
         x_next[i] = 0;
-        if (pixel[i] >= 0 && input + x_input < part_inputs)
-          x_next[i] = VECTOR == 4 ? load4(x + at) : (float4)(load1(x + at));
+        if (!UNFOLD || own >= 0) x_next[i] = VECTOR == 4 ? load4(p) : (float4)(load1(p));
       }
-      UNROLL for (int i = 0; i < HELD; i++) {
-        const int at = min(next_first + (int)item + i * ITEMS, block_count - 1);
-        next_values[i] = values[at];
-        next_offsets[i] = offsets[at];
-      }
+      UNROLL for (int i = 0; i < BLOCK_LOADS; i++)
+        if (item + i * ITEMS < HELD) {
+          const int at = min(next_first + (int)item + i * ITEMS, block_count - 1);
+          next_values[i] = values[at];
+          next_offsets[i] = offsets[at];
+        }
       UNROLL for (int b = 0; b <= BANDS; b++) next_bounds[b] = ends[team * BANDS + b];
       next_end = ends[TEAMS * BANDS];
       input += CHUNK;
-      if (input >= part_inputs) input = 0, plane++;
+      if (UNFOLD && input >= part_inputs) input = 0, plane++;
     }
 
     if (chunk > start) {
-      local const float* own_input = x_tile + lane * PITCH;
-      UNROLL for (int b = 0; b < BANDS; b++) {
-        int at = bounds[b];
-        const int held_end = min(bounds[b + 1], HELD * ITEMS);
-#if UNROLLED == 2
-        _Pragma("unroll 2")
+      local const float* own_input = (local float*)shared + lane * PITCH;
+      int at = bounds[0];
+      if (bounds[BANDS] <= HELD) {
+        int offset = held_offsets[at];
+        UNROLL for (int b = 0; b < BANDS; b++) {
+#if PAIRED
+          _Pragma("unroll 1") for (; at + 1 < bounds[b + 1]; at += 2) {
+            const int second = held_offsets[at + 1], third = held_offsets[at + 2];
+            add_block(sums, b, held_values[at], own_input, offset);
+            add_block(sums, b, held_values[at + 1], own_input, second);
+            offset = third;
+          }
+          if (at < bounds[b + 1]) {
+            add_block(sums, b, held_values[at], own_input, offset);
+            offset = held_offsets[++at];
+          }
 #else
-        _Pragma("unroll 1")
+          _Pragma("unroll 1") for (; at < bounds[b + 1]; at++) {
+            const int following = held_offsets[at + 1];
+            add_block(sums, b, held_values[at], own_input, offset);
+            offset = following;
+          }
 #endif
-        for (; at < held_end; at++) add_block(sums, b, held_values[at], own_input + held_offsets[at]);
-        _Pragma("unroll 1") for (; at < bounds[b + 1]; at++)
-          add_block(sums, b, values[held_first + at], own_input + offsets[held_first + at]);
+        }
+      } else {
+        UNROLL for (int b = 0; b < BANDS; b++)
+          _Pragma("unroll 1") for (; at < bounds[b + 1]; at++)
+            add_block(sums, b, values[held_first + at], own_input, offsets[held_first + at]);
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     if (chunk < stop) {
+      local float* x_tile = (local float*)shared + x_position * PITCH + x_input;
       UNROLL for (int i = 0; i < LOADS; i++)
-        UNROLL for (int j = 0; j < VECTOR; j++)
-          x_tile[(x_position + i * X_DOWN) * PITCH + x_input + j] = lane_of(x_next[i], j);
-      UNROLL for (int i = 0; i < HELD; i++) {
-        held_values[item + i * ITEMS] = next_values[i];
-        held_offsets[item + i * ITEMS] = next_offsets[i];
-      }
+        UNROLL for (int j = 0; j < VECTOR; j++) x_tile[i * X_DOWN * PITCH + j] = lane_of(x_next[i], j);
+      UNROLL for (int i = 0; i < BLOCK_LOADS; i++)
+        if (item + i * ITEMS < HELD) {
+          held_values[item + i * ITEMS] = next_values[i];
+          held_offsets[item + i * ITEMS] = next_offsets[i];
+        }
       UNROLL for (int b = 0; b <= BANDS; b++) bounds[b] = next_bounds[b] - next_first;
       held_first = next_first;
       next_first = next_end;
@@ -139,18 +168,22 @@ kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restric
   }
 
   // An item holds few channels of many pixels. Passing them through local memory makes the stores coalesce.
-  const int first = part * (channels / parts), end = first + channels / parts;
+  const int first = part * part_channels;
   UNROLL for (int p = 0; p < PIXELS; p++) {
+    if (p) barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int c = 0; c < BANDS * BLOCK; c += 4)
       shared[lane * OUT_PITCH + (team * BANDS * BLOCK + c) / 4] =
           (float4)(sums[p][c], sums[p][c + 1], sums[p][c + 2], sums[p][c + 3]);
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int i = 0; i < BANDS * BLOCK / 4; i++) {
       const int position = (item + i * ITEMS) / (COLUMNS / 4), quad = (item + i * ITEMS) % (COLUMNS / 4);
+#if UNFOLD
       const int row = out_rows[p * LANES + position];
-      if (row >= 0)
-        emit4(OUTPUT, slab, row, first + column_block * COLUMNS + quad * 4, first, end, shared[position * OUT_PITCH + quad]);
+#else
+      const int row = first_position + p * LANES + position;
+#endif
+      const int channel = first + column_block * COLUMNS + quad * 4;
+      if (row < rows) emit4(OUTPUT, slab, row, channel, first, first + part_channels, shared[position * OUT_PITCH + quad]);
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
   }
 }

@@ -2,7 +2,7 @@
 // chunk, then band. Whatever the maps hold, every index that this writes is in range.
 //
 // Buffers  taps     int2[]: a tap's plane, and its shift within the plane
-//          ordered  values float[block_count, height]; then offsets int[block_count] into sparse.cl's tile;
+//          ordered  values float[block_count, height]; then byte offsets int[block_count] into sparse.cl's tile;
 //                   then a zero, and ends int[column blocks, chunks, bands of a column block]
 // Grid     a work-group for each column block of each channel group
 // Defines  ITEMS    the group's size
@@ -50,7 +50,7 @@ kernel GROUP_OF(ITEMS) void sparse_order(global const float* values, global cons
         const int2 tap = taps[k / inputs];
         const int at = ends[(tap.x * CEIL_DIV(inputs, chunk_size) + input / chunk_size) * column_bands + band]++;
         if (pass == 0) continue;
-        offsets[at] = tap.y * (chunk_size + 1) + input % chunk_size;
+        offsets[at] = (tap.y * (chunk_size + 1) + input % chunk_size) * sizeof(float);
         for (int c = 0; c < height; c++)
           ordered[(size_t)at * height + c] = k == wrapped ? values[(size_t)block * height + c] : 0;
       }

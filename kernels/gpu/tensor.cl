@@ -9,6 +9,9 @@
 //          ROW_TILES  a warp takes 8 * ROW_TILES rows
 //          STRIPS     and 32 * STRIPS channels
 //          WARPS      in a work-group
+//          FEW_ROWS   1 builds tensor_gemv, and 0 the other two kernels
+//          WARPGROUPS 1 for the products of compute capability 9.0: ROW_TILES is 8, and 4 divides WARPS
+//          UNIT_IS_BLOCK            1 if they are the same size
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
 #define ITEMS (WARPS * 32)
@@ -53,55 +56,53 @@ typedef struct {
   uint4 words[STEPS][BITS / 4], scale, offset;
 } Fetched;
 
-INLINE uint4 fetch_block(global const uint2* values, size_t at) {
-  return HALF_SCALES ? (uint4)(values[at], 0, 0) : ((global const uint4*)values)[at];
-}
-
-INLINE float4 block_floats(uint4 bits) { return HALF_SCALES ? from_halves(bits.xy) : as_float4(bits); }
-
 INLINE void fetch(Fetched* fetched, WEIGHT_PARAMETERS, int unit, int first_channel, int channels) {
-  const int lane = get_local_id(0) % 32, block = (uint)unit * UNIT / (uint)block_size;
+  const int lane = get_local_id(0) % 32, block = UNIT_IS_BLOCK ? unit : (uint)unit * UNIT / (uint)block_size;
   UNROLL for (int strip = 0; strip < STRIPS; strip++) {
     const uint channel = min(first_channel + strip * 32 + lane / 4 * 4, (channels - 1) & ~3);
     UNROLL for (int step = 0; step < STEPS; step++)
       UNROLL for (int i = 0; i < BITS / 4; i++)
         fetched[strip].words[step][i] = load_codes(codes, words, ((unit * STEPS + step) * 4 + lane % 4) * (BITS / 4) + i, channel);
-    const size_t at = ((size_t)(channel / TILE) * blocks + block) * 4 + channel % TILE / 4;
-    fetched[strip].scale = fetch_block(scale, at);
-    fetched[strip].offset = SYMMETRIC ? 0 : fetch_block(offset, at);
+    fetched[strip].scale = load_block_bits(scale, HALF_SCALES, blocks, block, channel);
+    fetched[strip].offset = SYMMETRIC ? 0 : load_block_bits(offset, HALF_SCALES, blocks, block, channel);
   }
 }
 
-// Adds a strip's unit to sums[tile][i], the item's four channels of row 8 * tile + 2 * (lane % 4) + i.
-#define ADD_UNIT(sums, fetched, INPUT_AT, X_SUMS_AT)                                                         \
-  {                                                                                                          \
-    float4 d[ROW_TILES][2];                                                                                  \
-    UNROLL for (int step = 0; step < STEPS; step++) {                                                        \
-      const uint4 first = (fetched).words[step][0], second = (fetched).words[step][BITS / 4 - 1];            \
-      const uint4 c0 = decode(first.x, second.x), c1 = decode(first.y, second.y);                            \
-      const uint4 c2 = decode(first.z, second.z), c3 = decode(first.w, second.w);                            \
-      uint4 b[ROW_TILES];                                                                                    \
-      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                  \
-        b[tile] = INPUT_AT;                                                                                  \
-        d[tile][0] = mma((uint4)(c0.x, c1.x, c0.y, c1.y), b[tile].xy, step ? d[tile][0] : (float4)0);        \
-        d[tile][1] = mma((uint4)(c2.x, c3.x, c2.y, c3.y), b[tile].xy, step ? d[tile][1] : (float4)0);        \
-      }                                                                                                      \
-      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                  \
-        d[tile][0] = mma((uint4)(c0.z, c1.z, c0.w, c1.w), b[tile].zw, d[tile][0]);                           \
-        d[tile][1] = mma((uint4)(c2.z, c3.z, c2.w, c3.w), b[tile].zw, d[tile][1]);                           \
-      }                                                                                                      \
-    }                                                                                                        \
-    const float4 scales = block_floats((fetched).scale), offsets = block_floats((fetched).offset);           \
-    UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {                                                    \
-      sums[tile][0] += scales * (float4)(d[tile][0].xz, d[tile][1].xz);                                      \
-      sums[tile][1] += scales * (float4)(d[tile][0].yw, d[tile][1].yw);                                      \
-      if (!SYMMETRIC) {                                                                                      \
-        const float2 x_sum = X_SUMS_AT;                                                                      \
-        sums[tile][0] += offsets * x_sum.x;                                                                  \
-        sums[tile][1] += offsets * x_sum.y;                                                                  \
-      }                                                                                                      \
-    }                                                                                                        \
+// The 16-row operands of one step: a[i][half] holds channels 2i and 2i + 1 for 16 of the 32 inputs.
+INLINE void decode_step(uint4 a[2][2], const Fetched* fetched, int step) {
+  const uint4 first = fetched->words[step][0], second = fetched->words[step][BITS / 4 - 1];
+  const uint4 c0 = decode(first.x, second.x), c1 = decode(first.y, second.y);
+  const uint4 c2 = decode(first.z, second.z), c3 = decode(first.w, second.w);
+  a[0][0] = (uint4)(c0.x, c1.x, c0.y, c1.y), a[0][1] = (uint4)(c0.z, c1.z, c0.w, c1.w);
+  a[1][0] = (uint4)(c2.x, c3.x, c2.y, c3.y), a[1][1] = (uint4)(c2.z, c3.z, c2.w, c3.w);
+}
+
+// d += a * b for one step, or d = a * b for a unit's first.
+INLINE void multiply_step(float4 d[2][ROW_TILES], const Fetched* fetched, int step, const uint4* b) {
+  uint4 a[2][2];
+  decode_step(a, fetched, step);
+  UNROLL for (int tile = 0; tile < ROW_TILES; tile++)
+    UNROLL for (int i = 0; i < 2; i++) d[i][tile] = mma(a[i][0], b[tile].xy, step ? d[i][tile] : (float4)0);
+  UNROLL for (int tile = 0; tile < ROW_TILES; tile++)
+    UNROLL for (int i = 0; i < 2; i++) d[i][tile] = mma(a[i][1], b[tile].zw, d[i][tile]);
+}
+
+// sums[tile][i] is the item's four channels of row 8 * tile + 2 * (lane % 4) + i.
+INLINE void add_offsets(float4 sums[ROW_TILES][2], const Fetched* fetched, const float2* x_sums) {
+  const float4 offsets = block_floats(fetched->offset, HALF_SCALES);
+  UNROLL for (int tile = 0; tile < (SYMMETRIC ? 0 : ROW_TILES); tile++) {
+    sums[tile][0] += offsets * x_sums[tile].x;
+    sums[tile][1] += offsets * x_sums[tile].y;
   }
+}
+
+INLINE void add_scaled(float4 sums[ROW_TILES][2], const Fetched* fetched, float4 d[2][ROW_TILES]) {
+  const float4 scales = block_floats(fetched->scale, HALF_SCALES);
+  UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
+    sums[tile][0] += scales * (float4)(d[0][tile].xz, d[1][tile].xz);
+    sums[tile][1] += scales * (float4)(d[0][tile].yw, d[1][tile].yw);
+  }
+}
 
 #define FOR_EACH_SUM                                    \
   UNROLL for (int strip = 0; strip < STRIPS; strip++)   \
@@ -122,25 +123,27 @@ kernel GROUP_OF(ITEMS) void tensor_gemv(global const io* restrict x, WEIGHT_PARA
   float4 sums[STRIPS][ROW_TILES][2];
   FOR_EACH_SUM sums[strip][tile][i] = 0;
 
-  Fetched next[STRIPS];
-  if (AHEAD) fetch(next, WEIGHT, min(warp, units - 1), first_channel, channels);
   for (int unit = warp; unit < units; unit += WARPS) {
-    if (!AHEAD) fetch(next, WEIGHT, unit, first_channel, channels);
+    Fetched fetched[STRIPS];
+    fetch(fetched, WEIGHT, unit, first_channel, channels);
     uint4 input[STEPS][ROW_TILES];
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
       global const io* row = x + (size_t)min(first_row + tile * 8 + lane / 4, rows - 1) * inputs + unit * UNIT + lane % 4 * 8;
       UNROLL for (int step = 0; step < STEPS; step++) input[step][tile] = load_eight(row + step * 32);
     }
-    Fetched fetched[STRIPS];
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) fetched[strip] = next[strip];
-    if (AHEAD && unit + WARPS < units) fetch(next, WEIGHT, unit + WARPS, first_channel, channels);
-    float4 x_sums[ROW_TILES];
+    float4 totals[ROW_TILES], d[2][ROW_TILES];
+    float2 x_sums[ROW_TILES];
     UNROLL for (int step = 0; step < STEPS; step++)
       UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
         const uint4 b = input[step][tile] = in_pair_order(input[step][tile]);
-        if (!SYMMETRIC) x_sums[tile] = mma(ONES, b.zw, mma(ONES, b.xy, step ? x_sums[tile] : (float4)0));
+        totals[tile] = SYMMETRIC ? 0 : mma(ONES, b.zw, mma(ONES, b.xy, step ? totals[tile] : (float4)0));
+        x_sums[tile] = totals[tile].xy;
       }
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) ADD_UNIT(sums[strip], fetched[strip], input[step][tile], x_sums[tile].xy)
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+      UNROLL for (int step = 0; step < STEPS; step++) multiply_step(d, fetched + strip, step, input[step]);
+      add_offsets(sums[strip], fetched + strip, x_sums);
+      add_scaled(sums[strip], fetched + strip, d);
+    }
   }
 
   FOR_EACH_SUM warp_sums[warp][tile * 8 + lane % 4 * 2 + i][strip * 8 + lane / 4] = sums[strip][tile][i];
@@ -165,7 +168,16 @@ kernel void tensor_stages(global const io* restrict x, global uint4* restrict st
   UNROLL for (int i = 0; i < STEPS * 4; i++) eights[i] = load_eight(x + i * 8);
   float4 sum = 0;
   UNROLL for (int i = 0; i < STEPS * 4; i++) {
+#if WARPGROUPS  // they read matrices of eight rows by the same pair of all four items
+    const uint4 a = in_pair_order(eights[i & ~3]), b = in_pair_order(eights[i & ~3 | 1]);
+    const uint4 c = in_pair_order(eights[i & ~3 | 2]), d = in_pair_order(eights[i | 3]);
+    stages[i * ROWS + row] = i % 4 == 0   ? (uint4)(a.x, b.x, c.x, d.x)
+                             : i % 4 == 1 ? (uint4)(a.y, b.y, c.y, d.y)
+                             : i % 4 == 2 ? (uint4)(a.z, b.z, c.z, d.z)
+                                          : (uint4)(a.w, b.w, c.w, d.w);
+#else
     stages[(i / 4 * ROWS + row) * 4 + i % 4] = in_pair_order(eights[i]);
+#endif
     sum += BFLOAT ? as_float4(eights[i] << 16) + as_float4(eights[i] & 0xFFFF0000)
                   : from_halves(eights[i].xy) + from_halves(eights[i].zw);
   }
@@ -181,7 +193,7 @@ INLINE void start_stage(local uint4* to, global const uint4* from) {
 // Grid  row blocks, then channel blocks, then slabs of `slab_units` units
 kernel GROUP_OF(ITEMS) void tensor_gemm(global const uint4* restrict stages, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS,
                                         int slab_units) {
-  local uint4 staged[2][STAGE];
+  local uint4 staged[2][STAGE] __attribute__((aligned(128)));
   const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32, units = inputs / UNIT;
   uint place = get_group_id(0);
   const int row_block = peel(&place, CEIL_DIV(rows, ROWS));
@@ -203,10 +215,28 @@ kernel GROUP_OF(ITEMS) void tensor_gemm(global const uint4* restrict stages, WEI
       start_stage(staged[~unit & 1], stages + (size_t)(unit + 1) * STAGE);
       fetch(next, WEIGHT, unit + 1, first_channel, channels);
     }
-    local const uint4* input = staged[unit & 1] + lane;
-    local const float2* x_sums = (local const float2*)(staged[unit & 1] + STEPS * ROWS * 4) + lane % 4;
-    UNROLL for (int strip = 0; strip < STRIPS; strip++)
-      ADD_UNIT(sums[strip], fetched[strip], input[(step * ROW_TILES + tile) * 32], x_sums[tile * 4])
+    local const uint4* stage = staged[unit & 1];
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+      float4 d[2][ROW_TILES];
+      UNROLL for (int step = 0; step < STEPS; step++) {
+#if WARPGROUPS
+        uint4 a[2][2];
+        decode_step(a, fetched + strip, step);
+        start_products(d, a, stage + step * 4 * ROWS, step > 0);
+#else
+        uint4 b[ROW_TILES];
+        UNROLL for (int tile = 0; tile < ROW_TILES; tile++) b[tile] = stage[(step * ROW_TILES + tile) * 32 + lane];
+        multiply_step(d, fetched + strip, step, b);
+#endif
+      }
+      float2 x_sums[ROW_TILES];
+      UNROLL for (int tile = 0; tile < ROW_TILES; tile++) x_sums[tile] = ((local const float2*)(stage + STEPS * ROWS * 4))[tile * 4 + lane % 4];
+      add_offsets(sums[strip], fetched + strip, x_sums);
+#if WARPGROUPS
+      await_products(d);
+#endif
+      add_scaled(sums[strip], fetched + strip, d);
+    }
   }
 
   FOR_EACH_SUM {

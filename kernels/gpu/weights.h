@@ -40,19 +40,28 @@ INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
 #endif
 }
 
-// The scales or offsets of four channels in one block.
-INLINE float4 load_block(global const uint2* values, int is_half, int blocks, int block, uint channel) {
+// The scales or offsets of four channels in one block. Converting them apart lets a kernel load early.
+INLINE uint4 load_block_bits(global const uint2* values, int is_half, int blocks, int block, uint channel) {
   const size_t at = ((size_t)(channel / TILE) * blocks + block) * 4 + channel % TILE / 4;
-  return is_half ? from_halves(values[at]) : ((global const float4*)values)[at];
+  return is_half ? (uint4)(values[at], 0, 0) : ((global const uint4*)values)[at];
 }
 
-INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
+INLINE float4 block_floats(uint4 bits, int is_half) { return is_half ? from_halves(bits.xy) : as_float4(bits); }
+
+INLINE float4 load_block(global const uint2* values, int is_half, int blocks, int block, uint channel) {
+  return block_floats(load_block_bits(values, is_half, blocks, block, channel), is_half);
+}
+
+INLINE float4 weight4_times(WEIGHT_PARAMETERS, uint k, uint channel, float4 factor) {
   const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> (k % PER_WORD * BITS);
   const float4 code = convert_float4(as_int4(fields & ((1u << BITS) - 1)) - (1 << (BITS - 1)));
   const int block = k % (uint)inputs / (uint)block_size;
-  const float4 factor = *(global const float4*)(coefficient + channel);
   const float4 scaled = code * (load_block(scale, half_scales, blocks, block, channel) * factor);
   return symmetric ? scaled : scaled + load_block(offset, half_scales, blocks, block, channel) * factor;
+}
+
+INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
+  return weight4_times(WEIGHT, k, channel, *(global const float4*)(coefficient + channel));
 }
 
 #endif

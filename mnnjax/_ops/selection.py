@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Iterator
 
 from mnnjax._ops.algorithms import applicable, strassen_depth
+from mnnjax._ops.gpu.winners import winner_first
 from mnnjax._ops.launching import Candidate, sources_digest
 from mnnjax._ops.problem import Problem
 from opencl_ffi import Device, tuning
@@ -31,9 +32,8 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> Iterator[Can
         return
     plans = importlib.import_module(f"{variant.replace('strassen', 'dense')}.{_family(device)}")
     allowed = applicable(problem) if algorithm == "auto" else [algorithm]
-    yield from (
-        candidate for candidate in plans.candidates(problem, device) if candidate.algorithm in allowed
-    )
+    found = (candidate for candidate in plans.candidates(problem, device) if candidate.algorithm in allowed)
+    yield from winner_first(problem, device, found) if device.is_gpu else found
 
 
 def tuning_key(problem: Problem, device: Device, algorithm: str) -> tuple[Device, str, str]:

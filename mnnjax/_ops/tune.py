@@ -43,7 +43,7 @@ def _tune_problem(problem: Problem, device: Device, algorithm: str, x: Any, leav
         return agrees(outcome[0], expected, outcome[1])
 
     times = tuning.race(
-        {each.name: trial(each) for each in candidates(problem, device, algorithm)}, is_correct
+        {each.name: trial(each) for each in candidates(problem, device, algorithm)}, is_correct, device
     )
     winner = tuning.winner_of(times)
     layer = f"{'gather' if problem.is_gather else 'input'} {x.shape}, {problem.resource}"

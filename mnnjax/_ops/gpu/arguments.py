@@ -30,7 +30,10 @@ class Weight:
 def build(file: str, dtype: str, weight: Weight | None = None, *headers: str, **defines: Any) -> Program:
     weight = weight or Weight()
     files = [f"gpu/{name}" for name in ("common.h", "weights.h", *headers, file)]
-    return program(*files, IO_TYPE=dtype_code(dtype), BITS=weight.bits, IMAGE=weight.is_image, **defines)
+    quiet = ("-w",)  # some compilers print their warnings to the terminal
+    return program(
+        *files, options=quiet, IO_TYPE=dtype_code(dtype), BITS=weight.bits, IMAGE=weight.is_image, **defines
+    )
 
 
 def launch(built: Program, kernel: str, groups: int, group_size: int, *args: Any) -> Launch:

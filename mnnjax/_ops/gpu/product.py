@@ -35,11 +35,13 @@ class Tile(NamedTuple):
 
 # Each tile with its speed on a full device, relative to the best.
 _DESKTOP_TILES = {
-    Tile(128, 128, 8, 8, 8): 1.0,
-    Tile(128, 64, 8, 8, 8): 0.95,
-    Tile(64, 64, 8, 4, 16): 0.8,
-    Tile(32, 64, 4, 4, 16): 0.55,
-    Tile(64, 32, 4, 4, 16): 0.55,
+    Tile(128, 64, 8, 8, 16): 1.0,
+    Tile(64, 128, 8, 8, 16): 0.99,
+    Tile(128, 128, 16, 8, 8): 0.98,
+    Tile(64, 64, 8, 8, 8): 0.9,
+    Tile(64, 64, 8, 4, 16): 0.92,
+    Tile(32, 64, 4, 4, 16): 0.6,
+    Tile(64, 32, 4, 4, 16): 0.6,
 }
 _MODEST_TILES = {Tile(64, 64, 8, 4, 8): 1.0, Tile(32, 32, 4, 4, 8): 0.6}
 _LAST_RESORTS = (Tile(16, 16, 4, 4, 4), Tile(4, 4, 4, 4, 1))
@@ -72,7 +74,7 @@ def ranked_tiles(
     costs = {
         (tile, slabs): cost(tile, speed, slabs)
         for tile, speed in _tiles(device).items()
-        for slabs in (1, 2, 3, 4, 6, 8, 16)
+        for slabs in (1, 2, 3, 5, 8, 16)
         if slabs <= most_slabs
     }
     best = min(costs.values(), default=0)
@@ -119,7 +121,7 @@ def tiled(problem: Problem, device: Device, tile: Tile, slabs: int, image: bool 
 
 
 def batched(tile: Tile, left: Scratch, right: Any, sums: Scratch, shape: tuple[int, int, int, int]) -> Launch:
-    """`sums = left @ right` for the `shape` (products, rows, depth, columns). Rows of `right` are padded to 4."""
+    """`sums = left @ right` for (products, rows, depth, columns). Rows of `right` are padded to 4."""
     products, rows, depth, columns = shape
     weight = arguments.matrix_weight(right, round_up(columns, 4))
     built = _program(tile, "float32", weight, depth, UNFOLD=False, BATCHED=True)

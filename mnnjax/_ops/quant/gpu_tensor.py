@@ -1,5 +1,6 @@
 """Plans for quantized products on NVIDIA's tensor cores, through inline PTX."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from opencl_ffi import Device, DeviceError, Plan, Program, Scratch
 from opencl_ffi.queue import queue_for
 
 _MOST_GEMV_ROWS = 32
+_TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))  # see ptx.h
 
 
 class Warps(NamedTuple):
@@ -21,6 +23,7 @@ class Warps(NamedTuple):
     warps: int
     row_tiles: int
     strips: int
+    warpgroups: int = 0
 
     def __repr__(self) -> str:
         return "x".join(map(str, self))
@@ -35,16 +38,16 @@ def _steps(problem: Problem) -> int:
     return math.gcd(problem.resource.block_size, problem.resource.spec.depth, 128) // 32
 
 
-def _program(problem: Problem, shape: Warps, few_rows: bool, ahead: int = 1) -> Program:
+def _program(problem: Problem, shape: Warps, few_rows: bool) -> Program:
+    resource, steps = problem.resource, _steps(problem)
     defines: dict[str, Any] = {name.upper(): value for name, value in shape._asdict().items()}
-    defines |= arguments.scale_defines(problem.resource) | {
-        "BFLOAT": _is_bfloat(problem),
-        "STEPS": _steps(problem),
-    }
-    weight = arguments.resource_weight(problem)
-    return arguments.build(
-        "tensor.cl", problem.dtype, weight, "ptx.h", FEW_ROWS=few_rows, AHEAD=ahead, **defines
+    defines |= {"FEW_ROWS": few_rows, "BFLOAT": _is_bfloat(problem), "STEPS": steps}
+    defines |= {"UNIT_IS_BLOCK": resource.block_size == 32 * steps, **arguments.scale_defines(resource)}
+    defines["WHOLE_QUADS"] = resource.spec.out_channels % 4 == 0
+    built = arguments.build(
+        "tensor.cl", problem.dtype, arguments.resource_weight(problem), "ptx.h", **defines
     )
+    return dataclasses.replace(built, edits=_TO_SM_90A) if shape.warpgroups else built
 
 
 @functools.cache
@@ -56,11 +59,11 @@ def _builds(device: Device, built: Program) -> bool:
     return True
 
 
-def tensor_gemv(problem: Problem, device: Device, shape: Warps, ahead: int = 1) -> Plan:
+def tensor_gemv(problem: Problem, device: Device, shape: Warps) -> Plan:
     rows, channels = problem.geometry.rows, problem.resource.spec.out_channels
     groups = ceil_div(rows, 8 * shape.row_tiles) * ceil_div(channels, 32 * shape.strips)
     args = (INPUT, *arguments.resource_weight(problem).args, *arguments.output_args(problem))
-    built = _program(problem, shape, True, ahead)
+    built = _program(problem, shape, True)
     return plan_of(problem, arguments.launch(built, "tensor_gemv", groups, 32 * shape.warps, *args))
 
 
@@ -104,23 +107,39 @@ def _applies(problem: Problem, device: Device) -> bool:
     return (problem.compute_dtype or problem.dtype) == "float16"
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
-    """Those that the device's compiler accepts, which older GPUs and other vendors' do not."""
-    if not _applies(problem, device):
-        return
-    rows = problem.geometry.rows
-    options: dict[str, Any] = {"reads_halves": True, "rounds_input": True}
-    row_tiles = 1 if rows <= 8 else 2
-    for shape in [Warps(8, row_tiles, 1), Warps(4, row_tiles, 2)] if 1 < rows <= _MOST_GEMV_ROWS else []:
-        local_bytes = 16 * shape.warps * 8 * shape.row_tiles * (8 * shape.strips + 1)
-        if arguments.fits(device, 32 * shape.warps, local_bytes) and _builds(
+def _few_rows(problem: Problem, device: Device) -> Iterator[Candidate]:
+    for warps in (8, 4):
+        shape = Warps(warps, 1 if problem.geometry.rows <= 8 else 2, 1)
+        local_bytes = 16 * warps * 8 * shape.row_tiles * (8 * shape.strips + 1)
+        if arguments.fits(device, 32 * warps, local_bytes) and _builds(
             device, _program(problem, shape, True)
         ):
-            yield candidate("batched_gemv", tensor_gemv, shape=shape, **options)
-    for shape in [Warps(4, 8, 1), Warps(8, 8, 1)] if rows > 8 else []:
+            yield candidate("batched_gemv", tensor_gemv, reads_halves=True, rounds_input=True, shape=shape)
+
+
+def _many_rows(problem: Problem, device: Device) -> Iterator[Candidate]:
+    rows = problem.geometry.rows
+    large = [Warps(4, 8, 1, warpgroups=1), Warps(4, 8, 1), Warps(4, 4, 1)]
+    for shape in [Warps(4, 2 if rows <= 16 else 4, 1)] if rows <= _MOST_GEMV_ROWS else large:
         wanted = 2 * device.compute_units // _gemm_groups(problem, shape)
         slabs = max(1, min(wanted, arguments.most_slabs(problem, device) // 4))
-        if arguments.fits(device, 32 * shape.warps, 2 * _stage_bytes(problem, shape)) and _builds(
-            device, _program(problem, shape, False)
-        ):
-            yield candidate("gemm", tensor_gemm, shape=shape, slabs=slabs, **options)
+        fits = arguments.fits(device, 32 * shape.warps, 2 * _stage_bytes(problem, shape))
+        if fits and _builds(device, _program(problem, shape, False)):
+            yield candidate(
+                "gemm", tensor_gemm, reads_halves=True, rounds_input=True, shape=shape, slabs=slabs
+            )
+
+
+def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
+    """Those that the device's compiler accepts, which that of an older GPU does not."""
+    rows = problem.geometry.rows
+    if rows == 1 or not _applies(problem, device):
+        return
+    # Sharing the input through local memory takes a launch more, which only many channels repay.
+    has_many_channels = problem.resource.spec.out_channels > 400 * device.compute_units
+    if rows > _MOST_GEMV_ROWS:
+        families = [_many_rows]
+    else:
+        families = [_many_rows, _few_rows] if has_many_channels else [_few_rows, _many_rows]
+    for family in families:
+        yield from family(problem, device)

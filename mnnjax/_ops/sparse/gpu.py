@@ -9,9 +9,10 @@ from mnnjax._ops.geometry import Geometry
 from mnnjax._ops.gpu import arguments
 from mnnjax._ops.launching import Candidate, candidate, leaf, plan_of, table
 from mnnjax._ops.problem import Problem
-from mnnjax._ops.resource import ceil_div
+from mnnjax._ops.resource import ceil_div, round_up
 from opencl_ffi import Derived, Device, Plan, Result
 
+_MOST_CANDIDATES = 24
 _MOST_FETCHED = 40  # floats of input that an item holds in registers between two chunks
 
 
@@ -68,13 +69,14 @@ _planes = functools.lru_cache(maxsize=16)(_Planes)
 
 
 class Shape(NamedTuple):
-    """The work of a group: `lanes * pixels` positions by `teams * channels` channels, `chunk` inputs at a time."""
+    """The defines of sparse.cl. A group takes `lanes * pixels` positions by `teams * channels` channels."""
 
     lanes: int
     pixels: int
     teams: int
     channels: int
     chunk: int
+    paired: int = 0
 
     def __repr__(self) -> str:
         return "x".join(map(str, self))
@@ -88,18 +90,19 @@ class _Tiling:
         self.planes = planes = _planes(problem.geometry, shared_axes)
         self.items, self.bands = shape.lanes * shape.teams, shape.channels // resource.block_oc
         self.column_bands = shape.teams * self.bands
-        self.column_blocks = ceil_div(resource._group_bands, self.column_bands)
+        self.column_blocks = ceil_div(resource._group_bands, max(1, self.column_bands))
         self.stretches = ceil_div(planes.positions, shape.lanes * shape.pixels)
         self.groups = self.column_blocks * self.stretches * spec.groups
         self.chunks = len(planes.origins) * ceil_div(spec.group_inputs, shape.chunk)
         self.vector = 4 if spec.group_inputs % 4 == shape.chunk % 4 == 0 else 1
         positions_a_load = self.items * self.vector // shape.chunk
         self.loads = ceil_div(shape.lanes * shape.pixels + planes.largest_shift, positions_a_load)
-        self.blocks_a_chunk = resource._density * self.column_bands * spec.depth / self.chunks
-        self.held = 1 if self.blocks_a_chunk * 1.1 <= self.items else 2
+        bands = min(self.column_bands, resource._group_bands)
+        self.blocks_a_chunk = resource._density * bands * spec.depth / self.chunks
+        self.held = min(round_up(int(self.blocks_a_chunk * 1.25) + 16, 64), 2 * self.items)
         x_floats = self.loads * positions_a_load * (shape.chunk + 1)
         out_floats = shape.lanes * (shape.teams * shape.channels + 4)
-        held_floats = self.held * self.items * (resource.block_oc + 1)
+        held_floats = self.held * (resource.block_oc + 1)
         self.local_bytes = 4 * (max(x_floats, out_floats) + held_floats + shape.lanes * shape.pixels) + 64
 
 
@@ -119,9 +122,7 @@ def _ordered_blocks(problem: Problem, device: Device, tiling: _Tiling, chunk: in
     )
 
 
-def sparse(
-    problem: Problem, device: Device, shared_axes: int, shape: Shape, slabs: int, unrolled: int = 1
-) -> Plan:
+def sparse(problem: Problem, device: Device, shared_axes: int, shape: Shape, slabs: int) -> Plan:
     geometry, resource, spec = problem.geometry, problem.resource, problem.resource.spec
     tiling = _Tiling(problem, shared_axes, shape)
     defines: dict[str, Any] = {
@@ -131,7 +132,12 @@ def sparse(
         "CHUNK": shape.chunk,
     }
     defines |= {"BANDS": tiling.bands, "VECTOR": tiling.vector, "LOADS": tiling.loads, "HELD": tiling.held}
-    built = arguments.build("sparse.cl", problem.dtype, BLOCK=resource.block_oc, UNROLLED=unrolled, **defines)
+    defines |= {
+        "PAIRED": shape.paired,
+        "UNFOLD": not geometry.is_plain_product,
+        "WHOLE_QUADS": spec.group_outputs % 4 == 0,
+    }
+    built = arguments.build("sparse.cl", problem.dtype, BLOCK=resource.block_oc, **defines)
     slab_chunks = ceil_div(tiling.chunks, slabs)
     slabs, planes = ceil_div(tiling.chunks, slab_chunks), tiling.planes
     operands = (
@@ -139,7 +145,15 @@ def sparse(
         *(_ordered_blocks(problem, device, tiling, shape.chunk), len(resource.values)),
         *(table(planes.origins), *planes.shape, geometry.batch, planes.largest_shift),
     )
-    sizes = (spec.groups, tiling.column_blocks, tiling.stretches, tiling.chunks, slab_chunks)
+    sizes = (
+        spec.groups,
+        spec.group_inputs,
+        spec.group_outputs,
+        tiling.column_blocks,
+        tiling.stretches,
+        tiling.chunks,
+        slab_chunks,
+    )
     groups = tiling.groups * slabs
     launches = arguments.reduced(
         problem,
@@ -151,10 +165,18 @@ def sparse(
 
 
 _DESKTOP_SHAPES = [
-    Shape(32, 4, 8, 8, 32),
+    Shape(32, 4, 8, 8, 32, 1),
+    Shape(32, 4, 8, 8, 16, 1),
+    Shape(32, 3, 8, 16, 32),
     Shape(32, 4, 8, 16, 32),
-    Shape(32, 4, 8, 8, 16),
-    Shape(32, 4, 8, 8, 4),
+    Shape(32, 4, 16, 8, 32, 1),
+    Shape(32, 4, 16, 8, 64, 1),
+    Shape(32, 6, 16, 8, 32, 1),
+    Shape(32, 4, 16, 16, 32, 1),
+    Shape(32, 4, 16, 16, 64, 1),
+    Shape(32, 4, 16, 4, 32, 1),
+    Shape(32, 8, 16, 4, 32, 1),
+    Shape(32, 8, 8, 8, 4),
 ]
 _MODEST_SHAPES = [Shape(32, 2, 4, 8, 16)]
 _LAST_RESORTS = [Shape(8, 2, 2, 8, 4), Shape(1, 2, 1, 8, 1)]
@@ -170,13 +192,15 @@ def _fits(tiling: _Tiling, device: Device) -> bool:
 
 
 def _cost(problem: Problem, device: Device, tiling: _Tiling, shape: Shape, slabs: int) -> float:
-    """An estimate of the cycles of one compute unit."""
-    walking = tiling.blocks_a_chunk * (shape.pixels + 3) * shape.lanes / 32
-    staging = tiling.loads * tiling.vector * tiling.items / 8
+    """An estimate of the cycles of one compute unit, with weights fitted to ResNet-50's layers on an H100."""
+    spills = tiling.blocks_a_chunk > tiling.held
+    walking = tiling.blocks_a_chunk * (2 * shape.pixels + 3) * (2 if spills else 1)
+    staging = tiling.items * (0.07 * tiling.loads * tiling.vector + 0.6)
+    writing = shape.pixels * shape.channels * tiling.items / 3
     groups_a_unit = max(ceil_div(tiling.groups * slabs, device.compute_units), 512 / tiling.items)
     outputs = problem.geometry.rows * problem.resource.spec.out_channels
-    adding = 5000 + 0.4 * outputs * slabs / device.compute_units if slabs > 1 else 0
-    return groups_a_unit * (tiling.chunks / slabs + 2) * (walking + staging + 200) + adding
+    adding = 7600 + 0.36 * outputs * slabs / device.compute_units if slabs > 1 else 0
+    return groups_a_unit * (tiling.chunks / slabs * (walking + staging) + writing) + adding
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -187,12 +211,12 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     for shapes in (preferred, _MODEST_SHAPES, _LAST_RESORTS):
         for shared_axes, shape in itertools.product(layouts, shapes):
             tiling = _Tiling(problem, shared_axes, shape)
-            for slabs in (1, 2, 3, 4, 6, 8) if _fits(tiling, device) else ():
+            for slabs in (1, 2, 3, 4, 6, 8) if tiling.bands and _fits(tiling, device) else ():
                 if slabs <= min(tiling.chunks, arguments.most_slabs(problem, device)):
                     costs[shared_axes, shape, slabs] = _cost(problem, device, tiling, shape, slabs)
         if costs:
             break
-    for shared_axes, shape, slabs in sorted(costs, key=costs.__getitem__)[:16]:
+    for shared_axes, shape, slabs in sorted(costs, key=costs.__getitem__)[:_MOST_CANDIDATES]:
         yield candidate(
             "direct", sparse, reads_halves=True, shared_axes=shared_axes, shape=shape, slabs=slabs
         )

@@ -1,0 +1,1 @@
+"""The GPU kernels on an NVIDIA GPU, beside PyTorch, cuBLAS and cuDNN."""

@@ -1,0 +1,164 @@
+"""The GPU kernels beside PyTorch, cuBLAS and cuDNN, against their targets.
+
+    JAX_PLATFORMS=cpu python -m benchmarks.gpu [--retune] [--output FILE]
+
+It needs an NVIDIA GPU, its OpenCL driver, and PyTorch for CUDA. Every result is checked against float64.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import mnnjax as mj
+import opencl_ffi
+from benchmarks.gpu import clocks, work
+from mnnjax._cli.shapes import RESNET50
+from mnnjax._ops import primitive
+from mnnjax._ops.gpu import winners
+from mnnjax._ops.kernel_call import run_candidate
+from mnnjax._ops.selection import candidates, select
+
+ROUNDS = 3
+PEER_ERROR = 0.02  # they round their operands to bfloat16
+
+
+def _problem(layer):
+    found = []
+    with primitive.observe(lambda problem, *_: found.append(problem)), jax.disable_jit():
+        layer.op(layer.x, layer.resource, backend="opencl")
+    return found[0]
+
+
+def _check(layer, got, algorithm):
+    error = layer.error(got)
+    assert error <= (1e-4 if algorithm == "winograd" else 2e-5), (
+        f"{layer.name}: {algorithm} is off by {error}"
+    )
+    return error
+
+
+def retune(layer):
+    """What `mj.tune` does, but checked on the GPU: the reference would take minutes on the host."""
+    problem, device, seconds = _problem(layer), opencl_ffi.current_device(), {}
+    x = mj.pin(layer.x.reshape(problem.geometry.batch, *problem.geometry.image, -1))
+    for each in candidates(problem, device, "auto"):
+        compiled = jax.jit(functools.partial(run_candidate, each, problem, device))
+        with opencl_ffi.stopwatch.device_times(9, clocks.opencl_sweep()) as times:
+            got = compiled(x, jax.tree.leaves(layer.resource)).block_until_ready()
+        _check(layer, got.reshape(layer.expected.shape), each.algorithm)
+        seconds[each.name] = statistics.median(times)
+    winners.shipped().setdefault(device.name, {})[winners.layer_name(problem)] = min(seconds, key=seconds.get)
+    select.cache_clear()
+    jax.clear_caches()
+
+
+def measure(layer):
+    op = functools.partial(layer.op, backend="opencl")
+    run = functools.partial(jax.jit(op), jnp.asarray(layer.x), layer.resource)
+    chosen, _ = select(_problem(layer), opencl_ffi.current_device(), "auto")
+    error = _check(layer, run(), chosen.algorithm)
+    for name, ways in layer.peers.items():
+        assert all(layer.error(way()) < PEER_ERROR for way in ways), f"{layer.name}: {name} is wrong"
+    seconds = {name: [] for name in ("mnnjax", *layer.peers)}
+    for _ in range(ROUNDS):
+        seconds["mnnjax"].append(clocks.opencl_seconds(run))
+        for name, ways in layer.peers.items():
+            seconds[name].append(min(map(clocks.cuda_seconds, ways)))
+    before = opencl_ffi.stats().uploaded_bytes
+    run().block_until_ready()
+    uploaded = opencl_ffi.stats().uploaded_bytes - before
+    return {
+        "plan": chosen.name,
+        "device_us": {name: round(statistics.median(each) * 1e6, 2) for name, each in seconds.items()},
+        "host_us": round(statistics.median(clocks.host_seconds(run) for _ in range(ROUNDS)) * 1e6, 1),
+        "input_bytes": layer.x.nbytes,
+        "uploaded_bytes": uploaded,
+        "weight_bytes": layer.resource.nbytes,
+        "error": error,
+    }
+
+
+def targets(layers, bandwidth):
+    """{target: (what was reached, what is wanted)}. Larger is better, except for the last two."""
+
+    def linear(rows, outputs, dtype):
+        return layers[f"int4 {rows} x {work.INPUTS}>{outputs} {dtype}"]
+
+    def speed(peer, *key):
+        return linear(*key)["device_us"][peer] / linear(*key)["device_us"]["mnnjax"]
+
+    def mean(variant, engine="mnnjax"):
+        names = [
+            f"{variant} {shape}" if f"{variant} {shape}" in layers else f"dense {shape}" for shape in RESNET50
+        ]
+        return statistics.geometric_mean(layers[name]["device_us"][engine] for name in names)
+
+    head, middle = linear(1, 128256, "float32"), linear(1, 14336, "float32")
+    streamed = head["weight_bytes"] / head["device_us"]["mnnjax"] * 1e6
+    return {
+        "1 row, 128256: share of read bandwidth": (streamed / bandwidth, 0.9),
+        **{
+            f"1 row, {n}: times int4pack": (speed("int4pack", 1, n, "float32"), 1.1)
+            for n in (4096, 14336, 128256)
+        },
+        **{
+            f"16 rows, {n}: times cuBLAS bf16": (speed("cublas_bf16", 16, n, "float16"), 2)
+            for n in (14336, 128256)
+        },
+        "512 rows, float16: times cuBLAS bf16": (speed("cublas_bf16", 512, 14336, "float16"), 0.5),
+        "512 rows, float32: times cuBLAS float32": (speed("cublas_f32", 512, 14336, "float32"), 0.5),
+        "dense: times cuDNN": (mean("dense", "cudnn") / mean("dense"), 0.7),
+        "dense with winograd=True: times cuDNN": (mean("dense", "cudnn") / mean("winograd"), 0.7),
+        "sparse: times our dense": (mean("dense") / mean("sparse"), 2.5),
+        "sparse: times our dense with winograd=True": (mean("winograd") / mean("sparse"), None),
+        "1 row, 14336: host to host, µs": (middle["host_us"], 120),
+        "1 row, 14336: uploaded bytes": (middle["uploaded_bytes"], middle["input_bytes"]),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--retune", action="store_true", help="first rewrite this device's shipped winners")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "gpu.json")
+    options = parser.parse_args()
+    device = opencl_ffi.current_device()
+    if jax.default_backend() != "cpu" or "NVIDIA" not in device.platform:
+        parser.error(f"this needs JAX_PLATFORMS=cpu and an NVIDIA OpenCL device, but the device is {device}")
+    if options.retune:
+        winners.shipped().pop(device.name, None)
+        for layer in work.layers(RESNET50):
+            retune(layer)
+        Path(str(winners.FILE)).write_text(json.dumps(winners.shipped(), indent=1) + "\n", encoding="utf-8")
+    bandwidth = clocks.read_bandwidth()
+    layers = {layer.name: measure(layer) for layer in work.layers(RESNET50)}
+    reached = targets(layers, bandwidth)
+    result = {
+        "device": device.name,
+        "driver": device.driver,
+        "versions": {
+            "jax": jax.__version__,
+            "torch": torch.__version__,
+            "cudnn": torch.backends.cudnn.version(),
+        },
+        "read_gb_per_s": round(bandwidth / 1e9),
+        "floor_us": {name: round(seconds * 1e6, 2) for name, seconds in clocks.floors().items()},
+        "targets": {
+            name: {"reached": round(got, 3), "target": wanted} for name, (got, wanted) in reached.items()
+        },
+        "layers": layers,
+    }
+    options.output.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    for name, (got, wanted) in reached.items():
+        print(f"{name:46}{got:10.2f}   target {wanted}")
+
+
+if __name__ == "__main__":
+    main()
