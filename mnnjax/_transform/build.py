@@ -55,6 +55,10 @@ class _Scope:
             view = follow(eqn, inputs[0], inputs[1:])
             if view is not None:
                 return [view]
+        if name == "unstack" and isinstance(stack := inputs[0], View):
+            layers = [pick_layer(stack, eqn.params["axis"], index) for index in range(len(eqn.outvars))]
+            if all(layers):
+                return list(filter(None, layers))
         node = Node(eqn, inputs, [Value(var.aval) for var in eqn.outvars])
         results: list[Operand] = list(node.outputs)
         if has_view:

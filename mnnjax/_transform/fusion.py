@@ -14,7 +14,7 @@ from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import Body, Node, Operand, Value, reads
 from mnnjax._transform.jaxprs import library_function
 from mnnjax._transform.uses import Use, channel_dims
-from mnnjax._transform.views import rearranged
+from mnnjax._transform.views import hidden_transpose, rearranged
 
 _UNBOUNDED = (-math.inf, math.inf)
 ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
@@ -72,6 +72,8 @@ def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
         return None
     shape, maker = operand.aval.shape, graph.maker.get(operand)
     if maker and maker.name == "broadcast_in_dim" and isinstance(maker.inputs[0], Value):
+        if hidden_transpose(maker.eqn):
+            return None
         operand = maker.inputs[0]
         sizes = dict(zip(maker.eqn.params["broadcast_dimensions"], operand.aval.shape, strict=True))
         shape = tuple(sizes.get(dim, 1) for dim in range(len(shape)))
@@ -81,8 +83,11 @@ def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
     steps = {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze"}
     while (maker := graph.maker.get(operand)) and maker.name in steps:
         source = maker.inputs[0]
-        transposes = maker.name == "reshape" and maker.eqn.params["dimensions"] is not None
-        if transposes or not isinstance(source, Value) or source.aval.size != operand.aval.size:
+        if (
+            hidden_transpose(maker.eqn)
+            or not isinstance(source, Value)
+            or source.aval.size != operand.aval.size
+        ):
             break
         steps -= {maker.name} & {"convert_element_type"}  # the op's caller redoes one cast, but not two
         operand = source

@@ -175,5 +175,6 @@ class Quant(Scheme):
         return dataclasses.replace(self, bits=8) if "lookup" in layer.uses else self
 
     def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
-        options = dict(vars(self), method=self.method or ("minmax" if moment is None else "gptq"))
+        method = self.method or ("minmax" if moment is None else "gptq")
+        options: dict[str, Any] = vars(self) | {"method": method}
         return pack_quant(weight, layout=spec.layout, groups=spec.groups, input_moment=moment, **options)

@@ -4,12 +4,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import FLOAT_TYPES, Operand, Value, View
 from mnnjax._transform.jaxprs import Equation
 
-_HINTS = ("copy", "name", "sharding_constraint")
+_HINTS = ("copy", "device_put", "name", "sharding_constraint")
 _CASTS = ("convert_element_type", "stop_gradient", "pvary")
+
+
+def hidden_transpose(eqn: Equation) -> Sequence[int] | None:
+    """The permutation that a reshape or a broadcast applies first, if it has one."""
+    if eqn.primitive.name == "broadcast_in_dim":
+        order = np.argsort(eqn.params["broadcast_dimensions"]).tolist()
+        return None if order == sorted(order) else order
+    return eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
 
 
 def rearranged(eqn: Equation, axes: Axes) -> Axes | None:
@@ -17,8 +27,8 @@ def rearranged(eqn: Equation, axes: Axes) -> Axes | None:
     name, before, after = eqn.primitive.name, eqn.invars[0].aval, eqn.outvars[0].aval
     if name == "transpose":
         return axes.transpose(eqn.params["permutation"])
-    if name == "reshape" and eqn.params["dimensions"] is not None:
-        axes = axes.transpose(eqn.params["dimensions"])
+    if permutation := hidden_transpose(eqn):
+        axes = axes.transpose(permutation)
     if name in ("reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice"):
         return axes.reshape(after.shape) if before.size == after.size else None
     return None

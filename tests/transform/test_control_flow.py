@@ -64,6 +64,8 @@ FUNCTIONS = {
     "recurrence": (lambda w, x: lax.scan(lambda h, row: (layer(w, h + row),) * 2, x[0], x), ()),
     "carried": (lambda w, x: lax.fori_loop(0, 2, lambda _, wx: (wx[0], layer(*wx)), (w, x))[1], ()),
     "indexed": (lambda stack, x: layer(stack[-1], layer(stack[0], x)), (3,)),
+    "iterated": (lambda stack, x: functools.reduce(lambda x, w: layer(w, x), stack, x), (3,)),
+    "unstacked": (lambda stack, x: [layer(w, x) for w in jnp.unstack(stack)], (3,)),
     "indexed past the end": (lambda stack, x: lax.fori_loop(-1, 4, lambda i, x: layer(stack[i], x), x), (3,)),
     "cond": (lambda w, x: lax.cond(x.sum() > 0, layer, lambda w, x: -x @ w, w, x), ()),
     "remat": (rematted_with_state, ()),

@@ -28,6 +28,7 @@ TAILS = [
     (lambda y, b: y.reshape(6, 2, 3) + b.reshape(2, 3), "linear + bias"),
     (lambda y, b: y + jnp.broadcast_to(b.astype(jnp.bfloat16).astype(y.dtype), y.shape), "linear"),
     (lambda y, b: y.reshape(6, 2, 3).swapaxes(1, 2) + b.reshape(3, 2), "linear"),
+    (lambda y, b: y.reshape(6, 2, 3) + lax.broadcast_in_dim(b.reshape(3, 2), (1, 2, 3), (2, 1)), "linear"),
     (lambda y, b: y + b[:, None], "linear"),
     (lambda y, b: y.T + b, "linear"),
     (lambda y, b: jax.nn.relu(y) + b, "linear + relu"),

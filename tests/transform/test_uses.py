@@ -40,6 +40,8 @@ LAYERS = {
         (2, 12),
         "IO",
     ),
+    "transposing reshape": (lambda w, x: x @ lax.reshape(w, (12, 5), (1, 0)), (5, 12), (3, 12), "OI"),
+    "transposing broadcast": (lambda w, x: x @ lax.broadcast_in_dim(w, (6, 5), (1, 0)), (5, 6), (3, 6), "OI"),
     "jit": (jax.jit(lambda w, x: jax.jit(jnp.dot)(x, jax.jit(jnp.transpose)(w))), (5, 12), (3, 12), "OI"),
     "vmap inside": (jax.vmap(lambda w, x: w @ x, (None, 1)), (5, 12), (12, 3), "OI"),
     "NHWC": (conv(NHWC, 2), (3, 2, 4, 6), (2, 7, 6, 4), "HWIO"),
