@@ -7,7 +7,8 @@ llama.cpp must be built for this CPU, in any environment, whose interpreter is t
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
 
 Contenders take turns, and each figure is the median over the rounds. Every result is checked against
-float32 JAX on the weights that the contender holds. A part replaces its own entry in the results file.
+float32 JAX on the weights that the contender holds. A part replaces its own entry in the results file,
+and the tables of docs/models.md follow it.
 """
 
 import argparse
@@ -33,6 +34,7 @@ import opencl_ffi
 from benchmarks.models_gguf import write_gguf
 from mnnjax import models
 
+RESULTS = Path(__file__).parent / "results" / "models.json"
 PROMPT, DECODED = 128, 64  # tokens
 IMAGES_A_ROUND = 5
 REST = 0.05  # seconds between turns, in which the last contender's threads stop spinning
@@ -183,7 +185,7 @@ def smollm2(options: argparse.Namespace) -> Result:
                 0.8,
             ),
             target("prompt over float32 JAX", ratio("prompt", "4 bits", "float32"), 1),
-            target("weights in MB", max(map(nbytes, smalls.values())) / 1e6, 95, at_least=False),
+            target("SmolLM2's weights in MB", max(map(nbytes, smalls.values())) / 1e6, 95, at_least=False),
         ],
     }
 
@@ -222,10 +224,54 @@ def resnet50(options: argparse.Namespace) -> Result:
             for name, (_, error) in timings.items()
         },
         "targets": [
-            target("dense over XLA", xla / times["dense"], 1.2),
-            target("90% sparse over XLA", xla / times["90% sparse"], 2.5),
+            target("ResNet-50 dense over XLA", xla / times["dense"], 1.2),
+            target("ResNet-50 90% sparse over XLA", xla / times["90% sparse"], 2.5),
         ],
     }
+
+
+def markdown(results: Result) -> str:
+    def table(*rows: tuple[Any, ...]) -> str:
+        header, *body = (f"| {' | '.join(map(str, row))} |" for row in rows)
+        return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+    def limit(target: Result) -> str:
+        bound = f"at least {target['at_least']}" if "at_least" in target else f"at most {target['at_most']}"
+        return bound if target["met"] else f"{bound}: not met"
+
+    language, vision = results["smollm2"], results["resnet50"]
+    rates, runs = language["tokens_per_second"].items(), vision["runs"].items()
+    sections = [
+        f"On {language['cores']} cores of {language['device']}, with jax {language['jax']} and "
+        f"llama-cpp-python {language['llama.cpp']['llama-cpp-python']}.",
+        table(
+            ("SmolLM2-135M", "prompt, tokens/s", "decoding, tokens/s", "error"),
+            *((name, f"{run['prompt']:.0f}", run["decode"], f"{run['error']:.0e}") for name, run in rates),
+        ),
+        table(
+            ("ResNet-50", "ms", "weights, MB"),
+            *((name, f"{run['ms']:.1f}", f"{run['bytes'] / 1e6:.1f}") for name, run in runs),
+        ),
+        table(
+            ("Figure", "measured", "target"),
+            *(
+                (each["name"], each["measured"], limit(each))
+                for each in language["targets"] + vision["targets"]
+            ),
+        ),
+    ]
+    return "\n\n".join(sections)
+
+
+def update_docs(results: Result) -> None:
+    page, start, end = (
+        RESULTS.parents[2] / "docs" / "models.md",
+        "<!-- results -->",
+        "<!-- end of results -->",
+    )
+    text = page.read_text(encoding="utf-8")
+    before, after = text.partition(start)[0], text.partition(end)[2]
+    page.write_text(f"{before}{start}\n{markdown(results)}\n{end}{after}", encoding="utf-8")
 
 
 def main() -> None:
@@ -234,7 +280,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--llama-python", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "models.json")
+    parser.add_argument("--output", type=Path, default=RESULTS)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no part is called {unknown.pop()!r}")
@@ -244,6 +290,8 @@ def main() -> None:
         results[name] = parts[name](options) | machine | {"jax": jax.__version__}
         print(json.dumps({name: results[name]}, indent=2))
         options.output.write_text(json.dumps(results, indent=2) + "\n")
+    if options.output == RESULTS and set(results) == set(parts):
+        update_docs(results)
 
 
 if __name__ == "__main__":
