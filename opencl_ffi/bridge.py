@@ -30,7 +30,7 @@ def _check(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
             raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
         if not isinstance(argument, Operand | Result | Scratch | Constant | Image | Derived | np.generic):
             raise ValueError(
-                f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar such as np.int32(1)."
+                f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar, such as np.int32."
             )
     sizes = [_nbytes(plan.result), *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
     sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]

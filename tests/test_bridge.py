@@ -14,7 +14,8 @@ from mnnjax._ops.api import merged_linear
 from opencl_ffi import DeviceError, Launch, Operand, Plan, Program, Result
 
 SCALE = Program(
-    "kernel void scale(global const float* x, global float* y, float by) { y[get_global_id(0)] = by * x[get_global_id(0)]; }"
+    "kernel void scale(global const float* x, global float* y, float by) "
+    "{ y[get_global_id(0)] = by * x[get_global_id(0)]; }"
 )
 X = np.arange(8, dtype=np.float32)
 

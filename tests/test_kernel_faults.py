@@ -244,4 +244,8 @@ def test_nan_survives_relu_and_stays_in_its_batch_item(every_backend, case, pois
     last_pixel = (0, *(-1,) * (x.ndim - 2))
     got = np.asarray(op(x.at[last_pixel].set(poison), resource))
     np.testing.assert_array_equal(got[1:], op(x, resource)[1:])
-    assert not np.isnan(poison) or np.isnan(got[last_pixel]).all()
+    if np.isnan(poison):
+        reached = slice(None)
+        if case.variant == "sparse":  # which may skip a NaN that meets only pruned weights
+            reached = np.asarray(mj.unpack(resource))[1, 1].any(axis=0)
+        assert np.isnan(got[last_pixel][reached]).all()

@@ -148,7 +148,8 @@ def test_ctrl_c_during_a_long_call_leaves_the_library_usable(native):
     code = f"""
 import threading, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-loop = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda _, h: mj.linear(h, resource, backend="opencl") / 512, x))
+step = lambda _, h: mj.linear(h, resource, backend="opencl") / 512
+loop = jax.jit(lambda n: jax.lax.fori_loop(0, n, step, x))
 loop(1).block_until_ready()
 def interrupt_once_running(launches=opencl_ffi.stats().launches):
     while opencl_ffi.stats().launches == launches:

@@ -51,7 +51,7 @@ def _bare_launch(handle):
 
 
 def overhead():
-    """Seconds for the smallest op in a chain inside jit, and for a one-row lookup in tables of three sizes."""
+    """Seconds for the smallest op in a chain inside jit, and for a one-row lookup in three tables."""
     identity, x = mj.pack_dense(np.eye(1, dtype=np.float32)), jax.numpy.ones((1, 1))
     result = {"smallest_op": _seconds_a_link(functools.partial(mj.linear, backend="opencl"), x, identity)}
 

@@ -120,7 +120,8 @@ def _cost_table(results):
             "no growth",
         ],
         [
-            f"ResNet-50's layers ready ({empty['builds']} builds, {empty['launches']:g} launch a layer): empty cache, warm",
+            f"ResNet-50's layers ready ({empty['builds']} builds, "
+            f"{empty['launches']:g} launch a layer): empty cache, warm",
             f"{empty['seconds']:.1f} s, {warm['seconds']:.1f} s",
             "20 s, 4 s",
         ],
@@ -131,7 +132,8 @@ def _cost_table(results):
             "1.15",
         ],
         [
-            "Memory of a quantized or sparse call beyond operands and result, worst of six, three at ten times the batch",
+            "Memory of a quantized or sparse call beyond operands and result: "
+            "worst of six, three at ten times the batch",
             f"{max(results['memory'].values()) / 1e6:.1f} MB",
             "32 MB",
         ],
@@ -147,7 +149,8 @@ def _cost_table(results):
 def _machine(results):
     machine, versions = results["machine"], results["versions"]
     return (
-        f"{machine['cores']} cores, {machine['device']}, with {machine['vector_width']}-float vectors. They read memory at "
+        f"{machine['cores']} cores, {machine['device']}, with {machine['vector_width']}-float vectors. "
+        f"They read memory at "
         f"{machine['read_gb_per_s']:.0f} GB/s and peak at {machine['peak_gflop_per_s']:.0f} GFLOP/s.\n"
         f"jax {versions['jax']}, ONNX Runtime (ORT) {versions['onnxruntime']}, MNN {versions['MNN']}."
     )

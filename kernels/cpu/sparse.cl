@@ -52,9 +52,8 @@ typedef struct {
   int image, y, x;
 } Position;
 
-INLINE Position position_at(const Sizes* s, int index) {
-  return (Position){index / s->grid_w / s->grid_h, index / s->grid_w % s->grid_h, index % s->grid_w};
-}
+// A macro, since Oclgrind cannot run an inlined function that returns a struct.
+#define POSITION_AT(s, index) {(index) / s.grid_w / s.grid_h, (index) / s.grid_w % s.grid_h, (index) % s.grid_w}
 
 INLINE void advance(const Sizes* s, Position* at) {
   if (++at->x < s->grid_w) return;
@@ -193,7 +192,7 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
     const int part = task % s.tile_parts, group = task / s.tile_parts % s.groups, run = task / s.tile_parts / s.groups;
     for (int block = share(run, s.runs, s.position_blocks); block < share(run + 1, s.runs, s.position_blocks); block++) {
       const int first = share(block, s.position_blocks, s.vectors), stop = share(block + 1, s.position_blocks, s.vectors);
-      const Position at = position_at(&s, first * LANES), next = position_at(&s, stop * LANES);
+      const Position at = POSITION_AT(s, first * LANES), next = POSITION_AT(s, stop * LANES);
       if (ready != block * s.groups + group)
         for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
           pack_strip(&s, x + group * s.group_inputs, (global const io*)zeros, at, strips[3 * strip],
