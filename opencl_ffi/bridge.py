@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -92,7 +92,7 @@ def call(
     device: Device | None = None,
     layer: Any = None,
     stacked: Collection[int] = (),
-    constant: Collection[int] = (),
+    constant: Mapping[int, Callable[[], bool]] | None = None,
     jax_platform: str | None = None,
 ) -> jax.Array:
     """Runs `plan` on `operands`, eagerly or inside `jit`. Programs are built now, not when it runs.
@@ -103,8 +103,8 @@ def call(
         device: The default is `current_device()`.
         layer: An integer scalar that picks from the leading axis of the `stacked` operands.
         stacked: The indices of the operands of which kernels see only one layer.
-        constant: The indices of operands that are the same on every run of the calling executable,
-            which a device with its own memory then uploads once.
+        constant: By an operand's index, a function that says whether it is the same on every run of the
+            calling executable. A device with its own memory asks at the first run, and uploads those once.
         jax_platform: Where JAX runs the calling computation. The default is JAX's default back end.
     """
     device = device or current_device()
@@ -113,14 +113,15 @@ def call(
         raise ValueError("call: layer= and stacked= go together. Pass both or neither.")
     layers = [len(array) if index in stacked else 0 for index, array in enumerate(arrays)]
     specs = tuple(
-        OperandSpec(_nbytes(array) // max(1, count), count, index in constant and not device.shares_memory)
+        OperandSpec(_nbytes(array) // max(1, count), count)
         for index, (array, count) in enumerate(zip(arrays, layers, strict=True))
     )
     _check(device, plan, specs)
     arrays += [] if layer is None else [jnp.asarray(layer, jnp.int32)]
     jax_on_cpu = (jax_platform or jax.default_backend()) == "cpu"
     if not device.shares_memory or any(isinstance(each, Image | Derived) for each in plan.arguments()):
-        return _host_call(UploadingRunner(device, plan, specs), plan, arrays, layer is not None, jax_on_cpu)
+        runner = UploadingRunner(device, plan, specs, constant or {})
+        return _host_call(runner, plan, arrays, layer is not None, jax_on_cpu)
     # The handler and the callback have separate locks, so a process must use only one of them.
     if native.is_available():
         return _native_call(device, plan, specs, arrays)

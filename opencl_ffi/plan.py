@@ -121,7 +121,6 @@ class OperandSpec:
 
     nbytes: int  # of what a kernel sees: for a stacked operand, one layer
     layers: int = 0  # the length of a stacked operand's leading axis; 0 if it is not stacked
-    is_constant: bool = False  # whether every call through this site passes the same contents
 
 
 def pick_layer(layer: np.ndarray, layers: int) -> int:

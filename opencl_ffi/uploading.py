@@ -7,7 +7,7 @@ constant of the calling executable. Everything else is uploaded on each call.
 
 import functools
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,13 @@ class _Steps:
 class UploadingRunner:
     """Uploads what the device lacks, launches, and reads the result back."""
 
-    def __init__(self, device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        plan: Plan,
+        operands: Sequence[OperandSpec],
+        constant: Mapping[int, Callable[[], bool]],
+    ) -> None:
         self.device, self.operands = device, operands
         self.queue: Queue = queue_for(device.handle)
         self.memory = memory_of(device)
@@ -92,6 +98,7 @@ class UploadingRunner:
             if argument in self.sources:
                 self.sources[argument].may_stay = True
         self.constants: dict[int, Contents] = {}
+        self._unasked = dict(constant)
         self.needed = plan.result.size * plan.result.dtype.itemsize + sum(self.scratch_sizes.values())
         self.needed += sum(source.nbytes for source in self.sources.values())
         if self.needed > self.memory.capacity:
@@ -113,6 +120,10 @@ class UploadingRunner:
     def __call__(self, result: np.ndarray, operands: Sequence[np.ndarray], layer: np.ndarray | None) -> None:
         cl = driver.pyopencl()
         with self.queue.lock:
+            while self._unasked:
+                index, is_constant = self._unasked.popitem()
+                if is_constant():
+                    self.constants[index] = contents_of(operands[index])
             # Other programs may hold memory that our count knows nothing of, so a failure gets a second
             # try on an empty device. After any failure, a buffer might hold only half of its upload.
             for is_last_try in (False, True):
@@ -186,15 +197,11 @@ class _Call:
         return cl.create_image(context, cl.mem_flags.READ_ONLY, pixel, (argument.width, argument.height))
 
     def _owner(self, index: int) -> Any:
-        array, constants = self.arrays[index], self.runner.constants
-        if index in constants:
-            return constants[index]
+        array = self.arrays[index]
         allocation = allocation_at(array.ctypes.data)
         if allocation is not None and allocation.nbytes == array.nbytes:
             return allocation
-        if self.runner.operands[index].is_constant:
-            constants[index] = contents_of(array)
-        return constants.get(index)
+        return self.runner.constants.get(index)
 
     def _start(self, index: int) -> int:
         """The first of the operand's bytes that kernels see."""

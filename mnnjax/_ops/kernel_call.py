@@ -1,7 +1,7 @@
 """Turns a problem into calls of `opencl_ffi`, with whatever conversions its kernels leave to XLA."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,16 +42,17 @@ def run_kernels(
     x: jax.Array,
     leaves: Sequence[jax.Array],
     layer: jax.Array | None,
-    constant: Collection[int],
+    constant: Mapping[int, Callable[[], bool]],
     jax_platform: str,
 ) -> jax.Array:
-    """Computes `problem`. `constant` holds the indices of the leaves that are compile-time constants."""
+    """Computes `problem`. `constant` is as for `opencl_ffi.call`, by the index of a leaf."""
     if 0 in problem.result_shape:
         return jnp.zeros(problem.result_shape, problem.dtype)
     candidate, _ = select(problem, device, algorithm)
     if candidate is not None:
         stacked = () if layer is None else range(1, len(leaves) + 1)
-        options = {"layer": layer, "stacked": stacked, "constant": [index + 1 for index in constant]}
+        operands = {index + 1: test for index, test in constant.items()}
+        options = {"layer": layer, "stacked": stacked, "constant": operands}
         return run_candidate(candidate, problem, device, x, leaves, jax_platform=jax_platform, **options)
     if len(problem.resources) == 1:
         raise DeviceError(
@@ -60,7 +61,7 @@ def run_kernels(
     results = []
     for part, numbered in zip(problem.parts(), problem.structure.unflatten(range(len(leaves))), strict=True):
         indices = jax.tree.leaves(numbered)
-        own_constant = [position for position, index in enumerate(indices) if index in constant]
+        own_constant = {own: constant[index] for own, index in enumerate(indices) if index in constant}
         own_leaves = [leaves[index] for index in indices]
         results.append(run_kernels(part, device, algorithm, x, own_leaves, layer, own_constant, jax_platform))
     return jnp.concatenate(results, axis=-1)

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from mnnjax._ops import reference
+from mnnjax._ops.constants import constancy
 from mnnjax._ops.kernel_call import run_kernels
 from mnnjax._ops.problem import Problem
 from opencl_ffi import Device
@@ -77,14 +78,13 @@ def _result_type(x: Any, *others: Any, problem: Problem, **_: Any) -> Any:
     return x.update(shape=problem.result_shape, dtype=jnp.dtype(problem.dtype), weak_type=False)
 
 
-def _is_constant(value: Any) -> bool:
-    return getattr(getattr(value.owner, "operation", None), "name", None) == "stablehlo.constant"
-
-
 def _lower(
     context: Any, *values: Any, problem: Problem, device: Device, algorithm: str, platform: str
 ) -> Any:
-    constant = [index for index, value in enumerate(_split(problem, values)[1]) if _is_constant(value)]
+    may_stay = () if device.shares_memory else _split(problem, values)[1]
+    constant = {
+        index: constancy(context.module_context.module, value) for index, value in enumerate(may_stay)
+    }
 
     def run(*operands: jax.Array) -> jax.Array:
         return run_kernels(problem, device, algorithm, *_split(problem, operands), constant, platform)

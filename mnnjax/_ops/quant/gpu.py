@@ -33,9 +33,9 @@ def gather(problem: Problem, device: Device, image: bool) -> Plan:
 
 
 def _tiled(problem: Problem, device: Device, algorithm: str, planner: Callable[..., Plan]) -> list[Candidate]:
+    image = arguments.storages(problem, device)[0]  # these spend little of their time on reading it
     return [
         candidate(algorithm, planner, reads_halves=True, tile=tile, slabs=slabs, image=image)
-        for image in arguments.storages(problem, device)
         for tile, slabs in product.tiles_for(problem, device)
     ]
 
