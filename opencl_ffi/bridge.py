@@ -56,14 +56,6 @@ def _check(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
 _in_place_runner = functools.cache(InPlaceRunner)
 
 
-def _native_call(
-    device: Device, plan: Plan, specs: tuple[OperandSpec, ...], arrays: Sequence[Any]
-) -> jax.Array:
-    description = repr((device, plan, specs, [launch.program.source for launch in plan.launches]))
-    key = native.register(_in_place_runner(device, plan, specs, True), _nbytes(plan.result), description)
-    return jax.ffi.ffi_call(native.TARGET, plan.result, vmap_method="sequential")(*arrays, plan=key)
-
-
 def _host_call(
     runner: Runner, plan: Plan, arrays: Sequence[Any], has_layer: bool, jax_on_cpu: bool
 ) -> jax.Array:
@@ -124,7 +116,6 @@ def call(
         return _host_call(runner, plan, arrays, layer is not None, jax_on_cpu)
     # The handler and the callback have separate locks, so a process must use only one of them.
     if native.is_available():
-        return _native_call(device, plan, specs, arrays)
-    return _host_call(
-        _in_place_runner(device, plan, specs, False), plan, arrays, layer is not None, jax_on_cpu
-    )
+        key = native.register(device, plan, specs)
+        return jax.ffi.ffi_call(native.TARGET, plan.result, vmap_method="sequential")(*arrays, plan=key)
+    return _host_call(_in_place_runner(device, plan, specs), plan, arrays, layer is not None, jax_on_cpu)

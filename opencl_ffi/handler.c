@@ -2,22 +2,22 @@
 // after team.c, and feeds it.
 //
 // The call's buffers are the operands, then the layer index if any operand is stacked, then the result.
+// Kernels get them as shared virtual memory pointers. OpenCL buffers would cost allocations and locks on
+// every call, and PoCL crashes if two threads make the first use of one buffer at once.
 
 #include <stdio.h>
 #include <sys/mman.h>
 
 #include "xla/ffi/api/c_api.h"
 
-enum { READ_WRITE = 1, READ_ONLY = 4, USE_HOST_PTR = 8, BUCKETS = 4096 };
+enum { BUCKETS = 4096 };
 
 // `words` is the plan as native.py lays it out: operands, (bytes, layers) for each operand, result bytes,
-// launches, and for each launch: kernel, copies for the team (0 for an ordinary launch), rank,
-// global size[3], local size[3], arguments, and (position, buffer) for each argument.
+// launches, and then each Launch.
 typedef struct Plan {
   struct Plan* next;
   int64_t key;
   Team* team;
-  int has_run;  // guarded by the team's `in_use`
   size_t words[];
 } Plan;
 
@@ -38,7 +38,6 @@ void add_plan(int64_t key, Team* team, const size_t* words, size_t count) {
   plan->next = plans[key % BUCKETS];
   plan->key = key;
   plan->team = team;
-  plan->has_run = 0;
   memcpy(plan->words, words, count * sizeof *words);
   plans[key % BUCKETS] = plan;
 }
@@ -66,48 +65,49 @@ static void prefer_huge_pages(char* memory, size_t bytes) {
 #endif
 }
 
-static int launch_all(const size_t* word, Team* team, void** buffers, size_t count, int alone) {
+typedef struct {
+  size_t rank, global_size[3], local_size[3];
+  size_t copies, arguments;
+  size_t rest[];  // a kernel for each copy, so that threads share nothing, then (position, buffer) pairs
+} Launch;
+
+typedef struct {
+  const Launch* launch;
+  char** buffers;
+} Job;
+
+static int run_copy(const void* argument, int copy, void* queue) {
+  const Job* job = argument;
+  const Launch* launch = job->launch;
+  void* kernel = (void*)launch->rest[copy];
+  const size_t* pair = launch->rest + launch->copies;
   int status = 0;
-  for (size_t left = *word++; left && !status; left--) {
-    void* kernel = (void*)*word++;
-    const size_t copies = *word++, rank = *word++, *global_size = word, *local_size = word + 3;
-    word += 6;
-    for (size_t arguments = *word++; arguments; arguments--, word += 2)
-      if (!status) status = cl.set_argument(kernel, word[0], sizeof(void*), &buffers[word[1]]);
-    if (status) break;
-    status = copies ? run_copies(team, kernel, copies, buffers, count, alone)
-                    : cl.enqueue(team->queue, kernel, rank, NULL, global_size, local_size, 0, NULL, NULL);
-    launches++;
-  }
-  const int finished = cl.finish(team->queue);
-  return status ? status : finished;
+  for (size_t left = launch->arguments; left && !status; left--, pair += 2)
+    status = cl.set_pointer(kernel, pair[0], job->buffers[pair[1]]);
+  if (!status)
+    status = cl.enqueue(queue, kernel, launch->rank, NULL, launch->global_size, launch->local_size, 0, NULL, NULL);
+  return status ? status : cl.finish(queue);
 }
 
-static int run(Plan* plan, XLA_FFI_CallFrame* frame) {
+static int run(const Plan* plan, XLA_FFI_CallFrame* frame) {
   const size_t* word = plan->words;
-  void* context = plan->team->context;
   const size_t operands = *word++;
-  void* buffers[operands + 1];
-  size_t wrapped = 0;
+  char* buffers[operands + 1];
+  for (size_t i = 0; i < operands; i++, word += 2) {
+    buffers[i] = memory_of(frame->args.args[i]);
+    if (word[1]) buffers[i] += word[0] * pick_layer(*(int32_t*)memory_of(frame->args.args[operands]), word[1]);
+  }
+  buffers[operands] = memory_of(frame->rets.rets[0]);
+  prefer_huge_pages(buffers[operands], *word++);
   int status = 0;
-  for (; wrapped < operands && !status; wrapped++, word += 2) {
-    char* memory = memory_of(frame->args.args[wrapped]);
-    if (word[1]) memory += word[0] * pick_layer(*(int32_t*)memory_of(frame->args.args[operands]), word[1]);
-    buffers[wrapped] = cl.create_buffer(context, READ_ONLY | USE_HOST_PTR, word[0], memory, &status);
+  pthread_mutex_lock(&plan->team->in_use);
+  for (size_t left = *word++; left && !status; left--) {
+    const Job job = {(const Launch*)word, buffers};
+    status = run_copies(plan->team, run_copy, &job, job.launch->copies);
+    launches++;
+    word = job.launch->rest + job.launch->copies + 2 * job.launch->arguments;
   }
-  if (!status) {
-    char* result = memory_of(frame->rets.rets[0]);
-    prefer_huge_pages(result, *word);
-    buffers[wrapped++] = cl.create_buffer(context, READ_WRITE | USE_HOST_PTR, *word++, result, &status);
-  }
-  if (!status) {
-    pthread_mutex_lock(&plan->team->in_use);
-    status = launch_all(word, plan->team, buffers, wrapped, !plan->has_run);
-    plan->has_run |= !status;
-    pthread_mutex_unlock(&plan->team->in_use);
-  }
-  while (wrapped--)
-    if (buffers[wrapped]) cl.release_buffer(buffers[wrapped]);
+  pthread_mutex_unlock(&plan->team->in_use);
   return status;
 }
 
@@ -121,7 +121,7 @@ XLA_FFI_Error* run_plan(XLA_FFI_CallFrame* frame) {
   }
   if (forked) return fail(frame, "OpenCL does not survive a fork. Start workers with the \"spawn\" method.");
   const int64_t key = *(int64_t*)((XLA_FFI_Scalar*)frame->attrs.attrs[0])->value;
-  Plan* plan = plans[key % BUCKETS];
+  const Plan* plan = plans[key % BUCKETS];
   while (plan && plan->key != key) plan = plan->next;
   if (!plan) return fail(frame, "This executable was compiled in another process. Trace the function again.");
   const int status = run(plan, frame);

@@ -15,12 +15,9 @@ from opencl_ffi.queue import ReadyLaunch, queue_for
 class InPlaceRunner:
     """Wraps each operand as an OpenCL buffer for one call. Nothing is copied, so nothing can be stale."""
 
-    def __init__(self, device: Device, plan: Plan, operands: Sequence[OperandSpec], has_team: bool) -> None:
-        """With `has_team`, the compiled handler spreads anonymous launches over threads of its own."""
-        self.is_inline = device.inline_handle is not None and all(
-            math.prod(launch.global_size) == 1 or (has_team and launch.anonymous) for launch in plan.launches
-        )
-        self.queue = queue_for(device.inline_handle if self.is_inline else device.handle)
+    def __init__(self, device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
+        is_serial = all(math.prod(launch.global_size) == 1 for launch in plan.launches)
+        self.queue = queue_for(device.inline_handle if is_serial and device.inline_handle else device.handle)
         scratch = self.queue.scratch(plan)
         self.launches = [ReadyLaunch(self.queue, launch, scratch) for launch in plan.launches]
         self.operands = operands

@@ -8,36 +8,32 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
+import itertools
 import math
 import os
 import pathlib
 import subprocess
 import tempfile
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
 
 from opencl_ffi import cache, counters, driver
-from opencl_ffi.in_place import InPlaceRunner
-from opencl_ffi.plan import Operand
-from opencl_ffi.queue import Queue
+from opencl_ffi.device import Device
+from opencl_ffi.pinned import allocate
+from opencl_ffi.plan import Constant, Launch, Operand, OperandSpec, Plan, Result, Scratch
+from opencl_ffi.queue import Queue, queue_for
 
 TARGET = "opencl_ffi_run_plan"
 _SOURCES = ("team.c", "handler.c")
-_ENTRY_POINTS = (
-    "clCreateBuffer",
-    "clReleaseMemObject",
-    "clSetKernelArg",
-    "clEnqueueNDRangeKernel",
-    "clFinish",
-    "clCreateCommandQueue",
-    "clEnqueueMigrateMemObjects",
-)
+_ENTRY_POINTS = ("clSetKernelArgSVMPointer", "clEnqueueNDRangeKernel", "clFinish", "clCreateCommandQueue")
 
 _lock = threading.Lock()
-_registered: dict[int, InPlaceRunner] = {}  # keeps the kernels that the handler points at alive
+_registered: dict[int, list[Any]] = {}  # by key, the kernels and memory that the handler points at
 
 
 def _compiled() -> pathlib.Path:
@@ -47,19 +43,10 @@ def _compiled() -> pathlib.Path:
     if not (path.exists() and cache.is_whole_library(path.read_bytes())):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             built = pathlib.Path(folder, path.name)
-            command = [
-                "cc",
-                "-O2",
-                "-shared",
-                "-fPIC",
-                "-pthread",
-                "-I",
-                jax.ffi.include_dir(),
-                "-xc",
-                "-",
-                "-o",
-            ]
-            subprocess.run([*command, built], input=source, capture_output=True, check=True)
+            options = ["-O2", "-shared", "-fPIC", "-pthread", f"-I{jax.ffi.include_dir()}"]
+            subprocess.run(
+                ["cc", *options, "-xc", "-", "-o", built], input=source, capture_output=True, check=True
+            )
             built.replace(path)
     return path
 
@@ -94,32 +81,65 @@ def _team_of(queue: Queue, library: ctypes.CDLL) -> int:
     return library.new_team(queue.context.int_ptr, queue.handle.int_ptr, queue.commands.int_ptr)
 
 
-def _words(runner: InPlaceRunner, result_bytes: int) -> list[int]:
+def _kernels(
+    queue: Queue, launch: Launch, copies: int, scratch: dict[int, Any], keep: list[Any]
+) -> list[int]:
+    """A kernel for each copy, with the arguments that no call changes."""
+    fixed: dict[int, Any] = {}
+    for position, argument in enumerate(launch.args):
+        if isinstance(argument, Constant):
+            memory = allocate((len(argument.data),), np.uint8)
+            memory[:] = np.frombuffer(argument.data, np.uint8)
+            fixed[position] = driver.pyopencl().SVM(memory)
+        elif isinstance(argument, Scratch):
+            fixed[position] = driver.pyopencl().SVM(scratch[argument.slot].hostbuf)
+        elif isinstance(argument, np.generic):
+            fixed[position] = argument
+    kernels = [queue.kernel(launch) for _ in range(copies)]
+    for kernel, (position, value) in itertools.product(kernels, fixed.items()):
+        kernel.set_arg(position, value)
+    keep += [fixed, kernels]
+    return [kernel.int_ptr for kernel in kernels]
+
+
+def _words(
+    queue: Queue, plan: Plan, operands: Sequence[OperandSpec], is_inline: bool, keep: list[Any]
+) -> list[int]:
     """The plan as handler.c reads it."""
-    words = [len(runner.operands)]
-    words += [word for spec in runner.operands for word in (spec.nbytes, spec.layers)]
-    words += [result_bytes, len(runner.launches)]
-    for launch in runner.launches:
-        copies = math.prod(launch.global_size) if runner.is_inline else 0
-        words += [launch.kernel.int_ptr, copies, len(launch.global_size)]
-        words += [*(*launch.global_size, 1, 1)[:3], *(*launch.local_size, 1, 1)[:3], len(launch.per_call)]
-        for position, argument in launch.per_call:
-            words += [position, argument.index if isinstance(argument, Operand) else len(runner.operands)]
+    words = [len(operands), *(word for spec in operands for word in (spec.nbytes, spec.layers))]
+    words += [plan.result.size * plan.result.dtype.itemsize, len(plan.launches)]
+    scratch = queue.scratch(plan)
+    for launch in plan.launches:
+        copies = math.prod(launch.global_size) if is_inline else 1
+        sizes = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
+        buffers = [
+            (position, argument.index if isinstance(argument, Operand) else len(operands))
+            for position, argument in enumerate(launch.args)
+            if isinstance(argument, Operand | Result)
+        ]
+        words += [len(sizes[0]), *(*sizes[0], 1, 1)[:3], *(*sizes[1], 1, 1)[:3], copies, len(buffers)]
+        words += [*_kernels(queue, launch, copies, scratch, keep), *itertools.chain(*buffers)]
     return words
 
 
-def register(runner: InPlaceRunner, result_bytes: int, description: str) -> np.int64:
-    """Hands a runner to the handler and returns its key.
+def register(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> np.int64:
+    """Hands a plan to the handler and returns its key.
 
-    The key is a hash of `description`, which must determine the runner. A counter would let JAX's
-    persistent compilation cache pair an executable with another process's plan.
+    The key is a hash of the plan. A counter would let JAX's persistent compilation cache pair an
+    executable with another process's plan.
     """
+    description = repr((device, plan, operands, [launch.program.source for launch in plan.launches]))
     key = int.from_bytes(hashlib.sha256(description.encode()).digest()[:8]) >> 1
+    is_inline = device.inline_handle is not None and all(
+        launch.anonymous or math.prod(launch.global_size) == 1 for launch in plan.launches
+    )
+    queue = queue_for(device.inline_handle if is_inline else device.handle)
     with _lock:
         library = _library()
         assert library is not None
         if key not in _registered:
-            words = np.array(_words(runner, result_bytes), np.uintp)
-            _registered[key] = runner
-            library.add_plan(key, _team_of(runner.queue, library), words.ctypes.data, len(words))
+            keep: list[Any] = []
+            words = np.array(_words(queue, plan, operands, is_inline, keep), np.uintp)
+            _registered[key] = keep
+            library.add_plan(key, _team_of(queue, library), words.ctypes.data, len(words))
     return np.int64(key)

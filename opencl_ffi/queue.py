@@ -58,6 +58,15 @@ class Queue:
                 count("builds")
             return self._programs[program]
 
+    def kernel(self, launch: Launch) -> Any:
+        kernel = driver.pyopencl().Kernel(self.build(launch.program), launch.kernel)
+        if kernel.num_args != len(launch.args):
+            raise ValueError(
+                f"Kernel {launch.kernel!r} takes {kernel.num_args} arguments, but its Launch gives "
+                f"{len(launch.args)}."
+            )
+        return kernel
+
     def scratch(self, plan: Plan) -> dict[int, Any]:
         """Buffers for the plan's slots. Sizes double, so all outgrown ones cost less than the last."""
         cl = driver.pyopencl()
@@ -76,12 +85,7 @@ class ReadyLaunch:
     def __init__(self, queue: Queue, launch: Launch, scratch: dict[int, Any]) -> None:
         cl = driver.pyopencl()
         self.global_size, self.local_size = launch.global_size, launch.local_size
-        self.kernel = cl.Kernel(queue.build(launch.program), launch.kernel)
-        if self.kernel.num_args != len(launch.args):
-            raise ValueError(
-                f"Kernel {launch.kernel!r} takes {self.kernel.num_args} arguments, but its Launch gives "
-                f"{len(launch.args)}."
-            )
+        self.kernel = queue.kernel(launch)
         self.per_call: list[tuple[int, Any]] = []
         self._fixed = []  # a kernel does not keep its buffers alive
         for position, argument in enumerate(launch.args):

@@ -17,21 +17,21 @@ enum { AWAKE_NANOSECONDS = 300000, HELPER_STACK_BYTES = 8 << 20 };
 
 // The OpenCL entry points, from the loader that pyopencl uses, in the order of native.py.
 static struct {
-  void* (*create_buffer)(void* context, uint64_t flags, size_t size, void* memory, int* status);
-  int (*release_buffer)(void* buffer);
-  int (*set_argument)(void* kernel, unsigned position, size_t size, const void* value);
+  int (*set_pointer)(void* kernel, unsigned position, const void* memory);
   int (*enqueue)(void* queue, void* kernel, unsigned rank, const size_t* offset, const size_t* global_size,
                  const size_t* local_size, unsigned waits, const void* wait_list, void* event);
   int (*finish)(void* queue);
   void* (*create_queue)(void* context, void* device, uint64_t properties, int* status);
-  int (*migrate)(void* queue, unsigned count, void** buffers, uint64_t flags, unsigned waits,
-                 const void* wait_list, void* event);
 } cl;
+
+// Runs one copy of a job to its end, and returns an OpenCL status.
+typedef int RunCopy(const void* job, int copy, void* queue);
 
 typedef struct {
   void *context, *device, *queue;
-  pthread_mutex_t in_use;  // held by the caller from setting a kernel's arguments until it has finished
-  void* kernel;
+  pthread_mutex_t in_use;  // held by the caller for a whole plan, since plans share scratch memory
+  RunCopy* run_copy;
+  const void* job;
   atomic_int unclaimed, unfinished, status;
   int helpers;
   atomic_int sleepers;
@@ -58,9 +58,7 @@ static int64_t nanoseconds(void) {
 static void take_part(Team* team, void* queue) {
   for (int left = team->unclaimed; left > 0; left = team->unclaimed) {
     if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
-    const size_t one = 1;
-    int status = cl.enqueue(queue, team->kernel, 1, NULL, &one, &one, 0, NULL, NULL);
-    if (!status) status = cl.finish(queue);
+    const int status = team->run_copy(team->job, left - 1, queue);
     if (status) team->status = status;
     team->unfinished--;
   }
@@ -103,20 +101,11 @@ static void add_helper(Team* team) {
 }
 
 // Returns when all copies have finished. The caller holds `in_use`.
-//
-// PoCL binds a buffer to the device at its first use, without a lock, and crashes if two threads do so
-// at once. So the caller binds the call's own buffers first, and runs `alone` when the kernel's scratch
-// and constants may be new.
-static int run_copies(Team* team, void* kernel, int copies, void** buffers, size_t count, int alone) {
-  const size_t one = 1;
-  int status = 0;
-  if (copies == 1 || alone) {
-    while (copies-- && !status) status = cl.enqueue(team->queue, kernel, 1, NULL, &one, &one, 0, NULL, NULL);
-    return status;
-  }
-  if ((status = cl.migrate(team->queue, count, buffers, 0, 0, NULL, NULL))) return status;
+static int run_copies(Team* team, RunCopy* run_copy, const void* job, int copies) {
+  if (copies == 1) return run_copy(job, 0, team->queue);
   while (team->helpers < copies - 1) add_helper(team);
-  team->kernel = kernel;
+  team->run_copy = run_copy;
+  team->job = job;
   team->status = 0;
   team->unfinished = copies;
   team->unclaimed = copies;

@@ -100,3 +100,11 @@ def test_projections_of_one_input_equal_their_parts(every_backend, rows, bits):
     expected = np.concatenate([x @ np.asarray(mj.unpack(part), np.float64) + 1 for part in parts], axis=1)
     got = merged_linear(x, parts, backend=every_backend)
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+
+
+def test_thousands_of_calls_on_all_cores_give_the_same_bits(kernels_ran):
+    rng = np.random.default_rng(0)
+    layers = mj.stack([mj.pack_quant(rng.standard_normal((576, 960), np.float32)) for _ in range(4)])
+    x = rng.standard_normal(576, np.float32)
+    results = jax.lax.map(lambda i: mj.linear(x, layers, layer=i % 4, backend="opencl"), jnp.arange(8000))
+    np.testing.assert_array_equal(results, np.tile(results[:4], (2000, 1)))

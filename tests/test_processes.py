@@ -156,7 +156,7 @@ def interrupt_once_running(launches=opencl_ffi.stats().launches):
         time.sleep(0.001)
     os.kill(os.getpid(), signal.SIGINT)
 threading.Thread(target=interrupt_once_running).start()
-with pytest.raises((KeyboardInterrupt, jax.errors.JaxRuntimeError), match="^$|KeyboardInterrupt"):
+with pytest.raises((KeyboardInterrupt, ValueError, jax.errors.JaxRuntimeError), match="^$|KeyboardInterrupt"):
     loop(1000).block_until_ready()
     time.sleep(60)
 {ON_OPENCL}

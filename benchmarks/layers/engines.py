@@ -33,10 +33,10 @@ def mnnjax_op(work: Work, **options):
     return functools.partial(mj.conv, stride=work.shape.stride, padding=work.shape.kernel // 2, **options)
 
 
-def _jitted(function, *arguments):
+def _jitted(function, *arguments, **compiler_options):
     import jax
 
-    compiled, arguments = jax.jit(function), jax.device_put(arguments)
+    compiled, arguments = jax.jit(function, compiler_options=compiler_options), jax.device_put(arguments)
     return lambda: compiled(*arguments).block_until_ready(), np.asarray(compiled(*arguments))
 
 
@@ -49,6 +49,7 @@ def mnnjax(work: Work, mode: str):
 
 
 def xla(work: Work, mode: str):
+    """Mode "eigen" turns XLA's newer kernel library off, which is faster for some layers."""
     import jax
 
     shape, weight = work.shape, work.weight()
@@ -66,7 +67,10 @@ def xla(work: Work, mode: str):
             x, weight, *geometry, dimension_numbers=axes, feature_group_count=shape.groups
         )
 
-    return _jitted(layer, work.input(), np.ascontiguousarray(weight.transpose(2, 3, 1, 0)), work.bias())
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if mode == "eigen" else {}
+    return _jitted(
+        layer, work.input(), np.ascontiguousarray(weight.transpose(2, 3, 1, 0)), work.bias(), **options
+    )
 
 
 def _onnx_model(operator: str, x: np.ndarray, constants: dict, inputs: list[str], **attributes) -> bytes:

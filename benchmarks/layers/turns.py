@@ -61,6 +61,7 @@ class Engines:
 
     def race(self, work: Work, engines, turns):
         """The seconds of each turn of each engine, and each one's error against the first float peer."""
+        engines = (*engines, "xla:eigen") if "xla" in engines else engines
         results = {engine: self._ask(engine, "prepare", work) for engine in engines}
         expected = results[next(engine for engine in engines if engine in ("xla", "ort"))]
         errors = {}
@@ -80,6 +81,9 @@ class Engines:
         for engine in engines:
             self._ask(engine, "release")
         seconds = {engine: statistics.median(each) for engine, each in times.items()}
+        if "xla" in seconds:  # it counts with the faster of its two settings
+            seconds["xla:default"] = seconds["xla"]
+            seconds["xla"] = min(seconds["xla"], seconds["xla:eigen"])
         return {
             "group": work.group,
             "layer": work.name,

@@ -16,7 +16,7 @@ from opencl_ffi import Constant, Device, Launch, Plan, Result, Scratch, native
 
 # The cycles of work that make one more worker worth starting: with the compiled handler's team of
 # waiting threads, and with the driver's sleeping ones.
-_CYCLES_A_WORKER = {True: 25_000, False: 200_000}
+_CYCLES_A_WORKER = {True: 12_000, False: 200_000}
 SCRATCH_BYTES = 24 << 20  # of all workers together, for quantized and sparse weights
 
 
