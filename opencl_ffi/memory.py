@@ -30,8 +30,8 @@ class FullError(Exception):
     """The running call needs more than the device has."""
 
 
-@dataclasses.dataclass
-class _Entry:
+@dataclasses.dataclass(eq=False)
+class Entry:
     value: Any  # a pyopencl buffer or image, which the driver frees when this is dropped
     nbytes: int
     last_call: int
@@ -47,12 +47,16 @@ class DeviceMemory:
 
     def __init__(self, device: Device) -> None:
         self.capacity = int(device.memory * _USABLE_SHARE)
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._call = 0
+        self.in_use: list[weakref.ref[Entry]] = []  # by the latest call
 
-    def begin_call(self) -> None:
-        """Lets the buffers of earlier calls be evicted."""
+    def begin_call(self, reused: Sequence[Entry] = ()) -> None:
+        """Lets the buffers of earlier calls be evicted, but for those that this one has `reused`."""
         self._call += 1
+        self.in_use = []
+        for entry in reused:
+            entry.last_call = self._call
 
     def find(self, key: Hashable, nbytes: int) -> Any:
         """The buffer under `key` if it holds at least `nbytes`, or None."""
@@ -60,6 +64,7 @@ class DeviceMemory:
         if entry is None or entry.nbytes < nbytes:
             return None
         entry.last_call = self._call
+        self.in_use.append(weakref.ref(entry))
         return entry.value
 
     def add(self, key: Hashable, nbytes: int, create: Callable[[], Any], owners: Sequence[Any] = ()) -> Any:
@@ -74,7 +79,8 @@ class DeviceMemory:
         if excess > 0:
             raise FullError(f"{excess:,} bytes too few")
         watchers = [weakref.ref(owner, lambda _: self._entries.pop(key, None)) for owner in owners]
-        self._entries[key] = entry = _Entry(create(), nbytes, self._call, watchers)
+        self._entries[key] = entry = Entry(create(), nbytes, self._call, watchers)
+        self.in_use.append(weakref.ref(entry))
         return entry.value
 
     def clear(self) -> None:

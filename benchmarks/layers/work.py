@@ -93,12 +93,7 @@ def _all_work() -> list[Work]:
     work += [Work("depthwise", shape, engines=peers) for shape in MOBILENET_V2_DEPTHWISE]
     ours = ("mnnjax:dense", "xla")
     work += [Work("strassen", ConvShape(64, 2048, 2048), 1, "strassen", engines=(*ours, "ort", "mnn"))]
-    smaller = (
-        ConvShape(32, 1024, 1024),
-        ConvShape(56, 768, 768),
-        ConvShape(20, 2048, 2048),
-        ConvShape(64, 1024, 1024),
-    )
+    smaller = (ConvShape(64, 1024, 1024), ConvShape(28, 2048, 2048), ConvShape(45, 2048, 2048))
     work += [Work("strassen-smaller", shape, 1, "strassen", engines=ours) for shape in smaller]
     work += [Work("gather", ConvShape(1, 576, 49152), 4096, "gather")]
     tiny = [

@@ -9,7 +9,11 @@
 
 #define TILE 16
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __AVX512F__  // left to itself, LLVM splits each float16 into two 256-bit halves
+#define OUT_OF_LINE static __attribute__((noinline, min_vector_width(512)))
+#else
 #define OUT_OF_LINE static __attribute__((noinline))
+#endif
 // A plain "unroll" is spent before inlining makes the trip count a constant, and leaves sums in memory.
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable)")

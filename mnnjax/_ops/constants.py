@@ -53,10 +53,13 @@ class _Module:
         return origins[0] if is_one else None
 
     def _origin(self, value: Any) -> Any:
+        """What identifies the constant that `value` is, or None."""
         if not isinstance(value.owner, ir.Block):
             return _literal(value)
         parent, position = value.owner.owner.operation, ir.BlockArgument(value).arg_number
         if parent.name == "func.func":
+            if "arg_attrs" in parent.attributes and "jax.const" in parent.attributes["arg_attrs"][position]:
+                return parent, position  # newer versions of JAX pass constants in as arguments
             calls = self._index.get(ir.StringAttr(parent.attributes["sym_name"]).value, [])
             return self._common_origin([call.operands[position] for call in calls])
         if parent.name == "stablehlo.while":

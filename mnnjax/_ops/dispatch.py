@@ -15,11 +15,10 @@ from mnnjax._ops.algorithms import check_algorithm, strassen_depth
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.selection import select
-from opencl_ffi import Device, DeviceError
+from opencl_ffi import Device, DeviceError, native
 from opencl_ffi.driver import check_not_forked
 
 _LARGEST_INDEX = 2**31 - 1  # kernels count pixels and reduction steps in 32 bits
-_SMALLEST_OFFLOAD = {True: 1 << 13, False: 1 << 21}  # multiply-adds, by whether the device shares memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +47,13 @@ def _usable_device(problem: Problem) -> Device:
     return opencl_ffi.current_device()
 
 
+def _smallest_offload(device: Device) -> int:
+    """The multiply-adds that the reference does in the time that a launch takes."""
+    if not device.shares_memory:
+        return 1 << 19
+    return 1 << 8 if native.is_available() else 1 << 13
+
+
 def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | None, str]:
     """The device to run on, or None for the reference, and the reason."""
     if backend != "auto":
@@ -62,7 +68,7 @@ def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | No
         return None, str(error)
     outputs = sum(resource.spec.out_channels for resource in problem.resources)
     work = problem.geometry.rows * problem.resource.spec.depth * (1 if problem.is_gather else outputs)
-    if algorithm == "auto" and work < _SMALLEST_OFFLOAD[device.shares_memory]:
+    if algorithm == "auto" and work < _smallest_offload(device):
         return None, f"XLA does {work} multiply-adds sooner than a kernel can be launched"
     if max(leaf.size * leaf.dtype.itemsize for leaf in problem.leaves) > device.max_allocation:
         return None, f"the weight is larger than the largest buffer of {device}"

@@ -174,7 +174,7 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     height = min(problem.resource.block_oc, 4)
     widths = {1: (8, 4, 6), 2: (4, 6), 4: (3, 2)}[height]
     if device.vector_width >= 16:
-        widths = {1: (4, 8, 2), 2: (4, 2), 4: (4, 2, 6)}[height]
+        widths = {1: (4, 8, 2), 2: (4, 2), 4: (3, 2, 4)}[height]
     for passes, width, fetch_from in itertools.product((None, 1), widths, (32, 1, 200)):
         yield candidate(
             "direct", sparse, reads_halves=True, width=width, passes=passes, fetch_from=fetch_from

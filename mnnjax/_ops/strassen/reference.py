@@ -19,20 +19,17 @@ OUTPUT_SIGNS = np.array(
     [[1, 0, 0, 1], [0, 0, 1, -1], [0, 1, 0, 1], [1, 0, 1, 0], [-1, 1, 0, 0], [0, 0, 0, 1], [1, 0, 0, 0]]
 )
 
-# A level saves an eighth of the products, and pays for sums over its quadrants. These are the
-# rows, inputs and outputs of a quadrant at which each kind of sum would eat the whole saving.
-_BREAK_EVEN = (100, 170, 170)
+# Fitted to the CPU kernel: summing one element of an operand or of the result costs this many
+# multiply-adds, times a growth for each level, which makes 7/4 as much data in smaller pieces.
+_SUM_COST, _SUM_GROWTH = 15, 2.25
+_LEAST_SAVING = 0.06  # a smaller one is within the error of the fit
 
 
 def worthwhile_depth(rows: int, inputs: int, outputs: int, deepest: int) -> int:
-    """The cost rule: recurse while the sums of the next level cost less than the product it saves."""
-    depth = 0
-    while depth < deepest:
-        quadrant = np.array([rows, inputs, outputs]) / 2 ** (depth + 1)
-        if rows == 0 or (_BREAK_EVEN / quadrant).sum() >= 1:
-            break
-        depth += 1
-    return depth
+    """The cost rule: each level saves an eighth of the products, and pays for more sums."""
+    sums = _SUM_COST * (1 / max(rows, 1) + 1 / inputs + 1 / outputs)
+    times = [(7 / 8) ** depth + sums * _SUM_GROWTH**depth for depth in range(1, deepest + 1)]
+    return int(np.argmin([1 - _LEAST_SAVING, *times]))
 
 
 def _signed_sums(signs: np.ndarray, terms: list[jax.Array]) -> list[jax.Array]:
