@@ -5,8 +5,10 @@ operand's bytes are certain to be the same. That is the record of a pinned array
 constant of the calling executable. Everything else is uploaded on each call.
 """
 
+import dataclasses
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from opencl_ffi import driver, stopwatch
 from opencl_ffi.counters import count
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
-from opencl_ffi.memory import Contents, FullError, contents_of, memory_of
+from opencl_ffi.memory import Contents, Entry, FullError, contents_of, memory_of
 from opencl_ffi.pinned import allocation_at
 from opencl_ffi.plan import (
     Derived,
@@ -99,6 +101,8 @@ class UploadingRunner:
                 self.sources[argument].may_stay = True
         self.constants: dict[int, Contents] = {}
         self._unasked = dict(constant)
+        self.replay: _Replay | None = None
+        self.last_owners: list[int] = []  # their ids, which only decide whether a replay is worth trying
         self.needed = plan.result.size * plan.result.dtype.itemsize + sum(self.scratch_sizes.values())
         self.needed += sum(source.nbytes for source in self.sources.values())
         if self.needed > self.memory.capacity:
@@ -110,6 +114,12 @@ class UploadingRunner:
         if argument not in self.sources:
             self.sources[argument] = _Source(self, argument)
         return self.sources[argument]
+
+    def owner(self, index: int, array: np.ndarray) -> Any:
+        allocation = allocation_at(array.ctypes.data)
+        if allocation is not None and allocation.nbytes == array.nbytes:
+            return allocation
+        return self.constants.get(index)
 
     def _too_full(self, cause: object) -> DeviceError:
         return DeviceError(
@@ -128,9 +138,14 @@ class UploadingRunner:
             # try on an empty device. After any failure, a buffer might hold only half of its upload.
             for is_last_try in (False, True):
                 try:
-                    return _Call(self, operands, layer).run(result)
+                    if self.replay is None or not self.replay.run(self, result, operands):
+                        self.replay = None
+                        _Call(self, operands, layer).run(result)
+                    return
                 except BaseException as error:
+                    self.replay = None
                     self.memory.clear()
+                    self.queue.commands.finish()  # XLA must not get back buffers that the device still reads
                     if not isinstance(error, FullError | cl.Error):
                         raise
                     if is_last_try and isinstance(error, FullError | cl.MemoryError):
@@ -142,6 +157,42 @@ class UploadingRunner:
                         ) from error
 
 
+@dataclasses.dataclass
+class _Replay:
+    """Repeats a call whose kernels still have their arguments. It refers to nothing strongly.
+
+    Looking up weights takes as long as a small kernel. So once two calls in a row have had the same ones,
+    the next launches at once, checks while the device works, and drops its result if they have changed.
+    """
+
+    entries: list[weakref.ref[Entry]]
+    output: int  # a position in `entries`
+    uploads: list[tuple[int, int]]  # an operand, and the position of its buffer
+    owners: list[weakref.ref[Any] | None]
+
+    def run(self, runner: UploadingRunner, result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
+        entries: list[Any] = [ref() for ref in self.entries]
+        if None in entries or stopwatch.running:
+            return False
+        write, queue = driver.pyopencl()._cl._enqueue_write_buffer, runner.queue
+        events = [
+            write(queue.commands, entries[at].value, _bytes(operands[index]), is_blocking=False)
+            for index, at in self.uploads
+        ]
+        events += runner.steps.enqueue(queue.commands)
+        reading = _start_read(queue, entries[self.output].value, result)
+        runner.memory.begin_call(entries)
+        owners = [runner.owner(index, array) for index, array in enumerate(operands)]
+        is_same = all(
+            (owner and weakref.ref(owner)) is ref for owner, ref in zip(owners, self.owners, strict=True)
+        )
+        if is_same:  # otherwise the ordinary call that follows counts this work
+            count("launches", len(runner.steps.launches))
+            count("uploaded_bytes", sum(operands[index].nbytes for index, _ in self.uploads))
+        _finish_read(reading, result)
+        return is_same
+
+
 class _Call:
     """One run of a plan, under the queue's lock."""
 
@@ -150,26 +201,30 @@ class _Call:
     ) -> None:
         self.runner, self.memory, self.queue = runner, runner.memory, runner.queue
         self.arrays, self.layer = arrays, layer
+        self.owners = [runner.owner(index, array) for index, array in enumerate(arrays)]
         self.found: dict[_Source, Any] = {}
         self.uploads: list[Any] = []  # pyopencl waits for an upload when its event is dropped
 
     def run(self, result: np.ndarray) -> None:
-        cl, steps, commands = driver.pyopencl()._cl, self.runner.steps, self.queue.commands
+        runner = self.runner
         self.memory.begin_call()
-        try:
-            output = self._working_buffer(Result, result.nbytes)
-            self._launch(steps, output)
-            if result.nbytes <= _LANDING_BYTES:
-                landing = _landing(self.queue)[: result.nbytes]
-                cl._enqueue_read_buffer(commands, output, landing)
-                _bytes(result)[:] = landing
-            else:
-                cl._enqueue_read_buffer(commands, output, _bytes(result))
-        except BaseException:  # XLA must not get its buffers back while the device reads them
-            commands.finish()
-            raise
+        output = self._working_buffer(Result, result.nbytes)
+        self._launch(runner.steps, output)
+        ids, earlier = [id(owner) for owner in self.owners], runner.last_owners
+        runner.last_owners = ids
+        if ids == earlier and self.layer is None:
+            self._prepare_replay(output)
+        _finish_read(_start_read(self.queue, output, result), result)
         if watch := stopwatch.running:
-            watch.time(self.queue, steps.enqueue)
+            watch.time(self.queue, runner.steps.enqueue)
+
+    def _prepare_replay(self, output: Any) -> None:
+        changing = [source for source in self.found if any(self.owners[i] is None for i in source.indices)]
+        if all(isinstance(source.argument, Operand) for source in changing):
+            place = {id(ref().value): position for position, ref in enumerate(self.memory.in_use)}  # type: ignore[union-attr]
+            uploads = [(source.indices[0], place[id(self.found[source])]) for source in changing]
+            owners = [owner and weakref.ref(owner) for owner in self.owners]
+            self.runner.replay = _Replay(self.memory.in_use, place[id(output)], uploads, owners)
 
     def _launch(self, steps: _Steps, output: Any) -> None:
         for launch in steps.launches:
@@ -196,13 +251,6 @@ class _Call:
         pixel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
         return cl.create_image(context, cl.mem_flags.READ_ONLY, pixel, (argument.width, argument.height))
 
-    def _owner(self, index: int) -> Any:
-        array = self.arrays[index]
-        allocation = allocation_at(array.ctypes.data)
-        if allocation is not None and allocation.nbytes == array.nbytes:
-            return allocation
-        return self.runner.constants.get(index)
-
     def _start(self, index: int) -> int:
         """The first of the operand's bytes that kernels see."""
         spec = self.runner.operands[index]
@@ -211,7 +259,7 @@ class _Call:
         )
 
     def _fetch(self, source: _Source) -> Any:
-        owners = [self._owner(index) for index in source.indices]
+        owners = [self.owners[index] for index in source.indices]
         stays = None not in owners
         if stays:  # an id is not reused before its object's death has removed the entry
             lasting_key = (source.form, source.nbytes, *map(id, owners), *map(self._start, source.indices))
@@ -247,3 +295,17 @@ class _Call:
 
 def _bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
+
+
+def _start_read(queue: Queue, output: Any, result: np.ndarray) -> tuple[Any, np.ndarray]:
+    target = _landing(queue)[: result.nbytes] if result.nbytes <= _LANDING_BYTES else _bytes(result)
+    event = driver.pyopencl()._cl._enqueue_read_buffer(queue.commands, output, target, is_blocking=False)
+    queue.commands.flush()
+    return event, target
+
+
+def _finish_read(reading: tuple[Any, np.ndarray], result: np.ndarray) -> None:
+    event, target = reading
+    event.wait()
+    if result.nbytes <= _LANDING_BYTES:
+        _bytes(result)[:] = target

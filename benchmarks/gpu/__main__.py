@@ -46,13 +46,17 @@ def _check(layer, got, algorithm):
 def retune(layer):
     """What `mj.tune` does, but checked on the GPU: the reference would take minutes on the host."""
     problem, device, seconds = _problem(layer), opencl_ffi.current_device(), {}
+    seen = set()
     x = mj.pin(layer.x.reshape(problem.geometry.batch, *problem.geometry.image, -1))
     for each in candidates(problem, device, "auto"):
         compiled = jax.jit(functools.partial(run_candidate, each, problem, device))
-        with opencl_ffi.stopwatch.device_times(9, clocks.opencl_sweep()) as times:
+        with opencl_ffi.stopwatch.device_times(15, clocks.opencl_sweep()) as times:
             got = compiled(x, jax.tree.leaves(layer.resource)).block_until_ready()
         _check(layer, got.reshape(layer.expected.shape), each.algorithm)
-        seconds[each.name] = statistics.median(times)
+        # A plan can be listed under several algorithms, and the first is the one to name.
+        if (each.planner, each.settings) not in seen:
+            seen.add((each.planner, each.settings))
+            seconds[each.name] = statistics.median(times)
     winners.shipped().setdefault(device.name, {})[winners.layer_name(problem)] = min(seconds, key=seconds.get)
     select.cache_clear()
     jax.clear_caches()

@@ -12,7 +12,7 @@ kernel void depthwise(INPUT_PARAMETERS, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS) {
   if (line >= rows / out_width) return;
   const int image = line / out_height, top = line % out_height * stride_y - pad_y;
   const bool is_vector = multiplier == 1 && channels % 4 == 0;
-  const int4 input = min(channel + (int4)(0, 1, 2, 3), channels - 1) / multiplier;
+  const int4 input = min(channel + (int4)(0, 1, 2, 3), (int4)(channels - 1)) / multiplier;
 
   float4 sums[PIXELS];
   UNROLL for (int i = 0; i < PIXELS; i++) sums[i] = 0;

@@ -96,6 +96,15 @@ def test_executables_share_one_copy_of_a_constant(use_gpu, uploaded):
     assert uploaded(second, X) == X.nbytes
 
 
+def test_closures_over_new_weights_of_one_shape_each_get_their_own(use_gpu):
+    use_gpu()
+    inner = jax.jit(_in_scan)
+    for factor in range(1, 5):
+        one = scaled(packed(), factor)
+        assert_right(jax.jit(lambda x, one=one: inner(x, one))(X), X, one, one, one)
+        assert_right(_in_scan(X, one), X, one, one, one)
+
+
 def test_constants_that_share_a_call_site_or_change_in_a_loop_are_not_kept(use_gpu):
     use_gpu()
     one, two, inner = packed(1), packed(2), jax.jit(linear)
@@ -130,6 +139,29 @@ def test_updated_weights_are_never_stale(use_gpu, uploaded, variant):
     for seed in range(8):  # freed and packed again, often at the same address
         resource = packed(seed, variant)
         assert_right(run(X, resource), X, resource)
+
+
+@pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
+def test_a_run_of_equal_calls_does_not_hide_a_change(use_gpu, uploaded, resident, variant):
+    use_gpu()
+    run, one = jax.jit(linear), packed(1, variant)
+    others = [
+        jax.tree.map(lambda leaf: leaf + 0, scaled(one, 2)),
+        mj.pin(scaled(one, 3)),
+        one,
+        scaled(one, 4),
+    ]
+    for resource in (one, *others):
+        for factor in (1, 2, 3, 4):
+            assert_right(run(factor * X, resource), factor * X, resource)
+        if resource is one or resource is others[1]:
+            assert uploaded(run, X, resource) == X.nbytes
+    del one, others, resource
+    assert resident() == 0
+    for seed in range(4):  # freed and packed again
+        resource = packed(seed, variant)
+        for _ in range(3):
+            assert_right(run(X, resource), X, resource)
 
 
 def test_an_array_that_changes_in_place_is_read_again(use_gpu):

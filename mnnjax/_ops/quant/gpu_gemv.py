@@ -29,7 +29,7 @@ class Slicing(NamedTuple):
         return "x".join(map(str, self))
 
 
-_FEW_CHANNELS, _MANY_CHANNELS = Slicing(2, 64, 4, 4, 4096), Slicing(2, 16, 8, 2, 4096)
+_FEW_CHANNELS, _MANY_CHANNELS = Slicing(2, 64, 2, 8, 4096), Slicing(2, 16, 8, 2, 4096)
 _SHORT_SUM, _MANY_ROWS = Slicing(1, 32, 2, 4, 2048), Slicing(4, 16, 4, 1, 4096)
 _DESKTOP_SLICINGS = (_FEW_CHANNELS, _MANY_CHANNELS, Slicing(1, 32, 8, 2, 4096), _SHORT_SUM, _MANY_ROWS)
 _MODEST_SLICINGS = (Slicing(1, 16, 4, 2, 1024), Slicing(2, 16, 2, 2, 1024), Slicing(1, 4, 1, 1, 32))
@@ -98,7 +98,7 @@ def _slicings(problem: Problem, device: Device) -> list[Slicing]:
     if problem.geometry.rows > 1:
         guess = _SHORT_SUM if has_few_channels else _MANY_ROWS
     elif has_few_channels:
-        guess = _SHORT_SUM if words < _FEW_CHANNELS.slices * _FEW_CHANNELS.run else _FEW_CHANNELS
+        guess = _SHORT_SUM if words < 2 * _FEW_CHANNELS.slices * _FEW_CHANNELS.run else _FEW_CHANNELS
     else:
         guess = _MANY_CHANNELS
     return list(dict.fromkeys([guess, *_DESKTOP_SLICINGS, *_MODEST_SLICINGS]))

@@ -39,15 +39,14 @@ def _axis(geometry: Geometry, axis: int, is_shared: bool) -> _Axis:
         return not 0 <= origin + position * stride < geometry.image[axis]
 
     # A read past the end of one line lands at the start of the next, which is right if both are padding.
-    overlap = 0
-    while overlap < min(max(shifts), outputs) and all(
-        is_padding(origin, outputs + max(shifts) - 1 - step) and is_padding(origin, step)
-        for origin in origins
-        for step in range(overlap + 1)
+    overlap, length = 0, outputs + max(shifts)
+    while overlap < min(length - outputs, outputs) and all(
+        is_padding(origin, length - 1 - overlap) and is_padding(origin, overlap) for origin in origins
     ):
         overlap += 1
-    taps = [(origins.index(start), shift) for start, shift in zip(starts, shifts, strict=True)]
-    return _Axis(origins, taps, outputs + max(shifts) - overlap)
+    planes = {origin: plane for plane, origin in enumerate(origins)}
+    taps = [(planes[start], shift) for start, shift in zip(starts, shifts, strict=True)]
+    return _Axis(origins, taps, length - overlap)
 
 
 class _Planes:

@@ -1,0 +1,51 @@
+// ptx.h in portable C, for Oclgrind. Warps exchange their operands through local memory, with barriers,
+// so all warps of a group must make the same calls.
+
+INLINE float half_of(uint pair, int which) {
+  const ushort bits = pair >> 16 * which;
+  return BFLOAT ? as_float((uint)bits << 16) : vload_half(0, (const half*)&bits);
+}
+
+INLINE uint pair_fma(uint a, uint b, uint c) {
+  uint pair = 0;
+  for (int i = 0; i < 2; i++) {
+    const float value = half_of(a, i) * half_of(b, i) + half_of(c, i);
+    ushort bits = as_uint(value) >> 16;
+    if (!BFLOAT) vstore_half(value, 0, (half*)&bits);
+    pair |= (uint)bits << 16 * i;
+  }
+  return pair;
+}
+
+INLINE uint mask_and_set(uint a, uint mask, uint bits) { return a & mask | bits; }
+INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
+INLINE void start_copy(local uint4* to, global const uint4* from) { *to = *from; }
+INLINE void await_copies(void) {}
+
+INLINE float4 floats_of(uint low, uint high) {
+  return (float4)(half_of(low, 0), half_of(low, 1), half_of(high, 0), half_of(high, 1));
+}
+
+// An item gives four steps of two rows of a and of one column of b, and gets two rows by two columns.
+__attribute__((noinline)) float4 exchanged_mma(local float4* exchange, uint4 a, uint2 b, float4 c) {
+  const int item = get_local_id(0), warp = item & ~31;
+  exchange[item * 3] = floats_of(a.x, a.z);
+  exchange[item * 3 + 1] = floats_of(a.y, a.w);
+  exchange[item * 3 + 2] = floats_of(b.x, b.y);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int part = 0; part < 4; part++) {
+    local float4 *rows = exchange + ((item & ~3) + part) * 3, *columns = exchange + (warp + item % 4 * 8 + part) * 3 + 2;
+    c += (float4)(dot(rows[0], columns[0]), dot(rows[0], columns[12]), dot(rows[1], columns[0]), dot(rows[1], columns[12]));
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return c;
+}
+
+#define mma(a, b, c) exchanged_mma(exchange, a, b, c)
+#define await_products(d)
+#define start_products(d, a, b, adds)                                                            \
+  for (int n = 0; n < 32; n++) {                                                                 \
+    const int part = n / 16, i = n / 8 % 2, tile = n % 8;                                        \
+    local const uint* pairs = (local const uint*)(b + part * 128 + tile * 8) + lane;             \
+    d[i][tile] = mma(a[i][part], (uint2)(pairs[0], pairs[256]), adds || part ? d[i][tile] : 0);  \
+  }
