@@ -4,6 +4,7 @@
 // Its inline device runs a kernel in whichever thread enqueues it. So the calling thread starts on the
 // work at once, and helpers, which stay awake for a moment after each launch, join in as they can.
 
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,8 +13,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
-enum { AWAKE_NANOSECONDS = 300000, HELPER_STACK_BYTES = 8 << 20 };
+enum { ASLEEP = -1, AWAKE_NANOSECONDS = 300000, HELPER_STACK_BYTES = 8 << 20 };
 
 // The OpenCL entry points, from the loader that pyopencl uses, in the order of native.py.
 static struct {
@@ -27,13 +29,22 @@ static struct {
 // Runs one copy of a job to its end, and returns an OpenCL status.
 typedef int RunCopy(const void* job, int copy, void* queue);
 
-typedef struct {
+typedef struct Helper {
+  struct Helper* next;
+  struct Team* team;
+  pthread_t thread;
+  atomic_int core;  // where it last ran, or ASLEEP
+  int avoided_core;
+} Helper;
+
+typedef struct Team {
   void *context, *device, *queue;
   pthread_mutex_t in_use;  // held by the caller for a whole plan, since plans share scratch memory
   RunCopy* run_copy;
   const void* job;
   atomic_int unclaimed, unfinished, status;
   int helpers;
+  Helper* first_helper;
   atomic_int sleepers;
   pthread_mutex_t sleep;
   pthread_cond_t wake;
@@ -54,6 +65,27 @@ static int64_t nanoseconds(void) {
   return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
+#ifdef __linux__
+#define current_core sched_getcpu
+
+// Linux likes to wake a thread on its waker's core, above all in a virtual machine, and leaves it there
+// for milliseconds. Two threads on one core are no faster than one.
+static void keep_helpers_off_this_core(Team* team) {
+  const int core = current_core();
+  cpu_set_t others;
+  for (Helper* helper = team->first_helper; helper; helper = helper->next) {
+    if (helper->avoided_core == core || (helper->core != core && helper->core != ASLEEP)) continue;
+    helper->avoided_core = core;
+    if (sched_getaffinity(getpid(), sizeof others, &others)) return;
+    CPU_CLR(core, &others);
+    pthread_setaffinity_np(helper->thread, sizeof others, &others);  // fails harmlessly if none is left
+  }
+}
+#else
+static int current_core(void) { return 0; }
+static void keep_helpers_off_this_core(Team* team) {}
+#endif
+
 // Runs copies until none is left to claim.
 static void take_part(Team* team, void* queue) {
   for (int left = team->unclaimed; left > 0; left = team->unclaimed) {
@@ -65,13 +97,18 @@ static void take_part(Team* team, void* queue) {
 }
 
 static void* help(void* argument) {
-  Team* team = argument;
+  Helper* self = argument;
+  Team* team = self->team;
   int status;
   void* queue = cl.create_queue(team->context, team->device, 0, &status);
-  while (!status) {
+  while (status) pause();  // its handle must stay valid
+  for (;;) {
     const int64_t bedtime = nanoseconds() + AWAKE_NANOSECONDS;
-    while (!team->unclaimed && nanoseconds() < bedtime) sched_yield();  // XLA's threads come first
+    do {
+      if (self->core != current_core()) self->core = current_core();
+    } while (!team->unclaimed && nanoseconds() < bedtime && !sched_yield());  // XLA's threads come first
     if (!team->unclaimed) {
+      self->core = ASLEEP;
       pthread_mutex_lock(&team->sleep);
       team->sleepers++;
       if (!team->unclaimed) pthread_cond_wait(&team->wake, &team->sleep);
@@ -85,7 +122,8 @@ static void* help(void* argument) {
 
 // A helper that cannot be started is no fault: the others run its copies.
 static void add_helper(Team* team) {
-  pthread_t thread;
+  Helper* helper = malloc(sizeof *helper);
+  *helper = (Helper){.next = team->first_helper, .team = team, .core = ASLEEP, .avoided_core = -1};
   pthread_attr_t attributes;
   sigset_t all, before;
   sigfillset(&all);
@@ -94,7 +132,10 @@ static void add_helper(Team* team) {
   pthread_attr_setstacksize(&attributes, HELPER_STACK_BYTES);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   pthread_sigmask(SIG_SETMASK, &all, &before);  // Ctrl-C belongs to Python's main thread
-  pthread_create(&thread, &attributes, help, team);
+  if (pthread_create(&helper->thread, &attributes, help, helper))
+    free(helper);
+  else
+    team->first_helper = helper;
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
   team->helpers++;
@@ -104,6 +145,7 @@ static void add_helper(Team* team) {
 static int run_copies(Team* team, RunCopy* run_copy, const void* job, int copies) {
   if (copies == 1) return run_copy(job, 0, team->queue);
   while (team->helpers < copies - 1) add_helper(team);
+  keep_helpers_off_this_core(team);
   team->run_copy = run_copy;
   team->job = job;
   team->status = 0;
