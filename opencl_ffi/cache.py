@@ -15,7 +15,12 @@ import platformdirs
 def _temporary_folder() -> pathlib.Path:
     path = tempfile.mkdtemp(prefix="opencl_ffi-")
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(path, ignore_errors=True)
+
     return pathlib.Path(path)
 
 

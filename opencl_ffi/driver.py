@@ -59,11 +59,11 @@ def platforms() -> list[tuple[Any, list[Any]]]:
     _loaded_in, cl = os.getpid(), pyopencl()
     kernels = cache.folder("pocl")
     cache.discard_damaged_kernels(kernels)
-    found = []
+    found: list[tuple[Any, list[Any]]] = []
     # PoCL's "basic" device runs a kernel in the calling thread, which spares small ops a thread wake-up.
     with _default_environment(POCL_DEVICES="pthread basic", POCL_CACHE_DIR=str(kernels)):
         with contextlib.suppress(cl.Error):  # the loader reports "no platform" as an error
-            found = [(platform, []) for platform in cl.get_platforms()]  # type: ignore[var-annotated]
+            found = [(platform, []) for platform in cl.get_platforms()]
         for platform, handles in found:
             with contextlib.suppress(cl.Error):
                 handles += platform.get_devices()

@@ -48,7 +48,7 @@ def remember(device: Device, source: str, problem: str, winner: str) -> None:
 
 
 def _seconds_a_call(run: Callable[[], Any]) -> float:
-    times = []
+    times: list[float] = []
     deadline = time.perf_counter() + _SECONDS_A_TURN
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()

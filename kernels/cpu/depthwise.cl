@@ -58,7 +58,8 @@ kernel void depthwise(global const Sizes* sizes, global int* queue, global float
   // A depthwise weight is tiny, so each worker dequantizes all of it. The panels of a float one adjoin too.
   global float* panels = join(queue, scratch, &s);
   global const float* taps = panel(&w, &s, 0, 0, s.depth, panels);
-  for (int tile = 1; tile * TILE < s.out_channels; tile++) panel(&w, &s, tile, 0, s.depth, panels + tile * s.depth * TILE);
+  for (int tile = 1; tile * TILE < s.out_channels; tile++)
+    panel(&w, &s, tile, 0, s.depth, panels + tile * s.depth * TILE);
   const int lines = s.batch * s.out_h, span = (KERNEL_W - 1) * DILATION_W;
   for (int task; draw_task(queue, &s, &task);) {
     const int part = task % s.line_parts, share_of_lines = task / s.line_parts, shares = s.tasks / s.line_parts;

@@ -1,10 +1,10 @@
 // The register tile behind the direct, Winograd and Strassen kernels.
 //
-// Defines  ROWS   rows in registers: 2, 6 or 12
-//          TILES  channel tiles in registers; ROWS * TILES tiles must fit the register file
-//          PITCH  floats from one row of the left operand to the next
+// Defines  ROWS         rows in registers: 2, 6 or 12
+//          TILES        channel tiles in registers; ROWS * TILES tiles must fit the register file
+//          PITCH        floats from one row of the left operand to the next
 //          TRANSFORMED  for Winograd and Strassen: the left operand is one long stream from beyond L2,
-//                 which is prefetched, and the activation comes later
+//                       which is prefetched, and the activation comes later
 
 typedef struct {
   global const float* a;      // [rows, PITCH]

@@ -77,7 +77,8 @@ OUT_OF_LINE void pack_strip(const Sizes* s, global const io* x, global const io*
     NO_UNROLL for (; c + 8 <= channels; c += 8)
       UNROLL for (int which = 0; which < 2; which++) {
         float8 v[4];
-        UNROLL for (int i = 0; i < 4; i++) v[i] = (float8)(read_half(from[i] + c, which), read_half(from[i + 4] + c, which));
+        UNROLL for (int i = 0; i < 4; i++)
+          v[i] = (float8)(read_half(from[i] + c, which), read_half(from[i + 4] + c, which));
         transpose_halves(v);
         UNROLL for (int i = 0; i < 4; i++, to += pitch) AT8(to) = v[i];
       }
@@ -152,7 +153,8 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
                                     global const float* packed, global float* sums, global const float* bias,
                                     global io* y) {
   const int passes = (vectors + VECTORS - 1) / VECTORS, group_tiles = (s->group_outputs + TILE - 1) / TILE;
-  const int first_tile = share(part, s->tile_parts, group_tiles), stop_tile = share(part + 1, s->tile_parts, group_tiles);
+  const int first_tile = share(part, s->tile_parts, group_tiles);
+  const int stop_tile = share(part + 1, s->tile_parts, group_tiles);
   for (int pass = 0, count; pass < passes; pass++, vectors -= count, packed += count * LANES) {
     count = vectors / (passes - pass);
     long offsets[VECTORS * LANES];
@@ -190,8 +192,10 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
 
   for (int task, ready = -1; draw_task(queue, &s, &task);) {
     const int part = task % s.tile_parts, group = task / s.tile_parts % s.groups, run = task / s.tile_parts / s.groups;
-    for (int block = share(run, s.runs, s.position_blocks); block < share(run + 1, s.runs, s.position_blocks); block++) {
-      const int first = share(block, s.position_blocks, s.vectors), stop = share(block + 1, s.position_blocks, s.vectors);
+    const int stop_block = share(run + 1, s.runs, s.position_blocks);
+    for (int block = share(run, s.runs, s.position_blocks); block < stop_block; block++) {
+      const int first = share(block, s.position_blocks, s.vectors);
+      const int stop = share(block + 1, s.position_blocks, s.vectors);
       const Position at = POSITION_AT(s, first * LANES), next = POSITION_AT(s, stop * LANES);
       if (ready != block * s.groups + group)
         for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
@@ -199,8 +203,10 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
                      strips[3 * strip + 1], (stop - first) * LANES + strips[3 * strip + 2], packed + slot);
       ready = block * s.groups + group;
       const int lowest_row = next.y * s.stride_h + (s.kernel_h - 1) * s.dilation_h - s.pad_top;
-      w.next_input = (global const char*)(x + (((long)next.image * s.in_h + lowest_row) * s.in_w + next.x * s.stride_w) * s.in_channels);
-      w.next_output = (global const char*)(y + (((long)next.image * s.out_h + next.y) * s.out_w + next.x) * s.out_channels);
+      const long input_pixel = ((long)next.image * s.in_h + lowest_row) * s.in_w + next.x * s.stride_w;
+      const long output_pixel = ((long)next.image * s.out_h + next.y) * s.out_w + next.x;
+      w.next_input = (global const char*)(x + input_pixel * s.in_channels);
+      w.next_output = (global const char*)(y + output_pixel * s.out_channels);
       multiply_positions(&s, &w, at, stop - first, group, part, packed, sums, bias, y);
     }
   }

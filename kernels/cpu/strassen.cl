@@ -156,7 +156,8 @@ kernel void strassen(global const Sizes* sizes, global int* queue, global float*
           for (int j = 0; j < side * TILES; j++)
             PREFETCH(y + (size_t)((first_row + r + 1) * side + i) * s.out_channels + (first_tile + j) * TILE);
         for (int t = 0; t < TILES; t++)
-          finish_row(&s, output_terms, sums + (r * TILES + t) * TILE, sum_plane, bias, first_row + r, first_tile + t, y);
+          finish_row(&s, output_terms, sums + (r * TILES + t) * TILE, sum_plane, bias, first_row + r,
+                     first_tile + t, y);
       }
     }
   }

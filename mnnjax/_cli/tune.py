@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+from typing import Any
 
 import mnnjax as mj
 import opencl_ffi
@@ -14,7 +15,7 @@ add_arguments = add_layer_arguments
 
 def run(args: argparse.Namespace) -> int:
     layers, device = sample_layers(args), opencl_ffi.current_device()
-    rows = []
+    rows: list[dict[str, Any]] = []
     for layer in progress(layers, "Tuning"):
         weight, x = layer.read_weight(), layer.sample_input(args)
         for variant, pack in layer.packers(args.sparsity).items():

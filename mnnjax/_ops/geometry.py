@@ -101,7 +101,7 @@ def make_clamp(op: str, activation: Any) -> Clamp | None:
     if activation is None:
         return None
     named = {"relu": (0.0, np.inf), "relu6": (0.0, 6.0)}
-    bounds = named.get(activation) if isinstance(activation, str) else activation
+    bounds: Any = named.get(activation) if isinstance(activation, str) else activation
     is_pair = _is_sequence(bounds) and len(bounds) == 2
     if not (
         is_pair and all(isinstance(end, int | float | np.number) for end in bounds) and bounds[0] <= bounds[1]

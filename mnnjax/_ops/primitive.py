@@ -165,7 +165,8 @@ def _transpose(cotangent: Any, *operands: Any, problem: Problem, **_: Any) -> li
     if problem.clamp is not None or problem.compute_dtype is not None:
         raise ValueError("An op with an activation or a compute_dtype is not linear, so it has no transpose.")
     zeros = [ad.zeros_like_aval(operands[index].aval) for index in free]
-    _, pull_back = jax.vjp(_as_function_of(problem, operands, free), *zeros)
+    function: Any = _as_function_of(problem, operands, free)
+    _, pull_back = jax.vjp(function, *zeros)
     results = dict(zip(free, pull_back(ad.instantiate_zeros(cotangent)), strict=True))
     return [results.get(index) for index in range(len(operands))]
 

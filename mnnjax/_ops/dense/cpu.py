@@ -48,8 +48,9 @@ def direct_candidates(algorithm: str) -> Iterator[Candidate]:
         (48, 256, 64),
         (96, 384, 32),
     ):
-        settings = {"block_rows": block_rows, "chunk": chunk, "part_tiles": part_tiles}
-        yield candidate(algorithm, direct, reads_halves=True, **settings)
+        yield candidate(
+            algorithm, direct, reads_halves=True, block_rows=block_rows, chunk=chunk, part_tiles=part_tiles
+        )
 
 
 def depthwise(problem: Problem, device: Device, *, pixels: int) -> Plan:

@@ -20,7 +20,7 @@ _FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so
 def _segments(resource: QuantResource) -> list[tuple[int, ...]]:
     """First word, words, block, first channel and stop channel of each segment."""
     per_word, inputs = 32 // resource._storage_bits, resource.spec.group_inputs
-    segments = []
+    segments: list[tuple[int, ...]] = []
     for block, start in enumerate(range(0, inputs, resource.block_size)):
         end = min(start + resource.block_size, inputs)
         while start < end:

@@ -29,7 +29,7 @@ class _Axis:
 
 
 def _axis_layouts(
-    size: int, outputs: int, taps: int, stride: int, dilation: int, padding: int
+    padding: int, size: int, outputs: int, taps: int, stride: int, dilation: int
 ) -> list[_Axis]:
     """A strip for each tap, and the alternative in which taps a whole stride apart share one."""
     reaches = [tap * dilation for tap in range(taps)]
@@ -92,7 +92,7 @@ def _best_packing(problem: Problem, lanes: int, width: int, workers: int, passes
     s, resource = layer_sizes(problem), problem.resource
     downs, acrosses = (
         _axis_layouts(
-            *(s[f"{name}_{axis}"] for name in ("in", "out", "kernel", "stride", "dilation")), s[padding]
+            s[padding], *(s[f"{name}_{axis}"] for name in ("in", "out", "kernel", "stride", "dilation"))
         )
         for axis, padding in (("h", "pad_top"), ("w", "pad_left"))
     )
