@@ -1,0 +1,210 @@
+"""The plans that the table of cases does not reach: storage, limits, other GPUs, tuning, tensor cores."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import Case, assert_within_bound, oracle
+
+import mnnjax as mj
+import opencl_ffi
+from mnnjax._cli.shapes import RESNET50
+from mnnjax._ops import primitive
+from mnnjax._ops.geometry import Geometry, make_geometry
+from mnnjax._ops.gpu import winners
+from mnnjax._ops.kernel_call import run_candidate
+from mnnjax._ops.problem import Problem
+from mnnjax._ops.quant import gpu_tensor
+from mnnjax._ops.selection import candidates, select
+from mnnjax._ops.sparse.gpu import _axis
+
+H100 = {"platform": "NVIDIA CUDA", "compute_units": 132, "local_memory": 49152, "max_group_size": 1024}
+SMALL = [
+    Case("dense", (2, 9, 10, 12), (3, 3, 12, 21)),
+    Case("sparse", (2, 9, 10, 12), (3, 3, 12, 21)),
+    Case("int4", (1, 256), (256, 40)),
+]
+
+
+def check(case):
+    """Runs a case against float64, and returns the candidate that ran."""
+    x, resource, bias = case.make()
+    seen = []
+    with primitive.observe(lambda *call: seen.append(call)):
+        got = case.op(x, resource, backend="opencl", **case.call)
+    chosen, _ = select(*seen[0][:3])
+    assert_within_bound(got, *oracle(x, resource, bias, **case.call), chosen.algorithm)
+    return chosen
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("storage", ["image", "too wide", "too tall", "no images"])
+def test_linear_and_gather_read_one_copy_as_an_image_or_a_buffer(use_gpu, uploaded, bits, storage):
+    width, height = 8 * bits, 3  # of 64 inputs by 40 outputs
+    limits = {"image": (width, height), "too wide": (width - 1, 99), "too tall": (99, height - 1)}
+    use_gpu(platform="QUALCOMM Snapdragon(TM)", max_image=limits.get(storage, (0, 0)))
+    for rows in (1, 30):
+        case = Case(f"int{bits}", (rows, 64), (64, 40))
+        assert dict(check(case).settings)["image"] == (storage == "image")
+    x, table, _ = case.make()
+    ids = jnp.array([39, 0, 17, -1])
+    mj.linear(x, table, backend="opencl").block_until_ready()
+    gather = functools.partial(mj.shared_gather, ids, table, backend="opencl")
+    assert uploaded(gather) == ids.nbytes
+    np.testing.assert_allclose(gather(), mj.unpack(table).T[ids], atol=1e-6)
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_a_device_with_small_limits(use_gpu, case):
+    use_gpu(max_group_size=16, local_memory=4096)
+    check(case)
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_no_candidate_exceeds_the_size_of_a_group(use_gpu, case):
+    x, resource, _ = case.make()
+    geometry = make_geometry("conv", 2, (9, 10), (3, 3), 1, "SAME", 1) if x.ndim == 4 else Geometry(1)
+    problem, real = Problem.of(geometry, [resource], "float32"), use_gpu()
+    for platform, limit in itertools.product(("ARM", "AMD"), (1, 16, 64, 256)):
+        device = dataclasses.replace(real, platform=platform, max_group_size=limit)
+        plans = [
+            each.planner(problem, device, **dict(each.settings))
+            for each in candidates(problem, device, "auto")
+        ]
+        assert plans
+        assert max(launch.local_size[0] for plan in plans for launch in plan.launches) <= limit
+    check(case)
+
+
+def test_limits_that_nothing_fits_are_named(use_gpu):
+    x, resource, _ = SMALL[0].make()
+    use_gpu(local_memory=16)
+    with pytest.raises(opencl_ffi.DeviceError, match="fits the limits"):
+        mj.conv(x, resource, backend="opencl")
+    use_gpu(max_allocation=10_000)
+    with pytest.raises(opencl_ffi.DeviceError, match="at most 10,000"):
+        mj.conv(x, resource, backend="opencl")
+    use_gpu()
+    check(SMALL[0])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("dense", (3, 9, 10, 72), (3, 3, 72, 70)),
+        Case("sparse", (3, 9, 10, 72), (3, 3, 72, 70), {"sparsity": 0.9}),
+        Case("sparse", (150, 200), (200, 132), {"sparsity": 0.1}),
+        Case("int4", (1, 16384), (16384, 20), {"block_size": 128}),
+        Case("int8", (3, 3, 3, 64), (1, 1, 64, 20), {}, {"stride": 2, "algorithm": "batched_gemv"}),
+    ],
+    ids=str,
+)
+def test_the_plans_of_a_large_gpu(use_gpu, case):
+    use_gpu(**H100)
+    settings = dict(check(case).settings)
+    if case.x == (1, 16384):
+        assert settings["slabs"] > 1
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_denormal_codes_take_inputs_of_any_magnitude(use_gpu, bits):
+    use_gpu(**H100)
+    case = Case(f"int{bits}", (1, 512), (512, 24))
+    assert dict(check(case).settings)["denormals"]
+    x, resource, _ = case.make()
+    resource = dataclasses.replace(resource, bias=None)
+    for factor in (0, 1e-30, 2.0**-72, 2.0**-68, 1e4, 1e5, 1e30, np.where(np.arange(512) == 77, 1e6, 1e-25)):
+        scaled = np.float32(factor) * np.asarray(x)
+        assert_within_bound(mj.linear(scaled, resource, backend="opencl"), *oracle(scaled, resource, 0))
+    for poison in (np.nan, np.inf):
+        assert not np.isfinite(mj.linear(x.at[0, 5].set(poison), resource, backend="opencl")).any()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("int4", (13, 1152), (1152, 70), {"block_size": 128}, dtype="float16"),
+        Case("int4", (3, 192), (192, 37), {"symmetric": True, "scale_dtype": jnp.float32}, dtype="bfloat16"),
+        Case("int8", (20, 512), (512, 48), {"block_size": None}, {"compute_dtype": jnp.float16}),
+        Case("int4", (130, 2048), (2048, 150), {"block_size": 256}, {"activation": "relu"}, "float16"),
+        Case("int4", (70, 192), (192, 260), {"block_size": 64}, dtype="bfloat16"),
+        Case("int8", (70, 96), (96, 33), {"symmetric": True}, {"compute_dtype": jnp.float16}, "bfloat16"),
+    ],
+    ids=str,
+)
+def test_tensor_cores_run_only_where_they_build(use_gpu, case):
+    """On any other device, which here claims to be NVIDIA's, the portable kernels take over."""
+    real = opencl_ffi.current_device()
+    has_tensor_cores = "NVIDIA" in real.platform and real.handle.compute_capability_major_nv >= 8
+    device = use_gpu(platform="NVIDIA CUDA")
+    assert ("tensor" in check(case).name) == has_tensor_cores
+    x, resource, bias = case.make()
+    compute_dtype = "float16" if "compute_dtype" in case.call else None
+    problem = Problem.of(Geometry(len(x)), [resource], case.dtype, compute_dtype=compute_dtype)
+    expected = oracle(x, resource, bias, compute_dtype=case.call.get("compute_dtype"))
+    for each in gpu_tensor.candidates(problem, device):
+        got = run_candidate(each, problem, device, x[:, None, None], jax.tree.leaves(resource))
+        assert_within_bound(got[:, 0, 0], *expected)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_sparse_planes_give_every_tap_its_pixel(is_shared):
+    sizes = itertools.product((1, 4, 7), (1, 2, 3, 5), (1, 2, 3), (1, 2), (-1, 0, 1, 4), (-1, 0, 2, 5))
+    for image, kernel, stride, dilation, low, high in sizes:
+        geometry = Geometry(1, (image, 1), (kernel, 1), (stride, 1), (dilation, 1), ((low, high), (0, 0)))
+        axis = _axis(geometry, 0, is_shared)
+        for output, (tap, (plane, shift)) in itertools.product(
+            range(geometry.output[0]), enumerate(axis.taps)
+        ):
+            line, position = divmod(output + shift, axis.length)
+            wanted, read = output * stride + tap * dilation - low, axis.origins[plane] + position * stride
+            assert (line, read) == (0, wanted) or not (0 <= wanted < image or 0 <= read < image), geometry
+
+
+def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
+    use_gpu()
+    table, ids = SMALL[2].make()[1], jnp.arange(40)
+    gather = functools.partial(mj.shared_gather, backend="opencl")
+    (outcome,) = mj.tune(gather, ids, table)
+    assert outcome.winner in ("gather: gather(image=True)", "gather: gather(image=False)")
+    assert 0 < outcome.seconds <= outcome.default_seconds
+    assert "tuned plan" in mj.explain(gather, ids, table).reason
+
+
+def _measured_problems():
+    for shape in RESNET50:
+        sizes = ((shape.image,) * 2, (shape.kernel,) * 2, shape.stride, shape.kernel // 2, 1)
+        weight = np.ones(shape.weight, np.float32)
+        pruned = weight * (np.arange(weight.size // 4) % 10 == 0).repeat(4).reshape(weight.shape)
+        for resource in (
+            mj.pack_dense(weight),
+            mj.pack_dense(weight, winograd=True),
+            mj.pack_sparse(pruned, block_oc=4),
+        ):
+            yield Problem.of(make_geometry("conv", 32, *sizes), [resource], "float32")
+    small = mj.pack_quant(np.ones((16, 4096), np.float32), layout="OI", block_size=128)
+    for outputs, rows, dtype in itertools.product(
+        (4096, 14336, 128256), (1, 16, 512), ("float32", "float16")
+    ):
+        resource = jax.tree.map(
+            lambda leaf, n=outputs // 16: jax.ShapeDtypeStruct((len(leaf) * n, *leaf.shape[1:]), leaf.dtype),
+            small,
+        )
+        spec = dataclasses.replace(small.spec, shape=(outputs, 4096))
+        yield Problem.of(Geometry(rows), [dataclasses.replace(resource, spec=spec)], dtype)
+
+
+def test_every_shipped_winner_is_the_first_candidate_of_its_layer(monkeypatch):
+    monkeypatch.setattr(gpu_tensor, "_builds", lambda device, program: True)
+    ((name, shipped),) = winners.shipped().items()
+    memory = {"memory": 80 << 30, "max_allocation": 20 << 30, "max_image": (32768, 32768)}
+    device = dataclasses.replace(opencl_ffi.current_device(), name=name, is_gpu=True, **H100, **memory)
+    first = {
+        winners.layer_name(each): next(candidates(each, device, "auto")).name for each in _measured_problems()
+    }
+    assert {layer: first.get(layer) for layer in shipped} == shipped
