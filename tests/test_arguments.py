@@ -1,5 +1,7 @@
 """What the ops and packers accept, and the errors for what they do not."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ import opencl_ffi
 IMAGE, KERNEL = np.ones((1, 6, 6, 3), np.float32), np.ones((3, 3, 3, 4), np.float32)
 ROWS, MATRIX = np.ones((2, 8), np.float32), np.arange(32, dtype=np.float32).reshape(8, 4)
 dense, quant = mj.pack_dense(KERNEL), mj.pack_quant(MATRIX)
-with_nan = MATRIX.copy()
+sparse, with_nan = mj.pack_sparse(MATRIX), MATRIX.copy()
 with_nan[5, 2] = np.nan
 
 REFUSALS = [
@@ -62,6 +64,19 @@ REFUSALS = [
     (lambda: mj.stack([]), "no resources"),
     (lambda: mj.unstack(quant), "not a stack"),
     (lambda: mj.split(quant, 3), "n=3 must divide"),
+    (lambda: mj.conv(IMAGE, jax.tree.map(lambda leaf: leaf[:, :8], dense)), "`weight` has shape.*split"),
+    (lambda: mj.conv(IMAGE, dataclasses.replace(dense, bias=jnp.ones(1))), "`bias` has shape"),
+    (
+        lambda: mj.linear(ROWS, dataclasses.replace(mj.stack([quant] * 2), bias=jnp.ones(16)), layer=1),
+        r"needs \(2, 16\)",
+    ),
+    (
+        lambda: mj.linear(ROWS, dataclasses.replace(sparse, values=sparse.values[:2])),
+        "`data_offset_map` has shape",
+    ),
+    (lambda: mj.linear(ROWS, jax.tree.map(jnp.bfloat16, quant)), "`codes` is bfloat16"),
+    (lambda: mj.unpack(jax.tree.map(jnp.bfloat16, sparse)), "`nnz_map` is bfloat16"),
+    (lambda: jax.jit(mj.conv)(IMAGE, dense, stride=2), "static_argnames"),
     (lambda: mj.explain(jnp.sin, ROWS), "calls no mnnjax op"),
 ]
 
@@ -77,6 +92,13 @@ def test_the_wrong_kind_of_weight_is_a_type_error():
         mj.linear(ROWS, MATRIX)
     with pytest.raises(TypeError, match="expected a SparseResource"):
         mj.sparse_conv(IMAGE, dense)
+    with pytest.raises(TypeError, match="expected a resource"):
+        mj.linear(quant, ROWS)
+    with pytest.raises(TypeError, match="pass unpack"):
+        mj.pack_quant(dense)
+    for x in (ROWS, jnp.asarray(ROWS)):
+        with pytest.raises(TypeError, match="accelerate"):
+            x @ quant
 
 
 def test_each_variant_has_its_own_conv(backend):

@@ -128,6 +128,14 @@ def test_a_long_sum_of_positive_inputs_stays_accurate(backend, bits):
     assert_within_bound(mj.linear(x, resource, backend=backend), *oracle(x, resource, 0))
 
 
+@pytest.mark.parametrize("bits", [2, 4, 5, 8])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_the_bias_of_stored_codes_does_not_swamp_a_constant_input(every_backend, bits, rows):
+    weight = np.random.default_rng(0).standard_normal((4096, 32), np.float32)
+    resource, x = mj.pack_quant(weight, bits=bits, symmetric=True), np.full((rows, 4096), 0.1, np.float32)
+    assert_within_bound(mj.linear(x, resource, backend=every_backend), *oracle(x, resource, 0))
+
+
 @pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
 def test_half_precision_inputs_are_summed_in_float32(every_backend, variant):
     pack = mj.pack_sparse if variant == "sparse" else PACKERS[variant]
@@ -186,6 +194,8 @@ def test_a_weight_beyond_the_device_is_refused_by_its_limit():
         with pytest.raises(opencl_ffi.DeviceError, match="100,000"):
             mj.linear(x, resource, backend="opencl")
         np.testing.assert_array_equal(mj.linear(x, resource), np.full((4, 256), 256))
+        many_rows, small = np.ones((2000, 16), np.float32), mj.pack_dense(np.ones((16, 16), np.float32))
+        np.testing.assert_array_equal(mj.linear(many_rows, small), np.full((2000, 16), 16))
 
 
 def test_a_batch_beyond_32_bits_is_refused_while_tracing():

@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from cases import PACKERS
 from jax.sharding import AxisType
@@ -233,13 +234,20 @@ def test_weights_are_never_stale(every_backend):
         assert_close(op(x, mj.pack_dense(weight * factor)), 2 * factor * before)
 
 
-def test_leaves_cast_by_tree_map_are_read_as_what_they_are(linear):
+def test_float_leaves_cast_by_tree_map_are_read_as_what_they_are(linear):
     x = random(2, 24)
-    for variant in ("dense", "sparse", "int4"):
-        cast = jax.tree.map(
-            lambda leaf: leaf.astype(jnp.bfloat16) if leaf.dtype == jnp.float32 else leaf, make(variant)
-        )
-        assert_close(linear(x, cast), plain(x, cast))
+    for variant, name in (("dense", "weight"), ("sparse", "values"), ("int4", "scale")):
+        resource = make(variant)
+        cast = {each: getattr(resource, each).astype(jnp.bfloat16) for each in (name, "bias")}
+        resource = dataclasses.replace(resource, **cast)
+        assert_close(linear(x, resource), plain(x, resource))
+
+
+@each_variant
+def test_an_optimizer_step_of_zero_changes_no_leaf(variant):
+    resource, optimizer = make(variant), optax.adam(0.1)
+    updates, _ = optimizer.update(jax.tree.map(jnp.zeros_like, resource), optimizer.init(resource))
+    chex.assert_trees_all_equal(optax.apply_updates(resource, updates), resource)
 
 
 def test_64_bit_mode(linear):

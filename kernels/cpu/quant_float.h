@@ -3,14 +3,15 @@
 // A code is masked where it sits in its half of the word, so it comes out times a power of two. The
 // input is divided by that power beforehand, which spares a shift for each code.
 //
-// Defines  SUBNORMAL  The masked code is not even converted: its bits are the float code * 2^-149. Each
+// Defines  CODE_BITS  2 to 8, of the BITS that are stored
+//          SUBNORMAL  The masked code is not even converted: its bits are the float code * 2^-149. Each
 //                     segment's inputs are scaled up to match, so products and sums round just as they
 //                     would otherwise. Only for x86 CPUs that multiply subnormals at full speed.
 
 typedef struct {
   float input[SEGMENT];
   float sum;
-  float start, unit;  // the sum of products to start from, and what 1 of that sum stands for
+  float start, unit;  // what cancels the codes' bias in a sum of products, and what 1 of that sum is
   float unused[5];    // keeps the next one aligned
 } Prepared;
 
@@ -21,12 +22,12 @@ typedef struct {
 #endif
 
 #if SUBNORMAL
-#define AS_FLOATS as_float16
+#define SIGNED_CODES(fields, bias) (as_float16(fields) - as_float(bias))
 #else
-#define AS_FLOATS(fields) CONVERT(as_int16(fields), float16)
+#define SIGNED_CODES(fields, bias) CONVERT(as_int16(fields) - (bias), float16)
 #endif
 
-#if defined(__AVX2__) && !defined(__AVX512F__) && BITS == 4 && !PORTABLE
+#if defined(__AVX2__) && !defined(__AVX512F__) && CODE_BITS == 4 && !PORTABLE
 #define HAS_ONE_ROW_LOOP
 #if SUBNORMAL
 #define TO_FLOAT ""
@@ -41,6 +42,7 @@ typedef struct {
 #define MASK(n) [mask##n] "x"((uint8)(15 << 4 * n))
 
 // The loop of `accumulate` for one row. It needs exactly the 16 registers, and LLVM spills some sums.
+// It has no time to take the bias off each code, so the sum starts with the opposite of their total.
 INLINE void one_row_loop(global const uint* codes, int words, global const float* inputs, float16 sum[4]) {
   float8 low[4], high[4];
   UNROLL for (int c = 0; c < 4; c++) low[c] = sum[c].lo, high[c] = sum[c].hi;
@@ -84,17 +86,18 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = c ? 0 : x[r].start;
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = 0;
   global const float* inputs = x->input;
 #ifdef HAS_ONE_ROW_LOOP
-  if (rows == 1) one_row_loop(codes, words, inputs, sum[0]), words = 0;
+  if (rows == 1) sum[0][0] = x->start, one_row_loop(codes, words, inputs, sum[0]), words = 0;
 #endif
   NO_UNROLL for (global const uint* end = codes + words * TILE; codes != end; codes += TILE, inputs += PER_WORD) {
     uint16 packed = WORDS_AT(codes);
     PREFETCH(codes + PREFETCH_WORDS);
     UNROLL for (int j = 0; j < PER_WORD; j++) {
       if (j == PER_WORD / 2) packed >>= 16;
-      const float16 code = AS_FLOATS(packed & (CODE_MASK << (j * BITS & 15)));
+      const int shift = j * BITS & 15;
+      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), CODE_BIAS << shift);
       UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
     }
   }

@@ -1,6 +1,6 @@
 // The reduction of a quantized matrix, cut into segments: runs of words that lie in one block.
 //
-// Sums are scaled once a segment, which is short enough that the bias of the codes costs no accuracy.
+// Sums are scaled once a segment, which is short enough for 16-bit sums of int8 inputs.
 // A word that two blocks share is in a segment of each, with zeros for the inputs of the other.
 
 #define SEGMENT 64          // the most inputs in one

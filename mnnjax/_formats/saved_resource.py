@@ -15,7 +15,7 @@ from mnnjax._formats.stored import describe_grid, signed
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack
-from mnnjax._ops.resource import Resource, ceil_div
+from mnnjax._ops.resource import FIXED_DTYPES, Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource
 from mnnjax._ops.weight_spec import WeightSpec, check_finite, make_spec, whole_number
@@ -27,7 +27,7 @@ _TYPES: dict[str, tuple[type[Resource], dict[str, type]]] = {
     "sparse": (SparseResource, {"block_oc": int}),
     "quant": (QuantResource, {"bits": int, "block_size": int, "symmetric": bool}),
 }
-_INTEGER_LEAVES = {"codes": "uint32", "nnz_map": "int32", "data_offset_map": "int32"}
+_INTEGER_LEAVES = {name: dtype for name, dtype in FIXED_DTYPES.items() if "int" in dtype}
 _NOT_A_WEIGHT = "Gradients and optimizer state are no weights; keep them with Orbax."
 
 

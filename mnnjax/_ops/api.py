@@ -11,14 +11,13 @@ import numpy as np
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.dispatch import dispatch
 from mnnjax._ops.geometry import Geometry, make_clamp, make_geometry
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.problem import FLOAT_TYPES, Problem
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import check_single
 from mnnjax._ops.resource import Resource, check_resource
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.strassen.resource import StrassenResource
 
-_FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _FORMATS = {2: ("NHWC", "NCHW"), 1: ("NWC", "NCW")}  # channels last, then first, by spatial rank
 
 
@@ -31,7 +30,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _float_input(op: str, x: Any) -> jax.Array:
     x = jnp.asarray(x)
-    if x.dtype.name not in _FLOAT_TYPES:
+    if x.dtype.name not in FLOAT_TYPES:
         raise ValueError(f"{op}: x is {x.dtype}, but must be float32, float16 or bfloat16. Cast it first.")
     return x
 
@@ -50,6 +49,13 @@ def _check_stack(op: str, resource: Resource, layer: Any) -> None:
         raise ValueError(f"{op}: layer={layer} is outside {resource}. Pass 0 to {count - 1}.")
 
 
+def check_compute_dtype(op: str, compute_dtype: Any) -> str | None:
+    compute = None if compute_dtype is None else _dtype_name(compute_dtype)
+    if compute not in (None, "float32", "float16", "int8"):
+        raise ValueError(f"{op}: compute_dtype={compute} must be None, jnp.float16 or jnp.int8.")
+    return compute
+
+
 def _convolution(
     op: str,
     geometry: Geometry,
@@ -58,9 +64,7 @@ def _convolution(
     activation: Any,
     compute_dtype: Any,
 ) -> Problem:
-    compute = None if compute_dtype is None else _dtype_name(compute_dtype)
-    if compute not in (None, "float32", "float16", "int8"):
-        raise ValueError(f"{op}: compute_dtype={compute} must be None, jnp.float16 or jnp.int8.")
+    compute = check_compute_dtype(op, compute_dtype)
     if compute == "int8" and not isinstance(resources[0], QuantResource):
         raise ValueError(
             f"{op}: compute_dtype=int8 needs a QuantResource, but got {resources[0]}. Use pack_quant, or "
@@ -207,9 +211,10 @@ def merged_linear(
     layer: Any = None,
 ) -> jax.Array:
     """`linear` on each resource, concatenated: in one launch where a kernel can take them together."""
-    x = _float_input("linear", x)
     for resource in resources:
         _check_stack("linear", resource, layer)
+    x = _float_input("linear", x)
+    for resource in resources:
         spec = resource.spec
         if spec.taps != 1:
             raise ValueError(f"linear: {resource} has a kernel of {spec.kernel}, not a matrix. Use conv.")
@@ -267,7 +272,7 @@ def shared_gather(
         )
     if not resource.spec.is_pointwise:
         raise ValueError(f"{op}: {resource} is not a table. It needs a 1x1 weight without groups.")
-    if _dtype_name(dtype) not in _FLOAT_TYPES:
+    if _dtype_name(dtype) not in FLOAT_TYPES:
         raise ValueError(f"{op}: dtype={_dtype_name(dtype)} must be float32, float16 or bfloat16.")
     ids = _int32_ids(ids, resource.spec.out_channels)
     problem = Problem.of(Geometry(ids.size), [resource], _dtype_name(dtype), is_gather=True)

@@ -20,7 +20,7 @@ _MARK = "mnnjax.operand"
 
 def _literal(value: Any) -> Any:
     """The contents of `value` if an operation states them, else None."""
-    owner = getattr(value.owner, "operation", None)
+    owner: Any = getattr(value.owner, "operation", None)
     return owner.attributes["value"] if getattr(owner, "name", None) == "stablehlo.constant" else None
 
 
@@ -33,7 +33,7 @@ class _Module:
     @functools.cached_property
     def _index(self) -> dict[int | str, list[Any]]:
         """Marking operations by their number, and calls by the name of their function."""
-        found = collections.defaultdict(list)
+        found: dict[int | str, list[Any]] = collections.defaultdict(list)
 
         def visit(operation: Any) -> Any:
             if _MARK in operation.attributes:
@@ -56,7 +56,8 @@ class _Module:
         """What identifies the constant that `value` is, or None."""
         if not isinstance(value.owner, ir.Block):
             return _literal(value)
-        parent, position = value.owner.owner.operation, ir.BlockArgument(value).arg_number
+        parent: Any = value.owner.owner.operation
+        position = ir.BlockArgument(value).arg_number
         if parent.name == "func.func":
             if "arg_attrs" in parent.attributes and "jax.const" in parent.attributes["arg_attrs"][position]:
                 return parent, position  # newer versions of JAX pass constants in as arguments

@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import opencl_ffi
 from mnnjax._ops import primitive, reference
 from mnnjax._ops.algorithms import check_algorithm, strassen_depth
 from mnnjax._ops.problem import Problem
-from mnnjax._ops.resource import Resource
+from mnnjax._ops.resource import FIXED_DTYPES, Resource
 from mnnjax._ops.selection import select
 from opencl_ffi import Device, DeviceError, native
 from opencl_ffi.driver import check_not_forked
@@ -33,6 +34,11 @@ class Explanation:
 _explanations: contextvars.ContextVar[list[Explanation] | None] = contextvars.ContextVar(
     "explain", default=None
 )
+
+
+def check_backend(op: str, backend: Any) -> None:
+    if backend not in ("auto", "reference", "opencl"):
+        raise ValueError(f'{op}: backend={backend!r} must be "auto", "reference" or "opencl".')
 
 
 def _usable_device(problem: Problem) -> Device:
@@ -70,8 +76,16 @@ def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | No
     work = problem.geometry.rows * problem.resource.spec.depth * (1 if problem.is_gather else outputs)
     if algorithm == "auto" and work < _smallest_offload(device):
         return None, f"XLA does {work} multiply-adds sooner than a kernel can be launched"
-    if max(leaf.size * leaf.dtype.itemsize for leaf in problem.leaves) > device.max_allocation:
-        return None, f"the weight is larger than the largest buffer of {device}"
+    geometry = problem.geometry
+    values = (
+        geometry.batch * math.prod(geometry.image) * problem.resource.spec.in_channels,
+        math.prod(problem.result_shape),
+    )
+    if (
+        max(4 * max(values), *(leaf.size * leaf.dtype.itemsize for leaf in problem.leaves))
+        > device.max_allocation
+    ):
+        return None, f"an operand or the result is larger than the largest buffer of {device}"
     return device, "the kernels are faster than XLA at this size"
 
 
@@ -91,11 +105,10 @@ def _explanation(problem: Problem, device: Device | None, algorithm: str, reason
 
 
 def _with_packed_dtypes(resource: Any) -> Any:
-    """Casts leaves that `tree_map` has cast to a type that the kernels do not read."""
+    """Casts float leaves that `tree_map` has cast to a type that the kernels do not read."""
     scale = getattr(resource, "scale", None)
     halves = scale is not None and scale.dtype == resource.offset.dtype == jnp.float16
-    wanted = dict.fromkeys(("scale", "offset"), "float16" if halves else "float32")
-    wanted |= {"codes": "uint32", "nnz_map": "int32", "data_offset_map": "int32"}
+    wanted = FIXED_DTYPES | dict.fromkeys(("scale", "offset"), "float16" if halves else "float32")
     leaves = {name: leaf for name in resource.LEAVES if (leaf := getattr(resource, name)) is not None}
     cast = {
         name: leaf.astype(wanted.get(name, "float32"))
@@ -117,8 +130,7 @@ def dispatch(
 ) -> jax.Array:
     """Runs `problem` on `x` and returns the result in `shape`."""
     check_not_forked()
-    if backend not in ("auto", "reference", "opencl"):
-        raise ValueError(f'{op}: backend={backend!r} must be "auto", "reference" or "opencl".')
+    check_backend(op, backend)
     for part in problem.parts():
         check_algorithm(op, algorithm, part)
     device, reason = _choose(problem, backend, algorithm)

@@ -12,6 +12,8 @@ from mnnjax._ops.weight_spec import whole_number
 Pair = tuple[int, int]
 Clamp = tuple[float, float]
 
+ACTIVATIONS = {"relu": (0.0, np.inf), "relu6": (0.0, 6.0)}
+
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
@@ -100,8 +102,7 @@ def make_clamp(op: str, activation: Any) -> Clamp | None:
     """Returns the bounds of an activation, or None if there is none."""
     if activation is None:
         return None
-    named = {"relu": (0.0, np.inf), "relu6": (0.0, 6.0)}
-    bounds: Any = named.get(activation) if isinstance(activation, str) else activation
+    bounds: Any = ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
     is_pair = _is_sequence(bounds) and len(bounds) == 2
     if not (
         is_pair and all(isinstance(end, int | float | np.number) for end in bounds) and bounds[0] <= bounds[1]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.problem import FLOAT_TYPES, Problem
 from mnnjax._ops.resource import TILE, round_up
 from opencl_ffi import Constant, Launch, Operand, Plan, Program
 
@@ -101,4 +101,4 @@ def clamp_bounds(problem: Problem) -> tuple[np.float32, np.float32]:
 
 def dtype_code(dtype: str) -> int:
     """The value of the kernels' IO_TYPE define."""
-    return ("float32", "float16", "bfloat16").index(dtype)
+    return FLOAT_TYPES.index(dtype)

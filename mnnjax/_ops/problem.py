@@ -10,6 +10,8 @@ import jax
 from mnnjax._ops.geometry import Clamp, Geometry
 from mnnjax._ops.resource import Resource
 
+FLOAT_TYPES = ("float32", "float16", "bfloat16")  # of inputs and results
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:

@@ -18,6 +18,10 @@ TILE = 16  # output channels that lie side by side in dense and quantized leaves
 # library that stores leaves raw cannot restore one order into another.
 LEAF_ORDER = "_v1"
 
+# The leaves that no cast leaves whole. Integers are small enough to survive `leaf + 0.0` in float32, which
+# is what an optimizer does with a leaf that has no gradient.
+FIXED_DTYPES = {"codes": "uint8", "nnz_map": "int32", "data_offset_map": "int32", "coefficient": "float32"}
+
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
@@ -101,12 +105,44 @@ class Resource:
     def stack_shape(self) -> tuple[int, ...]:
         """The leading axes that `stack` added; `()` for a single resource."""
         name, rank = next(iter(self.LEAVES.items()))
-        return tuple(getattr(self, name).shape[:-rank])
+        return np.shape(getattr(self, name))[:-rank]
 
     @property
     def nbytes(self) -> int:
         """The size of all leaves."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape that each leaf but the bias must have."""
+        raise NotImplementedError
+
+    def _check_leaves(self, op: str) -> None:
+        """Kernels take their sizes from `spec`, so a leaf that was cut would be read past its end."""
+        shapes = self._leaf_shapes() | {"bias": (round_up(self.spec.out_channels, TILE),)}
+        owner, stack_shape = f"a {type(self).__name__} of shape {self.shape}", self.stack_shape
+        for name, shape in shapes.items():
+            leaf = getattr(self, name)
+            if leaf is None and name == "bias":
+                continue
+            if np.shape(leaf) != stack_shape + shape:
+                raise ValueError(
+                    f"{op}: `{name}` has shape {np.shape(leaf)}, but {owner} needs {stack_shape + shape}. "
+                    "Leaves cannot be sliced or replaced: pack again, or shard with split."
+                )
+            wanted = FIXED_DTYPES.get(name)
+            if leaf.dtype != wanted if wanted else not jnp.issubdtype(leaf.dtype, jnp.floating):
+                raise ValueError(
+                    f"{op}: `{name}` is {leaf.dtype}, but in {owner} it must be "
+                    f"{wanted or 'floating point'}. Keep that leaf out of casts and optimizer updates."
+                )
+
+    def __rmatmul__(self, other: Any) -> Any:
+        raise TypeError(
+            f"{self} is not an array. Multiply by it with linear, or wrap the model in accelerate."
+        )
+
+    __matmul__ = __rmatmul__
+    __array_ufunc__ = None  # makes NumPy defer to the above
 
     def _options(self) -> dict[str, Any]:
         """The static fields other than `spec`."""
@@ -193,3 +229,4 @@ def check_resource(op: str, value: Any) -> None:
             f"{op}: expected a resource, but got {type(value).__name__}. Pack the weight first, with "
             "pack_dense, pack_strassen, pack_sparse or pack_quant."
         )
+    value._check_leaves(op)

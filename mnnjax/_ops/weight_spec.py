@@ -122,6 +122,8 @@ def _check_letters(op: str, layout: Any) -> None:
 
 def whole_number(op: str, name: str, value: Any, low: int = 1, high: int | None = None) -> int:
     """Returns `value` as an int, or raises if it is not a whole number from `low` to `high`."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{op}: {name} is traced, but must be known. Name it in jit's static_argnames.")
     is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if not is_whole or value < low or (high is not None and value > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
@@ -176,6 +178,10 @@ def host_matrix(op: str, weight: Any, layout: str | None, groups: int = 1) -> tu
     if isinstance(weight, jax.core.Tracer):
         raise ValueError(f"{op}: the weight is traced, but its values are needed. Call {op} outside jit.")
     array = np.asarray(weight)
+    if array.dtype == object:
+        raise TypeError(
+            f"{op}: expected an array, but got {type(weight).__name__}. For a resource, pass unpack(it)."
+        )
     spec = make_spec(op, array.shape, array.dtype, layout, groups)
     check_finite(op, "weight", array)
     return spec, spec.to_matrix(array)

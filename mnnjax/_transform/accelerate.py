@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.api import conv, merged_linear, shared_gather
+from mnnjax._ops.api import check_compute_dtype, conv, merged_linear, shared_gather
+from mnnjax._ops.dispatch import check_backend
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, Resource, is_resource
 from mnnjax._transform.fusion import Call, plan_calls
@@ -138,12 +139,8 @@ def accelerate(
         raise TypeError(
             f"accelerate: expected a function apply(params, ...), but got {type(apply).__name__}."
         )
-    if backend not in ("auto", "reference", "opencl"):
-        raise ValueError(f'accelerate: backend={backend!r} must be "auto", "reference" or "opencl".')
-    if compute_dtype is not None and jnp.dtype(compute_dtype).name not in ("float32", "float16", "int8"):
-        raise ValueError(
-            f"accelerate: compute_dtype={compute_dtype!r} must be None, jnp.float16 or jnp.int8."
-        )
+    check_backend("accelerate", backend)
+    check_compute_dtype("accelerate", compute_dtype)
 
     # Not `updated`: the attributes of a jitted function, such as `lower`, would bypass this one.
     @functools.wraps(apply, updated=())

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mnnjax._ops.geometry import Clamp
+from mnnjax._ops.geometry import ACTIVATIONS, Clamp
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import Body, Node, Operand, Value, reads
 from mnnjax._transform.jaxprs import library_function
@@ -17,7 +17,6 @@ from mnnjax._transform.uses import Use, channel_dims
 from mnnjax._transform.views import hidden_transpose, rearranged
 
 _UNBOUNDED = (-math.inf, math.inf)
-ACTIVATIONS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 @dataclasses.dataclass(eq=False)

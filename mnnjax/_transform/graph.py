@@ -10,8 +10,6 @@ from mnnjax._transform.jaxprs import Equation
 if TYPE_CHECKING:
     from mnnjax._transform.uses import Use
 
-FLOAT_TYPES = ("float32", "float16", "bfloat16")
-
 
 @dataclasses.dataclass(eq=False)
 class Value:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import rich.cells
 
+from mnnjax._ops.geometry import ACTIVATIONS
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._transform.accelerate import misfit, plan
 from mnnjax._transform.compress import describe_layer
-from mnnjax._transform.fusion import ACTIVATIONS, Call
+from mnnjax._transform.fusion import Call
 from mnnjax._transform.program import Program, Usage
 from mnnjax._transform.schemes import TINY
 from mnnjax._transform.weights import Weights, is_matrix

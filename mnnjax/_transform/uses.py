@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.problem import FLOAT_TYPES
 from mnnjax._ops.weight_spec import WeightSpec
 from mnnjax._transform.axes import Axes, Factor
-from mnnjax._transform.graph import FLOAT_TYPES, Operand, View
+from mnnjax._transform.graph import Operand, View
 from mnnjax._transform.jaxprs import Equation
 from mnnjax._transform.views import picked_dim
 

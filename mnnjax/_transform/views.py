@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._ops.problem import FLOAT_TYPES
 from mnnjax._transform.axes import Axes
-from mnnjax._transform.graph import FLOAT_TYPES, Operand, Value, View
+from mnnjax._transform.graph import Operand, Value, View
 from mnnjax._transform.jaxprs import Equation
 
 _HINTS = ("copy", "device_put", "name", "sharding_constraint")

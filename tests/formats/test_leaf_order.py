@@ -52,7 +52,7 @@ def test_order_v1_of_quant(bits, width, symmetric, dtype):
         words[o, k * width // 32] |= (int(code) + 2 ** (width - 1)) << (k * width % 32)
     assert_leaves(
         quant(WeightSpec((2, 5, 18), "WIO"), bits, 2, symmetric, dtype),
-        codes_v1=lanes(words),
+        codes_v1=lanes(words).view(np.uint8),
         scale_v1=lanes(arrays["scale"]),
         offset_v1=np.zeros((1, 1, 1), dtype) if symmetric else lanes(arrays["offset"]),
         coefficient_v1=padded(arrays["coefficient"]),

@@ -23,6 +23,9 @@ class TiledResource(Resource):
 
     weight: jax.Array  # float32[tiles, K, TILE]
 
+    def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"weight": (ceil_div(self.spec.out_channels, TILE), self.spec.depth, TILE)}
+
     def _matrix(self) -> jax.Array:
         rows = from_tiles(jnp.asarray(self.weight, jnp.float32), self.spec.out_channels)
         return rows.reshape(self.spec.matrix_shape)

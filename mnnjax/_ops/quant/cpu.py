@@ -60,7 +60,13 @@ def in_registers(problem: Problem, device: Device, *, block_rows: int, portable:
         [header, "segments.h", "quant_int8.h" if is_int8 else "quant_float.h", "quant_rows.cl"],
         arguments,
         defines=defines
-        | {"ROWS": rows, "WEIGHTS": slots, "PORTABLE": int(portable), "SUBNORMAL": int(subnormal)},
+        | {
+            "ROWS": rows,
+            "WEIGHTS": slots,
+            "CODE_BITS": problem.resource.bits,
+            "PORTABLE": int(portable),
+            "SUBNORMAL": int(subnormal),
+        },
         sizes=sizes,
         tasks=split.tasks,
         workers=workers,
@@ -82,7 +88,7 @@ def _can_merge(resources: tuple[Any, ...]) -> bool:
     kinds = {
         isinstance(each, QuantResource)
         and each.spec.is_pointwise
-        and (each._storage_bits, each.block_size, each.symmetric, each.scale.dtype)
+        and (each.bits, each.block_size, each.symmetric, each.scale.dtype)
         for each in resources
     }
     return len(resources) <= _MOST_MERGED and len(kinds) == 1 and all(kinds)

@@ -27,7 +27,9 @@ class QuantResource(Resource):
 
     LEAVES: ClassVar[dict[str, int]] = {"codes": 3, "scale": 3, "offset": 3, "coefficient": 1, "bias": 1}
 
-    codes: jax.Array  # uint32[tiles, words, TILE]
+    codes: (
+        jax.Array
+    )  # the bytes of little-endian uint32[tiles, words, TILE], as uint8[tiles, words, 4 * TILE]
     scale: jax.Array  # float16 or float32[tiles, blocks, TILE]
     offset: jax.Array  # like scale; when symmetric, a single zero [1, 1, 1] that nothing reads
     coefficient: jax.Array  # float32[tiles * TILE]: keeps float16 scales from underflowing
@@ -38,6 +40,16 @@ class QuantResource(Resource):
     @property
     def _storage_bits(self) -> int:
         return _storage_bits(self.bits)
+
+    def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
+        spec, tiles = self.spec, ceil_div(self.spec.out_channels, TILE)
+        per_block = (tiles, ceil_div(spec.group_inputs, self.block_size), TILE)
+        return {
+            "codes": (tiles, ceil_div(spec.depth * self._storage_bits, 32), 4 * TILE),
+            "scale": per_block,
+            "offset": (1, 1, 1) if self.symmetric else per_block,
+            "coefficient": (tiles * TILE,),
+        }
 
     def _dequantize(self, channels: jax.Array | None = None) -> jax.Array:
         """The float32 `[n, taps, I]` rows of the given output channels, or of all."""
@@ -55,10 +67,15 @@ class QuantResource(Resource):
             per_block = rows(tiles).astype(jnp.float32) * coefficient
             return jnp.repeat(per_block, self.block_size, axis=1)[:, None, : spec.group_inputs]
 
-        words = rows(self.codes)
-        fields = (words[..., None] >> np.arange(0, 32, width, dtype=np.uint32)) & np.uint32(2**width - 1)
-        codes = fields.reshape(len(words), words.shape[1] * 32 // width)[:, : spec.depth].astype(jnp.float32)
-        codes = codes.reshape(len(words), spec.taps, spec.group_inputs) - 2 ** (width - 1)
+        words = jnp.reshape(self.codes, (*self.codes.shape[:2], TILE, 4))
+        if channels is None:
+            fields = words.swapaxes(1, 2).reshape(-1, words.shape[1], 4)[: spec.out_channels]
+        else:
+            fields = words[channels // TILE, :, channels % TILE]
+        if width == 4:
+            fields = jnp.stack([fields & 15, fields >> 4], axis=-1)
+        codes = fields.reshape(len(fields), words.shape[1] * 32 // width)[:, : spec.depth].astype(jnp.float32)
+        codes = codes.reshape(len(fields), spec.taps, spec.group_inputs) - 2 ** (width - 1)
         weight = codes * spread(self.scale)
         return weight if self.symmetric else weight + spread(self.offset)
 
@@ -69,11 +86,11 @@ class QuantResource(Resource):
         """The output channels from `start` to `stop`, with one code to a byte."""
         stop = min(stop, self.spec.out_channels)
 
-        def rows(tiles: jax.Array) -> np.ndarray:
+        def rows(tiles: Any) -> np.ndarray:
             covering = np.asarray(tiles)[start // TILE : ceil_div(stop, TILE)]
             return from_tiles(covering, stop - start // TILE * TILE)[start % TILE :]
 
-        fields = np.ascontiguousarray(rows(self.codes), "<u4").view(np.uint8)
+        fields = np.ascontiguousarray(rows(np.asarray(self.codes).view("<u4"))).view(np.uint8)
         if self._storage_bits == 4:
             fields = np.stack([fields & 15, fields >> 4], axis=-1).reshape(len(fields), -1)
         codes = (fields[:, : self.spec.depth] - np.uint8(2 ** (self._storage_bits - 1))).view(np.int8)
@@ -115,7 +132,7 @@ class QuantResource(Resource):
         assert start == spec.out_channels, f"got {start} of {spec.out_channels} output channels"
         return cls(
             spec=spec,
-            codes=pinned.freeze(codes),
+            codes=pinned.freeze(codes.view(np.uint8)),
             scale=pinned.freeze(scale),
             offset=pinned.freeze(offset),
             coefficient=pinned.freeze(coefficient),

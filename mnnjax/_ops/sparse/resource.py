@@ -37,6 +37,10 @@ class SparseResource(Resource):
     def _group_bands(self) -> int:
         return ceil_div(self.spec.group_outputs, self.block_oc)
 
+    def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
+        blocks, bands = np.shape(self.values)[-2:-1], self.groups * self._group_bands
+        return {"values": (*blocks, self.block_oc), "nnz_map": (bands,), "data_offset_map": blocks}
+
     def _matrix(self) -> jax.Array:
         spec = self.spec
         # Padding entries fall in the band after the last, and are dropped.
