@@ -64,7 +64,7 @@ class _Source:
             self.form = (argument.width, argument.height) if isinstance(argument, Image) else None
         # Where it goes if it may not stay. Plans share these buffers, so a model needs few.
         place = len(runner.sources) if isinstance(argument, Derived) else argument.index
-        self.slot = (type(argument), place, self.form if isinstance(argument, Image) else None)
+        self.slot: Hashable = (type(argument), place, self.form if isinstance(argument, Image) else None)
 
 
 class _Steps:
@@ -262,7 +262,12 @@ class _Call:
         owners = [self.owners[index] for index in source.indices]
         stays = None not in owners
         if stays:  # an id is not reused before its object's death has removed the entry
-            lasting_key = (source.form, source.nbytes, *map(id, owners), *map(self._start, source.indices))
+            lasting_key: Hashable = (
+                source.form,
+                source.nbytes,
+                *map(id, owners),
+                *map(self._start, source.indices),
+            )
             if (value := self.memory.find(lasting_key, source.nbytes)) is not None:
                 return value
             stays = source.may_stay
