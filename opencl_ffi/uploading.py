@@ -64,7 +64,11 @@ class _Source:
             self.form = (argument.width, argument.height) if isinstance(argument, Image) else None
         # Where it goes if it may not stay. Plans share these buffers, so a model needs few.
         place = len(runner.sources) if isinstance(argument, Derived) else argument.index
-        self.slot: Hashable = (type(argument), place, self.form if isinstance(argument, Image) else None)
+        self.slot: Hashable = (
+            type(argument).__name__,
+            place,
+            self.form if isinstance(argument, Image) else None,
+        )
 
 
 class _Steps:
