@@ -39,7 +39,7 @@ def _label_points(ax: Axes, names: Any, xs: np.ndarray, ys: np.ndarray) -> None:
     """Puts each name at the nearest spot by its point that is inside the axes and covers nothing."""
     ax.figure.canvas.draw()
     frame, points = ax.get_window_extent(), ax.transData.transform(np.column_stack([xs, ys]))
-    spots = [(side * 8, rise) for rise in (0, 10, -10, 20, -20, 30, -30, 40, -40) for side in (1, -1)]
+    spots = [(side * 8, rise) for rise in (0, 16, -16, 28, -28, 40, -40, 52, -52) for side in (1, -1)]
     taken: list[Any] = []
     for name, x, y in zip(names, xs, ys, strict=True):
         for spot in [*spots, spots[0]]:
@@ -62,6 +62,9 @@ def _label_points(ax: Axes, names: Any, xs: np.ndarray, ys: np.ndarray) -> None:
         else:
             ax.add_artist(text)
         taken.append(box)
+        if spot[1]:  # away from its point, a name could pass for a neighbour's
+            line = {"arrowstyle": "-", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 4}
+            ax.annotate("", (x, y), spot, textcoords="offset points", arrowprops=line, in_layout=False)
 
 
 def plot_frontier(

@@ -38,8 +38,11 @@ def draws_without_a_window():
 def test_frontier_joins_the_unbeaten_rows(options, frontier):
     ax = explore.plot_frontier(TABLE, **options)
     assert ax.lines[0].get_xdata().tolist() == frontier
-    assert [text.get_text() for text in ax.texts] == list(TABLE.index)
-    boxes = [text.get_window_extent() for text in ax.texts]
+    labels = [text for text in ax.texts if text.get_text()]
+    assert [label.get_text() for label in labels] == list(TABLE.index)
+    leaders = [text.xy for text in ax.texts if text.arrow_patch]
+    assert leaders == [label.xy for label in labels if label.xyann[1]]
+    boxes = [label.get_window_extent() for label in labels]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
