@@ -181,6 +181,6 @@ def plot_quant_error(
     ax.stairs(counts / error.size / np.diff(edges), edges, label=label, linewidth=1.5)
     ax.set(xlabel="error, over the weight's root mean square", ylabel="density")
     drawn = list(ax.patches)  # passed by hand, since a legend skips labels that start with "_"
-    for text in ax.legend(drawn, [each.get_label() for each in drawn], fontsize="small").get_texts():
+    for text in ax.legend(drawn, [str(each.get_label()) for each in drawn], fontsize="small").get_texts():
         text.set_parse_math(False)
     return ax
