@@ -136,6 +136,12 @@ def test_the_bias_of_stored_codes_does_not_swamp_a_constant_input(every_backend,
     assert_within_bound(mj.linear(x, resource, backend=every_backend), *oracle(x, resource, 0))
 
 
+def test_nor_does_it_in_the_plan_for_nvidia(kernels_ran):
+    traits = {"is_gpu": True, "shares_memory": False, "platform": "NVIDIA CUDA", "compute_units": 132}
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
+        test_the_bias_of_stored_codes_does_not_swamp_a_constant_input("opencl", bits=2, rows=1)
+
+
 @pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
 def test_half_precision_inputs_are_summed_in_float32(every_backend, variant):
     pack = mj.pack_sparse if variant == "sparse" else PACKERS[variant]
