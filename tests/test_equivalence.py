@@ -49,3 +49,11 @@ def test_gather_matches_take(every_backend, bits, features, block_size, symmetri
     assert got.dtype == dtype
     np.testing.assert_array_equal(np.isnan(np.asarray(got, np.float64)), np.isnan(expected))
     assert_within_bound(jnp.nan_to_num(got), np.nan_to_num(expected), np.abs(table).max())
+
+
+@pytest.mark.parametrize("features", [576, 580])
+def test_a_gather_larger_than_the_cache(features, kernels_ran):
+    table = np.random.default_rng(0).standard_normal((37, features), np.float32)
+    resource, ids = mj.pack_quant(table, layout="OI"), np.arange(2000) % 37
+    got = mj.shared_gather(ids, resource, backend="opencl")
+    assert_within_bound(got, np.asarray(mj.unpack(resource), np.float64)[ids], np.abs(table).max())

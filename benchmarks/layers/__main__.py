@@ -66,7 +66,7 @@ def main():
     parser.add_argument(
         "--only", default=".*", help=f"a regular expression for groups of layers and for {', '.join(PARTS)}"
     )
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=5)
     args = parser.parse_args()
     results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {}
     results["versions"] = {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "MNN")}

@@ -1,6 +1,17 @@
 // y[n, i] = w[ids[n], i]. A negative id counts from the end, and one outside the table gives NaN.
 //
 // A task is a range of ids. A row's words lie a cache line apart, so the next row's are fetched early.
+//
+// Defines  PAST_CACHE  the result is float32, larger than L2, and written in aligned vectors
+
+// A store that skips the cache need not read its line first. The atomic in draw_task orders such stores.
+INLINE void write_row8(global io* y, float8 value) {
+#if PAST_CACHE && defined(__x86_64__)
+  __builtin_nontemporal_store(value, (global float8*)y);
+#else
+  write8(y, value);
+#endif
+}
 
 INLINE int wrap(int id, int count) { return id < 0 ? id + count : id; }
 
@@ -39,7 +50,7 @@ kernel void gather(global const Sizes* sizes, global int* queue, global float* s
           if (i % PER_WORD == 0)
             NO_UNROLL for (; i + 8 <= end; i += 8) {
               UNROLL for (int line = 0; line < BITS / 4; line++) PREFETCH(ahead + i * STEP_BYTES + line * 64);
-              write8(out + i, eight_codes(words + i / PER_WORD * TILE) * scale + offset);
+              write_row8(out + i, eight_codes(words + i / PER_WORD * TILE) * scale + offset);
             }
           if (i == end) break;
           const int code = ((words[i / PER_WORD * TILE] >> (i % PER_WORD * BITS)) & CODE_MASK) - CODE_BIAS;

@@ -3,8 +3,8 @@
 // Sums are scaled once a segment, which is short enough for 16-bit sums of int8 inputs.
 // A word that two blocks share is in a segment of each, with zeros for the inputs of the other.
 
-#define SEGMENT 64          // the most inputs in one
-#define PREFETCH_WORDS 512  // how far ahead the codes are fetched
+#define SEGMENT 64           // the most inputs in one
+#define PREFETCH_WORDS 1024  // how far ahead the codes are fetched
 
 typedef struct {
   int first_word, words, block;

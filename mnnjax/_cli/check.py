@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-from mnnjax._cli.output import progress
+from mnnjax._progress import track
 
 
 def _families() -> dict[str, Callable[[], None]]:
@@ -55,7 +55,7 @@ def _families() -> dict[str, Callable[[], None]]:
 def check_families() -> dict[str, str | None]:
     """The fault of each family on the current device, or None where there is none."""
     faults: dict[str, str | None] = {}
-    for name, check in progress(list(_families().items()), "Checking"):
+    for name, check in track(list(_families().items()), "Checking"):
         try:
             check()
             faults[name] = None

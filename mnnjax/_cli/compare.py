@@ -12,10 +12,11 @@ import numpy as np
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._cli.layers import SampleLayer, add_layer_arguments, sample_layers
-from mnnjax._cli.output import print_table, progress
+from mnnjax._cli.output import print_table
 from mnnjax._ops.geometry import make_geometry
 from mnnjax._ops.resource import format_bytes
 from mnnjax._ops.tolerance import agrees, largest_finite
+from mnnjax._progress import track
 from opencl_ffi import tuning
 
 add_arguments = add_layer_arguments
@@ -94,7 +95,7 @@ def _print_layer(rows: list[dict[str, Any]]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     layers, device = sample_layers(args), opencl_ffi.current_device()
-    by_layer = [list(_compare_layer(layer, args)) for layer in progress(layers, "Comparing")]
+    by_layer = [list(_compare_layer(layer, args)) for layer in track(layers, "Comparing")]
     rows = [row for each in by_layer for row in each]
     if args.json:
         print(json.dumps({"device": str(device), "rows": rows}, indent=2))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import opencl_ffi
 from mnnjax._ops import primitive, reference
 from mnnjax._ops.algorithms import check_algorithm, strassen_depth
+from mnnjax._ops.dense.resource import TiledResource
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.resource import FIXED_DTYPES, Resource
 from mnnjax._ops.selection import select
@@ -53,11 +54,12 @@ def _usable_device(problem: Problem) -> Device:
     return opencl_ffi.current_device()
 
 
-def _smallest_offload(device: Device) -> int:
+def _smallest_offload(problem: Problem, device: Device) -> int:
     """The multiply-adds that the reference does in the time that a launch takes."""
     if not device.shares_memory:
         return 1 << 19
-    return 1 << 8 if native.is_available() else 1 << 13
+    is_costly_to_unpack = not isinstance(problem.resource, TiledResource)
+    return 1 << 8 if is_costly_to_unpack and native.is_available() else 1 << 13
 
 
 def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | None, str]:
@@ -74,7 +76,7 @@ def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | No
         return None, str(error)
     outputs = sum(resource.spec.out_channels for resource in problem.resources)
     work = problem.geometry.rows * problem.resource.spec.depth * (1 if problem.is_gather else outputs)
-    if algorithm == "auto" and work < _smallest_offload(device):
+    if algorithm == "auto" and work < _smallest_offload(problem, device):
         return None, f"XLA does {work} multiply-adds sooner than a kernel can be launched"
     geometry = problem.geometry
     values = (

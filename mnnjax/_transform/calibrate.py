@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.geometry import make_geometry
+from mnnjax._progress import track
 from mnnjax._transform.fusion import input_key
 from mnnjax._transform.graph import Body
 from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read
 from mnnjax._transform.jaxprs import Skeleton
 from mnnjax._transform.program import Program
-from mnnjax._transform.progress import track
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, is_matrix
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._progress import track
 from mnnjax._transform.jaxprs import is_array
 from mnnjax._transform.weights import Weights
-from mnnjax.explore._running import Batch, Compiled, check_batches, track
+from mnnjax.explore._running import Batch, Compiled, check_batches
 
 _KEPT_BYTES = 1 << 30  # of the original's outputs; the rest are computed again for every comparison
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax.explore._running import Compiled, track
+from mnnjax._progress import track
+from mnnjax.explore._running import Compiled
 
 
 class Perplexity(NamedTuple):

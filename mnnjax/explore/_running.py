@@ -1,38 +1,18 @@
-"""Runs a user's function over batches: compiled, checked, and under a progress bar."""
+"""Runs a user's function over batches, compiled and checked."""
 
 import functools
-import html
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
-import rich.console
-import rich.markup
 
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform import progress
 from mnnjax._transform.jaxprs import Skeleton, is_array
 from mnnjax._transform.weights import Weights
 
-T = TypeVar("T")
 Batch = tuple[Any, ...]
 Metric = Callable[[Callable[..., Any], Any], Any]
-
-
-def track(items: Sequence[T], description: str) -> Iterator[T]:
-    """Yields the items under a bar, in a terminal or a notebook, that goes when they end."""
-    if not rich.console.Console().is_jupyter:
-        yield from progress.track(items, rich.markup.escape(description))
-        return
-    from IPython.display import display
-
-    handle = display({}, raw=True, display_id=True)
-    for done, item in enumerate(items):
-        bar = f'<pre>{html.escape(description)} <progress value="{done}" max="{len(items)}"></progress></pre>'
-        handle.update({"text/html": bar}, raw=True)
-        yield item
-    handle.update({"text/html": ""}, raw=True)
 
 
 def check_batches(op: str, batches: Iterable[Any]) -> list[Batch]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
+from mnnjax._progress import track
 from mnnjax._transform.weights import restore
 from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled, track
+from mnnjax.explore._running import Compiled
 
 Candidate = tuple[int, Resource]  # a place in the original's `weights.values`, and what would replace it
 

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import pandas as pd
 
+from mnnjax._progress import track
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Scheme
 from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled, Metric, check_batches, total_nbytes, track
+from mnnjax.explore._running import Compiled, Metric, check_batches, total_nbytes
 
 ORIGINAL = "original"
 

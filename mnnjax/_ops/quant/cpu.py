@@ -13,6 +13,7 @@ from opencl_ffi import Device, Plan
 
 _SEGMENT = 64  # as in kernels/cpu/segments.h
 _MOST_MERGED = 3
+_CACHED_BYTES = 4 << 20  # a gathered result beyond this would not stay in L2 anyway
 _AMD = "AuthenticAMD"  # its CPUs multiply subnormals at full speed; Intel's take a hundred cycles
 _FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so for every four rows
 
@@ -78,6 +79,9 @@ def gather(problem: Problem, device: Device, *, tasks_a_worker: int) -> Plan:
     header, weights, defines = weight_access(problem)
     rows = problem.geometry.rows
     workers = worker_count(device, rows * problem.resource.spec.depth)
+    resource = problem.resource
+    is_aligned = problem.dtype == "float32" and resource.spec.depth % 8 == resource.block_size % 8 == 0
+    defines["PAST_CACHE"] = int(is_aligned and 4 * rows * resource.spec.depth > _CACHED_BYTES)
     tasks = min(rows, tasks_a_worker * workers)
     return task_plan(
         problem, [header, "gather.cl"], weights, defines=defines, sizes={}, tasks=tasks, workers=workers

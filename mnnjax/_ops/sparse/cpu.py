@@ -173,6 +173,8 @@ def sparse(problem: Problem, device: Device, *, width: int, passes: int | None, 
 def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     height = min(problem.resource.block_oc, 4)
     widths = {1: (8, 4, 6), 2: (4, 6), 4: (3, 2)}[height]
+    if height == 1 and problem.resource.spec.is_pointwise and problem.resource.spec.depth >= 256:
+        widths = (4, 6, 8)  # single weights are bound by loads, so the packed input should stay near L1
     if device.vector_width >= 16:
         widths = {1: (4, 8, 2), 2: (4, 2), 4: (3, 2, 4)}[height]
     for passes, width, fetch_from in itertools.product((None, 1), widths, (32, 1, 200)):
