@@ -45,14 +45,16 @@ class Engines:
 
     def _ask(self, engine, command, work=None):
         library, _, mode = engine.partition(":")
-        if library not in self._workers:
+        # The reference frees its unpacked weight in the background, which would fall in the kernels' turn.
+        owner = engine if mode == "reference" else library
+        if owner not in self._workers:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(library, theirs))
             process.start()
             theirs.close()
-            self._workers[library] = process, ours
-        process, connection = self._workers[library]
+            self._workers[owner] = process, ours
+        process, connection = self._workers[owner]
         os.kill(process.pid, signal.SIGCONT)
         connection.send((command, mode, work))
         answer = connection.recv()
