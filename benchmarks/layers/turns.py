@@ -45,20 +45,19 @@ class Engines:
 
     def _ask(self, engine, command, work=None):
         library, _, mode = engine.partition(":")
-        # The reference frees its unpacked weight in the background, which would fall in the kernels' turn.
-        owner = engine if mode == "reference" else library
-        if owner not in self._workers:
+        if library not in self._workers:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(library, theirs))
             process.start()
             theirs.close()
-            self._workers[owner] = process, ours
-        process, connection = self._workers[owner]
+            self._workers[library] = process, ours
+        process, connection = self._workers[library]
         os.kill(process.pid, signal.SIGCONT)
         connection.send((command, mode, work))
         answer = connection.recv()
         os.kill(process.pid, signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)  # a thread that is unmapping a large array finishes first
         return answer
 
     def race(self, work: Work, engines, turns):
