@@ -129,7 +129,8 @@ class Resource:
                     f"{op}: `{name}` has shape {np.shape(leaf)}, but {owner} needs {stack_shape + shape}. "
                     "Leaves cannot be sliced or replaced: pack again, or shard with split."
                 )
-            wanted = FIXED_DTYPES.get(name)
+            # A coefficient is a power of two, which bfloat16 holds exactly.
+            wanted = None if (name, leaf.dtype) == ("coefficient", jnp.bfloat16) else FIXED_DTYPES.get(name)
             if leaf.dtype != wanted if wanted else not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise ValueError(
                     f"{op}: `{name}` is {leaf.dtype}, but in {owner} it must be "

@@ -110,8 +110,8 @@ def test_scan_step_reads_the_whole_stack_in_place():
     small = mj.compress(apply, params, x, scheme=everything)
     text = quick_jit(mj.accelerate(apply, backend="opencl")).lower(small, x).compile().as_text()
     stack_shape = ",".join(map(str, small["a"].codes.shape))
-    codes = [line for line in text.splitlines() if " = u32[" in line]
-    assert codes and all(f"u32[{stack_shape}]" in line and " copy(" not in line for line in codes)
+    codes = [line for line in text.splitlines() if " = u8[" in line]
+    assert codes and all(f"u8[{stack_shape}]" in line and " copy(" not in line for line in codes)
 
 
 @pytest.mark.parametrize("stack_shape", [(), (3,)])
