@@ -8,9 +8,6 @@ import re
 
 import pytest
 
-import mnnjax
-import opencl_ffi
-
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,10 +31,11 @@ def test_links_between_pages_lead_somewhere():
 
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Not `__path__`: to reach `kernels/`, an editable install adds the whole checkout to it.
     names = [
         info.name
-        for package in (mnnjax, opencl_ffi)
-        for info in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        for package in ("mnnjax", "opencl_ffi")
+        for info in pkgutil.walk_packages([str(ROOT / package)], f"{package}.")
     ]
     results = [doctest.testmod(importlib.import_module(name)) for name in names if name != "mnnjax.__main__"]
     assert sum(result.attempted for result in results) > 10
