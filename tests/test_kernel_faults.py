@@ -114,11 +114,28 @@ def test_int8_ties_go_to_even(backend):
     np.testing.assert_array_equal(got[0, :6], [127, 0, 2, 2, 0, -4])
 
 
-@pytest.mark.parametrize("magnitude", [1e-25, 1e25])
+@pytest.mark.parametrize("magnitude", [1e-25, 1e25, 1e36])
 def test_quantized_kernels_take_inputs_of_any_magnitude(backend, magnitude):
     x, resource, _ = Case("int4", (1, 256), (256, 20)).make()
     resource, x = dataclasses.replace(resource, bias=None), x * magnitude
     assert_within_bound(mj.linear(x, resource, backend=backend), *oracle(x, resource, 0))
+
+
+@pytest.mark.parametrize("compute_dtype", [None, jnp.int8])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_huge_input_that_meets_zero_weights_leaves_no_trace(bits, symmetric, compute_dtype, kernels_ran):
+    weight = np.abs(rng.standard_normal((300, 20), np.float32))
+    weight[5::64] = 0  # the least of its block, and so exactly on an asymmetric grid too
+    bias = rng.standard_normal(20, np.float32)
+    resource = mj.pack_quant(weight, bias, bits=bits, symmetric=symmetric)
+    options = {"compute_dtype": compute_dtype, "activation": "relu"}
+    with opencl_ffi.use_device(next(device for device in opencl_ffi.devices() if not device.is_gpu)):
+        for size in (30, 100, 300, 1e3, 1e4, 1e6, 1e35):
+            x = rng.standard_normal((5, 300), np.float32)  # a pass of four rows, and one of one
+            x[2::2, 5::64] *= size
+            got = mj.linear(x, resource, backend="opencl", **options)
+            assert_within_bound(got, *oracle(x, resource, bias, **options))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -10,9 +10,10 @@
 
 typedef struct {
   float input[SEGMENT];
-  float sum;
+  float sum, energy;
+  float gain;         // the power of two that the inputs were multiplied by
   float start, unit;  // what cancels the codes' bias in a sum of products, and what 1 of that sum is
-  float unused[5];    // keeps the next one aligned
+  float unused[3];    // keeps the next one aligned
 } Prepared;
 
 #if BITS == 4
@@ -65,24 +66,29 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   float gain = 1, unit = 1;
   if (SUBNORMAL) {  // brings the largest input to 2^126, or as near as one factor can
     const int count = segment.stop_channel - segment.first_channel;
-    const int exponent = MIN(MAX(largest_magnitude(x + segment.first_channel, count) >> 23, 126), 231);
+    const int exponent = MAX(largest_magnitude(x + segment.first_channel, count) >> 23, 126);
     gain = as_float((380 - exponent) << 23);
-    unit = as_float((exponent + 23) << 23);
+    unit = as_float(MIN(exponent + 23, 255) << 23);
   }
-  float8 sum = 0;
+  float8 sum = 0, squares = 0;
   for (int slot = 0; slot < segment.words * PER_WORD; slot += 8) {
     const float8 inputs = read_slots(x, segment, slot);
     AT8(to->input + slot) = inputs * (UNDO_POSITION * gain);
     sum += inputs;
+    squares += inputs * inputs;
   }
   to->sum = sum_lanes(sum);
+  to->energy = sum_lanes(squares) + to->sum * to->sum;
+  to->gain = gain;
   to->start = -CODE_BIAS * to->sum / unit;
   to->unit = unit;
 }
 
+INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot] / x->gain * (1 << (slot * BITS & 15)); }
+
 // Adds one segment of one tile to the totals of `rows` rows.
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows) {
+                       global const scale_type* offsets, Total* total, const int rows) {
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
@@ -102,11 +108,16 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     }
   }
   const float16 scale = read_scales(scales), offset = offsets ? read_scales(offsets) : 0;
+  float16 shift_squared = offset * offset;
+#ifdef HAS_ONE_ROW_LOOP
+  if (rows == 1) shift_squared += (CODE_BIAS * scale) * (CODE_BIAS * scale);
+#endif
   UNROLL for (int r = 0; r < rows; r++) {
     if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
     if (chains >= 2) sum[r][0] += sum[r][1];
     if (SUBNORMAL) sum[r][0] *= x[r].unit;
-    total[r] += offset * x[r].sum;
-    total[r] += sum[r][0] * scale;
+    total[r].sum += offset * x[r].sum;
+    total[r].sum += sum[r][0] * scale;
+    total[r].shifted += shift_squared * x[r].energy;
   }
 }

@@ -11,8 +11,9 @@ typedef ushort pair_sums __attribute__((ext_vector_type(32)));
 typedef struct {
   uint input[SEGMENT / 4];  // for 4 bits, each 8 inputs are ordered 0 2 4 6 1 3 5 7, like the nibbles
   uint start;               // the two 16-bit sums to start from
-  float step, sum;          // an input is its byte times `step`
-  float unused[5];
+  float step;               // an input is its byte times this
+  float sum, energy;
+  float unused[4];
 } Prepared;
 
 #if defined(__AVX2__) && !PORTABLE
@@ -58,9 +59,11 @@ INLINE float block_step(global const io* x, int count) { return as_float(largest
 
 INLINE void prepare(global const io* x, const Segment segment, float step, global Prepared* to) {
   int8 sum = 0;
+  float8 squares = 0;
   for (int slot = 0; slot < segment.words * PER_WORD; slot += 8) {
     // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves that in the low bits.
-    const float8 shifted = read_slots(x, segment, slot) / (step > 0 ? step : 1) + 0x1.8p23f;
+    const float8 inputs = read_slots(x, segment, slot), shifted = inputs / (step > 0 ? step : 1) + 0x1.8p23f;
+    squares += inputs * inputs;
     int8 rounded = as_int8(as_uint8(shifted) - as_uint(0x1.8p23f));
     if (BITS == 4) rounded = rounded.s02461357;
     const char8 bytes = CONVERT(rounded, char8);
@@ -72,11 +75,16 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   to->start = as_uint(CONVERT(-8 * by_pair, short2));
   to->step = step;
   to->sum = step * (by_pair.x + by_pair.y);
+  to->energy = sum_lanes(squares) + to->sum * to->sum;
+}
+
+INLINE float input_at(global const Prepared* x, int slot) {
+  return ((global const char*)x->input)[BITS == 4 ? slot / 8 * 8 + slot % 2 * 4 + slot % 8 / 2 : slot] * x->step;
 }
 
 // Sums (nibble - 8) * input over a segment: of both nibbles for 4 bits, of those at `shift` for 8.
 INLINE void multiply_nibbles(global const uint* codes, int words, global const Prepared* x, const int shift,
-                             float16 scale, float16* total, const int rows) {
+                             float16 scale, Total* total, const int rows) {
   pair_sums sum[ROWS];
   UNROLL for (int r = 0; r < rows; r++) sum[r] = __builtin_astype((uint16)x[r].start, pair_sums);
   NO_UNROLL for (int word = 0; word < words; word++) {
@@ -87,11 +95,11 @@ INLINE void multiply_nibbles(global const uint* codes, int words, global const P
       UNROLL for (int r = 0; r < rows; r++) sum[r] += multiply_pairs(nibbles, x[r].input[word * (8 / BITS) + plane]);
     }
   }
-  UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
+  UNROLL for (int r = 0; r < rows; r++) total[r].sum += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
 }
 
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows) {
+                       global const scale_type* offsets, Total* total, const int rows) {
   const float16 scale = read_scales(scales);
   multiply_nibbles(codes, words, x, 0, scale, total, rows);
   float16 offset = offsets ? read_scales(offsets) : 0;
@@ -99,5 +107,8 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     multiply_nibbles(codes, words, x, 4, 16 * scale, total, rows);
     offset += 8 * scale;
   }
-  UNROLL for (int r = 0; r < rows; r++) total[r] += offset * x[r].sum;
+  UNROLL for (int r = 0; r < rows; r++) {
+    total[r].sum += offset * x[r].sum;
+    total[r].shifted += offset * offset * x[r].energy;
+  }
 }
