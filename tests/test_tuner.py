@@ -71,6 +71,13 @@ def test_a_wrong_candidate_is_never_accepted(monkeypatch):
     assert outcome.default_seconds == math.inf
 
 
+def test_a_lucky_rival_loses_the_rematch(monkeypatch):
+    seconds = iter([(1.0, 0.5), (1.0, 1.2)])
+    monkeypatch.setattr(tuning, "race", lambda runs, *_: dict(zip(runs, next(seconds), strict=True)))
+    (outcome,) = mj.tune(conv, X, RESOURCE)
+    assert outcome.seconds == outcome.default_seconds == 1.0
+
+
 def test_a_rival_must_win_by_more_than_noise():
     assert tuning.winner_of({"default": 1.0, "rival": 0.99}) == "default"
     assert tuning.winner_of({"default": 1.0, "rival": 0.9}) == "rival"

@@ -42,17 +42,19 @@ def _tune_problem(problem: Problem, device: Device, algorithm: str, x: Any, leav
     def is_correct(outcome: tuple[jax.Array, str]) -> bool:
         return agrees(outcome[0], expected, outcome[1])
 
-    times = tuning.race(
-        {each.name: trial(each) for each in candidates(problem, device, algorithm)}, is_correct, device
-    )
-    winner = tuning.winner_of(times)
+    trials = {each.name: trial(each) for each in candidates(problem, device, algorithm)}
+    times = tuning.race(trials, is_correct, device)
+    default, winner = next(iter(trials)), tuning.winner_of(times)
+    if winner != default:  # the fastest of many was partly lucky, so it must beat the default once more
+        times = tuning.race({name: trials[name] for name in (default, winner)}, is_correct, device)
+        winner = tuning.winner_of(times)
     layer = f"{'gather' if problem.is_gather else 'input'} {x.shape}, {problem.resource}"
     if math.isinf(times[winner]):
         raise DeviceError(
             f"tune: no kernel is correct for {layer} on {device}. Run `mnnjax devices --check`."
         )
     tuning.remember(*tuning_key(problem, device, algorithm), winner)
-    return Tuned(layer, winner, times[winner], next(iter(times.values())))
+    return Tuned(layer, winner, times[winner], times[default])
 
 
 def tune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Tuned]:
