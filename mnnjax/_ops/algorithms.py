@@ -3,6 +3,7 @@
 from mnnjax._ops.dense.resource import DenseResource, TiledResource
 from mnnjax._ops.problem import Problem
 from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import Resource
 from mnnjax._ops.strassen.reference import worthwhile_depth
 from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource
 
@@ -16,6 +17,13 @@ _NEEDS = {
     "gemm": "a 1x1 QuantResource without groups",
     "dequant_gemm": "a 1x1 QuantResource without groups",
 }
+
+
+def _depth_limits(resource: Resource) -> tuple[int, int]:
+    """The fewest and the most levels of Strassen's recursion."""
+    return (
+        (resource.min_depth, resource.max_depth) if isinstance(resource, StrassenResource) else (0, DEEPEST)
+    )
 
 
 def applicable(problem: Problem) -> list[str]:
@@ -32,7 +40,7 @@ def applicable(problem: Problem) -> list[str]:
         "direct": True,
         "depthwise": dense and spec.group_inputs == 1,
         "winograd": dense and resource.winograd and plain_3x3 and spec.groups == 1,
-        "strassen": (float_product or quantized_product) and getattr(resource, "max_depth", DEEPEST) > 0,
+        "strassen": (float_product or quantized_product) and _depth_limits(resource)[1] > 0,
         "gemv": quantized_product and geometry.rows <= 1,
         "batched_gemv": quantized_product,
         "gemm": quantized_product,
@@ -59,5 +67,5 @@ def strassen_depth(problem: Problem, algorithm: str) -> int:
     if not named and not (algorithm == "auto" and isinstance(resource, StrassenResource)):
         return 0
     sizes = (problem.geometry.rows, resource.spec.in_channels, resource.spec.out_channels)
-    by_cost = worthwhile_depth(*sizes, getattr(resource, "max_depth", DEEPEST))
-    return max(by_cost, getattr(resource, "min_depth", 0), int(named))
+    fewest, most = _depth_limits(resource)
+    return max(worthwhile_depth(*sizes, most), fewest, int(named))

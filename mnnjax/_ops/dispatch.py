@@ -15,6 +15,7 @@ from mnnjax._ops import primitive, reference
 from mnnjax._ops.algorithms import check_algorithm, strassen_depth
 from mnnjax._ops.dense.resource import TiledResource
 from mnnjax._ops.problem import Problem
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import FIXED_DTYPES, Resource
 from mnnjax._ops.selection import select
 from opencl_ffi import Device, DeviceError, native
@@ -108,8 +109,9 @@ def _explanation(problem: Problem, device: Device | None, algorithm: str, reason
 
 def _with_packed_dtypes(resource: Any) -> Any:
     """Casts float leaves that `tree_map` has cast to a type that the kernels do not read."""
-    scale = getattr(resource, "scale", None)
-    halves = scale is not None and scale.dtype == resource.offset.dtype == jnp.float16
+    halves = (
+        isinstance(resource, QuantResource) and resource.scale.dtype == resource.offset.dtype == jnp.float16
+    )
     wanted = FIXED_DTYPES | dict.fromkeys(("scale", "offset"), "float16" if halves else "float32")
     leaves = {name: leaf for name in resource.LEAVES if (leaf := getattr(resource, name)) is not None}
     cast = {

@@ -1,14 +1,32 @@
 """Picks the kernels for a problem on a device: a tuned winner if there is one, else the best guess."""
 
 import functools
-import importlib
 from collections.abc import Iterator
 
 from mnnjax._ops.algorithms import applicable, strassen_depth
+from mnnjax._ops.dense import cpu as dense_cpu
+from mnnjax._ops.dense import gpu as dense_gpu
+from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.gpu.winners import winner_first
 from mnnjax._ops.launching import Candidate, sources_digest
 from mnnjax._ops.problem import Problem
+from mnnjax._ops.quant import cpu as quant_cpu
+from mnnjax._ops.quant import gpu as quant_gpu
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.sparse import cpu as sparse_cpu
+from mnnjax._ops.sparse import gpu as sparse_gpu
+from mnnjax._ops.sparse.resource import SparseResource
+from mnnjax._ops.strassen import cpu as strassen_cpu
+from mnnjax._ops.strassen import gpu as strassen_gpu
+from mnnjax._ops.strassen.resource import StrassenResource
 from opencl_ffi import Device, tuning
+
+_PLANS = {
+    DenseResource: {"cpu": dense_cpu, "gpu": dense_gpu},
+    StrassenResource: {"cpu": dense_cpu, "gpu": dense_gpu},  # where it does not recurse
+    SparseResource: {"cpu": sparse_cpu, "gpu": sparse_gpu},
+    QuantResource: {"cpu": quant_cpu, "gpu": quant_gpu},
+}
 
 
 def _family(device: Device) -> str:
@@ -21,16 +39,12 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> Iterator[Can
     For several resources there may be none, and then each runs by itself.
     """
     depth = strassen_depth(problem, algorithm)
-    # The variant's folder, such as mnnjax._ops.quant, holds the resource's class and its plans.
-    variant = type(problem.resource).__module__.rpartition(".")[0]
+    if len(problem.resources) > 1 and (depth or not isinstance(problem.resource, QuantResource)):
+        return
     if depth:
-        if len(problem.resources) == 1:
-            strassen = importlib.import_module(f"mnnjax._ops.strassen.{_family(device)}")
-            yield from strassen.candidates(problem, device, depth)
+        yield from (strassen_gpu if device.is_gpu else strassen_cpu).candidates(problem, device, depth)
         return
-    if len(problem.resources) > 1 and not variant.endswith("quant"):
-        return
-    plans = importlib.import_module(f"{variant.replace('strassen', 'dense')}.{_family(device)}")
+    plans = _PLANS[type(problem.resource)][_family(device)]
     allowed = applicable(problem) if algorithm == "auto" else [algorithm]
     found = (candidate for candidate in plans.candidates(problem, device) if candidate.algorithm in allowed)
     yield from winner_first(problem, device, found) if device.is_gpu else found
