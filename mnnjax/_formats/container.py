@@ -82,5 +82,11 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
             os.fsync(stream.fileno())
         safetensors.safe_open(draft, "numpy")  # never replace a good file by one that will not open
         os.replace(draft, target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        # The draft's name would mean nothing to the caller.
+        raise OSError(error.errno, f"save: {error.strerror} in {target.parent}", str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        if draft.exists():  # on a read-only disk, unlink fails even if the file is absent
+            draft.unlink()

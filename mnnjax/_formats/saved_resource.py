@@ -27,7 +27,7 @@ _TYPES: dict[str, tuple[type[Resource], dict[str, type]]] = {
     "sparse": (SparseResource, {"block_oc": int}),
     "quant": (QuantResource, {"bits": int, "block_size": int, "symmetric": bool}),
 }
-_INTEGER_LEAVES = {name: dtype for name, dtype in FIXED_DTYPES.items() if "int" in dtype}
+_INTEGER_LEAVES = {name for name, dtype in FIXED_DTYPES.items() if "int" in dtype}
 _NOT_A_WEIGHT = "Gradients and optimizer state are no weights; keep them with Orbax."
 
 
@@ -55,7 +55,9 @@ def _single_arrays(where: str, resource: Resource) -> dict[str, np.ndarray]:
             arrays["codes"] = _to_nibbles(arrays["codes"])
         if resource.symmetric:
             del arrays["offset"]
-    halves = ("scale", "offset") if "scale" in arrays and arrays["scale"].dtype == np.float16 else ()
+    halves = arrays.keys() & {"scale", "offset"}  # the file has one type for both
+    if any(arrays[name].dtype != np.float16 for name in halves):
+        halves = set()
     return {
         name: array if name in _INTEGER_LEAVES else array.astype("f2" if name in halves else "f4", copy=False)
         for name, array in arrays.items()
@@ -80,13 +82,10 @@ class Record:
                 continue
             if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
                 raise ValueError(f"{where}: its {name} has no values. Save a real resource, outside jit.")
-            wanted = _INTEGER_LEAVES.get(name, "floating point")
-            if (
-                leaf.dtype != wanted
-                if name in _INTEGER_LEAVES
-                else not jnp.issubdtype(leaf.dtype, jnp.floating)
-            ):
-                raise ValueError(f"{where}: its {name} is {leaf.dtype}, not {wanted}. {_NOT_A_WEIGHT}")
+        try:
+            resource._check_leaves(where)
+        except ValueError as error:
+            raise ValueError(f"{error} {_NOT_A_WEIGHT}") from None
         kind = next(name for name, (each, _) in _TYPES.items() if type(resource) is each)
         return cls.from_json(
             where, cls(where, kind, resource.spec, resource.stack_shape, resource._options()).to_json()

@@ -1,8 +1,9 @@
 """A pytree's structure as JSON. Each node is an object with one key, its kind; docs/files.md lists them."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ Keys = tuple[Any, ...]
 _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
 _DEEPEST = 100
+_ABSENT: Node = {"value": None}  # for a key that the file lacks; told from a saved None by identity
 
 
 def name_of(keys: Keys) -> str:
@@ -74,6 +76,24 @@ def _decode_key(key: Any) -> Any:
     return tuple(map(_decode_key, key)) if isinstance(key, list) else key
 
 
+def _hides_arrays(value: Any, seen: dict[int, Any]) -> bool:
+    """Whether an object that is no pytree is an array, or has one among its items or attributes."""
+    is_code = inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
+    is_partial = isinstance(value, functools.partial)  # which newer Pythons count as a routine
+    if id(value) in seen or (is_code and not is_partial):
+        return False
+    seen[id(value)] = value
+    if is_resource(value) or hasattr(type(value), "__array__"):
+        return True
+    parts = list(getattr(value, "__dict__", {}).values())
+    parts += [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+    if is_partial:
+        parts += [value.func, value.args, value.keywords]
+    elif isinstance(value, Mapping | list | tuple):
+        parts += value.values() if isinstance(value, Mapping) else value
+    return any(_hides_arrays(part, seen) for part in parts)
+
+
 def encode(value: Any, store: Callable[[Any, str], Node], keys: Keys = (), in_class: bool = False) -> Node:
     """Describes a tree. `store(leaf, name)` gives the node for each array and resource."""
     if len(keys) > _DEEPEST:
@@ -94,11 +114,16 @@ def encode(value: Any, store: Callable[[Any, str], Node], keys: Keys = (), in_cl
             return {type(value).__name__: list(nodes.values())}
         return {"dict": [[_encode_key(key, keys), node] for key, node in nodes.items()]}
     # A model's activation functions and settings come back from `like`. Data must never be left out.
-    is_data = hasattr(value, "shape") and not isinstance(value, type | np.dtype)
+    is_data = _shape(value) is not None or isinstance(value, complex | bytes | bytearray)
     if is_data or not keys or not (in_class or callable(value)):
         raise TypeError(
             f"save: {_where(keys)} is a {type(value).__name__}, but a file holds resources, arrays, numbers, "
             "strings and None, in pytrees. Convert it or take it out."
+        )
+    if _hides_arrays(value, {}):
+        raise TypeError(
+            f"save: {_where(keys)} is a {type(value).__name__} that holds arrays but is no pytree, so they "
+            "would be lost. Register its class with jax.tree_util, or put its arrays in a dict."
         )
     return {"omitted": type(value).__name__}
 
@@ -153,6 +178,8 @@ def decode_like(like: Any, node: Node, fetch: Callable[[Node], Any], keys: Keys 
         if _holds_nothing(node):
             if _shape(like) is not None or isinstance(like, Alias):
                 raise _mismatch(keys, "nothing", "a weight")
+            if node is _ABSENT and like is not None and type(like) in _SCALARS:
+                raise _mismatch(keys, "nothing", repr(like))
             return like
         if saved is not None or like is None:
             in_file = "a leaf" if saved is None else f"the keys {list(saved)}"
@@ -160,17 +187,18 @@ def decode_like(like: Any, node: Node, fetch: Callable[[Node], Any], keys: Keys 
         leaf = fetch(node)
         if None not in (_shape(leaf), _shape(like)) and _shape(leaf) != _shape(like):
             raise _mismatch(keys, f"the shape {_shape(leaf)}", f"the shape {_shape(like)}")
+        if "value" in node and _shape(like):
+            raise _mismatch(keys, repr(leaf), f"the shape {_shape(like)}")
         return leaf
     children, rebuild = branches
     if _is_variable(like, children) and list(saved or ()) != ["value"]:
         return rebuild([decode_like(children["value"], node, fetch, keys)])
     if saved is None and not _holds_nothing(node):
         raise _mismatch(keys, "a leaf", f"the keys {list(children)}")
-    saved = saved or {}
+    nothing, saved = (node, {}) if saved is None else (_ABSENT, saved)
     for key, child in saved.items():
         if key not in children and not _holds_nothing(child):
             raise _mismatch((*keys, key), "data", "no such key")
-    nothing = {"value": None}
     return rebuild(
         [decode_like(child, saved.get(key, nothing), fetch, (*keys, key)) for key, child in children.items()]
     )

@@ -1,8 +1,11 @@
 import collections
 import dataclasses
+import errno
+import functools
 import json
 import os
 import stat
+import types
 import zlib
 from pathlib import Path
 
@@ -205,6 +208,7 @@ def test_other_containers_come_back_as_dicts(path):
     [
         ({"a": [normal(3, 2)]}, r"'a/0' the file has the shape \(2, 3\), but like has the shape \(3, 2\)"),
         ({"a": [normal(2, 3)], "b": normal(1)}, "'b' the file has nothing"),
+        ({"a": [normal(2, 3)], "b": {"step": 0}}, "'b/step' the file has nothing, but like has 0"),
         ({"a": []}, "'a/0' the file has data"),
         ({"a": [None]}, "like has None"),
         ({"a": normal(2, 3)}, r"the keys \[0\], but like has a leaf"),
@@ -214,6 +218,46 @@ def test_other_containers_come_back_as_dicts(path):
 def test_like_must_match(path, like, message):
     with pytest.raises(ValueError, match=message):
         round_trip(path, {"a": [mj.pack_dense(normal(2, 3))]}, like=like)
+
+
+def test_a_number_does_not_stand_for_a_weight(path):
+    with pytest.raises(ValueError, match=r"the file has 3, but like has the shape \(2,\)"):
+        round_trip(path, [3], like=[normal(2)])
+    assert mj.load(path, like=[jnp.int32(0)]) == [3]
+
+
+def test_data_is_never_left_out_as_a_setting(path):
+    @dataclasses.dataclass(slots=True)
+    class Layer:
+        weight: object
+
+        def __call__(self):
+            pass
+
+    class Table(dict):
+        pass
+
+    resource = mj.pack_dense(normal(2, 2))
+    for hidden in [
+        Layer(jnp.ones(2)),
+        Table(w=normal(2)),
+        types.SimpleNamespace(layers=[{"w": resource}]),
+        functools.partial(mj.linear, resource=resource),
+        1j,
+        b"data",
+    ]:
+        with pytest.raises(TypeError, match=f"'a' is a {type(hidden).__name__}"):
+            mj.save(path, collections.OrderedDict(a=hidden))
+
+    settings = [Layer(3), Table(a=1), jax.nn.relu, jax.nn.silu, jnp.add, jnp.float32, np.dtype("f2")]
+    tree = collections.OrderedDict(a=[*settings, functools.partial(jax.nn.gelu, approximate=False)])
+    assert round_trip(path, tree, like=tree) == tree
+
+
+def test_an_offset_wider_than_its_scale_is_not_rounded(path):
+    resource = mj.pack_quant(normal(4, 3))
+    resource = dataclasses.replace(resource, offset=resource.offset.astype("f4") * 1.0003)
+    np.testing.assert_array_equal(mj.unpack(round_trip(path, resource)), mj.unpack(resource))
 
 
 def test_what_cannot_be_saved_leaves_the_old_file(path):
@@ -228,7 +272,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(path):
         ({frozenset(): 1}, "the key"),
         (cycle, "contain itself"),
         (jax.eval_shape(lambda: quant), "has no values"),
-        (jax.tree.map(lambda leaf: leaf.astype("f4"), quant), "codes is float32"),
+        (jax.tree.map(lambda leaf: leaf.astype("f4"), quant), "`codes` is float32"),
+        (dataclasses.replace(quant, scale=quant.scale[:, :0]), "`scale` has shape"),
         (jax.tree.map(jnp.zeros_like, quant), "do not fit in 3 bits"),
         (dataclasses.replace(quant, scale=quant.scale * np.nan), r"scale\[0, 0\] is nan"),
         (dataclasses.replace(sparse, nnz_map=sparse.nnz_map * 0), "does not list"),
@@ -261,6 +306,16 @@ def test_saving_over_a_file_keeps_its_mode_its_links_and_what_was_loaded(path):
     mj.save(link, "new")
     assert link.is_symlink() and mj.load(path) == "new" and stat.S_IMODE(path.stat().st_mode) == 0o640
     assert loaded[0].sum() == 2**14
+
+
+def test_a_refused_write_names_the_file(path, monkeypatch):
+    def refuse(draft, mode):
+        raise OSError(errno.EACCES, "Permission denied", str(draft))
+
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(PermissionError) as caught:
+        mj.save(path, 1)
+    assert caught.value.filename == str(path)
 
 
 def test_bad_paths(tmp_path):
