@@ -21,6 +21,7 @@ from mnnjax._formats.stored import (
     add_named_tensors,
     dense_layer,
     is_float,
+    is_side_tensor,
     quant_layer,
     stored_spec,
 )
@@ -149,7 +150,7 @@ def read_gguf(source: Source) -> Contents:
             continue
         tensor = entry.source.tensor(entry.offset, entry.shape, _PLAIN_TYPES[entry.type], f"tensor {name!r}")
         tensors[name] = tensor
-        if rank >= 2 and is_float(tensor.dtype):
+        if rank >= 2 and is_float(tensor.dtype) and not is_side_tensor(name):
             layout = "OOI" if rank == 3 and "_exps" in name else OUTPUT_FIRST[rank]  # a matrix an expert
             describe[name] = functools.partial(dense_layer, tensor, layout)
     contents = Contents("GGUF")

@@ -1,6 +1,7 @@
 """Finds the layers of an ONNX graph: the nodes that take a constant weight."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from mnnjax._formats.stored import (
 
 # A matrix that one of these takes is data, such as a position table, and no layer's weight.
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Where", "Slice", "Concat", "Expand", "Shape", "Tile", "And"}
+_PRODUCT = re.compile("Conv|MatMul|Gemm")  # also in QLinearConv, MatMulInteger and their like
 _STANDARD, _RUNTIME = ("", "ai.onnx"), ("com.microsoft",)
 
 
@@ -203,6 +205,7 @@ class _Reader:
         self.contents = Contents("ONNX")
         self._source, self._read_constant = source, ConstantReader(source)
         self._in_layers: set[str] = set()
+        self._computed: set[str] = set()  # values that the graph works out from constants alone
         self._builders: dict[Any, Callable[..., Any]] = {}
 
     def _add_constant(self, scope: dict[str, _Weight], name: str, proto: Any) -> None:
@@ -223,7 +226,15 @@ class _Reader:
         proto = node.proto
         domains, index, _ = _LAYERS.get(proto.op_type, ((), 0, None))
         weight = node.weight(index) if proto.domain in domains else None
-        matrices = [each for each in node.weights if each and is_matrix(each.constant.shape)]
+        is_product = _PRODUCT.search(str(proto.op_type)) is not None
+        matrices = [
+            each
+            for each in filter(None, node.weights)
+            if is_matrix(each.constant.shape) or (is_product and len(each.constant.shape) > 1)
+        ]
+        inputs = [name for name in proto.input if name]
+        if inputs and all(name in scope or name in self._computed for name in inputs):
+            self._computed.update(proto.output)
         if proto.op_type == "Gather" and weight and not _is_table(weight):
             return
         if isinstance(node.attributes.get("value"), onnx.TensorProto) and proto.op_type == "Constant":
@@ -234,6 +245,11 @@ class _Reader:
             self.contents.add(str(proto.name or weight.name), self._describe, node, weight)
         elif proto.op_type == "MatMulBnb4":
             self.contents.skip(str(proto.name or proto.op_type), "NF4 and FP4 are not uniform grids")
+        elif is_product and self._computed.intersection(proto.input[1:2]).difference(scope):
+            reason = "its weight is computed by the graph; export the model with constant folding"
+            self.contents.skip(str(proto.name or proto.input[1]), reason)
+        elif proto.op_type == "Conv" and not matrices:
+            self.contents.skip(str(proto.name or proto.op_type), "its weight is not a constant of the graph")
         elif matrices and proto.op_type not in _ELEMENTWISE:
             reason = f"no op here uses a weight as this {proto.op_type} node uses {matrices[0].name!r}"
             self.contents.skip(str(proto.name or matrices[0].name), reason)

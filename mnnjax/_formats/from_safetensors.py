@@ -13,6 +13,7 @@ from mnnjax._formats.stored import (
     add_named_tensors,
     dense_layer,
     is_float,
+    is_side_tensor,
 )
 
 _GPT2_PROJECTION = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
@@ -29,9 +30,20 @@ def _has_gpt2_layout(tensors: dict[str, Tensor]) -> bool:
     )
 
 
+def _packed_format(name: str, tensors: dict[str, Tensor]) -> str | None:
+    """The format that a tensor is part of, if it is one of those that pack codes into integers."""
+    if name.endswith("qweight") or name.removesuffix("scales") + "qweight" in tensors:
+        return "GPTQ or AWQ"
+    if name.endswith("weight_packed"):
+        return "compressed-tensors"
+    return "MXFP4" if name.endswith("blocks") and name.removesuffix("blocks") + "scales" in tensors else None
+
+
 def _is_weight(name: str, tensor: Tensor) -> bool:
     if tensor.dtype.name == "void8":
         return True
+    if is_side_tensor(name):
+        return False
     if name.endswith(("weight", "kernel")):
         return len(tensor.shape) >= 2
     # Masks, position tables and class tokens have a batch axis of 1.
@@ -49,8 +61,8 @@ def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
 
     def describe(name: str, bias: Tensor | None) -> StoredLayer:
         weight = tensors[name]
-        if name.endswith("qweight") or name.removesuffix("scales") + "qweight" in tensors:
-            raise UnsupportedLayer("it is part of a packed GPTQ or AWQ layer, which is not read")
+        if packed := _packed_format(name, tensors):
+            raise UnsupportedLayer(f"it is part of a packed {packed} layer, which is not read")
         if weight.dtype.name == "void8":
             raise UnsupportedLayer("its type is an FP4, FP6 or FP8 format, which is not a uniform grid")
         if weight.dtype.name.startswith("float8"):
@@ -65,6 +77,8 @@ def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
         return dense_layer(weight, layout, bias)
 
     contents = Contents("safetensors")
-    weights = [name for name, tensor in tensors.items() if _is_weight(name, tensor)]
+    weights = [
+        name for name, tensor in tensors.items() if _is_weight(name, tensor) or _packed_format(name, tensors)
+    ]
     add_named_tensors(contents, tensors, {name: functools.partial(describe, name) for name in weights})
     return contents

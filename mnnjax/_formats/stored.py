@@ -219,6 +219,11 @@ def is_matrix(shape: tuple[int, ...]) -> bool:
     return math.prod(shape) > max(shape, default=1)
 
 
+def is_side_tensor(name: str) -> bool:
+    """Whether a name is that of a bias or a scale, which is no layer even if it has several axes."""
+    return name.endswith(("bias", "biases", "scale", "scales", "scale_inv", "zero_point"))
+
+
 def add_named_tensors(
     contents: Contents, tensors: dict[str, Tensor], describe: dict[str, Callable[..., StoredLayer]]
 ) -> None:

@@ -103,6 +103,11 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
         "b.weight.quant_state.bitsandbytes__nf4": np.zeros(3, np.uint8),
         "c.weight": normal(2, 2).astype(jnp.float8_e4m3fn),
         "d.weight": normal(2, 2, 1, 1, 1),
+        "e.weight_packed": np.zeros((2, 2), np.int32),
+        "e.weight_scale": normal(2, 2),
+        "f.up_blocks": np.zeros((2, 2, 16), np.uint8),
+        "f.up_scales": np.zeros((2, 2), np.uint8),
+        "f.up_bias": normal(2, 2),
     }
     save_file(tensors, tmp_path / "a.safetensors")
     expected = {
@@ -111,10 +116,15 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
         "b.weight": "NF4",
         "c.weight": "FP8",
         "d.weight": "spatial",
+        "e.weight_packed": "compressed-tensors",
+        "f.up_blocks": "MXFP4",
     }
     reasons = skipped(tmp_path / "a.safetensors")
     assert reasons.keys() == expected.keys()
     assert all(word in reasons[name] for name, word in expected.items())
+    with pytest.warns(UserWarning, match="left out"):
+        weights = mj.import_weights(tmp_path / "a.safetensors")
+    assert not weights and {"e.weight_scale", "f.up_bias"} <= weights.arrays.keys()
 
 
 def test_saved_files_have_layers_too(tmp_path):

@@ -55,6 +55,12 @@ def test_experts_split_into_a_stack(tmp_path):
     np.testing.assert_array_equal(experts, gguf.dequantize(data, Type.Q8_0))
 
 
+def test_the_biases_of_experts_are_no_layer(tmp_path):
+    weights = mj.import_weights(write_gguf(tmp_path / "a.gguf", {"ffn_up_exps.bias": normal(3, 4)}))
+    assert not weights
+    np.testing.assert_array_equal(weights.arrays["ffn_up_exps.bias"], normal(3, 4))
+
+
 def test_other_types_are_refused_by_name(tmp_path):
     kinds = [kind for kind in Type if kind.name.startswith(("IQ", "TQ", "MX", "NV"))]
     tensors = {

@@ -229,6 +229,21 @@ def test_reports_what_it_cannot_hold(path, kind, inputs, attributes, reason):
     )
 
 
+def test_no_layer_goes_unreported(path):
+    nodes = [
+        make_node("Mul", ["w", "mask"], ["pruned"]),
+        make_node("Transpose", ["pruned"], ["turned"]),
+        make_node("MatMul", ["x", "turned"], ["a"], "masked"),
+        make_node("MatMul", ["a", "a"], ["b"], "attention"),
+        make_node("Conv", ["b", "x"], ["c"], "no weight"),
+        make_node("MatMulInteger", ["c", "column"], ["y"], "one output"),
+    ]
+    constants = {"w": normal(2, 2), "mask": normal(2, 2), "column": np.ones((2, 1), np.int8)}
+    reasons = skipped(write_onnx(path, nodes, constants))
+    assert list(reasons) == ["masked", "no weight", "one output"]
+    assert "constant folding" in reasons["masked"]
+
+
 def test_external_data_is_read_only_from_beside_the_model(tmp_path):
     (tmp_path / "outside").write_bytes(normal(2, 2).tobytes())
     folder = tmp_path / "model"
