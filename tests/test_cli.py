@@ -1,6 +1,8 @@
 """`mnnjax devices`, `compare` and `tune`."""
 
+import contextlib
 import json
+import os
 import pathlib
 
 import jax
@@ -69,6 +71,19 @@ def test_compare_fails_when_the_back_ends_disagree(checkpoint, capsys, monkeypat
 def test_compare_names_bad_input(arguments, message, capsys):
     assert main(["compare", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_closed_pipe_ends_a_command_quietly(checkpoint, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["inspect", checkpoint, "--json"]) == 141
+    assert capsys.readouterr().err == ""
+
+
+def test_generate_checks_its_seed_before_it_loads_a_model(capsys):
+    assert main(["generate", "./none", "text", "--seed", "-1"]) == 2
+    assert "--seed=-1" in capsys.readouterr().err
 
 
 def test_tune_remembers_every_variant(checkpoint, tmp_path, monkeypatch, capsys):

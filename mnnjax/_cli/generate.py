@@ -88,6 +88,7 @@ def _size(tree: Any) -> str:
 def run(args: argparse.Namespace) -> int:
     scheme = Quant(args.bits, block_size=args.block_size)
     whole_number("options", "--max-tokens", args.max_tokens)
+    whole_number("options", "--seed", args.seed, 0)
     if not 0 <= args.temperature < np.inf:
         raise ValueError(f"--temperature {args.temperature} must be a finite number of at least 0.")
     source = Source("model", args.model)
