@@ -7,7 +7,7 @@ import sys
 from benchmarks.layers import report
 from benchmarks.layers.turns import Engines
 from benchmarks.layers.work import Work
-from mnnjax._cli.shapes import ConvShape
+from benchmarks.shapes import ConvShape
 
 RESULTS = report.RESULTS.with_name("scaling.json")
 LAYERS = {

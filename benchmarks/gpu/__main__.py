@@ -18,7 +18,7 @@ import torch
 import mnnjax as mj
 import opencl_ffi
 from benchmarks.gpu import clocks, work
-from mnnjax._cli.shapes import RESNET50
+from benchmarks.shapes import RESNET50
 from mnnjax._ops import primitive
 from mnnjax._ops.gpu import winners
 from mnnjax._ops.kernel_call import run_candidate

@@ -20,7 +20,7 @@ import opencl_ffi
 from benchmarks.layers.engines import mnnjax_op, pack
 from benchmarks.layers.machine import seconds_a_call
 from benchmarks.layers.work import WORK, Work
-from mnnjax._cli.shapes import ConvShape
+from benchmarks.shapes import ConvShape
 
 _CHAIN = 200
 

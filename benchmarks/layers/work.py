@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from mnnjax._cli.shapes import MOBILENET_V2_DEPTHWISE, RESNET50, ConvShape
+from benchmarks.shapes import MOBILENET_V2_DEPTHWISE, RESNET50, ConvShape
 
 BLOCK = 64
 

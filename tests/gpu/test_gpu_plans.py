@@ -12,7 +12,7 @@ from cases import Case, assert_within_bound, oracle
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._cli.shapes import RESNET50
+from benchmarks.shapes import RESNET50
 from mnnjax._ops import primitive
 from mnnjax._ops.geometry import Geometry, make_geometry
 from mnnjax._ops.gpu import winners

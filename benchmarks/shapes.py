@@ -1,4 +1,4 @@
-"""Layer shapes of well-known networks, for the commands and the benchmarks."""
+"""Layer shapes of well-known networks."""
 
 from typing import NamedTuple
 
