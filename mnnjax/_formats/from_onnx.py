@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from mnnjax._formats import onnx_quant
-from mnnjax._formats.onnx_tensors import Constant, ConstantReader, read_graph
+from mnnjax._formats.onnx_tensors import Constant, ConstantReader, read_model
 from mnnjax._formats.source import Source, Tensor
 from mnnjax._formats.stored import (
     OUTPUT_FIRST,
@@ -205,7 +205,8 @@ class _Reader:
         self.contents = Contents("ONNX")
         self._source, self._read_constant = source, ConstantReader(source)
         self._in_layers: set[str] = set()
-        self._computed: set[str] = set()  # values that the graph works out from constants alone
+        # Values that the graph works out from constants alone, and whether a table is among those.
+        self._computed: dict[str, bool] = {}
         self._builders: dict[Any, Callable[..., Any]] = {}
 
     def _add_constant(self, scope: dict[str, _Weight], name: str, proto: Any) -> None:
@@ -222,6 +223,16 @@ class _Reader:
             self._in_layers.update(part.name for part in parts if part)
         return dataclasses.replace(layer, build=build)
 
+    def _computed_weight(self, proto: Any, is_product: bool, scope: Mapping[str, _Weight]) -> str | None:
+        """The name of a node's weight, if the graph works that out from constants."""
+        if is_product:
+            names = [name for name in proto.input[1:2] if name in self._computed]
+        else:
+            names = [
+                name for name in proto.input[:1] if proto.op_type == "Gather" and self._computed.get(name)
+            ]
+        return next((name for name in names if name not in scope), None)
+
     def _visit(self, node: _Node, scope: dict[str, _Weight]) -> None:
         proto = node.proto
         domains, index, _ = _LAYERS.get(proto.op_type, ((), 0, None))
@@ -234,7 +245,8 @@ class _Reader:
         ]
         inputs = [name for name in proto.input if name]
         if inputs and all(name in scope or name in self._computed for name in inputs):
-            self._computed.update(proto.output)
+            from_table = any(map(_is_table, matrices)) or any(map(self._computed.get, inputs))
+            self._computed.update(dict.fromkeys(proto.output, from_table and proto.op_type != "Shape"))
         if proto.op_type == "Gather" and weight and not _is_table(weight):
             return
         if isinstance(node.attributes.get("value"), onnx.TensorProto) and proto.op_type == "Constant":
@@ -245,9 +257,9 @@ class _Reader:
             self.contents.add(str(proto.name or weight.name), self._describe, node, weight)
         elif proto.op_type == "MatMulBnb4":
             self.contents.skip(str(proto.name or proto.op_type), "NF4 and FP4 are not uniform grids")
-        elif is_product and self._computed.intersection(proto.input[1:2]).difference(scope):
+        elif computed := self._computed_weight(proto, is_product, scope):
             reason = "its weight is computed by the graph; export the model with constant folding"
-            self.contents.skip(str(proto.name or proto.input[1]), reason)
+            self.contents.skip(str(proto.name or computed), reason)
         elif proto.op_type == "Conv" and not matrices:
             self.contents.skip(str(proto.name or proto.op_type), "its weight is not a constant of the graph")
         elif matrices and proto.op_type not in _ELEMENTWISE:
@@ -278,6 +290,10 @@ def _is_table(weight: _Weight) -> bool:
 
 
 def read_onnx(source: Source) -> Contents:
-    reader = _Reader(source)
-    reader.walk(read_graph(source), {})
+    reader, model = _Reader(source), read_model(source)
+    reader.walk(model.graph, {})
+    for function in model.functions:
+        if any(_PRODUCT.search(str(node.op_type)) or node.op_type in _LAYERS for node in function.node):
+            reason = "layers inside a function are not read; apply onnx.inliner.inline_local_functions first"
+            reader.contents.skip(str(function.name), reason)
     return reader.contents

@@ -71,14 +71,14 @@ def _without_data(source: Source, message: str, position: int, end: int, depth: 
     return result
 
 
-def read_graph(source: Source) -> onnx.GraphProto:
+def read_model(source: Source) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(bytes(_without_data(source, "model", 0, source.size)))
     except (DecodeError, UnicodeDecodeError):
         raise source.damaged("it is not an ONNX model") from None
     if not model.HasField("graph") or not model.opset_import:
         raise source.error("it lacks a graph or an operator set, so it is truncated or is no ONNX model.")
-    return model.graph
+    return model
 
 
 class Constant(NamedTuple):

@@ -3,6 +3,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import onnx.inliner
 import onnxruntime
 import pytest
 from formats.checks import assert_close, normal, only_layer, skipped
@@ -234,14 +235,32 @@ def test_no_layer_goes_unreported(path):
         make_node("Mul", ["w", "mask"], ["pruned"]),
         make_node("Transpose", ["pruned"], ["turned"]),
         make_node("MatMul", ["x", "turned"], ["a"], "masked"),
+        make_node("Gather", ["pruned", "x"], ["rows"], "masked table"),
+        make_node("Shape", ["w"], ["shape"]),
+        make_node("Gather", ["shape", "x"], ["size"], "one size"),
         make_node("MatMul", ["a", "a"], ["b"], "attention"),
         make_node("Conv", ["b", "x"], ["c"], "no weight"),
         make_node("MatMulInteger", ["c", "column"], ["y"], "one output"),
     ]
     constants = {"w": normal(2, 2), "mask": normal(2, 2), "column": np.ones((2, 1), np.int8)}
     reasons = skipped(write_onnx(path, nodes, constants))
-    assert list(reasons) == ["masked", "no weight", "one output"]
+    assert list(reasons) == ["masked", "masked table", "no weight", "one output"]
     assert "constant folding" in reasons["masked"]
+
+
+def test_layers_inside_a_function_are_reported_with_the_way_to_reach_them(path):
+    model = onnx.load(write_onnx(path, [make_node("Block", ["x"], ["y"], domain="com.microsoft")], {}))
+    body = [
+        make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(normal(4, 3))),
+        make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    model.functions.append(
+        onnx.helper.make_function("com.microsoft", "Block", ["x"], ["y"], body, model.opset_import)
+    )
+    onnx.save(model, path)
+    assert "inline_local_functions" in skipped(path)["Block"]
+    onnx.save(onnx.inliner.inline_local_functions(model), path)
+    assert_linear_matches(path, 4)
 
 
 def test_external_data_is_read_only_from_beside_the_model(tmp_path):
