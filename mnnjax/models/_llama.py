@@ -84,8 +84,13 @@ class Llama:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
             are NaN if the tokens run past the end of the cache.
         """
-        capacity = jax.tree.leaves(cache)[0].shape[-1]
+        rows, _, capacity = jax.tree.leaves(cache)[0].shape[-3:]
         self._check_tokens("decode", tokens, capacity, "the cache")
+        if rows != len(tokens) * self.kv_heads:
+            raise ValueError(
+                f"Llama.decode: got {len(tokens)} sequences, but the cache is for {rows // self.kv_heads}. "
+                f"Make it with new_cache({len(tokens)}, length)."
+            )
         x, cache = self._run(params, tokens, cache, position)
         fits = (position >= 0) & (position + tokens.shape[1] <= capacity)
         return self._logits(params, jnp.where(fits, x[:, -1], jnp.nan)), cache
@@ -151,7 +156,8 @@ class Llama:
             gated = jax.nn.silu(_project(layer, "gate_proj", normed)) * _project(layer, "up_proj", normed)
             return x + _project(layer, "down_proj", gated), cache
 
-        state = (jnp.take(params["embed_tokens"], tokens, axis=0), cache)
+        x = jnp.take(params["embed_tokens"], tokens, axis=0)
+        state = (x.astype(jnp.promote_types(x.dtype, jnp.float32)), cache)  # the cache is float32
         if self.scan:
             steps = (params["layers"], jnp.arange(self.layers))
             return jax.lax.scan(lambda state, step: (block(*state, *step), None), state, steps)[0]

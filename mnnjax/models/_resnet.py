@@ -20,13 +20,24 @@ _ARCHITECTURES = {
     "resnet101": (3, (3, 4, 23, 3)),
     "resnet152": (3, (3, 8, 36, 3)),
 }
+# Arguments of timm's constructor that only training reads, or that the tensors' shapes give.
+_HARMLESS_ARGUMENTS = (
+    "drop_block_rate",
+    "drop_path_rate",
+    "drop_rate",
+    "in_chans",
+    "num_classes",
+    "zero_init_last",
+)
 _NORM_EPSILON = 1e-5
 
 
 def _conv(layer: Params, x: jax.Array, stride: int = 1) -> jax.Array:
     padding = [(size // 2, size // 2) for size in layer["kernel"].shape[:2]]
+    dtype = jnp.result_type(x, layer["kernel"])
+    x, kernel = jnp.asarray(x, dtype), jnp.asarray(layer["kernel"], dtype)
     y = jax.lax.conv_general_dilated(
-        x, layer["kernel"], (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
     return y + layer["bias"]
 
@@ -62,6 +73,11 @@ class ResNet:
     def normalize(self, images: Any) -> jax.Array:
         """Turns RGB images `[..., 3]`, as uint8 or as floats from 0 to 1, into what `apply` takes."""
         images = jnp.asarray(images)
+        if images.dtype != jnp.uint8 and jnp.issubdtype(images.dtype, jnp.integer):
+            raise ValueError(
+                f"ResNet.normalize: images are {images.dtype}, whose range is unknown. Cast values from 0 to "
+                "255 to uint8, or divide by the value of white."
+            )
         images = images.astype(jnp.float32) / (255 if images.dtype == jnp.uint8 else 1)
         return (images - jnp.array(self.mean)) / jnp.array(self.std)
 
@@ -71,6 +87,11 @@ class ResNet:
             raise ValueError(
                 f"ResNet.apply: images have shape {images.shape}, but must be [batch, height, width, "
                 f"{len(self.mean)}]. Add a batch axis with images[None], or move the colours last."
+            )
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(
+                f"ResNet.apply: images are {images.dtype}, but must be normalized floats. Pass "
+                "normalize(images)."
             )
         x = _max_pool(jax.nn.relu(_conv(params["conv1"], images, stride=2)))
         for stage in range(1, 5):
@@ -112,6 +133,10 @@ def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
             f"has the architecture {architecture!r}, but only timm's {', '.join(_ARCHITECTURES)} are "
             'supported. Try "timm/resnet18.a1_in1k".'
         )
+    changes = {"global_pool": source.config.get("global_pool", "avg"), **source.config.get("model_args", {})}
+    for key, value in changes.items():
+        if key not in _HARMLESS_ARGUMENTS and (key, value) != ("global_pool", "avg"):
+            raise source.refusal(f"has {key}={value!r}, but only timm's default for it is supported.")
     convs, stages = _ARCHITECTURES[architecture]
     params: Params = {"conv1": _folded(source, "conv1", "bn1")}
     for stage, blocks in enumerate(stages, 1):

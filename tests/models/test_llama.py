@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from transform.checks import quick_jit
@@ -70,3 +72,17 @@ def test_lengths_are_checked(tiny_llama):
         model.decode(params, TOKENS, model.new_cache(2, 8), 0)
     with pytest.raises(ValueError, match="Add a batch axis"):
         model.apply(params, TOKENS[0])
+
+
+def test_cache_for_another_batch_is_refused(tiny_llama):
+    model, params = load_llama(tiny_llama())
+    with pytest.raises(ValueError, match="2 sequences, but the cache is for 4"):
+        model.decode(params, TOKENS, model.new_cache(4, 9), 0)
+
+
+def test_bfloat16_weights(tiny_llama):
+    model, params = load_llama(tiny_llama(), scan=True)
+    narrow = jax.tree.map(lambda leaf: np.asarray(leaf).astype(jnp.bfloat16), params)
+    wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), narrow)
+    got, _ = quick_jit(model.decode)(narrow, TOKENS, model.new_cache(2, 9), 0)
+    assert_close(got, quick_jit(model.apply)(wide, TOKENS)[:, -1])
