@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,8 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, Resource, is_resource
 from mnnjax._transform.fusion import Call, plan_calls
 from mnnjax._transform.graph import Body
-from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read
-from mnnjax._transform.program import Program
+from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
+from mnnjax._transform.program import Program, check_function
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights
 
@@ -74,13 +75,21 @@ class _Accelerator(Interpreter):
         absorbed = {node: value for call in calls.values() for node, value in call.absorbed.items()}
         for node in body.nodes:
             if node in groups:
-                for call, y in zip(groups[node], self._run_group(groups[node], env), strict=True):
-                    (output,) = call.node.outputs
-                    env[output] = call.use.y_axes.apply(y).astype(output.aval.dtype)
+                self._run_calls(groups[node], env)
             elif node in absorbed:
                 env[node.outputs[0]] = env[absorbed[node]]
             elif node not in calls:
                 self.run_node(node, env)
+
+    def _run_calls(self, calls: list[Call], env: Env) -> None:
+        outputs = [call.node.outputs[0] for call in calls]
+
+        def run(env: Env) -> list[jax.Array]:
+            results = zip(calls, self._run_group(calls, env), outputs, strict=True)
+            return [call.use.y_axes.apply(y).astype(output.aval.dtype) for call, y, output in results]
+
+        operands = [each for call in calls for each in (call.use.x, call.use.view, call.bias) if each]
+        env.update(zip(outputs, with_free_sharding(run, operands, env, [*outputs]), strict=True))
 
     def _run_group(self, calls: list[Call], env: Env) -> list[jax.Array]:
         use, resources = calls[0].use, [_resource(call, env) for call in calls]
@@ -119,7 +128,8 @@ def accelerate(
     run on the ops, with a following bias and ReLU fused, and projections of one input merged. Any
     other use of a resource runs on its unpacked weight; `summary` lists those.
 
-    Every call traces `apply`, so wrap the result in `jax.jit`.
+    Every call traces `apply`, so wrap the result in `jax.jit`. As there, `apply` gets a copy of its
+    arguments, and must return the state that it changes.
 
     Args:
         apply: Any JAX function whose first argument is a pytree of parameters.
@@ -135,10 +145,7 @@ def accelerate(
         >>> float(jax.jit(accelerate(apply))(small, x)[0, 0])
         65.0
     """
-    if not callable(apply):
-        raise TypeError(
-            f"accelerate: expected a function apply(params, ...), but got {type(apply).__name__}."
-        )
+    check_function("accelerate", apply)
     check_backend("accelerate", backend)
     check_compute_dtype("accelerate", compute_dtype)
 
@@ -146,6 +153,13 @@ def accelerate(
     @functools.wraps(apply, updated=())
     def accelerated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource)
+        if program.lost_updates:
+            warnings.warn(
+                f"accelerate: the function changes {', '.join(map(repr, program.lost_updates))} in place, "
+                "but it runs on a copy of its arguments, so the change is lost. Split off the state that "
+                "changes, pass it as another argument, and return it.",
+                stacklevel=2,
+            )
         return program.run(_Accelerator(backend, compute_dtype))
 
     return accelerated

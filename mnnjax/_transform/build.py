@@ -134,11 +134,11 @@ def _live(nodes: list[Node], outputs: list[Operand]) -> list[Node]:
     return live[::-1]
 
 
-def build(closed: Any, views: Sequence[View | None]) -> Body:
-    """The graph of a jaxpr, whose inputs are these views, or plain values where there is None."""
+def build(closed: Any, views: Sequence[View | None], kept: int | None = None) -> Body:
+    """The graph of a jaxpr's first `kept` outputs. Its inputs are these views, or values where None."""
     variables = open_jaxpr(closed)[0].invars
     inputs = [view or Value(var.aval) for view, var in zip(views, variables, strict=True)]
     scope = _Scope()
-    outputs = scope.inline(closed, inputs)
+    outputs = scope.inline(closed, inputs)[:kept]
     plain = [each if isinstance(each, Value) else None for each in inputs]
     return Body(plain, _live(scope.nodes, outputs), outputs)

@@ -15,9 +15,9 @@ from mnnjax._ops.geometry import make_geometry
 from mnnjax._progress import track
 from mnnjax._transform.fusion import input_key
 from mnnjax._transform.graph import Body
-from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read
+from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
 from mnnjax._transform.jaxprs import Skeleton
-from mnnjax._transform.program import Program
+from mnnjax._transform.program import Program, check_function
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, is_matrix
 
@@ -41,6 +41,12 @@ def _unfold(use: Use, x: jax.Array) -> jax.Array:
 
     taps = [x[:, window(0, row), window(1, column)] for row, column in np.ndindex(geometry.kernel)]
     return jnp.concatenate(taps, axis=-1).reshape(-1, spec.groups, spec.depth)
+
+
+def _measure(use: Use, env: Env) -> list[jax.Array]:
+    """The number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
+    x = _unfold(use, use.op_input(read(use.x, env))).astype(jnp.float32)
+    return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
 
 
 class _Sums(Interpreter):
@@ -72,18 +78,17 @@ class _Sums(Interpreter):
                     np.zeros(shape, np.float32),
                     np.zeros(stack_shape, int),
                 )
-            x = _unfold(use, use.op_input(read(use.x, env))).astype(jnp.float32)
-            total = jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)
+            rows, total = with_free_sharding(functools.partial(_measure, use), [use.x], env, [None, None])
             jax.debug.callback(
-                functools.partial(self._add, readers, len(x)), total, layer_indices(use.view, env)
+                functools.partial(self._add, readers), rows, total, layer_indices(use.view, env)
             )
 
-    def _add(self, readers: Readers, rows: int, total: Any, layer: list[Any]) -> None:
+    def _add(self, readers: Readers, rows: Any, total: Any, layer: list[Any]) -> None:
         index, total = tuple(int(np.asarray(each)) for each in layer), np.asarray(total)
         with self._lock:
             if np.isfinite(total.diagonal(axis1=1, axis2=2)).all():
                 self.totals[readers][index] += total
-                self.rows[readers][index] += rows
+                self.rows[readers][index] += int(np.asarray(rows))
             else:
                 self.not_finite.append(readers[0])
 
@@ -154,6 +159,7 @@ def calibrate(
         >>> calibrate(lambda params, x: x @ params["w"], params, [(x,)])["w"].tolist()
         [[1.0, 2.0], [2.0, 4.0]]
     """
+    check_function("calibrate", apply)
     weights, sums = Weights.of("calibrate", params), _Sums()
     weights.check_uncompressed("calibrate")
 
@@ -166,7 +172,7 @@ def calibrate(
     for count, batch in enumerate(track(batches, "Calibrating") if progress else batches, 1):
         args = batch if isinstance(batch, tuple) else (batch,)
         skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
-        if step is None or skeleton != compiled_for:
+        if step is None or compiled_for is None or not skeleton.matches(compiled_for):
             compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
         _add_batch(sums, functools.partial(step, values), arrays, count - 1)
     if not count or (sums.rows and not any(rows.any() for rows in sums.rows.values())):

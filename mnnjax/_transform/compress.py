@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from mnnjax._ops.rearrange import pin, stack
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_spec import WeightSpec
 from mnnjax._progress import track
-from mnnjax._transform.program import Program, Usage
+from mnnjax._transform.program import Program, Usage, check_function
 from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._transform.weights import Weights, is_matrix, restore
 
@@ -43,15 +44,16 @@ class _Job:
         return None if self.moment is None else np.asarray(self.moment)[index]
 
     def pack(self) -> Resource:
-        scheme = self.scheme
         layers: list[Any] = []
         for index in np.ndindex(self.stack_shape):
-            if isinstance(scheme, Sparse):
-                first = layers[0] if layers else scheme  # a stack has one block height
-                sparsity = self.sparsities.get(index, scheme.sparsity)
-                scheme = dataclasses.replace(scheme, sparsity=sparsity, block_oc=first.block_oc)
+            pack = self.scheme._pack
+            if isinstance(self.scheme, Sparse):
+                sparsity = self.sparsities.get(index, self.scheme.sparsity)
+                own = dataclasses.replace(self.scheme, sparsity=sparsity)
+                height = layers[0].block_oc if layers else None  # a stack has one
+                pack = functools.partial(own._pack, height=height)
             try:
-                layers.append(scheme._pack(self.layer(index), self.spec, self.layer_moment(index)))
+                layers.append(pack(self.layer(index), self.spec, self.layer_moment(index)))
             except ValueError as error:
                 raise ValueError(f"compress: {self.path!r}{list(index) or ''}: {error}") from None
         if not self.stack_shape:
@@ -75,6 +77,11 @@ def _choose(scheme: Any, layer: Layer) -> Scheme | None:
             "such as Quant(bits=4)."
         )
     return chosen
+
+
+def check_moments(op: str, moments: Any) -> None:
+    if not isinstance(moments, Mapping | None):
+        raise TypeError(f"{op}: moments is a {type(moments).__name__}. Pass the result of calibrate.")
 
 
 def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -> Any:
@@ -138,13 +145,16 @@ def compress(
         >>> compress(lambda params, x: x @ params["w"].T, params, x, scheme=Quant(bits=8))["w"].layout
         'OI'
     """
+    check_function("compress", apply)
+    for argument in example_args:
+        if isinstance(argument, Scheme):  # the model could take it for a flag, and the default would apply
+            raise TypeError(f"compress: {argument} is among the example arguments. Pass it as scheme=.")
     if isinstance(scheme, type) or not (isinstance(scheme, Scheme) or callable(scheme)):
         raise TypeError(
             f"compress: scheme={scheme!r} must be a scheme, such as Quant(bits=4), or a function from a "
             "Layer to one."
         )
-    if not isinstance(moments, Mapping | None):
-        raise TypeError(f"compress: moments is a {type(moments).__name__}. Pass the result of calibrate.")
+    check_moments("compress", moments)
     weights = Weights.of("compress", params)
     weights.check_uncompressed("compress")
     usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()

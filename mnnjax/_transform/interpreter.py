@@ -16,10 +16,15 @@ from mnnjax._transform.weights import restore
 Env = dict[Value, Any]
 
 
+def _clamped(index: Any, count: int) -> jax.Array:
+    index = jnp.asarray(index)  # narrowed last, since a large index would wrap around
+    return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+
+
 def layer_indices(view: View, env: Env) -> list[Any]:
     """The view's index into each leading axis, clamped as `dynamic_slice` does."""
     return [
-        index if isinstance(index, int) else jnp.clip(jnp.asarray(read(index, env), jnp.int32), 0, count - 1)
+        index if isinstance(index, int) else _clamped(read(index, env), count)
         for index, count in zip(view.layer, view.weight.aval.shape, strict=False)
     ]
 
@@ -37,6 +42,33 @@ def read(operand: Operand, env: Env) -> Any:
     for cast in operand.casts:
         (array,) = bind(cast, [array])
     return array
+
+
+def _variables(operands: list[Operand]) -> list[Value]:
+    """The entries of an `Env` that reading these operands takes."""
+    return [value for value in dict.fromkeys(reads(operands)) if value.constant is None]
+
+
+def with_free_sharding(
+    function: Callable[[Env], list[Any]], operands: list[Operand], env: Env, results: list[Value | None]
+) -> list[Any]:
+    """`function(env)`, which reads `operands`. Each result is sharded like its value, or else replicated.
+
+    On a mesh with explicit axes, JAX refuses many reshapes and sums of sharded arrays. Here XLA decides.
+    """
+    values = _variables(operands)
+    known = (value.aval.sharding for value in [*values, *filter(None, results)])
+    sharded = next((sharding for sharding in known if sharding and any(sharding.spec)), None)
+    if sharded is None:
+        return function(env)
+    return jax.sharding.auto_axes(
+        lambda contents: function(dict(zip(values, contents, strict=True))),
+        axes=sharded.mesh.explicit_axes,
+        out_sharding=[
+            sharded.update(spec=result.aval.sharding.spec if result else PartitionSpec())
+            for result in results
+        ],
+    )([env[value] for value in values])
 
 
 class Interpreter:
@@ -116,8 +148,7 @@ def _remat(interpreter: Interpreter, node: Node, env: Env, arguments: list[Any])
 
 def _captured(node: Node, env: Env) -> tuple[list[Value], list[Any]]:
     """What the entering views need, for a body that may not close over it."""
-    needed = reads([node.inputs[position] for position in sorted(node.entering)])
-    values = [value for value in dict.fromkeys(needed) if value.constant is None]
+    values = _variables([node.inputs[position] for position in sorted(node.entering)])
     return values, [env[value] for value in values]
 
 

@@ -1,7 +1,7 @@
 """Tracing, and the parts of JAX's jaxpr interface that change between releases."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,6 +10,9 @@ from jax.extend import core
 
 Equation: TypeAlias = Any  # a core.JaxprEqn, whose annotations leave out that values have shapes
 Literal = core.Literal
+
+_MOVES = ("broadcast_in_dim", "copy", "pvary", "reshape", "sharding_constraint", "transpose")
+_INNER_FUNCTIONS = ("jaxpr", "call_jaxpr", "body_jaxpr")  # whose outputs are those of their equation
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -42,13 +45,39 @@ def library_function(eqn: Equation) -> str | None:
     return info.func_name if is_jax else None
 
 
+def computed_outputs(closed: Any, positions: Iterable[int]) -> list[int]:
+    """Those of these outputs that are surely new values, and not inputs that a call handed back."""
+    jaxpr, found = open_jaxpr(closed)[0], []
+    makers = {id(var): (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
+    for position in positions:
+        atom = jaxpr.outvars[position]
+        while id(atom) in makers and makers[id(atom)][0].primitive.name in _MOVES:
+            atom = makers[id(atom)][0].invars[0]
+        if id(atom) not in makers:
+            continue
+        eqn, at = makers[id(atom)]
+        inner = [eqn.params[name] for name in _INNER_FUNCTIONS if name in eqn.params]
+        inner += eqn.params.get("branches", ())
+        if not inner or any(computed_outputs(each, [at]) for each in inner):
+            found.append(position)
+    return found
+
+
 def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OSU"
     return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
 
 
-@dataclasses.dataclass(frozen=True)
+def _is_same(first: Any, second: Any) -> bool:
+    """Whether a function traced with one static value serves the other. 1 and 1.0 give other dtypes."""
+    try:
+        return first is second or (type(first) is type(second) and bool(first == second))
+    except (ValueError, TypeError):  # it holds arrays, as a tokenizer's output does
+        return False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Skeleton:
     """A pytree without its arrays: the structure, and the leaves that are static."""
 
@@ -61,21 +90,14 @@ class Skeleton:
         static = {index: leaf for index, leaf in enumerate(leaves) if not is_array(leaf)}
         return cls(structure, static), [leaf for leaf in leaves if is_array(leaf)]
 
+    def matches(self, other: "Skeleton") -> bool:
+        if self.structure != other.structure or self.static.keys() != other.static.keys():
+            return False
+        return all(_is_same(leaf, other.static[index]) for index, leaf in self.static.items())
+
     def fill(self, arrays: Sequence[Any]) -> Any:
         rest = iter(arrays)
         count = self.structure.num_leaves
         return self.structure.unflatten(
             self.static[n] if n in self.static else next(rest) for n in range(count)
         )
-
-
-def trace(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, Skeleton]:
-    """The closed jaxpr of `function(*arrays)`, and the skeleton of its result."""
-    skeletons = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        skeleton, results = Skeleton.split(function(*arrays))
-        skeletons.append(skeleton)
-        return results
-
-    return jax.make_jaxpr(flat)(*arrays), skeletons[0]

@@ -11,7 +11,8 @@ from mnnjax._transform.axes import Axes
 from mnnjax._transform.build import build
 from mnnjax._transform.graph import Body, Value, View
 from mnnjax._transform.interpreter import Interpreter
-from mnnjax._transform.jaxprs import Skeleton, open_jaxpr, trace
+from mnnjax._transform.jaxprs import Skeleton, computed_outputs, open_jaxpr
+from mnnjax._transform.paths import Entry, flatten
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, restore
 
@@ -29,8 +30,30 @@ class Usage:
         return min(self.uses, key=lambda use: use.kind == "lookup")
 
 
+def check_function(op: str, apply: Any) -> None:
+    if not callable(apply):
+        raise TypeError(
+            f"{op}: expected a function apply(params, ...) first, but got {type(apply).__name__}."
+        )
+
+
+def _reassigned(arguments: Sequence[Any], known: Sequence[Any]) -> list[Entry]:
+    """The NNX variables among a function's arguments that now hold none of the known values."""
+    ids = set(map(id, known))
+    return [
+        entry
+        for argument in arguments
+        for entry in flatten(argument)[0]
+        if entry.is_variable and isinstance(entry.leaf, jax.core.Tracer) and id(entry.leaf) not in ids
+    ]
+
+
 class Program:
-    """The graph of `apply(params, *args, **kwargs)`, in which the weights that `follows` picks are views."""
+    """The graph of `apply(params, *args, **kwargs)`, in which the weights that `follows` picks are views.
+
+    Attributes:
+        lost_updates: The paths of the NNX variables that `apply` changes in place and does not return.
+    """
 
     def __init__(
         self,
@@ -42,13 +65,19 @@ class Program:
     ) -> None:
         skeleton, arrays = Skeleton.split((tuple(args), dict(kwargs or {})))
         count = len(weights.values)
+        reassigned: dict[int, str] = {}  # by position among the outputs, after the function's own
 
-        def flat(*inputs: Any) -> Any:
-            args, kwargs = skeleton.fill(inputs[count:])
-            return apply(weights.fill(inputs[:count]), *args, **kwargs)
+        def flat(*inputs: Any) -> list[Any]:
+            params, (args, kwargs) = weights.fill(inputs[:count]), skeleton.fill(inputs[count:])
+            self._result, outputs = Skeleton.split(apply(params, *args, **kwargs))
+            for entry in _reassigned([params, *args, kwargs], [*inputs, *outputs]):
+                reassigned[len(outputs)] = entry.path
+                outputs.append(entry.leaf)
+            return outputs
 
         dense = [jax.eval_shape(restore, each) if is_resource(each) else each for each in weights.values]
-        jaxpr, self._result = trace(flat, dense + arrays)
+        jaxpr = jax.make_jaxpr(flat)(*dense, *arrays)
+        self.lost_updates = [reassigned[at] for at in computed_outputs(jaxpr, reassigned)]
         views: list[View | None] = [
             View(path, Value(var.aval), Axes.of(var.aval.shape)) if follows(value) else None
             for path, value, var in zip(
@@ -57,7 +86,7 @@ class Program:
         ]
         self._arguments = weights.values + arrays
         self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
-        self.body: Body = build(jaxpr, views + [None] * len(arrays))
+        self.body: Body = build(jaxpr, views + [None] * len(arrays), min(reassigned, default=None))
 
     def run(self, interpreter: Interpreter) -> Any:
         return self._result.fill(interpreter.run(self.body, self.env, self._arguments))

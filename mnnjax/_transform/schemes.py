@@ -128,7 +128,7 @@ class Sparse(Scheme):
     def for_layer(self, layer: Layer) -> Scheme | None:
         return None if "depthwise" in layer.uses else super().for_layer(layer)
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+    def _pack(self, weight: Any, spec: WeightSpec, moment: Any, height: int | None = None) -> Resource:
         pruned = pruning.prune(
             weight,
             self.sparsity,
@@ -138,7 +138,7 @@ class Sparse(Scheme):
             method=self.method or ("magnitude" if moment is None else "reconstruct"),
             input_moment=moment,
         )
-        return pack_sparse(pruned, layout=spec.layout, groups=spec.groups, block_oc=self.block_oc)
+        return pack_sparse(pruned, layout=spec.layout, groups=spec.groups, block_oc=height or self.block_oc)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._transform.accelerate import misfit, plan
 from mnnjax._transform.compress import describe_layer
 from mnnjax._transform.fusion import Call
-from mnnjax._transform.program import Program, Usage
+from mnnjax._transform.program import Program, Usage, check_function
 from mnnjax._transform.schemes import TINY
 from mnnjax._transform.weights import Weights, is_matrix
 
@@ -119,6 +119,7 @@ def summary(
         hidden  64x64  Quant, 4 bits  2.6 kB  linear + relu
         3.1 kB in all, from 16.9 kB
     """
+    check_function("summary", apply)
     weights = Weights.of("summary", small)
     program = Program(apply, weights, example_args, kwargs, is_resource)
     usages = program.usage()

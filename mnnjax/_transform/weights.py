@@ -12,7 +12,7 @@ from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._transform.alias import Alias
 from mnnjax._transform.jaxprs import is_array
-from mnnjax._transform.paths import path_name
+from mnnjax._transform.paths import flatten
 
 
 def restore(resource: Resource) -> jax.Array:
@@ -40,10 +40,8 @@ class Weights:
 
     @classmethod
     def of(cls, op: str, params: Any) -> "Weights":
-        entries, structure = jax.tree.flatten_with_path(
-            params, is_leaf=lambda node: is_resource(node) or isinstance(node, Alias)
-        )
-        names, leaves = [path_name(keys) for keys, _ in entries], [leaf for _, leaf in entries]
+        entries, structure = flatten(params, lambda node: is_resource(node) or isinstance(node, Alias))
+        names, leaves = [entry.path for entry in entries], [entry.leaf for entry in entries]
         weights = cls(structure, names, leaves, [], [], [])
         places: dict[int, int] = {}
         for name, leaf in zip(names, leaves, strict=True):
@@ -63,11 +61,11 @@ class Weights:
                 )
         by_name = dict(zip(names, leaves, strict=True))
         for name, leaf in zip(names, leaves, strict=True):
-            target = by_name.get(leaf.path) if isinstance(leaf, Alias) else leaf
+            target = by_name.get(leaf.target(name)) if isinstance(leaf, Alias) else leaf
             if isinstance(leaf, Alias) and id(target) not in places:
                 raise ValueError(
-                    f"{op}: {name!r} is tied to {leaf.path!r}, but the parameters have no weight there. "
-                    "Pass the whole tree that compress returned."
+                    f"{op}: {name!r} is tied to {leaf.target(name)!r}, but the parameters have no weight "
+                    "there. Pass the whole tree that compress returned."
                 )
             weights.slots.append(places.get(id(target)))
         return weights
@@ -82,7 +80,7 @@ class Weights:
         leaves = list(self.leaves)
         for index, (name, slot) in enumerate(zip(self.names, self.slots, strict=True)):
             if slot is not None and (path := self.paths[slot]) in resources:
-                leaves[index] = resources[path] if name == path else Alias(path)
+                leaves[index] = resources[path] if name == path else Alias.between(name, path)
         return self.structure.unflatten(leaves)
 
     def check_uncompressed(self, op: str) -> None:

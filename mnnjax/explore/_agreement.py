@@ -10,6 +10,7 @@ import numpy as np
 
 from mnnjax._progress import track
 from mnnjax._transform.jaxprs import is_array
+from mnnjax._transform.program import check_function
 from mnnjax._transform.weights import Weights
 from mnnjax.explore._running import Batch, Compiled, check_batches
 
@@ -46,7 +47,7 @@ def _row_sums(expected: jax.Array, actual: jax.Array, logits: bool) -> jax.Array
         terms = jnp.where(ratio < 1, p * (jnp.expm1(ratio) - ratio), jnp.exp(log_q) - p - p * ratio)
         kl = jnp.where(p == 0, jnp.exp(log_q), terms).sum(axis=-1)
         same = (expected.argmax(axis=-1) == actual.argmax(axis=-1)) & ~jnp.isnan(kl)
-    return jnp.stack([kl, same, signal, noise]).reshape(4, -1)
+    return jnp.stack([kl, same.astype(jnp.float32), signal, noise]).reshape(4, -1)
 
 
 class Original:
@@ -61,6 +62,7 @@ class Original:
         kwargs: Mapping[str, Any] | None,
         logits: bool,
     ) -> None:
+        check_function(op, apply)
         self.op, self.apply, self.params, self.kwargs, self.logits = op, apply, params, kwargs, logits
         self.batches: list[Batch] = check_batches(op, batches)
         self.weights = Weights.of(op, params)

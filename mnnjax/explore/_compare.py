@@ -11,6 +11,7 @@ import pandas as pd
 from mnnjax._compress.moment import host_moment
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._transform.accelerate import accelerate
+from mnnjax._transform.compress import check_moments
 from mnnjax._transform.summary import _form
 from mnnjax._transform.weights import Weights, restore
 from mnnjax.explore._agreement import Original, decibels
@@ -136,6 +137,7 @@ def compare(
         (1280, 21)
     """
     check_sensitivity("compare", sensitivity, ("gradient", "swap", None))
+    check_moments("compare", moments)
     accelerated = accelerate(apply, backend=backend, compute_dtype=compute_dtype)
     original = Original("compare", apply, params, batches, kwargs, logits)
     packed, weights = _packed_weights(original, small), original.weights

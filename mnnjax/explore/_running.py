@@ -45,7 +45,7 @@ class Compiled:
     def bind(self, *args: Any) -> Callable[[], Any]:
         """The call with its arguments on the device already, for timing."""
         skeleton, arrays = Skeleton.split((args, self._kwargs))
-        jitted = next((jitted for known, jitted in self._jitted if known == skeleton), None)
+        jitted = next((jitted for known, jitted in self._jitted if known.matches(skeleton)), None)
         if jitted is None:
             jitted = jax.jit(functools.partial(self._call, skeleton))
             self._jitted.append((skeleton, jitted))

@@ -64,7 +64,7 @@ def _projected_error(gradient: jax.Array, weight: jax.Array, resource: Resource)
 def _by_gradient(original: Original, candidates: Sequence[Candidate]) -> np.ndarray:
     weights, places = original.weights, sorted({place for place, _ in candidates})
 
-    def gradients(values: list[Any], key: jax.Array, *args: Any, **kwargs: Any) -> Any:
+    def gradients(values: list[Any], key: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
         def run(chosen: dict[int, Any]) -> jax.Array:
             params = weights.fill([chosen.get(place, value) for place, value in enumerate(values)])
             return original.apply(params, *args, **kwargs)

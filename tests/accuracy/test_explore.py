@@ -318,3 +318,13 @@ def test_perplexity_refuses_bad_tokens(tokens, message):
 def test_perplexity_refuses_what_is_not_logits():
     with pytest.raises(ValueError, match=r"gave \(1, 20\)"):
         explore.perplexity(lambda table, ids: table[ids[:, -1]], normal(20, 20), [1, 2, 3])
+
+
+def test_keyword_arguments_may_have_any_name():
+    def keyed(params, x, *, key, values):
+        return x @ params["head"] * key * values
+
+    params = {"head": PARAMS["head"]}
+    small = mj.compress(lambda params, x: x @ params["head"], params, X)
+    report = explore.compare(keyed, params, small, [X], kwargs={"key": 0.5, "values": 2})
+    assert report.layers.sensitivity["head"] == pytest.approx(report.kl, rel=0.3)

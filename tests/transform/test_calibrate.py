@@ -1,5 +1,6 @@
 """Moments equal those of the inputs that each layer saw."""
 
+import collections
 import weakref
 
 import jax
@@ -122,3 +123,9 @@ def test_progress_bar_shows_on_a_terminal(monkeypatch, capsys):
 def test_bad_data_is_refused_by_name(batches, message):
     with pytest.raises(ValueError, match=message):
         mj.calibrate(lambda params, x: x @ params["w"], {"w": normal(6, 6)}, batches)
+
+
+def test_static_batches_that_hold_arrays():
+    batches = [collections.UserDict(x=normal(3, 4, seed=seed)) for seed in range(2)]
+    moments = mj.calibrate(lambda params, batch: batch["x"] @ params["w"], {"w": normal(4, 4)}, batches)
+    np.testing.assert_allclose(moments["w"], moment(*(batch["x"] for batch in batches)), atol=1e-6)

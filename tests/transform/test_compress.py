@@ -1,5 +1,7 @@
 """Schemes, ties, static arguments and errors."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +123,44 @@ def test_tied_weight_is_stored_once_also_after_jit_and_a_file(tmp_path):
         mj.decompress({"output": small["output"]})
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [("a", "b"), ("a", "b/c/d"), ("a/b/c", "d"), ("a/b", "a/c"), ("a/b/c", "a/d/c")]
+)
+def test_tie_holds_inside_another_tree(first, second):
+    small = mj.compress(lambda params, x: x @ params[first], {first: W, second: W}, X)
+    restored = mj.decompress({first: -W, "inner": small})["inner"]
+    assert restored[second] is restored[first]
+
+
+class Attention(NamedTuple):
+    value: Any
+    query: Any
+
+
+def test_a_field_named_value_keeps_its_path_and_its_tie_through_a_file(tmp_path):
+    params = {"attention": Attention(W, W)}
+    small = mj.compress(lambda params, x: x @ params["attention"].query, params, X)
+    assert [row.path for row in mj.summary(lambda params: 0, small)] == ["attention/value", "attention/query"]
+    mj.save(tmp_path / "small.safetensors", small)
+    restored = mj.decompress(mj.load(tmp_path / "small.safetensors"))["attention"]
+    assert restored["query"] is restored["value"]
+
+
+def test_stack_is_pruned_in_blocks_of_four_whatever_height_it_is_packed_in():
+    stack = np.stack([np.eye(32, dtype=np.float32), W])
+    small = mj.compress(lambda w, x: x @ w[0] @ w[1], stack, X, scheme=mj.Sparse(0.5, block_oc=None))
+    assert small.block_oc == 1
+    np.testing.assert_array_equal(mj.decompress(small)[1], mj.prune(W, 0.5, block_oc=4))
+
+
+def test_unsigned_layer_index_is_clamped():
+    def apply(stack, x, index):
+        return x @ jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+
+    small = mj.stack([mj.pack_dense(W), mj.pack_dense(-W)])
+    assert_close(jax.jit(mj.accelerate(apply, backend="reference"))(small, X, np.uint32(2**32 - 1)), X @ -W)
+
+
 def test_static_leaves_arguments_and_results():
     def apply(params, x, repeats, *, mode, scale=None):
         for _ in range(repeats):
@@ -170,6 +210,9 @@ def product(params, x):
         (lambda: mj.accelerate(product, backend="cuda"), "backend='cuda'"),
         (lambda: mj.accelerate(product, compute_dtype=jnp.int32), "compute_dtype"),
         (lambda: mj.accelerate({"w": W}), "expected a function"),
+        (lambda: mj.compress({"w": W}, product, X), "compress: expected a function"),
+        (lambda: mj.calibrate({"w": W}, product, [X]), "calibrate: expected a function"),
+        (lambda: mj.compress(product, {"w": W}, X, mj.Quant(8)), "Pass it as scheme="),
         (lambda: mj.compress(product, {"w": W}, X, scheme=mj.Quant), "such as Quant"),
         (lambda: mj.compress(product, {"w": W}, X, scheme=lambda layer: 4), "gave 4 for 'w'"),
         (lambda: mj.compress(product, {"w": W * np.inf}, X), r"'w': pack_quant: weight\[0, 0\]"),

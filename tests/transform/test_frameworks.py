@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from transform.checks import assert_close, check, everything, normal, reasons
 
@@ -67,6 +68,7 @@ class Nnx(nnx.Module):
         return self.embed.attend(step(self.norm(x), self.blocks))
 
 
+@pytest.mark.filterwarnings("error:accelerate")  # its lifted calls hand back every variable, unchanged
 def test_nnx_as_state_and_as_module():
     model = Nnx(nnx.Rngs(0))
     model.conv.bias[...] = normal(16)
@@ -80,6 +82,34 @@ def test_nnx_as_state_and_as_module():
             "embed/embedding": "lookup; linear",
         }
     assert isinstance(model.conv.kernel[...], jax.Array)
+
+
+class Accumulator(nnx.Module):
+    def __init__(self):
+        self.weight, self.total = nnx.Param(jnp.asarray(normal(32, 32))), nnx.Cache(jnp.zeros(32))
+
+    def __call__(self, x):
+        self.total[...] += x @ self.weight[...]
+        return 2 * self.total[...]
+
+
+@pytest.mark.filterwarnings("error:accelerate")
+def test_nnx_state_that_changes_is_returned_or_warned_of():
+    model, x = Accumulator(), normal(32)
+    small = mj.compress(Accumulator.__call__, model, x)
+    for call in (Accumulator.__call__, nnx.jit(Accumulator.__call__)):
+        with pytest.warns(UserWarning, match="changes 'total' in place"):
+            jax.eval_shape(mj.accelerate(call), small, x)
+
+    graph, weights, state = nnx.split(small, nnx.Param, ...)
+
+    def step(weights, state, x):
+        model = nnx.merge(graph, weights, state)
+        return model(x), nnx.state(model, nnx.Not(nnx.Param))
+
+    fast = jax.jit(mj.accelerate(step, backend="reference"))
+    y, _ = fast(weights, fast(weights, state, x)[1], x)
+    assert_close(y, 4 * x @ mj.decompress(small).weight[...])
 
 
 class Equinox(eqx.Module):

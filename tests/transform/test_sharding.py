@@ -1,14 +1,35 @@
-"""Accelerated models under shard_map."""
+"""Accelerated models on several devices."""
 
 import socket
 import subprocess
 import sys
 
+import jax
 from transform import sharded_model
+from transform.checks import assert_close, everything, normal, quick_jit
+
+import mnnjax as mj
 
 
 def test_two_devices():
     sharded_model.check_on_two_devices()
+
+
+def test_batch_sharded_over_an_explicit_axis():
+    def apply(params, x):
+        return jax.nn.relu(x @ params["w"] + params["b"])
+
+    params, x = {"w": normal(8, 8), "b": normal(8)}, normal(4, 3, 8)
+    small = mj.compress(apply, params, x, scheme=everything)
+    want, rows = quick_jit(apply)(mj.decompress(small), x), x.reshape(12, 8)
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))
+    with jax.set_mesh(mesh):
+        got = quick_jit(mj.accelerate(apply, backend="reference"))(small, x)
+        moments = mj.calibrate(apply, params, [x])
+    assert got.sharding.is_equivalent_to(x.sharding, 3)
+    assert_close(got, want)
+    assert_close(moments["w"], rows.T @ rows / 12)
 
 
 def test_two_processes_on_loopback():
