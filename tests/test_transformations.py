@@ -186,6 +186,21 @@ def test_shard_map_over_the_batch_and_over_channels(linear, variant, axis_type):
         )
 
 
+def test_inputs_sharded_over_an_explicit_axis_need_no_shard_map(backend):
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    images, table = random(4, 6, 6, 24), make("int4")
+    for op, x, spec, kept in (
+        (mj.linear, images, P("d"), P("d")),
+        (mj.linear, images, P(None, None, None, "d"), P()),
+        (functools.partial(mj.conv, stride=2), images, P(None, "d"), P()),
+        (mj.shared_gather, np.arange(12).reshape(4, 3), P("d"), P("d")),
+    ):
+        run = jax.jit(functools.partial(op, backend=backend))
+        got = run(jax.device_put(x, jax.NamedSharding(mesh, spec)), table)
+        assert got.sharding.is_equivalent_to(jax.NamedSharding(mesh, kept), got.ndim)
+        assert_close(np.asarray(got), run(x, table))
+
+
 @each_variant
 def test_the_reference_exports_without_a_callback(variant):
     x, resource = random(2, 24), make(variant)

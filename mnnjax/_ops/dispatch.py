@@ -18,6 +18,7 @@ from mnnjax._ops.problem import Problem
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import FIXED_DTYPES, Resource
 from mnnjax._ops.selection import select
+from mnnjax._ops.sharding import keeping_row_sharding
 from opencl_ffi import Device, DeviceError, native
 from opencl_ffi.driver import check_not_forked
 
@@ -122,6 +123,28 @@ def _with_packed_dtypes(resource: Any) -> Any:
     return dataclasses.replace(resource, **cast) if cast else resource
 
 
+def _run(
+    problem: Problem,
+    device: Device | None,
+    algorithm: str,
+    x: jax.Array,
+    resources: Sequence[Resource],
+    layer: jax.Array | None,
+) -> jax.Array:
+    geometry = problem.geometry
+    x = x.reshape(
+        (geometry.batch, 1) if problem.is_gather else (geometry.batch, *geometry.image, x.shape[-1])
+    )
+    if device is None:
+        return reference.evaluate(x, resources, layer, problem, strassen_depth(problem, algorithm))
+    leaves = jax.tree.leaves([_with_packed_dtypes(resource) for resource in resources])
+    typed = [
+        jax.ShapeDtypeStruct(old.shape, new.dtype) for old, new in zip(problem.leaves, leaves, strict=True)
+    ]
+    problem = dataclasses.replace(problem, leaves=tuple(typed))
+    return primitive.bind(problem, device, algorithm, x, *leaves, *([] if layer is None else [layer]))
+
+
 def dispatch(
     op: str,
     problem: Problem,
@@ -140,23 +163,12 @@ def dispatch(
     device, reason = _choose(problem, backend, algorithm)
     if (explanations := _explanations.get()) is not None:
         explanations.append(_explanation(problem, device, algorithm, reason))
-    geometry = problem.geometry
-    x = x.reshape(
-        (geometry.batch, 1) if problem.is_gather else (geometry.batch, *geometry.image, x.shape[-1])
-    )
     layer = None if layer is None else jnp.asarray(layer, jnp.int32)
-    if device is None:
-        return reference.evaluate(x, resources, layer, problem, strassen_depth(problem, algorithm)).reshape(
-            shape
-        )
-    leaves = jax.tree.leaves([_with_packed_dtypes(resource) for resource in resources])
-    typed = [
-        jax.ShapeDtypeStruct(old.shape, new.dtype) for old, new in zip(problem.leaves, leaves, strict=True)
-    ]
-    problem = dataclasses.replace(problem, leaves=tuple(typed))
-    return primitive.bind(
-        problem, device, algorithm, x, *leaves, *([] if layer is None else [layer])
-    ).reshape(shape)
+
+    def run(*operands: Any) -> jax.Array:
+        return _run(problem, device, algorithm, *operands).reshape(shape)
+
+    return keeping_row_sharding(run, shape, x, resources, layer)
 
 
 def recorded_explanations(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Explanation]:
