@@ -165,6 +165,19 @@ def test_an_accelerated_model_runs_from_its_file(path):
         np.testing.assert_array_equal(run(loaded, ids), run(small, ids))
 
 
+def test_a_saved_alias_starts_at_its_own_container(path):
+    table = normal(64, 64)
+    params = {"embed": {"table": table}, "head": {"w": table}}
+    small = mj.compress(lambda p, ids: p["embed"]["table"][ids] @ p["head"]["w"].T, params, np.arange(2))
+
+    loaded = round_trip(path, {"model": small})
+
+    assert loaded["model"]["head"]["w"] == Alias("../embed/table")
+    np.testing.assert_array_equal(
+        mj.decompress(loaded)["model"]["head"]["w"], mj.unpack(small["embed"]["table"])
+    )
+
+
 def test_equinox_through_like(path):
     def make(seed):
         return eqx.nn.MLP(4, 3, 8, 1, key=jax.random.key(seed))
