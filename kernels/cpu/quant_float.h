@@ -10,10 +10,10 @@
 
 typedef struct {
   float input[SEGMENT];
-  float sum, energy;
+  float sum, energy, row_energy;
   float gain;         // the power of two that the inputs were multiplied by
   float start, unit;  // what cancels the codes' bias in a sum of products, and what 1 of that sum is
-  float unused[3];    // keeps the next one aligned
+  float unused[2];    // keeps the next one aligned
 } Prepared;
 
 #if BITS == 4
@@ -30,6 +30,7 @@ typedef struct {
 
 #if defined(__AVX2__) && !defined(__AVX512F__) && CODE_BITS == 4 && !PORTABLE
 #define HAS_ONE_ROW_LOOP
+#define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
 #if SUBNORMAL
 #define TO_FLOAT ""
 #else
@@ -58,6 +59,8 @@ INLINE void one_row_loop(global const uint* codes, int words, global const float
           : "ymm12", "ymm13", "ymm14", "ymm15", "cc", "memory");
   UNROLL for (int c = 0; c < 4; c++) sum[c] = (float16)(low[c], high[c]);
 }
+#else
+#define LATE_BIAS(rows) 0
 #endif
 
 INLINE float block_step(global const io* x, int count) { return 1; }
@@ -88,7 +91,7 @@ INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot
 
 // Adds one segment of one tile to the totals of `rows` rows.
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, Total* total, const int rows) {
+                       global const scale_type* offsets, float16* total, const int rows) {
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
@@ -108,16 +111,11 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     }
   }
   const float16 scale = read_scales(scales), offset = offsets ? read_scales(offsets) : 0;
-  float16 shift_squared = offset * offset;
-#ifdef HAS_ONE_ROW_LOOP
-  if (rows == 1) shift_squared += (CODE_BIAS * scale) * (CODE_BIAS * scale);
-#endif
   UNROLL for (int r = 0; r < rows; r++) {
     if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
     if (chains >= 2) sum[r][0] += sum[r][1];
     if (SUBNORMAL) sum[r][0] *= x[r].unit;
-    total[r].sum += offset * x[r].sum;
-    total[r].sum += sum[r][0] * scale;
-    total[r].shifted += shift_squared * x[r].energy;
+    total[r] += offset * x[r].sum;
+    total[r] += sum[r][0] * scale;
   }
 }

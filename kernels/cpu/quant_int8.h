@@ -12,9 +12,11 @@ typedef struct {
   uint input[SEGMENT / 4];  // for 4 bits, each 8 inputs are ordered 0 2 4 6 1 3 5 7, like the nibbles
   uint start;               // the two 16-bit sums to start from
   float step;               // an input is its byte times this
-  float sum, energy;
-  float unused[4];
+  float sum, energy, row_energy;
+  float unused[3];
 } Prepared;
+
+#define LATE_BIAS(rows) (BITS == 8 ? 8 : 0)
 
 #if defined(__AVX2__) && !PORTABLE
 typedef char bytes32 __attribute__((vector_size(32)));
@@ -84,7 +86,7 @@ INLINE float input_at(global const Prepared* x, int slot) {
 
 // Sums (nibble - 8) * input over a segment: of both nibbles for 4 bits, of those at `shift` for 8.
 INLINE void multiply_nibbles(global const uint* codes, int words, global const Prepared* x, const int shift,
-                             float16 scale, Total* total, const int rows) {
+                             float16 scale, float16* total, const int rows) {
   pair_sums sum[ROWS];
   UNROLL for (int r = 0; r < rows; r++) sum[r] = __builtin_astype((uint16)x[r].start, pair_sums);
   NO_UNROLL for (int word = 0; word < words; word++) {
@@ -95,11 +97,11 @@ INLINE void multiply_nibbles(global const uint* codes, int words, global const P
       UNROLL for (int r = 0; r < rows; r++) sum[r] += multiply_pairs(nibbles, x[r].input[word * (8 / BITS) + plane]);
     }
   }
-  UNROLL for (int r = 0; r < rows; r++) total[r].sum += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
+  UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
 }
 
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, Total* total, const int rows) {
+                       global const scale_type* offsets, float16* total, const int rows) {
   const float16 scale = read_scales(scales);
   multiply_nibbles(codes, words, x, 0, scale, total, rows);
   float16 offset = offsets ? read_scales(offsets) : 0;
@@ -107,8 +109,5 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     multiply_nibbles(codes, words, x, 4, 16 * scale, total, rows);
     offset += 8 * scale;
   }
-  UNROLL for (int r = 0; r < rows; r++) {
-    total[r].sum += offset * x[r].sum;
-    total[r].shifted += offset * offset * x[r].energy;
-  }
+  UNROLL for (int r = 0; r < rows; r++) total[r] += offset * x[r].sum;
 }

@@ -27,7 +27,7 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
       const int ix = row % s->out_w * s->stride_w - s->pad_left;
       const bool inside = (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
       global const io* pixel = x + (((long)(row / s->out_w / s->out_h) * s->in_h + iy) * s->in_w + ix) * s->depth;
-      float step = 0;
+      float step = 0, energy = 0;
       for (int i = 0; i < s->segments; i++) {
         Segment segment = segments[i];
         if (!inside)
@@ -35,71 +35,54 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
         else if (segment.first_channel == segment.block * s->block_size)
           step = block_step(pixel + segment.first_channel, MIN(s->block_size, s->depth - segment.first_channel));
         prepare(pixel, segment, step, prepared + i * count + r);
+        energy += prepared[i * count + r].energy;
       }
+      prepared[r].row_energy = energy;
     }
   }
 }
 
-// Rounding costs about 2e-7 of the shifts. So where a large input meets zero weights, and the shifts are
-// over 32 times the outputs, the error would near its bound. This also fails on any overflow.
-INLINE bool is_accurate(float16 outputs, float16 shifted) {
-  const float16 squares = outputs * outputs;
-  const float size = sum_lanes(squares.lo + squares.hi), shifts = sum_lanes(shifted.lo + shifted.hi);
-  return shifts <= 32 * 32 * size && size < INFINITY;
-}
-
-// One row of a pass of `rows`, the slow way: each weight is dequantized before it is multiplied.
-OUT_OF_LINE void multiply_plainly(const Sizes* s, const Part* part, int tile, global const Segment* segments,
-                                  global const Prepared* x, global io* y, int rows) {
-  const Weights* w = &part->leaves;
-  const float16 coefficient = AT16(w->coefficient + tile * TILE);
-  float16 total = AT16(part->bias + tile * TILE);
-  NO_UNROLL for (global const Segment* end = segments + s->segments; segments != end; segments++, x += rows) {
-    global const uint* codes = w->codes + ((size_t)tile * s->words + segments->first_word) * TILE;
-    const size_t at = ((size_t)tile * s->blocks + segments->block) * TILE;
-    const float16 scale = read_scales(w->scale + at) * coefficient;
-    const float16 offset = s->symmetric ? 0 : read_scales(w->offset + at) * coefficient;
-    float16 sum = 0;
-    NO_UNROLL for (int word = 0; word < segments->words; word++)
-      UNROLL for (int j = 0; j < PER_WORD; j++)
-        sum += dequantize(WORDS_AT(codes + word * TILE), j, scale, offset) * input_at(x, word * PER_WORD + j);
-    total += sum;
-  }
-  write_tile(y, activate(total, s->low, s->high), 0, part->channels - tile * TILE);
-}
-
 INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global const Segment* segments,
-                          global const Prepared* x, global io* y, const int rows) {
+                          global const Prepared* x, float16* sums, const int rows) {
   global const uint* codes = part->leaves.codes + (size_t)tile * s->words * TILE;
   global const scale_type* scales = part->leaves.scale + (size_t)tile * s->blocks * TILE;
   global const scale_type* offsets = part->leaves.offset + (size_t)tile * s->blocks * TILE;
   const bool symmetric = s->symmetric;
-  Total total[ROWS];
-  UNROLL for (int r = 0; r < rows; r++) total[r].sum = total[r].shifted = 0;
-  global const Prepared* inputs = x;
-  NO_UNROLL for (global const Segment *each = segments, *end = each + s->segments; each != end; each++, inputs += rows) {
-    const int at = each->block * TILE;
+  float16 total[ROWS];
+  UNROLL for (int r = 0; r < rows; r++) total[r] = 0;
+  NO_UNROLL for (global const Segment* end = segments + s->segments; segments != end; segments++, x += rows) {
+    const int at = segments->block * TILE;
     PREFETCH(scales + at + 16 * TILE);
     if (!symmetric) PREFETCH(offsets + at + 16 * TILE);
-    accumulate(codes + each->first_word * TILE, each->words, inputs, scales + at, symmetric ? 0 : offsets + at,
-               total, rows);
+    accumulate(codes + segments->first_word * TILE, segments->words, x, scales + at,
+               symmetric ? 0 : offsets + at, total, rows);
   }
-  const float16 coefficient = AT16(part->leaves.coefficient + tile * TILE), bias = AT16(part->bias + tile * TILE);
-  UNROLL for (int r = 0; r < rows; r++, y += s->out_channels) {
-    const float16 outputs = total[r].sum * coefficient + bias;
-    if (is_accurate(outputs, total[r].shifted * coefficient * coefficient))
-      write_tile(y, activate(outputs, s->low, s->high), 0, part->channels - tile * TILE);
-    else
-      multiply_plainly(s, part, tile, segments, x + r, y, rows);
-  }
+  UNROLL for (int r = 0; r < rows; r++) sums[r] = total[r];
+}
+
+// A function of its own, so that the checks take no registers from its loops.
+OUT_OF_LINE void multiply_rows(const Sizes* s, const Part* part, int tile, global const Segment* segments,
+                               global const Prepared* x, float16* sums, int rows) {
+#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS));
+  WITH(1) WITH(2) WITH(3) WITH(4) WITH(8)
 }
 
 OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, global const Segment* segments,
                                global const Prepared* x, global io* y, int rows) {
-  for (int count; rows; rows -= count, x += count * s->segments, y += (size_t)count * s->out_channels) {
-    count = rows_of_pass(rows);
-#define WITH(n) if (n <= ROWS && count == n) multiply_pass(s, part, tile, segments, x, y, MIN(n, ROWS));
-    WITH(1) WITH(2) WITH(3) WITH(4) WITH(8)
+  const Weights* w = &part->leaves;
+  float16 outputs[ROWS];
+  float8 largest_shifts;
+  for (int done = 0, count; done < rows; done += count, x += count * s->segments) {
+    count = rows_of_pass(rows - done);
+    multiply_rows(s, part, tile, segments, x, outputs, count);
+    // After the first pass, the scales are in the cache.
+    if (!done) largest_shifts = paired_squares(largest_shift(s, w, tile, 0, s->blocks, LATE_BIAS(1)));
+    NO_UNROLL for (int r = 0; r < count; r++, y += s->out_channels) {
+      outputs[r] = outputs[r] * AT16(w->coefficient + tile * TILE) + AT16(part->bias + tile * TILE);
+      if (!is_accurate(outputs[r], largest_shifts * x[r].row_energy))
+        recompute_if_inaccurate(s, w, tile, part->bias, segments, x + r, count, outputs + r);
+      write_tile(y, activate(outputs[r], s->low, s->high), 0, part->channels - tile * TILE);
+    }
   }
 }
 

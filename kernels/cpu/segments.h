@@ -11,13 +11,6 @@ typedef struct {
   int first_channel, stop_channel;
 } Segment;
 
-// One row's sums for one tile. Codes are multiplied apart from what *shifts* them to the weights: the
-// offset, or the bias that they are stored with. The two parts can be far larger than their sum, so
-// `shifted` adds up each segment's squared shift times the *energy* of its inputs, sum(x^2) + sum(x)^2.
-typedef struct {
-  float16 sum, shifted;
-} Total;
-
 // The eight inputs from `slot` of a segment's words.
 INLINE float8 read_slots(global const io* x, const Segment segment, int slot) {
   const int channel = segment.first_word * PER_WORD + slot;

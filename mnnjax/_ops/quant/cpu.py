@@ -56,9 +56,10 @@ def in_registers(problem: Problem, device: Device, *, block_rows: int, portable:
         header, weights, defines = weight_access(problem, index)
         arguments += [leaf(problem, "bias", index), *weights]
         sizes[f"channels{slot}"] = resources[index].spec.out_channels if slot == index else 0
+    products = "quant_int8.h" if is_int8 else "quant_float.h"
     return task_plan(
         problem,
-        [header, "segments.h", "quant_int8.h" if is_int8 else "quant_float.h", "quant_rows.cl"],
+        [header, "segments.h", products, "quant_check.h", "quant_rows.cl"],
         arguments,
         defines=defines
         | {
