@@ -196,7 +196,9 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
     for (int block = share(run, s.runs, s.position_blocks); block < stop_block; block++) {
       const int first = share(block, s.position_blocks, s.vectors);
       const int stop = share(block + 1, s.position_blocks, s.vectors);
-      const Position at = POSITION_AT(s, first * LANES), next = POSITION_AT(s, stop * LANES);
+      // The block after a run is probably another worker's, who would have to take its lines back.
+      const int ahead = block + 1 < stop_block ? stop : first;
+      const Position at = POSITION_AT(s, first * LANES), next = POSITION_AT(s, ahead * LANES);
       if (ready != block * s.groups + group)
         for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
           pack_strip(&s, x + group * s.group_inputs, (global const io*)zeros, at, strips[3 * strip],

@@ -177,7 +177,9 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
         widths = (4, 6, 8)  # single weights are bound by loads, so the packed input should stay near L1
     if device.vector_width >= 16:
         widths = {1: (4, 8, 2), 2: (4, 2), 4: (3, 2, 4)}[height]
-    for passes, width, fetch_from in itertools.product((None, 1), widths, (32, 1, 200)):
+    # A 1x1 layer shares no input between positions, so the shortest block, which stays in L1, costs nothing.
+    pass_counts = (1, None) if problem.resource.spec.is_pointwise else (None, 1)
+    for passes, width, fetch_from in itertools.product(pass_counts, widths, (32, 1, 200)):
         yield candidate(
             "direct", sparse, reads_halves=True, width=width, passes=passes, fetch_from=fetch_from
         )
