@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -16,8 +17,10 @@ from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.queue import queue_for
 
-_ROUNDS = 7
-_SECONDS_A_TURN = 0.01
+# A machine's speed drifts within tens of milliseconds, so many short turns compare better than a few long ones.
+_SECONDS_A_TURN = 0.002
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
+_SECONDS_A_RIVAL = 0.15  # after which no round beyond the fewest starts
 _DEVICE_REPEATS = 3
 _SWEEP_BYTES_A_UNIT = 2 << 20  # several times a compute unit's share of any cache
 _NOISE = 0.03  # a rival must beat the first candidate by this much
@@ -48,6 +51,7 @@ def remember(device: Device, source: str, problem: str, winner: str) -> None:
 
 
 def _seconds_a_call(run: Callable[[], Any]) -> float:
+    jax.block_until_ready(run())  # the caches hold the last rival's data
     times: list[float] = []
     deadline = time.perf_counter() + _SECONDS_A_TURN
     while not times or time.perf_counter() < deadline:
@@ -85,8 +89,12 @@ def race(
                 times[name] = []
         except (DeviceError, jax.errors.JaxRuntimeError):
             continue
-    racing = list(times)
-    for _ in range(_ROUNDS):
+    racing, order = list(times), random.Random(0)
+    deadline = time.perf_counter() + _SECONDS_A_RIVAL * len(racing)
+    for finished in range(_MOST_ROUNDS):
+        if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        order.shuffle(racing)  # whichever follows a slow rival is slowed too
         for name in racing:
             times[name].append(clock(runs[name]))
         best = min((min(times[name]) for name in racing), default=0)
