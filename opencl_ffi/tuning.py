@@ -17,7 +17,7 @@ from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.queue import queue_for
 
-# A machine's speed drifts within tens of milliseconds, so many short turns compare better than a few long ones.
+# A machine's speed drifts within tens of milliseconds, so turns are short and many.
 _SECONDS_A_TURN = 0.002
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
 _SECONDS_A_RIVAL = 0.15  # after which no round beyond the fewest starts

@@ -12,6 +12,8 @@ from benchmarks.layers import costs, machine, report
 from benchmarks.layers.turns import Engines
 from benchmarks.layers.work import WORK
 
+_TINY_TURNS = 8  # times as many: their time is nearly all dispatch, which varies by half from turn to turn
+
 
 def _layers(pattern, turns):
     rows = []
@@ -23,7 +25,8 @@ def _layers(pattern, turns):
             back_ends = (
                 ("mnnjax:reference", "mnnjax:opencl") if work.group == "tiny" else ("mnnjax:reference",)
             )
-            rows.append(engines.race(work, ("mnnjax", *work.engines, *back_ends), turns))
+            own_turns = turns * _TINY_TURNS if work.group == "tiny" else turns
+            rows.append(engines.race(work, ("mnnjax", *work.engines, *back_ends), own_turns))
     return rows
 
 
@@ -66,7 +69,7 @@ def main():
     parser.add_argument(
         "--only", default=".*", help=f"a regular expression for groups of layers and for {', '.join(PARTS)}"
     )
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=9)
     args = parser.parse_args()
     results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {}
     results["versions"] = {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "MNN")}

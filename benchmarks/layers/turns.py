@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import statistics
 
@@ -76,8 +77,9 @@ class Engines:
                 if not errors[engine] < allowed:
                     raise AssertionError(f"{engine} is wrong on {work}: error {errors[engine]:.2g}")
         times = {engine: [] for engine in engines}
+        order = random.Random(0)
         for _ in range(turns):
-            for engine in engines:
+            for engine in order.sample(engines, len(engines)):  # so that none always follows a slow one
                 times[engine].append(self._ask(engine, "time"))
         for engine in engines:
             self._ask(engine, "release")
