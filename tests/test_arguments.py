@@ -10,6 +10,7 @@ from cases import PACKERS
 
 import mnnjax as mj
 import opencl_ffi
+from mnnjax._ops.strassen.reference import worthwhile_depth
 
 IMAGE, KERNEL = np.ones((1, 6, 6, 3), np.float32), np.ones((3, 3, 3, 4), np.float32)
 ROWS, MATRIX = np.ones((2, 8), np.float32), np.arange(32, dtype=np.float32).reshape(8, 4)
@@ -138,6 +139,11 @@ def test_strassen_recurses_by_cost_and_only_when_asked(backend):
     assert "depth 2" in reason(4096, mj.pack_strassen(resource))
     assert "depth 1" in reason(4096, mj.pack_strassen(resource, max_depth=1))
     assert "Strassen" not in reason(16, mj.pack_strassen(resource)) + reason(4096, resource)
+
+
+@pytest.mark.parametrize(("size", "depth"), [(256, 0), (2048, 2), (3072, 1), (8192, 1), (14336, 0)])
+def test_the_cost_rule_stops_where_the_sums_would_leave_the_cache(size, depth):
+    assert worthwhile_depth(size, size, size, deepest=5) == depth
 
 
 @pytest.mark.parametrize("depth", [1, 2])

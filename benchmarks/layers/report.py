@@ -44,7 +44,7 @@ COMPARISONS = [
     ("depthwise, MobileNetV2", "depthwise", ("ort", "mnn"), None),
     ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("mnnjax:dense",), 1.15),
     ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("ort", "mnn"), None),
-    ("Strassen, smaller layers that recurse", "strassen-smaller", ("mnnjax:dense",), 1),
+    ("Strassen, other layers that recurse", "strassen-other", ("mnnjax:dense",), 1),
     ("gather, 4096 ids, 49152 x 576", "gather", ("xla",), 1),
 ]
 

@@ -93,8 +93,8 @@ def _all_work() -> list[Work]:
     work += [Work("depthwise", shape, engines=peers) for shape in MOBILENET_V2_DEPTHWISE]
     ours = ("mnnjax:dense", "xla")
     work += [Work("strassen", ConvShape(64, 2048, 2048), 1, "strassen", engines=(*ours, "ort", "mnn"))]
-    smaller = (ConvShape(64, 1024, 1024), ConvShape(28, 2048, 2048), ConvShape(45, 2048, 2048))
-    work += [Work("strassen-smaller", shape, 1, "strassen", engines=ours) for shape in smaller]
+    others = ((64, 1024, 1024), (28, 2048, 2048), (45, 2048, 2048), (56, 3072, 3072), (45, 8192, 2048))
+    work += [Work("strassen-other", ConvShape(*sizes), 1, "strassen", engines=ours) for sizes in others]
     work += [Work("gather", ConvShape(1, 576, 49152), 4096, "gather")]
     tiny = [
         (ConvShape(1, 8, 8), 1),

@@ -28,7 +28,7 @@ def pack_strassen(
         weight: A matrix, a 1x1 kernel, or a `DenseResource`, whose arrays are shared and not copied.
         bias: `[O]`, or None. With a `DenseResource`, None keeps its bias.
         layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
-        max_depth: The most levels of recursion, 0 to 5.
+        max_depth: The most levels of recursion, 0 to 5. The cost rule itself takes at most 2.
         min_depth: The fewest levels, whatever the cost rule says.
 
     Example:
