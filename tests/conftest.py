@@ -9,6 +9,12 @@ import opencl_ffi
 jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
 
 
+def pytest_configure(config):
+    # Compiling small programs is much of the suite's time. This spares LLVM's passes over XLA's own code,
+    # and leaves the OpenCL kernels as they are. Real models run as they do for users.
+    jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "real_model")
+
+
 @pytest.fixture
 def kernels_ran():
     """Fails a test in which no kernel was launched."""

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from transform.checks import quick_jit
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
@@ -17,9 +16,9 @@ def assert_close(got, want):
 @pytest.mark.parametrize("scan", [False, True])
 def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
     plain, plain_params = load_llama(tiny_llama())
-    want = quick_jit(plain.apply)(plain_params, TOKENS)
+    want = jax.jit(plain.apply)(plain_params, TOKENS)
     model, params = load_llama(tiny_llama(), scan=scan)
-    decode, cache = quick_jit(model.decode, donate_argnums=2), model.new_cache(2, 9)
+    decode, cache = jax.jit(model.decode, donate_argnums=2), model.new_cache(2, 9)
     for start, stop in [(0, 3), (3, 6), (6, 7), (7, 8), (8, 9)]:
         logits, cache = decode(params, TOKENS[:, start:stop], cache, start)
         assert_close(logits, want[:, stop - 1])
@@ -31,8 +30,8 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
     model, params = load_llama(tiny_llama(tie_word_embeddings=True), scan=scan)
     small = mj.compress(model.apply, params, TOKENS, moments=mj.calibrate(model.apply, params, [TOKENS]))
     arguments = (TOKENS, model.new_cache(2, 16), 0)
-    got, _ = quick_jit(mj.accelerate(model.decode, backend="opencl"))(small, *arguments)
-    assert_close(got, quick_jit(model.apply)(mj.decompress(small), TOKENS)[:, -1])
+    got, _ = jax.jit(mj.accelerate(model.decode, backend="opencl"))(small, *arguments)
+    assert_close(got, jax.jit(model.apply)(mj.decompress(small), TOKENS)[:, -1])
     summary = mj.summary(model.decode, small, *arguments)
     assert not any(row.is_unpacked for row in summary)
     assert (summary["embed_tokens"].form, summary["embed_tokens"].reason) == (
@@ -84,5 +83,5 @@ def test_bfloat16_weights(tiny_llama):
     model, params = load_llama(tiny_llama(), scan=True)
     narrow = jax.tree.map(lambda leaf: np.asarray(leaf).astype(jnp.bfloat16), params)
     wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), narrow)
-    got, _ = quick_jit(model.decode)(narrow, TOKENS, model.new_cache(2, 9), 0)
-    assert_close(got, quick_jit(model.apply)(wide, TOKENS)[:, -1])
+    got, _ = jax.jit(model.decode)(narrow, TOKENS, model.new_cache(2, 9), 0)
+    assert_close(got, jax.jit(model.apply)(wide, TOKENS)[:, -1])

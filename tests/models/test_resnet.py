@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from transform.checks import assert_close, normal, quick_jit
+from transform.checks import assert_close, normal
 
 from mnnjax.models import ResNet, load_resnet
 
@@ -16,7 +16,7 @@ PARAMS = {
 def test_bfloat16_weights_take_float32_images():
     narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), PARAMS)
     wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), narrow)
-    apply, images = quick_jit(ResNet().apply), normal(1, 8, 8, 3)
+    apply, images = jax.jit(ResNet().apply), normal(1, 8, 8, 3)
     assert_close(apply(narrow, images), apply(wide, images))
 
 

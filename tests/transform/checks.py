@@ -1,14 +1,9 @@
 """What every test of a whole model asserts."""
 
-import functools
-
 import jax
 import numpy as np
 
 import mnnjax as mj
-
-# Compiling is nearly all of these tests' time.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(*shape, seed=0):
@@ -35,7 +30,7 @@ def check(apply, params, *args, scheme=everything, backend="reference", bound=2e
     """Compresses, compares with the original on the decompressed weights, and returns the summary."""
     small = mj.compress(apply, params, *args, scheme=scheme)
 
-    @quick_jit
+    @jax.jit
     def both(small, *args):
         return mj.accelerate(apply, backend=backend)(small, *args), apply(mj.decompress(small), *args)
 

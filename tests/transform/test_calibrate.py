@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from transform.checks import normal, quick_jit
+from transform.checks import normal
 from transform.test_uses import LAYERS
 
 import mnnjax as mj
@@ -32,7 +32,7 @@ def test_moment_predicts_the_energy_of_the_output(name):
     rows = mj.canonical(packed)["weight"].reshape(packed.groups, packed.spec.group_outputs, -1)
     moments = mj.calibrate(apply, w, [(x,)])[""].reshape(packed.groups, *rows.shape[-1:] * 2)
     predicted = np.einsum("goi,gij,goj->go", rows, moments, rows).mean()
-    assert predicted == pytest.approx(np.square(np.asarray(quick_jit(apply)(w, x))).mean(), rel=1e-4)
+    assert predicted == pytest.approx(np.square(np.asarray(jax.jit(apply)(w, x))).mean(), rel=1e-4)
 
 
 def test_batches_of_any_size_and_shared_inputs():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from transform.checks import assert_all_on_ops, assert_close, check, everything, normal, quick_jit, reasons
+from transform.checks import assert_all_on_ops, assert_close, check, everything, normal, reasons
 
 import mnnjax as mj
 import opencl_ffi
@@ -91,8 +91,8 @@ def test_weight_is_followed_and_derivatives_agree(name):
     small = mj.compress(apply, w, x, scheme=everything)
     assert small.stack_shape == stack_shape
     if "while" not in name:  # JAX has no reverse mode for it
-        got = quick_jit(jax.grad(total(mj.accelerate(apply, backend="reference")), 1))(small, x)
-        assert_close(got, quick_jit(jax.grad(total(lambda w, x: apply(mj.decompress(w), x)), 1))(small, x))
+        got = jax.jit(jax.grad(total(mj.accelerate(apply, backend="reference")), 1))(small, x)
+        assert_close(got, jax.jit(jax.grad(total(lambda w, x: apply(mj.decompress(w), x)), 1))(small, x))
 
 
 @pytest.mark.parametrize("name", ["scan", "nested scans", "while", "cond", "custom_vjp", "shard_map"])
@@ -108,7 +108,7 @@ def test_scan_step_reads_the_whole_stack_in_place():
     params, x = {"a": normal(3, 16, 16), "b": normal(3, 16, 16, seed=1), "bias": normal(3, 16)}, normal(4, 16)
     assert reasons(check(apply, params, x))["a"] == "linear, merged with b"
     small = mj.compress(apply, params, x, scheme=everything)
-    text = quick_jit(mj.accelerate(apply, backend="opencl")).lower(small, x).compile().as_text()
+    text = jax.jit(mj.accelerate(apply, backend="opencl")).lower(small, x).compile().as_text()
     stack_shape = ",".join(map(str, small["a"].codes.shape))
     codes = [line for line in text.splitlines() if " = u8[" in line]
     assert codes and all(f"u8[{stack_shape}]" in line and " copy(" not in line for line in codes)
@@ -123,7 +123,7 @@ def test_a_device_with_its_own_memory_gets_the_weights_once(stack_shape):
     small = mj.compress(apply, normal(*stack_shape, 256, 256), x)
     device = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False)
     with opencl_ffi.use_device(device):
-        fast = quick_jit(mj.accelerate(apply, backend="opencl"))
+        fast = jax.jit(mj.accelerate(apply, backend="opencl"))
         assert_close(fast(small, x), apply(mj.decompress(small), x))
         before = opencl_ffi.stats().uploaded_bytes
         fast(small, x).block_until_ready()
@@ -152,8 +152,8 @@ def test_vmap_over_inputs_and_over_models(backend):
     )
     fast, stacked = mj.accelerate(layer, backend=backend), mj.stack(models)
     want = jax.vmap(layer, (None, 0))(mj.decompress(models[0]), xs)
-    assert_close(quick_jit(jax.vmap(fast, (None, 0)))(models[0], xs), want)
-    assert_close(quick_jit(jax.vmap(fast))(stacked, xs), jax.vmap(layer)(mj.decompress(stacked), xs))
+    assert_close(jax.jit(jax.vmap(fast, (None, 0)))(models[0], xs), want)
+    assert_close(jax.jit(jax.vmap(fast))(stacked, xs), jax.vmap(layer)(mj.decompress(stacked), xs))
 
 
 @pytest.mark.parametrize("apply", [layer, reversed_gradient, lambda w, x: layer(lax.stop_gradient(w), x)])
@@ -162,7 +162,7 @@ def test_gradient_reaches_scales_as_it_does_through_decompress(apply):
     small = mj.compress(apply, normal(16, 16), x, scheme=everything)
 
     def gradient(function):
-        return quick_jit(jax.grad(lambda scale: total(function)(dataclasses.replace(small, scale=scale), x)))(
+        return jax.jit(jax.grad(lambda scale: total(function)(dataclasses.replace(small, scale=scale), x)))(
             small.scale
         )
 

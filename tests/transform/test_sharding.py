@@ -6,7 +6,7 @@ import sys
 
 import jax
 from transform import sharded_model
-from transform.checks import assert_close, everything, normal, quick_jit
+from transform.checks import assert_close, everything, normal
 
 import mnnjax as mj
 
@@ -21,11 +21,11 @@ def test_batch_sharded_over_an_explicit_axis():
 
     params, x = {"w": normal(8, 8), "b": normal(8)}, normal(4, 3, 8)
     small = mj.compress(apply, params, x, scheme=everything)
-    want, rows = quick_jit(apply)(mj.decompress(small), x), x.reshape(12, 8)
+    want, rows = jax.jit(apply)(mj.decompress(small), x), x.reshape(12, 8)
     mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
     x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))
     with jax.set_mesh(mesh):
-        got = quick_jit(mj.accelerate(apply, backend="reference"))(small, x)
+        got = jax.jit(mj.accelerate(apply, backend="reference"))(small, x)
         moments = mj.calibrate(apply, params, [x])
     assert got.sharding.is_equivalent_to(x.sharding, 3)
     assert_close(got, want)
