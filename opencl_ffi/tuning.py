@@ -50,15 +50,20 @@ def remember(device: Device, source: str, problem: str, winner: str) -> None:
     os.replace(file.name, folder / _file_name(device, source, problem))
 
 
-def _seconds_a_call(run: Callable[[], Any]) -> float:
-    jax.block_until_ready(run())  # the caches hold the last rival's data
+def median_seconds(run: Callable[[], Any], duration: float) -> float:
+    """Repeats `run` for `duration` seconds, and at least once. It must wait for its own result."""
     times: list[float] = []
-    deadline = time.perf_counter() + _SECONDS_A_TURN
+    deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
-        jax.block_until_ready(run())
+        run()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def _seconds_a_call(run: Callable[[], Any]) -> float:
+    jax.block_until_ready(run())  # the caches hold the last rival's data
+    return median_seconds(lambda: jax.block_until_ready(run()), _SECONDS_A_TURN)
 
 
 def _device_clock(device: Device) -> Callable[[Callable[[], Any]], float]:

@@ -1,14 +1,13 @@
 """The machine's ceilings: how fast it reads memory, and how fast it multiplies and adds."""
 
 import platform
-import statistics
-import time
 
 import jax
 import numpy as np
 
 import opencl_ffi
 from opencl_ffi import Constant, Launch, Operand, Plan, Program, Result, pinned
+from opencl_ffi.tuning import median_seconds
 
 _SOURCE = """
 // Each worker reads its share of x, as `streams` runs side by side.
@@ -40,12 +39,7 @@ kernel void multiply_add(global const float16* x, global float16* y, global int*
 def seconds_a_call(run, duration=0.2):
     """The median over `duration` seconds, after a call to warm up."""
     run()
-    times, deadline = [], time.perf_counter() + duration
-    while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return median_seconds(run, duration)
 
 
 def _runner(kernel, x, count, streams=1, ahead=0, chains=1):

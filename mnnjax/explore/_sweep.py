@@ -2,7 +2,6 @@
 
 import collections
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Scheme
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._running import Compiled, Metric, check_batches, total_nbytes
+from opencl_ffi.tuning import median_seconds
 
 ORIGINAL = "original"
 
@@ -48,12 +48,7 @@ def _named(schemes: Any) -> dict[Any, Any]:
 
 
 def _turn(call: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return median_seconds(lambda: jax.block_until_ready(call()), _TURN_SECONDS)
 
 
 def _time_in_turns(calls: list[Callable[[], Any]], description: str) -> list[float]:
