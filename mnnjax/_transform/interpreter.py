@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from mnnjax._ops.resource import is_resource
+from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
 from mnnjax._transform.jaxprs import bind, scan_counts
 from mnnjax._transform.weights import restore
@@ -52,23 +53,14 @@ def _variables(operands: list[Operand]) -> list[Value]:
 def with_free_sharding(
     function: Callable[[Env], list[Any]], operands: list[Operand], env: Env, results: list[Value | None]
 ) -> list[Any]:
-    """`function(env)`, which reads `operands`. Each result is sharded like its value, or else replicated.
-
-    On a mesh with explicit axes, JAX refuses many reshapes and sums of sharded arrays. Here XLA decides.
-    """
+    """`function(env)`, which reads `operands`. Each result is sharded like its value, or else replicated."""
     values = _variables(operands)
-    known = (value.aval.sharding for value in [*values, *filter(None, results)])
-    sharded = next((sharding for sharding in known if sharding and any(sharding.spec)), None)
-    if sharded is None:
-        return function(env)
-    return jax.sharding.auto_axes(
-        lambda contents: function(dict(zip(values, contents, strict=True))),
-        axes=sharded.mesh.explicit_axes,
-        out_sharding=[
-            sharded.update(spec=result.aval.sharding.spec if result else PartitionSpec())
-            for result in results
-        ],
-    )([env[value] for value in values])
+    shardings = [value.aval.sharding for value in [*values, *filter(None, results)]]
+    specs = [result.aval.sharding.spec if result else PartitionSpec() for result in results]
+    run = on_automatic_axes(
+        lambda contents: function(dict(zip(values, contents, strict=True))), shardings, specs
+    )
+    return run([env[value] for value in values])
 
 
 class Interpreter:
