@@ -12,15 +12,31 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(blocks, page):
+    namespace = {"__name__": __name__}
+    for block in blocks:
+        exec(compile(block, page.name, "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": __name__}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        exec(compile(block, page.name, "exec"), namespace)
-    assert len(namespace) > 2
+    assert len(run([block for block in examples(page) if "nnx." not in block], page)) > 2
+
+
+def test_the_nnx_examples_run(tmp_path, monkeypatch):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # see test_nnx.py
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/models.md"
+    first, *rest = examples(page)
+    blocks = [block for block in rest if "nnx." in block]
+    assert blocks == [block for each in PAGES for block in examples(each) if "nnx." in block]
+    assert run([first, *blocks], page)["y"].shape[-1] == 128
 
 
 def test_links_between_pages_lead_somewhere():

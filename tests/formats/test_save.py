@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from flax import nnx
 from formats.checks import assert_same, normal
 from formats.samples import every_kind, quant_arrays, ramp, sparse_ramp
 
@@ -193,21 +192,6 @@ def test_equinox_through_like(path):
     with pytest.warns(UserWarning, match="'activation'.*like="):
         assert_same(mj.load(path)["layers"][0]["weight"], model.layers[0].weight)
     assert round_trip(path, eqx.filter(model, eqx.is_array), like=make(1)).activation is model.activation
-
-
-def test_nnx_state(path):
-    def make(seed):
-        return nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(seed)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
-
-    graph, state = nnx.split(make(0))
-    loaded = round_trip(path, state, like=nnx.state(make(1)))
-    np.testing.assert_array_equal(nnx.merge(graph, loaded)(normal(9, 4)), make(0)(normal(9, 4)))
-
-    small = jax.tree.map(
-        lambda leaf: mj.pack_dense(leaf) if leaf.ndim == 2 else leaf, nnx.state(make(0), nnx.Param)
-    )
-    assert_same(round_trip(path, small, like=nnx.state(make(1), nnx.Param)), small)
-    assert isinstance(mj.load(path)["layers"][0]["kernel"], mj.DenseResource)
 
 
 def test_other_containers_come_back_as_dicts(path):
