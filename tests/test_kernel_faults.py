@@ -138,6 +138,27 @@ def test_a_huge_input_that_meets_zero_weights_leaves_no_trace(bits, symmetric, c
             assert_within_bound(got, *oracle(x, resource, bias, **options))
 
 
+@pytest.mark.parametrize("scale_dtype", [jnp.float16, jnp.float32])
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_nor_does_it_with_one_row_on_a_gpu_without_the_denormal_path(bits, scale_dtype, kernels_ran):
+    # Zero lies on another code in each channel: the first, the last and some between.
+    zeros = np.linspace(0, 2**bits - 1, 20).round()
+    codes = rng.integers(0, 2**bits, (320, 20))
+    codes[0::64], codes[1::64], codes[5::64] = 0, 2**bits - 1, zeros
+    weight = np.float32(codes - zeros) / 2**bits
+    weight[64:128] = 0.25  # a block whose scale is zero
+    resource = mj.pack_quant(weight, bits=bits, block_size=64, scale_dtype=scale_dtype)
+    is_zero = (np.asarray(mj.unpack(resource)) == 0).all(axis=1)
+    assert is_zero.sum() == 4
+
+    traits = {"is_gpu": True, "shares_memory": False, "platform": "Another vendor"}
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
+        for size in (300, 1e4, 1e6, 1e29):
+            x = np.float32(rng.standard_normal((1, 320)) * np.where(is_zero, size, 1))
+            assert "gemv" in str(mj.explain(mj.linear, x, resource, backend="opencl"))
+            assert_within_bound(mj.linear(x, resource, backend="opencl"), *oracle(x, resource, 0))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_long_sum_of_positive_inputs_stays_accurate(backend, bits):
     resource = mj.pack_quant(rng.standard_normal((16384, 24), np.float32), bits=bits, block_size=None)

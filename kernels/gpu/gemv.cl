@@ -22,15 +22,22 @@
 #define X_QUADS (PER_WORD / 4)
 #define PADDED(word) ((word) + (word) / (RUN * SPREAD) * SPREAD)  // so that slices read different banks
 #define STAGE_LOADS CEIL_DIV(STAGED, ITEMS)
+#define MOVES_ORIGIN (ROWS == 1 && !SYMMETRIC && !DENORMALS)
 
-// The signed code at `position`, exactly. Under an exponent that makes its lowest bit worth 1, a field
-// becomes a float without a shift or a conversion, which many GPUs do slowly.
-INLINE float4 code_at(uint4 word, int position, const uint* exponents) {
+// The signed code at `position` less `origin`, exactly. Under an exponent that makes its lowest bit worth 1,
+// a field becomes a float without a shift or a conversion, which many GPUs do slowly.
+INLINE float4 code_at(uint4 word, int position, const uint* exponents, float4 origin) {
   const int shift = position * BITS % 16;
   const uint4 fields = position * BITS < 16 ? word : word >> 16;
   const uint4 field = fields & (((1u << BITS) - 1) << shift);
   if (DENORMALS) return as_float4(field);
-  return as_float4(field | exponents[shift / BITS]) - (float)((1 << (23 - shift)) + (1 << (BITS - 1)));
+  return as_float4(field | exponents[shift / BITS]) - ((float)((1 << (23 - shift)) + (1 << (BITS - 1))) + origin);
+}
+
+// The code whose weight is nearest zero. Counted from it, neither a code's part of a weight nor the offset's
+// is much larger than the weight, so no digits cancel, however large an input. fmax drops the NaN of 0 / 0.
+INLINE float4 nearest_zero(float4 step, float4 shift) {
+  return fmin(fmax(rint(-shift / step), (float)-(1 << (BITS - 1))), (float)((1 << (BITS - 1)) - 1));
 }
 
 // Read as a float, a masked field is the denormal field * 2^(shift - 149). Inputs scaled like this make
@@ -113,6 +120,7 @@ kernel GROUP_OF(ITEMS) void gemv(global const io* restrict x, WEIGHT_PARAMETERS,
       UNROLL for (int j = 0; j < RUN; j++) packed[j] = next_packed[j];
       const float4 step = block_floats(next_scale, HALF_SCALES), shift = block_floats(next_offset, HALF_SCALES);
       if (PASSES > 1 && word + PASS < end) FETCH(word + PASS)
+      const float4 origin = MOVES_ORIGIN ? nearest_zero(step, shift) : (float4)0;
       float4 code_sum = 0;
       float x_sum = 0;
       UNROLL for (int j = 0; j < RUN; j++) {
@@ -121,7 +129,7 @@ kernel GROUP_OF(ITEMS) void gemv(global const io* restrict x, WEIGHT_PARAMETERS,
           float4 values[ROWS];
           UNROLL for (int r = 0; r < ROWS; r++) values[r] = staged[r][q][at + j * SPREAD];
           UNROLL for (int i = 0; i < 4; i++) {
-            const float4 code = code_at(packed[j], q * 4 + i, exponents);
+            const float4 code = code_at(packed[j], q * 4 + i, exponents, origin);
             // One row scales its sum once a run. Several rows share the cost of scaling each code.
             if (ROWS == 1)
               code_sum += code * lane_of(values[0], i);
@@ -131,7 +139,8 @@ kernel GROUP_OF(ITEMS) void gemv(global const io* restrict x, WEIGHT_PARAMETERS,
         }
       }
       if (DENORMALS) code_sum = code_sum * 0x1p39f - (1 << (BITS - 1)) * x_sum;
-      if (ROWS == 1) sums[0] += SYMMETRIC ? code_sum * step : code_sum * step + x_sum * shift;
+      const float4 at_origin = MOVES_ORIGIN ? origin * step + shift : shift;
+      if (ROWS == 1) sums[0] += SYMMETRIC ? code_sum * step : code_sum * step + x_sum * at_origin;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

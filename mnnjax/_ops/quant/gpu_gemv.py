@@ -110,10 +110,10 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candida
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
     slabs = max(1, min(wanted, arguments.most_slabs(problem, device) // 32))
-    # Denormals are right on any device, but known to be fast only on NVIDIA's.
-    # They leave the bias on the codes, which would swamp codes that do not fill their field.
-    is_nvidia = "NVIDIA" in device.platform
-    may_use_denormals = rows == 1 and problem.resource.bits == problem.resource._storage_bits
+    # Denormals are known to be fast only on NVIDIA's devices. They leave the bias on the codes, which costs
+    # digits where a huge input meets zero weights, and would swamp codes that do not fill their field.
+    fills_fields = problem.resource.bits == problem.resource._storage_bits
+    may_use_denormals = "NVIDIA" in device.platform and rows == 1 and fills_fields
     return [
         candidate(
             algorithm,
@@ -126,7 +126,7 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candida
             denormals=denormals,
         )
         for image in arguments.storages(problem, device)
-        for denormals in ([is_nvidia, not is_nvidia] if may_use_denormals else [False])
+        for denormals in ([True, False] if may_use_denormals else [False])
         for slicing in _slicings(problem, device)
         if _fits(problem, device, row_block, slicing)
         for split in dict.fromkeys([slabs, 1])
