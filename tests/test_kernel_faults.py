@@ -159,6 +159,22 @@ def test_nor_does_it_with_one_row_on_a_gpu_without_the_denormal_path(bits, scale
             assert_within_bound(mj.linear(x, resource, backend="opencl"), *oracle(x, resource, 0))
 
 
+@pytest.mark.parametrize("algorithm", ["batched_gemv", "gemm", "dequant_gemm"])
+@pytest.mark.parametrize("every_backend", ["opencl", "gpu"], indirect=True)
+def test_a_weight_is_rounded_once(every_backend, algorithm):
+    """An imported zero point leaves weights that are only its rounding error. Needs fused multiply-adds."""
+    codes = rng.integers(-8, 8, (64, 16))
+    codes[0], codes[1], codes[5] = -8, 7, -5
+    resource = mj.pack_quant(np.float32(codes), bits=4, block_size=64, scale_dtype=jnp.float32)
+    scale = jnp.asarray(rng.uniform(0.5, 1, (1, 1, 16)), jnp.float32)
+    resource = dataclasses.replace(resource, scale=scale, offset=5 * scale)
+    x = rng.standard_normal((4, 64), np.float32)
+    x[:, 5] *= 1e6
+    exact = x @ (codes * np.asarray(scale[0], float) + np.asarray(resource.offset[0], float))
+    got = mj.linear(x, resource, backend=every_backend, algorithm=algorithm)
+    assert_within_bound(got, exact, np.abs(exact).max())
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_long_sum_of_positive_inputs_stays_accurate(backend, bits):
     resource = mj.pack_quant(rng.standard_normal((16384, 24), np.float32), bits=bits, block_size=None)

@@ -56,8 +56,9 @@ INLINE float4 weight4_times(WEIGHT_PARAMETERS, uint k, uint channel, float4 fact
   const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> (k % PER_WORD * BITS);
   const float4 code = convert_float4(as_int4(fields & ((1u << BITS) - 1)) - (1 << (BITS - 1)));
   const int block = k % (uint)inputs / (uint)block_size;
-  const float4 scaled = code * (load_block(scale, half_scales, blocks, block, channel) * factor);
-  return symmetric ? scaled : scaled + load_block(offset, half_scales, blocks, block, channel) * factor;
+  const float4 step = load_block(scale, half_scales, blocks, block, channel) * factor;
+  const float4 shift = symmetric ? (float4)0 : load_block(offset, half_scales, blocks, block, channel) * factor;
+  return code * step + shift;  // one expression, so that a fused multiply-add rounds it once
 }
 
 INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
