@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from opencl_ffi import driver
+from opencl_ffi import driver, embedded_pocl
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Program
 from opencl_ffi.queue import queue_for
@@ -50,7 +50,7 @@ def _describe(handle: Any, inline_handle: Any) -> Device:
     return Device(
         name=handle.name.strip(),
         platform=" ".join(handle.platform.version.split()[2:4]) if pocl_cpu else handle.platform.name.strip(),
-        driver=f"{handle.platform.version} {handle.driver_version}",
+        driver=f"{handle.platform.version} {handle.driver_version} {embedded_pocl.target(handle)}".strip(),
         is_gpu=bool(
             handle.type & ~driver.pyopencl().device_type.CPU & ~driver.pyopencl().device_type.DEFAULT
         ),
@@ -118,14 +118,14 @@ def _listing() -> str:
 
 def check_usable(device: Device) -> None:
     """Raises `DeviceError` if kernels cannot run on `device`."""
-    if _is_pocl_cpu(device.handle):
+    cl, is_pocl_cpu = driver.pyopencl(), _is_pocl_cpu(device.handle)
+    if is_pocl_cpu:
         driver.check_linker(device.handle.platform.version)
-        return
-    cl = driver.pyopencl()
     try:
         queue = queue_for(device.handle)  # pyopencl's own build would warn of NVIDIA's chatty log
         program = queue.build(Program("kernel void probe() {}"))
-        cl.enqueue_nd_range_kernel(queue.commands, cl.Kernel(program, "probe"), (1,), (1,)).wait()
+        if not is_pocl_cpu:  # which can only fail to link, and would wait forever after a fork
+            cl.enqueue_nd_range_kernel(queue.commands, cl.Kernel(program, "probe"), (1,), (1,)).wait()
     except (cl.Error, DeviceError) as error:
         raise DeviceError(
             f"{device} cannot run a kernel: {error}. Reinstall or update its driver."

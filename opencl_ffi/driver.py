@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from opencl_ffi import cache
+from opencl_ffi import cache, embedded_pocl
 from opencl_ffi.errors import DeviceError
 
 NO_DRIVER = (
@@ -22,8 +22,9 @@ _NO_LINKER = (
     "with `apt install gcc libc6-dev` or `dnf install gcc glibc-devel`"
 )
 _LINK_PROBE = """
-import sys, pyopencl as cl
+import runpy, sys, pyopencl as cl
 device = next(p for p in cl.get_platforms() if p.version == sys.argv[1]).get_devices()[0]
+runpy.run_path(sys.argv[2])["correct_target"](device)  # importing it would import JAX
 queue = cl.CommandQueue(cl.Context([device]))
 cl.Program(queue.context, "kernel void probe() {}").build().probe(queue, (1,), (1,)).wait()
 """
@@ -67,6 +68,8 @@ def platforms() -> list[tuple[Any, list[Any]]]:
         for platform, handles in found:
             with contextlib.suppress(cl.Error):
                 handles += platform.get_devices()
+            for handle in handles:
+                embedded_pocl.correct_target(handle)
     return found
 
 
@@ -87,7 +90,7 @@ def check_linker(platform_version: str) -> None:
     if shutil.which("ld") and usual_files:
         return
     probe = subprocess.run(
-        [sys.executable, "-c", _LINK_PROBE, platform_version],
+        [sys.executable, "-c", _LINK_PROBE, platform_version, embedded_pocl.__file__],
         env=os.environ | {"POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1"},
         capture_output=True,
         text=True,

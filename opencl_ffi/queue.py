@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opencl_ffi import driver
+from opencl_ffi import driver, embedded_pocl
 from opencl_ffi.counters import count
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Constant, Launch, Plan, Program, Scratch
@@ -39,6 +39,9 @@ class Queue:
         self._programs: dict[Program, Any] = {}
         self._scratch: dict[int, Any] = {}
         self._preparing = threading.RLock()
+        # PoCL keys its cache by the options, but not by a corrected target. Machines may share a home.
+        target = embedded_pocl.target(handle)
+        self._options = [f"-DOPENCL_FFI_TARGET={target}"] if target else []
 
     def build(self, program: Program) -> Any:
         cl = driver.pyopencl()
@@ -47,7 +50,7 @@ class Queue:
                 # pyopencl's own build adds options that name its folder, and warns of any build log.
                 built = cl._cl._Program(self.context, program.source)
                 try:
-                    built._build(" ".join(program.options).encode(), [self.handle])
+                    built._build(" ".join([*program.options, *self._options]).encode(), [self.handle])
                     if program.edits:
                         built = cl._cl._Program(self.context, [self.handle], [_edited(built, program)])
                         built._build(b"", [self.handle])

@@ -148,10 +148,9 @@ def test_the_cost_rule_stops_where_the_sums_would_leave_the_cache(size, depth):
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_strassen_really_mixes_rows(every_backend, depth):
-    x, resource = (
-        np.ones((64, 64), np.float32),
-        mj.pack_strassen(np.ones((64, 64), np.float32), min_depth=depth),
-    )
+    outputs = 4 * 32  # so that AVX-512's tiles leave no quadrant empty
+    x = np.ones((64, 64), np.float32)
+    resource = mj.pack_strassen(np.ones((64, outputs), np.float32), min_depth=depth)
     x[0] = np.nan
     assert np.isnan(mj.linear(x, resource, backend=every_backend)).any(axis=1).sum() == 2**depth
 
