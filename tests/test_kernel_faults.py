@@ -60,7 +60,7 @@ def test_every_tuning_candidate_builds_and_is_right(case, kernels_ran):
         assert_within_bound(got.reshape(expected.shape), expected, largest, each.algorithm)
 
 
-@pytest.mark.parametrize(("vector_width", "cores"), [(4, 1), (16, 7)])
+@pytest.mark.parametrize(("vector_width", "cores"), [(4, 1), (8, 3), (16, 7)])
 @pytest.mark.parametrize(
     "case",
     [

@@ -28,6 +28,7 @@ typedef struct {
 #define SIGNED_CODES(fields, bias) CONVERT(as_int16(fields) - (bias), float16)
 #endif
 
+// One row has no time to take the bias off each code, so its sum starts with the opposite of their total.
 #if defined(__AVX2__) && !defined(__AVX512F__) && CODE_BITS == 4 && !PORTABLE
 #define HAS_ONE_ROW_LOOP
 #define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
@@ -44,7 +45,6 @@ typedef struct {
 #define MASK(n) [mask##n] "x"((uint8)(15 << 4 * n))
 
 // The loop of `accumulate` for one row. It needs exactly the 16 registers, and LLVM spills some sums.
-// It has no time to take the bias off each code, so the sum starts with the opposite of their total.
 INLINE void one_row_loop(global const uint* codes, int words, global const float* inputs, float16 sum[4]) {
   float8 low[4], high[4];
   UNROLL for (int c = 0; c < 4; c++) low[c] = sum[c].lo, high[c] = sum[c].hi;
@@ -59,6 +59,8 @@ INLINE void one_row_loop(global const uint* codes, int words, global const float
           : "ymm12", "ymm13", "ymm14", "ymm15", "cc", "memory");
   UNROLL for (int c = 0; c < 4; c++) sum[c] = (float16)(low[c], high[c]);
 }
+#elif defined(__AVX512F__) && CODE_BITS == BITS && !PORTABLE
+#define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
 #else
 #define LATE_BIAS(rows) 0
 #endif
@@ -97,8 +99,9 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
   float16 sum[ROWS][4];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = 0;
   global const float* inputs = x->input;
+  if (LATE_BIAS(rows)) sum[0][0] = x->start;
 #ifdef HAS_ONE_ROW_LOOP
-  if (rows == 1) sum[0][0] = x->start, one_row_loop(codes, words, inputs, sum[0]), words = 0;
+  if (rows == 1) one_row_loop(codes, words, inputs, sum[0]), words = 0;
 #endif
   NO_UNROLL for (global const uint* end = codes + words * TILE; codes != end; codes += TILE, inputs += PER_WORD) {
     uint16 packed = WORDS_AT(codes);
@@ -106,7 +109,7 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     UNROLL for (int j = 0; j < PER_WORD; j++) {
       if (j == PER_WORD / 2) packed >>= 16;
       const int shift = j * BITS & 15;
-      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), CODE_BIAS << shift);
+      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), (CODE_BIAS - LATE_BIAS(rows)) << shift);
       UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
     }
   }

@@ -3,6 +3,7 @@
 // The four low nibbles of a word, or its four high ones, are multiplied by four input bytes and added in
 // pairs into two 16-bit sums. A sum starts at -8 times its inputs, so it ends as 32 products of at most
 // 8 * 127, which fit; that it may wrap on the way does no harm. An 8-bit code is two such nibbles.
+// With VNNI, one instruction adds all four products to a 32-bit sum.
 //
 // Defines  PORTABLE  use no x86 built-ins
 
@@ -10,7 +11,7 @@ typedef ushort pair_sums __attribute__((ext_vector_type(32)));
 
 typedef struct {
   uint input[SEGMENT / 4];  // for 4 bits, each 8 inputs are ordered 0 2 4 6 1 3 5 7, like the nibbles
-  uint start;               // the two 16-bit sums to start from
+  uint start;               // the bits that a channel's sums start from
   float step;               // an input is its byte times this
   float sum, energy, row_energy;
   float unused[3];
@@ -18,10 +19,21 @@ typedef struct {
 
 #define LATE_BIAS(rows) (BITS == 8 ? 8 : 0)
 
+#define AS __builtin_astype
+
+#if defined(__AVX512VNNI__) && !PORTABLE
+typedef int16 Sums;
+typedef int ints16 __attribute__((vector_size(64)));
+INLINE uint start_of(int2 by_pair) { return -8 * (by_pair.x + by_pair.y); }
+INLINE Sums add_products(Sums sums, uint16 nibbles, uint inputs) {
+  return AS(__builtin_ia32_vpdpbusd512(AS(sums, ints16), AS(nibbles, ints16), AS((uint16)inputs, ints16)), Sums);
+}
+INLINE int16 whole_sums(Sums sums) { return sums; }
+#else
+
 #if defined(__AVX2__) && !PORTABLE
 typedef char bytes32 __attribute__((vector_size(32)));
 typedef short shorts16 __attribute__((vector_size(32)));
-#define AS __builtin_astype
 #ifdef __AVX512BW__
 typedef char bytes64 __attribute__((vector_size(64)));
 typedef short shorts32 __attribute__((vector_size(64)));
@@ -45,16 +57,22 @@ INLINE int16 add_pairs(pair_sums sums) { return (int16)(add_half(sums.lo), add_h
 #endif
 #else
 INLINE pair_sums multiply_pairs(uint16 nibbles, uint inputs) {
-  const pair_sums both = __builtin_astype(nibbles, pair_sums);
+  const pair_sums both = AS(nibbles, pair_sums);
   const short2 x = as_short2(inputs);
   const uint even = as_uint(as_short2(as_ushort2(x) << 8) >> 8), odd = as_uint(x >> 8);
-  return (both & (pair_sums)15) * __builtin_astype((uint16)even, pair_sums) +
-         (both >> (pair_sums)8) * __builtin_astype((uint16)odd, pair_sums);
+  return (both & (pair_sums)15) * AS((uint16)even, pair_sums) +
+         (both >> (pair_sums)8) * AS((uint16)odd, pair_sums);
 }
 INLINE int16 add_pairs(pair_sums sums) {
-  const uint16 both = __builtin_astype(sums, uint16);
+  const uint16 both = AS(sums, uint16);
   return (as_int16(both << 16) >> 16) + (as_int16(both) >> 16);
 }
+#endif
+
+typedef pair_sums Sums;
+INLINE uint start_of(int2 by_pair) { return as_uint(CONVERT(-8 * by_pair, short2)); }
+INLINE Sums add_products(Sums sums, uint16 nibbles, uint inputs) { return sums + multiply_pairs(nibbles, inputs); }
+INLINE int16 whole_sums(Sums sums) { return add_pairs(sums); }
 #endif
 
 INLINE float block_step(global const io* x, int count) { return as_float(largest_magnitude(x, count)) / 127; }
@@ -74,7 +92,7 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   }
   const int4 by_byte = sum.lo + sum.hi;
   const int2 by_pair = by_byte.even + by_byte.odd;
-  to->start = as_uint(CONVERT(-8 * by_pair, short2));
+  to->start = start_of(by_pair);
   to->step = step;
   to->sum = step * (by_pair.x + by_pair.y);
   to->energy = sum_lanes(squares) + to->sum * to->sum;
@@ -87,17 +105,18 @@ INLINE float input_at(global const Prepared* x, int slot) {
 // Sums (nibble - 8) * input over a segment: of both nibbles for 4 bits, of those at `shift` for 8.
 INLINE void multiply_nibbles(global const uint* codes, int words, global const Prepared* x, const int shift,
                              float16 scale, float16* total, const int rows) {
-  pair_sums sum[ROWS];
-  UNROLL for (int r = 0; r < rows; r++) sum[r] = __builtin_astype((uint16)x[r].start, pair_sums);
+  Sums sum[ROWS];
+  UNROLL for (int r = 0; r < rows; r++) sum[r] = AS((uint16)x[r].start, Sums);
   NO_UNROLL for (int word = 0; word < words; word++) {
     const uint16 packed = WORDS_AT(codes + word * TILE);
     if (!shift) PREFETCH(codes + word * TILE + PREFETCH_WORDS);
     UNROLL for (int plane = 0; plane < 8 / BITS; plane++) {
       const uint16 nibbles = (packed >> (shift + 4 * plane)) & 0x0F0F0F0F;
-      UNROLL for (int r = 0; r < rows; r++) sum[r] += multiply_pairs(nibbles, x[r].input[word * (8 / BITS) + plane]);
+      UNROLL for (int r = 0; r < rows; r++)
+        sum[r] = add_products(sum[r], nibbles, x[r].input[word * (8 / BITS) + plane]);
     }
   }
-  UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(add_pairs(sum[r]), float16) * (scale * x[r].step);
+  UNROLL for (int r = 0; r < rows; r++) total[r] += CONVERT(whole_sums(sum[r]), float16) * (scale * x[r].step);
 }
 
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,

@@ -50,6 +50,7 @@ class _Packing:
 
     down: _Axis
     across: _Axis
+    lanes: int
     vectors: int  # of positions, in the whole batch
     position_blocks: int
     block_slots: int
@@ -65,15 +66,15 @@ class _Packing:
         """The slots that each strip has beyond the block's own."""
         extra: dict[tuple[int, int], int] = {}
         for strip, shift in self._taps():
-            extra[strip] = max(extra.get(strip, 0), round_up(shift, 8))
+            extra[strip] = max(extra.get(strip, 0), round_up(shift, self.lanes))
         return extra
 
     def slots(self) -> int:
         return sum(self.block_slots + extra for extra in self.strips().values())
 
     def pitch(self) -> int:
-        """An odd number of half lines, so that the rows of a transpose fall in different cache sets."""
-        return self.slots() + (8 if self.slots() % 64 == 0 else 0)
+        """Whole vectors, so that loads are aligned, but such that rows fall in different cache sets."""
+        return self.slots() + (self.lanes if self.slots() % 64 == 0 else 0)
 
     def row_offsets(self, inputs: int) -> np.ndarray:
         strips = self.strips()
@@ -106,7 +107,8 @@ def _best_packing(problem: Problem, lanes: int, width: int, workers: int, passes
             for count in (1, 2, 3, 4, 6, 8, 12, 16) if passes is None else (passes,):
                 blocks = ceil_div(vectors, count * width)
                 for parts in {min(tiles, each) for each in (1, 2, 4, workers, 2 * workers, 4 * workers)}:
-                    yield _Packing(down, across, vectors, blocks, ceil_div(vectors, blocks) * lanes, parts)
+                    slots = ceil_div(vectors, blocks) * lanes
+                    yield _Packing(down, across, lanes, vectors, blocks, slots, parts)
 
     def time(packing: _Packing) -> float:
         packed_bytes = 4 * packing.slots() * s["group_inputs"]
@@ -176,7 +178,7 @@ def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     if height == 1 and problem.resource.spec.is_pointwise and problem.resource.spec.depth >= 256:
         widths = (4, 6, 8)  # single weights are bound by loads, so the packed input should stay near L1
     if device.vector_width >= 16:
-        widths = {1: (4, 8, 2), 2: (4, 2), 4: (3, 2, 4)}[height]
+        widths = {1: (4, 6, 8), 2: (4, 2), 4: (4, 3, 2)}[height]
     # A 1x1 layer shares no input between positions, so the shortest block, which stays in L1, costs nothing.
     pass_counts = (1, None) if problem.resource.spec.is_pointwise else (None, 1)
     for passes, width, fetch_from in itertools.product(pass_counts, widths, (32, 1, 200)):
