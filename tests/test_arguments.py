@@ -146,6 +146,16 @@ def test_the_cost_rule_stops_where_the_sums_would_leave_the_cache(size, depth):
     assert worthwhile_depth(size, size, size, deepest=5) == depth
 
 
+@pytest.mark.parametrize(
+    ("vector_width", "rows", "algorithm"), [(8, 784, "strassen"), (16, 784, "direct"), (16, 4096, "strassen")]
+)
+def test_wide_vectors_need_more_rows_to_repay_the_summed_weights(vector_width, rows, algorithm):
+    x, resource = np.ones((rows, 2048), np.float32), mj.pack_strassen(np.ones((2048, 2048), np.float32))
+    cpu = dataclasses.replace(opencl_ffi.current_device(), is_gpu=False, vector_width=vector_width)
+    with opencl_ffi.use_device(cpu):
+        assert mj.explain(mj.linear, x, resource, backend="opencl").algorithm == algorithm
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 def test_strassen_really_mixes_rows(every_backend, depth):
     outputs = 4 * 32  # so that AVX-512's tiles leave no quadrant empty

@@ -6,6 +6,7 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.strassen.reference import worthwhile_depth
 from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource
+from opencl_ffi import Device
 
 _NEEDS = {
     "direct": "any resource",
@@ -61,11 +62,12 @@ def check_algorithm(op: str, algorithm: str, problem: Problem) -> None:
     )
 
 
-def strassen_depth(problem: Problem, algorithm: str) -> int:
+def strassen_depth(problem: Problem, device: Device | None, algorithm: str) -> int:
     """The levels of recursion: none unless the resource or `algorithm` asks for Strassen."""
     resource, named = problem.resource, algorithm == "strassen"
     if not named and not (algorithm == "auto" and isinstance(resource, StrassenResource)):
         return 0
     sizes = (problem.geometry.rows, resource.spec.in_channels, resource.spec.out_channels)
     fewest, most = _depth_limits(resource)
-    return max(worthwhile_depth(*sizes, most), fewest, int(named))
+    wide_vectors = device is not None and not device.is_gpu and device.vector_width >= 16
+    return max(worthwhile_depth(*sizes, most, wide_vectors), fewest, int(named))

@@ -94,7 +94,7 @@ def _choose(problem: Problem, backend: str, algorithm: str) -> tuple[Device | No
 
 
 def _explanation(problem: Problem, device: Device | None, algorithm: str, reason: str) -> Explanation:
-    depth = strassen_depth(problem, algorithm)
+    depth = strassen_depth(problem, device, algorithm)
     reason += f"; Strassen recurses to depth {depth}" if depth else ""
     if device is None or 0 in problem.result_shape:
         name = "strassen" if depth else "gather" if problem.is_gather else "direct"
@@ -136,7 +136,7 @@ def _run(
         (geometry.batch, 1) if problem.is_gather else (geometry.batch, *geometry.image, x.shape[-1])
     )
     if device is None:
-        return reference.evaluate(x, resources, layer, problem, strassen_depth(problem, algorithm))
+        return reference.evaluate(x, resources, layer, problem, strassen_depth(problem, None, algorithm))
     leaves = jax.tree.leaves([_with_packed_dtypes(resource) for resource in resources])
     typed = [
         jax.ShapeDtypeStruct(old.shape, new.dtype) for old, new in zip(problem.leaves, leaves, strict=True)

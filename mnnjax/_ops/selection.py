@@ -38,7 +38,7 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> Iterator[Can
 
     For several resources there may be none, and then each runs by itself.
     """
-    depth = strassen_depth(problem, algorithm)
+    depth = strassen_depth(problem, device, algorithm)
     if len(problem.resources) > 1 and (depth or not isinstance(problem.resource, QuantResource)):
         return
     if depth:

@@ -22,15 +22,16 @@ OUTPUT_SIGNS = np.array(
 # Fitted to the CPU kernel: summing one element of an operand or of the result costs this many
 # multiply-adds, times a growth for each level, which makes 7/4 as much data in smaller pieces.
 _SUM_COST, _SUM_GROWTH = 15, 2.25
+_WIDE_WEIGHT_COST = 2.5  # summed weights pass through memory, which AVX-512 does not make faster
 _LEAST_SAVING = 0.06  # a smaller one is within the error of the fit
 # A block of rows is read again for every few outputs, and each level gives it 7/2 times the summed inputs.
 # Beyond this many a row it leaves the cache, which costs more than the level saves.
 _CACHED_INPUTS = 32768
 
 
-def worthwhile_depth(rows: int, inputs: int, outputs: int, deepest: int) -> int:
+def worthwhile_depth(rows: int, inputs: int, outputs: int, deepest: int, wide_vectors: bool = False) -> int:
     """The cost rule: each level saves an eighth of the products, and pays for more sums."""
-    sums = _SUM_COST * (1 / max(rows, 1) + 1 / inputs + 1 / outputs)
+    sums = _SUM_COST * ((_WIDE_WEIGHT_COST if wide_vectors else 1) / max(rows, 1) + 1 / inputs + 1 / outputs)
     depths = [depth for depth in range(1, deepest + 1) if inputs * 3.5**depth <= _CACHED_INPUTS]
     times = [(7 / 8) ** depth + sums * _SUM_GROWTH**depth for depth in depths]
     return int(np.argmin([1 - _LEAST_SAVING, *times]))
