@@ -9,7 +9,7 @@ from benchmarks.layers.turns import Engines
 from benchmarks.layers.work import Work
 from benchmarks.shapes import ConvShape
 
-RESULTS = report.RESULTS.with_name("scaling.json")
+RESULTS = report.ROOT / "benchmarks/results/scaling.json"
 LAYERS = {
     "dense 1x1, 512 to 512 at 28": Work("scaling", ConvShape(28, 512, 512)),
     "dense 3x3, 128 to 128 at 28, batch 8": Work("scaling", ConvShape(28, 128, 128, 3), 8),

@@ -52,7 +52,6 @@ def _tuning():
 
 
 PARTS = {
-    "machine": lambda: costs.in_new_process(machine.describe),
     "overhead": lambda: {
         "handler": costs.in_new_process(costs.overhead),
         "callback": costs.in_new_process(costs.overhead, OPENCL_FFI_NATIVE="0"),
@@ -71,7 +70,10 @@ def main():
     )
     parser.add_argument("--turns", type=int, default=9)
     args = parser.parse_args()
-    results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {}
+    described = costs.in_new_process(machine.describe)
+    path = report.results_path(described["vector_width"])
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results["machine"] = described
     results["versions"] = {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime", "MNN")}
     results |= {name: measure() for name, measure in PARTS.items() if re.fullmatch(args.only, name)}
     rows = [row for row in results.get("layers", []) if not re.fullmatch(args.only, row["group"])]
@@ -79,8 +81,8 @@ def main():
     results["layers"] = sorted(
         rows + _layers(args.only, args.turns), key=lambda row: order.index(row["group"])
     )
-    report.RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.write(results))
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.write())
 
 
 if __name__ == "__main__":

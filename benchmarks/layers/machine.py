@@ -10,28 +10,38 @@ from opencl_ffi import Constant, Launch, Operand, Plan, Program, Result, pinned
 from opencl_ffi.tuning import median_seconds
 
 _SOURCE = """
-// Each worker reads its share of x, as `streams` runs side by side.
-kernel void read(global const uint16* x, global uint16* y, global int* joined, int workers, int count) {
-  const int worker = atomic_inc(joined) % workers;
-  x += (size_t)worker * count * STREAMS;
+// Left to itself, LLVM would use half of each AVX-512 register.
+#define FULL_WIDTH static __attribute__((noinline, min_vector_width(512)))
+
+FULL_WIDTH void read_streams(global const uint16* x, global uint16* y, int count) {
   uint16 sum = 0;
   for (int i = 0; i < count; i++)
     for (int stream = 0; stream < STREAMS; stream++) {
       __builtin_prefetch((const void*)(size_t)(x + stream * count + i + AHEAD));
       sum += x[stream * count + i];
     }
-  y[worker] = sum;
+  *y = sum;
 }
 
-kernel void multiply_add(global const float16* x, global float16* y, global int* joined,
-                         int workers, int count) {
+// Each worker reads its share of x, as STREAMS runs side by side.
+kernel void read(global const uint16* x, global uint16* y, global int* joined, int workers, int count) {
+  const int worker = atomic_inc(joined) % workers;
+  read_streams(x + (size_t)worker * count * STREAMS, y + worker, count);
+}
+
+FULL_WIDTH void run_chains(global const float16* x, global float16* y, int count) {
   const float factor = x[0].s0, term = x[0].s1;
   float16 sum[CHAINS];
   _Pragma("unroll") for (int c = 0; c < CHAINS; c++) sum[c] = x[c];
   for (int i = 0; i < count; i++)
     _Pragma("unroll") for (int c = 0; c < CHAINS; c++) sum[c] = sum[c] * factor + term;
   _Pragma("unroll") for (int c = 1; c < CHAINS; c++) sum[0] += sum[c];
-  y[atomic_inc(joined) % workers] = sum[0];
+  *y = sum[0];
+}
+
+kernel void multiply_add(global const float16* x, global float16* y, global int* joined,
+                         int workers, int count) {
+  run_chains(x, y + atomic_inc(joined) % workers, count);
 }
 """
 

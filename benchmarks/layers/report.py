@@ -1,13 +1,14 @@
 """Turns the results into the tables and the plot of docs/performance.md."""
 
+import json
 import pathlib
 import re
 import statistics
 
 ROOT = pathlib.Path(__file__).parents[2]
-RESULTS = ROOT / "benchmarks/results/layers.json"
 PAGE = ROOT / "docs/performance.md"
 
+_VECTORS = {4: "128-bit", 8: "AVX2", 16: "AVX-512"}  # each has its own results, and a column of the tables
 _INT8_PEERS = ("ort:int8", "mnn:int8")
 _PEER_NAMES = {
     ("xla",): "dense XLA",
@@ -44,9 +45,13 @@ COMPARISONS = [
     ("depthwise, MobileNetV2", "depthwise", ("ort", "mnn"), None),
     ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("mnnjax:dense",), 1.15),
     ("Strassen, 4096 pixels, 2048 to 2048", "strassen", ("ort", "mnn"), None),
-    ("Strassen, other layers that recurse", "strassen-other", ("mnnjax:dense",), 1),
+    ("Strassen, other large layers", "strassen-other", ("mnnjax:dense",), 1),
     ("gather, 4096 ids, 49152 x 576", "gather", ("xla",), 1),
 ]
+
+
+def results_path(vector_width):
+    return ROOT / f"benchmarks/results/layers-{_VECTORS[vector_width]}.json"
 
 
 def markdown_table(titles, rows):
@@ -54,40 +59,37 @@ def markdown_table(titles, rows):
 
 
 def _comparisons(results):
-    """Each comparison with our seconds and our speed ratio, layer by layer."""
+    """Each comparison with our seconds and our speed ratio, layer by layer. Both are empty if not yet run."""
     for work, group, peers, target in COMPARISONS:
         ours = "mnnjax:int8" if peers == _INT8_PEERS else "mnnjax"
         times = [row["seconds"] for row in results["layers"] if row["group"] == group]
-        if times:
-            ratios = [min(each[peer] for peer in peers) / each[ours] for each in times]
-            peer = "`jnp.take`, float table" if group == "gather" else _PEER_NAMES[peers]
-            yield work, peer, target, [each[ours] for each in times], ratios
+        ratios = [min(each[peer] for peer in peers) / each[ours] for each in times]
+        peer = "`jnp.take`, float table" if group == "gather" else _PEER_NAMES[peers]
+        yield work, peer, target, [each[ours] for each in times], ratios
 
 
-def _speed_table(results):
+def _speed_cell(target, seconds, ratios):
+    if not ratios:
+        return ""
+    ratio, losses = statistics.geometric_mean(ratios), sum(each < 1 for each in ratios)
+    cell = f"**{ratio:.2f}{', missed' if target and ratio < target else ''}**"
+    cell += f" in {statistics.geometric_mean(seconds) * 1e3:.3g} ms"
+    if len(ratios) > 1:
+        cell += f"; {min(ratios):.2f} to {max(ratios):.2f}"
+        cell += f", slower on {losses} of {len(ratios)}" if losses else ""
+    return cell
+
+
+def _speed_table(machines):
     rows = []
-    for work, peer, target, seconds, ratios in _comparisons(results):
-        ratio, losses = statistics.geometric_mean(ratios), sum(each < 1 for each in ratios)
-        spread = (
-            f"{min(ratios):.2f} to {max(ratios):.2f}; slower on {losses} of {len(ratios)}"
-            if len(ratios) > 1
-            else ""
-        )
-        verdict = "" if target is None else f"{target:g}" + ("" if ratio >= target else ", **missed**")
-        rows.append(
-            [
-                work,
-                f"{statistics.geometric_mean(seconds) * 1e3:.3g}",
-                peer,
-                f"**{ratio:.2f}**",
-                verdict,
-                spread,
-            ]
-        )
-    return markdown_table(["work", "ms", "against", "speed ratio", "target", "by layer"], rows)
+    for comparisons in zip(*map(_comparisons, machines.values()), strict=True):
+        work, peer, target = comparisons[0][:3]
+        rows.append([work, peer, str(target or ""), *(_speed_cell(*each[2:]) for each in comparisons)])
+    return markdown_table(["work", "against", "target", *machines], rows)
 
 
-def _cost_table(results):
+def _costs(results):
+    """The name, the measurement and the target of each."""
     handler, callback = (results["overhead"][name] for name in ("handler", "callback"))
     empty, warm = (results["start-up"][name] for name in ("empty", "warm"))
     tuning, packing = list(results["tuning"].values()), results["packing"]
@@ -103,7 +105,7 @@ def _cost_table(results):
     def micros(*seconds):
         return ", ".join(f"{each * 1e6:.1f}" for each in seconds) + " µs"
 
-    rows = [
+    return [
         [
             "A bare launch and finish: PoCL's threaded device, its inline device",
             micros(handler["bare_launch"], handler["bare_inline_launch"]),
@@ -143,50 +145,56 @@ def _cost_table(results):
             "15 s, 1 GB",
         ],
     ]
-    return markdown_table(["cost", "measured", "target"], rows)
 
 
-def _machine(results):
-    machine, versions = results["machine"], results["versions"]
-    return (
-        f"{machine['cores']} cores, {machine['device']}, with {machine['vector_width']}-float vectors. "
-        f"They read memory at "
-        f"{machine['read_gb_per_s']:.0f} GB/s and peak at {machine['peak_gflop_per_s']:.0f} GFLOP/s.\n"
-        f"jax {versions['jax']}, ONNX Runtime (ORT) {versions['onnxruntime']}, MNN {versions['MNN']}."
-    )
+def _cost_table(machines):
+    complete = {
+        name: _costs(results)
+        for name, results in machines.items()
+        if {"overhead", "start-up", "tuning", "packing", "memory"} <= results.keys()
+    }
+    rows = [
+        [costs[0][0], costs[0][2], *(measured for _, measured, _ in costs)]
+        for costs in zip(*complete.values(), strict=True)
+    ]
+    return markdown_table(["cost", "target", *complete], rows)
 
 
-def _plot(results):
-    from matplotlib.figure import Figure
+def _machine_table(machines):
+    rows = []
+    for name, results in machines.items():
+        machine, versions = results["machine"], results["versions"]
+        ceilings = f"{machine['read_gb_per_s']:.0f} GB/s", f"{machine['peak_gflop_per_s']:.0f} GFLOP/s"
+        rows.append([name, machine["device"], str(machine["cores"]), *ceilings, *versions.values()])
+    titles = ["machine", "device", "cores", "reads", "peak", "jax", "ONNX Runtime (ORT)", "MNN"]
+    return markdown_table(titles, rows)
 
-    comparisons = list(_comparisons(results))
-    figure = Figure((9, 0.3 * len(comparisons) + 1), layout="constrained")
-    axes = figure.subplots()
-    for y, (_, _, target, _, ratios) in enumerate(comparisons):
+
+def _draw(axes, results):
+    for y, (_, _, target, _, ratios) in enumerate(_comparisons(results)):
+        if not ratios:
+            continue
         ratio = statistics.geometric_mean(ratios)
         axes.barh(y, ratio - 1, left=1, color="#4878a8" if ratio >= 1 else "#c85250")
-        axes.plot(
-            ratios, [y] * len(ratios), ".", color="#222", markersize=3, label="one layer" if y == 0 else None
-        )
-        axes.plot(
-            [target or float("nan")],
-            [y],
-            "|",
-            color="#e8a020",
-            markersize=14,
-            mew=2,
-            label="target" if y == 0 else None,
-        )
-    axes.set_yticks(
-        range(len(comparisons)),
-        [f"{work}  vs  {peer}".replace("`", "") for work, peer, *_ in comparisons],
-        size=8,
-    )
-    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(comparisons) - 0.4, -0.6))
+        dots = axes.plot(ratios, [y] * len(ratios), ".", color="#222", markersize=3)
+        mark = axes.plot([target or float("nan")], [y], "|", color="#e8a020", markersize=14, mew=2)
+        axes.legend(dots + mark, ["one layer", "target"], loc="upper right")
+    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(COMPARISONS) - 0.4, -0.6))
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], map(str, ticks))
     axes.minorticks_off()
     axes.axvline(1, color="#222", linewidth=0.8)
-    axes.legend(loc="upper right")
+
+
+def _plot(machines):
+    from matplotlib.figure import Figure
+
+    figure = Figure((4 + 4 * len(machines), 0.3 * len(COMPARISONS) + 1), layout="constrained")
+    panels = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, results) in zip(panels, machines.items(), strict=True):
+        _draw(axes, results)
+        axes.set_title(name)
+    labels = [f"{work}  vs  {peer}".replace("`", "") for work, peer, *_ in _comparisons(results)]
+    panels[0].set_yticks(range(len(labels)), labels, size=8)
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 
@@ -203,7 +211,9 @@ def fill(name, text):
     return text
 
 
-def write(results):
-    _plot(results)
-    sections = {"machine": _machine, "speed": _speed_table, "costs": _cost_table}
-    return "\n\n".join(fill(name, section(results)) for name, section in sections.items())
+def write():
+    paths = {name: results_path(width) for width, name in _VECTORS.items()}
+    machines = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+    _plot(machines)
+    sections = {"machine": _machine_table, "speed": _speed_table, "costs": _cost_table}
+    return "\n\n".join(fill(name, section(machines)) for name, section in sections.items())

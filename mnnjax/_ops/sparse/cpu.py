@@ -174,11 +174,9 @@ def sparse(problem: Problem, device: Device, *, width: int, passes: int | None, 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
     height = min(problem.resource.block_oc, 4)
-    widths = {1: (8, 4, 6), 2: (4, 6), 4: (3, 2)}[height]
+    widths = {1: (8, 4, 6), 2: (4, 6), 4: (4, 3, 2) if device.vector_width >= 16 else (3, 2)}[height]
     if height == 1 and problem.resource.spec.is_pointwise and problem.resource.spec.depth >= 256:
         widths = (4, 6, 8)  # single weights are bound by loads, so the packed input should stay near L1
-    if device.vector_width >= 16:
-        widths = {1: (4, 6, 8), 2: (4, 2), 4: (4, 3, 2)}[height]
     # A 1x1 layer shares no input between positions, so the shortest block, which stays in L1, costs nothing.
     pass_counts = (1, None) if problem.resource.spec.is_pointwise else (None, 1)
     for passes, width, fetch_from in itertools.product(pass_counts, widths, (32, 1, 200)):
