@@ -5,6 +5,7 @@ import jax
 import pytest
 
 import opencl_ffi
+from mnnjax._ops import selection
 
 jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
 
@@ -21,6 +22,17 @@ def kernels_ran():
     before = opencl_ffi.stats().launches
     yield
     assert opencl_ffi.stats().launches > before, "no OpenCL kernel ran"
+
+
+@pytest.fixture
+def tuned_folder(tmp_path, monkeypatch):
+    """Where the tuner keeps its winners, which no other test sees."""
+    opencl_ffi.current_device()  # the driver keeps its own cache where it was
+    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
+    selection.select.cache_clear()
+    yield tmp_path / "tuned"
+    selection.select.cache_clear()
 
 
 @contextlib.contextmanager

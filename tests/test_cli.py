@@ -5,13 +5,12 @@ import json
 import os
 import pathlib
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from mnnjax._cli.main import main
-from mnnjax._ops import reference, selection
+from mnnjax._ops import reference
 
 NAME = "[bold]layer[/] é.weight"
 
@@ -86,14 +85,9 @@ def test_generate_checks_its_seed_before_it_loads_a_model(capsys):
     assert "--seed=-1" in capsys.readouterr().err
 
 
-def test_tune_remembers_every_variant(checkpoint, tmp_path, monkeypatch, capsys):
-    main(["devices"])  # the driver keeps its own cache where it was
-    capsys.readouterr()
-    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
+def test_tune_remembers_every_variant(checkpoint, tuned_folder, capsys):
     assert main(["tune", checkpoint, "--json"]) == 0
-    selection.select.cache_clear()
-    assert len(json.loads(capsys.readouterr().out)["rows"]) == len(list((tmp_path / "tuned").iterdir())) == 5
+    assert len(json.loads(capsys.readouterr().out)["rows"]) == len(list(tuned_folder.iterdir())) == 5
 
 
 @pytest.mark.real_model

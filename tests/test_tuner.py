@@ -17,15 +17,7 @@ X = np.random.default_rng(0).standard_normal((1, 9, 17, 32), np.float32)
 RESOURCE = mj.pack_dense(np.ones((3, 3, 1, 32), np.float32), groups=32)
 conv = functools.partial(mj.conv, backend="opencl", algorithm="depthwise")
 
-
-@pytest.fixture(autouse=True)
-def tuned_folder(tmp_path, monkeypatch):
-    opencl_ffi.current_device()  # the driver keeps its own cache where it was
-    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
-    selection.select.cache_clear()
-    yield tmp_path / "tuned"
-    selection.select.cache_clear()
+pytestmark = pytest.mark.usefixtures("tuned_folder")
 
 
 def is_tuned():

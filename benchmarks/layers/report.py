@@ -58,14 +58,17 @@ def markdown_table(titles, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [titles, ["---"] * len(titles), *rows])
 
 
+def _peer_name(group, peers):
+    return "`jnp.take`, float table" if group == "gather" else _PEER_NAMES[peers]
+
+
 def _comparisons(results):
-    """Each comparison with our seconds and our speed ratio, layer by layer. Both are empty if not yet run."""
-    for work, group, peers, target in COMPARISONS:
+    """Each comparison's target, and our seconds and speed ratio by layer, which are empty if not yet run."""
+    for _, group, peers, target in COMPARISONS:
         ours = "mnnjax:int8" if peers == _INT8_PEERS else "mnnjax"
         times = [row["seconds"] for row in results["layers"] if row["group"] == group]
         ratios = [min(each[peer] for peer in peers) / each[ours] for each in times]
-        peer = "`jnp.take`, float table" if group == "gather" else _PEER_NAMES[peers]
-        yield work, peer, target, [each[ours] for each in times], ratios
+        yield target, [each[ours] for each in times], ratios
 
 
 def _speed_cell(target, seconds, ratios):
@@ -81,10 +84,11 @@ def _speed_cell(target, seconds, ratios):
 
 
 def _speed_table(machines):
-    rows = []
-    for comparisons in zip(*map(_comparisons, machines.values()), strict=True):
-        work, peer, target = comparisons[0][:3]
-        rows.append([work, peer, str(target or ""), *(_speed_cell(*each[2:]) for each in comparisons)])
+    columns = [[_speed_cell(*each) for each in _comparisons(results)] for results in machines.values()]
+    rows = [
+        [work, _peer_name(group, peers), str(target or ""), *cells]
+        for (work, group, peers, target), *cells in zip(COMPARISONS, *columns, strict=True)
+    ]
     return markdown_table(["work", "against", "target", *machines], rows)
 
 
@@ -171,14 +175,17 @@ def _machine_table(machines):
 
 
 def _draw(axes, results):
-    for y, (_, _, target, _, ratios) in enumerate(_comparisons(results)):
+    handles = []
+    for y, (target, _, ratios) in enumerate(_comparisons(results)):
         if not ratios:
             continue
         ratio = statistics.geometric_mean(ratios)
         axes.barh(y, ratio - 1, left=1, color="#4878a8" if ratio >= 1 else "#c85250")
         dots = axes.plot(ratios, [y] * len(ratios), ".", color="#222", markersize=3)
         mark = axes.plot([target or float("nan")], [y], "|", color="#e8a020", markersize=14, mew=2)
-        axes.legend(dots + mark, ["one layer", "target"], loc="upper right")
+        handles = dots + mark
+    if handles:
+        axes.legend(handles, ["one layer", "target"], loc="upper right")
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(COMPARISONS) - 0.4, -0.6))
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], map(str, ticks))
     axes.minorticks_off()
@@ -193,7 +200,9 @@ def _plot(machines):
     for axes, (name, results) in zip(panels, machines.items(), strict=True):
         _draw(axes, results)
         axes.set_title(name)
-    labels = [f"{work}  vs  {peer}".replace("`", "") for work, peer, *_ in _comparisons(results)]
+    labels = [
+        f"{work}  vs  {_peer_name(group, peers)}".replace("`", "") for work, group, peers, _ in COMPARISONS
+    ]
     panels[0].set_yticks(range(len(labels)), labels, size=8)
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 

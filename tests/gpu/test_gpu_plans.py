@@ -165,9 +165,7 @@ def test_sparse_planes_give_every_tap_its_pixel(is_shared):
             assert (line, read) == (0, wanted) or not (0 <= wanted < image or 0 <= read < image), geometry
 
 
-def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
+def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tuned_folder):
     use_gpu()
     table, ids = SMALL[2].make()[1], jnp.arange(40)
     gather = functools.partial(mj.shared_gather, backend="opencl")
