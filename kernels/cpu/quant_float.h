@@ -12,8 +12,8 @@ typedef struct {
   float input[SEGMENT];
   float sum, energy, row_energy;
   float gain;         // the power of two that the inputs were multiplied by
-  float start, unit;  // what cancels the codes' bias in a sum of products, and what 1 of that sum is
-  float unused[2];    // keeps the next one aligned
+  float start, unit;  // a quarter of what cancels the codes' bias in a sum of products, and what 1 of that sum is
+  float leaning, row_leaning;
 } Prepared;
 
 #if BITS == 4
@@ -28,7 +28,7 @@ typedef struct {
 #define SIGNED_CODES(fields, bias) CONVERT(as_int16(fields) - (bias), float16)
 #endif
 
-// One row has no time to take the bias off each code, so its sum starts with the opposite of their total.
+// One row has no time to take the bias off each code, so its four sums start with the opposite of their total.
 #if defined(__AVX2__) && !defined(__AVX512F__) && CODE_BITS == 4 && !PORTABLE
 #define HAS_ONE_ROW_LOOP
 #define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
@@ -65,6 +65,11 @@ INLINE void one_row_loop(global const uint* codes, int words, global const float
 #define LATE_BIAS(rows) 0
 #endif
 
+// Repeated inputs of one sign round a late bias the same way in every segment, so the errors add up, to 3e-7 of
+// the outputs times the root of the row's *leaning*: its segments' sum(x)^2 / sum(x^2), which is n for n equal
+// inputs. A row that leans far therefore takes the bias off each code.
+#define LEANS(row) (LATE_BIAS(1) && (row)->row_leaning > 1500)
+
 INLINE float block_step(global const io* x, int count) { return 1; }
 
 INLINE void prepare(global const io* x, const Segment segment, float step, global Prepared* to) {
@@ -84,8 +89,9 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   }
   to->sum = sum_lanes(sum);
   to->energy = sum_lanes(squares) + to->sum * to->sum;
+  to->leaning = sum_lanes(squares) > 0 ? to->sum * to->sum / sum_lanes(squares) : 0;
   to->gain = gain;
-  to->start = -CODE_BIAS * to->sum / unit;
+  to->start = -CODE_BIAS / 4.0f * to->sum / unit;
   to->unit = unit;
 }
 
@@ -93,15 +99,14 @@ INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot
 
 // Adds one segment of one tile to the totals of `rows` rows.
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows) {
+                       global const scale_type* offsets, float16* total, const int rows, const int late_bias) {
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = 0;
+  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = late_bias ? x->start : 0;
   global const float* inputs = x->input;
-  if (LATE_BIAS(rows)) sum[0][0] = x->start;
 #ifdef HAS_ONE_ROW_LOOP
-  if (rows == 1) one_row_loop(codes, words, inputs, sum[0]), words = 0;
+  if (late_bias) one_row_loop(codes, words, inputs, sum[0]), words = 0;
 #endif
   NO_UNROLL for (global const uint* end = codes + words * TILE; codes != end; codes += TILE, inputs += PER_WORD) {
     uint16 packed = WORDS_AT(codes);
@@ -109,7 +114,7 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     UNROLL for (int j = 0; j < PER_WORD; j++) {
       if (j == PER_WORD / 2) packed >>= 16;
       const int shift = j * BITS & 15;
-      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), (CODE_BIAS - LATE_BIAS(rows)) << shift);
+      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), (CODE_BIAS - late_bias) << shift);
       UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
     }
   }

@@ -14,10 +14,12 @@ typedef struct {
   uint start;               // the bits that a channel's sums start from
   float step;               // an input is its byte times this
   float sum, energy, row_energy;
-  float unused[3];
+  float leaning, row_leaning;  // zero: integer sums do not round
+  float unused;
 } Prepared;
 
 #define LATE_BIAS(rows) (BITS == 8 ? 8 : 0)
+#define LEANS(row) false
 
 #define AS __builtin_astype
 
@@ -96,6 +98,7 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   to->step = step;
   to->sum = step * (by_pair.x + by_pair.y);
   to->energy = sum_lanes(squares) + to->sum * to->sum;
+  to->leaning = 0;
 }
 
 INLINE float input_at(global const Prepared* x, int slot) {
@@ -120,7 +123,7 @@ INLINE void multiply_nibbles(global const uint* codes, int words, global const P
 }
 
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows) {
+                       global const scale_type* offsets, float16* total, const int rows, const int late_bias) {
   const float16 scale = read_scales(scales);
   multiply_nibbles(codes, words, x, 0, scale, total, rows);
   float16 offset = offsets ? read_scales(offsets) : 0;

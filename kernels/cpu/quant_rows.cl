@@ -27,7 +27,7 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
       const int ix = row % s->out_w * s->stride_w - s->pad_left;
       const bool inside = (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
       global const io* pixel = x + (((long)(row / s->out_w / s->out_h) * s->in_h + iy) * s->in_w + ix) * s->depth;
-      float step = 0, energy = 0;
+      float step = 0, energy = 0, leaning = 0;
       for (int i = 0; i < s->segments; i++) {
         Segment segment = segments[i];
         if (!inside)
@@ -36,14 +36,16 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
           step = block_step(pixel + segment.first_channel, MIN(s->block_size, s->depth - segment.first_channel));
         prepare(pixel, segment, step, prepared + i * count + r);
         energy += prepared[i * count + r].energy;
+        leaning += prepared[i * count + r].leaning;
       }
       prepared[r].row_energy = energy;
+      prepared[r].row_leaning = leaning;
     }
   }
 }
 
 INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global const Segment* segments,
-                          global const Prepared* x, float16* sums, const int rows) {
+                          global const Prepared* x, float16* sums, const int rows, const int late_bias) {
   global const uint* codes = part->leaves.codes + (size_t)tile * s->words * TILE;
   global const scale_type* scales = part->leaves.scale + (size_t)tile * s->blocks * TILE;
   global const scale_type* offsets = part->leaves.offset + (size_t)tile * s->blocks * TILE;
@@ -55,7 +57,7 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
     PREFETCH(scales + at + 16 * TILE);
     if (!symmetric) PREFETCH(offsets + at + 16 * TILE);
     accumulate(codes + segments->first_word * TILE, segments->words, x, scales + at,
-               symmetric ? 0 : offsets + at, total, rows);
+               symmetric ? 0 : offsets + at, total, rows, late_bias);
   }
   UNROLL for (int r = 0; r < rows; r++) sums[r] = total[r];
 }
@@ -63,7 +65,11 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
 // A function of its own, so that the checks take no registers from its loops.
 OUT_OF_LINE void multiply_rows(const Sizes* s, const Part* part, int tile, global const Segment* segments,
                                global const Prepared* x, float16* sums, int rows) {
-#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS));
+#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS), LATE_BIAS(n));
+  if (rows == 1 && LEANS(x)) {
+    multiply_pass(s, part, tile, segments, x, sums, 1, 0);
+    return;
+  }
   WITH(1) WITH(2) WITH(3) WITH(4) WITH(8)
 }
 
