@@ -192,3 +192,21 @@ def _cases():
 
 
 CASES = list(_cases())
+
+
+def weight_with_zeros(bits, scale_dtype):
+    """A quantized weight of 512 inputs, and which of those meet only zeros.
+
+    Zero lies on another code in each channel: the first, the last and some between. The steps' mantissas
+    differ too.
+    """
+    rng = np.random.default_rng(0)
+    zeros = np.linspace(0, 2**bits - 1, 20).round()
+    codes = rng.integers(0, 2**bits, (512, 20))
+    codes[0::64], codes[1::64], codes[5::64] = 0, 2**bits - 1, zeros
+    weight = np.float32((codes - zeros) * rng.integers(8, 16, (8, 20)).repeat(64, axis=0)) / 2 ** (bits + 3)
+    weight[64:128] = 0.25  # a block whose scale is zero
+    resource = mj.pack_quant(weight, bits=bits, block_size=64, scale_dtype=scale_dtype)
+    meets_zeros = (np.asarray(mj.unpack(resource)) == 0).all(axis=1)
+    assert meets_zeros.sum() == 7
+    return resource, meets_zeros

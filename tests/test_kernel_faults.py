@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import PACKERS, Case, assert_within_bound, oracle
+from cases import PACKERS, Case, assert_within_bound, oracle, weight_with_zeros
 
 import mnnjax as mj
 import opencl_ffi
@@ -115,10 +116,10 @@ def test_int8_ties_go_to_even(backend):
 
 
 @pytest.mark.parametrize("magnitude", [1e-25, 1e25, 1e36])
-def test_quantized_kernels_take_inputs_of_any_magnitude(backend, magnitude):
+def test_quantized_kernels_take_inputs_of_any_magnitude(every_backend, magnitude):
     x, resource, _ = Case("int4", (1, 256), (256, 20)).make()
     resource, x = dataclasses.replace(resource, bias=None), x * magnitude
-    assert_within_bound(mj.linear(x, resource, backend=backend), *oracle(x, resource, 0))
+    assert_within_bound(mj.linear(x, resource, backend=every_backend), *oracle(x, resource, 0))
 
 
 @pytest.mark.parametrize("compute_dtype", [None, jnp.int8])
@@ -138,23 +139,28 @@ def test_a_huge_input_that_meets_zero_weights_leaves_no_trace(bits, symmetric, c
             assert_within_bound(got, *oracle(x, resource, bias, **options))
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, "float32"), (5, "float16"), (5, "bfloat16"), (40, "float16"), (40, "bfloat16")]
+)
+@pytest.mark.parametrize(("bits", "scale_dtype"), [(3, jnp.float16), (4, jnp.float32), (8, jnp.float16)])
+@pytest.mark.parametrize("every_backend", ["gpu"], indirect=True)
+def test_nor_does_it_on_a_gpu(every_backend, bits, scale_dtype, rows, dtype):
+    """On NVIDIA, several rows of these types take the tensor cores."""
+    resource, meets_zeros = weight_with_zeros(bits, scale_dtype)
+    linear = jax.jit(functools.partial(mj.linear, backend=every_backend))
+    for size in (3, 1e4) if dtype == "float16" else (3, 1e4, 1e29):
+        x = jnp.asarray(rng.standard_normal((rows, 512)) * np.where(meets_zeros, size, 0.01), dtype)
+        assert_within_bound(linear(x, resource), *oracle(x, resource, 0))
+
+
 @pytest.mark.parametrize("scale_dtype", [jnp.float16, jnp.float32])
 @pytest.mark.parametrize("bits", [3, 4, 8])
 def test_nor_does_it_with_one_row_on_a_gpu_without_the_denormal_path(bits, scale_dtype, kernels_ran):
-    # Zero lies on another code in each channel: the first, the last and some between.
-    zeros = np.linspace(0, 2**bits - 1, 20).round()
-    codes = rng.integers(0, 2**bits, (320, 20))
-    codes[0::64], codes[1::64], codes[5::64] = 0, 2**bits - 1, zeros
-    weight = np.float32(codes - zeros) / 2**bits
-    weight[64:128] = 0.25  # a block whose scale is zero
-    resource = mj.pack_quant(weight, bits=bits, block_size=64, scale_dtype=scale_dtype)
-    is_zero = (np.asarray(mj.unpack(resource)) == 0).all(axis=1)
-    assert is_zero.sum() == 4
-
+    resource, meets_zeros = weight_with_zeros(bits, scale_dtype)
     traits = {"is_gpu": True, "shares_memory": False, "platform": "Another vendor"}
     with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
         for size in (300, 1e4, 1e6, 1e29):
-            x = np.float32(rng.standard_normal((1, 320)) * np.where(is_zero, size, 1))
+            x = np.float32(rng.standard_normal((1, 512)) * np.where(meets_zeros, size, 1))
             assert "gemv" in str(mj.explain(mj.linear, x, resource, backend="opencl"))
             assert_within_bound(mj.linear(x, resource, backend="opencl"), *oracle(x, resource, 0))
 
@@ -194,6 +200,24 @@ def test_nor_does_it_in_the_plan_for_nvidia(kernels_ran):
     traits = {"is_gpu": True, "shares_memory": False, "platform": "NVIDIA CUDA", "compute_units": 132}
     with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
         test_the_bias_of_stored_codes_does_not_swamp_a_constant_input("opencl", bits=2, rows=1)
+
+
+@pytest.mark.parametrize(("bits", "inputs"), [(4, 1024), (4, 32768), (8, 32768)])
+@pytest.mark.parametrize(
+    "traits", [{}, {"is_gpu": True, "shares_memory": False, "platform": "NVIDIA CUDA"}], ids=["own", "nvidia"]
+)
+def test_nor_does_it_where_repeated_inputs_all_round_the_same_way(traits, bits, inputs, kernels_ran):
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((inputs, 32), np.float32)
+    weight[0] = 0
+    resource = mj.pack_quant(weight, bits=bits, symmetric=True, block_size=None)
+    weight = np.asarray(mj.unpack(resource), np.float64)
+    linear = jax.jit(functools.partial(mj.linear, backend="opencl"))
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
+        for share, outlier in itertools.product((1, 0.5, 0.2), 2.0 ** np.arange(0, 10, 0.5)):
+            x = np.float32(rng.random() * (rng.random(inputs) < share))
+            x[0] *= outlier
+            assert_within_bound(linear(x, resource), x @ weight, np.abs(x @ weight).max())
 
 
 @pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])

@@ -1,5 +1,6 @@
-// The quantized product on tensor cores. They multiply exact codes by 16-bit inputs; the float32 sum of each
-// *unit* of STEPS * 32 inputs is then scaled, and the offset times the unit's sum of inputs is added.
+// The quantized product on tensor cores. They multiply exact codes, counted from their origin, by 16-bit
+// inputs. The float32 sum of each *unit* of STEPS * 32 inputs is then scaled, and the origin's weight times the
+// unit's sum of inputs is added.
 //
 // The codes are the 16-row operand. Of a warp's items, the four with one `lane / 4` hold the same four of 32
 // channels, and each takes eight of a step's 32 inputs, in the pairs (0, 4), (1, 5), (2, 6) and (3, 7) that
@@ -33,19 +34,21 @@ INLINE uint4 load_eight(global const io* p) {
 
 INLINE uint4 in_pair_order(uint4 eight) { return (uint4)(zip_halves(eight.x, eight.z), zip_halves(eight.y, eight.w)); }
 
-// Eight signed codes as four pairs. A field set into the mantissa of 1024, or of 128 in bfloat16, adds
-// itself to that number.
-INLINE uint4 decode(uint first, uint second) {
+// Eight fields less their origin, as four pairs. A field set into the mantissa of 1024, or of 128 in bfloat16,
+// adds itself to that number. One that lies four bits higher adds itself to 64, once divided by 16.
+INLINE uint4 decode(uint first, uint second, float origin) {
+#define MINUS(number, shift) ((as_uint(origin) - as_uint(0x1p23f)) * (0x10001u << shift) + (number | 0x80008000u))
+#define PAIR(fields, mask, number) pair_fma(mask_and_set(fields, mask, number), ONES, MINUS(number, 0))
 #if BITS == 8
   const uint2 zipped = zip_halves(first, second);
-#define PAIR(bytes) pair_fma(mask_and_set(bytes, 0x00FF00FF, 0x64006400), ONES, 0xE480E480)
-  return (uint4)(PAIR(zipped.x), PAIR(zipped.x >> 8), PAIR(zipped.y), PAIR(zipped.y >> 8));
+#define LOW(bytes) PAIR(bytes, 0x00FF00FF, 0x64006400)
+  return (uint4)(LOW(zipped.x), LOW(zipped.x >> 8), LOW(zipped.y), LOW(zipped.y >> 8));
 #elif BFLOAT
-#define PAIR(fields) pair_fma(mask_and_set(fields, 0x000F000F, 0x43004300), ONES, 0xC308C308)
-  return (uint4)(PAIR(first), PAIR(first >> 4), PAIR(first >> 8), PAIR(first >> 12));
+#define LOW(fields) PAIR(fields, 0x000F000F, 0x43004300)
+  return (uint4)(LOW(first), LOW(first >> 4), LOW(first >> 8), LOW(first >> 12));
 #else
-#define LOW(fields) pair_fma(mask_and_set(fields, 0x000F000F, 0x64006400), ONES, 0xE408E408)
-#define HIGH(fields) pair_fma(mask_and_set(fields, 0x00F000F0, 0x64006400), 0x2C002C00, 0xD480D480)  // / 16 - 72
+#define LOW(fields) PAIR(fields, 0x000F000F, 0x64006400)
+#define HIGH(fields) pair_fma(mask_and_set(fields, 0x00F000F0, 0x64006400), 0x2C002C00, MINUS(0x54005400, 4))
   return (uint4)(LOW(first), HIGH(first), LOW(first >> 8), HIGH(first >> 8));
 #endif
 }
@@ -68,11 +71,17 @@ INLINE void fetch(Fetched* fetched, WEIGHT_PARAMETERS, int unit, int first_chann
   }
 }
 
+INLINE float4 origins(const Fetched* fetched) {
+  if (SYMMETRIC) return MIDDLE_ORIGIN;
+  return origin_of(block_floats(fetched->scale, HALF_SCALES), block_floats(fetched->offset, HALF_SCALES));
+}
+
 // The 16-row operands of one step: a[i][half] holds channels 2i and 2i + 1 for 16 of the 32 inputs.
 INLINE void decode_step(uint4 a[2][2], const Fetched* fetched, int step) {
   const uint4 first = fetched->words[step][0], second = fetched->words[step][BITS / 4 - 1];
-  const uint4 c0 = decode(first.x, second.x), c1 = decode(first.y, second.y);
-  const uint4 c2 = decode(first.z, second.z), c3 = decode(first.w, second.w);
+  const float4 origin = origins(fetched);
+  const uint4 c0 = decode(first.x, second.x, origin.x), c1 = decode(first.y, second.y, origin.y);
+  const uint4 c2 = decode(first.z, second.z, origin.z), c3 = decode(first.w, second.w, origin.w);
   a[0][0] = (uint4)(c0.x, c1.x, c0.y, c1.y), a[0][1] = (uint4)(c0.z, c1.z, c0.w, c1.w);
   a[1][0] = (uint4)(c2.x, c3.x, c2.y, c3.y), a[1][1] = (uint4)(c2.z, c3.z, c2.w, c3.w);
 }
@@ -89,7 +98,8 @@ INLINE void multiply_step(float4 d[2][ROW_TILES], const Fetched* fetched, int st
 
 // sums[tile][i] is the item's four channels of row 8 * tile + 2 * (lane % 4) + i.
 INLINE void add_offsets(float4 sums[ROW_TILES][2], const Fetched* fetched, const float2* x_sums) {
-  const float4 offsets = block_floats(fetched->offset, HALF_SCALES);
+  const float4 offsets = weight_at_origin(origins(fetched), block_floats(fetched->scale, HALF_SCALES),
+                                          block_floats(fetched->offset, HALF_SCALES));
   UNROLL for (int tile = 0; tile < (SYMMETRIC ? 0 : ROW_TILES); tile++) {
     sums[tile][0] += offsets * x_sums[tile].x;
     sums[tile][1] += offsets * x_sums[tile].y;

@@ -42,8 +42,9 @@ INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
 
 // The scales or offsets of four channels in one block. Converting them apart lets a kernel load early.
 INLINE uint4 load_block_bits(global const uint2* values, int is_half, int blocks, int block, uint channel) {
-  const size_t at = ((size_t)(channel / TILE) * blocks + block) * 4 + channel % TILE / 4;
-  return is_half ? (uint4)(values[at], 0, 0) : ((global const uint4*)values)[at];
+  const size_t first = (size_t)(channel / TILE) * blocks * 4 + channel % TILE / 4;
+  if (is_half) return (uint4)((values + first)[(long)block * 4], 0, 0);
+  return ((global const uint4*)values + first)[(long)block * 4];
 }
 
 INLINE float4 block_floats(uint4 bits, int is_half) { return is_half ? from_halves(bits.xy) : as_float4(bits); }
@@ -52,17 +53,32 @@ INLINE float4 load_block(global const uint2* values, int is_half, int blocks, in
   return block_floats(load_block_bits(values, is_half, blocks, block, channel), is_half);
 }
 
-INLINE float4 weight4_times(WEIGHT_PARAMETERS, uint k, uint channel, float4 factor) {
+// The fastest kernels multiply the codes apart from the offsets. They count the codes from the *origin*, the
+// field whose weight is nearest zero. Then neither part is much larger than the weight, so no digits cancel,
+// however large an input. An origin is held as the float 2^23 + field, and may lie one past the last field.
+#define MIDDLE_ORIGIN (0x1p23f + (1 << (BITS - 1)))
+
+INLINE float4 origin_of(float4 step, float4 shift) {
+  // Subtracting a float's bits from this constant gives its reciprocal to 5.1%: 0.41 of a code at 4 bits.
+  // Newton's step makes that 0.33 at 8 bits. A division would cost as much as all the rest.
+  float4 per_range = as_float4(0x7EF311C7u - (BITS << 23) - as_uint4(step));
+  if (BITS == 8) per_range *= 2 - per_range * step * (1 << BITS);
+  const float4 share = fmin(fmax(0.5f - shift * per_range, 0.0f), 1.0f);
+  return share * (1 << BITS) + 0x1p23f;  // which rounds it
+}
+
+INLINE float4 weight_at_origin(float4 origin, float4 step, float4 shift) {
+  return (origin - MIDDLE_ORIGIN) * step + shift;
+}
+
+INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
+  const float4 factor = *(global const float4*)(coefficient + channel);
   const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> (k % PER_WORD * BITS);
   const float4 code = convert_float4(as_int4(fields & ((1u << BITS) - 1)) - (1 << (BITS - 1)));
   const int block = k % (uint)inputs / (uint)block_size;
   const float4 step = load_block(scale, half_scales, blocks, block, channel) * factor;
   const float4 shift = symmetric ? (float4)0 : load_block(offset, half_scales, blocks, block, channel) * factor;
   return code * step + shift;  // one expression, so that a fused multiply-add rounds it once
-}
-
-INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
-  return weight4_times(WEIGHT, k, channel, *(global const float4*)(coefficient + channel));
 }
 
 #endif

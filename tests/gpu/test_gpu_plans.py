@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import Case, assert_within_bound, oracle
+from cases import Case, assert_within_bound, oracle, weight_with_zeros
 
 import mnnjax as mj
 import opencl_ffi
@@ -117,11 +117,29 @@ def test_denormal_codes_take_inputs_of_any_magnitude(use_gpu, bits):
     assert dict(check(case).settings)["denormals"]
     x, resource, _ = case.make()
     resource = dataclasses.replace(resource, bias=None)
-    for factor in (0, 1e-30, 2.0**-72, 2.0**-68, 1e4, 1e5, 1e30, np.where(np.arange(512) == 77, 1e6, 1e-25)):
+    tiny = (1e-30, 2.0**-72, 2.0**-68, 2.0**-54, 2.0**-50)
+    for factor in (0, *tiny, 1e4, 1e5, 1e30, np.where(np.arange(512) == 77, 1e6, 1e-25)):
         scaled = np.float32(factor) * np.asarray(x)
         assert_within_bound(mj.linear(scaled, resource, backend="opencl"), *oracle(scaled, resource, 0))
     for poison in (np.nan, np.inf):
         assert not np.isfinite(mj.linear(x.at[0, 5].set(poison), resource, backend="opencl")).any()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_denormal_codes_give_way_to_the_exact_sum_only_where_digits_cancel(use_gpu, bits):
+    device, (resource, meets_zeros) = use_gpu(**H100), weight_with_zeros(bits, jnp.float16)
+    problem = Problem.of(Geometry(1), [resource], "float32")
+    checked = next(candidates(problem, device, "auto"))
+    exact = dataclasses.replace(checked, settings=(*checked.settings[:-1], ("denormals", False)))
+    runs = [jax.jit(functools.partial(run_candidate, each, problem, device)) for each in (checked, exact)]
+    gave_way = []
+    for size in 2.0 ** np.arange(24):
+        x = np.float32(np.random.default_rng(0).standard_normal((1, 512)) * np.where(meets_zeros, size, 1))
+        got, other = (run(x[:, None, None], jax.tree.leaves(resource))[:, 0, 0] for run in runs)
+        assert_within_bound(got, *oracle(x, resource, 0))
+        gave_way.append(np.array_equal(got, other))
+    assert not any(gave_way[:4])
+    assert all(gave_way[10:])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import Case, assert_within_bound, oracle
+from cases import Case, assert_within_bound, oracle, weight_with_zeros
 
 import mnnjax as mj
 import opencl_ffi
@@ -88,6 +88,10 @@ def quantized():
         Case("int8", (5, 45), (45, 19), {}, {"algorithm": "dequant_gemm"}),
         Case("int4", (1, 4, 4, 5), (3, 3, 5, 7)),
     )
+    with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
+    x = np.float32(np.where(meets_zeros, 1e4, 0.1))  # so that a work-group sums a second time
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **LARGE)):
+        assert_within_bound(mj.linear(x, with_zeros, backend="opencl"), *oracle(x, with_zeros, 0))
     table, ids = Case("int4", (1, 45), (45, 19)).make()[1], jnp.array([18, -19, 19, -20, 2**31 - 1, -(2**31)])
     for max_image in ((0, 0), (99, 99)):
         with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), max_image=max_image)):
@@ -106,12 +110,14 @@ def _with_emulated_ptx(name, read=launching._source):
 def tensor_cores():
     launching._source, gpu_tensor._TO_SM_90A = _with_emulated_ptx, ()
     device = dataclasses.replace(opencl_ffi.current_device(), **LARGE)
-    for case in (
-        Case("int4", (5, 256), (256, 21), dtype="bfloat16"),
-        Case("int8", (35, 64), (64, 21), dtype="float16"),
+    with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
+    huge = np.random.default_rng(0).standard_normal((2, 512)) * np.where(meets_zeros, 1e4, 1e-2)
+    for x, resource, bias in (
+        Case("int4", (5, 256), (256, 21), dtype="bfloat16").make(),
+        Case("int8", (35, 64), (64, 21), dtype="float16").make(),
+        (jnp.asarray(huge, jnp.float16), with_zeros, 0),
     ):
-        x, resource, bias = case.make()
-        problem = Problem.of(Geometry(len(x)), [resource], case.dtype)
+        problem = Problem.of(Geometry(len(x)), [resource], x.dtype.name)
         found = list(gpu_tensor.candidates(problem, device))
         assert len(found) == 3
         for each in found:

@@ -13,11 +13,12 @@ from opencl_ffi import Device, Launch, Plan, Scratch
 
 
 class Slicing(NamedTuple):
-    """The defines of gemv.cl. `run` and `spread` shrink to fit a weight's blocks."""
+    """The defines of gemv.cl. `run`, `bite` and `spread` shrink to fit a weight's blocks."""
 
     tiles: int
     slices: int
     run: int
+    bite: int
     spread: int
     staged: int  # inputs in local memory, of all rows together
 
@@ -29,10 +30,19 @@ class Slicing(NamedTuple):
         return "x".join(map(str, self))
 
 
-_FEW_CHANNELS, _MANY_CHANNELS = Slicing(2, 64, 2, 8, 4096), Slicing(2, 16, 8, 2, 4096)
-_SHORT_SUM, _MANY_ROWS = Slicing(1, 32, 2, 4, 2048), Slicing(4, 16, 4, 1, 4096)
-_DESKTOP_SLICINGS = (_FEW_CHANNELS, _MANY_CHANNELS, Slicing(1, 32, 8, 2, 4096), _SHORT_SUM, _MANY_ROWS)
-_MODEST_SLICINGS = (Slicing(1, 16, 4, 2, 1024), Slicing(2, 16, 2, 2, 1024), Slicing(1, 4, 1, 1, 32))
+_FEW_CHANNELS, _SHORT_SUM = Slicing(1, 64, 8, 2, 2, 4096), Slicing(1, 32, 2, 2, 4, 2048)
+_MANY_CHANNELS, _HUGE_WEIGHT = Slicing(2, 16, 8, 4, 2, 4096), Slicing(2, 16, 16, 8, 1, 4096)
+_MANY_ROWS = Slicing(4, 16, 4, 4, 1, 4096)
+_DESKTOP_SLICINGS = (
+    *(_FEW_CHANNELS, _SHORT_SUM, _MANY_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
+    *(Slicing(1, 64, 8, 4, 2, 4096), Slicing(2, 64, 4, 2, 4, 4096)),
+    *(Slicing(2, 32, 8, 4, 2, 4096), Slicing(1, 32, 8, 8, 2, 4096)),
+)
+_MODEST_SLICINGS = (
+    Slicing(1, 16, 4, 4, 2, 1024),
+    Slicing(2, 16, 2, 2, 2, 1024),
+    Slicing(1, 4, 1, 1, 1, 32),
+)
 
 
 def _defines(problem: Problem, rows: int, slicing: Slicing) -> dict[str, Any]:
@@ -46,6 +56,7 @@ def _defines(problem: Problem, rows: int, slicing: Slicing) -> dict[str, Any]:
         "TILES": slicing.tiles,
         "SLICES": slicing.slices,
         "RUN": run,
+        "BITE": math.gcd(slicing.bite, run),
         "SPREAD": spread,
         "PASSES": max(1, slicing.staged // (rows * per_word * slicing.slices * run)),
         "WHOLE_WORDS": not spare,
@@ -54,10 +65,13 @@ def _defines(problem: Problem, rows: int, slicing: Slicing) -> dict[str, Any]:
     }
 
 
-def _fits(problem: Problem, device: Device, rows: int, slicing: Slicing) -> bool:
+def _fits(problem: Problem, device: Device, rows: int, slicing: Slicing, denormals: bool) -> bool:
     defines = _defines(problem, rows, slicing)
+    if denormals and (slicing.slices < 8 or not defines["WHOLE_WORDS"]):
+        return False
     padded_words = defines["PASSES"] * slicing.slices * (defines["RUN"] + 1)
-    floats = padded_words * (rows * 32 // problem.resource._storage_bits + 1) + 4 * slicing.items
+    staged = padded_words * rows * 32 // problem.resource._storage_bits
+    floats = staged + (1 + denormals) * (padded_words + 4 * slicing.items) + 16
     return arguments.fits(device, slicing.items, 4 * floats)
 
 
@@ -79,7 +93,10 @@ def gemv(
     defines = _defines(problem, rows, slicing)
     slab_words = round_up(ceil_div(words, slabs), defines["RUN"] * defines["SPREAD"])
     slabs = ceil_div(words, slab_words)
-    built = arguments.build("gemv.cl", problem.dtype, weight, SPLIT=slabs > 1, DENORMALS=denormals, **defines)
+    defines["ONE_STAGE"] = slab_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
+    built = arguments.build(
+        "gemv.cl", problem.dtype, weight, "denormal_codes.h", SPLIT=slabs > 1, DENORMALS=denormals, **defines
+    )
     channel_blocks = ceil_div(problem.resource.spec.out_channels, slicing.tiles * TILE)
     groups = ceil_div(problem.geometry.rows, rows) * channel_blocks * slabs
     x, picking = _plain_rows(problem, device)
@@ -94,14 +111,21 @@ def _slicings(problem: Problem, device: Device) -> list[Slicing]:
     if not arguments.is_desktop(device):
         return list(_MODEST_SLICINGS)
     tiles, words, _ = problem.resource.codes.shape
-    has_few_channels = tiles <= 3 * device.compute_units
-    if problem.geometry.rows > 1:
-        guess = _SHORT_SUM if has_few_channels else _MANY_ROWS
-    elif has_few_channels:
-        guess = _SHORT_SUM if words < 2 * _FEW_CHANNELS.slices * _FEW_CHANNELS.run else _FEW_CHANNELS
+    rows = problem.geometry.rows
+    if tiles <= 3 * device.compute_units:
+        guess = _SHORT_SUM if rows > 1 or words < 4 * _FEW_CHANNELS.slices else _FEW_CHANNELS
+    elif rows > 2:
+        guess = _MANY_ROWS
     else:
-        guess = _MANY_CHANNELS
+        guess = _HUGE_WEIGHT if tiles * words > 2**14 * device.compute_units else _MANY_CHANNELS
     return list(dict.fromkeys([guess, *_DESKTOP_SLICINGS, *_MODEST_SLICINGS]))
+
+
+def _may_use_denormals(problem: Problem, device: Device) -> bool:
+    """They are known to be fast only on NVIDIA's devices. Codes that do not fill their field, such as those
+    of 2 bits, would mostly fail the kernel's test of accuracy."""
+    fills_fields = problem.resource.bits == problem.resource._storage_bits
+    return "NVIDIA" in device.platform and problem.geometry.rows == 1 and fills_fields
 
 
 def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candidate]:
@@ -110,10 +134,6 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candida
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
     slabs = max(1, min(wanted, arguments.most_slabs(problem, device) // 32))
-    # Denormals are known to be fast only on NVIDIA's devices. They leave the bias on the codes, which costs
-    # digits where a huge input meets zero weights, and would swamp codes that do not fill their field.
-    fills_fields = problem.resource.bits == problem.resource._storage_bits
-    may_use_denormals = "NVIDIA" in device.platform and rows == 1 and fills_fields
     return [
         candidate(
             algorithm,
@@ -126,8 +146,8 @@ def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candida
             denormals=denormals,
         )
         for image in arguments.storages(problem, device)
-        for denormals in ([True, False] if may_use_denormals else [False])
+        for denormals in ([True, False] if _may_use_denormals(problem, device) else [False])
         for slicing in _slicings(problem, device)
-        if _fits(problem, device, row_block, slicing)
+        if _fits(problem, device, row_block, slicing, denormals)
         for split in dict.fromkeys([slabs, 1])
     ]

@@ -108,7 +108,8 @@ def _applies(problem: Problem, device: Device) -> bool:
 
 
 def _few_rows(problem: Problem, device: Device) -> Iterator[Candidate]:
-    for warps in (8, 4):
+    fills_device = problem.resource.spec.out_channels > 64 * device.compute_units
+    for warps in (4, 8) if fills_device else (8, 4):
         shape = Warps(warps, 1 if problem.geometry.rows <= 8 else 2, 1)
         local_bytes = 16 * warps * 8 * shape.row_tiles * (8 * shape.strips + 1)
         if arguments.fits(device, 32 * warps, local_bytes) and _builds(
