@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import jax
@@ -65,7 +66,9 @@ def test_a_wrong_candidate_is_never_accepted(monkeypatch):
 
 def test_a_lucky_rival_loses_the_rematch(monkeypatch):
     seconds = iter([(1.0, 0.5), (1.0, 1.2)])
-    monkeypatch.setattr(tuning, "race", lambda runs, *_: dict(zip(runs, next(seconds), strict=True)))
+    monkeypatch.setattr(
+        tuning, "race", lambda runs, *_: dict(itertools.zip_longest(runs, next(seconds), fillvalue=2.0))
+    )
     (outcome,) = mj.tune(conv, X, RESOURCE)
     assert outcome.seconds == outcome.default_seconds == 1.0
 
