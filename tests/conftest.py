@@ -16,6 +16,11 @@ def pytest_configure(config):
     jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "real_model")
 
 
+def pytest_itemcollected(item):
+    if hasattr(item, "callspec") and item.callspec.params.get("every_backend") == "gpu":
+        item.add_marker("gpu_cases")
+
+
 @pytest.fixture
 def kernels_ran():
     """Fails a test in which no kernel was launched."""

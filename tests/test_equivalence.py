@@ -10,11 +10,9 @@ from cases import CASES, assert_within_bound, oracle
 
 import mnnjax as mj
 
-BACKENDS = ["reference", "opencl", pytest.param("gpu", marks=pytest.mark.gpu_cases)]
-
 
 # A case's back ends run in a row, so that one worker compiles its oracle.
-@pytest.mark.parametrize("every_backend", BACKENDS, indirect=True)
+@pytest.mark.parametrize("every_backend", ["reference", "opencl", "gpu"], indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_matches_float64(every_backend, case):
     x, resource, bias = case.make()
