@@ -99,10 +99,12 @@ def test_quantized_kernels_without_x86_built_ins(variant, compute_dtype, kernels
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_int8_sums_of_extreme_codes_do_not_saturate(backend, bits, sign):
+@pytest.mark.parametrize(("rows", "block_size"), [(1, 32), (1, 64), (2, 64)])
+def test_int8_sums_of_extreme_codes_do_not_saturate(backend, rows, block_size, bits, sign):
     weight = np.full((128, 2), [-1, 1], np.float32)
-    weight[::64] *= -1
-    resource, x = mj.pack_quant(weight, bits=bits), np.full((2, 128), sign, np.float32)
+    weight[::block_size] *= -1
+    resource = mj.pack_quant(weight, bits=bits, block_size=block_size)
+    x = np.full((rows, 128), sign, np.float32)
     got = mj.linear(x, resource, backend=backend, compute_dtype=jnp.int8)
     assert_within_bound(got, *oracle(x, resource, 0, compute_dtype=jnp.int8))
 

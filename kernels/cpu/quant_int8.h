@@ -105,9 +105,32 @@ INLINE float input_at(global const Prepared* x, int slot) {
   return ((global const char*)x->input)[BITS == 4 ? slot / 8 * 8 + slot % 2 * 4 + slot % 8 / 2 : slot] * x->step;
 }
 
+#if defined(__AVX512VNNI__) && !PORTABLE && BITS == 4
+#define HAS_ONE_ROW_LOOP
+// With a single sum, each of one row's instructions would wait for the one before. So the high nibbles get a
+// sum of their own, and stay in place, where they count 16 times.
+INLINE int16 one_row_loop(global const uint* codes, const int words, global const Prepared* x) {
+  Sums low = as_int(x->start), high = 0;
+  UNROLL for (int word = 0; word < words; word++) {
+    const uint16 packed = WORDS_AT(codes + word * TILE);
+    PREFETCH(codes + word * TILE + PREFETCH_WORDS);
+    low = add_products(low, packed & 0x0F0F0F0F, x->input[2 * word]);
+    high = add_products(high, packed & 0xF0F0F0F0, x->input[2 * word + 1]);
+  }
+  return low + (high >> 4);
+}
+#endif
+
 // Sums (nibble - 8) * input over a segment: of both nibbles for 4 bits, of those at `shift` for 8.
 INLINE void multiply_nibbles(global const uint* codes, int words, global const Prepared* x, const int shift,
                              float16 scale, float16* total, const int rows) {
+#ifdef HAS_ONE_ROW_LOOP
+  if (rows == 1 && (words == 8 || words == 4)) {  // a whole segment, or a block of 32: constants, to unroll
+    const int16 sum = words == 8 ? one_row_loop(codes, 8, x) : one_row_loop(codes, 4, x);
+    *total += CONVERT(sum, float16) * (scale * x->step);
+    return;
+  }
+#endif
   Sums sum[ROWS];
   UNROLL for (int r = 0; r < rows; r++) sum[r] = AS((uint16)x[r].start, Sums);
   NO_UNROLL for (int word = 0; word < words; word++) {
