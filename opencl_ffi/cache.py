@@ -1,6 +1,7 @@
 """The user's cache folder: tuning results, the compiled handler and PoCL's compiled kernels."""
 
 import atexit
+import contextlib
 import functools
 import os
 import pathlib
@@ -60,5 +61,6 @@ def discard_damaged_kernels(root: pathlib.Path) -> None:
     checks = {"*/*/program.bc": _is_whole_bitcode, "*/*/*/*/*.so": is_whole_library}
     for pattern, is_whole in checks.items():
         for path in root.glob(pattern):
-            if not is_whole(path.read_bytes()):
-                path.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # another process is replacing it
+                if not is_whole(path.read_bytes()):
+                    path.unlink()

@@ -1,5 +1,6 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
+import contextlib
 import threading
 from typing import Any
 
@@ -44,22 +45,32 @@ class Queue:
         self._options = [f"-DOPENCL_FFI_TARGET={target}"] if target else []
 
     def build(self, program: Program) -> Any:
-        cl = driver.pyopencl()
         with self._preparing:
             if program not in self._programs:
-                # pyopencl's own build adds options that name its folder, and warns of any build log.
-                built = cl._cl._Program(self.context, program.source)
-                try:
-                    built._build(" ".join([*program.options, *self._options]).encode(), [self.handle])
-                    if program.edits:
-                        built = cl._cl._Program(self.context, [self.handle], [_edited(built, program)])
-                        built._build(b"", [self.handle])
-                except cl.Error as error:
-                    log = built.get_build_info(self.handle, cl.program_build_info.LOG)
-                    raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
-                self._programs[program] = built
-                count("builds")
+                # Of processes that build one program at once, PoCL fails one now and then, since each
+                # deletes the other's cache file. Another try finds the winner's. A lock would instead let
+                # one suspended process stop all the others.
+                for _ in range(2 if "PoCL" in self.handle.platform.version else 0):
+                    with contextlib.suppress(DeviceError):
+                        return self._build_once(program)
+                return self._build_once(program)
             return self._programs[program]
+
+    def _build_once(self, program: Program) -> Any:
+        cl = driver.pyopencl()
+        # pyopencl's own build adds options that name its folder, and warns of any build log.
+        built = cl._cl._Program(self.context, program.source)
+        try:
+            built._build(" ".join([*program.options, *self._options]).encode(), [self.handle])
+            if program.edits:
+                built = cl._cl._Program(self.context, [self.handle], [_edited(built, program)])
+                built._build(b"", [self.handle])
+        except cl.Error as error:
+            log = built.get_build_info(self.handle, cl.program_build_info.LOG)
+            raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
+        self._programs[program] = built
+        count("builds")
+        return built
 
     def kernel(self, launch: Launch) -> Any:
         kernel = driver.pyopencl().Kernel(self.build(launch.program), launch.kernel)
