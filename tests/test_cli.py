@@ -22,6 +22,7 @@ def checkpoint(tmp_path):
     return str(path)
 
 
+@pytest.mark.whole_program
 def test_devices_lists_launches_and_checks(capsys, kernels_ran):
     assert main(["devices", "--check"]) == 0
     output = capsys.readouterr().out
@@ -30,6 +31,7 @@ def test_devices_lists_launches_and_checks(capsys, kernels_ran):
     assert "FAILED" not in output
 
 
+@pytest.mark.whole_program
 def test_compare_runs_its_built_in_layers(capsys, kernels_ran):
     assert main(["compare", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
@@ -85,6 +87,7 @@ def test_generate_checks_its_seed_before_it_loads_a_model(capsys):
     assert "--seed=-1" in capsys.readouterr().err
 
 
+@pytest.mark.whole_program
 def test_tune_remembers_every_variant(checkpoint, tuned_folder, capsys):
     assert main(["tune", checkpoint, "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["rows"]) == len(list(tuned_folder.iterdir())) == 5

@@ -67,10 +67,12 @@ def test_kernels_are_compiled_for_the_registers_that_plans_count_on():
         assert opencl_ffi.call(plan)[0] == device.vector_width
 
 
+@pytest.mark.whole_program
 def test_kernels_run_on_an_unknown_cpu(tmp_path):
     run(f"CORRECTS = True{UNKNOWN_CPU}{ON_OPENCL}", PYOPENCL_CTX="PoCL 3.0", OPENCL_FFI_CACHE=str(tmp_path))
 
 
+@pytest.mark.whole_program
 def test_a_pocl_that_cannot_build_is_passed_over_with_the_reason():
     code = """
 check()
@@ -81,6 +83,7 @@ with pytest.raises(opencl_ffi.DeviceError, match="update its driver"):
     run(f"CORRECTS = False{UNKNOWN_CPU}{code}", PYOPENCL_CTX="PoCL 3.0")
 
 
+@pytest.mark.whole_program
 def test_machines_that_share_a_cache_keep_their_kernels_apart(tmp_path):
     code = """
 from opencl_ffi import embedded_pocl

@@ -8,6 +8,8 @@ import sys
 import pytest
 from new_process import ON_OPENCL, PRELUDE, finish, run, start
 
+pytestmark = pytest.mark.whole_program
+
 
 def test_importing_and_packing_load_no_driver():
     run("check(backend='reference'); assert 'pyopencl' not in sys.modules")

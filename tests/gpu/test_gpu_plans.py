@@ -22,6 +22,8 @@ from mnnjax._ops.quant import gpu_tensor
 from mnnjax._ops.selection import candidates, select
 from mnnjax._ops.sparse.gpu import _axis
 
+pytestmark = pytest.mark.gpu_cases
+
 H100 = {"platform": "NVIDIA CUDA", "compute_units": 132, "local_memory": 49152, "max_group_size": 1024}
 SMALL = [
     Case("dense", (2, 9, 10, 12), (3, 3, 12, 21)),
