@@ -47,14 +47,18 @@ class Queue:
     def build(self, program: Program) -> Any:
         with self._preparing:
             if program not in self._programs:
-                # Of processes that build one program at once, PoCL fails one now and then, since each
-                # deletes the other's cache file. Another try finds the winner's. A lock would instead let
-                # one suspended process stop all the others.
-                for _ in range(2 if "PoCL" in self.handle.platform.version else 0):
-                    with contextlib.suppress(DeviceError):
-                        return self._build_once(program)
-                return self._build_once(program)
+                self._programs[program] = self._build_with_retries(program)
+                count("builds")
             return self._programs[program]
+
+    def _build_with_retries(self, program: Program) -> Any:
+        # Of processes that build one program at once, PoCL fails one now and then, since each deletes the
+        # other's cache file. Another try finds the winner's. A lock would instead let one suspended process
+        # stop all the others.
+        for _ in range(2 if "PoCL" in self.handle.platform.version else 0):
+            with contextlib.suppress(DeviceError):
+                return self._build_once(program)
+        return self._build_once(program)
 
     def _build_once(self, program: Program) -> Any:
         cl = driver.pyopencl()
@@ -68,8 +72,6 @@ class Queue:
         except cl.Error as error:
             log = built.get_build_info(self.handle, cl.program_build_info.LOG)
             raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
-        self._programs[program] = built
-        count("builds")
         return built
 
     def kernel(self, launch: Launch) -> Any:

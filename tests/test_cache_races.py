@@ -11,7 +11,12 @@ from opencl_ffi.queue import Queue
 
 @pytest.fixture
 def queue():
-    return Queue(next(device for device in opencl_ffi.devices() if "PoCL" in device.platform).handle)
+    devices = opencl_ffi.devices()
+    assert devices, driver.NO_DRIVER
+    for device in devices:
+        if "PoCL" in device.platform:
+            return Queue(device.handle)
+    pytest.skip("this machine's drivers do not include PoCL")
 
 
 @pytest.mark.parametrize("losses", [1, 2])
