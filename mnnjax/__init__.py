@@ -3,8 +3,8 @@
 from mnnjax import testing
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
-from mnnjax._formats.layers import import_weights
-from mnnjax._formats.saved import load, save
+from mnnjax._formats.importing import import_weights
+from mnnjax._formats.native.save_load import load, save
 from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.dispatch import explain

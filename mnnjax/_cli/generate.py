@@ -15,8 +15,9 @@ from mnnjax._ops.weight_spec import whole_number
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Quant
-from mnnjax.models._llama import Llama, describe, load_params
-from mnnjax.models._source import Source
+from mnnjax.models._llama import Llama
+from mnnjax.models._llama_checkpoint import describe, load_params
+from mnnjax.models._pretrained import Pretrained
 
 _CHUNK = 256  # tokens of the prompt in one step, which bounds the memory of attention
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=("auto", "reference", "opencl"), default="auto")
 
 
-def _load_tokenizer(source: Source) -> Any:
+def _load_tokenizer(source: Pretrained) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     whole_number("options", "--seed", args.seed, 0)
     if not 0 <= args.temperature < np.inf:
         raise ValueError(f"--temperature {args.temperature} must be a finite number of at least 0.")
-    source = Source("model", args.model)
+    source = Pretrained("model", args.model)
     model, tokenizer = describe(source, scan=True), _load_tokenizer(source)
     prompt = _encode(tokenizer, model, args.prompt)
     length = min(prompt.size + args.max_tokens, model.context)

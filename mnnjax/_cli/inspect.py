@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from mnnjax._cli.output import plain_text, print_table
-from mnnjax._formats.layers import read_contents
-from mnnjax._formats.stored import Contents
+from mnnjax._formats.contents import Contents
+from mnnjax._formats.importing import read_contents
 from mnnjax._ops.resource import format_bytes
 
 

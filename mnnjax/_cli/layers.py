@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import mnnjax as mj
-from mnnjax._formats.layers import iter_float_layers
+from mnnjax._formats.importing import iter_float_layers
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.weight_spec import WeightSpec, whole_number
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax.models._source import Source
+from mnnjax.models._pretrained import Pretrained
 
 Params = dict[str, Any]
 
@@ -100,7 +100,7 @@ class ResNet:
         return x.mean(axis=(1, 2)) @ params["fc"]["kernel"] + params["fc"]["bias"]
 
 
-def _folded(source: Source, conv: str, norm: str) -> Params:
+def _folded(source: Pretrained, conv: str, norm: str) -> Params:
     kernel = source.tensor(f"{conv}.weight").transpose(2, 3, 1, 0)
     weight, bias, mean, variance = (
         source.tensor(f"{norm}.{name}", kernel.shape[-1:])
@@ -110,7 +110,7 @@ def _folded(source: Source, conv: str, norm: str) -> Params:
     return {"kernel": jax.device_put(kernel * gain), "bias": jax.device_put(bias - mean * gain)}
 
 
-def _load_block(source: Source, prefix: str, convs: int) -> Params:
+def _load_block(source: Pretrained, prefix: str, convs: int) -> Params:
     block = {f"conv{n}": _folded(source, f"{prefix}.conv{n}", f"{prefix}.bn{n}") for n in range(1, convs + 1)}
     if f"{prefix}.downsample.0.weight" in source.tensors:
         block["downsample"] = _folded(source, f"{prefix}.downsample.0", f"{prefix}.downsample.1")
@@ -126,7 +126,7 @@ def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
     Returns:
         The model, and its float32 parameters under timm's names, with kernels as HWIO.
     """
-    source = Source("load_resnet", name)
+    source = Pretrained("load_resnet", name)
     architecture = str(source.config.get("architecture") or source.config.get("model_type"))
     if architecture not in _ARCHITECTURES:
         raise source.refusal(

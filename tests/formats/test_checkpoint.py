@@ -11,8 +11,8 @@ from formats.samples import every_kind, ramp
 from safetensors.numpy import save_file
 
 import mnnjax as mj
-from mnnjax._formats.checkpoint import locate, read_checkpoint
-from mnnjax._formats.layers import iter_float_layers
+from mnnjax._formats.importing import iter_float_layers
+from mnnjax._formats.safetensors.checkpoint import locate, read_checkpoint
 
 
 @pytest.fixture

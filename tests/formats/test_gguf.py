@@ -13,7 +13,7 @@ import mnnjax as mj
     "name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 )
 def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("mnnjax._formats.source.CHUNK", 3000)
+    monkeypatch.setattr("mnnjax._formats.checked_file.CHUNK", 3000)
     data = gguf_blocks(np.random.default_rng(0), Type[name], (19, 512))
     want = gguf.dequantize(data, Type[name])
 

@@ -61,7 +61,7 @@ def test_worked_example(write):
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("lowest", ["minimum", "offset", "symmetric"])
 def test_every_width_arrives_exactly(write, monkeypatch, bits, lowest):
-    monkeypatch.setattr("mnnjax._formats.source.CHUNK", 100)  # so that chunks start inside bytes
+    monkeypatch.setattr("mnnjax._formats.checked_file.CHUNK", 100)  # so that chunks start inside bytes
     shape, half = (7, 6, 1, 3), 2 ** (bits - 1)
     codes = np.random.default_rng(bits).integers(-half, half, shape)
     first, scale = normal(2, 7, 2)
@@ -104,8 +104,8 @@ def test_raw_int8(write):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_sparse_codes(write, monkeypatch, symmetric):
-    monkeypatch.setattr("mnnjax._formats.source.CHUNK", 200)
-    monkeypatch.setattr("mnnjax._formats.mnn_weights._STEPS_AT_A_TIME", 24)
+    monkeypatch.setattr("mnnjax._formats.checked_file.CHUNK", 200)
+    monkeypatch.setattr("mnnjax._formats.mnn.weights._STEPS_AT_A_TIME", 24)
     rng, shape = np.random.default_rng(0), (9, 32, 3, 1)
     listed = np.cumsum(rng.integers(1, 8, 150))
     codes = np.full(shape, 0 if symmetric else -5)  # 0.0 is 2.5 steps above the minimum, which rounds up

@@ -18,8 +18,8 @@ INT64, FLOAT16 = onnx.TensorProto.INT64, onnx.TensorProto.FLOAT16
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr("mnnjax._formats.source.CHUNK", 300)  # several chunks in a small layer
-    monkeypatch.setattr("mnnjax._formats.stored.CHUNK", 300)
+    monkeypatch.setattr("mnnjax._formats.checked_file.CHUNK", 300)  # several chunks in a small layer
+    monkeypatch.setattr("mnnjax._formats.contents.CHUNK", 300)
     return tmp_path / "model.onnx"
 
 

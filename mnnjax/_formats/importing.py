@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._formats.checkpoint import all_shards, checkpoint_tensors, locate, pick_checkpoint
-from mnnjax._formats.container import read_header
-from mnnjax._formats.from_gguf import read_gguf
-from mnnjax._formats.from_mnn import read_mnn
-from mnnjax._formats.from_safetensors import read_safetensors
-from mnnjax._formats.saved import SavedFile, is_saved
-from mnnjax._formats.source import Source
-from mnnjax._formats.stored import OUTPUT_LAST, Contents, UnsupportedLayer, is_matrix
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.contents import OUTPUT_LAST, Contents, UnsupportedLayer, is_matrix
+from mnnjax._formats.gguf.reader import read_gguf
+from mnnjax._formats.mnn.reader import read_mnn
+from mnnjax._formats.native.save_load import SavedFile, is_saved
+from mnnjax._formats.safetensors.checkpoint import all_shards, checkpoint_tensors, locate, pick_checkpoint
+from mnnjax._formats.safetensors.file_layout import read_header
+from mnnjax._formats.safetensors.reader import read_safetensors
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.weight_spec import WeightSpec
@@ -58,7 +58,7 @@ def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
     if suffix == ".onnx":
         if importlib.util.find_spec("onnx") is None:
             raise ImportError(f"{path}: reading ONNX needs `pip install 'mnnjax[formats]'`.")
-        from mnnjax._formats.from_onnx import read_onnx
+        from mnnjax._formats.onnx.reader import read_onnx
 
         return read_onnx(source)
     if suffix == ".safetensors":

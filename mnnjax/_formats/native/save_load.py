@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats import container, saved_tree
-from mnnjax._formats.saved_resource import Record
-from mnnjax._formats.saved_tree import Node
-from mnnjax._formats.source import Source, Tensor
-from mnnjax._formats.stored import Contents, StoredArray, StoredLayer
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import Contents, StoredArray, StoredLayer
+from mnnjax._formats.native import tree_manifest
+from mnnjax._formats.native.resource_record import Record
+from mnnjax._formats.native.tree_manifest import Node
+from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._transform.alias import Alias
 
@@ -74,9 +75,9 @@ class _Writer:
                 "numbers or booleans. Convert it or take it out."
             )
         array = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.name)
-        if array.dtype not in container.DTYPES.values():
+        if array.dtype not in file_layout.DTYPES.values():
             fields["dtype"] = array.dtype.name
-            array = container.as_bytes(array).reshape(*array.shape, array.itemsize)
+            array = file_layout.as_bytes(array).reshape(*array.shape, array.itemsize)
         return {"array": {"tensor": self._add(name, array), **fields}}
 
     def _resource(self, resource: Resource, name: str) -> Node:
@@ -120,9 +121,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         {'head': DenseResource(16x16 IO, 1.0 kB), 'step': 7}
     """
     target, writer = Path(path).expanduser(), _Writer()
-    root = saved_tree.encode(tree, writer.store)
+    root = tree_manifest.encode(tree, writer.store)
     tensors = {
-        name: _describe(array) | {"crc32": zlib.crc32(container.as_bytes(array).data)}
+        name: _describe(array) | {"crc32": zlib.crc32(file_layout.as_bytes(array).data)}
         for name, array in writer.tensors.items()
     }
     manifest = json.dumps(
@@ -133,7 +134,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         _MANIFEST_KEY: manifest,
         _CRC_KEY: str(zlib.crc32(manifest.encode())),
     }
-    container.write(target, writer.tensors, metadata)
+    file_layout.write(target, writer.tensors, metadata)
 
 
 def is_saved(metadata: Mapping[str, str]) -> bool:
@@ -145,7 +146,7 @@ class SavedFile:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._tensors, metadata = container.read_header(source)
+        self._tensors, metadata = file_layout.read_header(source)
         self._fetched: dict[str, Any] = {}
         self._leaves: dict[Any, jax.Array] = {}
         with self._well_formed():
@@ -154,7 +155,9 @@ class SavedFile:
             if manifest["tensors"] != {name: _describe(tensor) for name, tensor in self._tensors.items()}:
                 raise source.damaged("its tensors are not those that its manifest lists")
             self.tree, self._resources = manifest["tree"], manifest["resources"]
-            self.leaves = [(saved_tree.name_of(keys), node) for keys, node in saved_tree.leaves(self.tree)]
+            self.leaves = [
+                (tree_manifest.name_of(keys), node) for keys, node in tree_manifest.leaves(self.tree)
+            ]
 
     def _manifest_text(self, metadata: Mapping[str, str]) -> str:
         if not is_saved(metadata):
@@ -181,7 +184,7 @@ class SavedFile:
 
     def _read(self, name: str) -> np.ndarray:
         array = self._tensors[name].read()
-        if zlib.crc32(container.as_bytes(array).data) != self._checksums[name]:
+        if zlib.crc32(file_layout.as_bytes(array).data) != self._checksums[name]:
             raise self._source.damaged(f"tensor {name!r} fails its checksum")
         return array
 
@@ -275,9 +278,9 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """
     saved = SavedFile(Source(Path(path).expanduser()))
     if like is not None:
-        return saved_tree.decode_like(like, saved.tree, saved.fetch)
+        return tree_manifest.decode_like(like, saved.tree, saved.fetch)
     if omitted := [name for name, node in saved.leaves if "omitted" in node]:
         warnings.warn(
             f"load: {omitted} are no data and were not saved, so they are None. Pass like=.", stacklevel=2
         )
-    return saved_tree.decode(saved.tree, saved.fetch)
+    return tree_manifest.decode(saved.tree, saved.fetch)

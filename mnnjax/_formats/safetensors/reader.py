@@ -3,8 +3,8 @@
 import functools
 import re
 
-from mnnjax._formats.source import Tensor
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.contents import (
     OUTPUT_FIRST,
     OUTPUT_LAST,
     Contents,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mnnjax._formats.container import read_header
-from mnnjax._formats.source import Source, Tensor
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.safetensors.file_layout import read_header
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".mnn", ".gguf", ".onnx", ".bin", ".pt", ".pth", ".ckpt", ".npz")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mnnjax._compress.grid import Grid
-from mnnjax._formats.stored import Blocks, signed
+from mnnjax._formats.contents import Blocks, signed
 
 
 def _half(data: np.ndarray, start: int) -> np.ndarray:

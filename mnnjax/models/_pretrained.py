@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mnnjax._formats.checkpoint import locate, read_checkpoint
+from mnnjax._formats.safetensors.checkpoint import locate, read_checkpoint
 from mnnjax._ops.weight_spec import whole_number
 
 
-class Source:
+class Pretrained:
     """A folder with `config.json` and safetensors files, given by its path or its hub name."""
 
     def __init__(self, op: str, name: str | os.PathLike[str]) -> None:

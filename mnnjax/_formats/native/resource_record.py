@@ -10,8 +10,8 @@ import numpy as np
 
 from mnnjax._compress.blocks import check_block_oc
 from mnnjax._compress.grid import Grid, QuantRows
-from mnnjax._formats.source import row_ranges
-from mnnjax._formats.stored import describe_grid, signed
+from mnnjax._formats.checked_file import row_ranges
+from mnnjax._formats.contents import describe_grid, signed
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack

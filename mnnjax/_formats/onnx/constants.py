@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from mnnjax._formats.source import Source, Tensor
+from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._ops.resource import ceil_div
 
 # The fields that lead from a model to its tensors, by message and field number.

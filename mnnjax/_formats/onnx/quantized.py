@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from mnnjax._compress.grid import Grid
-from mnnjax._formats.onnx_tensors import Constant
-from mnnjax._formats.source import Tensor
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.contents import (
     Blocks,
     StoredLayer,
     UnsupportedLayer,
@@ -19,6 +18,7 @@ from mnnjax._formats.stored import (
     signed,
     stored_spec,
 )
+from mnnjax._formats.onnx.constants import Constant
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._ops.weight_spec import WeightSpec
 

@@ -12,10 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.grid import Grid
-from mnnjax._formats.flatbuffer import Table
-from mnnjax._formats.mnn_weights import stored_weight
-from mnnjax._formats.source import Source
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.contents import (
     Blocks,
     Contents,
     StoredArray,
@@ -28,6 +26,8 @@ from mnnjax._formats.stored import (
     signed,
     stored_spec,
 )
+from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._formats.mnn.weights import stored_weight
 from mnnjax._ops.weight_spec import WeightSpec
 
 _CONVOLUTION, _DEPTHWISE, _FUSED_LINEAR = 12, 13, 307  # op types

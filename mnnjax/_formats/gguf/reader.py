@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from mnnjax._formats.checkpoint import all_shards
-from mnnjax._formats.gguf_blocks import BLOCK_TYPES
-from mnnjax._formats.source import Source, Tensor
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import (
     OUTPUT_FIRST,
     Blocks,
     Contents,
@@ -25,6 +23,8 @@ from mnnjax._formats.stored import (
     quant_layer,
     stored_spec,
 )
+from mnnjax._formats.gguf.blocks import BLOCK_TYPES
+from mnnjax._formats.safetensors.checkpoint import all_shards
 from mnnjax._ops.resource import round_up
 
 _PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from mnnjax._formats.source import Source, Tensor
+from mnnjax._formats.checked_file import Source, Tensor
 
 DTYPES = {
     "BOOL": np.dtype(bool),

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mnnjax._compress.grid import Grid, round_half_away
-from mnnjax._formats.flatbuffer import Table
-from mnnjax._formats.source import Source, Tensor
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import (
     Blocks,
     StoredLayer,
     UnsupportedLayer,
@@ -20,6 +19,7 @@ from mnnjax._formats.stored import (
     quant_layer,
     read_bias,
 )
+from mnnjax._formats.mnn.flatbuffer import Table
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.weight_spec import WeightSpec

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from mnnjax._formats import onnx_quant
-from mnnjax._formats.onnx_tensors import Constant, ConstantReader, read_model
-from mnnjax._formats.source import Source, Tensor
-from mnnjax._formats.stored import (
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import (
     OUTPUT_FIRST,
     Contents,
     StoredArray,
@@ -23,6 +21,8 @@ from mnnjax._formats.stored import (
     is_matrix,
     stored_spec,
 )
+from mnnjax._formats.onnx import quantized
+from mnnjax._formats.onnx.constants import Constant, ConstantReader, read_model
 
 # A matrix that one of these takes is data, such as a position table, and no layer's weight.
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Where", "Slice", "Concat", "Expand", "Shape", "Tile", "And"}
@@ -112,7 +112,7 @@ def _plain(node: _Node, weight: _Weight, layout: str, groups: int = 1) -> Stored
     spec = stored_spec(node.source, data.name, shape, layout, groups=groups)
     if weight.dequantize:
         parts, attributes = weight.dequantize.quantized(0), weight.dequantize.attributes
-        return onnx_quant.dequantize_linear(attributes, spec, parts, _bias(node, 2, spec.out_channels))
+        return quantized.dequantize_linear(attributes, spec, parts, _bias(node, 2, spec.out_channels))
     if not is_float(data.dtype):
         raise UnsupportedLayer(f"its weight is {weight.constant.type}, with no scale")
     return dense_layer(data, layout, _bias(node, 2, spec.out_channels), groups)
@@ -170,11 +170,11 @@ def _matmul_nbits(node: _Node, weight: _Weight) -> StoredLayer:
         raise UnsupportedLayer("its g_idx scatters each block over the input channels")
     if outputs > weight.constant.data.nbytes:
         raise node.source.damaged(f"node {node.proto.name!r} has N={outputs}, more than its weight holds")
-    return onnx_quant.matmul_nbits(node.attributes, *node.quantized(1), _bias(node, 5, outputs))
+    return quantized.matmul_nbits(node.attributes, *node.quantized(1), _bias(node, 5, outputs))
 
 
 def _gather_quantized(node: _Node, weight: _Weight) -> StoredLayer:
-    return onnx_quant.gather_block_quantized(node.attributes, *node.quantized(0))
+    return quantized.gather_block_quantized(node.attributes, *node.quantized(0))
 
 
 # The domains of each kind of layer, which input its weight is, and its reader.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mnnjax._formats.source import Source, Tensor
+from mnnjax._formats.checked_file import Source, Tensor
 
 _LONGEST_LIST = 1 << 20  # of tables, numbers or characters; arrays of weights are not lists
 

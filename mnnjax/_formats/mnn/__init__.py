@@ -1,0 +1,1 @@
+"""MNN's .mnn files."""

@@ -1,0 +1,1 @@
+"""ONNX files. Importing this package's modules needs `onnx`."""

@@ -1,0 +1,1 @@
+"""Safetensors files, and the checkpoints that other frameworks keep in them."""
