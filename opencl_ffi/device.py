@@ -1,5 +1,6 @@
 """The devices that exist, and which one is in use."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,6 +13,20 @@ from opencl_ffi import driver, embedded_pocl
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Program
 from opencl_ffi.queue import queue_for
+
+# What real kernels ask of a compiler. Those for FPGAs reserve the word `channel`.
+_PROBE = Program("""
+#if __OPENCL_C_VERSION__ < 120
+#error OpenCL C 1.2 is needed
+#endif
+static inline float first_half(global const int* p) { return vload_half(0, (global const half*)p); }
+kernel void probe(global int* counts) {
+  local int shared[1];
+  const int channel = get_local_id(0);
+  shared[channel] = first_half(counts) > 0;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  atomic_add(counts, shared[0]);
+}""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +56,21 @@ class Device:
         return f"{self.name} ({self.platform})"
 
 
+def _is_type(handle: Any, name: str) -> bool:
+    return bool(handle.type & getattr(driver.pyopencl().device_type, name))
+
+
 def _is_pocl_cpu(handle: Any) -> bool:
-    return "PoCL" in handle.platform.version and handle.type == driver.pyopencl().device_type.CPU
+    return driver.is_pocl(handle) and _is_type(handle, "CPU")
 
 
 def _describe(handle: Any, inline_handle: Any) -> Device:
     pocl_cpu = _is_pocl_cpu(handle)
     return Device(
         name=handle.name.strip(),
-        platform=" ".join(handle.platform.version.split()[2:4]) if pocl_cpu else handle.platform.name.strip(),
+        platform=f"PoCL {handle.platform.version.split()[3]}" if pocl_cpu else handle.platform.name.strip(),
         driver=f"{handle.platform.version} {handle.driver_version} {embedded_pocl.target(handle)}".strip(),
-        is_gpu=bool(
-            handle.type & ~driver.pyopencl().device_type.CPU & ~driver.pyopencl().device_type.DEFAULT
-        ),
+        is_gpu=_is_type(handle, "GPU"),
         shares_memory=pocl_cpu,
         compute_units=min(handle.max_compute_units, _usable_cores())
         if pocl_cpu
@@ -85,11 +102,15 @@ def _by_platform() -> list[list[Device]]:
     return found
 
 
+def _rank(device: Device) -> tuple[bool, ...]:
+    return device.is_gpu, _is_type(device.handle, "CPU"), device.platform.startswith("PoCL 3.0")
+
+
 def devices() -> list[Device]:
-    """Lists the OpenCL devices, best first: GPUs, then the PoCL that pip installed, then other CPUs."""
+    """Lists the OpenCL devices, best first: GPUs, the PoCL that pip installed, other CPUs, the rest."""
     with _lock:
         found = [device for listed in _by_platform() for device in listed]
-    return sorted(found, key=lambda device: (not device.is_gpu, not device.platform.startswith("PoCL 3.0")))
+    return sorted(found, key=_rank, reverse=True)
 
 
 def _match(text: str, source: str) -> Device:
@@ -123,9 +144,11 @@ def check_usable(device: Device) -> None:
         driver.check_linker(device.handle.platform.version)
     try:
         queue = queue_for(device.handle)  # pyopencl's own build would warn of NVIDIA's chatty log
-        program = queue.build(Program("kernel void probe() {}"))
+        program = queue.build(_PROBE)
         if not is_pocl_cpu:  # which can only fail to link, and would wait forever after a fork
-            cl.enqueue_nd_range_kernel(queue.commands, cl.Kernel(program, "probe"), (1,), (1,)).wait()
+            kernel, memory = cl.Kernel(program, "probe"), cl.Buffer(queue.context, 0, 16)
+            kernel.set_arg(0, memory)
+            cl.enqueue_nd_range_kernel(queue.commands, kernel, (1,), (1,)).wait()
     except (cl.Error, DeviceError) as error:
         raise DeviceError(
             f"{device} cannot run a kernel: {error}. Reinstall or update its driver."
@@ -161,6 +184,22 @@ def current_device() -> Device:
     if isinstance(device, str):
         raise DeviceError(device)
     return device
+
+
+def is_chosen() -> bool:
+    """Whether the user picked the current device, through `use_device` or `PYOPENCL_CTX`."""
+    return _chosen.value is not None or bool(os.environ.get("PYOPENCL_CTX"))
+
+
+@functools.cache
+def host_device() -> Device | None:
+    """The best device that works and shares the host's memory, if there is one."""
+    for device in devices():
+        if device.shares_memory:
+            with contextlib.suppress(DeviceError):
+                check_usable(device)
+                return device
+    return None
 
 
 class _Choice:

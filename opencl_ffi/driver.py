@@ -73,6 +73,19 @@ def platforms() -> list[tuple[Any, list[Any]]]:
     return found
 
 
+def is_pocl(handle: Any) -> bool:
+    return "pocl" in handle.platform.version.lower()  # up to version 1.8, it has no capitals
+
+
+@contextlib.contextmanager
+def device_errors(what_failed: str) -> Iterator[None]:
+    """Turns the driver's errors, and a lack of memory, into `DeviceError`."""
+    try:
+        yield
+    except (pyopencl().Error, MemoryError) as error:
+        raise DeviceError(f"{what_failed}: {error}") from error
+
+
 def check_not_forked() -> None:
     if _loaded_in is not None and _loaded_in != os.getpid():
         raise DeviceError(

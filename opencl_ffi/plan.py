@@ -58,6 +58,9 @@ class Launch:
 
     `anonymous` promises that work-groups have one item, and that no item asks for its id or the size of
     the grid: they share out the work through atomics. A CPU can then start them much sooner.
+
+    `independent` promises that items do not cooperate, and ask only for their global id and size. The
+    work-groups then shrink if the device cannot run this kernel in groups of `local_size`.
     """
 
     program: Program
@@ -66,6 +69,7 @@ class Launch:
     local_size: tuple[int, ...]
     args: tuple[Any, ...]
     anonymous: bool = False
+    independent: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +106,10 @@ class Plan:
 
     launches: tuple[Launch, ...]
     result: jax.ShapeDtypeStruct
+
+    @property
+    def result_bytes(self) -> int:
+        return self.result.size * self.result.dtype.itemsize
 
     def arguments(self) -> Iterator[Any]:
         return arguments_of(self.launches)

@@ -1,6 +1,7 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
 import contextlib
+import math
 import threading
 from typing import Any
 
@@ -55,7 +56,7 @@ class Queue:
         # Of processes that build one program at once, PoCL fails one now and then, since each deletes the
         # other's cache file. Another try finds the winner's. A lock would instead let one suspended process
         # stop all the others.
-        for _ in range(2 if "PoCL" in self.handle.platform.version else 0):
+        for _ in range(2 if driver.is_pocl(self.handle) else 0):
             with contextlib.suppress(DeviceError):
                 return self._build_once(program)
         return self._build_once(program)
@@ -82,6 +83,21 @@ class Queue:
                 f"{len(launch.args)}."
             )
         return kernel
+
+    def largest_group(self, launch: Launch) -> int:
+        """The most items that a work-group of this kernel may have. Its registers can make that few."""
+        kernel, info = self.kernel(launch), driver.pyopencl().kernel_work_group_info
+        local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.handle)
+        if local_bytes > self.handle.local_mem_size:
+            raise DeviceError(
+                f"Kernel {launch.kernel!r} needs {local_bytes:,} bytes of local memory, but "
+                f"{self.handle.name} has {self.handle.local_mem_size:,}."
+            )
+        largest = kernel.get_work_group_info(info.WORK_GROUP_SIZE, self.handle)
+        if "NVIDIA" in self.handle.platform.name:  # it says 256 even where it compiled for a larger group
+            required = kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, self.handle)
+            return max(largest, math.prod(required))
+        return largest
 
     def scratch(self, plan: Plan) -> dict[int, Any]:
         """Buffers for the plan's slots. Sizes double, so all outgrown ones cost less than the last."""

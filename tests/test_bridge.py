@@ -1,6 +1,7 @@
 """opencl_ffi by itself, and the ops under threads and loops."""
 
 import concurrent.futures
+import dataclasses
 import functools
 
 import jax
@@ -11,7 +12,8 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.api import merged_linear
-from opencl_ffi import DeviceError, Launch, Operand, Plan, Program, Result
+from opencl_ffi import DeviceError, Launch, Operand, Plan, Program, Result, device, driver
+from opencl_ffi.queue import Queue
 
 SCALE = Program(
     "kernel void scale(global const float* x, global float* y, float by) "
@@ -44,6 +46,37 @@ def test_a_users_kernel_runs_eagerly_and_under_jit(kernels_ran):
 def test_a_bad_plan_is_refused_while_tracing(plan, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(functools.partial(opencl_ffi.call, plan), X)
+
+
+def test_a_group_beyond_its_kernels_limit_is_refused_unless_it_may_shrink(monkeypatch):
+    monkeypatch.setattr(Queue, "largest_group", lambda *_: 3)
+    program = Program("kernel void size(global int* y) { y[get_global_id(0)] = get_local_size(0); }")
+    launch, result = Launch(program, "size", (8,), (4,), (Result(),)), jax.ShapeDtypeStruct((8,), jnp.int32)
+    with pytest.raises(DeviceError, match="at most 3 items a group"):
+        opencl_ffi.call(Plan((launch,), result))
+    shrinking = dataclasses.replace(launch, independent=True)
+    np.testing.assert_array_equal(opencl_ffi.call(Plan((shrinking,), result)), [2] * 8)
+
+
+def test_a_drivers_error_while_preparing_is_a_device_error(monkeypatch):
+    def refuse(*_):
+        raise driver.pyopencl().RuntimeError("OUT_OF_RESOURCES")
+
+    opencl_ffi.current_device()
+    monkeypatch.setattr(driver.pyopencl(), "Kernel", refuse)
+    with pytest.raises(DeviceError, match="OUT_OF_RESOURCES"):
+        opencl_ffi.call(scale_plan(), X)
+
+
+def test_a_choice_is_told_from_the_default(monkeypatch):
+    host = device.host_device()
+    assert host.shares_memory
+    monkeypatch.delenv("PYOPENCL_CTX", raising=False)
+    assert not device.is_chosen()
+    with opencl_ffi.use_device(dataclasses.replace(host, shares_memory=False)):
+        assert device.is_chosen() and device.host_device() is host
+    monkeypatch.setenv("PYOPENCL_CTX", "0")
+    assert device.is_chosen()
 
 
 def test_use_device_retraces_and_restores():

@@ -1,0 +1,78 @@
+"""Checks a plan against its operands, and fits it to the limits of a device and of its built kernels."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opencl_ffi.device import Device
+from opencl_ffi.errors import DeviceError
+from opencl_ffi.plan import Constant, Derived, Image, Launch, Operand, OperandSpec, Plan, Result, Scratch
+from opencl_ffi.queue import queue_for
+
+
+def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
+    for argument in plan.arguments():
+        if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
+            raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
+        if not isinstance(argument, Operand | Result | Scratch | Constant | Image | Derived | np.generic):
+            raise ValueError(
+                f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar, such as np.int32."
+            )
+    sizes = [plan.result_bytes, *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
+    sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]
+    if min(sizes) == 0:
+        raise ValueError("call: an operand or the result is empty, which OpenCL does not allow.")
+    if max(sizes) > device.max_allocation:
+        raise DeviceError(
+            f"A buffer of {max(sizes):,} bytes is needed, but {device} allocates at most "
+            f"{device.max_allocation:,} at once. Use a smaller batch, or split the weight."
+        )
+
+
+def _shrunk(local_size: tuple[int, ...], limit: int) -> tuple[int, ...]:
+    """The largest divisor on each axis in turn, so that the group still divides the grid."""
+    sizes: list[int] = []
+    for size in local_size:
+        room = min(size, limit // math.prod(sizes))
+        sizes.append(next(divisor for divisor in range(room, 0, -1) if size % divisor == 0))
+    return tuple(sizes)
+
+
+def _fitted_group(device: Device, launch: Launch) -> tuple[int, ...]:
+    items, limit = math.prod(launch.local_size), device.max_group_size
+    if items > 1 and (items <= limit or launch.independent):  # one item always fits, and spares a build
+        limit = min(limit, queue_for(device.handle).largest_group(launch))
+    if items > limit and not launch.independent:
+        raise DeviceError(
+            f"Kernel {launch.kernel!r} has work-groups of {launch.local_size}, but {device} allows it "
+            f"at most {limit} items a group."
+        )
+    if any(size % group for size, group in zip(launch.global_size, launch.local_size, strict=True)):
+        raise ValueError(
+            f"call: local_size={launch.local_size} must divide global_size={launch.global_size}."
+        )
+    return _shrunk(launch.local_size, limit)
+
+
+def _fitted_launches(device: Device, launches: Sequence[Launch]) -> tuple[Launch, ...]:
+    return tuple(
+        dataclasses.replace(
+            launch,
+            local_size=_fitted_group(device, launch),
+            args=tuple(
+                Derived(_fitted_launches(device, each.launches), each.nbytes)
+                if isinstance(each, Derived)
+                else each
+                for each in launch.args
+            ),
+        )
+        for launch in launches
+    )
+
+
+def fitted(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> Plan:
+    """`plan`, with smaller work-groups where it needs and allows them. Raises if it cannot run."""
+    _check_buffers(device, plan, operands)
+    return dataclasses.replace(plan, launches=_fitted_launches(device, plan.launches))
