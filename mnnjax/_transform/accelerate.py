@@ -16,11 +16,14 @@ from mnnjax._ops.dispatch import check_backend
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, Resource, is_resource
 from mnnjax._transform.fusion import Call, plan_calls
-from mnnjax._transform.graph import Body
+from mnnjax._transform.graph import Body, Node
 from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
+from mnnjax._transform.patterns import Pattern
 from mnnjax._transform.program import Program, check_function
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights
+
+PATTERNS: tuple[Pattern, ...] = ()  # each sees what those before it have left
 
 
 def misfit(use: Use, resource: Resource) -> str | None:
@@ -80,6 +83,16 @@ class _Accelerator(Interpreter):
                 env[node.outputs[0]] = env[absorbed[node]]
             elif node not in calls:
                 self.run_node(node, env)
+
+    def run_node(self, node: Node, env: Env) -> None:
+        if node.substitute is None:
+            return super().run_node(node, env)
+        function = node.substitute.function
+
+        def run(env: Env) -> list[jax.Array]:
+            return jax.tree.leaves(function(*(read(each, env) for each in node.inputs), backend=self.backend))
+
+        env.update(zip(node.outputs, with_free_sharding(run, node.inputs, env, [*node.outputs]), strict=True))
 
     def _run_calls(self, calls: list[Call], env: Env) -> None:
         outputs = [call.node.outputs[0] for call in calls]
@@ -152,7 +165,7 @@ def accelerate(
     # Not `updated`: the attributes of a jitted function, such as `lower`, would bypass this one.
     @functools.wraps(apply, updated=())
     def accelerated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource)
+        program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource, PATTERNS)
         if program.lost_updates:
             warnings.warn(
                 f"accelerate: the function changes {', '.join(map(repr, program.lost_updates))} in place, "

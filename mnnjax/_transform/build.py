@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
-from mnnjax._transform.jaxprs import Equation, Literal, open_jaxpr, scan_counts
+from mnnjax._transform.jaxprs import Equation, Literal, is_plain_call, open_jaxpr, scan_counts
+from mnnjax._transform.patterns import Pattern, apply_pattern
 from mnnjax._transform.uses import Unmappable, match
 from mnnjax._transform.views import follow, pick_layer
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _WRAPPERS = {"remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_HAVE_BODIES = (*_WRAPPERS, "cond", "scan", "shard_map", "while")
 
 # Repeats of these are merged, so that layers which each cast one input, or each wrap one negative
 # index, are seen to share it.
@@ -26,7 +28,8 @@ def _views(operands: Sequence[Operand]) -> list[View | None]:
 class _Scope:
     """Collects the nodes of one body."""
 
-    def __init__(self) -> None:
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self.patterns = patterns
         self.nodes: list[Node] = []
         self._literals: dict[Any, Value] = {}
         self._results: dict[Any, list[Operand]] = {}
@@ -49,7 +52,7 @@ class _Scope:
 
     def _add(self, eqn: Equation, inputs: list[Operand]) -> list[Operand]:
         name, has_view = eqn.primitive.name, any(isinstance(each, View) for each in inputs)
-        if name in _CALLS and (has_view or eqn.params.get("name") == "clip"):  # a clip may be fused
+        if name in _CALLS and (has_view or is_plain_call(eqn)):
             return self.inline(eqn.params[_CALLS[name]], inputs)
         if has_view and isinstance(inputs[0], View) and len(eqn.outvars) == 1:
             view = follow(eqn, inputs[0], inputs[1:])
@@ -62,9 +65,13 @@ class _Scope:
         node = Node(eqn, inputs, [Value(var.aval) for var in eqn.outvars])
         results: list[Operand] = list(node.outputs)
         if has_view:
-            _enter(node)
+            _enter(node, self.patterns)
             if name == "remat2":
                 results = _forward_views(node)
+        elif name in _HAVE_BODIES and self.patterns:
+            _enter(node, self.patterns)
+            if not any(inner.is_rewritten for body in node.bodies for inner in body.walk()):
+                node.bodies = ()
         elif name in _REPEATABLE:
             key = (name, *inputs, *eqn.params.items())
             if self._results.setdefault(key, results) is not results:
@@ -80,29 +87,29 @@ def _forward_views(node: Node) -> list[Operand]:
     return [inner if inner in outer else own for inner, own in zip(body.outputs, node.outputs, strict=True)]
 
 
-def _enter(node: Node) -> None:
-    """Gives a node that takes views its bodies, its use, or the reason why it has neither."""
+def _enter(node: Node, patterns: Sequence[Pattern]) -> None:
+    """Gives a node its bodies, its use, or the reason why it has neither."""
     params, views = node.eqn.params, _views(node.inputs)
     if node.name in _WRAPPERS:
-        node.bodies = (build(params[_WRAPPERS[node.name]], views),)
+        node.bodies = (build(params[_WRAPPERS[node.name]], views, patterns),)
     elif node.name == "cond":
-        node.bodies = tuple(build(branch, views[1:]) for branch in params["branches"])
+        node.bodies = tuple(build(branch, views[1:], patterns) for branch in params["branches"])
     elif node.name == "while":
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         views[second:] = [None] * len(views[second:])
-        test = build(params["cond_jaxpr"], views[:first] + views[second:])
-        node.bodies = (test, build(params["body_jaxpr"], views[first:]))
+        test = build(params["cond_jaxpr"], views[:first] + views[second:], patterns)
+        node.bodies = (test, build(params["body_jaxpr"], views[first:], patterns))
         node.refusal = "a loop changes it"
     elif node.name == "scan":
         (constants, carries), step = scan_counts(node.eqn), Value(jax.ShapeDtypeStruct((), np.int32))
         layers = [view and pick_layer(view, 0, step) for view in views[constants + carries :]]
         views[constants:] = [None] * carries + layers
-        node.bodies = (build(params["jaxpr"], views),)
+        node.bodies = (build(params["jaxpr"], views, patterns),)
         node.bodies[0].step = step
         node.refusal = "a scan carries it, or its slices are not matrices of a leading axis"
     elif node.name == "shard_map":
         views = [None if any(spec) else view for view, spec in zip(views, params["in_specs"], strict=True)]
-        node.bodies = (build(params["jaxpr"], views),)
+        node.bodies = (build(params["jaxpr"], views, patterns),)
         node.refusal = "a shard_map inside the function splits it"
     else:
         try:
@@ -134,11 +141,17 @@ def _live(nodes: list[Node], outputs: list[Operand]) -> list[Node]:
     return live[::-1]
 
 
-def build(closed: Any, views: Sequence[View | None], kept: int | None = None) -> Body:
+def build(
+    closed: Any, views: Sequence[View | None], patterns: Sequence[Pattern], kept: int | None = None
+) -> Body:
     """The graph of a jaxpr's first `kept` outputs. Its inputs are these views, or values where None."""
     variables = open_jaxpr(closed)[0].invars
     inputs = [view or Value(var.aval) for view, var in zip(views, variables, strict=True)]
-    scope = _Scope()
+    scope = _Scope(patterns)
     outputs = scope.inline(closed, inputs)[:kept]
     plain = [each if isinstance(each, Value) else None for each in inputs]
-    return Body(plain, _live(scope.nodes, outputs), outputs)
+    body = Body(plain, _live(scope.nodes, outputs), outputs)
+    for pattern in patterns:
+        apply_pattern(body, pattern)
+        body.nodes = _live(body.nodes, outputs)
+    return body

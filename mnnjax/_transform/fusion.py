@@ -1,18 +1,15 @@
 """Plans the calls of a body: which bias and clamp each op takes in, and which products run as one."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from mnnjax._ops.geometry import ACTIVATIONS, Clamp
 from mnnjax._transform.axes import Axes
-from mnnjax._transform.graph import Body, Node, Operand, Value, reads
+from mnnjax._transform.graph import Body, Node, Operand, Value
 from mnnjax._transform.jaxprs import library_function
+from mnnjax._transform.patterns import Neighbours
 from mnnjax._transform.uses import Use, channel_dims
 from mnnjax._transform.views import hidden_transpose, rearranged
 
@@ -30,38 +27,13 @@ class Call:
     absorbed: dict[Node, Value] = dataclasses.field(default_factory=dict)  # each now passes this input on
 
 
-class _Neighbours:
-    """Who makes and who reads each value of a body."""
-
+class _Neighbours(Neighbours):
     def __init__(self, body: Body) -> None:
+        super().__init__(body)
         self.position = {node: index for index, node in enumerate(body.nodes)}
-        self.maker: dict[Operand, Node] = {value: node for node in body.nodes for value in node.outputs}
-        self._readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for node in body.nodes:
-            for value in reads(node.inputs):
-                self._readers[value].append(node)
-        for value in reads(body.outputs):
-            self._readers[value].append(None)
-
-    def only_reader(self, value: Value) -> Node | None:
-        readers = self._readers[value]
-        return readers[0] if len(readers) == 1 else None
 
     def is_ready(self, value: Value | None, node: Node) -> bool:
         return value not in self.maker or self.position[self.maker[value]] < self.position[node]
-
-    def number(self, operand: Operand) -> float | None:
-        """The operand, if it is a scalar that is known while tracing."""
-        maker = self.maker.get(operand)
-        if maker and maker.name == "convert_element_type":
-            number = self.number(maker.inputs[0])
-            is_float = jnp.issubdtype(maker.outputs[0].aval.dtype, jnp.floating)
-            return (
-                float(maker.outputs[0].aval.dtype.type(number)) if is_float and number is not None else None
-            )
-        if not isinstance(operand, Value) or operand.constant is None or operand.aval.shape:
-            return None
-        return None if isinstance(operand.constant, jax.core.Tracer) else float(operand.constant)
 
 
 def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
@@ -104,7 +76,7 @@ def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> Clamp | No
 def _extend(graph: _Neighbours, call: Call) -> None:
     """Follows the output for as long as it has one reader, which the op can do or which only moves it."""
     value, axes = call.node.outputs[0], call.use.y_axes
-    while (node := graph.only_reader(value)) and len(node.outputs) == 1:
+    while (node := graph.only_reader(value)) and len(node.outputs) == 1 and not node.substitute:
         others = [each for each in node.inputs if each is not value]
         if not others and (moved := rearranged(node.eqn, axes)):
             value, axes = node.outputs[0], moved

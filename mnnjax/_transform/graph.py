@@ -1,8 +1,8 @@
 """The form that a traced function is walked in: nodes, values, and views of weights."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.jaxprs import Equation
@@ -42,6 +42,13 @@ class View:
 Operand = Value | View
 
 
+class Substitute(NamedTuple):
+    """What a pattern runs in place of the equations that it found."""
+
+    label: str
+    function: Callable[..., Any]  # of the node's inputs and `backend=`; gives its output, or a list of them
+
+
 @dataclasses.dataclass(eq=False)
 class Node:
     """One equation. A view among its inputs is unpacked, unless `use` or `bodies` takes it in."""
@@ -53,20 +60,22 @@ class Node:
     refusal: str | None = None  # why a view here has no `use`
     bodies: tuple["Body", ...] = ()
     entering: frozenset[int] = frozenset()  # the positions of the views that the bodies read as views
+    substitute: Substitute | None = None  # runs instead of `eqn`
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return "substitute" if self.substitute else self.eqn.primitive.name
 
 
 @dataclasses.dataclass(eq=False)
 class Body:
-    """A function, with the calls that take weights inlined."""
+    """A function, with its `jit` calls inlined."""
 
     inputs: list[Value | None]  # None where a view enters
     nodes: list[Node]
     outputs: list[Operand]
     step: Value | None = None  # in a scan, the index of the iteration
+    is_rewritten: bool = False  # whether a pattern has replaced one of its nodes
 
     def walk(self) -> Iterator["Body"]:
         """This body and all inside it."""

@@ -27,6 +27,12 @@ def bind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def is_plain_call(eqn: Equation) -> bool:
+    """Whether a `jit` only names its body, and sets no sharding that inlining would lose."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return not any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+
+
 def scan_counts(eqn: Equation) -> tuple[int, int]:
     """A scan's numbers of constants and of carries, told by rank, since its parameters vary by release."""
     body, _ = open_jaxpr(eqn.params["jaxpr"])

@@ -13,6 +13,7 @@ from mnnjax._transform.graph import Body, Value, View
 from mnnjax._transform.interpreter import Interpreter
 from mnnjax._transform.jaxprs import Skeleton, computed_outputs, open_jaxpr
 from mnnjax._transform.paths import Entry, flatten
+from mnnjax._transform.patterns import Pattern
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, restore
 
@@ -62,6 +63,7 @@ class Program:
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None,
         follows: Callable[[Any], bool],
+        patterns: Sequence[Pattern] = (),
     ) -> None:
         skeleton, arrays = Skeleton.split((tuple(args), dict(kwargs or {})))
         count = len(weights.values)
@@ -86,7 +88,7 @@ class Program:
         ]
         self._arguments = weights.values + arrays
         self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
-        self.body: Body = build(jaxpr, views + [None] * len(arrays), min(reassigned, default=None))
+        self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
 
     def run(self, interpreter: Interpreter) -> Any:
         return self._result.fill(interpreter.run(self.body, self.env, self._arguments))

@@ -11,7 +11,7 @@ import rich.cells
 from mnnjax._ops.geometry import ACTIVATIONS
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import format_bytes, is_resource
-from mnnjax._transform.accelerate import misfit, plan
+from mnnjax._transform.accelerate import PATTERNS, misfit, plan
 from mnnjax._transform.compress import describe_layer
 from mnnjax._transform.fusion import Call
 from mnnjax._transform.program import Program, Usage, check_function
@@ -37,6 +37,7 @@ class Summary:
     rows: tuple[Row, ...]
     nbytes: int  # of all parameters, vectors included
     dense_nbytes: int  # the same after `decompress`
+    others: tuple[str, ...] = ()  # what else runs on the ops, such as attention: an entry for each place
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -52,6 +53,7 @@ class Summary:
         ]
         widths = [max(map(rich.cells.cell_len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(rich.cells.set_cell_size, cells, widths)).rstrip() for cells in table]
+        lines += [f"{count} x {label}" for label, count in collections.Counter(self.others).items()]
         return "\n".join(
             [*lines, f"{format_bytes(self.nbytes)} in all, from {format_bytes(self.dense_nbytes)}"]
         )
@@ -121,7 +123,7 @@ def summary(
     """
     check_function("summary", apply)
     weights = Weights.of("summary", small)
-    program = Program(apply, weights, example_args, kwargs, is_resource)
+    program = Program(apply, weights, example_args, kwargs, is_resource, PATTERNS)
     usages = program.usage()
     array_usages = Program(
         apply, weights, example_args, kwargs, lambda v: is_resource(v) or is_matrix(v)
@@ -149,4 +151,6 @@ def summary(
         else:
             reason = _why_array(path, array_usages.get(path))
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
-    return Summary(tuple(rows), sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values)))
+    others = [node.substitute.label for body in program.body.walk() for node in body.nodes if node.substitute]
+    sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
+    return Summary(tuple(rows), *sizes, tuple(others))
