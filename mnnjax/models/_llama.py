@@ -10,17 +10,17 @@ import numpy as np
 
 Params = dict[str, Any]
 
-# Keys [batch * kv_heads, head_size, length] and values [batch * kv_heads, length, head_size]. In just
-# these shapes XLA multiplies them without a copy. Each is a list by layer, or a stack for a scan.
+# Keys and values, both [batch * kv_heads, length, head_size]. Each is a list by layer, or a stack for a scan.
+# XLA updates this layout in place. With transposed keys it copies the whole stack in every layer.
 Cache = Any
 
 
-def _remember(memory: Any, layer: Any, new: jax.Array, corner: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.Array, Any]:
     """Writes into one layer of the keys or values. Returns that layer, and all layers."""
     if isinstance(memory, list):
-        own = jax.lax.dynamic_update_slice(memory[layer], new, corner)
+        own = jax.lax.dynamic_update_slice(memory[layer], new, (0, start, 0))
         return own, [*memory[:layer], own, *memory[layer + 1 :]]
-    memory = jax.lax.dynamic_update_slice(memory, new[None], (layer, *corner))
+    memory = jax.lax.dynamic_update_slice(memory, new[None], (layer, 0, start, 0))
     return memory[layer], memory
 
 
@@ -57,16 +57,18 @@ class Llama:
         return self._logits(params, self._run(params, tokens, None, 0)[0])
 
     def new_cache(self, batch: int, length: int) -> Cache:
-        """An empty cache for sequences of up to `length` tokens. A step's attention reads all of it."""
+        """An empty cache for sequences of up to `length` tokens."""
         if not 0 < length <= self.context:
             raise ValueError(f"Llama.new_cache: length={length} must be from 1 to {self.context} tokens.")
 
-        def zeros(*shape: int) -> Any:
-            if self.scan:
-                return jnp.zeros((self.layers, batch * self.kv_heads, *shape), jnp.float32)
-            return [jnp.zeros((batch * self.kv_heads, *shape), jnp.float32) for _ in range(self.layers)]
+        shape = (batch * self.kv_heads, length, self.head_size)
 
-        return zeros(self.head_size, length), zeros(length, self.head_size)
+        def zeros() -> Any:
+            if self.scan:
+                return jnp.zeros((self.layers, *shape), jnp.float32)
+            return [jnp.zeros(shape, jnp.float32) for _ in range(self.layers)]
+
+        return zeros(), zeros()
 
     def decode(self, params: Params, tokens: Any, cache: Cache, position: Any) -> tuple[jax.Array, Cache]:
         """Reads a prompt, or one more token. Jit it with `donate_argnums=2` to update the cache in place.
@@ -81,7 +83,7 @@ class Llama:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
             are NaN if the tokens run past the end of the cache.
         """
-        rows, _, capacity = jax.tree.leaves(cache)[0].shape[-3:]
+        rows, capacity, _ = jax.tree.leaves(cache)[0].shape[-3:]
         self._check_tokens("decode", tokens, capacity, "the cache")
         if rows != len(tokens) * self.kv_heads:
             raise ValueError(
@@ -127,9 +129,10 @@ class Llama:
     ) -> jax.Array:
         """Causal attention, in which the query heads that share a key head are rows of one product."""
         rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
-        visible = jnp.arange(keys.shape[-1]) <= jnp.tile(positions, self.heads // self.kv_heads)[:, None]
-        weights = jax.nn.softmax(rows @ keys + jnp.where(visible, 0, -jnp.inf))
-        return (weights @ values).reshape(queries.shape)
+        scores = jnp.einsum("brh,bsh->brs", rows, keys).reshape(len(keys), -1, len(positions), keys.shape[1])
+        visible = jnp.arange(keys.shape[1]) <= positions[:, None]
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        return (weights.reshape(*rows.shape[:2], -1) @ values).reshape(queries.shape)
 
     def _run(self, params: Params, tokens: Any, cache: Cache, start: Any) -> tuple[jax.Array, Cache]:
         positions = start + jnp.arange(tokens.shape[1])
@@ -142,10 +145,9 @@ class Llama:
                 for name in ("q_proj", "k_proj", "v_proj")
             )
             keys, values = (each.reshape(-1, *each.shape[2:]) for each in (rotate(keys), values))
-            keys = keys.swapaxes(1, 2)
             if cache is not None:
-                keys, all_keys = _remember(cache[0], index, keys, (0, 0, start))
-                values, all_values = _remember(cache[1], index, values, (0, start, 0))
+                keys, all_keys = _remember(cache[0], index, keys, start)
+                values, all_values = _remember(cache[1], index, values, start)
                 cache = (all_keys, all_values)
             mixed = self._attend(rotate(queries), keys, values, positions)
             x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*tokens.shape, -1))

@@ -1,3 +1,7 @@
+import itertools
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +43,30 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
         "lookup; linear",
     )
     assert "merged" in summary["layers/up_proj" if scan else "layers/1/up_proj"].reason
+
+
+@pytest.mark.parametrize(
+    ("scan", "accelerated", "batch", "width"),
+    [
+        (True, False, 1, 1),
+        (True, True, 1, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in itertools.product([False, True], [False, True], [1, 4], [1, 5])
+            if case not in [(True, False, 1, 1), (True, True, 1, 1)]
+        ),
+    ],
+)
+def test_a_long_cache_is_updated_in_place(tiny_llama, scan, accelerated, batch, width):
+    model, params = load_llama(tiny_llama(max_position_embeddings=4096), scan=scan)
+    tokens, cache = np.zeros((batch, width), np.int32), model.new_cache(batch, 4096)
+    decode = mj.accelerate(model.decode) if accelerated else model.decode
+    params = mj.compress(model.apply, params, tokens) if accelerated else params
+    text = jax.jit(decode, donate_argnums=2).lower(params, tokens, cache, 5).compile().as_text()
+    copies = re.findall(r"= f32\[([\d,]+)\]\S* (?:copy|transpose)\(", text)
+    sizes = [math.prod(map(int, shape.split(","))) for shape in copies]
+    assert max(sizes, default=0) < batch * model.kv_heads * 4096 * model.head_size
+    assert text.count(" dynamic-update-slice(") == len(jax.tree.leaves(cache))  # none is computed twice
 
 
 @pytest.mark.parametrize(
