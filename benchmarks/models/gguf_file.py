@@ -21,9 +21,9 @@ _NAMES = {
 }
 
 
-def write_gguf(path: Path, model: Llama, params: dict[str, Any]) -> dict[str, Any]:
-    """Writes unstacked parameters, without a tokenizer, and returns those that the file stands for."""
-    writer = gguf.GGUFWriter(path, "llama")
+def encode(model: Llama, params: dict[str, Any]) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
+    """A file's contents for unstacked parameters, with no tokenizer, and the parameters they stand for."""
+    writer = gguf.GGUFWriter(None, "llama")
     width, inner = params["layers"][0]["up_proj"].shape
     writer.add_context_length(model.context)
     writer.add_embedding_length(width)
@@ -58,8 +58,11 @@ def write_gguf(path: Path, model: Llama, params: dict[str, Any]) -> dict[str, An
             for index, layer in enumerate(params["layers"])
         ],
     }
-    writer.write_header_to_file()
+    return writer, rounded
+
+
+def write(path: Path, writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file(path)
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return rounded

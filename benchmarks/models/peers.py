@@ -1,0 +1,85 @@
+"""How ONNX Runtime, OpenVINO and MNN convert and run a network. Their processes never import JAX."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import numpy as np
+
+from benchmarks.models.turns import CORES, Ready
+
+
+def _ready(run, package, path):
+    facts = {"version": importlib.metadata.version(package), "bytes": path.stat().st_size}
+    return Ready({"call": run}, np.array(run()), facts)
+
+
+def ort(path, x):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = CORES, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return _ready(lambda: session.run(None, {"x": x})[0], "onnxruntime", path)
+
+
+def openvino(path, x):
+    import openvino
+
+    # Left alone, it computes in bfloat16 on a CPU that has it.
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": CORES,
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return _ready(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0], "openvino", path)
+
+
+def mnn(path, x, *, int8=False):
+    """Its low-memory mode rounds activations to int8."""
+    import MNN
+
+    settings = {"backend": 0, "numThread": CORES, "precision": 1, "memory": 2 if int8 else 0}
+    runtime = MNN.nn.create_runtime_manager((settings,))
+    module = MNN.nn.load_module_from_file(str(path), ["x"], ["y"], runtime_manager=runtime)
+    given = MNN.expr.const(x, x.shape, MNN.expr.NCHW, MNN.expr.int if x.dtype == np.int32 else MNN.expr.float)
+
+    def run(runtime=runtime):  # which must outlive the module
+        y = module.forward(given)
+        return y.read().copy()
+
+    return _ready(run, "MNN", path)
+
+
+def convert_for_mnn(source, path, *, int8=False):
+    # The converter proper. Its `mnnconvert` wrapper installs a package and uploads usage data.
+    converter = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
+    flags = ["-f", "ONNX", "--modelFile", source, "--MNNModel", path, *(["--weightQuantBits", "8"] * int8)]
+    subprocess.run([*converter, *flags], cwd=path.parent, check=True, capture_output=True)
+
+
+def quantize_for_ort(source, path, calibration=None):
+    """As ONNX Runtime advises: static for convolutions, given calibration, and dynamic for transformers."""
+    from onnx import TensorProto
+    from onnxruntime import quantization
+
+    class Batches(quantization.CalibrationDataReader):
+        remaining = iter(calibration or ())
+
+        def get_next(self):
+            return next(({"x": x} for x in self.remaining), None)
+
+    # Without VNNI, its sums of 8-bit weights saturate. Seven bits avoid that, at the same speed.
+    options = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+    if calibration:
+        folded = path.with_suffix(".folded.onnx")
+        quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            folded, path, Batches(), activation_type=quantization.QuantType.QUInt8, **options
+        )
+    else:
+        untyped = {"DefaultTensorType": TensorProto.FLOAT}  # ONNX cannot infer through a fused attention
+        quantization.quantize_dynamic(source, path, ["MatMul"], extra_options=untyped, **options)
+    if path.stat().st_size > 0.6 * source.stat().st_size:
+        raise RuntimeError(f"Quantizing {source} left most of its weights in float.")
