@@ -81,6 +81,7 @@ def main():
     results["layers"] = sorted(
         rows + _layers(args.only, args.turns), key=lambda row: order.index(row["group"])
     )
+    results["targets"] = report.targets(results)
     path.write_text(json.dumps(results, indent=1) + "\n")
     print(report.write())
 

@@ -63,20 +63,24 @@ def _peer_name(group, peers):
 
 
 def _comparisons(results):
-    """Each comparison's target, and our seconds and speed ratio by layer, which are empty if not yet run."""
-    for _, group, peers, target in COMPARISONS:
+    """Our seconds and speed ratio by layer for each comparison, which are empty if it has not run."""
+    for _, group, peers, _ in COMPARISONS:
         ours = "mnnjax:int8" if peers == _INT8_PEERS else "mnnjax"
-        times = [row["seconds"] for row in results["layers"] if row["group"] == group]
-        ratios = [min(each[peer] for peer in peers) / each[ours] for each in times]
-        yield target, [each[ours] for each in times], ratios
+        rows = [row for row in results["layers"] if row["group"] == group]
+        # A row whose peers are unsteady may hold the median of ten runs' ratios.
+        ratios = [
+            row.get("median_ratio", {}).get(ours)
+            or min(row["seconds"][peer] for peer in peers) / row["seconds"][ours]
+            for row in rows
+        ]
+        yield [row["seconds"][ours] for row in rows], ratios
 
 
-def _speed_cell(target, seconds, ratios):
+def _speed_cell(seconds, ratios):
     if not ratios:
         return ""
     ratio, losses = statistics.geometric_mean(ratios), sum(each < 1 for each in ratios)
-    cell = f"**{ratio:.2f}{', missed' if target and ratio < target else ''}**"
-    cell += f" in {statistics.geometric_mean(seconds) * 1e3:.3g} ms"
+    cell = f"**{ratio:.2f}** in {statistics.geometric_mean(seconds) * 1e3:.3g} ms"
     if len(ratios) > 1:
         cell += f"; {min(ratios):.2f} to {max(ratios):.2f}"
         cell += f", slower on {losses} of {len(ratios)}" if losses else ""
@@ -86,10 +90,10 @@ def _speed_cell(target, seconds, ratios):
 def _speed_table(machines):
     columns = [[_speed_cell(*each) for each in _comparisons(results)] for results in machines.values()]
     rows = [
-        [work, _peer_name(group, peers), str(target or ""), *cells]
-        for (work, group, peers, target), *cells in zip(COMPARISONS, *columns, strict=True)
+        [work, _peer_name(group, peers), *cells]
+        for (work, group, peers, _), *cells in zip(COMPARISONS, *columns, strict=True)
     ]
-    return markdown_table(["work", "against", "target", *machines], rows)
+    return markdown_table(["work", "against", *machines], rows)
 
 
 def _costs(results):
@@ -151,41 +155,57 @@ def _costs(results):
     ]
 
 
+def _has_costs(results):
+    return {"overhead", "start-up", "tuning", "packing", "memory"} <= results.keys()
+
+
+def targets(results):
+    """Each figure that has a target, beside it, for the results file."""
+    speeds = [
+        {
+            "name": f"{work}, against {_peer_name(group, peers)}",
+            "measured": round(statistics.geometric_mean(ratios), 2),
+            "at_least": least,
+            "met": statistics.geometric_mean(ratios) >= least,
+        }
+        for (work, group, peers, least), (_, ratios) in zip(COMPARISONS, _comparisons(results), strict=True)
+        if least and ratios
+    ]
+    costs = _costs(results) if _has_costs(results) else []
+    return speeds + [
+        {"name": name, "measured": measured, "at_most": most} for name, measured, most in costs if most
+    ]
+
+
 def _cost_table(machines):
-    complete = {
-        name: _costs(results)
-        for name, results in machines.items()
-        if {"overhead", "start-up", "tuning", "packing", "memory"} <= results.keys()
-    }
+    complete = {name: _costs(results) for name, results in machines.items() if _has_costs(results)}
     rows = [
-        [costs[0][0], costs[0][2], *(measured for _, measured, _ in costs)]
+        [costs[0][0], *(measured for _, measured, _ in costs)]
         for costs in zip(*complete.values(), strict=True)
     ]
-    return markdown_table(["cost", "target", *complete], rows)
+    return markdown_table(["cost", *complete], rows)
 
 
 def _machine_table(machines):
     rows = []
     for name, results in machines.items():
         machine, versions = results["machine"], results["versions"]
-        ceilings = f"{machine['read_gb_per_s']:.0f} GB/s", f"{machine['peak_gflop_per_s']:.0f} GFLOP/s"
-        rows.append([name, machine["device"], str(machine["cores"]), *ceilings, *versions.values()])
-    titles = ["machine", "device", "cores", "reads", "peak", "jax", "ONNX Runtime (ORT)", "MNN"]
+        reads = f"{machine['read_gb_per_s']:.0f} GB/s"
+        rows.append([name, machine["device"], str(machine["cores"]), reads, *versions.values()])
+    titles = ["machine", "device", "cores", "reads", "jax", "ONNX Runtime (ORT)", "MNN"]
     return markdown_table(titles, rows)
 
 
 def _draw(axes, results):
     handles = []
-    for y, (target, _, ratios) in enumerate(_comparisons(results)):
+    for y, (_, ratios) in enumerate(_comparisons(results)):
         if not ratios:
             continue
         ratio = statistics.geometric_mean(ratios)
         axes.barh(y, ratio - 1, left=1, color="#4878a8" if ratio >= 1 else "#c85250")
-        dots = axes.plot(ratios, [y] * len(ratios), ".", color="#222", markersize=3)
-        mark = axes.plot([target or float("nan")], [y], "|", color="#e8a020", markersize=14, mew=2)
-        handles = dots + mark
+        handles = axes.plot(ratios, [y] * len(ratios), ".", color="#222", markersize=3)
     if handles:
-        axes.legend(handles, ["one layer", "target"], loc="upper right")
+        axes.legend(handles, ["one layer"], loc="upper right")
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(COMPARISONS) - 0.4, -0.6))
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], map(str, ticks))
     axes.minorticks_off()
