@@ -57,7 +57,7 @@ class LanguageModel:
         from tokenizers import Tokenizer
 
         text = options.text.read_text(encoding="utf-8")[:CALIBRATION_END]
-        ids = np.array(Tokenizer.from_pretrained(LANGUAGE_MODEL).compile().encode(text).ids, np.int32)
+        ids = np.array(Tokenizer.from_pretrained(LANGUAGE_MODEL).encode(text).ids, np.int32)
         if len(ids) < 32 * WINDOW:
             raise SystemExit(f"{options.text} starts with {len(ids)} tokens, but {32 * WINDOW} are needed.")
         self.scored = ids[: 8 * WINDOW].reshape(8, WINDOW)

@@ -42,13 +42,24 @@ def _load_tokenizer(source: Pretrained) -> Any:
     except ImportError as error:
         raise ImportError("reading a tokenizer needs `pip install 'mnnjax[hub]'`.") from error
     try:
-        return Tokenizer.from_file(str(source.folder / "tokenizer.json")).compile()
+        tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
     except Exception as error:  # the library raises the base class
         raise source.refusal(f"has no readable tokenizer.json beside its weights ({error}).") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _text_stream(tokenizer: Any, prompt: np.ndarray) -> Callable[[int], str]:
+    """Gives the text that each next token completes; a character may take several tokens."""
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(ids=prompt[0].tolist(), skip_special_tokens=True)
+    return lambda token: stream.step(tokenizer, token) or ""
 
 
 def _encode(tokenizer: Any, model: Llama, text: str) -> np.ndarray:
-    prompt = np.array([tokenizer.encode(text, truncation=None, padding=None).ids], np.int32)
+    prompt = np.array([tokenizer.encode(text).ids], np.int32)
     if not prompt.size:
         raise ValueError("the prompt is empty. Give some text to continue.")
     if prompt.size >= model.context:
@@ -109,14 +120,14 @@ def run(args: argparse.Namespace) -> int:
     def step(tokens: np.ndarray, cache: Any, position: int) -> Any:
         return compiled[tokens.size](small, tokens, cache, position)
 
-    stream = tokenizer.decode_stream(prompt[0].tolist(), skip_special_tokens=True)
+    text_of = _text_stream(tokenizer, prompt)
     print(args.prompt, end="", flush=True)
     times = [time.perf_counter()]
     for token in _tokens(step, cache, prompt, args.temperature, args.seed):
         times.append(time.perf_counter())
         if token in model.stop_tokens:
             break
-        print(stream.step(token) or "", end="", flush=True)
+        print(text_of(token), end="", flush=True)
         if prompt.size + len(times) - 1 == length:
             break
     print(flush=True)

@@ -23,6 +23,23 @@ class MissingPartError(FileNotFoundError, ValueError):
     """A file that a model refers to is absent. It is a ValueError too, like every fault of a model."""
 
 
+def _in_store_of(model: Path, target: Path) -> bool:
+    """Whether `target` lies where the model's own links lead, as all files of a download cache do.
+
+    The hub's cache links each file into REPO/blobs, and large ones from there into blobs/XX, which
+    all repositories share.
+    """
+    shared = target.parent.parent
+    while model.is_symlink():
+        model = model.parent / model.readlink()
+        store = model.parent.resolve()
+        if store == target.parent:
+            return True
+        if store.name == "blobs" and store.parent.parent / "blobs" == shared:
+            return (shared / ".huggingface-shared-blobs").is_file()
+    return False
+
+
 class Source:
     """An open file, or with `data`, bytes that came out of it."""
 
@@ -77,9 +94,11 @@ class Source:
             raise self.damaged(f"{name[:80]!r} is no file name")
         path = self.path.parent / name
         target = Path(os.path.realpath(path))
-        # In a download cache, the model and its data are both links into one store.
-        in_store = path.parent == self.path.parent and target.parent == self.path.resolve().parent
-        if not (in_store or target.is_relative_to(self.path.parent.resolve())):
+        is_below = Path(os.path.abspath(path)).is_relative_to(os.path.abspath(self.path.parent))
+        if not (
+            target.is_relative_to(self.path.parent.resolve())
+            or (is_below and _in_store_of(self.path, target))
+        ):
             raise self.error(
                 f"it refers to {name!r}, outside its folder. External data is read only from beside "
                 "the model; put a copy there."

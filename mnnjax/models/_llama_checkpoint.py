@@ -5,45 +5,58 @@ import os
 import jax
 import numpy as np
 
+from mnnjax._formats.json_settings import Settings
 from mnnjax.models._llama import Llama, Params
 from mnnjax.models._pretrained import Pretrained
+
+
+def _rope_theta(config: Settings) -> float:
+    # Transformers lets the older key replace the newer one as a whole.
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    for settings in (config, rope):
+        settings.require(partial_rotary_factor=1, rope_interleaved=False)
+    rope.require(**{"rope_type" if "rope_type" in rope else "type": "default"})
+    for key, value in rope.values.items():
+        if isinstance(value, dict):
+            raise rope.refusal(key, "all layers must share one rotary embedding")
+    return rope.number("rope_theta", config.number("rope_theta", Llama.rope_theta))
 
 
 def describe(source: Pretrained, scan: bool) -> Llama:
     """The model that a configuration stands for. No weight is read."""
     config = source.config
-    architecture = config.get("model_type") or config.get("architecture")
+    architecture = config.text("model_type", "") or config.values.get("architecture")
     if architecture != "llama":
         raise source.refusal(
             f"has the architecture {architecture!r}, but only 'llama' is supported. Try "
             '"HuggingFaceTB/SmolLM2-135M".'
         )
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    for key, value, supported in (
-        ("rope_type", rope.get("rope_type") or rope.get("type") or "default", "default"),
-        ("rope_interleaved", config.get("rope_interleaved", False), False),
-        ("hidden_act", config.get("hidden_act", "silu"), "silu"),
-        ("quantization_config", config.get("quantization_config"), None),
-    ):
-        if value != supported:
-            raise source.refusal(f"has {key}={value!r}, but only {supported!r} is supported.")
-    heads, stop = source.size("num_attention_heads"), config.get("eos_token_id")
+    config.require(hidden_act="silu", is_causal=True, quantization_config=None)
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.refusal("num_key_value_heads", f"it must divide the {heads} attention heads")
+    head_size = config.size("head_dim", config.size("hidden_size") // heads)
+    if head_size % 2 or not head_size:
+        key = "head_dim" if "head_dim" in config else "hidden_size"
+        raise config.refusal(key, f"rotary embeddings need heads of an even size, not {head_size}")
+    generation = source.settings("generation_config.json")
     return Llama(
-        layers=source.size("num_hidden_layers"),
+        layers=config.size("num_hidden_layers"),
         heads=heads,
-        kv_heads=source.size("num_key_value_heads", heads),
-        head_size=source.size("head_dim", source.size("hidden_size") // heads),
-        vocabulary=source.size("vocab_size"),
-        context=source.size("max_position_embeddings"),
-        stop_tokens=() if stop is None else tuple(np.ravel(stop).tolist()),
-        norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or Llama.rope_theta),
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocabulary=config.size("vocab_size"),
+        context=config.size("max_position_embeddings"),
+        stop_tokens=generation.indices("eos_token_id", config.indices("eos_token_id", ())),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        rope_theta=_rope_theta(config),
         scan=scan,
     )
 
 
 def _load_layer(source: Pretrained, model: Llama, prefix: str) -> dict[str, np.ndarray]:
-    width, inner = source.size("hidden_size"), source.size("intermediate_size")
+    width, inner = source.config.size("hidden_size"), source.config.size("intermediate_size")
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     shapes = {
         "self_attn.q_proj": (queries, width),
@@ -60,8 +73,11 @@ def _load_layer(source: Pretrained, model: Llama, prefix: str) -> dict[str, np.n
     for key, shape in shapes.items():
         name = key.split(".")[-1]
         layer[name] = source.tensor(f"{prefix}.{key}.weight", shape).T
-        if f"{prefix}.{key}.bias" in source.tensors:
-            layer[f"{name}_bias"] = source.tensor(f"{prefix}.{key}.bias", shape[:1])
+        switch, bias = "mlp_bias" if key.startswith("mlp") else "attention_bias", f"{prefix}.{key}.bias"
+        if len(shape) == 2 and bias in source.tensors:
+            if not source.config.flag(switch, True):
+                raise source.config.refusal(switch, f"the checkpoint has {bias!r}")
+            layer[f"{name}_bias"] = source.tensor(bias, shape[:1])
     return layer
 
 
@@ -82,14 +98,22 @@ def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Lla
     return model, load_params(source, model)
 
 
+def _load_tables(source: Pretrained, shape: tuple[int, int]) -> Params:
+    """As in Transformers, either of two tied tables may be left out, and two that differ are not tied."""
+    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    is_tied = source.config.flag("tie_word_embeddings", False)
+    if is_tied:
+        names = [name for name in names if name in source.tensors] or names
+    table, *head = (source.tensor(name, shape) for name in names)
+    if not head or (is_tied and np.array_equal(table, head[0])):
+        return {"embed_tokens": table}
+    return {"embed_tokens": table, "lm_head": head[0]}
+
+
 def load_params(source: Pretrained, model: Llama) -> Params:
-    table = (model.vocabulary, source.size("hidden_size"))
-    params: Params = {
-        "embed_tokens": source.tensor("model.embed_tokens.weight", table),
-        "norm": source.tensor("model.norm.weight", table[1:]),
-    }
-    if not source.config.get("tie_word_embeddings", False):
-        params["lm_head"] = source.tensor("lm_head.weight", table)
+    width = source.config.size("hidden_size")
+    params = _load_tables(source, (model.vocabulary, width))
+    params["norm"] = source.tensor("model.norm.weight", (width,))
     layers = (_load_layer(source, model, f"model.layers.{index}") for index in range(model.layers))
     if model.scan:
         params["layers"] = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *layers)

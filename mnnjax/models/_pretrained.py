@@ -1,14 +1,14 @@
 """The configuration and tensors of a pretrained model, with errors that name what is missing."""
 
 import functools
-import json
 import os
-from collections.abc import Mapping
 
 import numpy as np
 
-from mnnjax._formats.safetensors.checkpoint import locate, read_checkpoint
-from mnnjax._ops.weight_spec import whole_number
+from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.contents import is_float
+from mnnjax._formats.json_settings import Settings
+from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, locate
 
 
 class Pretrained:
@@ -18,32 +18,30 @@ class Pretrained:
         self.op, self.name = op, os.fspath(name)
         self._location = locate(name)
         self.folder = self._location if self._location.is_dir() else self._location.parent
-        try:
-            self.config = json.loads((self.folder / "config.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise self.refusal(f"has no readable config.json beside its weights ({error}).") from None
-        if not isinstance(self.config, dict):
-            raise self.refusal("has a config.json that is not a JSON object.")
+        if not (self.folder / "config.json").is_file():
+            raise self.refusal("has no config.json beside its weights. Put the model's own there.")
+        self.config = self.settings("config.json")
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self.op}: {self.name} {problem}")
 
-    def size(self, key: str, default: int | None = None) -> int:
-        """A setting that counts something."""
-        value = default if self.config.get(key) is None else self.config[key]
-        if value is None:
-            raise self.refusal(f"has no {key!r} in its config.json. Use the file that came with the model.")
-        return whole_number(f"{self.op}: {self.name}", key, value)
+    def settings(self, file: str) -> Settings:
+        return Settings.if_present(self.folder / file)
 
     @functools.cached_property
-    def tensors(self) -> Mapping[str, np.ndarray]:
-        return read_checkpoint(self._location)
+    def tensors(self) -> dict[str, Tensor]:
+        return checkpoint_tensors(self._location)
+
+    def check_shape(self, key: str, found: tuple[int, ...], shape: tuple[int, ...] | None) -> None:
+        if shape not in (None, found):
+            raise self.refusal(f"has {key!r} of shape {found}, but its config.json calls for {shape}.")
 
     def tensor(self, key: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-        """A tensor as float32."""
+        """A float tensor as float32."""
         if key not in self.tensors:
             raise self.refusal(f"has no tensor {key!r}, which its config.json calls for.")
         tensor = self.tensors[key]
-        if shape not in (None, tensor.shape):
-            raise self.refusal(f"has {key!r} of shape {tensor.shape}, but its config.json calls for {shape}.")
-        return np.asarray(tensor, np.float32)
+        if not is_float(tensor.dtype):
+            raise self.refusal(f"has {key!r} as {tensor.dtype}, but it must be a float of 16 bits or more.")
+        self.check_shape(key, tensor.shape, shape)
+        return np.asarray(tensor.read(), np.float32)

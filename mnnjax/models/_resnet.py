@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._formats.json_settings import Settings
 from mnnjax.models._pretrained import Pretrained
 
 Params = dict[str, Any]
@@ -117,6 +118,26 @@ def _load_block(source: Pretrained, prefix: str, convs: int) -> Params:
     return block
 
 
+def _describe(config: Settings, channels: int) -> ResNet:
+    training = (
+        config.section("pretrained_cfg") if "pretrained_cfg" in config else config
+    )  # older ones are flat
+    size = training.indices("input_size", (channels, ResNet.image_size, ResNet.image_size))
+    if len(size) != 3 or not all(size):
+        raise training.refusal("input_size", "it must be [channels, height, width]")
+
+    def by_channel(key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+        values = training.numbers(key, default)
+        if len(values) not in (1, channels):
+            raise training.refusal(key, f"it needs a value for each of the model's {channels} input channels")
+        return values * (channels // len(values))
+
+    mean, std = by_channel("mean", ResNet.mean), by_channel("std", ResNet.std)
+    if min(std) <= 0:
+        raise training.refusal("std", "it must be positive")
+    return ResNet(image_size=size[-1], mean=mean, std=std)
+
+
 def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
     """Loads one of timm's plain ResNets: 18, 34, 50, 101 or 152.
 
@@ -127,25 +148,21 @@ def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
         The model, and its float32 parameters under timm's names, with kernels as HWIO.
     """
     source = Pretrained("load_resnet", name)
-    architecture = str(source.config.get("architecture") or source.config.get("model_type"))
+    architecture = source.config.text("architecture", "") or source.config.text("model_type", "")
     if architecture not in _ARCHITECTURES:
         raise source.refusal(
             f"has the architecture {architecture!r}, but only timm's {', '.join(_ARCHITECTURES)} are "
             'supported. Try "timm/resnet18.a1_in1k".'
         )
-    changes = {"global_pool": source.config.get("global_pool", "avg"), **source.config.get("model_args", {})}
-    for key, value in changes.items():
-        if key not in _HARMLESS_ARGUMENTS and (key, value) != ("global_pool", "avg"):
-            raise source.refusal(f"has {key}={value!r}, but only timm's default for it is supported.")
+    arguments = source.config.section("model_args")
+    for settings in (source.config, arguments):
+        settings.require(global_pool="avg")
+    for key in arguments.values:
+        if key not in (*_HARMLESS_ARGUMENTS, "global_pool"):
+            raise arguments.refusal(key, "only timm's default for it is supported")
     convs, stages = _ARCHITECTURES[architecture]
     params: Params = {"conv1": _folded(source, "conv1", "bn1")}
     for stage, blocks in enumerate(stages, 1):
         params[f"layer{stage}"] = [_load_block(source, f"layer{stage}.{n}", convs) for n in range(blocks)]
     params["fc"] = jax.device_put({"kernel": source.tensor("fc.weight").T, "bias": source.tensor("fc.bias")})
-    training = source.config.get("pretrained_cfg", {})
-    model = ResNet(
-        image_size=training.get("input_size", [ResNet.image_size])[-1],
-        mean=tuple(training.get("mean", ResNet.mean)),
-        std=tuple(training.get("std", ResNet.std)),
-    )
-    return model, params
+    return _describe(source.config, params["conv1"]["kernel"].shape[2]), params

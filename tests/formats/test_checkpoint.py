@@ -60,6 +60,28 @@ def test_a_download_cache_links_its_files_into_a_store(sharded, tmp_path_factory
     assert set(read_checkpoint(snapshot)) == {"fc.weight", "fc.bias"}
 
 
+@pytest.mark.parametrize("shared_suffixes", [(".safetensors",), (".json",), (".safetensors", ".json")])
+def test_the_hubs_cache_links_large_files_on_into_a_shared_store(sharded, tmp_path_factory, shared_suffixes):
+    cache = tmp_path_factory.mktemp("cache")
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/0"
+    for folder in (blobs, snapshot, cache / "blobs", cache / "other/00"):
+        folder.mkdir(parents=True)
+    (cache / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    for index, file in enumerate(sorted(sharded.iterdir())):
+        (snapshot / file.name).symlink_to(f"../../blobs/{index}")
+        if file.suffix in shared_suffixes:
+            (cache / f"blobs/0{index}").mkdir()
+            (blobs / str(index)).symlink_to(f"../../blobs/0{index}/hash")
+        (blobs / str(index)).write_bytes(file.read_bytes())
+    np.testing.assert_array_equal(read_checkpoint(snapshot)["fc.bias"], normal(3))
+
+    (blobs / "0").unlink()
+    (blobs / "0").symlink_to("../../other/00/hash")
+    (blobs / "0").write_bytes(min(sharded.iterdir()).read_bytes())
+    with pytest.raises(ValueError, match="outside its folder"):
+        read_checkpoint(snapshot)
+
+
 def test_an_index_is_checked(sharded):
     index = sharded / "model.safetensors.index.json"
     index.write_text(index.read_text().replace("fc.bias", "other"))

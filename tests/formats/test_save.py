@@ -20,6 +20,7 @@ from formats.checks import assert_same, normal
 from formats.samples import every_kind, quant_arrays, ramp, sparse_ramp
 
 import mnnjax as mj
+from mnnjax._formats.atomic_write import replacing
 from mnnjax._ops.resource import is_resource
 from mnnjax._transform.alias import Alias
 from opencl_ffi import pinned
@@ -293,6 +294,16 @@ def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch, fault):
         mj.save(path, "new")
     assert mj.load(path) == "old"
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_removes_the_drafts_of_dead_writers_only(path):
+    for name in ("0" * 16 + ".tmp", "1" * 16 + ".tmp", "1" * 16 + ".lock", "2" * 16 + ".lock", "notes.tmp"):
+        path.with_name(f".mnnjax-{name}").write_text("")
+    with replacing("test", path.with_name("other")) as draft:
+        draft.write_text("alive")
+        mj.save(path, 1)
+    assert path.with_name("other").read_text() == "alive"
+    assert {each.name for each in path.parent.iterdir()} == {path.name, "other", ".mnnjax-notes.tmp"}
 
 
 def test_saving_over_a_file_keeps_its_mode_its_links_and_what_was_loaded(path):

@@ -38,6 +38,8 @@ def tiny_llama(tmp_path):
             shapes[f"model.layers.{index}.self_attn.k_proj.bias"] = (32,)
         random = np.random.default_rng(0)
         tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+        if changes.get("tie_word_embeddings"):
+            del tensors["lm_head.weight"]
         words = {"type": "WordLevel", "vocab": {f"w{n}": n for n in range(32)}, "unk_token": "w0"}
         tokenizer = {
             "version": "1.0",

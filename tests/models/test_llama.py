@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
@@ -113,3 +114,61 @@ def test_bfloat16_weights(tiny_llama):
     wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), narrow)
     got, _ = jax.jit(model.decode)(narrow, TOKENS, model.new_cache(2, 9), 0)
     assert_close(got, jax.jit(model.apply)(wide, TOKENS)[:, -1])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": float("nan")},
+        {"rope_theta": "n/a"},
+        {"rope_theta": 0},
+        {"rope_scaling": "none"},
+        {"rope_scaling": {"type": "dynamic"}, "rope_parameters": {"rope_type": "default"}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5}}},
+        {"rope_parameters": {"partial_rotary_factor": 0.5}},
+        {"rms_norm_eps": "1e-5"},
+        {"rms_norm_eps": -1},
+        {"tie_word_embeddings": "false"},
+        {"eos_token_id": "</s>"},
+        {"eos_token_id": [[2]]},
+        {"num_key_value_heads": 3},
+        {"num_hidden_layers": True},
+        {"head_dim": 15},
+        {"attention_bias": False},
+        {"is_causal": False},
+    ],
+    ids=str,
+)
+def test_an_odd_setting_is_refused_with_its_file_and_key(tiny_llama, changes):
+    with pytest.raises(ValueError, match=rf"config\.json has {next(iter(changes))}"):
+        load_llama(tiny_llama(**changes))
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("text", ["", "[]", '{"a":' + "[" * 10**5], ids=["empty", "list", "deep"])
+def test_unreadable_settings_are_named(tiny_llama, file, text):
+    folder = tiny_llama()
+    (folder / file).write_text(text)
+    with pytest.raises(ValueError, match=f"{file}: it is not"):
+        load_llama(folder)
+
+
+def test_settings_take_precedence_as_in_transformers(tiny_llama):
+    folder = tiny_llama(eos_token_id=2, rms_norm_eps=None, rope_parameters={"rope_theta": 7})
+    model, _ = load_llama(folder)
+    assert (model.stop_tokens, model.norm_epsilon, model.rope_theta) == ((2,), 1e-6, 7)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [3, 9]}', encoding="utf-8-sig")
+    assert load_llama(folder)[0].stop_tokens == (3, 9)
+
+
+def test_tied_tables_are_one_unless_they_differ(tiny_llama):
+    file = tiny_llama(tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(file)
+    table = tensors.pop("model.embed_tokens.weight")
+    for head, embedding, is_tied in [(table, table, True), (table, None, True), (-table, table, False)]:
+        tables = {"lm_head.weight": head, "model.embed_tokens.weight": embedding}
+        save_file(tensors | {name: each for name, each in tables.items() if each is not None}, file)
+        params = load_llama(file)[1]
+        assert ("lm_head" not in params) == is_tied
+        np.testing.assert_array_equal(params["embed_tokens"], table)
+        np.testing.assert_array_equal(params.get("lm_head", table), head)

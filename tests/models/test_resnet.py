@@ -1,7 +1,11 @@
+import itertools
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from transform.checks import assert_close, normal
 
 from mnnjax.models import ResNet, load_resnet
@@ -37,3 +41,36 @@ def test_integer_images_are_never_taken_for_floats():
 def test_changed_architecture_is_refused(tiny_llama, setting, message):
     with pytest.raises(ValueError, match=message):
         load_resnet(tiny_llama(architecture="resnet18", **setting))
+
+
+@pytest.fixture
+def load_tiny(tmp_path):
+    convs = {"conv1": "bn1"}
+    for stage, block, n in itertools.product((1, 2, 3, 4), (0, 1), (1, 2)):
+        convs[f"layer{stage}.{block}.conv{n}"] = f"layer{stage}.{block}.bn{n}"
+    tensors = {"fc.weight": normal(2, 3), "fc.bias": normal(2)}
+    for conv, norm in convs.items():
+        tensors[f"{conv}.weight"] = normal(3, 3, 3, 3)
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{name}"] = np.ones(3, np.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    def load(config):
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", **config}))
+        return load_resnet(tmp_path)[0]
+
+    return load
+
+
+def test_both_forms_of_timms_config(load_tiny):
+    training = {"input_size": [3, 160, 160], "mean": [0.5], "std": [0.1, 0.2, 0.3]}
+    want = ResNet(160, (0.5, 0.5, 0.5), (0.1, 0.2, 0.3))
+    assert load_tiny(training) == load_tiny({"pretrained_cfg": training, "model_args": None}) == want
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("mean", "0.5"), ("mean", [0, 0]), ("std", [1, 0, 1]), ("input_size", 224)]
+)
+def test_odd_preprocessing_is_refused(load_tiny, key, value):
+    with pytest.raises(ValueError, match=rf"config\.json has pretrained_cfg\.{key}="):
+        load_tiny({"pretrained_cfg": {key: value}})

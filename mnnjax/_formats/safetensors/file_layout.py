@@ -1,9 +1,6 @@
 """The safetensors container: where its tensors lie, and an atomic writer."""
 
 import json
-import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from mnnjax._formats.atomic_write import replacing
 from mnnjax._formats.checked_file import Source, Tensor
 
 DTYPES = {
@@ -65,28 +63,9 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
 
-    target = path.resolve()  # a link stays a link
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"save: the folder {path.parent} does not exist. Create it first.")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"save: {path} is not a regular file. Pass the name of the file to write.")
-    draft = target.with_name(f".mnnjax-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if target.exists():
-                shutil.copymode(target, draft)
+    with replacing("save", path) as draft:
+        with draft.open("wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
             for name in names:
                 stream.write(as_bytes(tensors[name]).data)
-            stream.flush()
-            os.fsync(stream.fileno())
         safetensors.safe_open(draft, "numpy")  # never replace a good file by one that will not open
-        os.replace(draft, target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        # The draft's name would mean nothing to the caller.
-        raise OSError(error.errno, f"save: {error.strerror} in {target.parent}", str(path)) from None
-    finally:
-        if draft.exists():  # on a read-only disk, unlink fails even if the file is absent
-            draft.unlink()
