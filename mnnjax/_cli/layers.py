@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 import mnnjax as mj
-from mnnjax._formats.importing import iter_float_layers
+from mnnjax._formats.importing import iter_float_layers, summarize
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.weight_spec import WeightSpec, whole_number
 
@@ -86,9 +87,14 @@ def sample_layers(args: argparse.Namespace) -> list[SampleLayer]:
             for name, spec in _BUILT_IN.items()
         ]
     distinct: dict[Any, SampleLayer] = {}
-    for name, spec, read_weight, options in iter_float_layers(args.checkpoint):
+    skipped: dict[str, str] = {}
+    for name, spec, read_weight, options in iter_float_layers(args.checkpoint, skipped):
         key = (spec.matrix_shape, spec.kernel, spec.groups, options.get("stride"), options.get("dilation"))
         distinct.setdefault(key, SampleLayer(name, spec, read_weight, options, count=0)).count += 1
+    if skipped:
+        print(f"Left out of {args.checkpoint}:{summarize(skipped, most_lines=4)}", file=sys.stderr)
     if not distinct:
-        raise ValueError(f"{args.checkpoint} has no matrix or convolution weight. See `mnnjax inspect`.")
+        raise ValueError(
+            f"{args.checkpoint} has no matrix or convolution weight to work on. See `mnnjax inspect`."
+        )
     return list(distinct.values())

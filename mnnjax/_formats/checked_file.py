@@ -23,6 +23,12 @@ class MissingPartError(FileNotFoundError, ValueError):
     """A file that a model refers to is absent. It is a ValueError too, like every fault of a model."""
 
 
+class DamagedError(ValueError):
+    """A file contradicts itself. `fault` says how, without naming the file."""
+
+    fault: str
+
+
 def _in_store_of(model: Path, target: Path) -> bool:
     """Whether `target` lies where the model's own links lead, as all files of a download cache do.
 
@@ -56,7 +62,9 @@ class Source:
         return ValueError(f"{self.path}: {message}")
 
     def damaged(self, fault: str) -> ValueError:
-        return self.error(f"{fault}. The file is damaged; copy or export it again.")
+        error = DamagedError(f"{self.path}: {fault}. The file is damaged; copy or export it again.")
+        error.fault = fault
+        return error
 
     def check(self, offset: int, size: int, what: str) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
@@ -87,6 +95,10 @@ class Source:
             raise self.damaged(f"{name} has the impossible shape {shape}")
         self.check(offset, tensor.nbytes, name)
         return tensor
+
+    def hold(self, array: np.ndarray, name: str) -> "Tensor":
+        """An array that was worked out from this file, in the form of one that is stored in it."""
+        return Source(self.path, array.tobytes()).tensor(0, array.shape, array.dtype, name)
 
     def beside(self, name: str) -> "Source":
         """Opens a file that this one refers to, which must lie in its folder or below."""

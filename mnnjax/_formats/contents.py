@@ -188,6 +188,19 @@ def quant_layer(
     return StoredLayer(spec, encoding or describe_grid(grid), nbytes, build)
 
 
+def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:
+    """A `read` for `quant_layer` where a channel is spread over the file: all are held until the last."""
+    held: list[Blocks] = []
+
+    def read(start: int, stop: int) -> Blocks:
+        if start == 0:
+            held[:] = [load()]
+        codes, scale, offset = held.pop() if stop == len(held[0].codes) else held[0]
+        return Blocks(codes[start:stop], scale[start:stop], None if offset is None else offset[start:stop])
+
+    return read
+
+
 def describe_grid(grid: Grid) -> str:
     return f"int{grid.bits} {'symmetric' if grid.symmetric else 'asymmetric'}, block {grid.block_size}"
 
@@ -217,26 +230,3 @@ def bit_fields(stream: Tensor, start: int, stop: int, width: int, *, high_first:
 def is_matrix(shape: tuple[int, ...]) -> bool:
     """Whether a shape has two long axes, as weights have, and biases and norms have not."""
     return math.prod(shape) > max(shape, default=1)
-
-
-def is_side_tensor(name: str) -> bool:
-    """Whether a name is that of a bias or a scale, which is no layer even if it has several axes."""
-    return name.endswith(("bias", "biases", "scale", "scales", "scale_inv", "zero_point"))
-
-
-def add_named_tensors(
-    contents: Contents, tensors: dict[str, Tensor], describe: dict[str, Callable[..., StoredLayer]]
-) -> None:
-    """Adds the layers `describe[name](bias)` with the biases named after them, and the rest as arrays."""
-    biases = set()
-    for name, describe_layer in describe.items():
-        stem = name.removesuffix("weight") if name.endswith("weight") else name.removesuffix("kernel")
-        bias = tensors.get(stem + "bias") if stem != name else None
-        if not contents.add(name, describe_layer, None) or bias is None or not is_float(bias.dtype):
-            continue
-        if bias.shape == (contents.layers[name].spec.out_channels,):
-            contents.layers[name] = describe_layer(bias)
-            biases.add(stem + "bias")
-    for name, tensor in tensors.items():
-        if name not in describe and name not in biases:
-            contents.arrays[name] = StoredArray.of(tensor)

@@ -1,5 +1,6 @@
 """Imports the layers of other libraries' files."""
 
+import collections
 import dataclasses
 import functools
 import importlib.util
@@ -70,10 +71,18 @@ def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
     )
 
 
-def _warn_of(skipped: dict[str, str], name_or_path: str | os.PathLike[str]) -> None:
-    if skipped:
-        lines = "".join(f"\n  {name!r}: {reason}" for name, reason in skipped.items())
-        warnings.warn(f"{name_or_path}: left out, since no resource holds them exactly:{lines}", stacklevel=3)
+def summarize(skipped: dict[str, str], most_lines: int) -> str:
+    """A line for each layer that is left out, or if those are too many, for each of the commonest reasons."""
+    lines = [f"{name!r}: {reason}" for name, reason in skipped.items()]
+    if len(lines) > most_lines:
+        first = {reason: name for name, reason in reversed(skipped.items())}
+        counts = collections.Counter(skipped.values()).most_common(most_lines - 1)
+        lines = [
+            f"{first[reason]!r}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, count in counts
+        ]
+        if rest := len(skipped) - sum(count for _, count in counts):
+            lines.append(f"and {rest} for other reasons, which `mnnjax inspect` lists")
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
@@ -104,7 +113,9 @@ def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
         except UnsupportedLayer as reason:
             weights.skipped[name] = str(reason)
     weights.arrays.update({name: array.read() for name, array in contents.arrays.items()})
-    _warn_of(weights.skipped, path)
+    if weights.skipped:
+        lines = summarize(weights.skipped, most_lines=20)
+        warnings.warn(f"{path}: left out, since no resource holds them exactly:{lines}", stacklevel=2)
     return weights
 
 
@@ -121,11 +132,15 @@ def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ..
 
 
 def iter_float_layers(
-    name_or_path: str | os.PathLike[str],
+    name_or_path: str | os.PathLike[str], skipped: dict[str, str] | None = None
 ) -> Iterator[tuple[str, WeightSpec, Callable[[], np.ndarray], dict[str, Any]]]:
-    """Yields each layer's name, its spec, a function that reads its float32 weight, and its options."""
+    """Yields each layer's name, its spec, a function that reads its float32 weight, and its options.
+
+    The reasons for the layers that are left out are added to `skipped`.
+    """
     contents = read_contents(name_or_path)
-    _warn_of(contents.skipped, name_or_path)
+    if skipped is not None:
+        skipped.update(contents.skipped)
     for name, array in contents.arrays.items() if contents.format.startswith("mnnjax") else ():
         if len(array.shape) in OUTPUT_LAST and is_matrix(array.shape) and "float" in array.dtype:
             spec = WeightSpec(array.shape, OUTPUT_LAST[len(array.shape)], array.dtype)

@@ -1,5 +1,6 @@
 """What the tests of files share."""
 
+import warnings
 from pathlib import Path
 
 import jax
@@ -43,3 +44,17 @@ def skipped(path):
         assert name not in weights
         assert f"{name!r}: {reason}" in str(caught[0].message)
     return weights.skipped
+
+
+def quietly(path, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*left out")
+        return mj.import_weights(path, **options)
+
+
+def assert_reasons(reasons, expected):
+    """Just these are left out, each for a reason with the given words."""
+    assert {
+        name: expected.get(name) if expected.get(name, "?") in reason else reason
+        for name, reason in reasons.items()
+    } == expected

@@ -134,7 +134,6 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
     save_file(tensors, tmp_path / "a.safetensors")
     expected = {
         "a.qweight": "GPTQ",
-        "a.scales": "GPTQ",
         "b.weight": "NF4",
         "c.weight": "FP8",
         "d.weight": "spatial",
@@ -146,7 +145,7 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
     assert all(word in reasons[name] for name, word in expected.items())
     with pytest.warns(UserWarning, match="left out"):
         weights = mj.import_weights(tmp_path / "a.safetensors")
-    assert not weights and {"e.weight_scale", "f.up_bias"} <= weights.arrays.keys()
+    assert not weights and {"a.scales", "e.weight_scale", "f.up_bias"} <= weights.arrays.keys()
 
 
 def test_saved_files_have_layers_too(tmp_path):

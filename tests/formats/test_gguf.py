@@ -2,7 +2,7 @@ import gguf
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import assert_close, normal, only_layer, skipped
+from formats.checks import assert_close, normal, only_layer, quietly, skipped
 from formats.writers import gguf_blocks, write_gguf
 from gguf import GGMLQuantizationType as Type
 
@@ -82,3 +82,27 @@ def test_split_files(tmp_path):
 def test_big_endian_is_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match="big-endian"):
         mj.import_weights(write_gguf(tmp_path / "a.gguf", {"w": normal(2, 2)}, endianess=gguf.GGUFEndian.BIG))
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_1, Type.F16])
+@pytest.mark.parametrize("shape", [(32, 8, 3, 3), (8, 96), (8, 96, 1, 1), (16, 48)])
+def test_a_tensor_takes_back_the_shape_that_it_had(tmp_path, kind, shape):
+    data, bias = gguf.quantize(normal(*shape).reshape(-1, 256), kind), normal(shape[0])
+    shapes = {"comfy.gguf.orig_shape.conv.weight": shape}
+    path = write_gguf(tmp_path / "a.gguf", {"conv.weight": (data, kind), "conv.bias": bias}, lists=shapes)
+    resource = only_layer(path).resource
+    assert isinstance(resource, mj.QuantResource) == (kind != Type.F16 and shape[1] == 96)
+    assert_close(mj.unpack(resource), gguf.dequantize(data, kind).reshape(shape), 2**-23)
+    np.testing.assert_array_equal(mj.canonical(resource)["bias"], bias)
+
+
+def test_rank_alone_makes_no_layer(tmp_path):
+    norm = gguf.quantize(normal(32), Type.Q8_0)
+    tensors = {"norm.weight": (norm, Type.Q8_0), "blk.0.ssm_a": normal(8, 4), "q_norm.weight": normal(2, 4)}
+    tensors |= {"blk.0.attn_k_b.weight": normal(2, 3, 4), "blk.0.ssm_conv1d.weight": normal(8, 4)}
+    tensors |= {"up_exps.weight": normal(2, 3, 4), "up_exps.bias": normal(2, 3)}
+    layers = quietly(write_gguf(tmp_path / "a.gguf", tensors))
+    assert [layer.resource.layout for layer in layers.values()] == ["OOI", "OOI"]
+    assert list(layers.skipped) == ["blk.0.ssm_conv1d.weight"]
+    np.testing.assert_array_equal(mj.canonical(layers["up_exps.weight"].resource)["bias"], normal(6))
+    np.testing.assert_array_equal(layers.arrays["norm.weight"], gguf.dequantize(norm, Type.Q8_0))

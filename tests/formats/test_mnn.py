@@ -4,7 +4,7 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import MNN_CASES, assert_close, normal, only_layer, skipped
+from formats.checks import MNN_CASES, assert_close, assert_reasons, normal, only_layer, quietly, skipped
 from formats.writers import bit_stream, mnn_buffer, mnn_conv, mnn_op, write_mnn
 
 import mnnjax as mj
@@ -190,6 +190,10 @@ def test_embedding_files(tmp_path):
             1e-7,
         )
 
+    for tie, key in [(["0", 20, 40, 4, 4], "weight_offset"), ([0, 20, 40, 4, 4, "bf16"], "alpha_dtype")]:
+        config.write_text(json.dumps({"hidden_size": 8, "tie_embeddings": tie}))
+        assert f"llm_config.json has tie_embeddings.{key}=" in skipped(model)["embeddings"]
+
     config.write_text(json.dumps({"hidden_size": 8, "tie_embeddings": [22, 42, 40, 4, 4]}))
     assert mj.import_weights(model) == {}
 
@@ -205,9 +209,10 @@ def test_constants_are_kept_as_arrays(tmp_path):
     ("fields", "common", "kind", "reason"),
     [
         ({1: normal(4)}, {}, 17, "Deconvolution"),
-        ({1: normal(4), 4: {}}, {}, 12, "activations"),
-        ({3: {2: 1, 5: 0.5}}, {}, 12, "activations"),
-        ({}, {}, 12, "an input of the graph"),
+        ({}, {}, 12, "holds no weights"),
+        ({3: {2: 1, 5: 0.5}}, {}, 12, "holds no weights"),
+        ({3: {}, 4: {}}, {}, 513, "holds no weights"),
+        ({4: {0: bytes(4), 2: normal(1)}}, {}, 513, "1 scales for 2 output channels"),
         ({3: {2: 9}}, {}, 12, "type 9"),
         ({1: normal(4)}, {4: 4, 8: np.int8(2)}, 12, "SAME padding is negative"),
         ({1: np.float32([1, 2, np.nan, 4])}, {}, 12, "output channel 1 is nan"),
@@ -216,6 +221,69 @@ def test_constants_are_kept_as_arrays(tmp_path):
 )
 def test_reports_what_it_cannot_hold(write, fields, common, kind, reason):
     assert reason in skipped(write((2, 2, 1, 1), fields, common, kind))["layer"]
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(513, (3, 2, 1, 2)), (515, (3, 1, 2, 2)), (12, (3, 2, 1, 2))])
+@pytest.mark.parametrize(
+    "form", ["coded", "raw", "in codes", "in codes, coded", "in codes, with zero points"]
+)
+def test_layers_for_int8_inputs(write, kind, shape, form):
+    codes = np.random.default_rng(0).integers(-127, 128, shape, np.int8)
+    scale, bias, steps = np.float32([0.5, 0.25, 2]), normal(3), np.int32([3, -70000, 5])
+    quan = {0: mnn_buffer(codes, range(-128, 128)), 1: scale, 2: 1, 4: 1.0, 5: 0.1, 6: 0.2, 8: -127}
+    fields = {
+        "coded": {2: bias, 3: quan, 4: {5: 8}},
+        "raw": {2: bias, 3: {1: scale, 5: 0.1, 6: 0.2}, 4: {0: codes}},
+        "in codes": {4: {0: codes, 1: steps, 2: scale}},
+        "in codes, coded": {3: {0: quan[0], 1: np.float32([1]), 2: 1}, 4: {1: steps, 2: scale}},
+        "in codes, with zero points": {4: {0: codes, 1: steps, 2: scale, 6: np.int8(-3), 7: np.int8(9)}},
+    }[form]
+    if form.startswith("in codes"):
+        bias = (steps - 3 * codes.sum((1, 2, 3))) * scale - 9 if "zero" in form else steps * scale
+
+    layer = only_layer(write(shape, fields, {13: True}, kind))
+
+    np.testing.assert_array_equal(oihw_codes(layer.resource), codes)
+    np.testing.assert_array_equal(mj.unpack(layer.resource), codes * scale[:, None, None, None])
+    np.testing.assert_array_equal(mj.canonical(layer.resource)["bias"], bias)
+    assert layer.resource.spec.groups == (3 if kind == 515 else 1)
+    assert layer.options["activation"] == ("relu" if form.startswith("in codes") else "relu6")
+
+
+def test_weights_that_are_constants_of_the_graph(tmp_path):
+    def constant(name, array):
+        return mnn_op(name, {0: np.int32(array.shape), 7: array}, 11, 7)
+
+    weight, kernel, bias = normal(3, 2), normal(2, 3, 1, 1), normal(2)
+    graph = [  # each operator, with the positions of those that it reads
+        (constant("w", weight), []),
+        (constant("k", kernel), []),
+        (constant("b", bias), []),
+        (mnn_op("x", {}, 34, 21), []),
+        (mnn_op("product", {}, 39, 25), [3, 0, 2]),
+        (mnn_op("turned", {1: True}, 106, 73), [3, 0]),
+        (mnn_op("table", {}, 31, 19), [0, 3]),
+        (mnn_op("conv", mnn_conv(kernel.shape, {})), [3, 1, 2]),
+        (mnn_op("attention", {}, 39, 25), [3, 3]),
+        (mnn_op("left", {}, 39, 25), [0, 3]),
+        (mnn_op("columns", {0: 1}, 31, 4), [0, 3]),
+        (mnn_op("dynamic", mnn_conv(kernel.shape, {})), [3, 3]),
+        (mnn_op("square", {}, 7, 6), [0, 0]),
+        (mnn_op("computed", {}, 39, 25), [3, 12]),
+    ]
+    ops = [op | {0: np.int32(reads), 4: np.int32([index])} for index, (op, reads) in enumerate(graph)]
+    path = write_mnn(tmp_path / "a.mnn", ops)
+
+    expected = {"left": "left factor", "columns": "axis", "dynamic": "input of the", "computed": "computed"}
+    assert_reasons(skipped(path), expected)
+    layers = quietly(path)
+    layouts = {name: layer.resource.layout for name, layer in layers.items()}
+    assert layouts == {"product": "IO", "turned": "OI", "table": "OI", "conv": "OIHW"} and not layers.arrays
+    for name, layer in layers.items():
+        np.testing.assert_array_equal(mj.unpack(layer.resource), kernel if name == "conv" else weight)
+        np.testing.assert_equal(
+            mj.canonical(layer.resource).get("bias"), bias if name in ("product", "conv") else None
+        )
 
 
 def test_weight_file(tmp_path):

@@ -84,11 +84,13 @@ def gguf_blocks(rng, kind, shape):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write_gguf(path, tensors, alignment=None, **options):
+def write_gguf(path, tensors, alignment=None, lists=(), **options):
     """`tensors` maps names to arrays, or to pairs of bytes and their type."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_token_list(["a", "é", "[bold]"])
     writer.add_token_scores([0.0, 1.0, 2.0])
+    for key, values in dict(lists).items():
+        writer.add_array(key, list(values))
     if alignment:
         writer.add_custom_alignment(alignment)
     for name, tensor in tensors.items():
@@ -120,3 +122,36 @@ def write_onnx(
         onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), path, format="protobuf", **options
     )
     return path
+
+
+def int32_words(values, bits):
+    """Each row's values as one little-endian number of `bits` bits a value, cut into 32-bit words."""
+    size = -(-values.shape[1] * bits // 32) * 4
+    numbers = [sum(int(value) << bits * at for at, value in enumerate(row)) for row in values]
+    return np.stack([np.frombuffer(number.to_bytes(size, "little"), "<i4") for number in numbers])
+
+
+def quantized_module(method, codes, scales, zeros, bits, order=None):
+    """The tensors of unsigned `codes[O, I]`, with `scales` and unsigned `zeros`, both `[O, groups]`."""
+    if method == "awq":
+        columns = np.arange(len(codes)).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].ravel()
+        tensors = {"qweight": int32_words(codes[columns].T, 4), "qzeros": int32_words(zeros[columns].T, 4)}
+        tensors["scales"] = scales.T
+    elif method.startswith("gptq"):
+        stored = (zeros - (method == "gptq")) % 2**bits
+        tensors = {"qweight": int32_words(codes, bits).T, "qzeros": int32_words(stored.T, bits)}
+        tensors |= {"scales": scales.T, "g_idx": order}
+    else:
+        tensors = {"weight_packed": int32_words(codes, bits), "weight_shape": np.int64(codes.shape)}
+        tensors |= {"weight_scale": scales, "weight_g_idx": order}
+        if (zeros != 2 ** (bits - 1)).any():
+            tensors["weight_zero_point"] = int32_words(zeros.T, bits).T
+    return {name: np.ascontiguousarray(each) for name, each in tensors.items() if each is not None}
+
+
+def quantization_config(method, bits, group):
+    if method == "compressed-tensors":
+        weights = {"num_bits": bits, "group_size": group, "type": "int", "strategy": "group"}
+        return {"quant_method": method, "config_groups": {"group_0": {"weights": weights}}}
+    version = {"version": "GEMM"} if method == "awq" else {"checkpoint_format": method}
+    return {"quant_method": method.removesuffix("_v2"), "bits": bits, "group_size": group, **version}

@@ -5,26 +5,32 @@ the vocabulary, which takes seconds and hundreds of megabytes.
 """
 
 import functools
-from typing import Any, NamedTuple
+import math
+import re
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import (
-    OUTPUT_FIRST,
     Blocks,
     Contents,
     StoredLayer,
-    UnsupportedLayer,
-    add_named_tensors,
-    dense_layer,
     is_float,
-    is_side_tensor,
     quant_layer,
     stored_spec,
 )
 from mnnjax._formats.gguf.blocks import BLOCK_TYPES
+from mnnjax._formats.named_weights import (
+    NamedWeight,
+    add_named_tensors,
+    computed_weight,
+    float_weight,
+    unread_weight,
+)
 from mnnjax._formats.safetensors.checkpoint import all_shards
+from mnnjax._formats.tensor_names import Names, is_weight_name
 from mnnjax._ops.resource import round_up
 
 _PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}
@@ -35,6 +41,8 @@ _NOT_UNIFORM = {
 _OTHER_TYPES = {9: "Q8_1", 34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0"}
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _UINT32, _STRING, _ARRAY = 4, 8, 9
+_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+_STACK = re.compile(r"_(ch)?exps|attn_[kv]_b|time_mix_w2")  # a matrix for each expert, head or mixture
 _MOST_ENTRIES = 1 << 22  # in a list of the header; the largest vocabularies have a few 100,000
 
 
@@ -44,6 +52,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
     type: int
     offset: int
+    true_shape: tuple[int, ...]  # diffusion models reshape a tensor to rows of whole blocks
 
 
 class _Header:
@@ -74,6 +83,12 @@ class _Header:
             raise self.source.damaged(f"its header has a name of {size} bytes")
         return self.source.read(start, size, "a name").decode(errors="replace")
 
+    def shape(self) -> tuple[int, ...]:
+        kind, count = self.uint(4), self.uint(8)
+        if kind not in (4, 5, 10, 11) or count > 8:
+            raise self.source.damaged(f"its header has a shape of {count} values of type {kind}")
+        return tuple(self.uint(_VALUE_SIZES[kind]) for _ in range(count))
+
     def skip_value(self, kind: int, depth: int = 0) -> None:
         if kind in _VALUE_SIZES:
             self.skip(_VALUE_SIZES[kind])
@@ -88,7 +103,8 @@ class _Header:
                 self.skip_value(element, depth + 1)
 
 
-def _read_entries(source: Source) -> list[_Entry]:
+def _read_entries(source: Source, true_shapes: dict[str, tuple[int, ...]]) -> list[_Entry]:
+    """Also adds to `true_shapes`, since only the first part of a split file has the metadata."""
     if source.read(0, 4, "the signature") != b"GGUF":
         raise source.error('this is not a GGUF file: it does not start with "GGUF".')
     header = _Header(source)
@@ -101,6 +117,8 @@ def _read_entries(source: Source) -> list[_Entry]:
         key = header.name(), header.uint(4)
         if key == ("general.alignment", _UINT32):
             alignment = header.uint(4)
+        elif key[0].startswith(_ORIGINAL_SHAPE) and key[1] == _ARRAY:
+            true_shapes[key[0].removeprefix(_ORIGINAL_SHAPE)] = header.shape()
         else:
             header.skip_value(key[1])
     if alignment.bit_count() != 1:
@@ -111,48 +129,86 @@ def _read_entries(source: Source) -> list[_Entry]:
         if rank > 4:
             raise source.damaged(f"tensor {name!r} has {rank} axes")
         shape = tuple(header.uint(8) for _ in range(rank))[::-1]
-        entries.append(_Entry(source, name, shape, header.uint(4), header.uint(8)))
+        if math.prod(true_shapes.setdefault(name, shape)) != math.prod(shape):
+            raise source.damaged(f"tensor {name!r} of shape {shape} is said to have been {true_shapes[name]}")
+        entries.append(_Entry(source, name, shape, header.uint(4), header.uint(8), true_shapes[name]))
     start = round_up(header.position, alignment)
     return [entry._replace(offset=start + entry.offset) for entry in entries]
 
 
-def _quantized(entry: _Entry, bias: Tensor | None) -> StoredLayer:
-    source, shape, label = entry.source, entry.shape, f"tensor {entry.name!r}"
-    if entry.type not in BLOCK_TYPES:
-        source.check(entry.offset, 1, label)
-        if entry.type in _NOT_UNIFORM:
-            raise UnsupportedLayer(f"{_NOT_UNIFORM[entry.type]} is not a uniform grid")
-        raise UnsupportedLayer(f"GGUF type {_OTHER_TYPES.get(entry.type, entry.type)} is not read")
-    kind = BLOCK_TYPES[entry.type]
-    if not shape or shape[-1] % kind.weights:
-        raise source.damaged(f"{label} of shape {shape} is not made of {kind.name} blocks")
-    shape = (1, *shape) if len(shape) == 1 else shape
-    spec = stored_spec(source, label, shape, "I".rjust(len(shape), "O"))
-    data = source.tensor(
-        entry.offset, (spec.out_channels, shape[-1] // kind.weights, kind.nbytes), "u1", label
+def _blocks(entry: _Entry) -> Tensor:
+    """A quantized tensor as `[blocks, bytes]`."""
+    kind, label = BLOCK_TYPES[entry.type], f"tensor {entry.name!r}"
+    if not entry.shape or entry.shape[-1] % kind.weights:
+        raise entry.source.damaged(f"{label} of shape {entry.shape} is not made of {kind.name} blocks")
+    return entry.source.tensor(
+        entry.offset, (math.prod(entry.shape) // kind.weights, kind.nbytes), "u1", label
     )
 
-    def read(start: int, stop: int) -> Blocks:
-        return kind.decode(data.rows(start, stop).read().reshape(-1, kind.nbytes))
 
-    return quant_layer(spec, kind.grid, data.nbytes, read, bias, kind.name)
+def _dequantized(entry: _Entry) -> np.ndarray:
+    kind = BLOCK_TYPES[entry.type]
+    with np.errstate(all="ignore"):
+        codes, scale, offset = kind.decode(_blocks(entry).read())
+        values = codes.reshape(-1, kind.grid.block_size) * scale.astype(np.float32).reshape(-1, 1)
+        return (values if offset is None else values + offset.reshape(-1, 1)).reshape(entry.true_shape)
+
+
+def _quantized(entry: _Entry) -> NamedWeight:
+    source, shape = entry.source, entry.true_shape
+    if entry.type not in BLOCK_TYPES:
+        source.check(entry.offset, 1, f"tensor {entry.name!r}")
+        if entry.type in _NOT_UNIFORM:
+            return unread_weight(entry.name, f"{_NOT_UNIFORM[entry.type]} is not a uniform grid")
+        return unread_weight(entry.name, f"GGUF type {_OTHER_TYPES.get(entry.type, entry.type)} is not read")
+    kind, data = BLOCK_TYPES[entry.type], _blocks(entry)
+
+    def describe(layout: str, bias: Tensor | None) -> StoredLayer:
+        spec = stored_spec(source, entry.name, shape, layout)
+        if spec.taps > 1 or spec.depth % kind.weights or layout[0] != "O":  # blocks cross channels or taps
+            compute = functools.partial(_dequantized, entry)
+            return computed_weight(source, shape, (entry.name,), kind.name, data.nbytes, compute).describe(
+                layout, bias
+            )
+        rows = data.reshape(spec.out_channels, spec.depth // kind.weights, kind.nbytes)
+
+        def read(start: int, stop: int) -> Blocks:
+            return kind.decode(rows.rows(start, stop).read().reshape(-1, kind.nbytes))
+
+        return quant_layer(spec, kind.grid, data.nbytes, read, bias, kind.name)
+
+    return NamedWeight(shape, (entry.name,), describe)
+
+
+def _with_layout(entry: _Entry, weight: NamedWeight) -> NamedWeight:
+    """ggml multiplies by the rows of a matrix, whatever it is called. Kernels are as in PyTorch."""
+    name, rank = entry.name, len(weight.shape)
+    if "ssm_conv1d" in name or "shortconv.conv" in name:
+        return unread_weight(name, "it is a depthwise kernel that has lost its axis of input channels")
+    if rank == 3 and (_STACK.search(name) or (entry.type in BLOCK_TYPES and entry.shape == weight.shape)):
+        return weight._replace(layout="OOI")
+    return weight._replace(layout="OI") if rank == 2 and not is_weight_name(name) else weight
 
 
 def read_gguf(source: Source) -> Contents:
+    true_shapes: dict[str, tuple[int, ...]] = {}
+    entries = [entry for shard in all_shards(source) for entry in _read_entries(shard, true_shapes)]
+    names = Names({entry.name: entry.true_shape for entry in entries})
     tensors: dict[str, Tensor] = {}
-    describe: dict[str, Any] = {}
-    for entry in [entry for shard in all_shards(source) for entry in _read_entries(shard)]:
-        name, rank = entry.name, len(entry.shape)
-        if name in tensors or name in describe:
+    weights: dict[str, NamedWeight] = {}
+    for entry in entries:
+        name = entry.name
+        if name in tensors or name in weights:
             raise source.damaged(f"it has two tensors called {name!r}")
-        if entry.type not in _PLAIN_TYPES:
-            describe[name] = functools.partial(_quantized, entry)
-            continue
-        tensor = entry.source.tensor(entry.offset, entry.shape, _PLAIN_TYPES[entry.type], f"tensor {name!r}")
-        tensors[name] = tensor
-        if rank >= 2 and is_float(tensor.dtype) and not is_side_tensor(name):
-            layout = "OOI" if rank == 3 and "_exps" in name else OUTPUT_FIRST[rank]  # a matrix an expert
-            describe[name] = functools.partial(dense_layer, tensor, layout)
+        if entry.type in _PLAIN_TYPES:
+            dtype = _PLAIN_TYPES[entry.type]
+            tensors[name] = entry.source.tensor(entry.offset, entry.true_shape, dtype, f"tensor {name!r}")
+            if names.may_be_weight(name) and (is_float(tensors[name].dtype) or is_weight_name(name)):
+                weights[name] = _with_layout(entry, float_weight(name, tensors[name]))
+        elif entry.type in BLOCK_TYPES and len(entry.true_shape) < 2:  # a bias or a norm
+            tensors[name] = entry.source.hold(_dequantized(entry), f"tensor {name!r}")
+        else:
+            weights[name] = _with_layout(entry, _quantized(entry))
     contents = Contents("GGUF")
-    add_named_tensors(contents, tensors, describe)
+    add_named_tensors(contents, tensors, weights)
     return contents

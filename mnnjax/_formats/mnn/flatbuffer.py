@@ -6,6 +6,7 @@ from typing import Any
 from mnnjax._formats.checked_file import Source, Tensor
 
 _LONGEST_LIST = 1 << 20  # of tables, numbers or characters; arrays of weights are not lists
+_LONGEST_NAME = 1 << 12
 
 
 class Table:
@@ -65,3 +66,12 @@ class Table:
     def tables(self, slot: int) -> Iterator["Table"]:
         pointers = self._list(slot, "<u4")
         return (Table(self.source, pointers.offset + 4 * index, self.what) for index in range(pointers.size))
+
+    def string_at(self, slot: int, index: int) -> str | None:
+        """One string of a list, or None past the list's end."""
+        pointers = self.array(slot, "<u4")
+        if not 0 <= index < pointers.size:
+            return None
+        start = self._follow(pointers.offset + 4 * index)
+        size = min(self.source.number("I", start, self.what), _LONGEST_NAME)
+        return self.source.read(start + 4, size, self.what).decode(errors="replace")

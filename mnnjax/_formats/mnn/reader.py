@@ -3,37 +3,30 @@
 import dataclasses
 import functools
 import itertools
-import json
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
-from mnnjax._compress.grid import Grid
-from mnnjax._formats.checked_file import Source
+from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import (
-    Blocks,
     Contents,
     StoredArray,
     StoredLayer,
     UnsupportedLayer,
-    bit_fields,
     dense_layer,
+    is_float,
     is_matrix,
-    quant_layer,
-    signed,
-    stored_spec,
 )
+from mnnjax._formats.mnn.convolution import convolution
+from mnnjax._formats.mnn.embeddings import add_embeddings
 from mnnjax._formats.mnn.flatbuffer import Table
-from mnnjax._formats.mnn.weights import stored_weight
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._formats.mnn.weights import NO_WEIGHTS, SpecFor, stored_weight
 
-_CONVOLUTION, _DEPTHWISE, _FUSED_LINEAR = 12, 13, 307  # op types
-_BLOB, _CONVOLUTION_2D, _FUSED_LINEAR_PARAMETER = 7, 9, 103  # parameter types
-_FLOAT_BLOBS = {1: (7, "<f4"), 19: (3, "<f2")}  # the slot and dtype for each data type
-_CAFFE, _VALID, _SAME = 0, 1, 2
+# Op types. The second of each pair of convolutions is for int8 inputs.
+_CONVOLUTIONS, _DEPTHWISE, _GATHERS = (12, 513), (13, 515), (30, 31)
+_MATMUL, _BATCH_MATMUL, _FUSED_LINEAR, _SHAPE = 39, 106, 307, 80
+_EXTENSIONS = (256, 512)
 _OTHER_LAYERS = {
     17: "Deconvolution",
     18: "DeconvolutionDepthwise",
@@ -44,145 +37,207 @@ _OTHER_LAYERS = {
     96: "TfQuantizedConv2D",
     105: "RNNSequenceGRU",
     113: "Convolution3D",
-    513: "ConvInt8",
-    515: "DepthwiseConvInt8",
+    141: "LSTMBlockCell",
+    268: "ConvTranspose3D",
+    515: "DepthwiseConvInt8 with TensorFlow Lite's parameters",
 }
+_AXIS, _BLOB, _CONVOLUTION_2D, _FUSED_LINEAR_PARAMETER = 4, 7, 9, 103  # parameter types
+_BLOB_TYPES = {  # the slot and dtype for each data type
+    1: (7, "<f4"),
+    3: (5, "<i4"),
+    4: (3, "u1"),
+    6: (4, "i1"),
+    9: (6, "<i8"),
+    14: (3, jnp.bfloat16),
+    19: (3, "<f2"),
+}
+_NCHW = 0
 
 
-def _pair(common: Table, x_slot: int, default: int) -> tuple[int, int]:
-    return common.number(x_slot + 1, default=default), common.number(x_slot, default=default)
+class _Constant(NamedTuple):
+    """A value that does not depend on the model's inputs. Without `tensor`, `reason` says why."""
 
+    name: str
+    is_table: bool  # whether it has, or comes from, a matrix of weights
+    tensor: Tensor | None = None
+    reason: str = "its weight is computed by the graph"
+    data_format: int = _NCHW
 
-def _options(common: Table, kernel: tuple[int, int]) -> dict[str, Any]:
-    stride, dilation, mode = _pair(common, 4, 1), _pair(common, 6, 1), common.number(8, "b")
-    pads = common.numbers(14) or list(_pair(common, 0, 0))
-    if min(*kernel, *stride, *dilation) < 1 or mode not in (_CAFFE, _VALID, _SAME) or len(pads) not in (2, 4):
-        raise common.source.damaged(
-            f"{common.what} has kernel {kernel}, stride {stride}, dilation {dilation}, padding mode {mode} "
-            f"and {len(pads)} pads"
-        )
-    padding: Any = "SAME"
-    if mode == _SAME:
-        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
-        if any(step - span > 1 for step, span in zip(stride, spans, strict=True)):
+    def floats(self) -> Tensor:
+        if self.tensor is None:
+            raise UnsupportedLayer(self.reason)
+        if not is_float(self.tensor.dtype):
             raise UnsupportedLayer(
-                f"with kernel {kernel} and stride {stride}, MNN's SAME padding is negative for some input "
-                "sizes, which no fixed padding reproduces"
+                f"its weight is {self.tensor.dtype}, and any scale lies in other operators"
             )
-    else:  # VALID shifts the window by the padding, but leaves it out of the output's size
-        back = pads[-2:] if mode == _CAFFE else [-front for front in pads[:2]]
-        padding = tuple(zip(pads[:2], back, strict=True))
-    activation = "relu6" if common.number(13, "?") else "relu" if common.number(12, "?") else None
-    return {"stride": stride, "padding": padding, "dilation": dilation, "activation": activation}
+        return self.tensor
 
 
-def _convolution(conv: Table, is_depthwise: bool, weight_file: Callable[[], Source]) -> StoredLayer:
-    common = conv.table(0)
-    kernel, outputs = _pair(common, 2, 1), common.number(10)
-    options = _options(common, kernel)
-
-    def spec_for(count: int) -> WeightSpec:
-        # inputCount is the total, the count of a group or 0, depending on the converter.
-        if outputs < 1 or count < 1 or count % (outputs * math.prod(kernel)):
-            raise conv.source.damaged(f"{conv.what} has {count} weights for {outputs} kernels of {kernel}")
-        shape = (outputs, count // (outputs * math.prod(kernel)), *kernel)
-        groups = outputs if is_depthwise else common.number(9, default=1)
-        return stored_spec(conv.source, conv.what, shape, "OIHW", groups=groups)
-
-    return dataclasses.replace(stored_weight(conv, spec_for, weight_file), options=options)
+Inputs = list[_Constant | None]
 
 
-def _add_constant(contents: Contents, name: str, blob: Table, weight_file: Callable[[], Source]) -> None:
+def _read_constant(name: str, blob: Table, weight_file: Callable[[], Source]) -> _Constant:
     shape, kind = tuple(blob.numbers(0)), blob.number(2, default=1)
-    if kind not in _FLOAT_BLOBS:  # mostly shapes and indices
-        if is_matrix(shape):
-            contents.skip(name, f"it is a constant of shape {shape} whose type is no float")
-        return
-    slot, dtype = _FLOAT_BLOBS[kind]
+    if kind not in _BLOB_TYPES:
+        return _Constant(name, is_matrix(shape), reason=f"its weight has data type {kind}, which is not read")
+    slot, dtype = _BLOB_TYPES[kind]
+    is_table = is_matrix(shape) and dtype not in ("<i4", "<i8")  # which are indices
     if external := blob.numbers(9, "<i8"):
         tensor = weight_file().tensor(external[0], shape, dtype, blob.what)
     elif (data := blob.array(slot, "u1")).size:
         tensor = blob.source.tensor(data.offset, shape, dtype, blob.what)
     else:
-        return
-    contents.arrays[name] = StoredArray.of(tensor)
+        return _Constant(name, is_table, reason=NO_WEIGHTS)
+    return _Constant(name, is_table, tensor, data_format=blob.number(1, "b"))
 
 
-def _quantized_table(source: Source, features: int, layout: Any) -> StoredLayer:
-    keys = ["weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block", "alpha_dtype"]
-    fields = layout if isinstance(layout, dict) else dict(zip(keys, layout, strict=False))
-    start, alpha_start, alpha_size, bits, block = (int(fields[key]) for key in keys[:5])
-    dtype = np.dtype("<f2" if fields.get("alpha_dtype") in ("fp16", 1) else "<f4")
-    data, block = source.beside(f"embeddings_int{bits}.bin"), block or features
-    rows = (alpha_start - start) * 8 // (bits * features)
-    values = alpha_size // (rows * features // block * dtype.itemsize)
-    if values not in (1, 2) or features % block or not 2 <= bits <= 8:
-        raise source.damaged(f"tie_embeddings does not describe a table with {features} features")
-    codes = data.tensor(start, (alpha_start - start,), "u1", "the table")
-    alpha = data.tensor(alpha_start, (rows, features // block, values), dtype, "the table's scales")
-
-    def read(first: int, last: int) -> Blocks:
-        unsigned = bit_fields(codes, first * features, last * features, bits, high_first=True)
-        pairs = alpha.rows(first, last).read()
-        return Blocks(signed(unsigned, bits), pairs[..., -1], pairs[..., 0] if values == 2 else None)
-
-    spec = stored_spec(data, "the table", (rows, features), "OI")
-    return quant_layer(spec, Grid(bits, block, values == 1, dtype), codes.nbytes + alpha.nbytes, read, None)
+def _bias(inputs: Inputs, outputs: int) -> Tensor | None:
+    if len(inputs) < 3:
+        return None
+    bias = inputs[2] and inputs[2].tensor
+    if not bias or bias.size != outputs or not is_float(bias.dtype):
+        raise UnsupportedLayer("its bias is not a constant float for each output channel")
+    return bias
 
 
-def _add_embeddings(contents: Contents, model: Source) -> None:
-    """Adds a language model's own embedding file. A tied table is the `lm_head` layer, and has none."""
-    if model.path.stem.lower() != "llm" or not model.path.with_name("llm_config.json").is_file():
-        return
-    source = model.beside("llm_config.json")
+def _kernel_from_input(inputs: Inputs, spec_for: SpecFor) -> StoredLayer:
+    if inputs[1] is None:
+        raise UnsupportedLayer("its weight is an input of the graph, not a constant of the layer")
+    weight = inputs[1].floats()
+    spec = spec_for(weight.size)
+    if weight.shape != spec.shape or inputs[1].data_format != _NCHW:
+        raise UnsupportedLayer(f"its weight is a constant of shape {weight.shape} that is not marked as OIHW")
+    return dense_layer(weight, spec.layout, _bias(inputs, spec.out_channels), spec.groups)
 
-    def describe() -> StoredLayer:
-        if tie:
-            return _quantized_table(source, features, tie)
-        data = source.beside("embeddings_bf16.bin")
-        table = data.tensor(0, (-(-data.size // (2 * features)), features), jnp.bfloat16, "the table")
-        return dense_layer(table, "OI")
 
-    try:
-        config = json.loads(source.read(0, source.size, "the configuration"))
-        features, tie = int(config["hidden_size"]), config.get("tie_embeddings")
-        if not tie or (tie["weight_offset"] if isinstance(tie, dict) else tie[0]) == 0:
-            contents.add("embeddings", describe)
-    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
-        contents.skip("embeddings", f"the table that llm_config.json describes cannot be read: {error}")
+def _matrix(constant: _Constant) -> Tensor:
+    weight = constant.floats()
+    if len(weight.shape) != 2:
+        raise UnsupportedLayer(f"its weight of shape {weight.shape} is not a matrix")
+    return weight
+
+
+def _matmul(op: Table, inputs: Inputs) -> StoredLayer:
+    if len(inputs) < 2 or inputs[1] is None:
+        raise UnsupportedLayer("its constant is the left factor of the product")
+    weight, first = _matrix(inputs[1]), 1 if op.number(5) == _MATMUL else 0
+    turns_input, turns_weight = (op.has(2) and op.table(2).number(first + at, "?") for at in (0, 1))
+    if turns_input:
+        raise UnsupportedLayer("it transposes its input, which a resource cannot carry")
+    layout = "OI" if turns_weight else "IO"
+    return dense_layer(weight, layout, _bias(inputs, weight.shape[layout.index("O")]))
+
+
+def _gather(op: Table, inputs: Inputs) -> StoredLayer:
+    assert inputs[0]
+    table, axis = _matrix(inputs[0]), None
+    if op.number(1, "B") == _AXIS:
+        axis = op.table(2).number(0)
+    elif len(inputs) < 3:
+        axis = 0
+    elif inputs[2] and inputs[2].tensor and inputs[2].tensor.size == 1:
+        axis = inputs[2].tensor.read().item()
+    if axis not in (0, -2):
+        raise UnsupportedLayer("it gathers along another axis than the rows")
+    return dense_layer(table, "OI")
+
+
+class _Reader:
+    def __init__(self, source: Source) -> None:
+        self.contents = Contents("MNN")
+        self._source, self._count, self._room = source, itertools.count(), source.size
+        self._open_weights = functools.cache(self._weight_file)
+        self._constants: dict[Hashable, _Constant] = {}
+        self._builders: dict[Any, Callable[..., Any]] = {}
+
+    def _weight_file(self, name: str) -> Source:
+        if not name:
+            model = self._source.path
+            name = model.name + ".weight"
+            names = [path.name for path in model.parent.iterdir() if path.name.lower() == name.lower()]
+            name = name if name in names or not names else names[0]
+        return self._source.beside(name)
+
+    def _add_from_constants(self, name: str, describe: Callable[[], StoredLayer], used: Inputs) -> None:
+        def shared() -> StoredLayer:
+            layer = describe()
+            for constant in filter(None, used):
+                self.contents.arrays.pop(constant.name, None)
+            return dataclasses.replace(
+                layer, build=self._builders.setdefault((layer.spec, *used), layer.build)
+            )
+
+        self.contents.add(name, shared)
+
+    def _visit(self, name: str, op: Table, inputs: Inputs, weight_file: Callable[[], Source]) -> bool:
+        """Adds an operator's layers or the reason against them, and says whether it has any."""
+        kind, parameter = op.number(5), op.number(1, "B")
+        has_table = any(each and each.is_table for each in inputs)
+
+        def add_convolution(name: str, conv: Table) -> None:
+            weight = functools.partial(stored_weight, conv, weight_file=weight_file)
+            self.contents.add(name, convolution, conv, kind in _DEPTHWISE, weight)
+
+        if kind in _CONVOLUTIONS + _DEPTHWISE and parameter == _CONVOLUTION_2D:
+            conv = op.table(2)
+            if len(inputs) < 2 or conv.has(3) or conv.has(4) or conv.array(1, "<f4").size:
+                add_convolution(name, conv)
+            else:
+                weight = functools.partial(_kernel_from_input, inputs)
+                self._add_from_constants(
+                    name, lambda: convolution(conv, kind in _DEPTHWISE, weight), inputs[1:]
+                )
+        elif kind == _FUSED_LINEAR and parameter == _FUSED_LINEAR_PARAMETER:
+            for part, conv in enumerate(op.table(2).tables(0)):
+                add_convolution(f"{name}/{part}", conv)
+        elif kind in (_MATMUL, _BATCH_MATMUL) and (has_table or any(inputs[1:2])):
+            self._add_from_constants(name, lambda: _matmul(op, inputs), inputs[1:])
+        elif kind in _GATHERS and inputs and inputs[0] and inputs[0].is_table:
+            self._add_from_constants(name, lambda: _gather(op, inputs), inputs[:1])
+        elif (
+            kind in (*_OTHER_LAYERS, *_CONVOLUTIONS, *_DEPTHWISE, _FUSED_LINEAR)
+            or parameter == _CONVOLUTION_2D
+            or (kind in _EXTENSIONS and has_table)
+        ):
+            self.contents.skip(name, f"MNN's {_OTHER_LAYERS.get(kind, f'operator {kind}')} is not read")
+        else:
+            return False
+        return True
+
+    def walk(self, graph: Table, ops_slot: int, names_slot: int) -> None:
+        def value(index: int) -> Hashable:
+            """Subgraphs reach the main graph's constants by name."""
+            return graph.string_at(names_slot, index) or (graph, index)
+
+        for op in graph.tables(ops_slot):
+            index, reads, writes = next(self._count), op.numbers(0), op.numbers(4)
+            self._room -= 8 + 4 * (len(reads) + len(writes))
+            if self._room < 0:  # lists that overlap could otherwise repeat almost without end
+                raise self._source.damaged("it lists more operators than it has room for")
+            name = op.string(3) or f"op{index}"
+            op.what = f"layer {name!r}"
+            weight_file = functools.partial(self._open_weights, op.string(7))
+            inputs = [self._constants.get(value(each)) for each in reads]
+            if op.number(1, "B") == _BLOB:
+                result = _read_constant(name, op.table(2), weight_file)
+                if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):
+                    self.contents.arrays[name] = StoredArray.of(result.tensor)
+            elif not self._visit(name, op, inputs, weight_file) and inputs and all(inputs):
+                from_table = op.number(5) != _SHAPE and any(each and each.is_table for each in inputs)
+                result = _Constant(name, from_table)
+            else:
+                continue
+            self._constants.update(dict.fromkeys(map(value, writes), result))
 
 
 def read_mnn(source: Source) -> Contents:
-    @functools.cache
-    def open_weights(name: str) -> Source:
-        if not name:
-            name = source.path.name + ".weight"
-            names = [path.name for path in source.path.parent.iterdir() if path.name.lower() == name.lower()]
-            name = name if name in names or not names else names[0]
-        return source.beside(name)
-
     net = Table(source, 0, "the .mnn graph")
     net.string(0)  # written first, so it lies at the very end and shows a truncation
     if not net.has(3):
         raise source.error("this is not a .mnn model, or it is damaged: it has no list of operators.")
-    contents = Contents("MNN")
-    graphs = itertools.chain([net.tables(3)], (subgraph.tables(4) for subgraph in net.tables(10)))
-    for index, op in enumerate(itertools.chain.from_iterable(graphs)):
-        if index > source.size // 8:  # lists that overlap could otherwise repeat almost without end
-            raise source.damaged("it lists more operators than it has room for")
-        name, kind, parameter = op.string(3) or f"op{index}", op.number(5), op.number(1, "B")
-        op.what = f"layer {name!r}"
-        weight_file = functools.partial(open_weights, op.string(7))
-        if kind in (_CONVOLUTION, _DEPTHWISE) and parameter == _CONVOLUTION_2D:
-            contents.add(name, _convolution, op.table(2), kind == _DEPTHWISE, weight_file)
-        elif kind == _FUSED_LINEAR and parameter == _FUSED_LINEAR_PARAMETER:
-            for part, conv in enumerate(op.table(2).tables(0)):
-                contents.add(f"{name}/{part}", _convolution, conv, False, weight_file)
-        elif parameter == _BLOB:
-            _add_constant(contents, name, op.table(2), weight_file)
-        elif (
-            kind in (*_OTHER_LAYERS, _CONVOLUTION, _DEPTHWISE, _FUSED_LINEAR) or parameter == _CONVOLUTION_2D
-        ):
-            contents.skip(name, f"no op here computes MNN's {_OTHER_LAYERS.get(kind, f'operator {kind}')}")
-    _add_embeddings(contents, source)
-    return contents
+    reader = _Reader(source)
+    reader.walk(net, ops_slot=3, names_slot=7)
+    for subgraph in net.tables(10):
+        reader.walk(subgraph, ops_slot=4, names_slot=3)
+    add_embeddings(reader.contents, source)
+    return reader.contents

@@ -25,6 +25,7 @@ from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.weight_spec import WeightSpec
 
 _CODES, _SPARSE_CODES, _FLOAT16, _RAW_INT8 = 1, 2, 3, 4
+NO_WEIGHTS = "the file holds no weights for it, as in MNN's benchmark models"
 _STEPS_AT_A_TIME = 1 << 16
 
 # The file's size does not bound a sparse layer's, so a damaged count could ask for any amount of memory.
@@ -159,7 +160,7 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
     kind, stored_lowest, factor = quan.number(2), quan.number(8), np.float32(quan.number(4, "f"))
     is_legacy = kind == _RAW_INT8 and stored_lowest == 0 and factor == 0
     symmetric = not (quan.number(9) or is_legacy)
-    factor = np.float32(1) if is_legacy else factor
+    factor = np.float32(1) if is_legacy or quan.number(10, "?") else factor
     lowest = min(stored_lowest or -128, 0)  # the code whose weight is a pair's first value
 
     if kind == _RAW_INT8:
@@ -212,17 +213,57 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
 
 def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
     if not weight.size:
-        raise UnsupportedLayer("its weight is an input of the graph, not a constant of the layer")
+        raise UnsupportedLayer(NO_WEIGHTS)
     spec = spec_for(weight.size)
     return dense_layer(weight.reshape(*spec.shape), spec.layout, bias, spec.groups)
+
+
+def counts_in_codes(conv: Table) -> bool:
+    """Whether a layer has only one scale for the weight's times the input's over the output's."""
+    has_tensor_scales = conv.has(3) and conv.table(3).number(5, "f") and conv.table(3).number(6, "f")
+    return conv.has(4) and conv.table(4).array(2, "<f4").size > 0 and not has_tensor_scales
+
+
+def _int8(conv: Table, parts: _Parts | None, spec_for: SpecFor) -> StoredLayer:
+    """A layer for int8 inputs that keeps its codes, or its scales and an int32 bias, in `symmetricQuan`."""
+    own = conv.table(4)
+    if parts and parts.buffer.size and conv.table(3).number(2) == _CODES:
+        stream = _Codes(parts.buffer, conv.table(3).number(11, "?"), sparse=False)
+        count, nbytes, listed = stream.count, parts.buffer.nbytes, stream.listed
+    elif (raw := own.array(0, "i1")).size:
+        count, nbytes, listed = raw.size, raw.size, lambda start, stop: raw.rows(start, stop).read()
+    else:
+        raise UnsupportedLayer("its int8 codes are absent, or in a form that is not read")
+    spec, scale, bias = spec_for(count), own.array(2, "<f4"), conv.array(2, "<f4")
+    if parts and not scale.size:
+        scale, bias = parts.alpha, parts.bias
+    if scale.size != spec.out_channels:
+        raise UnsupportedLayer(f"it has {scale.size} scales for {spec.out_channels} output channels")
+
+    def read(start: int, stop: int) -> Blocks:
+        return Blocks(listed(start * spec.depth, stop * spec.depth), scale.rows(start, stop).read())
+
+    if own.array(2, "<f4").size:
+        steps = own.array(1, "<i4").reshape(spec.out_channels).read().astype(np.float64)
+        with np.errstate(all="ignore"):
+            if not counts_in_codes(conv):
+                values = steps * scale.read() * conv.table(3).number(5, "f")
+            else:  # both zero points are in the bias
+                if input_zero := own.number(6, "b"):
+                    steps += input_zero * listed(0, count).reshape(spec.out_channels, -1).sum(1)
+                values = steps * scale.read() - own.number(7, "b")
+            bias = conv.source.hold(values.astype(np.float32), conv.what)
+    grid = Grid(8, spec.group_inputs, True, scale.dtype)
+    return quant_layer(spec, grid, nbytes + scale.nbytes, read, bias if bias.size else None)
 
 
 def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Source]) -> StoredLayer:
     """Describes the weight and bias of a Convolution2D table."""
     quan = conv.table(3) if conv.has(3) else None
-    if conv.has(4) or (quan and (quan.number(10, "?") or quan.number(5, "f"))):
-        raise UnsupportedLayer("it quantizes its activations too, and only weight quantization is read")
+    is_int8 = conv.has(4) and (conv.table(4).array(0, "i1").size or conv.table(4).array(2, "<f4").size)
     is_external = conv.array(6, "<i8").size > 1
+    if quan is None and is_int8:
+        return _int8(conv, None, spec_for)
     if quan is None:
         inline = [conv.array(1, "<f4"), conv.array(2, "<f4")]
         weight, bias = _external_parts(conv, weight_file, ["<f4", "<f4"]) if is_external else inline
@@ -236,11 +277,15 @@ def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Sour
             *(outside if outside.size else own for outside, own in zip(external, parts, strict=True))
         )
     own_bias, kind = parts.bias if parts.bias.size else None, quan.number(2)
+    if is_int8 and (conv.table(4).array(2, "<f4").size or not parts.buffer.size):
+        return _int8(conv, parts, spec_for)
     if parts.positions.size:
         return _sparse_floats(conv, parts, spec_for, own_bias)
     if kind == _FLOAT16:
         halves = dataclasses.replace(parts.buffer, shape=(parts.buffer.size // 2,), dtype=np.dtype("<f2"))
         return _floats(halves, spec_for, own_bias)
-    if kind not in (_CODES, _SPARSE_CODES, _RAW_INT8):
+    if kind not in (_CODES, _SPARSE_CODES, _RAW_INT8) and (kind or parts.buffer.size):
         raise UnsupportedLayer(f"its quantization type {kind} is not known")
+    if not parts.buffer.size:
+        raise UnsupportedLayer(NO_WEIGHTS)
     return _quantized(quan, parts, spec_for, own_bias)

@@ -27,6 +27,7 @@ _VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _PLACE = "mnnjax:place"  # an external_data key: where the cut data lies in the model file
 
 _NARROW_TYPES = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+_NARROW_TYPES |= {"FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
 def _read_varint(source: Source, position: int) -> tuple[int, int]:
@@ -102,6 +103,8 @@ class ConstantReader:
         source, shape, label = self._source, tuple(proto.dims), f"tensor {proto.name!r}"
         entries = {entry.key: entry.value for entry in proto.external_data}
         is_external = proto.data_location == onnx.TensorProto.EXTERNAL
+        if proto.data_type not in onnx.TensorProto.DataType.values():  # newer than the onnx package
+            return Constant(source.tensor(0, (0,), "u1", label), shape, f"type {proto.data_type}")
         try:
             kind = onnx.TensorProto.DataType.Name(proto.data_type)
             dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)

@@ -1,8 +1,9 @@
 """ONNX's quantized weights, all of the form w = (code - zero point) * scale, lowest bits first."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from mnnjax._formats.contents import (
     bit_fields,
     is_float,
     quant_layer,
+    read_whole,
     signed,
     stored_spec,
 )
@@ -25,9 +27,25 @@ from mnnjax._ops.weight_spec import WeightSpec
 _CODE_TYPES = ("INT8", "UINT8", "INT4", "UINT4", "INT2", "UINT2")
 
 
+class Codes(NamedTuple):
+    """A quantized tensor. `axis` and `block` are as DequantizeLinear has them."""
+
+    codes: Constant
+    scale: Constant
+    zero: Constant | None
+    axis: Any = 1
+    block: Any = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.data.nbytes for part in (self.codes, self.scale, self.zero) if part)
+
+
 def _check_types(codes: Constant, scale: Constant, zero: Constant | None, bits: int) -> None:
     if codes.type.startswith("FLOAT"):
         raise UnsupportedLayer(f"{codes.type} (FP{codes.bits}) is not a uniform grid")
+    if not re.fullmatch(r"U?INT\d+", codes.type):
+        raise UnsupportedLayer(f"its codes are of {codes.type}, which is not read")
     if codes.type not in _CODE_TYPES or not 2 <= bits <= 8:
         raise UnsupportedLayer(f"its codes are {bits}-bit {codes.type}, but a resource holds 2 to 8 bits")
     if scale.type not in ("FLOAT", "FLOAT16", "BFLOAT16"):
@@ -51,14 +69,14 @@ def _grid(bits: int, block: int, symmetric: bool, scale: Constant) -> Grid:
 
 def _by_rows(
     spec: WeightSpec,
-    parts: tuple[Constant, Constant, Constant | None],
+    parts: Codes,
     bits: int,
     block: int,
     row_length: int,
     bias: Tensor | None,
 ) -> StoredLayer:
     """A matrix whose rows are output channels of `row_length` codes, padding included."""
-    codes, scale, zero = parts
+    codes, scale, zero = parts[:3]
     _check_types(codes, scale, zero, bits)
     outputs, inputs, blocks = spec.out_channels, spec.group_inputs, ceil_div(spec.group_inputs, block)
     scales = scale.data.reshape(outputs, blocks)
@@ -81,71 +99,76 @@ def _by_rows(
             points = points.reshape(stop - start, -1)[:, :blocks]
         return Blocks(rows[:, :inputs], factors, None if symmetric else -factors * points)
 
-    nbytes = sum(part.data.nbytes for part in parts if part)
-    return quant_layer(spec, _grid(bits, min(block, inputs), symmetric, scale), nbytes, read, bias)
+    return quant_layer(spec, _grid(bits, min(block, inputs), symmetric, scale), parts.nbytes, read, bias)
 
 
-def _sizes(codes: Constant, attributes: Mapping[str, Any], **defaults: int) -> list[int]:
+def _sizes(attributes: Mapping[str, Any], **defaults: int) -> list[int]:
     values = [attributes.get(name, default) for name, default in defaults.items()]
     if not all(isinstance(value, int) and value > 0 for value in values):
-        raise codes.data.source.damaged(f"{codes.data.name} has {list(defaults)} of {values}")
+        raise UnsupportedLayer(f"it has {list(defaults)} of {values!r:.80}, which are not all positive")
     return values
 
 
-def matmul_nbits(
-    attributes: Mapping[str, Any],
-    codes: Constant,
-    scale: Constant,
-    zero: Constant | None,
-    bias: Tensor | None,
-) -> StoredLayer:
-    inputs, outputs, block, bits = _sizes(codes, attributes, K=0, N=0, block_size=0, bits=4)
+def matmul_nbits(attributes: Mapping[str, Any], parts: Codes, bias: Tensor | None) -> StoredLayer:
+    codes = parts.codes
+    inputs, outputs, block, bits = _sizes(attributes, K=0, N=0, block_size=0, bits=4)
     if attributes.get("weight_prepacked"):
         raise UnsupportedLayer("its codes are prepacked for one kind of GPU")
     if bits not in (2, 4, 8) or block * bits % 8 or codes.type != "UINT8":
         raise UnsupportedLayer(f"MatMulNBits has no layout for {bits}-bit {codes.type} in blocks of {block}")
     spec = stored_spec(codes.data.source, codes.data.name, (inputs, outputs), "IO")
-    return _by_rows(spec, (codes, scale, zero), bits, block, round_up(inputs, block), bias)
+    return _by_rows(spec, parts, bits, block, round_up(inputs, block), bias)
 
 
-def gather_block_quantized(
-    attributes: Mapping[str, Any], codes: Constant, scale: Constant, zero: Constant | None
-) -> StoredLayer:
+def gather_block_quantized(attributes: Mapping[str, Any], parts: Codes) -> StoredLayer:
+    codes = parts.codes
+    _check_types(codes, parts.scale, parts.zero, codes.bits)
     axes = attributes.get("gather_axis", 0), attributes.get("quantize_axis", 1)
     if len(codes.shape) != 2 or axes[0] not in (0, -2) or axes[1] not in (1, -1):
         raise UnsupportedLayer(
             f"it gathers along axis {axes[0]} of {codes.shape} and has blocks along axis {axes[1]}, but "
             "shared_gather takes rows with blocks along them"
         )
-    block, bits = _sizes(codes, attributes, block_size=128, bits=4)
+    block, bits = _sizes(attributes, block_size=128, bits=4)
     bits = bits if codes.type == "UINT8" else codes.bits
     if bits not in (2, 4, 8) or codes.type == "INT8":
         raise UnsupportedLayer(f"GatherBlockQuantized has no layout for {bits}-bit {codes.type}")
     shape = (codes.shape[0], codes.shape[1] * codes.bits // bits)
     spec = stored_spec(codes.data.source, codes.data.name, shape, "OI")
-    return _by_rows(spec, (codes, scale, zero), bits, block, shape[1], None)
+    return _by_rows(spec, parts, bits, block, shape[1], None)
 
 
-def dequantize_linear(
-    attributes: Mapping[str, Any],
-    spec: WeightSpec,
-    parts: tuple[Constant, Constant, Constant | None],
-    bias: Tensor | None,
-) -> StoredLayer:
-    """The weight that a DequantizeLinear node gives to a Conv, MatMul, Gemm or Gather."""
-    codes, scale, zero = parts
-    bits, axis, block = codes.bits, attributes.get("axis", 1), attributes.get("block_size", 0)
+def quantize_linear(parts: Codes) -> Constant:
+    """The codes that a QuantizeLinear node makes of a float constant."""
+    values, scale, zero, axis, block = parts
+    if block or {values.type, scale.type} != {"FLOAT"} or not zero or zero.type not in ("INT8", "UINT8"):
+        raise UnsupportedLayer("its weight is quantized by the graph; export the model with constant folding")
+    shape = [
+        size if scale.data.size > 1 and axis in (at, at - len(values.shape)) else 1
+        for at, size in enumerate(values.shape)
+    ]
+    dtype = zero.data.dtype
+    step, point = (part.data.reshape(*shape).read() for part in (scale, zero))
+    with np.errstate(all="ignore"):
+        codes = (np.rint(values.data.read() / step) + point).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if np.isnan(codes).any():
+        raise UnsupportedLayer("the graph quantizes a NaN in its weight")
+    return Constant(values.data.source.hold(codes.astype(dtype), values.data.name), values.shape, zero.type)
+
+
+def dequantize_linear(spec: WeightSpec, parts: Codes, bias: Tensor | None) -> StoredLayer:
+    """A weight with a code for each element, and scales for the whole, along an axis, or in blocks."""
+    codes, scale, zero, axis, block = parts
+    bits = codes.bits
     _check_types(codes, scale, zero, bits)
-    if (
-        not isinstance(axis, int)
-        or not isinstance(block, int)
-        or block < 0
-        or (zero and zero.type != codes.type)
-    ):
-        raise codes.data.source.damaged(f"{codes.data.name} has axis {axis!r} and block_size {block!r}")
+    if not isinstance(axis, int) or not isinstance(block, int) or block < 0:
+        raise UnsupportedLayer(f"its scales have axis={axis!r:.40} and block_size={block!r:.40}")
+    if zero and zero.type != codes.type:
+        raise UnsupportedLayer(f"its zero points are {zero.type}, but its codes are {codes.type}")
+    count = max(scale.data.size, math.prod(zero.shape) if zero else 0)  # either may be one for all
     role = spec.layout[axis % len(spec.layout)]
-    if scale.data.size == 1 or (not block and role == "O"):
-        block, shape = spec.group_inputs, (1 if scale.data.size == 1 else spec.out_channels, 1)
+    if count == 1 or (not block and role == "O"):
+        block, shape = spec.group_inputs, (1 if count == 1 else spec.out_channels, 1)
     elif role == "I" and spec.taps == 1:
         rows, block = spec.out_channels if block else 1, block or 1
         shape = (rows, ceil_div(spec.group_inputs, block))
@@ -153,28 +176,24 @@ def dequantize_linear(
         raise UnsupportedLayer(
             f"its scales vary along axis {axis} of {spec.shape} in a way that blocks do not"
         )
-    scale.data.reshape(*shape)
-    if zero and math.prod(zero.shape) != scale.data.size:
-        raise codes.data.source.damaged(f"{zero.data.name} does not match its scales")
-    symmetric = codes.type.startswith("INT") and not (zero and any(part.any() for part in zero.data.chunks()))
-    held: dict[str, np.ndarray] = {}  # a row of an "IO" weight is spread over the file, so all is read once
+    if not {math.prod(part.shape) for part in (scale, zero) if part} <= {1, math.prod(shape)}:
+        raise codes.data.source.damaged(f"{scale.data.name} or its zero points do not fit {spec.shape}")
+    unsigned_default = np.float32(-(1 << (bits - 1)) if codes.type.startswith("UINT") else 0)
+    points = _centred(zero, 0, math.prod(zero.shape), bits) if zero else unsigned_default
+    symmetric = codes.type.startswith("INT") and not points.any()
 
     def by_output(values: np.ndarray, rows: int, columns: int) -> np.ndarray:
+        values = np.broadcast_to(values, rows * columns)
         matrix = values.reshape(rows, columns) if spec.layout[0] == "O" else values.reshape(columns, rows).T
         return np.broadcast_to(matrix, (spec.out_channels, columns))
 
-    def read(start: int, stop: int) -> Blocks:
-        if start == 0:
-            factors = scale.data.read().astype(np.float32).ravel()
-            points = _centred(zero, 0, len(factors), bits) if zero else np.float32(-(1 << (bits - 1)))
-            held["codes"] = by_output(
-                _centred(codes, 0, math.prod(spec.shape), bits), spec.out_channels, spec.depth
-            )
-            held["scale"], held["offset"] = by_output(factors, *shape), by_output(-factors * points, *shape)
-        rows = Blocks(*(held[name][start:stop] for name in Blocks._fields))
-        if stop == spec.out_channels:
-            held.clear()
-        return rows._replace(offset=None) if symmetric else rows
+    def load() -> Blocks:
+        factors = scale.data.read().astype(np.float32).ravel()
+        return Blocks(
+            by_output(_centred(codes, 0, math.prod(spec.shape), bits), spec.out_channels, spec.depth),
+            by_output(factors, *shape),
+            None if symmetric else by_output(-factors * points, *shape),
+        )
 
-    nbytes = sum(part.data.nbytes for part in parts if part)
-    return quant_layer(spec, _grid(bits, min(block, spec.group_inputs), symmetric, scale), nbytes, read, bias)
+    grid = _grid(bits, min(block, spec.group_inputs), symmetric, scale)
+    return quant_layer(spec, grid, parts.nbytes, read_whole(load), bias)

@@ -16,6 +16,7 @@ _FILE_SUFFIXES = (".safetensors", ".json", ".mnn", ".gguf", ".onnx", ".bin", ".p
 _INDEX = ".safetensors.index.json"
 _HUB_FILES = [
     *("*.safetensors", "*" + _INDEX, "config.json", "generation_config.json"),
+    *("quantize_config.json", "quant_config.json", "chat_template.jinja"),
     *("tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt"),
 ]
 

@@ -1,53 +1,100 @@
-"""Takes the weights of a safetensors checkpoint as dense layers. Only names hint at their layouts."""
+"""Finds the weights among a safetensors checkpoint's tensors, whichever framework or quantizer saved it."""
 
 import functools
 import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from mnnjax._formats.checked_file import Tensor
-from mnnjax._formats.contents import (
-    OUTPUT_FIRST,
-    OUTPUT_LAST,
-    Contents,
-    StoredLayer,
-    UnsupportedLayer,
-    add_named_tensors,
-    dense_layer,
-    is_float,
-    is_side_tensor,
-)
+from mnnjax._formats.contents import Contents, StoredLayer, dense_layer, is_float, is_matrix
+from mnnjax._formats.json_settings import Settings
+from mnnjax._formats.named_weights import NamedWeight, add_named_tensors, float_weight, unread_weight
+from mnnjax._formats.safetensors import quantized
+from mnnjax._formats.safetensors.file_layout import read_header
+from mnnjax._formats.safetensors.reparametrized import reparametrized
+from mnnjax._formats.tensor_names import Names, is_weight_name, split_name
 
-_GPT2_PROJECTION = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
-
-
-def _has_gpt2_layout(tensors: dict[str, Tensor]) -> bool:
-    """GPT-2 stores projections as [inputs, outputs], unlike later models that reuse its names.
-
-    Its `c_attn` and `c_fc` widen their input, which shows the order.
-    """
-    return any(
-        name.endswith(("c_attn.weight", "c_fc.weight")) and tensor.shape[:1] < tensor.shape[1:]
-        for name, tensor in tensors.items()
-    )
-
-
-def _packed_format(name: str, tensors: dict[str, Tensor]) -> str | None:
-    """The format that a tensor is part of, if it is one of those that pack codes into integers."""
-    if name.endswith("qweight") or name.removesuffix("scales") + "qweight" in tensors:
-        return "GPTQ or AWQ"
-    if name.endswith("weight_packed"):
-        return "compressed-tensors"
-    return "MXFP4" if name.endswith("blocks") and name.removesuffix("blocks") + "scales" in tensors else None
+# The readers of quantized weights, by the end of the name of the tensor that has the codes.
+_QUANTIZED: dict[str, Callable[[quantized.Module], NamedWeight]] = {
+    "qweight": quantized.gptq_or_awq,
+    "weight_packed": quantized.packed,
+    "weight._data": quantized.quanto,
+    "weight": quantized.int8,
+}
+_UNREAD = {  # likewise, the formats that are only recognized
+    "weight._data._data": "quanto keeps the shape and the bits of its packed weights outside the checkpoint",
+    "W_q": "HQQ's packing is not read",
+    "q_weight": "EXL2's packing is not read",
+    "trellis": "EXL3 is not a uniform grid",
+    "codebooks": "AQLM is not a uniform grid",
+    "_weight_qdata": "torchao's packing is not read",
+    "compressed": "compressed-tensors' sparse formats are not read",
+}
+_QUANTIZERS_DATA = re.compile(r"qzeros|g_idx|codes|bitmask|meta|(^|_)(ids|index|indices|idx)$")
 
 
-def _is_weight(name: str, tensor: Tensor) -> bool:
-    if tensor.dtype.name == "void8":
-        return True
-    if is_side_tensor(name):
-        return False
-    if name.endswith(("weight", "kernel")):
-        return len(tensor.shape) >= 2
-    # Masks, position tables and class tokens have a batch axis of 1.
-    return is_float(tensor.dtype) and len(tensor.shape) in OUTPUT_FIRST and tensor.shape[0] > 1
+def _quantization_settings(folder: Path) -> Settings:
+    config = Settings.if_present(folder / "config.json")
+    sections = [config.section(key) for key in ("quantization_config", "compression_config")]
+    sections.append(config.section("text_config").section("quantization_config"))
+    for name in ("quantize_config.json", "quant_config.json"):  # AutoGPTQ's and AutoAWQ's own
+        sections.append(Settings.if_present(folder / name))
+    return next((each for each in sections if each.values), sections[0])
+
+
+def _why_unread(name: str, tensors: Mapping[str, Tensor]) -> str | None:
+    """The reason against a tensor that is part of a weight in a format that no resource holds."""
+    tensor, (module, _, _) = tensors[name], split_name(name)
+    for kind in ("nf4", "fp4"):
+        if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
+            return f"{kind.upper()} is not a uniform grid"
+    if name.endswith("blocks") and name.removesuffix("blocks") + "scales" in tensors:
+        return "MXFP4 is not a uniform grid"
+    if tensor.dtype.name == "uint32" and name == f"{module}weight" and f"{module}scales" in tensors:
+        return "MLX's packing is not read"
+    return next((reason for end, reason in _UNREAD.items() if f".{name}".endswith(f".{end}")), None)
+
+
+def _keras_depthwise(name: str, tensor: Tensor) -> NamedWeight | None:
+    """Keras has [H, W, channels, multiplier] where Flax has [H, W, 1, channels * multiplier]."""
+    leaf, shape = split_name(name)[1], tensor.shape
+    is_named = leaf == "depthwise_kernel" or (leaf == "kernel" and "depthwise" in name and shape[-1] == 1)
+    if not is_named or len(shape) not in (3, 4):
+        return None
+    kernel = tensor.reshape(*shape[:-2], 1, shape[-2] * shape[-1])
+
+    def describe(layout: str, bias: Tensor | None) -> StoredLayer:
+        return dense_layer(kernel, layout, bias, groups=shape[-2])
+
+    return NamedWeight(kernel.shape, (name,), describe, "HWIO"[-len(shape) :])
+
+
+def _find_weight(
+    name: str, tensors: Mapping[str, Tensor], names: Names, settings: Callable[[], Settings]
+) -> tuple[str, NamedWeight] | None:
+    """The weight that a tensor is the main part of, with its name."""
+    tensor, leaf = tensors[name], split_name(name)[1]
+    end = next((end for end in _QUANTIZED if f".{name}".endswith(f".{end}")), None)
+    if reason := _why_unread(name, tensors):
+        return name, unread_weight(name, reason)
+    if tensor.dtype.name == "void8" and "scale" not in leaf:
+        return name, unread_weight(name, "its type is an FP4, FP6 or FP8 format, which is not a uniform grid")
+    if not names.may_be_weight(name):
+        return None
+    if tensor.dtype.name.startswith("float8"):
+        return name, unread_weight(name, f"FP8 ({tensor.dtype}) is not a uniform grid")
+    if is_float(tensor.dtype):
+        return name, _keras_depthwise(name, tensor) or float_weight(name, tensor)
+    if end and (end != "weight" or tensor.dtype.name == "int8"):
+        module = quantized.Module(name.removesuffix(end), tensors, settings)
+        try:
+            return module.prefix + "weight", _QUANTIZED[end](module)
+        except ValueError as reason:  # of the weight, or of the settings that it needs
+            return name, unread_weight(name, str(reason).removesuffix("."))
+    may_be_codes = tensor.dtype.kind in "iuc" and tensor.dtype.name != "int64" and is_matrix(tensor.shape)
+    if is_weight_name(name) or (may_be_codes and not _QUANTIZERS_DATA.search(leaf)):
+        return name, unread_weight(name, f"it is {tensor.dtype}, in no format that is read")
+    return None
 
 
 def _natural_order(name: str) -> str:
@@ -56,29 +103,18 @@ def _natural_order(name: str) -> str:
 
 
 def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
-    tensors = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
-    is_gpt2 = _has_gpt2_layout(tensors)
-
-    def describe(name: str, bias: Tensor | None) -> StoredLayer:
-        weight = tensors[name]
-        if packed := _packed_format(name, tensors):
-            raise UnsupportedLayer(f"it is part of a packed {packed} layer, which is not read")
-        if weight.dtype.name == "void8":
-            raise UnsupportedLayer("its type is an FP4, FP6 or FP8 format, which is not a uniform grid")
-        if weight.dtype.name.startswith("float8"):
-            raise UnsupportedLayer(f"FP8 ({weight.dtype}) is not a uniform grid")
-        for kind in ("nf4", "fp4"):
-            if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
-                raise UnsupportedLayer(f"{kind.upper()} is not a uniform grid")
-        outputs_last = name.endswith("kernel") or (is_gpt2 and _GPT2_PROJECTION.search(name))
-        layout = (OUTPUT_LAST if outputs_last else OUTPUT_FIRST).get(len(weight.shape))
-        if layout is None:
-            raise UnsupportedLayer(f"its shape {weight.shape} has more than two spatial axes")
-        return dense_layer(weight, layout, bias)
-
     contents = Contents("safetensors")
-    weights = [
-        name for name, tensor in tensors.items() if _is_weight(name, tensor) or _packed_format(name, tensors)
-    ]
-    add_named_tensors(contents, tensors, {name: functools.partial(describe, name) for name in weights})
+    if not tensors:
+        return contents
+    source = next(iter(tensors.values())).source
+    settings = functools.cache(lambda: _quantization_settings(source.path.parent))
+    weights, vectors = reparametrized(tensors)
+    tensors = dict(sorted((tensors | vectors).items(), key=lambda item: _natural_order(item[0])))
+    claimed = {part for weight in weights.values() for part in weight.parts}
+    names = Names({name: tensor.shape for name, tensor in tensors.items()})
+    for name in tensors:
+        if name not in claimed and (found := _find_weight(name, tensors, names, settings)):
+            weights.setdefault(*found)
+    weights = {name: weights[name] for name in sorted(weights, key=_natural_order)}
+    add_named_tensors(contents, tensors, weights, read_header(source)[1].get("format", ""))
     return contents

@@ -1,0 +1,64 @@
+"""The shape and options of a Convolution2D table. Bare numbers are the slots of MNN's schema."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from mnnjax._formats.contents import (
+    StoredLayer,
+    UnsupportedLayer,
+    stored_spec,
+)
+from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._formats.mnn.weights import SpecFor, counts_in_codes
+from mnnjax._ops.weight_spec import WeightSpec
+
+_CAFFE, _VALID, _SAME = 0, 1, 2
+
+
+def _pair(common: Table, x_slot: int, default: int) -> tuple[int, int]:
+    return common.number(x_slot + 1, default=default), common.number(x_slot, default=default)
+
+
+def _options(common: Table, kernel: tuple[int, int]) -> dict[str, Any]:
+    stride, dilation, mode = _pair(common, 4, 1), _pair(common, 6, 1), common.number(8, "b")
+    pads = common.numbers(14) or list(_pair(common, 0, 0))
+    if min(*kernel, *stride, *dilation) < 1 or mode not in (_CAFFE, _VALID, _SAME) or len(pads) not in (2, 4):
+        raise common.source.damaged(
+            f"{common.what} has kernel {kernel}, stride {stride}, dilation {dilation}, padding mode {mode} "
+            f"and {len(pads)} pads"
+        )
+    padding: Any = "SAME"
+    if mode == _SAME:
+        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+        if any(step - span > 1 for step, span in zip(stride, spans, strict=True)):
+            raise UnsupportedLayer(
+                f"with kernel {kernel} and stride {stride}, MNN's SAME padding is negative for some input "
+                "sizes, which no fixed padding reproduces"
+            )
+    else:  # VALID shifts the window by the padding, but leaves it out of the output's size
+        back = pads[-2:] if mode == _CAFFE else [-front for front in pads[:2]]
+        padding = tuple(zip(pads[:2], back, strict=True))
+    activation = "relu6" if common.number(13, "?") else "relu" if common.number(12, "?") else None
+    return {"stride": stride, "padding": padding, "dilation": dilation, "activation": activation}
+
+
+def convolution(
+    conv: Table, is_depthwise: bool, describe_weight: Callable[[SpecFor], StoredLayer]
+) -> StoredLayer:
+    common = conv.table(0)
+    kernel, outputs = _pair(common, 2, 1), common.number(10)
+    options = _options(common, kernel)
+    if options["activation"] and counts_in_codes(conv):  # where the largest code stands for the 6 of relu6
+        options["activation"] = "relu"
+
+    def spec_for(count: int) -> WeightSpec:
+        # inputCount is the total, the count of a group or 0, depending on the converter.
+        if outputs < 1 or count < 1 or count % (outputs * math.prod(kernel)):
+            raise conv.source.damaged(f"{conv.what} has {count} weights for {outputs} kernels of {kernel}")
+        shape = (outputs, count // (outputs * math.prod(kernel)), *kernel)
+        groups = outputs if is_depthwise else common.number(9, default=1)
+        return stored_spec(conv.source, conv.what, shape, "OIHW", groups=groups)
+
+    return dataclasses.replace(describe_weight(spec_for), options=options)

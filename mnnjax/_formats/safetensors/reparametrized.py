@@ -1,0 +1,104 @@
+"""The weights that PyTorch computes from other tensors: weight norm, spectral norm and pruning masks."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.contents import is_float
+from mnnjax._formats.named_weights import NamedWeight, computed_weight, unread_weight
+from mnnjax._formats.tensor_names import split_name
+
+Shape = tuple[int, ...]
+
+
+def _normalized(direction: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    axes = tuple(at for at in range(direction.ndim) if not gain.ndim or gain.shape[at] == 1)
+    return direction * (gain / np.sqrt(np.square(direction).sum(axes, keepdims=True)))
+
+
+def _fits_gain(direction: Shape, gain: Shape) -> bool:
+    kept = [
+        tuple(size if at == axis else 1 for at, size in enumerate(direction))
+        for axis in range(len(direction))
+    ]
+    return gain in [(), *kept]
+
+
+def _spectral(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """As in evaluation, which takes the singular vectors as they were saved."""
+    return weight / (left @ weight.reshape(len(left), -1) @ right)
+
+
+def _fits_vectors(weight: Shape, left: Shape, right: Shape) -> bool:
+    return (left, right) == (weight[:1], (np.prod(weight[1:]),))
+
+
+# The names of the parts, where {} is the parameter's; whether their shapes fit; and the formula.
+_FORMS: list[tuple[str, list[str], Callable[..., bool], Callable[..., np.ndarray]]] = [
+    ("weight norm", ["{}_v", "{}_g"], _fits_gain, _normalized),
+    (
+        "weight norm",
+        ["parametrizations.{}.original1", "parametrizations.{}.original0"],
+        _fits_gain,
+        _normalized,
+    ),
+    ("spectral norm", ["{}_orig", "{}_u", "{}_v"], _fits_vectors, _spectral),
+    (
+        "spectral norm",
+        ["parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"],
+        _fits_vectors,
+        _spectral,
+    ),
+    ("pruning mask", ["{}_orig", "{}_mask"], tuple.__eq__, np.multiply),
+]
+
+
+def _parameter(name: str) -> tuple[str, str] | None:
+    """The module and the parameter that a tensor stands in for, if its name is of that kind."""
+    module, leaf, _ = split_name(name)
+    if leaf in ("original", "original1") and "parametrizations." in module:
+        module, _, parameter = module.rpartition("parametrizations.")
+        return module, parameter[:-1]
+    if (
+        leaf.endswith(("_v", "_orig"))
+        and leaf.startswith(("weight", "in_proj_", "bias"))
+        and leaf != "bias_v"
+    ):
+        return module, leaf.rpartition("_")[0]
+    return None
+
+
+def _compute(formula: Callable[..., np.ndarray], parts: list[Tensor]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return formula(*(part.read().astype(np.float64) for part in parts)).astype(np.float32)
+
+
+def reparametrized(tensors: Mapping[str, Tensor]) -> tuple[dict[str, NamedWeight], dict[str, Tensor]]:
+    """Such parameters under their own names: the weights, and those of rank 1, which are computed at once."""
+    weights, vectors = {}, {}
+    for name, main in tensors.items():
+        if not (found := _parameter(name)):
+            continue
+        module, parameter = found
+        for encoding, patterns, fits, formula in _FORMS:
+            names = tuple(module + pattern.format(parameter) for pattern in patterns)
+            parts = [tensors[each] for each in names if each in tensors]
+            is_whole = names[0] == name and len(parts) == len(names) and is_float(main.dtype)
+            if not is_whole or not fits(*(part.shape for part in parts)):
+                continue
+            compute, nbytes = functools.partial(_compute, formula, parts), sum(part.nbytes for part in parts)
+            if len(main.shape) < 2:
+                vectors[module + parameter] = main.source.hold(compute(), name)
+            else:
+                weights[module + parameter] = computed_weight(
+                    main.source, main.shape, names, encoding, nbytes, compute
+                )
+            break
+        else:
+            if len(main.shape) >= 2:
+                weights[name] = unread_weight(
+                    name, "PyTorch computes the weight from it by an unknown formula"
+                )
+    return weights, vectors
