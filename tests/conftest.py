@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import os
 
 import jax
 import pytest
@@ -11,9 +12,17 @@ jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
 
 
 def pytest_configure(config):
+    """Settings go in the environment, so that workers and the tests' own processes have them too."""
+    if config.option.markexpr == "real_model":  # those run as they do for users
+        return
     # Compiling small programs is much of the suite's time. This spares LLVM's passes over XLA's own code,
-    # and leaves the OpenCL kernels as they are. Real models run as they do for users.
-    jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "real_model")
+    # and leaves the OpenCL kernels as they are.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # its older emitters compile in half the time
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    if config.getoption("numprocesses", None):  # a worker's idle BLAS threads would spin on another's core
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_itemcollected(item):

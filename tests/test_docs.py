@@ -6,14 +6,16 @@ import pathlib
 import pkgutil
 import re
 
+import numpy as np
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, fence="python"):
+    """An example that downloads a model is fenced as "py"."""
+    return re.findall(rf"^```{fence}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run(blocks, page):
@@ -37,6 +39,16 @@ def test_the_nnx_examples_run(tmp_path, monkeypatch):
     blocks = [block for block in rest if "nnx." in block]
     assert blocks == [block for each in PAGES for block in examples(each) if "nnx." in block]
     assert run([first, *blocks], page)["y"].shape[-1] == 128
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "py")], ids=lambda page: page.name)
+def test_the_examples_with_real_models_run(page, tmp_path, monkeypatch, kernels_ran):
+    monkeypatch.chdir(tmp_path)
+    namespace = run([*examples(page)[:1], *examples(page, "py")], page)
+    if page.name == "models.md":  # the Llama example
+        assert namespace["logits"].shape == (1, 49152)
+        assert np.isfinite(namespace["logits"]).all()
 
 
 def test_links_between_pages_lead_somewhere():

@@ -167,18 +167,32 @@ def test_nor_does_it_with_one_row_on_a_gpu_without_the_denormal_path(bits, scale
             assert_within_bound(mj.linear(x, resource, backend="opencl"), *oracle(x, resource, 0))
 
 
+def fuses_multiply_adds():
+    """Whether the device rounds a * b + c once. OpenCL allows either, and Mesa's rusticl rounds twice."""
+    source = "kernel void probe(global const float* x, global float* y) { *y = x[0] * x[1] + x[2]; }"
+    arguments = (opencl_ffi.Operand(0), opencl_ffi.Result())
+    launch = opencl_ffi.Launch(opencl_ffi.Program(source), "probe", (1,), (1,), arguments)
+    x = np.float32([-5, 0.7, np.float32(5) * np.float32(0.7)])
+    return bool(opencl_ffi.call(opencl_ffi.Plan((launch,), jax.ShapeDtypeStruct((), jnp.float32)), x))
+
+
 @pytest.mark.parametrize("algorithm", ["batched_gemv", "gemm", "dequant_gemm"])
 @pytest.mark.parametrize("every_backend", ["opencl", "gpu"], indirect=True)
 def test_a_weight_is_rounded_once(every_backend, algorithm):
-    """An imported zero point leaves weights that are only its rounding error. Needs fused multiply-adds."""
+    """An imported zero point leaves weights that are only its rounding error.
+
+    Code -1 has an exact product, so every device must give its weight exactly. Code -5 takes fusing.
+    """
     codes = rng.integers(-8, 8, (64, 16))
-    codes[0], codes[1], codes[5] = -8, 7, -5
+    codes[0], codes[1], codes[5] = -8, 7, [-5, -1] * 8
     resource = mj.pack_quant(np.float32(codes), bits=4, block_size=64, scale_dtype=jnp.float32)
-    scale = jnp.asarray(rng.uniform(0.5, 1, (1, 1, 16)), jnp.float32)
-    resource = dataclasses.replace(resource, scale=scale, offset=5 * scale)
+    scale = np.float32(rng.uniform(0.5, 1, (1, 1, 16)))
+    offset = np.where(codes[5] == -5, 5 * scale, np.nextafter(scale, np.float32(2)))
+    resource = dataclasses.replace(resource, scale=jnp.asarray(scale), offset=jnp.asarray(offset))
     x = rng.standard_normal((4, 64), np.float32)
     x[:, 5] *= 1e6
-    exact = x @ (codes * np.asarray(scale[0], float) + np.asarray(resource.offset[0], float))
+    products = (codes * scale[0]).astype(np.float64 if fuses_multiply_adds() else np.float32)
+    exact = x @ (products + offset[0].astype(np.float64))
     got = mj.linear(x, resource, backend=every_backend, algorithm=algorithm)
     assert_within_bound(got, exact, np.abs(exact).max())
 

@@ -4,14 +4,26 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 jobs:
-  ci:
+  step:
+    name: ${{ matrix.step }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # A change gets the default tier. The weekly run, and one started by hand, get the long tier.
+        step: >-
+          ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
+          && '["lint", "tests", "gpu", "wheel"]'
+          || '["lint", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "models", "nnx", "newest"]') }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,4 +34,6 @@ jobs:
           python-version: |
             3.12
             3.11
-      - run: bash .ci/run
+      - run: bash .ci/run ${{ matrix.step }}
+        env:
+          CI_JAX: ${{ github.event_name == 'schedule' && 'newest' || 'oldest' }}
