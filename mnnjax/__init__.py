@@ -5,9 +5,10 @@ from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
 from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save
-from mnnjax._ops.api import conv, dense_conv, linear, quant_conv, shared_gather, sparse_conv, strassen_conv
+from mnnjax._ops.convolution.api import conv, dense_conv, linear, quant_conv, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
-from mnnjax._ops.dispatch import explain
+from mnnjax._ops.explain import explain
+from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse

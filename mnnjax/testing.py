@@ -1,5 +1,6 @@
 """Equivalence assertions in the style of chex."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,10 @@ import jax
 import numpy as np
 
 import opencl_ffi
-from mnnjax._ops.dispatch import recorded_explanations
-from mnnjax._ops.tolerance import error_bound, mismatches
+from mnnjax._ops import primitive
+from mnnjax._ops.explain import recorded_explanations
+from mnnjax._ops.op import Op, Operands
+from mnnjax._ops.tolerance import error_bound, largest_finite, mismatches
 
 __all__ = ["assert_backends_close"]
 
@@ -18,7 +21,8 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     """Asserts that `op(*args, backend=..., **kwargs)` agrees on OpenCL and on the reference.
 
     The results may differ by 2e-5 of the largest output before the activation, or by 1e-4 if Strassen
-    or Winograd ran, plus one unit in the last place of their type. They must be finite in the same places.
+    or Winograd ran, plus 1e-7 of the largest sum of |x| |w|, plus one unit in the last place of their type.
+    They must be finite in the same places.
 
     Args:
         op: An op, or any function that takes `backend=` and returns a pytree of arrays.
@@ -45,8 +49,28 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if kwargs.get("activation") is not None:
         unclamped = op(*args, **kwargs | {"activation": None}, backend="reference")
 
+    @functools.cache
+    def terms() -> list[tuple[float, float]]:
+        """Each op's largest sum of |x| |w|, and its largest output."""
+        found = []
+
+        def note(call: Op, device: Any, operands: Operands) -> None:
+            found.append(
+                (float(call.largest_terms(operands)), largest_finite(primitive.evaluate(call, operands)))
+            )
+
+        with primitive.observe(note), jax.disable_jit():
+            op(*args, **kwargs, backend="opencl")
+        return found
+
     def compare(path: Any, ours: Any, reference: Any, before_activation: Any) -> None:
         bound = error_bound(reference, algorithm, before_activation)
+        if mismatches(ours, reference, bound).any():  # only then is the term for cancellation worth finding
+            # A function may rescale an op's output, and the term with it.
+            scaled = [
+                sums * (largest_finite(reference) / output if output else 1) for sums, output in terms()
+            ]
+            bound = error_bound(reference, algorithm, before_activation, max(scaled, default=0))
         wrong = np.argwhere(mismatches(ours, reference, bound))
         if len(wrong):
             at = tuple(wrong[0].tolist())

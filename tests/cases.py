@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import zlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.op import Convolution, convolution_operands
 
 
 def pack_pruned(weight, bias=None, *, sparsity=0.7, block_oc=4, groups=1):
@@ -51,6 +54,16 @@ class Case:
     @property
     def op(self):
         return mj.linear if len(self.weight) == 2 else mj.conv
+
+
+def op_of(x, resource, geometry=None, **fields):
+    """The op and operands behind a call on rows, or with `geometry` on images. `x` may be only a shape."""
+    geometry = geometry or Geometry(len(x))
+    shape = (geometry.batch, *geometry.image, resource.spec.in_channels)
+    x = jax.ShapeDtypeStruct(shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
+    operands = convolution_operands(x, [resource])
+    window = {name: getattr(geometry, name) for name in ("stride", "dilation", "padding")}
+    return Convolution.of(operands, **window, **fields), operands
 
 
 def round_like(x, compute_dtype, block_size, groups=1):

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import opencl_ffi
-from mnnjax._ops import selection
+from mnnjax._ops import planning
 
 jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
 
@@ -44,9 +44,9 @@ def tuned_folder(tmp_path, monkeypatch):
     opencl_ffi.current_device()  # the driver keeps its own cache where it was
     monkeypatch.setenv("OPENCL_FFI_CACHE", str(tmp_path))
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow every later test
-    selection.select.cache_clear()
+    planning.select.cache_clear()
     yield tmp_path / "tuned"
-    selection.select.cache_clear()
+    planning.select.cache_clear()
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ REFUSALS = [
     (lambda: mj.conv(IMAGE, dense, padding="FULL"), "padding='FULL'"),
     (lambda: mj.conv(IMAGE, dense, padding=((1, 2, 3), 1)), "padding="),
     (lambda: mj.conv(IMAGE, dense, padding=-4), "removes more"),
-    (lambda: mj.conv(IMAGE, dense, activation="gelu"), "activation='gelu'"),
+    (lambda: mj.conv(IMAGE, dense, activation="mish"), "activation='mish'"),
     (lambda: mj.conv(IMAGE, dense, activation=(1, 0)), "low <= high"),
     (lambda: mj.conv(IMAGE, dense, backend="cuda"), "backend='cuda'"),
     (lambda: mj.conv(IMAGE, dense, algorithm="fft"), "'fft' is unknown"),

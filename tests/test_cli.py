@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mnnjax._cli.main import main
-from mnnjax._ops import reference
+from mnnjax._ops import primitive
 
 NAME = "[bold]layer[/] é.weight"
 
@@ -55,8 +55,8 @@ def test_compare_takes_the_geometry_of_an_mnn_file(capsys):
 
 
 def test_compare_fails_when_the_back_ends_disagree(checkpoint, capsys, monkeypatch):
-    evaluate = reference.evaluate
-    monkeypatch.setattr(reference, "evaluate", lambda *arguments: evaluate(*arguments) * 1.001)
+    evaluate = primitive.evaluate
+    monkeypatch.setattr(primitive, "evaluate", lambda *arguments: evaluate(*arguments) * 1.001)
     assert main(["compare", checkpoint]) != 0
     assert "DIFFER" in capsys.readouterr().out
 

@@ -13,10 +13,9 @@ from cases import PACKERS, Case, assert_within_bound, oracle, weight_with_zeros
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import primitive
-from mnnjax._ops.kernel_call import run_candidate
-from mnnjax._ops.launching import candidate
+from mnnjax._ops.op import candidate
+from mnnjax._ops.planning import candidates, run_candidate
 from mnnjax._ops.quant.cpu import in_registers
-from mnnjax._ops.selection import candidates
 
 FAMILIES = [
     Case("dense", (2, 9, 10, 19), (3, 3, 19, 21)),
@@ -31,7 +30,7 @@ FAMILIES = [
 rng = np.random.default_rng(0)
 
 
-def problem_of(case, x, resource):
+def call_of(case, x, resource):
     seen = []
     with primitive.observe(lambda *call: seen.append(call)):
         case.op(x, resource, backend="opencl", **case.call)
@@ -54,10 +53,10 @@ def test_scratch_full_of_nan_changes_no_bit(case, kernels_ran):
 @pytest.mark.parametrize("case", FAMILIES, ids=str)
 def test_every_tuning_candidate_builds_and_is_right(case, kernels_ran):
     x, resource, bias = case.make()
-    problem, device, algorithm, folded, leaves = problem_of(case, x, resource)
+    op, device, operands = call_of(case, x, resource)
     expected, largest = oracle(x, resource, bias, **case.call)
-    for each in candidates(problem, device, algorithm):
-        got = run_candidate(each, problem, device, folded, leaves)
+    for each in candidates(op, device):
+        got = run_candidate(each, op, device, operands)
         assert_within_bound(got.reshape(expected.shape), expected, largest, each.algorithm)
 
 
@@ -89,10 +88,10 @@ def test_quantized_kernels_without_x86_built_ins(variant, compute_dtype, kernels
     case = Case(variant, (5, 200), (200, 33), {"block_size": 64}, {"compute_dtype": compute_dtype})
     x, resource, bias = case.make()
     cpu = next(device for device in opencl_ffi.devices() if not device.is_gpu)
-    problem, _, _, folded, leaves = problem_of(case, x, resource)
+    op, _, operands = call_of(case, x, resource)
     portable = candidate("batched_gemv", in_registers, rounds_input=True, block_rows=16, portable=True)
 
-    got = run_candidate(portable, problem, cpu, folded, leaves)
+    got = run_candidate(portable, op, cpu, operands)
 
     assert_within_bound(got.reshape(5, 33), *oracle(x, resource, bias, compute_dtype=compute_dtype))
 

@@ -11,7 +11,8 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import selection
+from mnnjax._ops import planning, winners
+from mnnjax._ops.epilogue import Clamp
 from opencl_ffi import tuning
 
 X = np.random.default_rng(0).standard_normal((1, 9, 17, 32), np.float32)
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("tuned_folder")
 
 
 def is_tuned():
-    selection.select.cache_clear()
+    planning.select.cache_clear()
     return "tuned plan" in mj.explain(conv, X, RESOURCE).reason
 
 
@@ -35,7 +36,7 @@ def test_it_runs_only_when_called_and_remembers_by_device_and_source(tuned_folde
     np.testing.assert_allclose(conv(X, RESOURCE), before, rtol=0, atol=2e-5 * np.abs(before).max())
     with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), driver="a newer one")):
         assert not is_tuned()
-    monkeypatch.setattr(selection, "sources_digest", lambda family: "of edited kernels")
+    monkeypatch.setattr(winners, "sources_digest", lambda family: "of edited kernels")
     assert not is_tuned()
 
 
@@ -48,13 +49,13 @@ def test_a_damaged_result_is_ignored(tuned_folder, damage):
 
 
 def test_a_wrong_candidate_is_never_accepted(monkeypatch):
-    real = selection.candidates
+    def with_a_wrong_one_first(op, device):
+        right = next(planning.candidates(op, device))
 
-    def with_a_wrong_one_first(problem, device, algorithm):
-        right = next(real(problem, device, algorithm))
-
-        def clamps(problem, device, **settings):
-            return right.planner(dataclasses.replace(problem, clamp=(0.0, 1.0)), device, **settings)
+        def clamps(op, device, buffers, **settings):
+            wrong = {"epilogue": (Clamp(0.0, 1.0),)}
+            buffers = dataclasses.replace(buffers, operands=buffers.operands | wrong)
+            return right.planner(op.on(op.operands | wrong), device, buffers, **settings)
 
         return iter([dataclasses.replace(right, planner=clamps), right])
 

@@ -15,22 +15,20 @@ import jax
 import jax.numpy as jnp
 import torch
 
-import mnnjax as mj
 import opencl_ffi
 from benchmarks.gpu import clocks, work
 from benchmarks.shapes import RESNET50
-from mnnjax._ops import primitive
-from mnnjax._ops.gpu import winners
-from mnnjax._ops.kernel_call import run_candidate
-from mnnjax._ops.selection import candidates, select
+from mnnjax._ops import primitive, winners
+from mnnjax._ops.planning import candidates, run_candidate, select
 
 ROUNDS = 3
 PEER_ERROR = 0.02  # they round their operands to bfloat16
 
 
-def _problem(layer):
+def _call(layer):
+    """The op, the device and the operands."""
     found = []
-    with primitive.observe(lambda problem, *_: found.append(problem)), jax.disable_jit():
+    with primitive.observe(lambda *call: found.append(call)), jax.disable_jit():
         layer.op(layer.x, layer.resource, backend="opencl")
     return found[0]
 
@@ -45,19 +43,18 @@ def _check(layer, got, algorithm):
 
 def retune(layer):
     """What `mj.tune` does, but checked on the GPU: the reference would take minutes on the host."""
-    problem, device, seconds = _problem(layer), opencl_ffi.current_device(), {}
+    (op, device, operands), seconds = _call(layer), {}
     seen = set()
-    x = mj.pin(layer.x.reshape(problem.geometry.batch, *problem.geometry.image, -1))
-    for each in candidates(problem, device, "auto"):
-        compiled = jax.jit(functools.partial(run_candidate, each, problem, device))
+    for each in candidates(op, device):
+        compiled = jax.jit(functools.partial(run_candidate, each, op, device))
         with opencl_ffi.stopwatch.device_times(15, clocks.opencl_sweep()) as times:
-            got = compiled(x, jax.tree.leaves(layer.resource)).block_until_ready()
+            got = compiled(operands).block_until_ready()
         _check(layer, got.reshape(layer.expected.shape), each.algorithm)
         # A plan can be listed under several algorithms, and the first is the one to name.
         if (each.planner, each.settings) not in seen:
             seen.add((each.planner, each.settings))
             seconds[each.name] = statistics.median(times)
-    winners.shipped().setdefault(device.name, {})[winners.layer_name(problem)] = min(seconds, key=seconds.get)
+    winners.shipped().setdefault(device.name, {})[op.tuning_key] = min(seconds, key=seconds.get)
     select.cache_clear()
     jax.clear_caches()
 
@@ -65,7 +62,7 @@ def retune(layer):
 def measure(layer):
     op = functools.partial(layer.op, backend="opencl")
     run = functools.partial(jax.jit(op), jnp.asarray(layer.x), layer.resource)
-    chosen, _ = select(_problem(layer), opencl_ffi.current_device(), "auto")
+    chosen, _ = select(*_call(layer)[:2])
     error = _check(layer, run(), chosen.algorithm)
     for name, ways in layer.peers.items():
         assert all(layer.error(way()) < PEER_ERROR for way in ways), f"{layer.name}: {name} is wrong"

@@ -10,7 +10,7 @@ import torch
 
 import mnnjax as mj
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 INPUTS, BLOCK, BATCH = 4096, 128, 32
 LINEAR = [(1, 4096, "float32"), (1, 14336, "float32"), (1, 128256, "float32")]

@@ -1,13 +1,16 @@
-// What every CPU kernel shares: vector loads and stores, the activation, and the queue of tasks.
+// What every CPU kernel shares: vector loads and stores, and the queue of tasks.
 //
 // A CPU kernel runs as one work-item a core. Each draws tasks until none is left, and has its own slice
-// of the scratch buffer. Sizes arrive at run time in a `Sizes` struct, which the host declares, so one
-// build serves every layer. Clang's vector extensions stand in for the built-in functions, which PoCL
-// does not always inline. A float16 holds one tile of channels in one, two or four registers.
+// of the scratch buffer. The planner names the arguments and scratch arrays, and cpu/launch.py declares them.
+// Sizes arrive at run time, so one build serves every layer. Clang's vector extensions stand in for the built-in
+// functions, which PoCL does not always inline. A float16 holds one tile of channels in one, two or four registers.
 //
 // Defines  IO_TYPE  of the input and the result: 0 float32, 1 float16, 2 bfloat16
 
-#define TILE 16
+typedef struct {
+  SIZES_FIELDS
+} Sizes;
+
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __AVX512F__  // left to itself, LLVM splits each float16 into two 256-bit halves
 #define OUT_OF_LINE static __attribute__((noinline, min_vector_width(512)))
@@ -21,6 +24,12 @@
 #define SHUFFLE __builtin_shufflevector
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// For epilogue.h. A register tile has many vectors, which would each get a copy of a long activation.
+typedef float16 real;
+#define AS_REAL as_float16
+#define AS_REAL_BITS as_uint16
+#define ACTIVATION OUT_OF_LINE
 
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(address) __builtin_prefetch((const void*)(size_t)(address))
@@ -99,16 +108,13 @@ INLINE void write_tile(global io* y, float16 value, int first, int stop) {
   NO_UNROLL for (int lane = MAX(first, 0); lane < MIN(stop, TILE); lane++) write1(y + lane, lanes[lane]);
 }
 
-// Unlike clamp() and fmax(), this keeps a NaN.
-INLINE float16 activate(float16 value, float low, float high) {
-  value = (float16)low > value ? (float16)low : value;
-  return (float16)high < value ? (float16)high : value;
-}
-
 // `queue` counts the workers that have joined and the tasks drawn. The last draw puts both back to zero.
 INLINE global float* join(global int* queue, global float* scratch, const Sizes* s) {
   return scratch + (size_t)atomic_inc(queue) * s->worker_floats;
 }
+
+// One of a worker's arrays, where `own` is what `join` gave and `s` the sizes.
+#define SCRATCH(name) (own + s.name##_offset)
 
 INLINE bool draw_task(global int* queue, const Sizes* s, int* task) {
   *task = atomic_inc(queue + 1);

@@ -1,12 +1,10 @@
 // Panels of a float weight. quant_weights.h offers the same names, so one kernel serves both.
 // A panel is float[steps, TILE]: some reduction steps of one tile of output channels.
 
-#define WEIGHT_PARAMETERS global const float* weight
-#define WEIGHT_ARGUMENTS weight
 #define STEP_BYTES (4 * TILE)
 
 typedef struct {
-  global const float* weight;
+  WEIGHT_FIELDS
 } Weights;
 
 INLINE size_t panel_address(const Weights* w, const Sizes* s, int tile, int first_step) {

@@ -1,4 +1,4 @@
-// y[pixel, o] = activate(sum over taps of x[pixel + tap, o / multiplier] * weight[o, tap] + bias[o])
+// y[pixel, o] = epilogue(sum over taps of x[pixel + tap, o / multiplier] * weight[o, tap] + bias[o])
 //
 // A task is a range of output rows. Each takes PIXELS neighbouring pixels at a time, tile by tile.
 //
@@ -28,8 +28,8 @@ INLINE float16 read_channels(const Sizes s, global const io* pixel, int channel,
 
 // With `is_inside`, no tap leaves the image sideways; with `is_whole`, the tile has all its channels.
 INLINE void convolve(const Sizes s, global const io* image, global const float* weight, global const float* bias,
-                     global io* y, int top, int left, int channel, const int pixels, const bool is_inside,
-                     const bool is_whole) {
+                     const Epilogue e, global io* y, size_t at, int top, int left, int channel, const int pixels,
+                     const bool is_inside, const bool is_whole) {
   float16 sum[PIXELS];
   UNROLL for (int p = 0; p < pixels; p++) sum[p] = AT16(bias + channel);
   weight += (size_t)channel * s.depth;
@@ -47,16 +47,17 @@ INLINE void convolve(const Sizes s, global const io* image, global const float* 
     }
   }
   UNROLL for (int p = 0; p < pixels; p++)
-    write_tile(y + (size_t)p * s.out_channels + channel, activate(sum[p], s.low, s.high), 0,
-               is_whole ? TILE : s.out_channels - channel);
+    emit_tile(e, y, at + (size_t)p * s.out_channels + channel, channel, sum[p], 0,
+              is_whole ? TILE : s.out_channels - channel);
 }
 
-kernel void depthwise(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                      global io* y, global const float* bias, WEIGHT_PARAMETERS) {
+kernel void depthwise(PARAMETERS) {
   const Sizes s = *sizes;
-  const Weights w = {WEIGHT_ARGUMENTS};
+  const Weights w = {WEIGHT};
+  const Epilogue e = NEW_EPILOGUE;
   // A depthwise weight is tiny, so each worker dequantizes all of it. The panels of a float one adjoin too.
-  global float* panels = join(queue, scratch, &s);
+  global float* own = join(queue, scratch, &s);
+  global float* panels = SCRATCH(panels);
   global const float* taps = panel(&w, &s, 0, 0, s.depth, panels);
   for (int tile = 1; tile * TILE < s.out_channels; tile++)
     panel(&w, &s, tile, 0, s.depth, panels + tile * s.depth * TILE);
@@ -69,20 +70,20 @@ kernel void depthwise(global const Sizes* sizes, global int* queue, global float
       const int top = line % s.out_h * s.stride_h - s.pad_top;
       for (int ox = first_x, pixels; ox < stop_x; ox += pixels) {
         const int left = ox * STRIDE_W - s.pad_left;
-        global io* out = y + ((size_t)line * s.out_w + ox) * s.out_channels;
+        const size_t at = ((size_t)line * s.out_w + ox) * s.out_channels;
         const int inside = left < 0 ? 0 : MIN(stop_x - ox, (s.in_w - left - span + STRIDE_W - 1) / STRIDE_W);
         pixels = inside >= PIXELS ? PIXELS : inside >= 2 ? 2 : 1;
         int channel = 0;
 #define WHOLE_TILES(count, is_inside)                                     \
   NO_UNROLL for (; channel + TILE <= s.out_channels; channel += TILE)     \
-    convolve(s, image, taps, bias, out, top, left, channel, count, is_inside, true)
+    convolve(s, image, taps, bias, e, y, at, top, left, channel, count, is_inside, true)
         if (pixels == PIXELS) WHOLE_TILES(PIXELS, true);
         else if (pixels == 2) WHOLE_TILES(2, true);
         else WHOLE_TILES(1, false);
         NO_UNROLL for (; channel < s.out_channels; channel += TILE)
           NO_UNROLL for (int p = 0; p < pixels; p++)
-            convolve(s, image, taps, bias, out + (size_t)p * s.out_channels, top, left + p * STRIDE_W, channel,
-                     1, false, false);
+            convolve(s, image, taps, bias, e, y, at + (size_t)p * s.out_channels, top, left + p * STRIDE_W,
+                     channel, 1, false, false);
       }
     }
   }

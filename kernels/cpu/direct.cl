@@ -1,19 +1,17 @@
-// y[m, o] = activate(sum over k of unfolded x[m, k] * w[o, k] + bias[o]), for dense or quantized w.
+// y[m, o] = epilogue(sum over k of unfolded x[m, k] * w[o, k] + bias[o]), for any w that has panels.
 //
 // A task is a block of output pixels by a range of channel tiles, in one group. It walks the reduction
 // in chunks: the pixels' chunk is unfolded once, then multiplied by each tile's panel, which stays in L1.
 // A tile that a group shares with its neighbour is computed by both, and each keeps its own lanes.
 //
-// Scratch  panels [TILES, PITCH, TILE], inputs [block_rows, PITCH],
-//          partial sums [tiles of a task, block_rows, TILE]
+// Scratch  panels [TILES, PITCH, TILE], inputs [block_rows, PITCH], partial [tiles of a task, block_rows, TILE]
 
-kernel void direct(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                   global io* y, global const float* bias, WEIGHT_PARAMETERS) {
+kernel void direct(PARAMETERS) {
   const Sizes s = *sizes;
-  const Weights w = {WEIGHT_ARGUMENTS};
-  global float* panels = join(queue, scratch, &s);
-  global float* inputs = panels + TILES * PITCH * TILE;
-  global float* partial = inputs + s.block_rows * PITCH;
+  const Weights w = {WEIGHT};
+  const Epilogue e = NEW_EPILOGUE;
+  global float* own = join(queue, scratch, &s);
+  global float *panels = SCRATCH(panels), *inputs = SCRATCH(inputs), *partial = SCRATCH(partial);
 
   for (int task; draw_task(queue, &s, &task);) {
     const int part = task % s.tile_parts, group = task / s.tile_parts % s.groups;
@@ -33,7 +31,7 @@ kernel void direct(global const Sizes* sizes, global int* queue, global float* s
         tiles = tile + TILES <= stop_tile ? TILES : 1;
         const int channel = tile * TILE, width = tiles * TILE;
         global float* sums = partial + (tile - first_tile) * s.block_rows * TILE;
-        global io* result = y + (size_t)first_row * s.out_channels + channel;
+        const size_t at = (size_t)first_row * s.out_channels + channel;
         const bool is_whole = IO_TYPE == 0 && channel >= first_channel && channel + width <= stop_channel;
 
         Product p;
@@ -45,10 +43,10 @@ kernel void direct(global const Sizes* sizes, global int* queue, global float* s
           if (t < tiles) p.b_gap = (panel(&w, &s, tile + t, k, steps, panels + t * PITCH * TILE) - p.b) / t;
         p.start = k ? sums : bias + channel;
         p.start_pitch = k ? width : 0;
-        p.out = is_last && is_whole ? (global float*)result : sums;
+        p.out = is_last && is_whole ? (global float*)y + at : sums;
         p.out_pitch = is_last && is_whole ? s.out_channels : width;
-        p.low = is_last ? s.low : -INFINITY;
-        p.high = is_last ? s.high : INFINITY;
+        p.is_result = is_last && is_whole;
+        p.epilogue = e, p.at = at, p.channel = channel;
         // The next panel is fetched in the course of this one's passes.
         const bool wraps = tile + tiles == stop_tile;
         p.ahead = panel_address(&w, &s, wraps ? first_tile : tile + tiles, wraps ? k + steps : k);
@@ -59,8 +57,8 @@ kernel void direct(global const Sizes* sizes, global int* queue, global float* s
         if (is_last && !is_whole)
           for (int r = 0; r < rows; r++)
             for (int lane = 0; lane < width; lane += TILE)
-              write_tile(result + (size_t)r * s.out_channels + lane, AT16(sums + r * width + lane),
-                         first_channel - channel - lane, stop_channel - channel - lane);
+              emit_tile(e, y, at + (size_t)r * s.out_channels + lane, channel + lane, AT16(sums + r * width + lane),
+                        first_channel - channel - lane, stop_channel - channel - lane);
       }
     }
   }

@@ -24,10 +24,9 @@ INLINE float8 eight_codes(global const uint* words) {
   return CONVERT(as_int8(fields & CODE_MASK) - CODE_BIAS, float8);
 }
 
-kernel void gather(global const Sizes* sizes, global int* queue, global float* scratch, global const int* ids,
-                   global io* y, WEIGHT_PARAMETERS) {
+kernel void gather(PARAMETERS) {
   const Sizes s = *sizes;
-  const Weights w = {WEIGHT_ARGUMENTS};
+  const Weights w = {WEIGHT};
   for (int task; draw_task(queue, &s, &task);)
     for (int n = share(task, s.tasks, s.rows), stop = share(task + 1, s.tasks, s.rows); n < stop; n++) {
       global io* out = y + (size_t)n * s.depth;

@@ -1,10 +1,14 @@
 // The register tile behind the direct, Winograd and Strassen kernels.
 //
-// Defines  ROWS         rows in registers: 2, 6 or 12
+// Defines  ROWS         rows in registers
 //          TILES        channel tiles in registers; ROWS * TILES tiles must fit the register file
 //          PITCH        floats from one row of the left operand to the next
 //          TRANSFORMED  for Winograd and Strassen: the left operand is one long stream from beyond L2,
-//                       which is prefetched, and the activation comes later
+//                       which is prefetched, and the epilogue comes later
+
+#if ROWS != 2 && ROWS != 6 && ROWS != 12
+#error "ROWS is 2, 6 or 12"
+#endif
 
 typedef struct {
   global const float* a;      // [rows, PITCH]
@@ -13,7 +17,12 @@ typedef struct {
   global float* out;
   size_t b_gap, start_pitch, out_pitch;
   int depth;
-  float low, high;
+#ifndef TRANSFORMED
+  // With `is_result`, `out` is element `at` of the result, in channel `channel`, and the epilogue runs.
+  int is_result, channel;
+  size_t at;
+  Epilogue epilogue;
+#endif
   // Memory that the caller needs next. Two lines, ahead_gap bytes apart, are fetched every four steps.
   size_t ahead, ahead_step, ahead_gap;
 } Product;
@@ -38,6 +47,9 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++) {
     sum[r][t] = 0;
     PREFETCH(p->out + r * p->out_pitch + t * TILE);
+#ifndef TRANSFORMED
+    if (p->is_result) prefetch_operands(p->epilogue, p->at + r * p->out_pitch + t * TILE);
+#endif
   }
   NO_UNROLL for (int left = p->depth >> 2; left; left--, a += 4, b += 4 * TILE, ahead += ahead_step) {
     PREFETCH(ahead);
@@ -53,16 +65,22 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   global const float* start = p->start;
   global float* out = p->out;
   const size_t start_pitch = p->start_pitch, out_pitch = p->out_pitch;
-  const float low = p->low, high = p->high;
-  UNROLL for (int r = 0; r < rows; r++, start += start_pitch, out += out_pitch)
-    UNROLL for (int t = 0; t < tiles; t++) {
-      const float16 total = sum[r][t] + AT16(start + t * TILE);
-#ifdef TRANSFORMED
-      AT16(out + t * TILE) = total;
-#else
-      AT16(out + t * TILE) = activate(total, low, high);
-#endif
+#define STORE_EACH(expression)                                                     \
+  UNROLL for (int r = 0; r < rows; r++, start += start_pitch, out += out_pitch) \
+    UNROLL for (int t = 0; t < tiles; t++) {                                    \
+      const float16 total = sum[r][t] + AT16(start + t * TILE);                 \
+      AT16(out + t * TILE) = expression;                                        \
     }
+#ifndef TRANSFORMED
+  if (IO_TYPE == 0 && p->is_result) {
+    const Epilogue e = p->epilogue;
+    const size_t at = p->at;
+    const int channel = p->channel;
+    STORE_EACH(run_epilogue(e, total, at + r * out_pitch + t * TILE, channel + t * TILE, TILE))
+    p->at += rows * out_pitch;
+  } else
+#endif
+    STORE_EACH(total)
   p->a += rows * PITCH;
   p->start = start;
   p->out = out;
@@ -77,7 +95,7 @@ INLINE void multiply_rows(Product* p, int rows, const int tiles) {
   if (rows & 1) multiply_tile(p, 1, tiles);
 }
 
-// out = activate(a @ b + start), for 1 tile or TILES.
+// out = a @ b + start, for 1 tile or TILES.
 OUT_OF_LINE void multiply(Product* p, int rows, int tiles) {
   if (TILES == 1 || tiles == TILES)
     multiply_rows(p, rows, TILES);

@@ -1,4 +1,4 @@
-// y[m, o] = activate(sum over i of x[m, i] * w[o, i] + bias[o]), dequantizing w in registers.
+// y[m, o] = epilogue(sum over i of x[m, i] * w[o, i] + bias[o]), dequantizing w in registers.
 //
 // This is gemv, batched gemv and gemm, which differ in how many rows a task takes. A task is a block of
 // rows by a range of channel tiles. The block's inputs are prepared once, segment by segment, and then
@@ -6,8 +6,13 @@
 // same inputs and blocks, are numbered in one sequence, and their outputs lie side by side.
 //
 // Scratch  Prepared [passes, segments, rows of the pass]
-// Defines  ROWS     rows in registers: 4 or 8
-//          WEIGHTS  1 or 3
+// Defines  ROWS     rows in registers
+//          WEIGHTS  that the kernel has slots for
+
+#if (ROWS != 4 && ROWS != 8) || (WEIGHTS != 1 && WEIGHTS != 3)
+#error "ROWS is 4 or 8, and WEIGHTS 1 or 3"
+#endif
+_Static_assert(sizeof(Prepared) == 4 * PREPARED_FLOATS, "the planner sizes the scratch by PREPARED_FLOATS");
 
 typedef struct {
   Weights leaves;
@@ -74,56 +79,53 @@ OUT_OF_LINE void multiply_rows(const Sizes* s, const Part* part, int tile, globa
 }
 
 OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, global const Segment* segments,
-                               global const Prepared* x, global io* y, int rows) {
+                               global const Prepared* x, const Epilogue* e, global io* y, int first_row, int rows,
+                               int channel) {
   const Weights* w = &part->leaves;
   float16 outputs[ROWS];
   float8 largest_shifts;
+  size_t at = (size_t)first_row * s->out_channels + channel;
   for (int done = 0, count; done < rows; done += count, x += count * s->segments) {
     count = rows_of_pass(rows - done);
     multiply_rows(s, part, tile, segments, x, outputs, count);
     // After the first pass, the scales are in the cache.
     if (!done) largest_shifts = paired_squares(largest_shift(s, w, tile, 0, s->blocks, LATE_BIAS(1)));
-    NO_UNROLL for (int r = 0; r < count; r++, y += s->out_channels) {
+    NO_UNROLL for (int r = 0; r < count; r++, at += s->out_channels) {
       outputs[r] = outputs[r] * AT16(w->coefficient + tile * TILE) + AT16(part->bias + tile * TILE);
       if (!is_accurate(outputs[r], largest_shifts * x[r].row_energy))
         recompute_if_inaccurate(s, w, tile, part->bias, segments, x + r, count, outputs + r);
-      write_tile(y, activate(outputs[r], s->low, s->high), 0, part->channels - tile * TILE);
+      emit_tile(*e, y, at, channel, outputs[r], 0, part->channels - tile * TILE);
     }
   }
 }
 
-#define PART_PARAMETERS(n) global const float *bias##n, NUMBERED_WEIGHT_PARAMETERS(n)
-#define PART(n) {{NUMBERED_WEIGHT_ARGUMENTS(n)}, bias##n, s.channels##n}
-
-kernel void quant_rows(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                       global io* y, global const Segment* segments, PART_PARAMETERS(0)
-#if WEIGHTS == 3
-                       , PART_PARAMETERS(1), PART_PARAMETERS(2)
-#endif
-) {
+kernel void quant_rows(PARAMETERS) {
   const Sizes s = *sizes;
+  const Epilogue e = NEW_EPILOGUE;
+  const Part parts[] = {
+      {{WEIGHT}, bias, s.channels},
 #if WEIGHTS == 3
-  const Part parts[] = {PART(0), PART(1), PART(2)};
-#else
-  const Part parts[] = {PART(0)};
+      {{WEIGHT1}, bias1, s.channels1},
+      {{WEIGHT2}, bias2, s.channels2},
 #endif
-  global Prepared* prepared = (global Prepared*)join(queue, scratch, &s);
+  };
+  global float* own = join(queue, scratch, &s);
+  global Prepared* prepared = (global Prepared*)SCRATCH(prepared);
 #if SUBNORMAL
   const uint mode = __builtin_ia32_stmxcsr();
   __builtin_ia32_ldmxcsr(mode & ~0x40);  // XLA's threads read subnormals as zero
 #endif
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     const int first_row = task / s.tile_parts * s.block_rows, rows = MIN(s.block_rows, s.rows - first_row);
-    if (ready_row != first_row) prepare_rows(&s, x, segments, first_row, rows, prepared);
+    if (ready_row != first_row) prepare_rows(&s, x, segment_table, first_row, rows, prepared);
     ready_row = first_row;
-    global io* out = y + (size_t)first_row * s.out_channels;
-    int first_tile = task % s.tile_parts * s.part_tiles;
+    int first_tile = task % s.tile_parts * s.part_tiles, first_channel = 0;
     for (int i = 0; i < WEIGHTS; i++) {
       const int tiles = (parts[i].channels + TILE - 1) / TILE;
       for (int tile = MAX(first_tile, 0); tile < MIN(first_tile + s.part_tiles, tiles); tile++)
-        multiply_tile(&s, parts + i, tile, segments, prepared, out + tile * TILE, rows);
+        multiply_tile(&s, parts + i, tile, segment_table, prepared, &e, y, first_row, rows, first_channel + tile * TILE);
       first_tile -= tiles;
-      out += parts[i].channels;
+      first_channel += parts[i].channels;
     }
   }
 #if SUBNORMAL

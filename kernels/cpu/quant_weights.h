@@ -1,7 +1,11 @@
 // The leaves of a QuantResource, and panels dequantized from them. See dense_weights.h.
 //
-// Defines  BITS         4 or 8, as stored
+// Defines  BITS         as stored
 //          HALF_SCALES  whether scales and offsets are float16
+
+#if BITS != 4 && BITS != 8
+#error "BITS is 4 or 8"
+#endif
 
 #define PER_WORD (32 / BITS)
 #define CODE_MASK ((1u << BITS) - 1)
@@ -19,18 +23,10 @@ INLINE float read_scale(global const scale_type* at) { return *at; }
 #endif
 INLINE float16 read_scales(global const scale_type* at) { return (float16)(read_scales8(at), read_scales8(at + 8)); }
 
-#define NUMBERED_WEIGHT_PARAMETERS(n)                                                          \
-  global const uint *codes##n, global const scale_type *scale##n, global const scale_type *offset##n, \
-      global const float *coefficient##n
-#define NUMBERED_WEIGHT_ARGUMENTS(n) codes##n, scale##n, offset##n, coefficient##n
-#define WEIGHT_PARAMETERS NUMBERED_WEIGHT_PARAMETERS(0)
-#define WEIGHT_ARGUMENTS NUMBERED_WEIGHT_ARGUMENTS(0)
 #define WORDS_AT(address) (*(global const loose_uint16*)(address))
 
 typedef struct {
-  global const uint* codes;
-  global const scale_type *scale, *offset;
-  global const float* coefficient;
+  WEIGHT_FIELDS
 } Weights;
 
 INLINE size_t panel_address(const Weights* w, const Sizes* s, int tile, int first_step) {

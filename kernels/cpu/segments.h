@@ -3,12 +3,14 @@
 // Sums are scaled once a segment, which is short enough for 16-bit sums of int8 inputs.
 // A word that two blocks share is in a segment of each, with zeros for the inputs of the other.
 
-#define SEGMENT 64           // the most inputs in one
+#if SEGMENT > 64
+#error "16-bit sums hold at most 64 products of a segment"
+#endif
+
 #define PREFETCH_WORDS 1024  // how far ahead the codes are fetched
 
 typedef struct {
-  int first_word, words, block;
-  int first_channel, stop_channel;
+  SEGMENT_FIELDS
 } Segment;
 
 // The eight inputs from `slot` of a segment's words.

@@ -1,18 +1,20 @@
 // A block-sparse convolution, whose time falls with the number of kept blocks.
 //
-// Vectors run along pixels. A task takes a run of blocks of *positions*, output pixels numbered row by row on a
-// grid that may have spare columns and rows. It packs a block's input as [channel, slot], and then each block
-// of the weight costs one row of that times BLOCK_OC values. The slots form *strips*: slot j of a strip
-// holds the pixel at its (dy, dx) from position j. Taps that differ by whole positions share a strip at
-// different shifts, so a 3x3 kernel packs its input once and not nine times.
+// Vectors run along positions: sparse/taps.py explains those, and phases. A task takes a run of blocks of positions.
+// It packs a block's input as [channel, slot], with the slots of each phase in turn. Then each block of the weight
+// costs one row of that times BLOCK_OC values.
 //
-// Buffers  strips       int[strip_count, 3]: dy, dx, and the slots it has beyond the block's own
+// Buffers  phases       int[phase_count, 3]: the origin's row and column, and the slots beyond the block's own
 //          row_offsets  int[K rounded up to a power of two]: where reduction step k starts in the packed input
-// Scratch  zeros [zero_floats], band starts, sums [TILE, VECTORS, LANES], packed input [inputs, pitch]
-// Defines  BLOCK_OC  1, 2, 4 or 8
-//          LANES     8 or 16 pixels in a vector
-//          VECTORS   vectors in registers for each of up to 4 channels, at most 8
+// Scratch  zeros, the starts of the bands, sums [TILE, VECTORS, LANES], packed [inputs, pitch]
+// Defines  BLOCK_OC     output channels in a block
+//          LANES        pixels in a vector
+//          VECTORS      vectors in registers for each of up to 4 channels
 //          FETCH_AHEAD  whether to prefetch pixels, which pays when few blocks are kept for each
+
+#if 8 % BLOCK_OC || (LANES != 8 && LANES != 16) || VECTORS > 8
+#error "BLOCK_OC divides 8, LANES is 8 or 16, and VECTORS is at most 8"
+#endif
 
 #define HEIGHT MIN(BLOCK_OC, 4)  // blocks of 8 are walked twice
 #if LANES == 16
@@ -61,14 +63,14 @@ INLINE void advance(const Sizes* s, Position* at) {
   if (++at->y == s->grid_h) at->y = 0, at->image++;
 }
 
-OUT_OF_LINE void pack_strip(const Sizes* s, global const io* x, global const io* zeros, Position at, int dy, int dx,
+OUT_OF_LINE void pack_phase(const Sizes* s, global const io* x, global const io* zeros, Position at, int dy, int dx,
                             int slots, global float* packed) {
   const int channels = s->group_inputs;
   const size_t pitch = s->pitch;
   for (int slot = 0; slot < slots; slot += 8) {
     global const io* from[8];
     for (int i = 0; i < 8; i++, advance(s, &at)) {
-      const int iy = at.y * s->stride_h + dy - s->pad_top, ix = at.x * s->stride_w + dx - s->pad_left;
+      const int iy = at.y * s->stride_h + dy, ix = at.x * s->stride_w + dx;
       const bool inside = at.image < s->batch && (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
       from[i] = inside ? x + (((size_t)at.image * s->in_h + iy) * s->in_w + ix) * s->in_channels : zeros;
     }
@@ -132,9 +134,8 @@ OUT_OF_LINE void multiply_bands(Blocks* w, int band, int channels, global const 
 }
 
 // Turns the sums back into pixels. `offsets` has each position's place in y, or -1 for a spare one.
-INLINE void finish(const Sizes* s, global const float* sums, float16 bias, const long* offsets, int positions,
-                   const int channels, global io* y) {
-  const float low = s->low, high = s->high;
+INLINE void finish(global const float* sums, float16 bias, const long* offsets, int positions,
+                   int channel, const int channels, const Epilogue e, global io* y) {
   NO_UNROLL for (int p = 0; p < positions; p += 4, sums += 4) {
     float8 v[2][4];
     UNROLL for (int o = 0; o < 8; o++) {
@@ -145,13 +146,13 @@ INLINE void finish(const Sizes* s, global const float* sums, float16 bias, const
     transpose_halves(v[1]);
     UNROLL for (int i = 0; i < 4; i++)
       if (offsets[p + i] >= 0)
-        write_tile(y + offsets[p + i], activate((float16)(v[0][i], v[1][i]) + bias, low, high), 0, channels);
+        emit_tile(e, y, offsets[p + i] + channel, channel, (float16)(v[0][i], v[1][i]) + bias, 0, channels);
   }
 }
 
 OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int vectors, int group, int part,
                                     global const float* packed, global float* sums, global const float* bias,
-                                    global io* y) {
+                                    const Epilogue* e, global io* y) {
   const int passes = (vectors + VECTORS - 1) / VECTORS, group_tiles = (s->group_outputs + TILE - 1) / TILE;
   const int first_tile = share(part, s->tile_parts, group_tiles);
   const int stop_tile = share(part + 1, s->tile_parts, group_tiles);
@@ -166,25 +167,23 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
       const int channel = group * s->group_outputs + tile * TILE, channels = MIN(TILE, s->group_outputs - tile * TILE);
       multiply_bands(w, group * s->group_bands + tile * (TILE / BLOCK_OC), channels, packed, sums, count);
       if (channels == TILE) {
-        finish(s, sums, AT16(bias + channel), offsets, count * LANES, TILE, y + channel);
+        finish(sums, AT16(bias + channel), offsets, count * LANES, channel, TILE, *e, y);
       } else {
         float lanes[TILE];
         for (int lane = 0; lane < TILE; lane++) lanes[lane] = bias[channel + MIN(lane, channels - 1)];
-        finish(s, sums, *(loose_float16*)lanes, offsets, count * LANES, channels, y + channel);
+        finish(sums, *(loose_float16*)lanes, offsets, count * LANES, channel, channels, *e, y);
       }
     }
   }
 }
 
-kernel void sparse(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                   global io* y, global const float* bias, global const float* values, global const uint* nnz_map,
-                   global const uint* data_offset_map, global const int* strips, global const int* row_offsets) {
+kernel void sparse(PARAMETERS) {
   const Sizes s = *sizes;
   const int bands = s.groups * s.group_bands;
-  global float* zeros = join(queue, scratch, &s);
-  global int* starts = (global int*)(zeros + s.zero_floats);
-  global float* sums = zeros + s.zero_floats + (bands / TILE + 1) * TILE;
-  global float* packed = sums + TILE * VECTORS * LANES;
+  const Epilogue e = NEW_EPILOGUE;
+  global float* own = join(queue, scratch, &s);
+  global float *zeros = SCRATCH(zeros), *sums = SCRATCH(sums), *packed = SCRATCH(packed);
+  global int* starts = (global int*)SCRATCH(starts);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
   starts[0] = 0;
   for (uint band = 0, total = 0; band < bands; band++) starts[band + 1] = total += MIN(nnz_map[band], s.kept - total);
@@ -200,16 +199,16 @@ kernel void sparse(global const Sizes* sizes, global int* queue, global float* s
       const int ahead = block + 1 < stop_block ? stop : first;
       const Position at = POSITION_AT(s, first * LANES), next = POSITION_AT(s, ahead * LANES);
       if (ready != block * s.groups + group)
-        for (int strip = 0, slot = 0; strip < s.strip_count; slot += s.block_slots + strips[3 * strip++ + 2])
-          pack_strip(&s, x + group * s.group_inputs, (global const io*)zeros, at, strips[3 * strip],
-                     strips[3 * strip + 1], (stop - first) * LANES + strips[3 * strip + 2], packed + slot);
+        for (int phase = 0, slot = 0; phase < s.phase_count; slot += s.block_slots + phases[3 * phase++ + 2])
+          pack_phase(&s, x + group * s.group_inputs, (global const io*)zeros, at, phases[3 * phase],
+                     phases[3 * phase + 1], (stop - first) * LANES + phases[3 * phase + 2], packed + slot);
       ready = block * s.groups + group;
       const int lowest_row = next.y * s.stride_h + (s.kernel_h - 1) * s.dilation_h - s.pad_top;
       const long input_pixel = ((long)next.image * s.in_h + lowest_row) * s.in_w + next.x * s.stride_w;
       const long output_pixel = ((long)next.image * s.out_h + next.y) * s.out_w + next.x;
       w.next_input = (global const char*)(x + input_pixel * s.in_channels);
       w.next_output = (global const char*)(y + output_pixel * s.out_channels);
-      multiply_positions(&s, &w, at, stop - first, group, part, packed, sums, bias, y);
+      multiply_positions(&s, &w, at, stop - first, group, part, packed, sums, bias, &e, y);
     }
   }
 }

@@ -4,44 +4,14 @@
 // Pixels and channel tiles are dealt out in turn, so that a *leaf row* is `side` neighbouring pixels and
 // a *leaf* is `side` neighbouring groups of TILES tiles. What lies past an edge counts as zero.
 //
-// Two launches compute a slab of leaves. `sum_weights` forms the weight's side of every product. Then
-// a task of `strassen`, a block of leaf rows by a range of leaves, forms the input's side, reading each
-// pixel once, multiplies, and sums the products into the result.
+// A task is a block of leaf rows by a range of leaves. It forms the input's side of every product, reading each
+// pixel once, multiplies by what strassen_weights.cl has formed, and sums the products into the result.
 //
-// Buffers  summed                     float[leaves of the slab, chunks, products, TILES, chunk, TILE]
-//          input_terms, weight_terms  the signed quadrants of each product
-//          output_terms               the signed products of each quadrant of the result
-//          Each is a list of lists: entries i and i + 1 bound list i. A term is 2 * index + is_negative.
-// Scratch  sum_weights: panels [side * side, chunk, TILE]
-//          strassen: zeros [TILES, TILE], pixels [side, side, chunks * chunk + TILE],
+// Buffers  summed        float[leaves, chunks, products, TILES, chunk, TILE]
+//          input_terms   the signed quadrants of each product
+//          output_terms  the signed products of each quadrant of the result
+// Scratch  zeros [TILES, TILE], pixels [side, side, chunks * chunk + TILE],
 //          sums [products, block_rows, TILES, TILE], inputs [chunks, products, block_rows, PITCH]
-
-#define LARGEST_SIDE 32
-
-INLINE float sign_of(int term) { return as_float(as_uint(1.0f) | (uint)term << 31); }
-
-INLINE void add_terms(global float* to, global const float* const* quadrants,
-                      global const int* terms, int floats, const int count, bool is_first) {
-  global const float* from[4];
-  float sign[4];
-  UNROLL for (int t = 0; t < count; t++) from[t] = quadrants[terms[t] >> 1], sign[t] = sign_of(terms[t]);
-  NO_UNROLL for (int i = 0; i < floats; i += TILE) {
-    float16 sum = AT16(from[0] + i) * sign[0];
-    UNROLL for (int t = 1; t < count; t++) sum += AT16(from[t] + i) * sign[t];
-    AT16(to + i) = is_first ? sum : sum + AT16(to + i);
-  }
-}
-
-// A product's list has a power of two of terms.
-OUT_OF_LINE void sum_quadrants(global float* to, global const float* const* quadrants,
-                               global const int* lists, int product, int floats) {
-  global const int* terms = lists + lists[product];
-  const int count = lists[product + 1] - lists[product];
-  if (count == 1) add_terms(to, quadrants, terms, floats, 1, true);
-  if (count == 2) add_terms(to, quadrants, terms, floats, 2, true);
-  if (count >= 4) add_terms(to, quadrants, terms, floats, 4, true);
-  for (int t = 4; t < count; t += 4) add_terms(to, quadrants, terms + t, floats, 4, false);
-}
 
 OUT_OF_LINE void sum_inputs(const Sizes* s, global const io* x, global const int* terms, int leaf_row,
                             global float* pixels, global float* to, size_t plane) {
@@ -64,18 +34,10 @@ OUT_OF_LINE void sum_inputs(const Sizes* s, global const io* x, global const int
   }
 }
 
-// A panel that may run past the weight's edges.
-INLINE global const float* padded_panel(const Weights* w, const Sizes* s, int tile, int first, int steps,
-                                        global float* scratch) {
-  const int present = tile * TILE < s->out_channels ? MAX(0, MIN(steps, s->depth - first)) : 0;
-  global const float* found = present ? panel(w, s, tile, first, present, scratch) : scratch;
-  if (present == steps) return found;
-  for (int i = 0; i < steps; i++) AT16(scratch + i * TILE) = i < present ? AT16(found + i * TILE) : 0;
-  return scratch;
-}
-
 OUT_OF_LINE void finish_row(const Sizes* s, global const int* lists, global const float* sums, size_t plane,
-                            global const float* bias, int leaf_row, int first_tile, global io* y) {
+                            global const float* bias, int leaf_row, int first_tile, const Epilogue* epilogue,
+                            global io* y) {
+  const Epilogue e = *epilogue;
   for (int i = 0; i < s->side && leaf_row * s->side + i < s->rows; i++)
     for (int j = 0; j < s->side; j++) {
       const int channel = (first_tile + j * TILES) * TILE, quadrant = i * s->side + j;
@@ -84,43 +46,18 @@ OUT_OF_LINE void finish_row(const Sizes* s, global const int* lists, global cons
       NO_UNROLL for (int t = lists[quadrant]; t < lists[quadrant + 1]; t += 2)  // a list has an even length
         sum += AT16(sums + (lists[t] >> 1) * plane) * sign_of(lists[t]) +
                AT16(sums + (lists[t + 1] >> 1) * plane) * sign_of(lists[t + 1]);
-      write_tile(y + (size_t)(leaf_row * s->side + i) * s->out_channels + channel,
-                 activate(sum + AT16(bias + channel), s->low, s->high), 0, s->out_channels - channel);
+      emit_tile(e, y, (size_t)(leaf_row * s->side + i) * s->out_channels + channel, channel,
+                sum + AT16(bias + channel), 0, s->out_channels - channel);
     }
 }
 
-// A task is one chunk of one leaf.
-kernel void sum_weights(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                        global io* y, global float* summed, WEIGHT_PARAMETERS, global const int* weight_terms) {
-  const Sizes s = *sizes;
-  const Weights w = {WEIGHT_ARGUMENTS};
-  const int side = s.side, panel_floats = s.chunk * TILE;
-  global float* panels = join(queue, scratch, &s);
-  global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
-  for (int task; draw_task(queue, &s, &task);) {
-    const int first_tile = (s.first_leaf + task / s.chunks) * side * TILES, k = task % s.chunks * s.chunk;
-    const int steps = MIN(s.chunk, s.slice - k);
-    for (int t = 0; t < TILES; t++) {
-      for (int q = 0; q < side * side; q++)
-        quadrants[q] = padded_panel(&w, &s, first_tile + q % side * TILES + t, q / side * s.slice + k, steps,
-                                    panels + q * panel_floats);
-      for (int product = 0; product < s.products; product++)
-        sum_quadrants(summed + (((size_t)task * s.products + product) * TILES + t) * panel_floats, quadrants,
-                      weight_terms, product, steps * TILE);
-    }
-  }
-}
-
-kernel void strassen(global const Sizes* sizes, global int* queue, global float* scratch, global const io* x,
-                     global io* y, global const float* summed, global const float* bias,
-                     global const int* input_terms, global const int* output_terms) {
+kernel void strassen(PARAMETERS) {
   const Sizes s = *sizes;
   const int side = s.side, leaf_rows = (s.rows + side - 1) / side, panel_floats = s.chunk * TILE;
-  const size_t sum_plane = s.block_rows * TILES * TILE + TILE, input_plane = s.block_rows * PITCH + TILE;
-  global float* zeros = join(queue, scratch, &s);
-  global float* pixels = zeros + TILES * TILE;
-  global float* sums = pixels + side * side * (s.chunks * s.chunk + TILE);
-  global float* inputs = sums + s.products * sum_plane;
+  const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
+  const Epilogue e = NEW_EPILOGUE;
+  global float* own = join(queue, scratch, &s);
+  global float *zeros = SCRATCH(zeros), *pixels = SCRATCH(pixels), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   fill_zeros(zeros, TILES * TILE);
 
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
@@ -157,7 +94,7 @@ kernel void strassen(global const Sizes* sizes, global int* queue, global float*
             PREFETCH(y + (size_t)((first_row + r + 1) * side + i) * s.out_channels + (first_tile + j) * TILE);
         for (int t = 0; t < TILES; t++)
           finish_row(&s, output_terms, sums + (r * TILES + t) * TILE, sum_plane, bias, first_row + r,
-                     first_tile + t, y);
+                     first_tile + t, &e, y);
       }
     }
   }

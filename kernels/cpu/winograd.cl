@@ -5,11 +5,12 @@
 // six of the 36 points at a time: a quarter of the memory traffic of a stored transform, and never stale.
 // The weight transform's fractions are folded into the input's, which leaves it only small integers.
 //
-// Scratch  zeros [zero_floats], weights [6, TILES, PITCH, TILE], sums [36, block_rows, TILES, TILE],
-//          inputs [chunks, 36, block_rows, PITCH]; each of the 36 planes has a tile of slack, so that
-//          they fall in different cache sets
+// Scratch  zeros, weights [6, TILES, PITCH, TILE], sums [36, block_rows, TILES, TILE],
+//          inputs [chunks, 36, block_rows, PITCH]. Their points lie WEIGHT_PLANE, sum_plane and input_plane apart
 
-#define WEIGHT_PLANE (TILES * PITCH * TILE + TILE)
+#if IO_TYPE != 0 || PITCH % 8
+#error "Winograd reads float32, and 8 divides PITCH"
+#endif
 
 INLINE void transform_input(const float8 d[6], float8 v[6]) {
   const float8 even1 = d[4] - 4 * d[2], odd1 = d[3] - 4 * d[1], even2 = d[4] - d[2], odd2 = 2 * (d[3] - d[1]);
@@ -85,33 +86,32 @@ OUT_OF_LINE void transform_weight(global const float* g, size_t tap, int steps, 
 }
 
 OUT_OF_LINE void finish_patch(const Sizes* s, global const float* sums, size_t plane, float16 bias, int patch,
-                              int channel, global float* y) {
+                              int channel, const Epilogue* epilogue, global float* y) {
+  const Epilogue e = *epilogue;
   const int left = patch % s->patches_w * 4, top = patch / s->patches_w % s->patches_h * 4;
   const int channels = s->out_channels, width = MIN(4, s->out_w - left), height = MIN(4, s->out_h - top);
-  y += (((size_t)(patch / s->patches_w / s->patches_h) * s->out_h + top) * s->out_w + left) * channels + channel;
+  size_t at = (((size_t)(patch / s->patches_w / s->patches_h) * s->out_h + top) * s->out_w + left) * channels + channel;
   float16 down[4][6], line[6], out[4];
   NO_UNROLL for (int j = 0; j < 6; j++) {
     UNROLL for (int i = 0; i < 6; i++) line[i] = AT16(sums + (i * 6 + j) * plane);
     transform_output(line, out);
     UNROLL for (int i = 0; i < 4; i++) down[i][j] = out[i];
   }
-  NO_UNROLL for (int i = 0; i < height; i++, y += (size_t)s->out_w * channels) {
+  NO_UNROLL for (int i = 0; i < height; i++, at += (size_t)s->out_w * channels) {
     transform_output(down[i], out);
     UNROLL for (int j = 0; j < 4; j++)
-      if (j < width) write_tile(y + j * channels, activate(out[j] + bias, s->low, s->high), 0, channels - channel);
+      if (j < width) emit_tile(e, y, at + (size_t)j * channels, channel, out[j] + bias, 0, channels - channel);
   }
 }
 
-kernel void winograd(global const Sizes* sizes, global int* queue, global float* scratch, global const float* x,
-                     global float* y, global const float* bias, global const float* weight) {
+kernel void winograd(PARAMETERS) {
   const Sizes s = *sizes;
-  const size_t sum_plane = s.block_rows * TILES * TILE + TILE, input_plane = s.block_rows * PITCH + TILE;
+  const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
   const size_t tap = (size_t)s.in_channels * TILE;
   const int all_tiles = (s.out_channels + TILE - 1) / TILE, patches = s.batch * s.patches_h * s.patches_w;
-  global float* zeros = join(queue, scratch, &s);
-  global float* weights = zeros + s.zero_floats;
-  global float* sums = weights + 6 * WEIGHT_PLANE;
-  global float* inputs = sums + 36 * sum_plane;
+  const Epilogue e = NEW_EPILOGUE;
+  global float* own = join(queue, scratch, &s);
+  global float *zeros = SCRATCH(zeros), *weights = SCRATCH(weights), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
 
   for (int task, ready_patch = -1; draw_task(queue, &s, &task);) {
@@ -150,7 +150,7 @@ kernel void winograd(global const Sizes* sizes, global int* queue, global float*
       for (int r = 0; r < rows; r++)
         for (int t = 0; t < tiles; t++)
           finish_patch(&s, sums + (r * tiles + t) * TILE, sum_plane, AT16(bias + (tile + t) * TILE), first_patch + r,
-                       (tile + t) * TILE, y);
+                       (tile + t) * TILE, &e, y);
     }
   }
 }

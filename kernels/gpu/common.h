@@ -1,11 +1,10 @@
-// What every GPU kernel shares: the input and output types, a convolution's sizes, and the epilogue.
+// What every GPU kernel shares: the input and output types, and a few helpers.
 //
-// All grids are one-dimensional. Sizes are arguments, so one build serves every layer.
+// All grids are one-dimensional. Sizes are arguments, so one build serves every layer. The planner names
+// the arguments, and gpu/launch.py declares them.
 //
-// Defines  IO_TYPE      0 float32, 1 float16, 2 bfloat16. Arithmetic is float32, so no extension is needed
-//          WHOLE_QUADS  optional: 1 promises that the output channels of a group are a multiple of 4
+// Defines  IO_TYPE  0 float32, 1 float16, 2 bfloat16. Arithmetic is float32, so no extension is needed
 
-#define TILE 16  // output channels side by side in a weight
 #define INLINE static inline __attribute__((always_inline))
 #define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
 #define CEIL_DIV(count, size) (((count) + (size) - 1) / (size))
@@ -63,48 +62,10 @@ INLINE void store4(global io* p, float4 v) {
 }
 #endif
 
-// The input x[batch, height, width, in_channels], and how output pixels map to it.
-#define INPUT_PARAMETERS                                                                               \
-  global const io *restrict x, int height, int width, int in_channels, int out_height, int out_width,  \
-      int kernel_height, int kernel_width, int stride_y, int stride_x, int dilation_y, int dilation_x, \
-      int pad_y, int pad_x
+// For epilogue.h.
+typedef float4 real;
+#define AS_REAL as_float4
+#define AS_REAL_BITS as_uint4
+#define ACTIVATION INLINE
+
 #define IS_INSIDE(row, column) ((uint)(row) < (uint)height && (uint)(column) < (uint)width)
-
-// The output y[rows, channels]. With `is_partial`, y is instead float[slabs, rows, channels] and takes
-// bare sums, for a later kernel to finish.
-#define OUTPUT_PARAMETERS                                                                            \
-  global io *restrict y, global const float *restrict bias, int rows, int channels, int is_partial, \
-      float low, float high
-#define OUTPUT y, bias, rows, channels, is_partial, low, high
-
-// Unlike clamp(), this keeps NaN.
-INLINE float activate(float v, float low, float high) { return v < low ? low : v > high ? high : v; }
-
-INLINE void emit1(OUTPUT_PARAMETERS, int slab, int row, int channel, float sum) {
-  const size_t at = ((size_t)slab * rows + row) * channels + channel;
-  if (is_partial)
-    ((global float*)y)[at] = sum;
-  else
-    store1(y + at, activate(sum + bias[channel], low, high));
-}
-
-// Writes those of the four channels from `channel` on that lie in [first, end).
-INLINE void emit4(OUTPUT_PARAMETERS, int slab, int row, int channel, int first, int end, float4 sum) {
-#if WHOLE_QUADS
-  if (channel >= end) return;
-#else
-  if (channel < first || channel + 4 > end || (channel | channels) & 3) {
-    _Pragma("unroll 1") for (int c = channel; c < min(channel + 4, end); c++, sum = sum.yzwx)
-      if (c >= first) emit1(OUTPUT, slab, row, c, sum.x);
-    return;
-  }
-#endif
-  const size_t at = ((size_t)slab * rows + row) * channels + channel;
-  if (is_partial) {
-    *(global float4*)((global float*)y + at) = sum;
-    return;
-  }
-  sum += *(global const float4*)(bias + channel);
-  store4(y + at, (float4)(activate(sum.x, low, high), activate(sum.y, low, high), activate(sum.z, low, high),
-                          activate(sum.w, low, high)));
-}

@@ -3,7 +3,7 @@
 // Grid     an item for four channels of PIXELS output pixels in a row, channels fastest
 // Defines  PIXELS  they share each load of the weight
 
-kernel void depthwise(INPUT_PARAMETERS, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS) {
+kernel void depthwise(PARAMETERS) {
   const int quads = CEIL_DIV(channels, 4), multiplier = channels / in_channels;
   const size_t strip = get_global_id(0) / quads;
   const int channel = (get_global_id(0) - strip * quads) * 4;

@@ -1,9 +1,9 @@
-// Ends a split reduction: y = activation(sum of the slabs + bias). The order of the sum is fixed.
+// Ends a split-K product: y = epilogue(sum of the parts + bias). The order of the sum is fixed.
 //
 // Buffers  partial float[slabs, rows, channels]
 // Grid     an item for four channels of one row
 
-kernel void finish(global const float* restrict partial, int slabs, OUTPUT_PARAMETERS) {
+kernel void finish(PARAMETERS) {
   const int quads = CEIL_DIV(channels, 4);
   const size_t row = get_global_id(0) / quads;
   const int channel = (get_global_id(0) - row * quads) * 4;

@@ -6,16 +6,22 @@
 // words, so that their loads coalesce. The slices meet in local memory.
 //
 // Grid     row blocks (one, if ROWS is 1), then channel blocks, then slabs of `slab_words` words
-// Defines  ROWS, TILES, SLICES   SLICES is at least 4, or 8 with DENORMALS
-//          RUN, SPREAD   SPREAD divides SLICES; RUN * SPREAD words divide a block, a slab and the inputs
-//          BITE          divides RUN
+// Defines  ROWS, TILES, SLICES, BITE
+//          RUN, SPREAD   RUN * SPREAD words divide a block, a slab and the inputs
 //          PASSES        the passes whose inputs local memory holds at once
 //          ONE_STAGE     1 if those cover a slab, which frees registers
-//          WHOLE_WORDS   0 if a block or the inputs end inside a word. Then RUN and SPREAD are 1
+//          WHOLE_WORDS   0 if a block or the inputs end inside a word.
 //          BLOCK_WORDS   the words in a block, or 0 to work that out from `block_size`
 //          DENORMALS     1 to try a faster sum of one row first: see denormal_codes.h
 //          SPLIT         1 if there are several slabs
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
+
+#if SLICES < (DENORMALS ? 8 : 4) || SLICES % SPREAD || RUN % BITE
+#error "SLICES is at least 4, or 8 with DENORMALS; SPREAD divides SLICES, and BITE divides RUN"
+#endif
+#if (!WHOLE_WORDS && (RUN > 1 || SPREAD > 1 || DENORMALS)) || (DENORMALS && ROWS > 1)
+#error "RUN, SPREAD and DENORMALS need WHOLE_WORDS, and DENORMALS one row"
+#endif
 
 #define QUADS (TILES * TILE / 4)
 #define ITEMS (QUADS * SLICES)
@@ -181,13 +187,13 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
       if (SPLIT)
         ((global float*)y)[at] = sum;
       else
-        store1(y + at, activate(sum + own_bias, low, high));
+        store1(y + at, run_epilogue(OUTPUT, sum + own_bias, at, out_channel, false).x);
     }
     if (denormals) atomic_max(shared->largest + item / CHANNELS, as_uint(sum) & 0x7FFFFFFF);
   }
 }
 
-kernel GROUP_OF(ITEMS) void gemv(global const io* restrict x, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS, int slab_words) {
+kernel GROUP_OF(ITEMS) void gemv(PARAMETERS) {
   local Shared shared;
 #if DENORMALS
   multiply(&shared, true, x, WEIGHT, OUTPUT, slab_words);

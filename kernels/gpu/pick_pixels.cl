@@ -3,7 +3,7 @@
 // Buffers  picked io[rows, in_channels]
 // Grid     an item for each element
 
-kernel void pick_pixels(INPUT_PARAMETERS, global io* restrict picked, int rows) {
+kernel void pick_pixels(PARAMETERS) {
   const size_t item = get_global_id(0), pixel = item / in_channels;
   if (pixel >= rows) return;
   uint image = pixel;

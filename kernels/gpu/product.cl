@@ -6,9 +6,9 @@
 // Grid     column blocks, then row blocks, then `parts`, then `slabs`. Parts are channel groups. Slabs
 //          are stretches of `slab_depth` steps of one sum, or, with BATCHED, separate products.
 // Defines  ROWS, COLUMNS            the group's tile
-//          ITEM_ROWS, ITEM_COLUMNS  an item's share of it, multiples of 4
-//          STEP                     divides the group's size
-//          VECTOR                   4 if it divides STEP and a part's input channels, else 1
+//          ITEM_ROWS, ITEM_COLUMNS  an item's share of it
+//          STEP                     the k-tile
+//          VECTOR                   4 if it divides a part's input channels, else 1
 //          UNFOLD                   0 if output pixel m reads input pixel m alone
 //          BATCHED                  x is [slabs, rows, depth] and the weight [slabs, depth, step_stride]
 
@@ -23,8 +23,14 @@
 #define W_LOADS CEIL_DIV(STEP, W_DOWN)
 #define X_PITCH (ROWS / 4 + 1)  // padded, so that the transposing stores spread over the banks
 
-kernel GROUP_OF(ITEMS) void product(INPUT_PARAMETERS, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS, int parts,
-                                    int column_blocks, int depth, int slab_depth) {
+#if ITEM_ROWS % 4 || ITEM_COLUMNS % 4 || ROWS % ITEM_ROWS || COLUMNS % ITEM_COLUMNS
+#error "An item's share is a multiple of 4 each way, and divides the group's tile"
+#endif
+#if STEP % VECTOR || ITEMS % X_ACROSS || ITEMS % W_ACROSS
+#error "VECTOR divides STEP, and the group's items load whole rows of both k-tiles"
+#endif
+
+kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
   local float4 x_tile[2][STEP][X_PITCH], w_tile[2][STEP][W_ACROSS];
   const uint item = get_local_id(0);
   uint place = get_group_id(0);

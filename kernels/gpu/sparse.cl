@@ -1,15 +1,14 @@
 // y[m, band's channels] = sum over the band's kept blocks of values[block] * unfolded x[m, k of the block]
 //
-// Nothing is unfolded. The host lays the batch out as flat *planes*, so that for every output position p a
-// tap reads position p + its shift in its plane. A work-group holds CHUNK channels of a stretch of one
-// plane in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
+// There is no im2col: sparse/taps.py explains positions and phases. A work-group holds CHUNK channels of a stretch of one
+// phase in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
 // items walks the blocks of BANDS bands, each item for PIXELS positions. Teams need not be warps.
 //
 // Grid     column blocks, then stretches of positions, then channel groups, then slabs of chunks
-// Buffers  planes int2[]: the input pixel at a plane's origin; values, offsets and ends from sparse_order.cl
+// Buffers  origins int2[]: each phase's first input pixel; values, offsets and ends from sparse_order.cl
 // Defines  BLOCK   output channels in a band
-//          LANES, TEAMS, BANDS, PIXELS   BANDS * BLOCK is a multiple of 4
-//          CHUNK   CHUNK / VECTOR divides the group's size
+//          LANES, TEAMS, BANDS, PIXELS
+//          CHUNK   the k-tile
 //          VECTOR  4 if it divides a group's input channels, else 1
 //          LOADS   of the input by an item for a chunk: enough for the stretch and the largest shift
 //          HELD    blocks that local memory holds for a chunk; any more are read where they lie
@@ -25,6 +24,10 @@
 #define BLOCK_LOADS CEIL_DIV(HELD, ITEMS)
 #define OUT_PITCH (COLUMNS / 4 + 1)
 #define OUT_FLOATS (LANES * OUT_PITCH * 4)
+
+#if BANDS * BLOCK % 4 || CHUNK % VECTOR || ITEMS % X_ACROSS
+#error "4 divides BANDS * BLOCK, VECTOR divides CHUNK, and CHUNK / VECTOR divides the group's size"
+#endif
 
 // Not a struct: PoCL 3.0 gives all items one copy of a struct that is assigned across a barrier.
 #if BLOCK == 1
@@ -45,10 +48,7 @@ INLINE void add_block(float sums[PIXELS][BANDS * BLOCK], int band, Block block, 
   }
 }
 
-kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restrict values, int block_count,
-                                   global const int2* restrict planes, int plane_height, int plane_width, int images,
-                                   int largest_shift, OUTPUT_PARAMETERS, int parts, int part_inputs, int part_channels,
-                                   int column_blocks, int stretches, int chunks, int slab_chunks) {
+kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
   local float4 shared[CEIL_DIV(X_FLOATS > OUT_FLOATS ? X_FLOATS : OUT_FLOATS, 4)];
   local Block held_values[HELD];
   local int held_offsets[HELD + 1];  // the walk reads one ahead
@@ -57,21 +57,21 @@ kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restric
   const int column_block = peel(&place, column_blocks);
   const uint first_position = peel(&place, stretches) * (uint)(PIXELS * LANES);
   const int part = parts > 1 ? peel(&place, parts) : 0, slab = place;
-  const int plane_chunks = CEIL_DIV((uint)part_inputs, CHUNK);
+  const int phase_chunks = CEIL_DIV((uint)part_inputs, CHUNK);
   const int start = slab * slab_chunks, stop = min(chunks, start + slab_chunks);
   global const int* offsets = (global const int*)(values + block_count);
   global const int* ends = offsets + block_count + ((part * column_blocks + column_block) * chunks + start) * TEAMS * BANDS;
   const int x_input = item % X_ACROSS * VECTOR, x_position = item / X_ACROSS;
   x += part * part_inputs + x_input;
 
-  int plane = UNFOLD ? start / plane_chunks : 0, input = (start - plane * plane_chunks) * CHUNK;
+  int phase = UNFOLD ? start / phase_chunks : 0, input = (start - phase * phase_chunks) * CHUNK;
   int pixel[LOADS], bounds[BANDS + 1], held_first = 0, next_first = ends[0];
 #if UNFOLD
   local int out_rows[PIXELS * LANES];
   UNROLL for (int i = 0; i < PIXELS * LANES; i += ITEMS)
     if (i + item < PIXELS * LANES) {
       uint image = first_position + i + item;
-      const int column = peel(&image, plane_width), row = peel(&image, plane_height);
+      const int column = peel(&image, grid_width), row = peel(&image, grid_height);
       const bool is_output = image < images && row < out_height && column < out_width;
       out_rows[i + item] = is_output ? (image * out_height + row) * out_width + column : rows;
     }
@@ -92,8 +92,8 @@ kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restric
         UNROLL for (int i = 0; i < LOADS; i++) {
           const int position = x_position + i * X_DOWN;
           uint image = first_position + position;
-          const int column = peel(&image, plane_width) * stride_x + planes[plane].y;
-          const int row = peel(&image, plane_height) * stride_y + planes[plane].x;
+          const int column = peel(&image, grid_width) * stride_x + origins[phase].y;
+          const int row = peel(&image, grid_height) * stride_y + origins[phase].x;
           const bool is_real = position < PIXELS * LANES + largest_shift && image < images && IS_INSIDE(row, column);
           pixel[i] = is_real ? (image * height + row) * width + column : -1;
         }
@@ -115,7 +115,7 @@ kernel GROUP_OF(ITEMS) void sparse(INPUT_PARAMETERS, global const Block* restric
       UNROLL for (int b = 0; b <= BANDS; b++) next_bounds[b] = ends[team * BANDS + b];
       next_end = ends[TEAMS * BANDS];
       input += CHUNK;
-      if (UNFOLD && input >= part_inputs) input = 0, plane++;
+      if (UNFOLD && input >= part_inputs) input = 0, phase++;
     }
 
     if (chunk > start) {

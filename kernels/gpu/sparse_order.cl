@@ -1,7 +1,7 @@
 // Sorts a SparseResource's blocks into the order in which sparse.cl meets them: by column block, then
 // chunk, then band. Whatever the maps hold, every index that this writes is in range.
 //
-// Buffers  taps     int2[]: a tap's plane, and its shift within the plane
+// Buffers  taps     int2[]: a tap's phase, and its shift within the phase
 //          ordered  values float[block_count, height]; then byte offsets int[block_count] into sparse.cl's tile;
 //                   then a zero, and ends int[column blocks, chunks, bands of a column block]
 // Grid     a work-group for each column block of each channel group
@@ -17,10 +17,7 @@ INLINE uint sum_before(local uint* shared, uint own, int end, uint limit) {
   return sum;
 }
 
-kernel GROUP_OF(ITEMS) void sparse_order(global const float* values, global const int* nnz_map,
-                                         global const int* data_offset_map, global const int2* taps,
-                                         global float* ordered, int block_count, int height, int part_bands,
-                                         int column_bands, int depth, int inputs, int chunk_size, int chunks) {
+kernel GROUP_OF(ITEMS) void sparse_order(PARAMETERS) {
   local uint shared[ITEMS];
   const int item = get_local_id(0), column_blocks = CEIL_DIV(part_bands, column_bands);
   const int within_part = get_group_id(0) % column_blocks * column_bands;

@@ -7,8 +7,6 @@
 // Buffers  sevens float[matrices, 7, quadrant_rows, quads * 4]; signs int[7, 4], as in the reference
 // Grid     an item for four columns of one row of a quadrant
 
-#define LEVEL_PARAMETERS global float4 *restrict sevens, constant int *signs, int matrices, int quadrant_rows, int quads
-
 #define FIND_PLACE                                                       \
   const size_t area = (size_t)quadrant_rows * quads;                     \
   const size_t matrix = get_global_id(0) / area;                         \
@@ -41,7 +39,8 @@ INLINE void read_sums(global const float4* sevens, size_t area, constant int* si
   }
 }
 
-kernel void split_input(LEVEL_PARAMETERS, INPUT_PARAMETERS, int rows) {
+#ifdef KERNEL_split_input
+kernel void split_input(PARAMETERS) {
   FIND_PLACE;
   float4 quadrants[4];
   UNROLL for (int q = 0; q < 4; q++) {
@@ -57,8 +56,10 @@ kernel void split_input(LEVEL_PARAMETERS, INPUT_PARAMETERS, int rows) {
   }
   write_sums(sevens, area, signs, quadrants);
 }
+#endif
 
-kernel void split_weight(LEVEL_PARAMETERS, WEIGHT_PARAMETERS, int depth, int channels) {
+#ifdef KERNEL_split_weight
+kernel void split_weight(PARAMETERS) {
   FIND_PLACE;
   float4 quadrants[4];
   UNROLL for (int q = 0; q < 4; q++) {
@@ -69,24 +70,31 @@ kernel void split_weight(LEVEL_PARAMETERS, WEIGHT_PARAMETERS, int depth, int cha
   }
   write_sums(sevens, area, signs, quadrants);
 }
+#endif
 
-kernel void split(LEVEL_PARAMETERS, global const float4* restrict whole) {
+#ifdef KERNEL_split
+kernel void split(PARAMETERS) {
   FIND_PLACE;
   const float4 quadrants[4] = {WHOLE(0), WHOLE(1), WHOLE(2), WHOLE(3)};
   write_sums(sevens, area, signs, quadrants);
 }
+#endif
 
-kernel void merge(LEVEL_PARAMETERS, global float4* restrict whole) {
+#ifdef KERNEL_merge
+kernel void merge(PARAMETERS) {
   FIND_PLACE;
   float4 quadrants[4];
   read_sums(sevens, area, signs, quadrants);
   UNROLL for (int q = 0; q < 4; q++) WHOLE(q) = quadrants[q];
 }
+#endif
 
-kernel void merge_output(LEVEL_PARAMETERS, OUTPUT_PARAMETERS) {
+#ifdef KERNEL_merge_output
+kernel void merge_output(PARAMETERS) {
   FIND_PLACE;
   float4 quadrants[4];
   read_sums(sevens, area, signs, quadrants);
   UNROLL for (int q = 0; q < 4; q++)
     if (ROW(q) < rows) emit4(OUTPUT, 0, ROW(q), QUAD(q) * 4, 0, channels, quadrants[q]);
 }
+#endif

@@ -6,33 +6,17 @@
 // channels, and each takes eight of a step's 32 inputs, in the pairs (0, 4), (1, 5), (2, 6) and (3, 7) that
 // masks cut from a word. The resource's own order therefore needs no repacking.
 //
-// Defines  STEPS      1, 2 or 4; a unit divides a block and the inputs
+// Defines  STEPS      a unit divides a block and the inputs
 //          ROW_TILES  a warp takes 8 * ROW_TILES rows
 //          STRIPS     and 32 * STRIPS channels
 //          WARPS      in a work-group
-//          FEW_ROWS   1 builds tensor_gemv, and 0 the other two kernels
-//          WARPGROUPS 1 for the products of compute capability 9.0: ROW_TILES is 8, and 4 divides WARPS
+//          STAGE      the size of what tensor_stages.cl writes for one unit
+//          WARPGROUPS 1 for the products of compute capability 9.0
 //          UNIT_IS_BLOCK            1 if they are the same size
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
 #define ITEMS (WARPS * 32)
-#define ROWS (ROW_TILES * 8)
-#define UNIT (STEPS * 32)
-#define STAGE (STEPS * ROW_TILES * 32 + ROWS / 4)  // a unit of input as the warps read it, then its rows' sums
 #define ONES (BFLOAT ? 0x3F803F80u : 0x3C003C00u)
-
-// Eight inputs as they lie in memory, rounded to 16 bits if they are float32.
-INLINE uint4 load_eight(global const io* p) {
-#if IO_TYPE == 0 || (IO_TYPE == 2 && !BFLOAT)
-  uint4 bits;
-  vstore_half8_rte((float8)(load4(p), load4(p + 4)), 0, (half*)&bits);
-  return bits;
-#else
-  return *(global const uint4*)p;
-#endif
-}
-
-INLINE uint4 in_pair_order(uint4 eight) { return (uint4)(zip_halves(eight.x, eight.z), zip_halves(eight.y, eight.w)); }
 
 // Eight fields less their origin, as four pairs. A field set into the mantissa of 1024, or of 128 in bfloat16,
 // adds itself to that number. One that lies four bits higher adds itself to 64, once divided by 16.
@@ -119,11 +103,11 @@ INLINE void add_scaled(float4 sums[ROW_TILES][2], const Fetched* fetched, float4
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) \
       UNROLL for (int i = 0; i < 2; i++)
 
-#if FEW_ROWS
+#ifdef KERNEL_tensor_gemv
 
 // The warps of a group take turns at the units of the same rows and channels, and meet in local memory.
 // Grid  row blocks, then channel blocks
-kernel GROUP_OF(ITEMS) void tensor_gemv(global const io* restrict x, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS) {
+kernel GROUP_OF(ITEMS) void tensor_gemv(PARAMETERS) {
   local float4 warp_sums[WARPS][ROWS][STRIPS * 8 + 1];
   const int item = get_local_id(0), lane = item % 32, warp = item / 32, units = inputs / UNIT;
   uint place = get_group_id(0);
@@ -167,33 +151,6 @@ kernel GROUP_OF(ITEMS) void tensor_gemv(global const io* restrict x, WEIGHT_PARA
 
 #else
 
-// Writes uint4[row blocks, units, STAGE]. Rows past the last repeat it. An item takes one unit of one row.
-kernel void tensor_stages(global const io* restrict x, global uint4* restrict stages, int rows, int inputs) {
-  const size_t stage = get_global_id(0) / ROWS, units = inputs / UNIT;
-  const int row = get_global_id(0) % ROWS, row_block = stage / units;
-  if (row_block >= CEIL_DIV(rows, ROWS)) return;
-  x += (size_t)min(row_block * ROWS + row, rows - 1) * inputs + (stage - row_block * units) * UNIT;
-  stages += stage * STAGE;
-  uint4 eights[STEPS * 4];
-  UNROLL for (int i = 0; i < STEPS * 4; i++) eights[i] = load_eight(x + i * 8);
-  float4 sum = 0;
-  UNROLL for (int i = 0; i < STEPS * 4; i++) {
-#if WARPGROUPS  // they read matrices of eight rows by the same pair of all four items
-    const uint4 a = in_pair_order(eights[i & ~3]), b = in_pair_order(eights[i & ~3 | 1]);
-    const uint4 c = in_pair_order(eights[i & ~3 | 2]), d = in_pair_order(eights[i | 3]);
-    stages[i * ROWS + row] = i % 4 == 0   ? (uint4)(a.x, b.x, c.x, d.x)
-                             : i % 4 == 1 ? (uint4)(a.y, b.y, c.y, d.y)
-                             : i % 4 == 2 ? (uint4)(a.z, b.z, c.z, d.z)
-                                          : (uint4)(a.w, b.w, c.w, d.w);
-#else
-    stages[(i / 4 * ROWS + row) * 4 + i % 4] = in_pair_order(eights[i]);
-#endif
-    sum += BFLOAT ? as_float4(eights[i] << 16) + as_float4(eights[i] & 0xFFFF0000)
-                  : from_halves(eights[i].xy) + from_halves(eights[i].zw);
-  }
-  ((global float*)(stages + STEPS * ROWS * 4))[row] = sum.x + sum.y + sum.z + sum.w;
-}
-
 INLINE void start_stage(local uint4* to, global const uint4* from) {
   UNROLL for (int i = 0; i < STAGE; i += ITEMS)
     if (i + ITEMS <= STAGE || i + get_local_id(0) < STAGE) start_copy(to + get_local_id(0) + i, from + get_local_id(0) + i);
@@ -201,8 +158,7 @@ INLINE void start_stage(local uint4* to, global const uint4* from) {
 
 // The warps of a group take different channels of the same rows, which they read from local memory.
 // Grid  row blocks, then channel blocks, then slabs of `slab_units` units
-kernel GROUP_OF(ITEMS) void tensor_gemm(global const uint4* restrict stages, WEIGHT_PARAMETERS, OUTPUT_PARAMETERS,
-                                        int slab_units) {
+kernel GROUP_OF(ITEMS) void tensor_gemm(PARAMETERS) {
   local uint4 staged[2][STAGE] __attribute__((aligned(128)));
   const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32, units = inputs / UNIT;
   uint place = get_group_id(0);

@@ -38,8 +38,9 @@ INLINE void collect_output(float* v, int s) {
   v[3 * s] = difference1 + 8 * difference2 + v[5 * s];
 }
 
+#ifdef KERNEL_winograd_weight
 // Writes float[36, inputs, quads * 4]. An item takes four output channels of one input.
-kernel void winograd_weight(WEIGHT_PARAMETERS, global float4* restrict matrices, int inputs, int quads) {
+kernel void winograd_weight(PARAMETERS) {
   const size_t item = get_global_id(0), input = item / quads;
   if (input >= inputs) return;
   float4 v[36];
@@ -49,9 +50,11 @@ kernel void winograd_weight(WEIGHT_PARAMETERS, global float4* restrict matrices,
   UNROLL for (int i = 0; i < 6; i++) spread_weight(v + 6 * i, 1);
   UNROLL for (int i = 0; i < 36; i++) matrices[(size_t)i * inputs * quads + item] = v[i];
 }
+#endif
 
+#ifdef KERNEL_winograd_input
 // Writes float[36, patches, in_channels]. An item takes one channel of one patch.
-kernel void winograd_input(INPUT_PARAMETERS, global float* restrict matrices, int patches) {
+kernel void winograd_input(PARAMETERS) {
   const size_t item = get_global_id(0), patch = item / in_channels;
   if (patch >= patches) return;
   PATCH_OF(patch);
@@ -67,10 +70,11 @@ kernel void winograd_input(INPUT_PARAMETERS, global float* restrict matrices, in
   UNROLL for (int i = 0; i < 6; i++) spread_input(v + 6 * i, 1);
   UNROLL for (int i = 0; i < 36; i++) matrices[(size_t)i * patches * in_channels + item] = v[i];
 }
+#endif
 
+#ifdef KERNEL_winograd_output
 // Reads float[36, patches, channels]. An item takes one channel of one patch.
-kernel void winograd_output(global const float* restrict matrices, int patches, int out_height, int out_width,
-                            OUTPUT_PARAMETERS) {
+kernel void winograd_output(PARAMETERS) {
   const size_t item = get_global_id(0), patch = item / channels;
   if (patch >= patches) return;
   PATCH_OF(patch);
@@ -84,3 +88,4 @@ kernel void winograd_output(global const float* restrict matrices, int patches, 
       emit1(OUTPUT, 0, (image * out_height + row) * out_width + column, item - patch * channels, v[i / 4 * 6 + i % 4]);
   }
 }
+#endif

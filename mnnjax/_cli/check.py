@@ -2,54 +2,33 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from mnnjax._ops.weight_format import FORMATS, Sample
 from mnnjax._progress import track
 
 
 def _families() -> dict[str, Callable[[], None]]:
-    """Sizes are odd, so that the edges of tiles are reached."""
     rng = np.random.default_rng(0)
 
     def random(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
 
-    def case(op: Any, x: Any, resource: Any, **options: Any) -> Callable[[], None]:
-        return functools.partial(mj.testing.assert_backends_close, op, x, resource, **options)
+    def check(sample: Sample) -> None:
+        count = sample.resource.spec.out_channels
+        op = {0: mj.shared_gather, 2: mj.linear, 4: mj.conv}[len(sample.input_shape)]
+        x = (
+            jnp.asarray(random(*sample.input_shape), sample.dtype)
+            if sample.input_shape
+            else np.array([0, count - 1, -1, count])
+        )
+        mj.testing.assert_backends_close(op, x, sample.resource, **sample.options)
 
-    image, kernel, matrix, bias = random(2, 13, 11, 37), random(3, 3, 37, 45), random(256, 45), random(45)
-    dense, rows = mj.pack_dense(kernel, bias, winograd=True), random(39, 256)
-    families = {
-        "dense direct": case(mj.conv, image, dense, algorithm="direct", stride=2, activation="relu"),
-        "dense winograd": case(mj.conv, image, dense, algorithm="winograd"),
-        "dense depthwise": case(
-            mj.conv, image, mj.pack_dense(random(3, 3, 1, 37), groups=37), algorithm="depthwise"
-        ),
-        "strassen": case(mj.linear, rows, mj.pack_strassen(matrix, bias, min_depth=2)),
-    }
-    for block in (1, 2, 4, 8):
-        sparse = mj.pack_sparse(mj.prune(kernel, 0.7, block_oc=block), bias, block_oc=block)
-        families[f"sparse, blocks of {block}"] = case(mj.conv, image, sparse)
-    for bits in (4, 8):
-        quant = mj.pack_quant(matrix, bias, bits=bits)
-        for algorithm, count in (
-            ("gemv", 1),
-            ("batched_gemv", 7),
-            ("gemm", 39),
-            ("dequant_gemm", 39),
-            ("strassen", 39),
-        ):
-            families[f"int{bits} {algorithm}"] = case(mj.linear, rows[:count], quant, algorithm=algorithm)
-        families[f"int{bits} direct"] = case(mj.conv, image, mj.pack_quant(kernel, bias, bits=bits))
-        families[f"int{bits} gather"] = case(mj.shared_gather, np.array([0, 44, -1, 45]), quant)
-        families[f"int{bits}, int8 input"] = case(mj.linear, rows[:7], quant, compute_dtype=jnp.int8)
-        for dtype in ("float16", "bfloat16"):
-            families[f"int{bits}, {dtype} input"] = case(mj.linear, jnp.asarray(rows[:16], dtype), quant)
-    return families
+    samples = [sample for each in FORMATS.values() for sample in each.samples(random)]
+    return {sample.name: functools.partial(check, sample) for sample in samples}
 
 
 def check_families() -> dict[str, str | None]:

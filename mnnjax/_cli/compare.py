@@ -13,7 +13,7 @@ import mnnjax as mj
 import opencl_ffi
 from mnnjax._cli.layers import SampleLayer, add_layer_arguments, sample_layers
 from mnnjax._cli.output import print_table
-from mnnjax._ops.geometry import make_geometry
+from mnnjax._ops.convolution.geometry import make_geometry
 from mnnjax._ops.resource import format_bytes
 from mnnjax._ops.tolerance import agrees, largest_finite
 from mnnjax._progress import track

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.resource import format_bytes
-from mnnjax._ops.weight_spec import whole_number
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Quant
+from mnnjax._weight_spec import whole_number
 from mnnjax.models._llama import Llama
 from mnnjax.models._llama_checkpoint import describe, load_params
 from mnnjax.models._pretrained import Pretrained

@@ -13,7 +13,7 @@ import numpy as np
 import mnnjax as mj
 from mnnjax._formats.importing import iter_float_layers, summarize
 from mnnjax._ops.resource import Resource
-from mnnjax._ops.weight_spec import WeightSpec, whole_number
+from mnnjax._weight_spec import WeightSpec, whole_number
 
 _BUILT_IN = {
     "language model, 4096 to 4096": WeightSpec((4096, 4096), "IO"),

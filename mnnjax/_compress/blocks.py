@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._ops.weight_spec import ArrayT
+from mnnjax._weight_spec import ArrayT
 
 BLOCK_HEIGHTS = (1, 2, 4, 8)
 

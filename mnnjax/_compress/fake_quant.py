@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.grid import Grid, make_grid
-from mnnjax._ops.weight_spec import WeightSpec, make_spec
+from mnnjax._weight_spec import WeightSpec, make_spec
 
 
 def _divide(a: jax.Array, b: Any) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.weight_spec import whole_number
+from mnnjax._weight_spec import whole_number
 
 
 class QuantRows(NamedTuple):
@@ -34,6 +34,10 @@ class Grid:
     block_size: int
     symmetric: bool
     scale_dtype: np.dtype
+
+    @property
+    def description(self) -> str:
+        return f"int{self.bits} {'symmetric' if self.symmetric else 'asymmetric'}, block {self.block_size}"
 
     @property
     def highest(self) -> int:

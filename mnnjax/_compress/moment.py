@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._ops.weight_spec import check_finite
+from mnnjax._weight_spec import check_finite
 
 _SYMMETRY_TOLERANCE = 0.02  # as a correlation; wide enough for a moment that was summed in bfloat16
 

@@ -10,7 +10,7 @@ import numpy as np
 from mnnjax._compress.blocks import check_block_oc, from_blocks, keep_strongest, to_blocks
 from mnnjax._compress.moment import host_moment, importance, missing_moment
 from mnnjax._compress.reconstruct import reconstruct
-from mnnjax._ops.weight_spec import ArrayT, WeightSpec, host_matrix, make_spec
+from mnnjax._weight_spec import ArrayT, WeightSpec, host_matrix, make_spec
 
 KeyT = TypeVar("KeyT", bound=Hashable)
 

@@ -13,7 +13,7 @@ from mnnjax._formats.checked_file import CHUNK, Source, Tensor, row_ranges
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, Resource, round_up
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 OUTPUT_FIRST = {2: "OI", 3: "OIW", 4: "OIHW"}  # the layout by rank in PyTorch, ONNX and GGUF
 OUTPUT_LAST = {2: "IO", 3: "WIO", 4: "HWIO"}  # and in Flax
@@ -185,7 +185,7 @@ def quant_layer(
     def build() -> Resource:
         return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec))
 
-    return StoredLayer(spec, encoding or describe_grid(grid), nbytes, build)
+    return StoredLayer(spec, encoding or grid.description, nbytes, build)
 
 
 def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:
@@ -199,10 +199,6 @@ def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:
         return Blocks(codes[start:stop], scale[start:stop], None if offset is None else offset[start:stop])
 
     return read
-
-
-def describe_grid(grid: Grid) -> str:
-    return f"int{grid.bits} {'symmetric' if grid.symmetric else 'asymmetric'}, block {grid.block_size}"
 
 
 def signed(codes: np.ndarray, bits: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reader import read_safetensors
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 
 @dataclasses.dataclass(frozen=True)

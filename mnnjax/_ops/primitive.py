@@ -1,13 +1,12 @@
-"""The one JAX primitive behind every OpenCL op, with its rules. JAX's unstable interfaces are kept here.
+"""Runs any `Op`: as its reference, or through the one JAX primitive, whose rules are here.
 
-Its operands are the input, the leaves of the resources and, for a stack, the layer index. The input is
-`[batch, H, W, I]`, or `[batch, 1]` ids for a gather.
+The primitive's operands are those that `Op.flatten` gives.
 """
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,32 +15,65 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mnnjax._ops import reference
-from mnnjax._ops.constants import constancy
-from mnnjax._ops.kernel_call import run_kernels
-from mnnjax._ops.problem import Problem
-from opencl_ffi import Device
+from mnnjax._ops import explain
+from mnnjax._ops.backend import Route, check_backend, choose
+from mnnjax._ops.constant_operands import constancy
+from mnnjax._ops.op import LAYER, Op, Operands
+from mnnjax._ops.planning import run_kernels, select
+from mnnjax._ops.resource import as_kernels_read
+from opencl_ffi import Device, DeviceError
+from opencl_ffi.driver import check_not_forked
 
-_op = Primitive("mnnjax_op")
-_observer: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar(
-    "observer", default=None
-)
+Observer = Callable[[Op, Device, Operands], None]
+
+_primitive = Primitive("mnnjax_op")
+_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
 
-def bind(problem: Problem, device: Device, algorithm: str, *operands: jax.Array) -> jax.Array:
-    """Applies the primitive. Inside `shard_map`, all operands must vary over the same mesh axes."""
-    axes = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+@jax.jit(static_argnums=0)
+def evaluate(op: Op, operands: Operands) -> jax.Array:
+    """The reference."""
+    return op.reference(op.layer_of(operands))
+
+
+def run(caller: str, op: Op, operands: Operands, backend: str) -> jax.Array:
+    """Runs a checked call. `caller` is the name in error messages."""
+    check_not_forked()
+    check_backend(caller, backend)
+    return _run_on(choose(op, backend), op, operands)
+
+
+def _run_on(route: Route, op: Op, operands: Operands) -> jax.Array:
+    if route.device is None:
+        explain.record(op, route)
+        return evaluate(op, operands)
+    operands = as_kernels_read(operands)
+    op = op.on(operands)
+    if 0 not in op.result.shape and select(op, route.device)[0] is None:
+        joined = op.in_parts(functools.partial(_run_on, route), operands)
+        if joined is not None:
+            return joined
+    explain.record(op, route)
+    leaves = op.flatten(operands)
+    # Inside `shard_map`, all operands must vary over the same mesh axes.
+    axes = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
     union = frozenset().union(*axes)
     varying = [
-        operand if own == union else jax.lax.pcast(operand, tuple(sorted(union - own)), to="varying")
-        for operand, own in zip(operands, axes, strict=True)
+        leaf if own == union else jax.lax.pcast(leaf, tuple(sorted(union - own)), to="varying")
+        for leaf, own in zip(leaves, axes, strict=True)
     ]
-    return _op.bind(*varying, problem=problem, device=device, algorithm=algorithm)
+    return _primitive.bind(*varying, op=op, route=route)
+
+
+def _run_like(route: Route, op: Op, operands: Operands) -> jax.Array:
+    """Runs what a transformation has made of an op. "auto" chooses again, for the new sizes."""
+    op = op.on(operands)
+    return _run_on(choose(op, "auto") if route.is_automatic else route, op, operands)
 
 
 @contextlib.contextmanager
-def observe(observer: Callable[..., None]) -> Iterator[None]:
-    """Calls `observer(problem, device, algorithm, x, leaves)` for each op that runs eagerly."""
+def observe(observer: Observer) -> Iterator[None]:
+    """Calls `observer(op, device, operands)` for each op that runs eagerly on the kernels."""
     token = _observer.set(observer)
     try:
         yield
@@ -49,127 +81,142 @@ def observe(observer: Callable[..., None]) -> Iterator[None]:
         _observer.reset(token)
 
 
-def _split(problem: Problem, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Any]:
-    count = len(problem.leaves) + 1
-    return operands[0], operands[1:count], operands[count] if len(operands) > count else None
+_compiled = jax.jit(_primitive.bind, static_argnames=("op", "route"))
 
 
-def _reference(problem: Problem, *operands: jax.Array) -> jax.Array:
-    x, leaves, layer = _split(problem, operands)
-    return reference.evaluate(x, problem.structure.unflatten(leaves), layer, problem)
-
-
-_compiled = jax.jit(_op.bind, static_argnames=("problem", "device", "algorithm"))
-
-
-@_op.def_impl
-def _run_eagerly(*operands: jax.Array, problem: Problem, device: Device, algorithm: str) -> jax.Array:
+@_primitive.def_impl
+def _run_eagerly(*leaves: jax.Array, op: Op, route: Route) -> jax.Array:
     with jax.disable_jit(False):
-        if observer := _observer.get():
-            x, leaves, layer = _split(problem, operands)
-            observer(
-                problem, device, algorithm, x, [leaf if layer is None else leaf[layer] for leaf in leaves]
-            )
-        return _compiled(*operands, problem=problem, device=device, algorithm=algorithm)
+        if (observer := _observer.get()) and route.device:
+            observer(op, route.device, op.layer_of(op.unflatten(leaves)))
+        return _compiled(*leaves, op=op, route=route)
 
 
-@_op.def_abstract_eval
-def _result_type(x: Any, *others: Any, problem: Problem, **_: Any) -> Any:
-    return x.update(shape=problem.result_shape, dtype=jnp.dtype(problem.dtype), weak_type=False)
+@_primitive.def_abstract_eval
+def _result_type(*leaves: Any, op: Op, route: Route) -> Any:
+    like = leaves[op.positions(op.BATCHED)[0]]
+    sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
+    return like.update(shape=op.result.shape, dtype=op.result.dtype, weak_type=False, sharding=sharding)
 
 
-def _lower(
-    context: Any, *values: Any, problem: Problem, device: Device, algorithm: str, platform: str
-) -> Any:
-    may_stay = () if device.shares_memory else _split(problem, values)[1]
-    constant = {
-        index: constancy(context.module_context.module, value) for index, value in enumerate(may_stay)
-    }
+def _lower(context: Any, *values: Any, op: Op, route: Route, platform: str) -> Any:
+    device, module = route.device, context.module_context
+    assert device is not None
+    is_export = module.lowering_parameters.for_export
+    if is_export and not route.is_automatic:
+        raise DeviceError(
+            'OpenCL kernels run only in the process that built them. To export, pass backend="reference".'
+        )
+    may_stay = (
+        ()
+        if device.shares_memory or is_export
+        else set(range(len(op.types.leaves))) - set(op.batch_positions())
+    )
+    constant = {index: constancy(module.module, values[index]) for index in may_stay}
 
-    def run(*operands: jax.Array) -> jax.Array:
-        return run_kernels(problem, device, algorithm, *_split(problem, operands), constant, platform)
+    def compute(*leaves: jax.Array) -> jax.Array:
+        operands = op.unflatten(leaves)
+        if is_export:
+            return evaluate(op, operands)
+        try:
+            return run_kernels(op, device, operands, constant=constant, jax_platform=platform)
+        except DeviceError as error:
+            if not route.is_automatic:
+                raise
+            warnings.warn(f'backend="auto" takes the slower reference. {error}', RuntimeWarning, stacklevel=1)
+            return evaluate(op, operands)
 
-    return mlir.lower_fun(run, multiple_results=False)(context, *values)
+    return mlir.lower_fun(compute, multiple_results=False)(context, *values)
 
 
 # A cached lowering is a shared function, in which constants could not be told from arguments.
-mlir.register_lowering(_op, functools.partial(_lower, platform="cpu"), platform="cpu", cacheable=False)
-mlir.register_lowering(_op, functools.partial(_lower, platform="accelerator"), cacheable=False)
+mlir.register_lowering(_primitive, functools.partial(_lower, platform="cpu"), platform="cpu", cacheable=False)
+mlir.register_lowering(_primitive, functools.partial(_lower, platform="accelerator"), cacheable=False)
+
+
+def _unfused(op: Op, route: Route, leaves: Sequence[Any]) -> jax.Array:
+    return op.unfused(functools.partial(_run_like, route), op.unflatten(leaves))
 
 
 def _batch(
-    operands: Sequence[jax.Array],
-    axes: Sequence[int | None],
-    *,
-    problem: Problem,
-    device: Device,
-    algorithm: str,
+    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op, route: Route
 ) -> tuple[jax.Array, int]:
     moved = [
-        each if axis is None else jnp.moveaxis(each, axis, 0)
-        for each, axis in zip(operands, axes, strict=True)
+        each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(leaves, axes, strict=True)
     ]
-    size = next(len(each) for each, axis in zip(moved, axes, strict=True) if axis is not None)
-    if all(axis is None for axis in axes[1:]):
-        folded = problem.with_batch(size * problem.geometry.batch)
-        x = moved[0].reshape(folded.geometry.batch, *moved[0].shape[2:])
-        y = bind(folded, device, "batched_gemv" if algorithm == "gemv" else algorithm, x, *moved[1:])
-        return y.reshape(size, *problem.result_shape), 0
-
-    _, leaf_axes, _ = _split(problem, axes)
-    is_stack = len(operands) == len(problem.leaves) + 1 and all(axis is not None for axis in leaf_axes)
+    mapped, batch = {at for at, axis in enumerate(axes) if axis is not None}, op.batch_positions()
+    size = len(moved[min(mapped)])
+    if mapped <= set(batch):
+        for at in batch:
+            whole = moved[at] if at in mapped else jnp.broadcast_to(moved[at], (size, *moved[at].shape))
+            moved[at] = whole.reshape(size * whole.shape[1], *whole.shape[2:])
+        return _run_like(route, op.batched(), op.unflatten(moved)).reshape(size, *op.result.shape), 0
+    if op.is_fused:
+        return jax.vmap(lambda *each: _unfused(op, route, each), tuple(axes))(*leaves), 0
+    if size == 0:
+        return jnp.zeros((0, *op.result.shape), op.result.dtype), 0
+    stack = op.positions(op.STACKED)
+    is_stack = len(leaves) == len(op.types.leaves) and stack and mapped.issuperset(stack)
 
     def one(index: jax.Array) -> jax.Array:
-        picked = [each if axis is None else each[index] for each, axis in zip(moved, axes, strict=True)]
-        if is_stack:  # the kernels pick the layer themselves, so that no weight is copied
-            picked = [picked[0], *moved[1:], index]
-        return bind(problem, device, algorithm, *picked)
+        # The kernels pick the layer of a stack themselves, so that no weight is copied.
+        picked = [
+            each[index] if at in mapped and not (is_stack and at in stack) else each
+            for at, each in enumerate(moved)
+        ]
+        return _run_on(route, op, op.unflatten(picked) | ({LAYER: index} if is_stack else {}))
 
-    if size == 0:
-        return jnp.zeros((0, *problem.result_shape), problem.dtype), 0
     return jax.lax.map(one, jnp.arange(size, dtype=jnp.int32)), 0
 
 
-batching.primitive_batchers[_op] = _batch
+batching.primitive_batchers[_primitive] = _batch
 
 
-def _as_function_of(
-    problem: Problem, operands: Sequence[Any], free: Sequence[int]
-) -> Callable[..., jax.Array]:
-    """The reference without its activation, as a function of the operands at `free`."""
-    unclamped = dataclasses.replace(problem, clamp=None)
-
-    def function(*values: jax.Array) -> jax.Array:
-        replaced = dict(zip(free, values, strict=True))
-        return _reference(unclamped, *(replaced.get(index, each) for index, each in enumerate(operands)))
-
-    return function
+def _replaced(leaves: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    new = dict(zip(positions, values, strict=True))
+    return [new.get(at, leaf) for at, leaf in enumerate(leaves)]
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
-    problem, y = params["problem"], _op.bind(*primals, **params)
+def _reference_of(op: Op, leaves: Sequence[Any], free: Sequence[int]) -> Callable[..., jax.Array]:
+    """The reference as a function of the leaves at `free`. A gradient recomputes its large temporaries."""
+    return lambda *values: jax.checkpoint(evaluate, static_argnums=0)(
+        op, op.unflatten(_replaced(leaves, free, values))
+    )
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op, route: Route) -> tuple[Any, Any]:
     free = [
-        index
-        for index, tangent in enumerate(tangents)
-        if type(tangent) is not ad.Zero and jnp.issubdtype(primals[index].dtype, jnp.floating)
+        at
+        for at, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero and jnp.issubdtype(primals[at].dtype, jnp.floating)
     ]
-    function = _as_function_of(problem, primals, free)
-    _, tangent = jax.jvp(function, [primals[index] for index in free], [tangents[index] for index in free])
-    if problem.clamp is not None:
-        tangent = jnp.where((y <= problem.clamp[0]) | (y >= problem.clamp[1]), 0, tangent)
-    return y, tangent
+
+    def differentiate(function: Callable[..., Any], positions: Sequence[int]) -> tuple[Any, Any]:
+        return jax.jvp(function, [primals[at] for at in positions], [tangents[at] for at in positions])
+
+    if op.is_fused:
+        return differentiate(lambda *values: _unfused(op, route, _replaced(primals, free, values)), free)
+    linear = [at for at in op.positions(filter(None, [op.LINEAR_IN])) if at in free]
+    others, terms = [at for at in free if at not in linear], []
+    if linear:
+        operands = op.unflatten(_replaced(primals, linear, [tangents[at] for at in linear]))
+        terms.append(op.linearized(functools.partial(_run_like, route), operands))
+    if others or not linear:
+        terms.append(differentiate(_reference_of(op, primals, others), others)[1])
+    return _primitive.bind(*primals, op=op, route=route), sum(terms[1:], terms[0])
 
 
-def _transpose(cotangent: Any, *operands: Any, problem: Problem, **_: Any) -> list[Any]:
-    free = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
-    if problem.clamp is not None or problem.compute_dtype is not None:
-        raise ValueError("An op with an activation or a compute_dtype is not linear, so it has no transpose.")
-    zeros = [ad.zeros_like_aval(operands[index].aval) for index in free]
-    function: Any = _as_function_of(problem, operands, free)
-    _, pull_back = jax.vjp(function, *zeros)
-    results = dict(zip(free, pull_back(ad.instantiate_zeros(cotangent)), strict=True))
-    return [results.get(index) for index in range(len(operands))]
+def _transpose(cotangent: Any, *leaves: Any, op: Op, route: Route) -> list[Any]:
+    op.check_linear()
+    free = [at for at, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    cotangent, nothing = ad.instantiate_zeros(cotangent), [None] * len(leaves)
+    if free == op.positions(filter(None, [op.LINEAR_IN])):
+        result = op.transposed(functools.partial(_run_like, route), op.unflatten(leaves), cotangent)
+        if result is not None:
+            return _replaced(nothing, free, [result])
+    zeros = [ad.zeros_like_aval(leaves[at].aval) for at in free]
+    return _replaced(nothing, free, jax.vjp(_reference_of(op, leaves, free), *zeros)[1](cotangent))
 
 
-ad.primitive_jvps[_op] = _jvp
-ad.primitive_transposes[_op] = _transpose
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.resource import Resource, ResourceT, check_resource, is_resource
-from mnnjax._ops.weight_spec import whole_number
+from mnnjax._weight_spec import whole_number
 from opencl_ffi import pinned
 
 
@@ -20,6 +20,22 @@ def check_single(op: str, resource: Resource) -> None:
             f"{op}: {resource} is a stack, but one resource is needed. Take it apart with unstack, "
             "or map over it with jax.vmap or jax.lax.scan."
         )
+
+
+def check_layer(op: str, resource: Resource, layer: Any) -> jax.Array | None:
+    """Checks a resource and an op's `layer` option, which it returns as the op's operand."""
+    if layer is None:
+        check_single(op, resource)
+        return None
+    check_resource(op, resource)
+    if len(resource.stack_shape) != 1:
+        raise ValueError(f"{op}: layer= picks from a stack with one leading axis, but got {resource}.")
+    if jnp.ndim(layer) or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
+        raise ValueError(f"{op}: layer={layer!r} must be one integer. To use several, map with jax.vmap.")
+    count = resource.stack_shape[0]
+    if not isinstance(layer, jax.core.Tracer) and not -count <= layer < count:
+        raise ValueError(f"{op}: layer={layer} is outside {resource}. Pass 0 to {count - 1}.")
+    return jnp.asarray(layer, jnp.int32)
 
 
 def unpack(resource: Resource, *, layout: str | None = None) -> jax.Array:

@@ -1,26 +1,31 @@
 """What all resources share: pytree registration, the bias, and the tile of output channels."""
 
+import abc
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.weight_spec import ArrayT, WeightSpec, check_finite
+from mnnjax._weight_spec import ArrayT, WeightSpec, check_finite
 from opencl_ffi.pinned import pinned_copy
 
 TILE = 16  # output channels that lie side by side in dense and quantized leaves
 
-# The version of the element order inside leaves. It ends every leaf's key, so that a checkpoint
-# library that stores leaves raw cannot restore one order into another.
-LEAF_ORDER = "_v1"
 
-# The leaves that no cast leaves whole. Integers are small enough to survive `leaf + 0.0` in float32, which
-# is what an optimizer does with a leaf that has no gradient.
-FIXED_DTYPES = {"codes": "uint8", "nnz_map": "int32", "data_offset_map": "int32", "coefficient": "float32"}
+class Leaf(NamedTuple):
+    """One array of a resource.
+
+    Integer leaves are small enough to survive `leaf + 0.0` in float32, which is what an optimizer does with a
+    leaf that has no gradient.
+    """
+
+    rank: int  # in a single resource
+    dtypes: tuple[str, ...] = ()  # the only ones that leave it whole; by default, any floating point
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -70,14 +75,17 @@ def format_bytes(count: float) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Resource:
+class Resource(abc.ABC):
     """A prepacked weight: a pytree whose leaves are the arrays named in `LEAVES`.
 
     Every other field is static. A *stack* has extra leading axes on all of its leaves; the
     methods below take a single resource.
     """
 
-    LEAVES: ClassVar[dict[str, int]]  # the rank of each leaf in a single resource
+    LEAVES: ClassVar[dict[str, Leaf]]
+    # The version of the element order inside leaves. It ends every leaf's key, so that a checkpoint
+    # library that stores leaves raw cannot restore one order into another.
+    LEAF_ORDER: ClassVar[str] = "_v1"
 
     spec: WeightSpec
     bias: jax.Array | None  # float32[O rounded up to TILE]
@@ -104,17 +112,33 @@ class Resource:
     @property
     def stack_shape(self) -> tuple[int, ...]:
         """The leading axes that `stack` added; `()` for a single resource."""
-        name, rank = next(iter(self.LEAVES.items()))
-        return np.shape(getattr(self, name))[:-rank]
+        name, leaf = next(iter(self.LEAVES.items()))
+        return np.shape(getattr(self, name))[: -leaf.rank]
 
     @property
     def nbytes(self) -> int:
         """The size of all leaves."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
+    @abc.abstractmethod
     def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape that each leaf but the bias must have."""
-        raise NotImplementedError
+
+    def _kernel_dtypes(self) -> dict[str, Any]:
+        """The float leaves that kernels read in another type than float32."""
+        return {}
+
+    def _as_kernels_read(self) -> Self:
+        """Casts back the float leaves that `tree_map` has cast to a type that the kernels do not read."""
+        wanted = dict.fromkeys(self.LEAVES, jnp.float32) | self._kernel_dtypes()
+        cast = {
+            name: leaf.astype(dtype)
+            for name, dtype in wanted.items()
+            if (leaf := getattr(self, name)) is not None
+            and jnp.issubdtype(leaf.dtype, jnp.floating)
+            and leaf.dtype != dtype
+        }
+        return dataclasses.replace(self, **cast) if cast else self
 
     def _check_leaves(self, op: str) -> None:
         """Kernels take their sizes from `spec`, so a leaf that was cut would be read past its end."""
@@ -129,12 +153,12 @@ class Resource:
                     f"{op}: `{name}` has shape {np.shape(leaf)}, but {owner} needs {stack_shape + shape}. "
                     "Leaves cannot be sliced or replaced: pack again, or shard with split."
                 )
-            # A coefficient is a power of two, which bfloat16 holds exactly.
-            wanted = None if (name, leaf.dtype) == ("coefficient", jnp.bfloat16) else FIXED_DTYPES.get(name)
-            if leaf.dtype != wanted if wanted else not jnp.issubdtype(leaf.dtype, jnp.floating):
+            wanted = self.LEAVES[name].dtypes
+            if leaf.dtype.name not in wanted if wanted else not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise ValueError(
                     f"{op}: `{name}` is {leaf.dtype}, but in {owner} it must be "
-                    f"{wanted or 'floating point'}. Keep that leaf out of casts and optimizer updates."
+                    f"{wanted[0] if wanted else 'floating point'}. Keep that leaf out of casts and "
+                    "optimizer updates."
                 )
 
     def __rmatmul__(self, other: Any) -> Any:
@@ -150,18 +174,18 @@ class Resource:
         names = [field.name for field in dataclasses.fields(self)]
         return {name: getattr(self, name) for name in names if name not in ("spec", *self.LEAVES)}
 
+    @abc.abstractmethod
     def _matrix(self) -> jax.Array:
         """The float32 `[O, taps, I]` weight that the leaves stand for, differentiably."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _canonical(self) -> dict[str, np.ndarray]:
         """The weight's arrays, without the bias, in the order that `mnnjax.canonical` documents."""
-        raise NotImplementedError
 
     @classmethod
+    @abc.abstractmethod
     def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
         """Packs what `mnnjax.canonical` and `_options` gave. The arrays are trusted."""
-        raise NotImplementedError
 
     def _shard(self, spec: WeightSpec, start: int) -> Self:
         """The output channels from `start` on, as many as `spec` has."""
@@ -196,12 +220,22 @@ class Resource:
 ResourceT = TypeVar("ResourceT", bound=Resource)
 
 
+def _static_to_json(values: tuple[Any, ...]) -> bytes:
+    spec, *options = values
+    return json.dumps([dataclasses.astuple(spec), *options]).encode()
+
+
+def _static_from_json(text: bytes) -> tuple[Any, ...]:
+    (shape, *fields), *options = json.loads(text)
+    return (WeightSpec(tuple(shape), *fields), *options)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
     """Makes a subclass of `Resource` a frozen dataclass and a pytree with versioned keys."""
     cls = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
     static = [field.name for field in dataclasses.fields(cls) if field.name not in cls.LEAVES]
-    keys = [jax.tree_util.GetAttrKey(name + LEAF_ORDER) for name in cls.LEAVES]
+    keys = [jax.tree_util.GetAttrKey(name + cls.LEAF_ORDER) for name in cls.LEAVES]
 
     def flatten(resource: Resource) -> tuple[list[Any], tuple[Any, ...]]:
         fields = vars(resource)
@@ -215,8 +249,14 @@ def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
         return cls(**dict(zip([*static, *cls.LEAVES], [*values, *leaves], strict=True)))
 
     for name in cls.LEAVES:  # so that a key path can be followed with getattr
-        setattr(cls, name + LEAF_ORDER, property(lambda self, name=name: getattr(self, name)))  # type: ignore[misc]
+        setattr(cls, name + cls.LEAF_ORDER, property(lambda self, name=name: getattr(self, name)))  # type: ignore[misc]
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"mnnjax.{cls.__name__}{cls.LEAF_ORDER}",
+        serialize_auxdata=_static_to_json,
+        deserialize_auxdata=_static_from_json,
+    )
     return cls
 
 
@@ -224,10 +264,18 @@ def is_resource(value: Any) -> bool:
     return isinstance(value, Resource)
 
 
-def check_resource(op: str, value: Any) -> None:
+def as_kernels_read(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda node: node._as_kernels_read() if is_resource(node) else node, tree, is_leaf=is_resource
+    )
+
+
+def check_resource(op: str, value: Any, kind: type[Resource] = Resource) -> None:
     if not is_resource(value):
         raise TypeError(
             f"{op}: expected a resource, but got {type(value).__name__}. Pack the weight first, with "
             "pack_dense, pack_strassen, pack_sparse or pack_quant."
         )
     value._check_leaves(op)
+    if not isinstance(value, kind):
+        raise TypeError(f"{op}: expected a {kind.__name__}, but got {value}. conv takes any resource.")

@@ -11,9 +11,11 @@ def largest_finite(values: Any) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def error_bound(expected: Any, algorithm: str, before_activation: Any = None) -> np.ndarray:
-    """The error allowed at each output: a share of the largest output before the activation, plus one
-    unit in the last place of the output's type. Integers must be equal."""
+def error_bound(
+    expected: Any, algorithm: str, before_activation: Any = None, largest_terms: float = 0
+) -> np.ndarray:
+    """The error allowed at each output: a share of the largest output, a smaller one of the largest sum of
+    |x| |w| for what cancels, and one unit in the last place of the output's type. Integers must be equal."""
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return np.zeros(expected.shape)
     share, precision = 1e-4 if algorithm in ("strassen", "winograd") else 2e-5, jnp.finfo(expected.dtype)
@@ -21,7 +23,10 @@ def error_bound(expected: Any, algorithm: str, before_activation: Any = None) ->
     last_place = float(precision.eps) * np.exp2(
         np.floor(np.log2(np.maximum(magnitude, float(precision.tiny))))
     )
-    return share * largest_finite(expected if before_activation is None else before_activation) + last_place
+    largest = max(
+        largest_finite(expected), largest_finite(() if before_activation is None else before_activation)
+    )
+    return share * largest + 1e-7 * largest_terms + last_place
 
 
 def mismatches(got: Any, expected: Any, bound: np.ndarray) -> np.ndarray:
@@ -31,5 +36,5 @@ def mismatches(got: Any, expected: Any, bound: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(expected), ~(np.abs(got - expected) <= bound), np.isfinite(got))
 
 
-def agrees(got: Any, expected: Any, algorithm: str) -> bool:
-    return not mismatches(got, expected, error_bound(expected, algorithm)).any()
+def agrees(got: Any, expected: Any, algorithm: str, largest_terms: float = 0) -> bool:
+    return not mismatches(got, expected, error_bound(expected, algorithm, None, largest_terms)).any()

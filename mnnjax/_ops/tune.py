@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from mnnjax._ops import primitive, reference
-from mnnjax._ops.kernel_call import run_candidate
-from mnnjax._ops.launching import Candidate
-from mnnjax._ops.problem import Problem
-from mnnjax._ops.selection import candidates, select, tuning_key
+from mnnjax._ops import primitive, winners
+from mnnjax._ops.op import Candidate, Op, Operands
+from mnnjax._ops.planning import candidates, run_candidate, select
+from mnnjax._ops.rearrange import pin
+from mnnjax._ops.resource import is_resource
 from mnnjax._ops.tolerance import agrees
 from opencl_ffi import Device, DeviceError, tuning
-from opencl_ffi.pinned import pinned_copy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,32 +27,35 @@ class Tuned:
     default_seconds: float
 
 
-def _tune_problem(problem: Problem, device: Device, algorithm: str, x: Any, leaves: Sequence[Any]) -> Tuned:
-    if not problem.is_gather:  # the caller's input may be all zeros, on which a wrong kernel looks right
-        x = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
-    leaves = [pinned_copy(leaf) for leaf in leaves]
-    unclamped = dataclasses.replace(problem, clamp=None)
-    expected = reference.evaluate(x, problem.structure.unflatten(leaves), None, unclamped)
+def _describe(op: Op) -> str:
+    weights = filter(is_resource, jax.tree.leaves(op.operands, is_leaf=is_resource))
+    return ", ".join([f"input {op.operands[op.BATCHED[0]].shape}", *map(str, weights)])
+
+
+def _tune_op(op: Op, device: Device, operands: Operands) -> Tuned:
+    operands = pin(op.tuning_operands(operands))
+    op = op.on(operands)
+    expected, terms = primitive.evaluate(op, operands), float(op.largest_terms(operands))
 
     def trial(candidate: Candidate) -> Callable[[], Any]:
-        compiled = jax.jit(functools.partial(run_candidate, candidate, unclamped, device))
-        return lambda: (compiled(x, leaves), candidate.algorithm)
+        compiled = jax.jit(functools.partial(run_candidate, candidate, op, device))
+        return lambda: (compiled(operands), candidate.algorithm)
 
     def is_correct(outcome: tuple[jax.Array, str]) -> bool:
-        return agrees(outcome[0], expected, outcome[1])
+        return agrees(outcome[0], expected, outcome[1], terms)
 
-    trials = {each.name: trial(each) for each in candidates(problem, device, algorithm)}
+    trials = {each.name: trial(each) for each in candidates(op, device)}
     times = tuning.race(trials, is_correct, device)
     default, winner = next(iter(trials)), tuning.winner_of(times)
     if winner != default:  # the fastest of many was partly lucky, so it must beat the default once more
         times = tuning.race({name: trials[name] for name in (default, winner)}, is_correct, device)
         winner = tuning.winner_of(times)
-    layer = f"{'gather' if problem.is_gather else 'input'} {x.shape}, {problem.resource}"
+    layer = _describe(op)
     if math.isinf(times[winner]):
         raise DeviceError(
             f"tune: no kernel is correct for {layer} on {device}. Run `mnnjax devices --check`."
         )
-    tuning.remember(*tuning_key(problem, device, algorithm), winner)
+    winners.remember(op, device, winner)
     return Tuned(layer, winner, times[winner], times[default])
 
 
@@ -69,19 +71,14 @@ def tune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Tuned]:
     """
     found: dict[Any, tuple[Any, ...]] = {}
 
-    def collect(problem: Problem, device: Device, algorithm: str, x: Any, leaves: Sequence[Any]) -> None:
-        if 0 in problem.result_shape:
-            return
-        if next(candidates(problem, device, algorithm), None):
-            found.setdefault(tuning_key(problem, device, algorithm), (problem, device, algorithm, x, leaves))
-        elif len(problem.resources) > 1:
-            for part, resource in zip(problem.parts(), problem.structure.unflatten(leaves), strict=True):
-                collect(part, device, algorithm, x, jax.tree.leaves(resource))
+    def collect(op: Op, device: Device, operands: Operands) -> None:
+        if 0 not in op.result.shape:
+            found.setdefault(winners.place(op, device), (op, device, operands))
 
     with primitive.observe(collect), jax.disable_jit():
         fn(*args, **kwargs)
     try:
-        return [_tune_problem(*call) for call in found.values()]
+        return [_tune_op(*call) for call in found.values()]
     finally:
         select.cache_clear()
         jax.clear_caches()

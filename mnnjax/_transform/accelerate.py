@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.api import check_compute_dtype, conv, merged_linear, shared_gather
-from mnnjax._ops.dispatch import check_backend
-from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.backend import check_backend
+from mnnjax._ops.convolution.call import Kernels, Window, check_compute_dtype, fused_conv, fused_linear
+from mnnjax._ops.epilogue import activation_steps
+from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import TILE, Resource, is_resource
+from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.fusion import Call, plan_calls
 from mnnjax._transform.graph import Body, Node
 from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
@@ -30,7 +32,7 @@ def misfit(use: Use, resource: Resource) -> str | None:
     """Why the resource's op cannot do this use, or None if it can."""
     if not use.fits(resource.spec):
         return f"a {use.kind} reads it as {use.spec.layout}, but it is packed as {resource.layout}"
-    if use.kind == "lookup" and not isinstance(resource, QuantResource):
+    if use.kind == "lookup" and not format_of(resource).is_table:
         return "only a quantized table has a lookup op"
     return None
 
@@ -40,7 +42,7 @@ def plan(body: Body, env: Env) -> list[list[Call]]:
 
     def family(use: Use) -> Any:
         resource = env[use.view.weight]
-        return type(resource), tuple(resource._options().items())
+        return format_of(resource), tuple(format_of(resource).options(resource).items())
 
     return plan_calls(body, lambda use: misfit(use, env[use.view.weight]) is None, family)
 
@@ -109,14 +111,16 @@ class _Accelerator(Interpreter):
         x, options = read(use.x, env), {"backend": self.backend, "layer": _flat_layer(use, env)}
         if use.kind == "lookup":
             return [_look_up(use, jnp.asarray(x), resources[0], options)]
-        options["activation"] = calls[0].clamp
-        if isinstance(resources[0], QuantResource):
-            options["compute_dtype"] = self.compute_dtype
+        steps, rounds = (
+            activation_steps("accelerate", calls[0].clamp),
+            format_of(resources[0]).int8_block_size(resources[0]),
+        )
+        kernels = Kernels(compute_dtype=self.compute_dtype if rounds else None, **options)
         if use.is_conv:
-            options |= {name: use.options[name] for name in ("stride", "padding", "dilation")}
-            return [conv(use.op_input(x), resources[0], **options)]
+            window = Window(*(use.options[name] for name in Window._fields))
+            return [fused_conv(use.op_input(x), resources[0], steps, window, kernels)]
         # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
-        y = merged_linear(use.op_input(x).reshape(-1, 1, 1, use.spec.in_channels), resources, **options)
+        y = fused_linear(use.op_input(x).reshape(-1, 1, 1, use.spec.in_channels), resources, steps, kernels)
         ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
         return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
 

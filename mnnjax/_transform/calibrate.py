@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.geometry import make_geometry
+from mnnjax._ops.convolution.geometry import make_geometry
 from mnnjax._progress import track
 from mnnjax._transform.fusion import input_key
 from mnnjax._transform.graph import Body

@@ -13,11 +13,11 @@ import numpy as np
 from mnnjax._compress.prune import global_sparsities
 from mnnjax._ops.rearrange import pin, stack
 from mnnjax._ops.resource import Resource, is_resource
-from mnnjax._ops.weight_spec import WeightSpec
 from mnnjax._progress import track
 from mnnjax._transform.program import Program, Usage, check_function
 from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._transform.weights import Weights, is_matrix, restore
+from mnnjax._weight_spec import WeightSpec
 
 Index = tuple[int, ...]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from mnnjax._ops.geometry import ACTIVATIONS, Clamp
+from mnnjax._ops.epilogue import CLAMPS
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import Body, Node, Operand, Value
 from mnnjax._transform.jaxprs import library_function
@@ -23,7 +23,7 @@ class Call:
     node: Node
     use: Use
     bias: Value | None = None  # its elements are in the order of the output channels
-    clamp: Clamp | None = None
+    clamp: tuple[float, float] | None = None
     absorbed: dict[Node, Value] = dataclasses.field(default_factory=dict)  # each now passes this input on
 
 
@@ -65,9 +65,9 @@ def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
     return operand
 
 
-def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> Clamp | None:
+def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> tuple[float, float] | None:
     if node.name == "custom_jvp_call":
-        return ACTIVATIONS.get(library_function(node.eqn) or "")
+        return CLAMPS.get(library_function(node.eqn) or "")
     if node.name in ("max", "min") and (number := graph.number(others[0])) is not None:
         return (number, math.inf) if node.name == "max" else (-math.inf, number)
     return None

@@ -15,7 +15,7 @@ from mnnjax._ops.quant.resource import pack_quant
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
-from mnnjax._ops.weight_spec import WeightSpec, whole_number
+from mnnjax._weight_spec import WeightSpec, whole_number
 
 TINY = 1024  # a layer with fewer weights costs more to call than it could save
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import rich.cells
 
-from mnnjax._ops.geometry import ACTIVATIONS
-from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.epilogue import CLAMPS
 from mnnjax._ops.resource import format_bytes, is_resource
+from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.accelerate import PATTERNS, misfit, plan
 from mnnjax._transform.compress import describe_layer
 from mnnjax._transform.fusion import Call
@@ -72,12 +72,11 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _form(resource: Any) -> str:
-    details = [f"{resource.bits} bits"] if isinstance(resource, QuantResource) else resource._details()
-    return ", ".join([type(resource).__name__.removesuffix("Resource"), *details])
+    return ", ".join([format_of(resource).name.capitalize(), *format_of(resource).summary(resource)])
 
 
 def _describe_call(call: Call, group: list[Call]) -> str:
-    clamp = call.clamp and {bounds: name for name, bounds in ACTIVATIONS.items()}.get(call.clamp, "clamp")
+    clamp = call.clamp and {bounds: name for name, bounds in CLAMPS.items()}.get(call.clamp, "clamp")
     steps = " + ".join(step for step in (call.use.kind, call.bias and "bias", clamp) if step)
     partners = [other.use.view.path for other in group if other is not call]
     return f"{steps}, merged with {' and '.join(partners)}" if partners else steps

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mnnjax._ops.problem import FLOAT_TYPES
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes, Factor
 from mnnjax._transform.graph import Operand, View
 from mnnjax._transform.jaxprs import Equation
 from mnnjax._transform.views import picked_dim
+from mnnjax._weight_spec import WeightSpec
 
 # The axes of an op's input and output other than its channels are numbered from here, so that they
 # sort before the weight's own.

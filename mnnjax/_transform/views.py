@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._ops.problem import FLOAT_TYPES
+from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import Operand, Value, View
 from mnnjax._transform.jaxprs import Equation

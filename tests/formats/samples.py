@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-from mnnjax._ops.weight_spec import WeightSpec
 from mnnjax._transform.alias import Alias
+from mnnjax._weight_spec import WeightSpec
 
 
 def ramp(*shape, period=29, start=0):

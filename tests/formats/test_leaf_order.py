@@ -8,7 +8,7 @@ from formats.checks import assert_same
 from formats.samples import every_kind, quant, quant_arrays, ramp
 
 import mnnjax as mj
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 
 def raw(resource):

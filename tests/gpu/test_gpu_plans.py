@@ -8,19 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import Case, assert_within_bound, oracle, weight_with_zeros
+from cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 
 import mnnjax as mj
 import opencl_ffi
 from benchmarks.shapes import RESNET50
-from mnnjax._ops import primitive
-from mnnjax._ops.geometry import Geometry, make_geometry
-from mnnjax._ops.gpu import winners
-from mnnjax._ops.kernel_call import run_candidate
-from mnnjax._ops.problem import Problem
+from mnnjax._ops import planning, primitive, winners
+from mnnjax._ops.convolution.geometry import Geometry, make_geometry
+from mnnjax._ops.planning import candidates, run_candidate, select
 from mnnjax._ops.quant import gpu_tensor
-from mnnjax._ops.selection import candidates, select
-from mnnjax._ops.sparse.gpu import _axis
+from mnnjax._ops.sparse.taps import axis_layout
 
 pytestmark = pytest.mark.gpu_cases
 
@@ -38,7 +35,7 @@ def check(case):
     seen = []
     with primitive.observe(lambda *call: seen.append(call)):
         got = case.op(x, resource, backend="opencl", **case.call)
-    chosen, _ = select(*seen[0][:3])
+    chosen, _ = select(*seen[0][:2])
     assert_within_bound(got, *oracle(x, resource, bias, **case.call), chosen.algorithm)
     return chosen
 
@@ -70,13 +67,10 @@ def test_a_device_with_small_limits(use_gpu, case):
 def test_no_candidate_exceeds_the_size_of_a_group(use_gpu, case):
     x, resource, _ = case.make()
     geometry = make_geometry("conv", 2, (9, 10), (3, 3), 1, "SAME", 1) if x.ndim == 4 else Geometry(1)
-    problem, real = Problem.of(geometry, [resource], "float32"), use_gpu()
+    (op, _), real = op_of(x, resource, geometry), use_gpu()
     for platform, limit in itertools.product(("ARM", "AMD"), (1, 16, 64, 256)):
         device = dataclasses.replace(real, platform=platform, max_group_size=limit)
-        plans = [
-            each.planner(problem, device, **dict(each.settings))
-            for each in candidates(problem, device, "auto")
-        ]
+        plans = [planning.plan(each, op, device) for each in candidates(op, device)]
         assert plans
         assert max(launch.local_size[0] for plan in plans for launch in plan.launches) <= limit
     check(case)
@@ -130,14 +124,14 @@ def test_denormal_codes_take_inputs_of_any_magnitude(use_gpu, bits):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_denormal_codes_give_way_to_the_exact_sum_only_where_digits_cancel(use_gpu, bits):
     device, (resource, meets_zeros) = use_gpu(**H100), weight_with_zeros(bits, jnp.float16)
-    problem = Problem.of(Geometry(1), [resource], "float32")
-    checked = next(candidates(problem, device, "auto"))
+    op, _ = op_of(np.ones((1, 512), np.float32), resource)
+    checked = next(candidates(op, device))
     exact = dataclasses.replace(checked, settings=(*checked.settings[:-1], ("denormals", False)))
-    runs = [jax.jit(functools.partial(run_candidate, each, problem, device)) for each in (checked, exact)]
+    runs = [jax.jit(functools.partial(run_candidate, each, op, device)) for each in (checked, exact)]
     gave_way = []
     for size in 2.0 ** np.arange(24):
         x = np.float32(np.random.default_rng(0).standard_normal((1, 512)) * np.where(meets_zeros, size, 1))
-        got, other = (run(x[:, None, None], jax.tree.leaves(resource))[:, 0, 0] for run in runs)
+        got, other = (run(op_of(x, resource)[1])[:, 0, 0] for run in runs)
         assert_within_bound(got, *oracle(x, resource, 0))
         gave_way.append(np.array_equal(got, other))
     assert not any(gave_way[:4])
@@ -164,24 +158,24 @@ def test_tensor_cores_run_only_where_they_build(use_gpu, case):
     assert ("tensor" in check(case).name) == has_tensor_cores
     x, resource, bias = case.make()
     compute_dtype = "float16" if "compute_dtype" in case.call else None
-    problem = Problem.of(Geometry(len(x)), [resource], case.dtype, compute_dtype=compute_dtype)
+    op, operands = op_of(x, resource, compute_dtype=compute_dtype)
     expected = oracle(x, resource, bias, compute_dtype=case.call.get("compute_dtype"))
-    for each in gpu_tensor.candidates(problem, device):
-        got = run_candidate(each, problem, device, x[:, None, None], jax.tree.leaves(resource))
+    for each in gpu_tensor.candidates(op, device):
+        got = run_candidate(each, op, device, operands)
         assert_within_bound(got[:, 0, 0], *expected)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_sparse_planes_give_every_tap_its_pixel(is_shared):
+def test_sparse_phases_give_every_tap_its_pixel(is_shared):
     sizes = itertools.product((1, 4, 7), (1, 2, 3, 5), (1, 2, 3), (1, 2), (-1, 0, 1, 4), (-1, 0, 2, 5))
     for image, kernel, stride, dilation, low, high in sizes:
         geometry = Geometry(1, (image, 1), (kernel, 1), (stride, 1), (dilation, 1), ((low, high), (0, 0)))
-        axis = _axis(geometry, 0, is_shared)
-        for output, (tap, (plane, shift)) in itertools.product(
+        axis = axis_layout(geometry, 0, is_shared)
+        for output, (tap, (phase, shift)) in itertools.product(
             range(geometry.output[0]), enumerate(axis.taps)
         ):
             line, position = divmod(output + shift, axis.length)
-            wanted, read = output * stride + tap * dilation - low, axis.origins[plane] + position * stride
+            wanted, read = output * stride + tap * dilation - low, axis.origins[phase] + position * stride
             assert (line, read) == (0, wanted) or not (0 <= wanted < image or 0 <= read < image), geometry
 
 
@@ -195,7 +189,7 @@ def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tuned_folde
     assert "tuned plan" in mj.explain(gather, ids, table).reason
 
 
-def _measured_problems():
+def _measured_ops():
     for shape in RESNET50:
         sizes = ((shape.image,) * 2, (shape.kernel,) * 2, shape.stride, shape.kernel // 2, 1)
         weight = np.ones(shape.weight, np.float32)
@@ -205,7 +199,7 @@ def _measured_problems():
             mj.pack_dense(weight, winograd=True),
             mj.pack_sparse(pruned, block_oc=4),
         ):
-            yield Problem.of(make_geometry("conv", 32, *sizes), [resource], "float32")
+            yield op_of(jax.ShapeDtypeStruct((), "float32"), resource, make_geometry("conv", 32, *sizes))[0]
     small = mj.pack_quant(np.ones((16, 4096), np.float32), layout="OI", block_size=128)
     for outputs, rows, dtype in itertools.product(
         (4096, 14336, 128256), (1, 16, 512), ("float32", "float16")
@@ -215,7 +209,7 @@ def _measured_problems():
             small,
         )
         spec = dataclasses.replace(small.spec, shape=(outputs, 4096))
-        yield Problem.of(Geometry(rows), [dataclasses.replace(resource, spec=spec)], dtype)
+        yield op_of(jax.ShapeDtypeStruct((rows,), dtype), dataclasses.replace(resource, spec=spec))[0]
 
 
 def test_every_shipped_winner_is_the_first_candidate_of_its_layer(monkeypatch):
@@ -223,7 +217,5 @@ def test_every_shipped_winner_is_the_first_candidate_of_its_layer(monkeypatch):
     ((name, shipped),) = winners.shipped().items()
     memory = {"memory": 80 << 30, "max_allocation": 20 << 30, "max_image": (32768, 32768)}
     device = dataclasses.replace(opencl_ffi.current_device(), name=name, is_gpu=True, **H100, **memory)
-    first = {
-        winners.layer_name(each): next(candidates(each, device, "auto")).name for each in _measured_problems()
-    }
+    first = {each.tuning_key: next(candidates(each, device)).name for each in _measured_ops()}
     assert {layer: first.get(layer) for layer in shipped} == shipped

@@ -14,14 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import Case, assert_within_bound, oracle, weight_with_zeros
+from cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import launching
-from mnnjax._ops.geometry import Geometry
-from mnnjax._ops.kernel_call import run_candidate
-from mnnjax._ops.problem import Problem
+from mnnjax._ops import kernel_source
+from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_tensor
 from opencl_ffi import Launch, Plan, Program, Result, queue
 
@@ -99,7 +97,7 @@ def quantized():
         np.testing.assert_allclose(got, jnp.take(mj.unpack(table).T, ids, axis=0), atol=1e-6)
 
 
-def _with_emulated_ptx(name, read=launching._source):
+def _with_emulated_ptx(name, read=kernel_source._source):
     if name == "gpu/ptx.h":
         return (HERE / "emulated_ptx.h").read_text()
     source = read(name).replace("void multiply_step(", "void multiply_step(local float4* exchange, ")
@@ -108,7 +106,7 @@ def _with_emulated_ptx(name, read=launching._source):
 
 
 def tensor_cores():
-    launching._source, gpu_tensor._TO_SM_90A = _with_emulated_ptx, ()
+    kernel_source._source, gpu_tensor._TO_SM_90A = _with_emulated_ptx, ()
     device = dataclasses.replace(opencl_ffi.current_device(), **LARGE)
     with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
     huge = np.random.default_rng(0).standard_normal((2, 512)) * np.where(meets_zeros, 1e4, 1e-2)
@@ -117,11 +115,11 @@ def tensor_cores():
         Case("int8", (35, 64), (64, 21), dtype="float16").make(),
         (jnp.asarray(huge, jnp.float16), with_zeros, 0),
     ):
-        problem = Problem.of(Geometry(len(x)), [resource], x.dtype.name)
-        found = list(gpu_tensor.candidates(problem, device))
+        op, operands = op_of(x, resource)
+        found = list(gpu_tensor.candidates(op, device))
         assert len(found) == 3
         for each in found:
-            got = run_candidate(each, problem, device, x[:, None, None], jax.tree.leaves(resource))
+            got = run_candidate(each, op, device, operands)
             assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
 
 

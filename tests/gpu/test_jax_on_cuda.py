@@ -4,13 +4,11 @@ import functools
 
 import jax
 import pytest
-from cases import Case, assert_within_bound, oracle
+from cases import Case, assert_within_bound, op_of, oracle
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops.geometry import Geometry
-from mnnjax._ops.kernel_call import run_kernels
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.planning import run_kernels
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
 
@@ -19,12 +17,8 @@ CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dty
 def test_the_copying_callback_is_right(use_gpu, case):
     """On the CPU, this is the lowering that an accelerator gets."""
     device, (x, resource, bias) = use_gpu(), case.make()
-    problem = Problem.of(Geometry(len(x)), [resource], case.dtype)
-
-    def run(x, leaves):
-        return run_kernels(problem, device, "auto", x[:, None, None], leaves, None, {}, "accelerator")
-
-    got = jax.jit(run)(x, jax.tree.leaves(resource))
+    op, operands = op_of(x, resource)
+    got = jax.jit(functools.partial(run_kernels, op, device, jax_platform="accelerator"))(operands)
     assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
 
 

@@ -12,7 +12,7 @@ from mnnjax._formats.contents import (
 )
 from mnnjax._formats.mnn.flatbuffer import Table
 from mnnjax._formats.mnn.weights import SpecFor, counts_in_codes
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 _CAFFE, _VALID, _SAME = 0, 1, 2
 

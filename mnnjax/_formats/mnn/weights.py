@@ -15,14 +15,13 @@ from mnnjax._formats.contents import (
     UnsupportedLayer,
     bit_fields,
     dense_layer,
-    describe_grid,
     quant_layer,
     read_bias,
 )
 from mnnjax._formats.mnn.flatbuffer import Table
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 _CODES, _SPARSE_CODES, _FLOAT16, _RAW_INT8 = 1, 2, 3, 4
 NO_WEIGHTS = "the file holds no weights for it, as in MNN's benchmark models"
@@ -207,7 +206,7 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
         offset = None if symmetric else (first - np.float32(lowest) * scale) * factor
         return Blocks(codes.astype(np.int8, copy=False), scale * factor, offset)
 
-    encoding = describe_grid(grid) + (", sparse" if kind == _SPARSE_CODES else "")
+    encoding = grid.description + (", sparse" if kind == _SPARSE_CODES else "")
     return quant_layer(spec, grid, parts.buffer.nbytes + alpha.nbytes, read, bias, encoding)
 
 

@@ -261,7 +261,8 @@ class SavedFile:
         record, names = self._record(index)
         nbytes = sum(self._tensors[name].nbytes for leaf, name in names.items() if leaf != "bias")
         build = functools.partial(self._resource, index)
-        return StoredLayer(record.spec, record.encoding, nbytes, build, stack_shape=record.stack_shape)
+        encoding = record.form.encoding({leaf: self._tensors[name] for leaf, name in names.items()})
+        return StoredLayer(record.form.spec, encoding, nbytes, build, stack_shape=record.stack_shape)
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:

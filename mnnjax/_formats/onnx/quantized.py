@@ -22,7 +22,7 @@ from mnnjax._formats.contents import (
 )
 from mnnjax._formats.onnx.constants import Constant
 from mnnjax._ops.resource import ceil_div, round_up
-from mnnjax._ops.weight_spec import WeightSpec
+from mnnjax._weight_spec import WeightSpec
 
 _CODE_TYPES = ("INT8", "UINT8", "INT4", "UINT4", "INT2", "UINT2")
 

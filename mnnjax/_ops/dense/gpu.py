@@ -1,71 +1,102 @@
 """GPU plans for float weights: direct, depthwise and Winograd."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from mnnjax._ops.algorithms import applicable
-from mnnjax._ops.gpu import arguments, product
-from mnnjax._ops.launching import Candidate, candidate, plan_of
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gpu import launch, product
+from mnnjax._ops.kernel_source import Buffer
+from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div, round_up
-from opencl_ffi import Derived, Device, Plan, Result, Scratch
+from opencl_ffi import Derived, Device, Launch, Result, Scratch
 
 _POINTS = 36  # of F(4x4, 3x3)
 
 
-def depthwise(problem: Problem, device: Device, pixels: int) -> Plan:
-    geometry, spec = problem.geometry, problem.resource.spec
-    weight = arguments.resource_weight(problem)
-    built = arguments.build("depthwise.cl", problem.dtype, weight, PIXELS=pixels)
-    strips = geometry.batch * geometry.output[0] * ceil_div(geometry.output[1], pixels)
-    args = (*arguments.input_args(geometry, spec.in_channels), *weight.args, *arguments.output_args(problem))
-    items = strips * ceil_div(spec.out_channels, 4)
-    return plan_of(problem, arguments.elementwise(built, "depthwise", items, device, *args))
-
-
-def _patches(problem: Problem) -> int:
-    height, width = problem.geometry.output
-    return problem.geometry.batch * ceil_div(height, 4) * ceil_div(width, 4)
-
-
-def winograd(problem: Problem, device: Device, tile: product.Tile) -> Plan:
-    geometry, patches = problem.geometry, _patches(problem)
-    inputs, outputs = problem.resource.spec.in_channels, problem.resource.spec.out_channels
-    built, quads = arguments.build("winograd.cl", problem.dtype), ceil_div(outputs, 4)
-    weight_args = (*arguments.resource_weight(problem).args, Result(), inputs, quads)
-    transform = arguments.elementwise(built, "winograd_weight", inputs * quads, device, *weight_args)
-    weights = Derived((transform,), 16 * _POINTS * inputs * quads)
-    left, sums = Scratch(4 * _POINTS * patches * inputs, 0), Scratch(4 * _POINTS * patches * outputs, 1)
-    input_args = (*arguments.input_args(geometry, inputs), left, patches)
-    output_args = (sums, patches, *geometry.output, *arguments.output_args(problem))
-    return plan_of(
-        problem,
-        arguments.elementwise(built, "winograd_input", patches * inputs, device, *input_args),
-        product.batched(tile, left, weights, sums, (_POINTS, patches, inputs, outputs)),
-        arguments.elementwise(built, "winograd_output", patches * outputs, device, *output_args),
+def depthwise(op: Convolution[Any], device: Device, buffers: Buffers, pixels: int) -> list[Launch]:
+    geometry = op.geometry
+    arguments = {
+        "input": launch.layer_input(op, buffers),
+        "weight": op.weight_group(device, buffers),
+        "output": launch.layer_output(op, device, buffers),
+    }
+    items = (
+        geometry.batch
+        * geometry.output[0]
+        * ceil_div(geometry.output[1], pixels)
+        * ceil_div(op.out_channels, 4)
     )
+    kernel = launch.kernel(["depthwise.cl"], arguments, dtype=op.dtype, defines={"PIXELS": pixels})
+    return [kernel.elementwise(items, device)]
 
 
-def _winograd_pays(problem: Problem, device: Device) -> bool:
+def _patches(op: Convolution[Any]) -> int:
+    height, width = op.geometry.output
+    return op.geometry.batch * ceil_div(height, 4) * ceil_div(width, 4)
+
+
+def winograd(op: Convolution[Any], device: Device, buffers: Buffers, tile: product.Tile) -> list[Launch]:
+    patches, inputs, outputs = _patches(op), op.resource.spec.in_channels, op.out_channels
+    quads, (out_height, out_width) = ceil_div(outputs, 4), op.geometry.output
+
+    def transform(name: str, items: int, dtype: str, **arguments: Any) -> Launch:
+        return launch.kernel(["winograd.cl"], arguments, name=name, dtype=dtype).elementwise(items, device)
+
+    of_weight = transform(
+        "winograd_weight",
+        inputs * quads,
+        "float32",
+        weight=op.weight_group(device, buffers),
+        matrices=Buffer("float4", Result(), is_written=True),
+        inputs=inputs,
+        quads=quads,
+    )
+    weights = Derived((of_weight,), 16 * _POINTS * inputs * quads)
+    left, sums = Scratch(4 * _POINTS * patches * inputs, 0), Scratch(4 * _POINTS * patches * outputs, 1)
+    of_input = transform(
+        "winograd_input",
+        patches * inputs,
+        op.dtype,
+        input=launch.layer_input(op, buffers),
+        matrices=Buffer("float", left, is_written=True),
+        patches=patches,
+    )
+    of_output = transform(
+        "winograd_output",
+        patches * outputs,
+        op.dtype,
+        matrices=Buffer("float", sums),
+        patches=patches,
+        out_height=out_height,
+        out_width=out_width,
+        output=launch.layer_output(op, device, buffers),
+    )
+    return [
+        of_input,
+        product.batched(tile, left, weights, sums, (_POINTS, patches, inputs, outputs)),
+        of_output,
+    ]
+
+
+def _winograd_pays(op: Convolution[Any], device: Device) -> bool:
     """Whether there are enough channels and patches to pay for the transforms, and room for them."""
-    spec, patches = problem.resource.spec, _patches(problem)
+    spec, patches = op.resource.spec, _patches(op)
     narrow, wide = sorted((spec.in_channels, round_up(spec.out_channels, 4)))
     largest = 4 * _POINTS * wide * max(patches, narrow)
     return narrow >= 32 and patches >= 16 and largest <= min(device.max_allocation, device.memory // 8)
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
-    spec, allowed = problem.resource.spec, applicable(problem)
+def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
+    spec, allowed = op.resource.spec, op.algorithms()
     if "depthwise" in allowed:
-        yield from (
-            candidate("depthwise", depthwise, reads_halves=True, pixels=pixels) for pixels in (2, 1, 4)
-        )
+        yield from (candidate("depthwise", depthwise, pixels=pixels) for pixels in (2, 1, 4))
     direct = [
-        candidate("direct", product.tiled, reads_halves=True, tile=tile, slabs=slabs)
-        for tile, slabs in product.tiles_for(problem, device)
+        candidate("direct", product.tiled, tile=tile, slabs=slabs)
+        for tile, slabs in product.tiles_for(op, device)
     ]
     if "winograd" not in allowed:
         yield from direct
         return
-    tiles = product.ranked_tiles(device, _patches(problem), spec.in_channels, spec.out_channels, _POINTS)
-    transformed = [candidate("winograd", winograd, reads_halves=True, tile=tile) for tile, _ in tiles]
-    yield from transformed + direct if _winograd_pays(problem, device) else direct + transformed
+    tiles = product.ranked_tiles(device, _patches(op), spec.in_channels, spec.out_channels, _POINTS)
+    transformed = [candidate("winograd", winograd, tile=tile) for tile, _ in tiles]
+    yield from transformed + direct if _winograd_pays(op, device) else direct + transformed

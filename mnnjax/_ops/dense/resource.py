@@ -7,8 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._ops.resource import TILE, Resource, ceil_div, from_tiles, pack_bias, resource_class, to_tiles
-from mnnjax._ops.weight_spec import WeightSpec, host_matrix, make_spec
+from mnnjax._ops.resource import (
+    TILE,
+    Leaf,
+    Resource,
+    ceil_div,
+    from_tiles,
+    pack_bias,
+    resource_class,
+    to_tiles,
+)
+from mnnjax._weight_spec import WeightSpec, host_matrix, make_spec
 from opencl_ffi import pinned
 
 
@@ -19,7 +28,7 @@ class TiledResource(Resource):
     Tiles run across group boundaries, so narrow groups waste no memory.
     """
 
-    LEAVES: ClassVar[dict[str, int]] = {"weight": 3, "bias": 1}
+    LEAVES: ClassVar[dict[str, Leaf]] = {"weight": Leaf(3), "bias": Leaf(1)}
 
     weight: jax.Array  # float32[tiles, K, TILE]
 

@@ -2,72 +2,93 @@
 
 from collections.abc import Callable, Iterator
 
-from mnnjax._ops.gpu import arguments, product
-from mnnjax._ops.launching import INPUT, Candidate, candidate, plan_of
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gather import Gather
+from mnnjax._ops.gpu import launch, product
+from mnnjax._ops.kernel_source import Buffer
+from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant import gpu_gemv, gpu_tensor
+from mnnjax._ops.quant.readers import reader
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div, round_up
-from opencl_ffi import Device, Plan, Result, Scratch
+from opencl_ffi import Device, Launch, Scratch
 
 _MOST_GEMV_ROWS = 24  # beyond this, a tiled product is the better guess
 _FEWEST_DEQUANTIZING_ROWS = 256
 
 
-def dequant_gemm(problem: Problem, device: Device, tile: product.Tile, slabs: int, image: bool) -> Plan:
+def dequant_gemm(
+    op: Convolution[QuantResource],
+    device: Device,
+    buffers: Buffers,
+    tile: product.Tile,
+    slabs: int,
+    image: bool,
+) -> list[Launch]:
     """The float weight is scratch, so it costs the memory of one layer and not of all."""
-    spec, weight = problem.resource.spec, arguments.resource_weight(problem, image)
-    quads = ceil_div(spec.out_channels, 4)
-    matrix, built = Scratch(16 * spec.depth * quads), arguments.build("dequantize.cl", problem.dtype, weight)
-    return plan_of(
-        problem,
-        arguments.elementwise(built, "dequantize", spec.depth * quads, device, *weight.args, matrix, quads),
-        *product.convolution(problem, device, arguments.matrix_weight(matrix, 4 * quads), tile, slabs),
-    )
-
-
-def gather(problem: Problem, device: Device, image: bool) -> Plan:
-    weight, (rows, features) = arguments.resource_weight(problem, image), problem.result_shape
-    built = arguments.build("dequantize.cl", problem.dtype, weight)
-    args = (INPUT, *weight.args, Result(), rows, problem.resource.spec.out_channels)
-    return plan_of(problem, arguments.elementwise(built, "gather", rows * features, device, *args))
-
-
-def _tiled(problem: Problem, device: Device, algorithm: str, planner: Callable[..., Plan]) -> list[Candidate]:
-    image = arguments.storages(problem, device)[0]  # these spend little of their time on reading it
+    depth, quads = op.resource.spec.depth, ceil_div(op.out_channels, 4)
+    matrix = Scratch(16 * depth * quads)
+    arguments = {
+        "weight": op.weight_group(device, buffers, image=image),
+        "matrix": Buffer("float4", matrix, is_written=True),
+        "quads": quads,
+    }
     return [
-        candidate(algorithm, planner, reads_halves=True, tile=tile, slabs=slabs, image=image)
-        for tile, slabs in product.tiles_for(problem, device)
+        launch.kernel(["dequantize.cl"], arguments).elementwise(depth * quads, device),
+        *product.convolution(op, device, buffers, launch.matrix_weight(matrix, 4 * quads), tile, slabs),
     ]
 
 
-def _product_candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
+def gather(op: Gather[QuantResource], device: Device, buffers: Buffers, image: bool) -> list[Launch]:
+    arguments = {
+        "ids": Buffer("int", buffers["ids"]),
+        "weight": reader(op.resource, buffers["table"], "gpu", image),
+        "y": Buffer("io", buffers.result, is_written=True),
+        "rows": op.result.shape[0],
+        "channels": op.resource.spec.out_channels,
+    }
+    return [launch.kernel(["gather.cl"], arguments, dtype=op.dtype).elementwise(op.result.size, device)]
+
+
+def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Candidate]:
+    return (candidate("gather", gather, image=image) for image in launch.storages(op.resource, device))
+
+
+def _tiled(
+    op: Convolution[QuantResource], device: Device, algorithm: str, planner: Callable[..., list[Launch]]
+) -> list[Candidate]:
+    image = launch.storages(op.resource, device)[0]  # these spend little of their time on reading it
+    return [
+        candidate(algorithm, planner, tile=tile, slabs=slabs, image=image)
+        for tile, slabs in product.tiles_for(op, device)
+    ]
+
+
+def _product_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     """Families that cannot win at this number of rows come last, with one candidate each."""
-    spec, rows = problem.resource.spec, problem.geometry.rows
-    yield from gpu_tensor.candidates(problem, device)
-    batched = gpu_gemv.candidates(problem, device, "batched_gemv")
-    fused = _tiled(problem, device, "gemm", product.tiled)
-    dequantizing = _tiled(problem, device, "dequant_gemm", dequant_gemm)
+    spec, rows = op.resource.spec, op.geometry.rows
+    yield from gpu_tensor.candidates(op, device)
+    batched = gpu_gemv.candidates(op, device, "batched_gemv")
+    fused = _tiled(op, device, "gemm", product.tiled)
+    dequantizing = _tiled(op, device, "dequant_gemm", dequant_gemm)
     has_room = 4 * spec.depth * round_up(spec.out_channels, 4) <= min(
         device.max_allocation, device.memory // 8
     )
     if rows == 1:
-        yield from gpu_gemv.candidates(problem, device, "gemv") + batched[:1] + fused[:1] + dequantizing[:1]
+        yield from gpu_gemv.candidates(op, device, "gemv") + batched[:1] + fused[:1] + dequantizing[:1]
     elif rows <= _MOST_GEMV_ROWS:
         yield from batched + fused + dequantizing[:1]
     elif rows >= _FEWEST_DEQUANTIZING_ROWS and has_room:
         yield from dequantizing + fused + batched[:1]
     else:
         yield from fused + dequantizing + batched[:1]
-    yield from _tiled(problem, device, "direct", product.tiled)[:1]
+    yield from _tiled(op, device, "direct", product.tiled)[:1]
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[Candidate]:
-    if len(problem.resources) > 1:
+def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
+    if len(op.resources) > 1:
         return
-    if problem.is_gather:
-        for image in arguments.storages(problem, device):
-            yield candidate("gather", gather, reads_halves=True, image=image)
-    elif problem.resource.spec.is_pointwise:
-        yield from _product_candidates(problem, device)
+    if op.resource.spec.is_pointwise:
+        yield from _product_candidates(op, device)
     else:
-        yield from _tiled(problem, device, "direct", product.tiled)
+        yield from _tiled(op, device, "direct", product.tiled)

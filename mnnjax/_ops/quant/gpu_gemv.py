@@ -1,18 +1,21 @@
 """GPU plans for a quantized matrix and few rows."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-
-from mnnjax._ops.gpu import arguments
-from mnnjax._ops.launching import INPUT, Candidate, candidate, plan_of
-from mnnjax._ops.problem import Problem
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gpu import launch
+from mnnjax._ops.kernel_source import Buffer, Config, Group
+from mnnjax._ops.op import Buffers, Candidate, candidate
+from mnnjax._ops.quant.readers import scale_defines
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up
-from opencl_ffi import Device, Launch, Plan, Scratch
+from opencl_ffi import Device, Launch, Scratch
 
 
-class Slicing(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Slicing(Config):
     """The defines of gemv.cl. `run`, `bite` and `spread` shrink to fit a weight's blocks."""
 
     tiles: int
@@ -20,38 +23,39 @@ class Slicing(NamedTuple):
     run: int
     bite: int
     spread: int
-    staged: int  # inputs in local memory, of all rows together
+    staged: int = 4096  # inputs in local memory, of all rows together
 
     @property
     def items(self) -> int:
         return self.tiles * TILE // 4 * self.slices
 
-    def __repr__(self) -> str:
-        return "x".join(map(str, self))
 
-
-_FEW_CHANNELS, _SHORT_SUM = Slicing(1, 64, 8, 2, 2, 4096), Slicing(1, 32, 2, 2, 4, 2048)
-_MANY_CHANNELS, _HUGE_WEIGHT = Slicing(2, 16, 8, 4, 2, 4096), Slicing(2, 16, 16, 8, 1, 4096)
-_MANY_ROWS = Slicing(4, 16, 4, 4, 1, 4096)
+_FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, bite=2, spread=2)
+_SHORT_SUM = Slicing(tiles=1, slices=32, run=2, bite=2, spread=4, staged=2048)
+_MANY_CHANNELS = Slicing(tiles=2, slices=16, run=8, bite=4, spread=2)
+_HUGE_WEIGHT = Slicing(tiles=2, slices=16, run=16, bite=8, spread=1)
+_MANY_ROWS = Slicing(tiles=4, slices=16, run=4, bite=4, spread=1)
 _DESKTOP_SLICINGS = (
     *(_FEW_CHANNELS, _SHORT_SUM, _MANY_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
-    *(Slicing(1, 64, 8, 4, 2, 4096), Slicing(2, 64, 4, 2, 4, 4096)),
-    *(Slicing(2, 32, 8, 4, 2, 4096), Slicing(1, 32, 8, 8, 2, 4096)),
+    Slicing(tiles=1, slices=64, run=8, bite=4, spread=2),
+    Slicing(tiles=2, slices=64, run=4, bite=2, spread=4),
+    Slicing(tiles=2, slices=32, run=8, bite=4, spread=2),
+    Slicing(tiles=1, slices=32, run=8, bite=8, spread=2),
 )
 _MODEST_SLICINGS = (
-    Slicing(1, 16, 4, 4, 2, 1024),
-    Slicing(2, 16, 2, 2, 2, 1024),
-    Slicing(1, 4, 1, 1, 1, 32),
+    Slicing(tiles=1, slices=16, run=4, bite=4, spread=2, staged=1024),
+    Slicing(tiles=2, slices=16, run=2, bite=2, spread=2, staged=1024),
+    Slicing(tiles=1, slices=4, run=1, bite=1, spread=1, staged=32),
 )
 
 
-def _defines(problem: Problem, rows: int, slicing: Slicing) -> dict[str, Any]:
-    resource = problem.resource
+def _defines(op: Convolution[QuantResource], rows: int, slicing: Slicing) -> dict[str, Any]:
+    resource = op.resource
     per_word = 32 // resource._storage_bits
     even_words, spare = divmod(math.gcd(resource.block_size, resource.spec.depth), per_word)
     spread = 1 if spare else math.gcd(slicing.spread, even_words)
     run = 1 if spare else math.gcd(slicing.run, even_words // spread)
-    return arguments.scale_defines(resource) | {
+    return scale_defines(resource) | {
         "ROWS": rows,
         "TILES": slicing.tiles,
         "SLICES": slicing.slices,
@@ -65,53 +69,65 @@ def _defines(problem: Problem, rows: int, slicing: Slicing) -> dict[str, Any]:
     }
 
 
-def _fits(problem: Problem, device: Device, rows: int, slicing: Slicing, denormals: bool) -> bool:
-    defines = _defines(problem, rows, slicing)
+def _fits(
+    op: Convolution[QuantResource], device: Device, rows: int, slicing: Slicing, denormals: bool
+) -> bool:
+    defines = _defines(op, rows, slicing)
     if denormals and (slicing.slices < 8 or not defines["WHOLE_WORDS"]):
         return False
     padded_words = defines["PASSES"] * slicing.slices * (defines["RUN"] + 1)
-    staged = padded_words * rows * 32 // problem.resource._storage_bits
+    staged = padded_words * rows * 32 // op.resource._storage_bits
     floats = staged + (1 + denormals) * (padded_words + 4 * slicing.items) + 16
-    return arguments.fits(device, slicing.items, 4 * floats)
+    return launch.fits(device, slicing.items, 4 * floats)
 
 
-def _plain_rows(problem: Problem, device: Device) -> tuple[Any, list[Launch]]:
+def _plain_rows(op: Convolution[QuantResource], device: Device, buffers: Buffers) -> tuple[Any, list[Launch]]:
     """The input with a row for each output pixel, and the launch that applies any stride or padding."""
-    geometry, inputs = problem.geometry, problem.resource.spec.in_channels
-    if geometry.is_plain_product:
-        return INPUT, []
-    picked = Scratch(geometry.rows * inputs * jnp.dtype(problem.dtype).itemsize)
-    args = (*arguments.input_args(geometry, inputs), picked, geometry.rows)
-    built = arguments.build("pick_pixels.cl", problem.dtype)
-    return picked, [arguments.elementwise(built, "pick_pixels", geometry.rows * inputs, device, *args)]
+    if op.geometry.is_plain_product:
+        return buffers["x"], []
+    rows, inputs = op.geometry.rows, op.resource.spec.in_channels
+    picked = Scratch(rows * inputs * op.result.dtype.itemsize)
+    arguments = {
+        "input": launch.layer_input(op, buffers),
+        "picked": Buffer("io", picked, is_written=True),
+        "rows": rows,
+    }
+    return picked, [
+        launch.kernel(["pick_pixels.cl"], arguments, dtype=op.dtype).elementwise(rows * inputs, device)
+    ]
 
 
 def gemv(
-    problem: Problem, device: Device, rows: int, slicing: Slicing, slabs: int, image: bool, denormals: bool
-) -> Plan:
-    weight, words = arguments.resource_weight(problem, image), problem.resource.codes.shape[1]
-    defines = _defines(problem, rows, slicing)
+    op: Convolution[QuantResource],
+    device: Device,
+    buffers: Buffers,
+    rows: int,
+    slicing: Slicing,
+    slabs: int,
+    image: bool,
+    denormals: bool,
+) -> list[Launch]:
+    words, defines = op.resource.codes.shape[1], _defines(op, rows, slicing)
     slab_words = round_up(ceil_div(words, slabs), defines["RUN"] * defines["SPREAD"])
     slabs = ceil_div(words, slab_words)
     defines["ONE_STAGE"] = slab_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
-    built = arguments.build(
-        "gemv.cl", problem.dtype, weight, "denormal_codes.h", SPLIT=slabs > 1, DENORMALS=denormals, **defines
-    )
-    channel_blocks = ceil_div(problem.resource.spec.out_channels, slicing.tiles * TILE)
-    groups = ceil_div(problem.geometry.rows, rows) * channel_blocks * slabs
-    x, picking = _plain_rows(problem, device)
+    defines |= {"SPLIT": slabs > 1, "DENORMALS": denormals}
+    groups = ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, slicing.tiles * TILE) * slabs
+    (x, picking), weight = _plain_rows(op, device, buffers), op.weight_group(device, buffers, image=image)
 
-    def summing(output: tuple[Any, ...]) -> Launch:
-        return arguments.launch(built, "gemv", groups, slicing.items, x, *weight.args, *output, slab_words)
+    def summing(output: Group) -> Launch:
+        arguments = {"x": Buffer("io", x), "weight": weight, "output": output, "slab_words": slab_words}
+        kernel = launch.kernel(["denormal_codes.h", "gemv.cl"], arguments, dtype=op.dtype, defines=defines)
+        return kernel.launch(groups, slicing.items)
 
-    return plan_of(problem, *picking, *arguments.reduced(problem, device, slabs, summing))
+    return [*picking, *launch.reduced(op, device, buffers, slabs, summing)]
 
 
-def _slicings(problem: Problem, device: Device) -> list[Slicing]:
-    if not arguments.is_desktop(device):
+def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
+    if not launch.is_desktop(device):
         return list(_MODEST_SLICINGS)
-    tiles, words, _ = problem.resource.codes.shape
-    rows = problem.geometry.rows
+    tiles, words, _ = op.resource.codes.shape
+    rows = op.geometry.rows
     if tiles <= 3 * device.compute_units:
         guess = _SHORT_SUM if rows > 1 or words < 4 * _FEW_CHANNELS.slices else _FEW_CHANNELS
     elif rows > 2:
@@ -121,33 +137,32 @@ def _slicings(problem: Problem, device: Device) -> list[Slicing]:
     return list(dict.fromkeys([guess, *_DESKTOP_SLICINGS, *_MODEST_SLICINGS]))
 
 
-def _may_use_denormals(problem: Problem, device: Device) -> bool:
+def _may_use_denormals(op: Convolution[QuantResource], device: Device) -> bool:
     """They are known to be fast only on NVIDIA's devices. Codes that do not fill their field, such as those
     of 2 bits, would mostly fail the kernel's test of accuracy."""
-    fills_fields = problem.resource.bits == problem.resource._storage_bits
-    return "NVIDIA" in device.platform and problem.geometry.rows == 1 and fills_fields
+    fills_fields = op.resource.bits == op.resource._storage_bits
+    return "NVIDIA" in device.platform and op.geometry.rows == 1 and fills_fields
 
 
-def candidates(problem: Problem, device: Device, algorithm: str) -> list[Candidate]:
-    rows, tiles = problem.geometry.rows, problem.resource.codes.shape[0]
+def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -> list[Candidate]:
+    rows, tiles = op.geometry.rows, op.resource.codes.shape[0]
     row_block = rows if rows <= 2 else 4
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
-    slabs = max(1, min(wanted, arguments.most_slabs(problem, device) // 32))
+    slabs = max(1, min(wanted, launch.most_slabs(op, device) // 32))
     return [
         candidate(
             algorithm,
             gemv,
-            reads_halves=True,
             rows=row_block,
             slicing=slicing,
             slabs=split,
             image=image,
             denormals=denormals,
         )
-        for image in arguments.storages(problem, device)
-        for denormals in ([True, False] if _may_use_denormals(problem, device) else [False])
-        for slicing in _slicings(problem, device)
-        if _fits(problem, device, row_block, slicing, denormals)
+        for image in launch.storages(op.resource, device)
+        for denormals in ([True, False] if _may_use_denormals(op, device) else [False])
+        for slicing in _slicings(op, device)
+        if _fits(op, device, row_block, slicing, denormals)
         for split in dict.fromkeys([slabs, 1])
     ]

@@ -9,8 +9,8 @@ import numpy as np
 
 from mnnjax._compress.grid import Grid, QuantRows, make_grid
 from mnnjax._compress.quantize import quantize
-from mnnjax._ops.resource import TILE, Resource, ceil_div, from_tiles, pack_bias, resource_class
-from mnnjax._ops.weight_spec import WeightSpec, host_matrix
+from mnnjax._ops.resource import TILE, Leaf, Resource, ceil_div, from_tiles, pack_bias, resource_class
+from mnnjax._weight_spec import WeightSpec, host_matrix
 from opencl_ffi import pinned
 
 
@@ -25,11 +25,15 @@ class QuantResource(Resource):
     in its lowest bits.
     """
 
-    LEAVES: ClassVar[dict[str, int]] = {"codes": 3, "scale": 3, "offset": 3, "coefficient": 1, "bias": 1}
+    LEAVES: ClassVar[dict[str, Leaf]] = {
+        "codes": Leaf(3, ("uint8",)),
+        "scale": Leaf(3),
+        "offset": Leaf(3),
+        "coefficient": Leaf(1, ("float32", "bfloat16")),  # a power of two, which bfloat16 holds exactly
+        "bias": Leaf(1),
+    }
 
-    codes: (
-        jax.Array
-    )  # the bytes of little-endian uint32[tiles, words, TILE], as uint8[tiles, words, 4 * TILE]
+    codes: jax.Array  # little-endian uint32[tiles, words, TILE], as uint8[tiles, words, 4 * TILE]
     scale: jax.Array  # float16 or float32[tiles, blocks, TILE]
     offset: jax.Array  # like scale; when symmetric, a single zero [1, 1, 1] that nothing reads
     coefficient: jax.Array  # float32[tiles * TILE]: keeps float16 scales from underflowing
@@ -50,6 +54,10 @@ class QuantResource(Resource):
             "offset": (1, 1, 1) if self.symmetric else per_block,
             "coefficient": (tiles * TILE,),
         }
+
+    def _kernel_dtypes(self) -> dict[str, Any]:
+        are_halves = self.scale.dtype == self.offset.dtype == jnp.float16
+        return {"scale": jnp.float16, "offset": jnp.float16} if are_halves else {}
 
     def _dequantize(self, channels: jax.Array | None = None) -> jax.Array:
         """The float32 `[n, taps, I]` rows of the given output channels, or of all."""

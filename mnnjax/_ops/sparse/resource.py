@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc, to_blocks
-from mnnjax._ops.resource import Resource, ceil_div, pack_bias, resource_class
-from mnnjax._ops.weight_spec import WeightSpec, host_matrix
+from mnnjax._ops.resource import Leaf, Resource, ceil_div, pack_bias, resource_class
+from mnnjax._weight_spec import WeightSpec, host_matrix
 from opencl_ffi.pinned import pinned_copy
 
 # The kernel's time for one kept block, by its height. Taller blocks share the loads of the input.
@@ -26,7 +26,12 @@ class SparseResource(Resource):
     band. Kept blocks are listed band by band, by rising k. Entries past `nnz_map.sum()` are padding.
     """
 
-    LEAVES: ClassVar[dict[str, int]] = {"values": 2, "nnz_map": 1, "data_offset_map": 1, "bias": 1}
+    LEAVES: ClassVar[dict[str, Leaf]] = {
+        "values": Leaf(2),
+        "nnz_map": Leaf(1, ("int32",)),
+        "data_offset_map": Leaf(1, ("int32",)),
+        "bias": Leaf(1),
+    }
 
     values: jax.Array  # float32[blocks, block_oc]
     nnz_map: jax.Array  # int32[bands]: the number of blocks in each band

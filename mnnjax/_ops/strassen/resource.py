@@ -4,7 +4,7 @@ from typing import Any
 
 from mnnjax._ops.dense.resource import DenseResource, TiledResource, tile_weight
 from mnnjax._ops.resource import pack_bias, resource_class
-from mnnjax._ops.weight_spec import whole_number
+from mnnjax._weight_spec import whole_number
 
 DEEPEST = 5
 

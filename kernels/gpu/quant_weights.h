@@ -1,20 +1,11 @@
-// Reads a float or quantized weight. weight4(WEIGHT, k, channel) is step k of four output channels,
-// from a multiple of four on.
+// Reads the leaves of a QuantResource. weight4 is as in dense_weights.h.
 //
-// Defines  BITS   0 for floats, or the 4 or 8 bits that hold a code
+// Defines  BITS   that hold a code
 //          IMAGE  1 if the codes are an RGBA image with a row for each tile, 0 if they are a buffer
 
-#if BITS == 0
-
-// A resource's tiles have strides (K * TILE, TILE), and a row-major matrix has (TILE, its width).
-#define WEIGHT_PARAMETERS global const float *restrict weight, long tile_stride, int step_stride
-#define WEIGHT weight, tile_stride, step_stride
-
-INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
-  return *(global const float4*)(weight + channel / TILE * tile_stride + channel % TILE + (long)k * step_stride);
-}
-
-#else
+#if BITS != 4 && BITS != 8
+#error "BITS is 4 or 8"
+#endif
 
 #define PER_WORD (32 / BITS)
 
@@ -24,13 +15,6 @@ constant sampler_t EXACT = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_
 #else
 #define CODES global const uint4 *restrict codes
 #endif
-
-// The leaves of a QuantResource.
-#define WEIGHT_PARAMETERS                                                                              \
-  CODES, global const uint2 *restrict scale, global const uint2 *restrict offset,                      \
-      global const float *restrict coefficient, int words, int blocks, int block_size, int inputs,    \
-      int half_scales, int symmetric
-#define WEIGHT codes, scale, offset, coefficient, words, blocks, block_size, inputs, half_scales, symmetric
 
 INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
 #if IMAGE
@@ -80,5 +64,3 @@ INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
   const float4 shift = symmetric ? (float4)0 : load_block(offset, half_scales, blocks, block, channel) * factor;
   return code * step + shift;  // one expression, so that a fused multiply-add rounds it once
 }
-
-#endif

@@ -7,12 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._ops.weight_spec import whole_number
+from mnnjax._weight_spec import whole_number
 
 Pair = tuple[int, int]
-Clamp = tuple[float, float]
-
-ACTIVATIONS = {"relu": (0.0, np.inf), "relu6": (0.0, 6.0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,19 +93,3 @@ def make_geometry(
         return (height, *values)[-2:]
 
     return Geometry(batch, lift(image), lift(kernel), lift(strides), lift(dilations), lift(pads, (0, 0)))
-
-
-def make_clamp(op: str, activation: Any) -> Clamp | None:
-    """Returns the bounds of an activation, or None if there is none."""
-    if activation is None:
-        return None
-    bounds: Any = ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
-    is_pair = _is_sequence(bounds) and len(bounds) == 2
-    if not (
-        is_pair and all(isinstance(end, int | float | np.number) for end in bounds) and bounds[0] <= bounds[1]
-    ):
-        raise ValueError(
-            f'{op}: activation={activation!r} must be None, "relu", "relu6" or numbers (low, high) with '
-            "low <= high. Apply any other function to the result."
-        )
-    return (float(bounds[0]), float(bounds[1]))

@@ -1,0 +1,101 @@
+"""Chooses where an op runs, and says why."""
+
+import dataclasses
+from typing import Any, Literal, get_args
+
+import jax
+
+import opencl_ffi
+from mnnjax._ops.op import Op, nbytes
+from opencl_ffi import Device, DeviceError, native
+from opencl_ffi.device import host_device, is_chosen
+
+Backend = Literal["auto", "reference", "opencl"]
+
+# Rough rates, to tell a clear loss from a clear gain. The bus's are of pageable memory and an H100.
+_CALL_SECONDS, _BUS_BYTES_A_SECOND = 100e-6, 3e9
+_GPU_UNIT_WORK, _GPU_UNIT_BYTES = 30e9, 10e9  # a second, of one compute unit
+_CORE_LANE_WORK, _CORE_BYTES, _MOST_HOST_BYTES = 3e9, 10e9, 60e9  # likewise, of one SIMD lane or one core
+_XLA_WORK, _XLA_UNPACKED_BYTES = 40e9, 0.3e9  # a second, of the reference
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Where a call runs."""
+
+    device: Device | None  # None for the reference
+    is_automatic: bool
+    reason: str = dataclasses.field(compare=False)
+
+
+def check_backend(op: str, backend: Any) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f'{op}: backend={backend!r} must be "auto", "reference" or "opencl".')
+
+
+def _is_symbolic(op: Op) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for leaf in op.types.leaves for size in leaf.shape)
+
+
+def _usable_device(op: Op) -> Device:
+    if _is_symbolic(op):
+        raise DeviceError('The kernels need sizes that are known. To export, pass backend="reference".')
+    op.check_kernel_limits()
+    return opencl_ffi.current_device()
+
+
+def _smallest_offload(op: Op, device: Device) -> int:
+    """The multiply-adds that the reference does in the time that a launch takes."""
+    if not device.shares_memory:
+        return 1 << 19
+    return 1 << 8 if op.unpacks and native.is_available() else 1 << 13
+
+
+def _seconds(op: Op, device: Device | None) -> float:
+    """An estimate of one call from host to host, with the weights in place."""
+    if device is None:
+        return op.work / _XLA_WORK + op.weight_bytes / (_XLA_UNPACKED_BYTES if op.unpacks else _CORE_BYTES)
+    work, units = op.work * op.density, device.compute_units
+    if device.shares_memory:
+        bandwidth = min(units * _CORE_BYTES, _MOST_HOST_BYTES)
+        return max(
+            work / (units * device.vector_width * _CORE_LANE_WORK),
+            (op.weight_bytes + op.activation_bytes) / bandwidth,
+        )
+    on_device = max(work / _GPU_UNIT_WORK, op.weight_bytes / _GPU_UNIT_BYTES) / units
+    return _CALL_SECONDS + op.activation_bytes / _BUS_BYTES_A_SECOND + on_device
+
+
+def _automatic(op: Op) -> tuple[Device | None, str]:
+    if jax.default_backend() != "cpu":
+        return None, f"JAX runs on a {jax.default_backend()}, and OpenCL would go through the host"
+    try:
+        device = _usable_device(op)
+    except DeviceError as error:
+        return None, str(error)
+    reason = "the kernels are faster than XLA at this size"
+    if device.is_gpu and not device.shares_memory and not is_chosen():
+        host = host_device()
+        if _seconds(op, host) < _seconds(op, device):
+            reason = f"{op.activation_bytes:,} bytes would cross the bus to {device}, so the CPU is faster"
+            if host is None:
+                return None, reason
+            device = host
+    if op.algorithm == "auto" and op.work < _smallest_offload(op, device):
+        return None, f"XLA does {op.work} multiply-adds sooner than a kernel can be launched"
+    activations = [
+        op.result,
+        *(op.types.leaves[at] for at in op.batch_positions()),
+    ]  # may pass through float32
+    if max(*(4 * each.size for each in activations), *map(nbytes, op.types.leaves)) > device.max_allocation:
+        return None, f"an operand or the result is larger than the largest buffer of {device}"
+    return device, reason
+
+
+def choose(op: Op, backend: str) -> Route:
+    if backend == "auto":
+        device, reason = _automatic(op)
+        return Route(device, True, reason)
+    return Route(
+        _usable_device(op) if backend == "opencl" else None, False, f'backend="{backend}" was asked for'
+    )

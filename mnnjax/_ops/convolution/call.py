@@ -1,0 +1,175 @@
+"""Checks a call of a convolution or a linear layer, and runs it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mnnjax._ops import primitive
+from mnnjax._ops.convolution.geometry import Geometry, make_geometry
+from mnnjax._ops.convolution.op import Convolution, convolution_operands
+from mnnjax._ops.epilogue import Epilogue, Step, public_steps
+from mnnjax._ops.op import dtype_name, float_array
+from mnnjax._ops.rearrange import check_layer
+from mnnjax._ops.resource import Resource
+from mnnjax._ops.sharding import keeping_row_sharding
+from mnnjax._ops.weight_format import format_of
+
+_FORMATS = {2: ("NHWC", "NCHW"), 1: ("NWC", "NCW")}  # channels last, then first, by spatial rank
+
+
+class Window(NamedTuple):
+    """The options that place a kernel on an image, as the caller gave them."""
+
+    stride: Any = 1
+    padding: Any = "SAME"
+    dilation: Any = 1
+
+
+class Kernels(NamedTuple):
+    """The options that say how a product runs, as the caller gave them."""
+
+    backend: str = "auto"
+    algorithm: str = "auto"
+    compute_dtype: Any = None
+    layer: Any = None
+
+
+def check_compute_dtype(op: str, compute_dtype: Any) -> str | None:
+    compute = None if compute_dtype is None else dtype_name(compute_dtype)
+    if compute not in (None, "float32", "float16", "int8"):
+        raise ValueError(f"{op}: compute_dtype={compute} must be None, jnp.float16 or jnp.int8.")
+    return compute
+
+
+def _channels_first(op: str, x: jax.Array, resource: Resource, data_format: str | None) -> bool:
+    """Checks the rank and the channels of an image against the resource."""
+    rank = len(resource.spec.kernel) or x.ndim - 2
+    if rank not in _FORMATS or x.ndim != rank + 2:
+        wanted = " or ".join(
+            f'"{_FORMATS[each][0]}"' for each in _FORMATS if each == rank or rank not in _FORMATS
+        )
+        raise ValueError(
+            f"{op}: x has shape {x.shape}, but {resource} takes an input laid out as {wanted}. Add a "
+            "missing batch axis with x[None], or use linear for a matrix."
+        )
+    last, first = _FORMATS[rank]
+    if data_format not in (None, last, first):
+        raise ValueError(
+            f'{op}: data_format={data_format!r} must be "{last}" or "{first}" for x of shape {x.shape}.'
+        )
+    is_first, wanted_channels = data_format == first, resource.spec.in_channels
+    channels, other = (x.shape[1], x.shape[-1]) if is_first else (x.shape[-1], x.shape[1])
+    if channels != wanted_channels:
+        way_out = "Check the layout and groups that the weight was packed with."
+        if other == wanted_channels:
+            position, other_format = ("last", last) if is_first else ("first", first)
+            way_out = f'For channels-{position} input, pass data_format="{other_format}".'
+        raise ValueError(
+            f'{op}: x of shape {x.shape} has {channels} channels as "{data_format or last}", but the '
+            f"resource takes {wanted_channels}. {way_out}"
+        )
+    return is_first
+
+
+def _run(
+    caller: str,
+    geometry: Geometry,
+    x: jax.Array,
+    resources: Sequence[Resource],
+    steps: Sequence[Step],
+    shape: tuple[int, ...],
+    kernels: Kernels,
+) -> jax.Array:
+    """An operand of a step is like the result, which has `shape`, or else has a value per channel."""
+    for resource in resources:
+        layer = check_layer(caller, resource, kernels.layer)
+    compute = check_compute_dtype(caller, kernels.compute_dtype)
+    if compute == "int8" and format_of(resources[0]).int8_block_size(resources[0]) is None:
+        raise ValueError(
+            f"{caller}: compute_dtype=int8 needs a QuantResource, but got {resources[0]}. Use pack_quant, or "
+            "leave compute_dtype out."
+        )
+
+    def as_operand(array: jax.Array) -> jax.Array:
+        if array.shape == shape and array.dtype == x.dtype:
+            return array.reshape(geometry.batch, *geometry.output, shape[-1])
+        return array.astype(jnp.float32).reshape(shape[-1])
+
+    def run(x: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
+        images = x.reshape(geometry.batch, *geometry.image, x.shape[-1])
+        operands = convolution_operands(images, resources, jax.tree.map(as_operand, steps), layer)
+        op: Convolution[Resource] = Convolution.of(
+            operands,
+            stride=geometry.stride,
+            dilation=geometry.dilation,
+            padding=geometry.padding,
+            algorithm=kernels.algorithm,
+            compute_dtype=None if compute in ("float32", x.dtype.name) else compute,
+        )
+        op.check_algorithm(caller)
+        return primitive.run(caller, op, operands, kernels.backend).reshape(shape)
+
+    return keeping_row_sharding(run, shape, x, resources, tuple(steps), layer)
+
+
+def _image_sizes(
+    caller: str, x: jax.Array, resource: Resource, window: Window
+) -> tuple[Geometry, tuple[int, ...]]:
+    """The geometry for channels-last images, and the result's shape."""
+    batch, *image, _ = x.shape
+    geometry = make_geometry(caller, batch, image, resource.spec.kernel or (1,) * len(image), *window)
+    return geometry, (batch, *geometry.output[-len(image) :], resource.spec.out_channels)
+
+
+def fused_conv(
+    x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, kernels: Kernels
+) -> jax.Array:
+    """A convolution of channels-last images with any epilogue."""
+    geometry, shape = _image_sizes("conv", x, resource, window)
+    return _run("conv", geometry, x, [resource], steps, shape, kernels)
+
+
+def checked_conv(
+    caller: str,
+    x: Any,
+    resource: Resource,
+    window: Window,
+    activation: Any,
+    residual: Any,
+    data_format: str | None,
+    kernels: Kernels,
+) -> jax.Array:
+    check_layer(caller, resource, kernels.layer)
+    x = float_array(caller, "x", x)
+    axis = 1 if _channels_first(caller, x, resource, data_format) else -1
+    x = jnp.moveaxis(x, axis, -1)
+    geometry, shape = _image_sizes(caller, x, resource, window)
+    callers_shape = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])
+    steps = public_steps(caller, residual, activation, jax.ShapeDtypeStruct(callers_shape, x.dtype))
+    steps = jax.tree.map(lambda operand: jnp.moveaxis(operand, axis, -1), steps)
+    return jnp.moveaxis(_run(caller, geometry, x, [resource], steps, shape, kernels), -1, axis)
+
+
+def fused_linear(
+    x: jax.Array, resources: Sequence[Resource], steps: Sequence[Step], kernels: Kernels
+) -> jax.Array:
+    """The products with each resource side by side, then any epilogue: in one launch where a kernel can."""
+    shape = (*x.shape[:-1], sum(resource.spec.out_channels for resource in resources))
+    return _run("linear", Geometry(math.prod(x.shape[:-1])), x, resources, steps, shape, kernels)
+
+
+def checked_linear(x: Any, resource: Resource, activation: Any, residual: Any, kernels: Kernels) -> jax.Array:
+    check_layer("linear", resource, kernels.layer)
+    x, spec = float_array("linear", "x", x), resource.spec
+    if spec.taps != 1:
+        raise ValueError(f"linear: {resource} has a kernel of {spec.kernel}, not a matrix. Use conv.")
+    if x.shape[-1:] != (spec.in_channels,):
+        raise ValueError(
+            f"linear: x has shape {x.shape}, but {resource} takes {spec.in_channels} features in the "
+            'last axis. A weight of shape [outputs, inputs] is packed with layout="OI".'
+        )
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], spec.out_channels), x.dtype)
+    return fused_linear(x, [resource], public_steps("linear", residual, activation, result), kernels)

@@ -1,0 +1,1 @@
+"""What the CPU plans of all ops and weight formats share."""

@@ -1,0 +1,92 @@
+"""The launch of a CPU kernel, whose workers share a queue of tasks, as in kernels/cpu/common.h."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.kernel_source import Buffer, Signature
+from mnnjax._ops.op import Buffers
+from mnnjax._ops.resource import TILE, round_up
+from opencl_ffi import Constant, Device, Launch, Scratch
+
+
+def task_launch(
+    files: Sequence[str],
+    arguments: Mapping[str, Any],
+    *,
+    dtype: Any,
+    tasks: int,
+    workers: int,
+    defines: Mapping[str, Any] = {},
+    scratch: Mapping[str, int] = {},
+) -> Launch:
+    """Launches the kernel that is named after the last of `files`.
+
+    Args:
+        arguments: As for `Signature`. The ints become the fields of the struct `Sizes`.
+        scratch: The floats of each of a worker's own arrays, which the kernel finds with SCRATCH(name).
+    """
+    workers = min(workers, tasks)
+    *offsets, total = itertools.accumulate(scratch.values(), initial=0)
+    # Whole pages, so that one core's prefetcher does not pull in lines that another is writing.
+    worker_floats = round_up(total + TILE, 1024)
+    shared = {
+        "queue": Buffer("int", Constant(bytes(8)), is_written=True),
+        "scratch": Buffer("float", Scratch(4 * worker_floats * workers), is_written=True),
+        **{"tasks": tasks, "workers": workers, "worker_floats": worker_floats},
+        **{f"{name}_offset": offset for name, offset in zip(scratch, offsets, strict=True)},
+    }
+    signature = Signature({**shared, **arguments}, restrict=False, ints_apart=True)
+    macros = {
+        **defines,
+        "SIZES_FIELDS": " ".join(f"int {name};" for name in signature.ints),
+        "PARAMETERS": f"global const Sizes* sizes, {signature.macros['PARAMETERS']}",
+    }
+    sizes = Constant(np.array(list(signature.ints.values()), np.int32).tobytes())
+    program, kernel = signature.program("cpu", files, dtype, macros), files[-1].removesuffix(".cl")
+    return Launch(program, kernel, (workers,), (1,), (sizes, *signature.values), anonymous=True)
+
+
+def walked_geometry(op: Convolution[Any]) -> Geometry:
+    """A plain product is quickest to walk as one long row of pixels."""
+    geometry = op.geometry
+    return (
+        dataclasses.replace(geometry, batch=1, image=(1, geometry.rows))
+        if geometry.is_plain_product
+        else geometry
+    )
+
+
+def layer_sizes(op: Convolution[Any]) -> dict[str, int]:
+    geometry, spec = walked_geometry(op), op.resource.spec
+    pairs = {
+        "in": geometry.image,
+        "out": geometry.output,
+        "kernel": geometry.kernel,
+        "stride": geometry.stride,
+        "dilation": geometry.dilation,
+    }
+    return {
+        **{f"{name}_{axis}": pair[i] for name, pair in pairs.items() for i, axis in enumerate("hw")},
+        **{"pad_top": geometry.padding[0][0], "pad_left": geometry.padding[1][0]},
+        **{"batch": geometry.batch, "rows": geometry.rows, "out_channels": op.out_channels},
+        **{
+            name: getattr(spec, name)
+            for name in ("depth", "groups", "in_channels", "group_inputs", "group_outputs")
+        },
+    }
+
+
+def layer_arguments(op: Convolution[Any], device: Device, buffers: Buffers) -> dict[str, Any]:
+    """What every convolution kernel takes, whatever its weight."""
+    return layer_sizes(op) | {
+        "x": Buffer("io", buffers["x"]),
+        "y": Buffer("io", buffers.result, is_written=True),
+        "bias": op.bias_buffer(buffers),
+        "epilogue": op.epilogue_group(device, buffers),
+    }

@@ -1,0 +1,93 @@
+"""How a CPU kernel's work is cut up: its workers, register tiles and tasks."""
+
+import dataclasses
+import math
+import platform
+from typing import Any
+
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.resource import TILE, ceil_div, round_up
+from opencl_ffi import Device, native
+
+# The cycles of work that make one more worker worth starting: with the compiled handler's team of
+# waiting threads, and with the driver's sleeping ones.
+_CYCLES_A_WORKER = {True: 12_000, False: 200_000}
+SCRATCH_BYTES = 24 << 20  # of all workers together, for quantized and sparse weights
+
+
+def worker_count(device: Device, cycles: float) -> int:
+    """How many cores to use for work that would take one core about `cycles`."""
+    has_team = device.shares_memory and device.inline_handle is not None and native.is_available()
+    return max(1, min(device.compute_units, int(cycles / _CYCLES_A_WORKER[has_team])))
+
+
+def register_tile(device: Device) -> tuple[int, int]:
+    """The rows and channel tiles of float32 sums that the device's registers hold."""
+    if device.vector_width >= 16:
+        return 12, 2
+    has_32_registers = platform.machine() in ("aarch64", "arm64")  # NEON has twice the registers of SSE
+    return (6, 1) if device.vector_width >= 8 or has_32_registers else (2, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Tasks of `block_rows` rows by `part_tiles` tiles."""
+
+    block_rows: int
+    part_tiles: int
+    row_blocks: int
+    tile_parts: int
+
+    @property
+    def tasks(self) -> int:
+        return self.row_blocks * self.tile_parts
+
+    def sizes(self) -> dict[str, int]:
+        return {"block_rows": self.block_rows, "part_tiles": self.part_tiles, "tile_parts": self.tile_parts}
+
+
+def split_work(
+    rows: int,
+    tiles: int,
+    workers: int,
+    *,
+    unit: tuple[int, int],
+    largest: tuple[int, int],
+    row_cost: float,
+    tile_cost: float,
+    keeps_rows: bool = False,
+) -> Split:
+    """Cuts rows x tiles into the tasks that `workers` should finish soonest.
+
+    Args:
+        unit: Tasks are multiples of these rows and tiles.
+        largest: The most rows and tiles of a task.
+        row_cost: Preparing one row, in units of multiplying one row by one tile.
+        tile_cost: Preparing one tile, likewise.
+        keeps_rows: Whether a worker prepares rows only once for consecutive tasks on them.
+    """
+
+    def sizes(count: int, step: int, most: int) -> set[int]:
+        fewest = ceil_div(count, max(most // step, 1) * step)
+        parts = [*range(fewest, fewest + 2 * workers), *(workers << shift for shift in range(1, 5))]
+        return {min(count, round_up(ceil_div(count, each), step)) for each in parts if each >= fewest}
+
+    def time(split: Split) -> float:
+        product = (split.block_rows + tile_cost) * split.part_tiles + 2
+        turns = ceil_div(split.tasks, workers)
+        preparations = min(turns, split.row_blocks) if keeps_rows else turns
+        straggler = 0.3 * product if workers > 1 else 0  # cores rarely keep the same pace
+        return turns * product + preparations * split.block_rows * row_cost + straggler
+
+    splits = [
+        Split(height, width, ceil_div(rows, height), ceil_div(tiles, width))
+        for height in sorted(sizes(rows, unit[0], largest[0]))
+        for width in sorted(sizes(tiles, unit[1], largest[1]))
+    ]
+    return min(splits, key=time)
+
+
+def product_cycles(op: Convolution[Any], device: Device) -> float:
+    """About how long one core takes for the dense product."""
+    outputs = sum(round_up(each.spec.out_channels, TILE) for each in op.resources)
+    return math.prod((op.geometry.rows + 2, op.resource.spec.depth, outputs)) / (2 * device.vector_width)

@@ -1,0 +1,72 @@
+"""The quantized format."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gather import Gather
+from mnnjax._ops.kernel_source import Group
+from mnnjax._ops.op import Candidate
+from mnnjax._ops.quant import cpu, gpu, readers
+from mnnjax._ops.quant.resource import QuantResource, pack_quant
+from mnnjax._ops.quant.saved import SavedQuant
+from mnnjax._ops.strassen.plans import strassen_candidates
+from mnnjax._ops.strassen.resource import DEEPEST
+from mnnjax._ops.weight_format import IMAGE, Sample, WeightFormat
+from opencl_ffi import Device
+
+
+class QuantFormat(WeightFormat[QuantResource]):
+    name = "quant"
+    resource_type = QuantResource
+    saved_form = SavedQuant
+    is_table = True
+    ALGORITHMS: ClassVar[dict[str, str]] = {
+        "gemv": "a 1x1 QuantResource without groups, and one row of input",
+        **dict.fromkeys(("batched_gemv", "gemm", "dequant_gemm"), "a 1x1 QuantResource without groups"),
+    }
+
+    def algorithms(self, op: Convolution[QuantResource]) -> list[str]:
+        if not op.resource.spec.is_pointwise:
+            return []
+        return [name for name in self.ALGORITHMS if name != "gemv" or op.geometry.rows <= 1]
+
+    def candidates(self, op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
+        return strassen_candidates(op, device) or (gpu if device.is_gpu else cpu).candidates(op, device)
+
+    def gather_candidates(self, op: Gather[QuantResource], device: Device) -> Iterator[Candidate]:
+        return (gpu if device.is_gpu else cpu).gather_candidates(op, device)
+
+    def rows(self, resource: QuantResource, channels: jax.Array) -> jax.Array:
+        return resource._dequantize(channels)[:, 0]
+
+    def summary(self, resource: QuantResource) -> list[str]:
+        return [f"{resource.bits} bits"]
+
+    def int8_block_size(self, resource: QuantResource) -> int:
+        return resource.block_size
+
+    def strassen_depths(self, resource: QuantResource) -> tuple[int, int]:
+        return 0, DEEPEST
+
+    def reader(self, resource: QuantResource, buffers: Any, family: str, image: bool = False) -> Group:
+        return readers.reader(resource, buffers, family, image)
+
+    def image_size(self, resource: QuantResource) -> tuple[int, int] | None:
+        return readers.image_size(resource) if resource.spec.is_pointwise else None
+
+    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
+        rows = {"gemv": 1, "batched_gemv": 7, "gemm": 39, "dequant_gemm": 39, "strassen": 39}
+        for bits in (4, 8):
+            name, matrix = f"int{bits}", pack_quant(random(256, 45), random(45), bits=bits)
+            for algorithm, count in rows.items():
+                yield Sample(f"{name} {algorithm}", matrix, (count, 256), {"algorithm": algorithm})
+            yield Sample(f"{name} direct", pack_quant(random(3, 3, 37, 45), random(45), bits=bits), IMAGE)
+            yield Sample(f"{name} gather", matrix, ())
+            yield Sample(f"{name}, int8 input", matrix, (7, 256), {"compute_dtype": jnp.int8})
+            for dtype in ("float16", "bfloat16"):
+                yield Sample(f"{name}, {dtype} input", matrix, (16, 256), dtype=dtype)

@@ -1,0 +1,80 @@
+"""The block-sparse format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc
+from mnnjax._compress.prune import prune
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.op import Candidate
+from mnnjax._ops.resource import ceil_div
+from mnnjax._ops.sparse import cpu, gpu
+from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
+from mnnjax._ops.weight_format import IMAGE, NOT_A_WEIGHT, Arrays, Sample, SavedForm, Shapes, WeightFormat
+from mnnjax._weight_spec import whole_number
+from opencl_ffi import Device
+
+
+class SavedSparse(SavedForm[SparseResource]):
+    OPTIONS: ClassVar[dict[str, type]] = {"block_oc": int}
+
+    def check_options(self) -> None:
+        check_block_oc(self.where, self.options["block_oc"])
+        whole_number(self.where, "the depth", self.spec.depth, 1, 2**31 - 1)
+
+    def shapes(self, arrays: Mapping[str, Any]) -> Shapes:
+        blocks, height = max(1, *arrays["data_offset_map"].shape[-1:]), self.options["block_oc"]
+        return {
+            "values": ((blocks, height), "float32"),
+            "nnz_map": ((self.spec.groups * ceil_div(self.spec.group_outputs, height),), "int32"),
+            "data_offset_map": ((blocks,), "int32"),
+        }
+
+    def check_values(self, arrays: Arrays) -> None:
+        counts, steps = arrays["nnz_map"], arrays["data_offset_map"]
+        depth, kept = self.spec.depth, counts.sum(dtype=np.int64)
+        if counts.min() < 0 or kept > len(steps) or steps.min() < 0 or steps.max() >= depth:
+            raise ValueError(f"{self.where}: its sparse maps point outside the weight.")
+        positions = np.repeat(np.arange(len(counts), dtype=np.int64) * depth, counts) + steps[:kept]
+        if (np.diff(positions) <= 0).any():
+            raise ValueError(f"{self.where}: its data_offset_map does not rise within each band.")
+
+    def to_arrays(self, resource: SparseResource) -> dict[str, np.ndarray]:
+        """Padding stays, so that a stack's members stay alike."""
+        arrays = {
+            name: np.asarray(getattr(resource, name)) for name in ("values", "nnz_map", "data_offset_map")
+        }
+        if arrays["values"][arrays["nnz_map"].sum() :].any():
+            raise ValueError(f"{self.where}: it has values that its nnz_map does not list. {NOT_A_WEIGHT}")
+        return arrays
+
+    def to_resource(self, arrays: Arrays) -> SparseResource:
+        return SparseResource._from_canonical(self.spec, arrays, **self.options)
+
+    def encoding(self, arrays: Mapping[str, Any]) -> str:
+        return f"sparse, block_oc {self.options['block_oc']}"
+
+
+class SparseFormat(WeightFormat[SparseResource]):
+    name = "sparse"
+    resource_type = SparseResource
+    saved_form = SavedSparse
+
+    def candidates(self, op: Convolution[SparseResource], device: Device) -> Iterator[Candidate]:
+        return (gpu if device.is_gpu else cpu).candidates(op, device) if len(op.resources) == 1 else iter(())
+
+    def tuning_traits(self, resource: SparseResource) -> dict[str, Any]:
+        """Weights of about one density are the same layer."""
+        return self.options(resource) | {"density": round(resource._density, 1)}
+
+    def density(self, resource: SparseResource) -> float:
+        return resource._density
+
+    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
+        for height in BLOCK_HEIGHTS:
+            pruned = prune(random(3, 3, 37, 45), 0.7, block_oc=height)
+            yield Sample(
+                f"sparse, blocks of {height}", pack_sparse(pruned, random(45), block_oc=height), IMAGE
+            )

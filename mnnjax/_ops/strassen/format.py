@@ -1,0 +1,42 @@
+"""The Strassen format: dense leaves, and limits on the recursion."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mnnjax._ops.dense.format import SavedTiles, TiledFormat
+from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource, pack_strassen
+from mnnjax._ops.weight_format import Arrays, Sample
+from mnnjax._weight_spec import whole_number
+
+
+class SavedStrassen(SavedTiles[StrassenResource]):
+    OPTIONS: ClassVar[dict[str, type]] = {"min_depth": int, "max_depth": int}
+
+    def check_options(self) -> None:
+        whole_number(self.where, "max_depth", self.options["max_depth"], 0, DEEPEST)
+        whole_number(self.where, "min_depth", self.options["min_depth"], 0, self.options["max_depth"])
+        if not self.spec.is_pointwise:
+            raise ValueError(
+                f"{self.where}: a Strassen resource is 1x1 without groups, but this is {self.spec}."
+            )
+
+    def to_resource(self, arrays: Arrays) -> StrassenResource:
+        return StrassenResource._from_canonical(self.spec, arrays, **self.options)
+
+    def encoding(self, arrays: Mapping[str, Any]) -> str:
+        return "strassen"
+
+
+class StrassenFormat(TiledFormat[StrassenResource]):
+    name = "strassen"
+    resource_type = StrassenResource
+    saved_form = SavedStrassen
+    prefers_strassen = True
+
+    def strassen_depths(self, resource: StrassenResource) -> tuple[int, int]:
+        return resource.min_depth, resource.max_depth
+
+    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
+        yield Sample("strassen", pack_strassen(random(256, 45), random(45), min_depth=2), (39, 256))

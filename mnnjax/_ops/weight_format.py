@@ -1,0 +1,152 @@
+"""What a weight format declares, and the one registry of formats."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple
+
+import jax
+import numpy as np
+
+from mnnjax._ops.kernel_source import Group
+from mnnjax._ops.op import Candidate
+from mnnjax._ops.resource import Resource, ResourceT
+from mnnjax._weight_spec import WeightSpec
+from opencl_ffi import Device
+
+if TYPE_CHECKING:
+    from mnnjax._ops.convolution.op import Convolution
+    from mnnjax._ops.gather import Gather
+
+NOT_A_WEIGHT = "Gradients and optimizer state are no weights; keep them with Orbax."
+
+IMAGE = (2, 13, 11, 37)  # the input of the samples that convolve
+
+Arrays = Mapping[str, np.ndarray]
+Shapes = dict[str, tuple[tuple[int, ...], str]]  # a shape and a dtype, by name
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedForm(abc.ABC, Generic[ResourceT]):
+    """How a file holds one resource, as docs/files.md has it. `where` starts the error messages.
+
+    The names and options are part of the file format, whatever the classes' fields become.
+    """
+
+    OPTIONS: ClassVar[dict[str, type]]
+
+    where: str
+    spec: WeightSpec
+    options: dict[str, Any]
+
+    def check_options(self) -> None:
+        """Their names and types are checked already."""
+
+    @abc.abstractmethod
+    def shapes(self, arrays: Mapping[str, Any]) -> Shapes:
+        """What the arrays other than the bias must be, given their own shapes and dtypes."""
+
+    def check_values(self, arrays: Arrays) -> None:
+        """Checks all that kernels trust, other than that floats are finite."""
+
+    @abc.abstractmethod
+    def to_arrays(self, resource: ResourceT) -> dict[str, np.ndarray]:
+        """The arrays other than the bias."""
+
+    @abc.abstractmethod
+    def to_resource(self, arrays: Arrays) -> ResourceT:
+        """Packs checked arrays."""
+
+    @abc.abstractmethod
+    def encoding(self, arrays: Mapping[str, Any]) -> str:
+        """A few words for `mnnjax inspect`."""
+
+    def version(self, arrays: Mapping[str, Any]) -> int:
+        """The first version of the file format that holds these arrays."""
+        return 1
+
+
+class Sample(NamedTuple):
+    """A small call that reaches one family of kernels."""
+
+    name: str
+    resource: Resource
+    input_shape: tuple[int, ...]  # of an image, of rows, or `()` for a lookup
+    options: Mapping[str, Any] = {}
+    dtype: str = "float32"
+
+
+class WeightFormat(abc.ABC, Generic[ResourceT]):
+    """All that shared code knows of a kind of resource. Its class declares the leaves."""
+
+    name: ClassVar[str]  # as saved files have it
+    resource_type: type[ResourceT]
+    saved_form: type[SavedForm[ResourceT]]
+    # What each of its own algorithms needs, for the message that refuses one.
+    ALGORITHMS: ClassVar[dict[str, str]] = {}
+    unpacks: ClassVar[bool] = True  # whether the reference decodes the weight, rather than reorders it
+    is_table: ClassVar[bool] = False  # whether it has `rows` and `gather_candidates`
+    prefers_strassen: ClassVar[bool] = False  # whether "auto" may recurse
+
+    @abc.abstractmethod
+    def candidates(self, op: "Convolution[ResourceT]", device: Device) -> Iterator[Candidate]:
+        """Best guess first, with at least one for each algorithm that applies. For several resources
+        there may be none, and then each runs by itself."""
+
+    @abc.abstractmethod
+    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
+        """What `mnnjax devices --check` runs. Sizes are odd, so that the edges of tiles are reached."""
+
+    def algorithms(self, op: "Convolution[ResourceT]") -> list[str]:
+        """Those of `ALGORITHMS` that apply."""
+        return []
+
+    def options(self, resource: ResourceT) -> dict[str, Any]:
+        """The static fields other than `spec`."""
+        return {name: getattr(resource, name) for name in self.saved_form.OPTIONS}
+
+    def summary(self, resource: ResourceT) -> list[str]:
+        """The options that a table of many layers shows."""
+        return resource._details()
+
+    def tuning_traits(self, resource: ResourceT) -> dict[str, Any]:
+        """What the best kernel depends on, beside the weight's shape."""
+        return self.options(resource)
+
+    def density(self, resource: ResourceT) -> float:
+        """The share of the weights that the kernels multiply."""
+        return 1.0
+
+    def int8_block_size(self, resource: ResourceT) -> int | None:
+        """The input channels that share a step when they are rounded to int8. None refuses that."""
+        return None
+
+    def strassen_depths(self, resource: ResourceT) -> tuple[int, int]:
+        """The fewest and the most levels of Strassen's recursion on a 1x1 weight. Any needs `reader`."""
+        return 0, 0
+
+    def reader(self, resource: ResourceT, buffers: Any, family: str, image: bool = False) -> Group:
+        """The header and arguments with which the kernels that formats share read this one as floats."""
+        raise NotImplementedError
+
+    def image_size(self, resource: ResourceT) -> tuple[int, int] | None:
+        """The width and height of the image that a GPU's `reader` could take, if any."""
+        return None
+
+    def rows(self, resource: ResourceT, channels: jax.Array) -> jax.Array:
+        """The float32 `[n, I]` rows of a table."""
+        raise NotImplementedError
+
+    def gather_candidates(self, op: "Gather[ResourceT]", device: Device) -> Iterator[Candidate]:
+        raise NotImplementedError
+
+
+FORMATS: dict[str, WeightFormat[Any]] = {}
+
+
+def register(*formats: WeightFormat[Any]) -> None:
+    FORMATS.update({each.name: each for each in formats})
+
+
+def format_of(resource: ResourceT) -> WeightFormat[ResourceT]:
+    return next(each for each in FORMATS.values() if isinstance(resource, each.resource_type))
