@@ -8,7 +8,10 @@ from collections.abc import Callable
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Totals since the process began. Read them as attributes or by name."""
+    """Totals since the process began. Read them as attributes or by name.
+
+    Kernels inside XLA's own program run unseen, so each counts as one launch when it is compiled.
+    """
 
     launches: int
     builds: int

@@ -9,11 +9,17 @@ from typing import Any
 
 import jax
 
-from opencl_ffi import driver, embedded_pocl
+from opencl_ffi import cache, cuda, driver, embedded_pocl
+from opencl_ffi.cores import usable_cores
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Program
 from opencl_ffi.queue import queue_for
 
+_NO_NVIDIA_DRIVER = (
+    "JAX runs on a gpu, but NVIDIA's OpenCL driver, which compiles the kernels, was not found. Install it "
+    '(`apt install nvidia-opencl-icd`; in Docker, add "compute" to NVIDIA_DRIVER_CAPABILITIES), or put the '
+    "path of libnvidia-opencl.so.1 in OCL_ICD_FILENAMES"
+)
 # What real kernels ask of a compiler. Those for FPGAs reserve the word `channel`.
 _PROBE = Program("""
 #if __OPENCL_C_VERSION__ < 120
@@ -51,6 +57,7 @@ class Device:
     max_image: tuple[int, int]  # width and height; zeros without image support
     handle: Any = dataclasses.field(repr=False)  # the pyopencl device
     inline_handle: Any = dataclasses.field(repr=False)  # a twin that runs in the calling thread, or None
+    runs_in_xla: bool = False  # whether JAX is on this GPU, so that kernels become part of its program
 
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"
@@ -65,29 +72,25 @@ def _is_pocl_cpu(handle: Any) -> bool:
 
 
 def _describe(handle: Any, inline_handle: Any) -> Device:
-    pocl_cpu = _is_pocl_cpu(handle)
+    pocl_cpu, runs_in_xla = _is_pocl_cpu(handle), cuda.is_jax_device(handle)
+    has_images = handle.image_support and not runs_in_xla
     return Device(
         name=handle.name.strip(),
         platform=f"PoCL {handle.platform.version.split()[3]}" if pocl_cpu else handle.platform.name.strip(),
         driver=f"{handle.platform.version} {handle.driver_version} {embedded_pocl.target(handle)}".strip(),
         is_gpu=_is_type(handle, "GPU"),
         shares_memory=pocl_cpu,
-        compute_units=min(handle.max_compute_units, _usable_cores())
-        if pocl_cpu
-        else handle.max_compute_units,
+        compute_units=min(handle.max_compute_units, usable_cores()) if pocl_cpu else handle.max_compute_units,
         vector_width=handle.native_vector_width_float,
         memory=handle.global_mem_size,
-        max_allocation=handle.max_mem_alloc_size,
+        max_allocation=handle.global_mem_size if runs_in_xla else handle.max_mem_alloc_size,
         local_memory=handle.local_mem_size,
         max_group_size=handle.max_work_group_size,
-        max_image=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else (0, 0),
+        max_image=(handle.image2d_max_width, handle.image2d_max_height) if has_images else (0, 0),
         handle=handle,
         inline_handle=inline_handle if pocl_cpu else None,
+        runs_in_xla=runs_in_xla,
     )
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -103,7 +106,8 @@ def _by_platform() -> list[list[Device]]:
 
 
 def _rank(device: Device) -> tuple[bool, ...]:
-    return device.is_gpu, _is_type(device.handle, "CPU"), device.platform.startswith("PoCL 3.0")
+    is_cpu = _is_type(device.handle, "CPU")
+    return device.runs_in_xla, device.is_gpu, is_cpu, device.platform.startswith("PoCL 3.0")
 
 
 def devices() -> list[Device]:
@@ -141,11 +145,14 @@ def check_usable(device: Device) -> None:
     """Raises `DeviceError` if kernels cannot run on `device`."""
     cl, is_pocl_cpu = driver.pyopencl(), _is_pocl_cpu(device.handle)
     if is_pocl_cpu:
+        cache.check_pocl_folder()
         driver.check_linker(device.handle.platform.version)
     try:
         queue = queue_for(device.handle)  # pyopencl's own build would warn of NVIDIA's chatty log
         program = queue.build(_PROBE)
-        if not is_pocl_cpu:  # which can only fail to link, and would wait forever after a fork
+        if device.runs_in_xla:
+            cuda.check_route(queue.ptx)
+        elif not is_pocl_cpu:  # which can only fail to link, and would wait forever after a fork
             kernel, memory = cl.Kernel(program, "probe"), cl.Buffer(queue.context, 0, 16)
             kernel.set_arg(0, memory)
             cl.enqueue_nd_range_kernel(queue.commands, kernel, (1,), (1,)).wait()
@@ -200,6 +207,22 @@ def host_device() -> Device | None:
                 check_usable(device)
                 return device
     return None
+
+
+def why_not_in_xla() -> str | None:
+    """With JAX on an accelerator: what keeps kernels out of its program and how to mend that, or None."""
+    if "cuda" not in jax.local_devices()[0].client.platform_version:
+        return f"JAX runs on a {jax.default_backend()}, which kernels reach only through the host"
+    try:
+        own = next((device for device in devices() if device.runs_in_xla), None)
+        if own is None:
+            return _NO_NVIDIA_DRIVER
+        if current_device().runs_in_xla:
+            return None
+        check_usable(own)
+    except DeviceError as error:
+        return str(error)
+    return f"{current_device()} was chosen, and JAX runs on another device, {own}"
 
 
 class _Choice:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import glob
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opencl_ffi import cache, embedded_pocl
@@ -33,24 +34,50 @@ _loaded_in: int | None = None  # the process that loaded the drivers
 
 
 @contextlib.contextmanager
-def _default_environment(**defaults: str) -> Iterator[None]:
-    """Sets the variables that the user has not, without passing them on to later subprocesses."""
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
+def _environment(**values: str) -> Iterator[None]:
+    """Sets variables without passing them on to later subprocesses."""
+    earlier = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
         yield
     finally:
-        for name in added:
+        for name in values:
             del os.environ[name]
+        os.environ.update(earlier)
 
 
 @functools.cache
 def pyopencl() -> Any:
     """The pyopencl module. Its own disk cache is off: we use nothing in it, and it needs a writable home."""
-    with _default_environment(PYOPENCL_NO_CACHE="1"):
+    with _environment(PYOPENCL_NO_CACHE=os.environ.get("PYOPENCL_NO_CACHE", "1")):
         import pyopencl
 
     return pyopencl
+
+
+def _has_pocl_for_gpus(prefixes: Sequence[str] = ("/usr", "/usr/local", sys.prefix)) -> bool:
+    """Whether a PoCL is installed with a driver for more than CPUs."""
+    patterns = [
+        f"{prefix}/{libraries}/pocl/libpocl-devices-*"
+        for prefix in prefixes
+        for libraries in ("lib*", "lib/*")
+    ]
+    kinds = {pathlib.Path(path).stem.split("-")[2] for pattern in patterns for path in glob.glob(pattern)}
+    return bool(kinds - {"basic", "pthread", "tbb", "cpu"})
+
+
+def _driver_settings() -> dict[str, str]:
+    """The variables that drivers are loaded with. The user's own come first."""
+    settings = {}
+    # PoCL's "basic" device runs a kernel in the calling thread, which spares small ops a thread wake-up.
+    # Asking for it hides every device that is not named too.
+    if not _has_pocl_for_gpus():
+        settings["POCL_DEVICES"] = "pthread basic"
+    # Containers get NVIDIA's driver without its vendor file. The loader skips a library that is missing.
+    if "OCL_ICD_VENDORS" not in os.environ and not glob.glob("/etc/OpenCL/vendors/*nvidia*"):
+        settings["OCL_ICD_FILENAMES"] = "libnvidia-opencl.so.1"
+    settings = {name: os.environ.get(name, value) for name, value in settings.items()}
+    return settings | {"POCL_CACHE_DIR": str(cache.pocl_folder())}
 
 
 @functools.cache
@@ -58,11 +85,9 @@ def platforms() -> list[tuple[Any, list[Any]]]:
     """Every platform with its devices. The first call loads the drivers."""
     global _loaded_in
     _loaded_in, cl = os.getpid(), pyopencl()
-    kernels = cache.folder("pocl")
-    cache.discard_damaged_kernels(kernels)
+    cache.discard_damaged_kernels(cache.pocl_folder())
     found: list[tuple[Any, list[Any]]] = []
-    # PoCL's "basic" device runs a kernel in the calling thread, which spares small ops a thread wake-up.
-    with _default_environment(POCL_DEVICES="pthread basic", POCL_CACHE_DIR=str(kernels)):
+    with _environment(**_driver_settings()):
         with contextlib.suppress(cl.Error):  # the loader reports "no platform" as an error
             found = [(platform, []) for platform in cl.get_platforms()]
         for platform, handles in found:
@@ -104,7 +129,7 @@ def check_linker(platform_version: str) -> None:
         return
     probe = subprocess.run(
         [sys.executable, "-c", _LINK_PROBE, platform_version, embedded_pocl.__file__],
-        env=os.environ | {"POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1"},
+        env=os.environ | _driver_settings() | {"POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1"},
         capture_output=True,
         text=True,
     )

@@ -7,6 +7,7 @@ record's layout is private, and is therefore touched only in the one binary for 
 """
 
 import ctypes
+import os
 import pathlib
 import re
 from collections.abc import Set
@@ -48,7 +49,7 @@ def _better_target(guess: bytes, flags: Set[str]) -> bytes | None:
 
 def correct_target(handle: Any) -> None:
     """Call before the first build on a device. Devices of other drivers are left alone."""
-    if not _is_embedded(handle):
+    if os.environ.get("OPENCL_FFI_CORRECT_TARGET") == "0" or not _is_embedded(handle):
         return
     flags = re.findall(r"^flags\s*:(.*)", pathlib.Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
     if better := _better_target(_llvm_cpu(handle).value or b"", set(flags.split())):

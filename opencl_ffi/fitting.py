@@ -74,5 +74,7 @@ def _fitted_launches(device: Device, launches: Sequence[Launch]) -> tuple[Launch
 
 def fitted(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> Plan:
     """`plan`, with smaller work-groups where it needs and allows them. Raises if it cannot run."""
+    if not any(isinstance(each, Result) for launch in plan.launches for each in launch.args):
+        raise ValueError("call: no launch of the plan takes Result(), so nothing would write it.")
     _check_buffers(device, plan, operands)
     return dataclasses.replace(plan, launches=_fitted_launches(device, plan.launches))

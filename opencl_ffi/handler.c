@@ -4,45 +4,128 @@
 // The call's buffers are the operands, then the layer index if any operand is stacked, then the result.
 // Kernels get them as shared virtual memory pointers. OpenCL buffers would cost allocations and locks on
 // every call, and PoCL crashes if two threads make the first use of one buffer at once.
+//
+// The plan is the call's attribute, so it is freed with its executable. Only kernels are kept here.
 
+#include <errno.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include "xla/ffi/api/c_api.h"
 
-enum { BUCKETS = 4096 };
+enum { BUCKETS = 4096, HUGE_PAGE = 2 << 20, CACHE_CHECK_NANOSECONDS = 20000000 };
 
-// `words` is the plan as native.py lays it out: operands, (bytes, layers) for each operand, result bytes,
-// launches, and then each Launch.
-typedef struct Plan {
-  struct Plan* next;
-  int64_t key;
-  Team* team;
-  size_t words[];
+// The attribute is a Plan, a Stack for each operand, each Launch, and the bytes of constants and scalars.
+typedef struct {
+  int64_t operands, launches, result_bytes, scratch_bytes, data_bytes;
 } Plan;
 
-static Plan* _Atomic plans[BUCKETS];
+typedef struct {
+  int64_t layer_bytes, layers;  // no layers if the operand is not stacked
+} Stack;
+
+// A place in an operand, the result or the arena, which are numbered in that order.
+typedef struct {
+  int64_t buffer, offset, scalar_bytes;  // the kernel gets the bytes there, or with none, their address
+} Argument;
+
+typedef struct {
+  int64_t kernel_key, arguments;
+  size_t rank, global_size[3], local_size[3];
+  Argument argument[];
+} Launch;
+
+typedef struct Kernel {
+  struct Kernel* next;
+  int64_t key;
+  Team* team;
+  int has_run, copies;
+  void* handles[];  // one for each copy, so that threads share nothing
+} Kernel;
+
+static Kernel* _Atomic kernels[BUCKETS];
 static atomic_long launches;
 static int forked;
+static char* cache_folder;
+static size_t least_free_bytes;
 
 static void note_fork(void) { forked = 1; }
 
-void set_entry_points(void** entry_points) {
+void set_up(void** entry_points, const char* folder, size_t free_bytes) {
   memcpy(&cl, entry_points, sizeof cl);
+  cache_folder = strdup(folder);
+  least_free_bytes = free_bytes;
   pthread_atfork(NULL, NULL, note_fork);
 }
 
-// One thread adds plans at a time. They are never removed, so readers need no lock.
-void add_plan(int64_t key, Team* team, const size_t* words, size_t count) {
-  Plan* plan = malloc(sizeof *plan + count * sizeof *words);
-  plan->next = plans[key % BUCKETS];
-  plan->key = key;
-  plan->team = team;
-  memcpy(plan->words, words, count * sizeof *words);
-  plans[key % BUCKETS] = plan;
+// One thread adds kernels at a time. They are never removed, so readers need no lock.
+void add_kernel(int64_t key, Team* team, void** handles, int copies) {
+  Kernel* kernel = malloc(sizeof *kernel + copies * sizeof *handles);
+  *kernel = (Kernel){.next = kernels[key % BUCKETS], .key = key, .team = team, .copies = copies};
+  memcpy(kernel->handles, handles, copies * sizeof *handles);
+  kernels[key % BUCKETS] = kernel;
+}
+
+static Kernel* find_kernel(int64_t key) {
+  Kernel* kernel = kernels[key % BUCKETS];
+  while (kernel && kernel->key != key) kernel = kernel->next;
+  return kernel;
 }
 
 long launch_count(void) { return launches; }
+
+// malloc maps a large block afresh each time, and touching it page by page is slower than computing it.
+static void prefer_huge_pages(char* memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const size_t skipped = -(uintptr_t)memory % HUGE_PAGE;
+  madvise(memory + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
+
+static int grow_arena(Team* team, size_t bytes) {
+  if (bytes <= team->arena_bytes) return 1;
+  void* memory;
+  bytes += -bytes % HUGE_PAGE;
+  if (posix_memalign(&memory, HUGE_PAGE, bytes)) return 0;
+  prefer_huge_pages(memory, bytes);
+  free(team->arena);
+  team->arena = memory;
+  team->arena_bytes = bytes;
+  return 1;
+}
+
+// Whether the arena now holds `bytes`.
+int reserve(Team* team, size_t bytes) {
+  if (bytes <= team->arena_bytes) return 1;
+  pthread_mutex_lock(&team->in_use);
+  const int has_room = grow_arena(team, bytes);
+  pthread_mutex_unlock(&team->in_use);
+  return has_room;
+}
+
+// PoCL links a kernel in its cache folder at the first launch, and again once it has unloaded it. It ends
+// the process if the folder is gone or full. This restores the folder, and says whether it has room.
+static int mend_cache(void) {
+  struct statvfs disk;
+  if (statvfs(cache_folder, &disk) && errno == ENOENT) {
+    char path[strlen(cache_folder) + 2];
+    sprintf(path, "%s/", cache_folder);
+    for (char* slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+      *slash = 0;
+      mkdir(path, 0700);
+    }
+  }
+  return !statvfs(cache_folder, &disk) && (!disk.f_blocks || disk.f_bavail * disk.f_frsize >= least_free_bytes);
+}
+
+static int may_launch(const Kernel* kernel) {
+  const int64_t now = nanoseconds();
+  if (kernel->has_run && now < kernel->team->next_cache_check) return 1;
+  kernel->team->next_cache_check = now + CACHE_CHECK_NANOSECONDS;
+  return mend_cache() || kernel->has_run;
+}
 
 static XLA_FFI_Error* fail(XLA_FFI_CallFrame* frame, const char* message) {
   XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, message,
@@ -57,58 +140,64 @@ static size_t pick_layer(int64_t index, int64_t layers) {
   return index < 0 ? 0 : index >= layers ? layers - 1 : index;
 }
 
-// malloc maps a block this large afresh each time, and touching it page by page is slower than computing it.
-static void prefer_huge_pages(char* memory, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  const size_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
-  if (bytes >= 32 << 20) madvise(memory + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
-#endif
-}
-
-typedef struct {
-  size_t rank, global_size[3], local_size[3];
-  size_t copies, arguments;
-  size_t rest[];  // a kernel for each copy, so that threads share nothing, then (position, buffer) pairs
-} Launch;
-
 typedef struct {
   const Launch* launch;
+  const Kernel* kernel;
   char** buffers;
 } Job;
 
-static int run_copy(const void* argument, int copy, void* queue) {
-  const Job* job = argument;
+static int run_copy(const void* pointer, int copy, void* queue) {
+  const Job* job = pointer;
   const Launch* launch = job->launch;
-  void* kernel = (void*)launch->rest[copy];
-  const size_t* pair = launch->rest + launch->copies;
+  void* kernel = job->kernel->handles[copy];
   int status = 0;
-  for (size_t left = launch->arguments; left && !status; left--, pair += 2)
-    status = cl.set_pointer(kernel, pair[0], job->buffers[pair[1]]);
+  for (int position = 0; position < launch->arguments && !status; position++) {
+    const Argument* argument = launch->argument + position;
+    const char* place = job->buffers[argument->buffer] + argument->offset;
+    status = argument->scalar_bytes ? cl.set_value(kernel, position, argument->scalar_bytes, place)
+                                    : cl.set_pointer(kernel, position, place);
+  }
   if (!status)
     status = cl.enqueue(queue, kernel, launch->rank, NULL, launch->global_size, launch->local_size, 0, NULL, NULL);
   return status ? status : cl.finish(queue);
 }
 
-static int run(const Plan* plan, XLA_FFI_CallFrame* frame) {
-  const size_t* word = plan->words;
-  const size_t operands = *word++;
-  char* buffers[operands + 1];
-  for (size_t i = 0; i < operands; i++, word += 2) {
+#define FROM_ANOTHER_PROCESS                                                                              \
+  "This executable was compiled in another process, which kept its OpenCL kernels. Trace the function " \
+  "again here, or compile it with backend=\"reference\", which can be exported."
+
+// The caller holds the team's `in_use`.
+static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char* data, Team* team) {
+  if (!grow_arena(team, plan->scratch_bytes + plan->data_bytes))
+    return fail(frame, "There is not enough memory for an OpenCL kernel's scratch.");
+  memcpy(team->arena + plan->scratch_bytes, data, plan->data_bytes);
+  const Stack* stack = (const Stack*)(plan + 1);
+  char* buffers[plan->operands + 2];
+  for (int i = 0; i < plan->operands; i++, stack++) {
     buffers[i] = memory_of(frame->args.args[i]);
-    if (word[1]) buffers[i] += word[0] * pick_layer(*(int32_t*)memory_of(frame->args.args[operands]), word[1]);
+    if (stack->layers)
+      buffers[i] += stack->layer_bytes * pick_layer(*(int32_t*)memory_of(frame->args.args[plan->operands]), stack->layers);
   }
-  buffers[operands] = memory_of(frame->rets.rets[0]);
-  prefer_huge_pages(buffers[operands], *word++);
-  int status = 0;
-  pthread_mutex_lock(&plan->team->in_use);
-  for (size_t left = *word++; left && !status; left--) {
-    const Job job = {(const Launch*)word, buffers};
-    status = run_copies(plan->team, run_copy, &job, job.launch->copies);
+  buffers[plan->operands] = memory_of(frame->rets.rets[0]);
+  buffers[plan->operands + 1] = team->arena;
+  if (plan->result_bytes >= 32 << 20) prefer_huge_pages(buffers[plan->operands], plan->result_bytes);
+  const Launch* launch = (const Launch*)stack;
+  for (int left = plan->launches; left; left--, launch = (const Launch*)(launch->argument + launch->arguments)) {
+    Kernel* kernel = find_kernel(launch->kernel_key);
+    if (!kernel) return fail(frame, FROM_ANOTHER_PROCESS);
+    if (!may_launch(kernel))
+      return fail(frame, "The disk of the kernel cache is full. Make room, or set OPENCL_FFI_CACHE to another folder.");
+    const Job job = {launch, kernel, buffers};
+    const int status = run_copies(team, run_copy, &job, kernel->copies);
+    if (status) {
+      char message[64];
+      snprintf(message, sizeof message, "An OpenCL launch failed with status %d.", status);
+      return fail(frame, message);
+    }
+    if (!kernel->has_run) kernel->has_run = 1;
     launches++;
-    word = job.launch->rest + job.launch->copies + 2 * job.launch->arguments;
   }
-  pthread_mutex_unlock(&plan->team->in_use);
-  return status;
+  return NULL;
 }
 
 XLA_FFI_Error* run_plan(XLA_FFI_CallFrame* frame) {
@@ -120,13 +209,12 @@ XLA_FFI_Error* run_plan(XLA_FFI_CallFrame* frame) {
     return NULL;
   }
   if (forked) return fail(frame, "OpenCL does not survive a fork. Start workers with the \"spawn\" method.");
-  const int64_t key = *(int64_t*)((XLA_FFI_Scalar*)frame->attrs.attrs[0])->value;
-  const Plan* plan = plans[key % BUCKETS];
-  while (plan && plan->key != key) plan = plan->next;
-  if (!plan) return fail(frame, "This executable was compiled in another process. Trace the function again.");
-  const int status = run(plan, frame);
-  if (!status) return NULL;
-  char message[64];
-  snprintf(message, sizeof message, "An OpenCL launch failed with status %d.", status);
-  return fail(frame, message);
+  const XLA_FFI_Array* words = frame->attrs.attrs[0];
+  const Plan* plan = words->data;
+  const Kernel* first = find_kernel(((const Launch*)((const Stack*)(plan + 1) + plan->operands))->kernel_key);
+  if (!first) return fail(frame, FROM_ANOTHER_PROCESS);
+  pthread_mutex_lock(&first->team->in_use);
+  XLA_FFI_Error* error = run(frame, plan, (const char*)((const int64_t*)plan + words->size) - plan->data_bytes, first->team);
+  pthread_mutex_unlock(&first->team->in_use);
+  return error;
 }

@@ -37,9 +37,7 @@ class InPlaceRunner:
                     for position, argument in launch.per_call:
                         buffer = inputs[argument.index] if isinstance(argument, Operand) else output
                         launch.kernel.set_arg(position, buffer)
-                    cl.enqueue_nd_range_kernel(
-                        queue.commands, launch.kernel, launch.global_size, launch.local_size
-                    )
+                    launch.enqueue(queue.commands)
             finally:  # whatever happens, XLA must not get its buffers back while a kernel uses them
                 queue.commands.finish()
         count("launches", len(self.launches))

@@ -8,13 +8,15 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
-import itertools
 import math
 import os
 import pathlib
+import shlex
+import shutil
 import subprocess
 import tempfile
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,56 +26,80 @@ import numpy as np
 
 from opencl_ffi import cache, counters, driver
 from opencl_ffi.device import Device
-from opencl_ffi.pinned import allocate
+from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Constant, Launch, Operand, OperandSpec, Plan, Result, Scratch
 from opencl_ffi.queue import Queue, queue_for
 
-TARGET = "opencl_ffi_run_plan"
+# The name is all that JAX shows when it cannot export a call, or cannot load it in another process.
+TARGET = 'opencl_ffi_run_plan (stays in its process; to export, use backend="reference")'
 _SOURCES = ("team.c", "handler.c")
-_ENTRY_POINTS = ("clSetKernelArgSVMPointer", "clEnqueueNDRangeKernel", "clFinish", "clCreateCommandQueue")
+_ENTRY_POINTS = (
+    "clSetKernelArg",
+    "clSetKernelArgSVMPointer",
+    "clEnqueueNDRangeKernel",
+    "clFinish",
+    "clCreateCommandQueue",
+)
+_PAGE, _ALIGNMENT = 4096, 128
 
 _lock = threading.Lock()
-_registered: dict[int, list[Any]] = {}  # by key, the kernels and memory that the handler points at
+_kernels: dict[int, list[Any]] = {}  # by key, the copies that the handler points at
 
 
-def _compiled() -> pathlib.Path:
+def _compiled(compiler: Sequence[str]) -> pathlib.Path:
     source = b"".join((importlib.resources.files("opencl_ffi") / name).read_bytes() for name in _SOURCES)
-    digest = hashlib.sha256(source + jaxlib.__version__.encode()).hexdigest()[:16]
-    path = cache.folder("handler") / f"handler-{digest}.so"
+    digest = hashlib.sha256(source + f"{jaxlib.__version__} {os.uname().machine}".encode()).hexdigest()[:16]
+    path = cache.folder("handler", for_code=True) / f"handler-{digest}.so"
     if not (path.exists() and cache.is_whole_library(path.read_bytes())):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             built = pathlib.Path(folder, path.name)
             options = ["-O2", "-shared", "-fPIC", "-pthread", f"-I{jax.ffi.include_dir()}"]
-            subprocess.run(
-                ["cc", *options, "-xc", "-", "-o", built], input=source, capture_output=True, check=True
-            )
+            command = [*compiler, *options, "-xc", "-", "-o", str(built)]
+            subprocess.run(command, input=source, capture_output=True, check=True)
             built.replace(path)
     return path
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
-    if os.environ.get("OPENCL_FFI_NATIVE") == "0" or jax.default_backend() != "cpu":
-        return None
+def _library() -> ctypes.CDLL | str:
+    """The handler, or why there is none."""
+    if os.environ.get("OPENCL_FFI_NATIVE") == "0":
+        return "OPENCL_FFI_NATIVE is 0"
+    if jax.default_backend() != "cpu":
+        return f"JAX runs on a {jax.default_backend()}"
+    compiler = os.environ.get("CC", "").strip() or "cc"
     try:
-        library = ctypes.CDLL(str(_compiled()))
+        library = ctypes.CDLL(str(_compiled(shlex.split(compiler))))
         loader = ctypes.CDLL(driver.pyopencl()._cl.__file__)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    addresses = [ctypes.cast(getattr(loader, name), ctypes.c_void_p) for name in _ENTRY_POINTS]
-    library.set_entry_points((ctypes.c_void_p * len(addresses))(*addresses))
-    library.new_team.argtypes = [ctypes.c_void_p] * 3
-    library.new_team.restype = ctypes.c_void_p
-    library.add_plan.argtypes = [ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        if compiler == "cc" and not shutil.which(compiler):
+            return "there is no C compiler. Install one, or name it in CC"
+        said = " ".join(getattr(error, "stderr", b"").decode(errors="replace").split())[:300]
+        reason = f"{compiler} could not build it ({said or error}). Set CC to a C compiler that works"
+        warnings.warn(f"opencl_ffi: calls are slower without the compiled handler: {reason}.", stacklevel=1)
+        return reason
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    library.set_up.argtypes = [pointer, ctypes.c_char_p, size]
+    library.new_team.argtypes, library.new_team.restype = [pointer] * 3, pointer
+    library.add_kernel.argtypes = [ctypes.c_int64, pointer, pointer, ctypes.c_int]
+    library.reserve.argtypes = [pointer, size]
     library.launch_count.restype = ctypes.c_long
+    addresses = [ctypes.cast(getattr(loader, name), pointer) for name in _ENTRY_POINTS]
+    library.set_up((pointer * len(addresses))(*addresses), bytes(cache.pocl_folder()), cache.LEAST_FREE_BYTES)
     counters.launch_counters.append(library.launch_count)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.run_plan), platform="cpu")
     return library
 
 
-def is_available() -> bool:
+def absence() -> str | None:
+    """Why there is no handler, or None if there is one."""
     with _lock:
-        return _library() is not None
+        library = _library()
+    return library if isinstance(library, str) else None
+
+
+def is_available() -> bool:
+    return absence() is None
 
 
 @functools.cache
@@ -81,65 +107,73 @@ def _team_of(queue: Queue, library: ctypes.CDLL) -> int:
     return library.new_team(queue.context.int_ptr, queue.handle.int_ptr, queue.commands.int_ptr)
 
 
-def _kernels(
-    queue: Queue, launch: Launch, copies: int, scratch: dict[int, Any], keep: list[Any]
-) -> list[int]:
-    """A kernel for each copy, with the arguments that no call changes."""
-    fixed: dict[int, Any] = {}
-    for position, argument in enumerate(launch.args):
-        if isinstance(argument, Constant):
-            memory = allocate((len(argument.data),), np.uint8)
-            memory[:] = np.frombuffer(argument.data, np.uint8)
-            fixed[position] = driver.pyopencl().SVM(memory)
-        elif isinstance(argument, Scratch):
-            fixed[position] = driver.pyopencl().SVM(scratch[argument.slot].hostbuf)
-        elif isinstance(argument, np.generic):
-            fixed[position] = argument
-    kernels = [queue.kernel(launch) for _ in range(copies)]
-    for kernel, (position, value) in itertools.product(kernels, fixed.items()):
-        kernel.set_arg(position, value)
-    keep += [fixed, kernels]
-    return [kernel.int_ptr for kernel in kernels]
+def _kernel_key(library: ctypes.CDLL, queue: Queue, launch: Launch, copies: int) -> int:
+    """Hands a kernel to the handler. The key is a hash, since a counter would let JAX's persistent
+    compilation cache pair an executable with another process's kernel."""
+    program, where = launch.program, (queue.handle.name, queue.handle.platform.version)
+    identity = (
+        where,
+        program.source,
+        program.options,
+        launch.kernel,
+        launch.local_size,
+        len(launch.args),
+        copies,
+    )
+    key = int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1
+    if key not in _kernels:
+        _kernels[key] = [queue.kernel(launch) for _ in range(copies)]
+        handles = (ctypes.c_void_p * copies)(*(kernel.int_ptr for kernel in _kernels[key]))
+        library.add_kernel(key, _team_of(queue, library), handles, copies)
+    return key
 
 
-def _words(
-    queue: Queue, plan: Plan, operands: Sequence[OperandSpec], is_inline: bool, keep: list[Any]
-) -> list[int]:
-    """The plan as handler.c reads it."""
-    words = [len(operands), *(word for spec in operands for word in (spec.nbytes, spec.layers))]
-    words += [plan.result.size * plan.result.dtype.itemsize, len(plan.launches)]
-    scratch = queue.scratch(plan)
-    for launch in plan.launches:
-        copies = math.prod(launch.global_size) if is_inline else 1
-        sizes = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
-        buffers = [
-            (position, argument.index if isinstance(argument, Operand) else len(operands))
-            for position, argument in enumerate(launch.args)
-            if isinstance(argument, Operand | Result)
-        ]
-        words += [len(sizes[0]), *(*sizes[0], 1, 1)[:3], *(*sizes[1], 1, 1)[:3], copies, len(buffers)]
-        words += [*_kernels(queue, launch, copies, scratch, keep), *itertools.chain(*buffers)]
-    return words
+class _Arena:
+    """A plan's use of its team's memory: the scratch slots, then the constants and scalars."""
+
+    def __init__(self, plan: Plan, operands: int) -> None:
+        self.operands, self.data = operands, bytearray()
+        self.slots, self.scratch_bytes = {}, 0
+        for slot, nbytes in plan.scratch_sizes().items():
+            self.slots[slot] = self.scratch_bytes
+            self.scratch_bytes += nbytes + -nbytes % _PAGE
+
+    def place(self, argument: Any) -> tuple[int, int, int]:
+        """An `Argument` of handler.c."""
+        if isinstance(argument, Operand | Result):
+            return argument.index if isinstance(argument, Operand) else self.operands, 0, 0
+        if isinstance(argument, Scratch):
+            return self.operands + 1, self.slots[argument.slot], 0
+        is_constant = isinstance(argument, Constant)
+        data, offset = argument.data if is_constant else argument.tobytes(), len(self.data)
+        self.data += data + bytes(-len(data) % _ALIGNMENT)
+        return self.operands + 1, self.scratch_bytes + offset, 0 if is_constant else len(data)
 
 
-def register(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> np.int64:
-    """Hands a plan to the handler and returns its key.
-
-    The key is a hash of the plan. A counter would let JAX's persistent compilation cache pair an
-    executable with another process's plan.
-    """
-    description = repr((device, plan, operands, [launch.program.source for launch in plan.launches]))
-    key = int.from_bytes(hashlib.sha256(description.encode()).digest()[:8]) >> 1
+def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: Sequence[Any]) -> jax.Array:
+    """Adds `plan`, laid out as handler.c reads it, to the computation that is being traced."""
     is_inline = device.inline_handle is not None and all(
         launch.anonymous or math.prod(launch.global_size) == 1 for launch in plan.launches
     )
-    queue = queue_for(device.inline_handle if is_inline else device.handle)
+    queue, arena = (
+        queue_for(device.inline_handle if is_inline else device.handle),
+        _Arena(plan, len(operands)),
+    )
+    words = [word for spec in operands for word in (spec.nbytes, spec.layers)]
     with _lock:
         library = _library()
-        assert library is not None
-        if key not in _registered:
-            keep: list[Any] = []
-            words = np.array(_words(queue, plan, operands, is_inline, keep), np.uintp)
-            _registered[key] = keep
-            library.add_plan(key, _team_of(queue, library), words.ctypes.data, len(words))
-    return np.int64(key)
+        assert not isinstance(library, str)
+        for launch in plan.launches:
+            copies = math.prod(launch.global_size) if is_inline else 1
+            grid, group = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
+            words += [_kernel_key(library, queue, launch, copies), len(launch.args), len(grid)]
+            words += [*(*grid, 1, 1)[:3], *(*group, 1, 1)[:3]]
+            words += [word for argument in launch.args for word in arena.place(argument)]
+        team = _team_of(queue, library)
+    if not library.reserve(team, arena.scratch_bytes + len(arena.data)):
+        raise DeviceError(
+            f"There is no room for {arena.scratch_bytes:,} bytes of scratch. Use a smaller batch."
+        )
+    header = [len(operands), len(plan.launches), plan.result_bytes, arena.scratch_bytes, len(arena.data)]
+    laid_out = np.concatenate([np.array(header + words, np.int64), np.frombuffer(arena.data, np.int64)])
+    return jax.ffi.ffi_call(TARGET, plan.result, vmap_method="sequential")(*buffers, words=laid_out)

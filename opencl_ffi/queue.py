@@ -1,13 +1,14 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 from typing import Any
 
 import numpy as np
 
-from opencl_ffi import driver, embedded_pocl
+from opencl_ffi import cache, driver, embedded_pocl
 from opencl_ffi.counters import count
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import Constant, Launch, Plan, Program, Scratch
@@ -20,15 +21,6 @@ def _huge_pages(nbytes: int) -> np.ndarray:
     return memory[-memory.ctypes.data % page :][:nbytes]
 
 
-def _edited(built: Any, program: Program) -> bytes:
-    text = built.get_info(driver.pyopencl().program_info.BINARIES)[0]
-    for old, new in program.edits:
-        if old not in text:
-            raise DeviceError(f"The binary of {program} has no {old!r} to edit.")
-        text = text.replace(old, new)
-    return text
-
-
 class Queue:
     """An in-order queue. A runner holds `lock` from binding its arguments until its kernels finish."""
 
@@ -39,11 +31,17 @@ class Queue:
         self.commands = cl.CommandQueue(self.context)
         self.lock = threading.Lock()
         self._programs: dict[Program, Any] = {}
+        self._ptx: dict[Program, str] = {}
         self._scratch: dict[int, Any] = {}
         self._preparing = threading.RLock()
         # PoCL keys its cache by the options, but not by a corrected target. Machines may share a home.
         target = embedded_pocl.target(handle)
         self._options = [f"-DOPENCL_FFI_TARGET={target}"] if target else []
+
+    def check_cache(self) -> None:
+        """Call this before the driver may compile: before a build, and before a kernel's first launch."""
+        if driver.is_pocl(self.handle):
+            cache.check_pocl_folder()
 
     def build(self, program: Program) -> Any:
         with self._preparing:
@@ -53,6 +51,7 @@ class Queue:
             return self._programs[program]
 
     def _build_with_retries(self, program: Program) -> Any:
+        self.check_cache()
         # Of processes that build one program at once, PoCL fails one now and then, since each deletes the
         # other's cache file. Another try finds the winner's. A lock would instead let one suspended process
         # stop all the others.
@@ -64,16 +63,32 @@ class Queue:
     def _build_once(self, program: Program) -> Any:
         cl = driver.pyopencl()
         # pyopencl's own build adds options that name its folder, and warns of any build log.
-        built = cl._cl._Program(self.context, program.source)
+        if program.edits:
+            built, options = cl._cl._Program(self.context, [self.handle], [self._binary(program)]), []
+        else:
+            built, options = cl._cl._Program(self.context, program.source), [*program.options, *self._options]
         try:
-            built._build(" ".join([*program.options, *self._options]).encode(), [self.handle])
-            if program.edits:
-                built = cl._cl._Program(self.context, [self.handle], [_edited(built, program)])
-                built._build(b"", [self.handle])
+            built._build(" ".join(options).encode(), [self.handle])
         except cl.Error as error:
             log = built.get_build_info(self.handle, cl.program_build_info.LOG)
             raise DeviceError(f"{program} does not build on {self.handle.name}:\n{log}") from error
         return built
+
+    def _binary(self, program: Program) -> bytes:
+        built = self.build(dataclasses.replace(program, edits=()))
+        text = built.get_info(driver.pyopencl().program_info.BINARIES)[0]
+        for old, new in program.edits:
+            if old not in text:
+                raise DeviceError(f"The binary of {program} has no {old!r} to edit.")
+            text = text.replace(old, new)
+        return text
+
+    def ptx(self, program: Program) -> str:
+        """The program's binary on NVIDIA's driver."""
+        with self._preparing:
+            if program not in self._ptx:
+                self._ptx[program] = self._binary(program).decode(errors="replace")
+            return self._ptx[program]
 
     def kernel(self, launch: Launch) -> Any:
         kernel = driver.pyopencl().Kernel(self.build(launch.program), launch.kernel)
@@ -119,6 +134,7 @@ class ReadyLaunch:
         self.global_size, self.local_size = launch.global_size, launch.local_size
         self.kernel = queue.kernel(launch)
         self.per_call: list[tuple[int, Any]] = []
+        self._queue, self._has_run = queue, False
         self._fixed = []  # a kernel does not keep its buffers alive
         for position, argument in enumerate(launch.args):
             if isinstance(argument, Scratch) and argument.slot in scratch:
@@ -132,6 +148,14 @@ class ReadyLaunch:
                 continue
             self.kernel.set_arg(position, value)
             self._fixed.append(value)
+
+    def enqueue(self, commands: Any) -> Any:
+        if not self._has_run:
+            self._queue.check_cache()
+            self._has_run = True
+        return driver.pyopencl().enqueue_nd_range_kernel(
+            commands, self.kernel, self.global_size, self.local_size
+        )
 
 
 _queues: dict[Any, Queue] = {}

@@ -19,6 +19,7 @@ enum { ASLEEP = -1, AWAKE_NANOSECONDS = 300000, HELPER_STACK_BYTES = 8 << 20 };
 
 // The OpenCL entry points, from the loader that pyopencl uses, in the order of native.py.
 static struct {
+  int (*set_value)(void* kernel, unsigned position, size_t bytes, const void* value);
   int (*set_pointer)(void* kernel, unsigned position, const void* memory);
   int (*enqueue)(void* queue, void* kernel, unsigned rank, const size_t* offset, const size_t* global_size,
                  const size_t* local_size, unsigned waits, const void* wait_list, void* event);
@@ -39,7 +40,10 @@ typedef struct Helper {
 
 typedef struct Team {
   void *context, *device, *queue;
-  pthread_mutex_t in_use;  // held by the caller for a whole plan, since plans share scratch memory
+  pthread_mutex_t in_use;  // held by the caller for a whole plan, since plans share the arena
+  char* arena;             // the running plan's scratch, constants and scalars
+  atomic_size_t arena_bytes;
+  int64_t next_cache_check;
   RunCopy* run_copy;
   const void* job;
   atomic_int unclaimed, unfinished, status;

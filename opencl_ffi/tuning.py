@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from opencl_ffi import cache, stopwatch
+from opencl_ffi import cache, cuda_clock, stopwatch
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.queue import queue_for
@@ -22,6 +22,7 @@ _SECONDS_A_TURN = 0.002
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
 _SECONDS_A_RIVAL = 0.15  # after which no round beyond the fewest starts
 _DEVICE_REPEATS = 3
+_PROFILED_REPEATS = 15  # starting JAX's profiler is slow, so it times each rival in a single turn
 _SWEEP_BYTES_A_UNIT = 2 << 20  # several times a compute unit's share of any cache
 _NOISE = 0.03  # a rival must beat the first candidate by this much
 
@@ -69,6 +70,8 @@ def _seconds_a_call(run: Callable[[], Any]) -> float:
 def _device_clock(device: Device) -> Callable[[Callable[[], Any]], float]:
     """Times the kernels alone, with a cold cache. Transfers would drown the differences."""
     nbytes = min(device.compute_units * _SWEEP_BYTES_A_UNIT, device.max_allocation, device.memory // 8)
+    if device.runs_in_xla:
+        return cuda_clock.cold_clock(device, nbytes, _PROFILED_REPEATS)
     sweep = stopwatch.sweeper(queue_for(device.handle), nbytes // 16 * 16)
 
     def seconds(run: Callable[[], Any]) -> float:
@@ -96,7 +99,7 @@ def race(
             continue
     racing, order = list(times), random.Random(0)
     deadline = time.perf_counter() + _SECONDS_A_RIVAL * len(racing)
-    for finished in range(_MOST_ROUNDS):
+    for finished in range(1 if device is not None and device.runs_in_xla else _MOST_ROUNDS):
         if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         order.shuffle(racing)  # whichever follows a slow rival is slowed too

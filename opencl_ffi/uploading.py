@@ -80,8 +80,7 @@ class _Steps:
             launch.per_call = [(position, runner.source(argument)) for position, argument in launch.per_call]
 
     def enqueue(self, commands: Any) -> list[Any]:
-        enqueue = driver.pyopencl().enqueue_nd_range_kernel
-        return [enqueue(commands, each.kernel, each.global_size, each.local_size) for each in self.launches]
+        return [launch.enqueue(commands) for launch in self.launches]
 
 
 class UploadingRunner:

@@ -33,6 +33,8 @@ def pytest_itemcollected(item):
 @pytest.fixture
 def kernels_ran():
     """Fails a test in which no kernel was launched."""
+    if jax.default_backend() != "cpu":  # inside XLA's program, a kernel counts only when it is compiled
+        jax.clear_caches()
     before = opencl_ffi.stats().launches
     yield
     assert opencl_ffi.stats().launches > before, "no OpenCL kernel ran"

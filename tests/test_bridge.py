@@ -12,7 +12,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.convolution.call import Kernels, fused_linear
-from opencl_ffi import DeviceError, Launch, Operand, Plan, Program, Result, device, driver
+from opencl_ffi import Constant, DeviceError, Launch, Operand, Plan, Program, Result, device, driver, native
 from opencl_ffi.queue import Queue
 
 SCALE = Program(
@@ -141,3 +141,18 @@ def test_thousands_of_calls_on_all_cores_give_the_same_bits(kernels_ran):
     x = rng.standard_normal(576, np.float32)
     results = jax.lax.map(lambda i: mj.linear(x, layers, layer=i % 4, backend="opencl"), jnp.arange(8000))
     np.testing.assert_array_equal(results, np.tile(results[:4], (2000, 1)))
+
+
+def test_plans_that_differ_only_in_their_arguments_leave_nothing_behind():
+    program = Program("kernel void add(global const int* a, global int* y, int b) { *y = a[1] + b; }")
+
+    def run(number):
+        args = (Constant(np.int32([0, number]).tobytes()), Result(), np.int32(1000 * number))
+        return opencl_ffi.call(
+            Plan((Launch(program, "add", (1,), (1,), args),), jax.ShapeDtypeStruct((), "i"))
+        )
+
+    assert run(1) == 1001
+    kernels = len(native._kernels)
+    assert [run(2), run(3), run(1)] == [2002, 3003, 1001]
+    assert len(native._kernels) == kernels

@@ -136,3 +136,48 @@ with pytest.raises((KeyboardInterrupt, ValueError, jax.errors.JaxRuntimeError), 
 {ON_OPENCL}
 """
     run(code, OPENCL_FFI_NATIVE=native)
+
+
+def test_a_compiler_that_fails_is_reported_and_cc_is_obeyed(tmp_path):
+    code = f"""
+with pytest.warns(UserWarning, match="no headers here"):
+    {ON_OPENCL}
+from mnnjax._cli.devices import _route
+assert "no headers here" in _route(opencl_ffi.current_device())
+"""
+    run(code, CC="sh -c 'echo no headers here >&2; exit 1'", OPENCL_FFI_CACHE=str(tmp_path))
+
+
+@pytest.mark.parametrize("native", ["0", "1"])
+def test_the_cache_is_deleted_before_a_build_and_before_a_first_launch(tmp_path, native):
+    code = """
+import shutil
+from opencl_ffi import Launch, Plan, Program, Result
+def compiled(number):
+    program = Program("kernel void set(global int* y) { *y = %d; }" % number)
+    plan = Plan((Launch(program, "set", (1,), (1,), (Result(),)),), jax.ShapeDtypeStruct((), np.int32))
+    return jax.jit(lambda: opencl_ffi.call(plan)).lower().compile()
+first = compiled(1)
+shutil.rmtree(os.environ["OPENCL_FFI_CACHE"])
+assert first() == 1
+shutil.rmtree(os.environ["OPENCL_FFI_CACHE"])
+assert compiled(2)() == 2
+"""
+    run(code, OPENCL_FFI_CACHE=str(tmp_path / "cache"), OPENCL_FFI_NATIVE=native)
+
+
+def test_an_executable_from_another_process_says_what_to_do(tmp_path):
+    imports = "from jax.experimental import serialize_executable as executables\n"
+    save = """
+compiled = jax.jit(lambda x: mj.linear(x, resource, backend="opencl")).lower(x).compile()
+open(os.environ["FILE"], "wb").write(executables.serialize(compiled)[0])
+"""
+    load = """
+trees = jax.tree.structure(((x,), {})), jax.tree.structure(x)
+for _ in range(2):  # before the handler is loaded, and after
+    with pytest.raises(Exception, match='backend="reference"'):
+        executables.deserialize_and_load(open(os.environ["FILE"], "rb").read(), *trees)(x).block_until_ready()
+    assert opencl_ffi.native.is_available()
+"""
+    for code in (save, load):
+        run(imports + code, FILE=str(tmp_path / "executable"))

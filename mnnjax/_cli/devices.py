@@ -11,6 +11,7 @@ import opencl_ffi
 from mnnjax._cli.check import check_families
 from mnnjax._ops.resource import format_bytes
 from opencl_ffi import Device, DeviceError, Launch, Operand, Plan, Program, Result, native
+from opencl_ffi.device import why_not_in_xla
 
 _DOUBLE = Program(
     "kernel void twice(global const int* x, global int* y) { y[get_global_id(0)] = 2 * x[get_global_id(0)]; }"
@@ -41,14 +42,30 @@ def _launch_fault(device: Device) -> str | None:
     )
 
 
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _route(device: Device) -> str:
+    """How JAX reaches the kernels, and how to mend a slow way."""
+    if jax.default_backend() != "cpu":
+        if fault := why_not_in_xla():
+            return f'backend="auto" takes the reference: {fault.rstrip(".")}.'
+        return "Kernels run inside JAX's own program, on its CUDA stream."
+    if not device.shares_memory:
+        return "Kernels run through the host callback, which uploads their inputs."
+    if absence := native.absence():
+        return f"Kernels run through the host callback. The compiled handler is faster, but {absence}."
+    return "Kernels run through the compiled handler."
+
+
 def _report(device: Device) -> int:
-    versions = [
-        f"{name} {importlib.metadata.version(name)}"
-        for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")
-    ]
-    bridge = "compiled handler" if device.shares_memory and native.is_available() else "host callback"
+    versions = [f"{name} {_version(name)}" for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")]
     print(f"\n{', '.join(versions)}\nPython {platform.python_version()} on {platform.platform()}")
-    print(f"JAX on {jax.default_backend()}; kernels on {device} through the {bridge}\n{device!r}\n")
+    print(f"JAX on {jax.default_backend()}; kernels on {device!r}\n")
     faults = check_families()
     for name, fault in faults.items():
         print(f"ok      {name}" if fault is None else f"FAILED  {name}: {fault}")
@@ -66,8 +83,10 @@ def run(args: argparse.Namespace) -> int:
             f"{index}: {device}: {kind}, {device.compute_units} compute units, {format_bytes(device.memory)}"
         )
         print("   A test launch works." if fault is None else f"   FAILED. {fault}")
+    if not devices and jax.default_backend() != "cpu":
+        raise DeviceError(str(why_not_in_xla()))
     device = opencl_ffi.current_device()
-    print(f"In use: {device}.")
+    print(f"In use: {device}. {_route(device)}")
     print("To choose another, set PYOPENCL_CTX to part of its name or call opencl_ffi.use_device.")
     if dict(zip(devices, faults, strict=True)).get(device):
         raise DeviceError(f"{device} failed its test launch.")

@@ -1,0 +1,95 @@
+"""The ways to run a plan. The first that the device and the plan allow is taken."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from opencl_ffi import cuda, driver, native
+from opencl_ffi.device import Device
+from opencl_ffi.in_place import InPlaceRunner
+from opencl_ffi.plan import Derived, Image, OperandSpec, Plan
+from opencl_ffi.queue import queue_for
+from opencl_ffi.uploading import UploadingRunner
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A plan that fits its device, with the arguments of `opencl_ffi.call`."""
+
+    device: Device
+    plan: Plan
+    specs: tuple[OperandSpec, ...]
+    arrays: Sequence[jax.Array]
+    layer: jax.Array | None
+    constant: Mapping[int, Callable[[], bool]]
+    jax_on_cpu: bool
+
+    @property
+    def buffers(self) -> list[jax.Array]:
+        return [*self.arrays] if self.layer is None else [*self.arrays, self.layer]
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether kernels can use the host's buffers as they are."""
+        needs_copies = any(isinstance(each, Image | Derived) for each in self.plan.arguments())
+        return self.device.shares_memory and not needs_copies
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    can_run: Callable[[Call], bool]
+    stage: Callable[[Call], jax.Array]  # builds the programs, and adds the call to JAX's computation
+
+
+def _callback(call: Call, run: Callable[[np.ndarray, Sequence[np.ndarray], Any], None]) -> jax.Array:
+    result_type, has_layer = call.plan.result, call.layer is not None  # `call` holds tracers, which must go
+
+    def run_on(result: np.ndarray, operands: list[np.ndarray]) -> None:
+        driver.check_not_forked()
+        layer = operands.pop() if has_layer else None
+        run(result, operands, layer)
+
+    def in_place(context: Any, result: Any, *buffers: Any) -> None:
+        run_on(np.asarray(result), [np.asarray(buffer) for buffer in buffers])
+
+    def by_copy(*buffers: Any) -> np.ndarray:
+        result = np.empty(result_type.shape, result_type.dtype)
+        run_on(result, [np.ascontiguousarray(buffer).reshape(buffer.shape) for buffer in buffers])
+        return result
+
+    if call.jax_on_cpu:
+        return buffer_callback(in_place, result_type, vmap_method="sequential")(*call.buffers)
+    return jax.pure_callback(by_copy, result_type, *call.buffers, vmap_method="sequential")
+
+
+RUNNERS = (
+    Runner(
+        can_run=lambda call: call.device.runs_in_xla and not call.jax_on_cpu,
+        stage=lambda call: cuda.stage(
+            queue_for(call.device.handle).ptx, call.plan, call.specs, call.arrays, call.layer
+        ),
+    ),
+    # The handler and the callback have separate locks, so a process uses only one of the next two.
+    Runner(
+        can_run=lambda call: call.is_in_place and native.is_available(),
+        stage=lambda call: native.stage(call.device, call.plan, call.specs, call.buffers),
+    ),
+    Runner(
+        can_run=lambda call: call.is_in_place,
+        stage=lambda call: _callback(call, InPlaceRunner(call.device, call.plan, call.specs)),
+    ),
+    Runner(
+        can_run=lambda call: True,
+        stage=lambda call: _callback(
+            call, UploadingRunner(call.device, call.plan, call.specs, call.constant)
+        ),
+    ),
+)
+
+
+def runner_for(call: Call) -> Runner:
+    return next(runner for runner in RUNNERS if runner.can_run(call))
