@@ -37,7 +37,7 @@ def _races(parts, batches):
                 functools.partial(generation.engines, _PROMPTS[part]),
             )
         else:
-            for batch in batches:
+            for batch in batches or networks.batches(part):
                 key = report.network_key(part, batch)
                 yield key, networks.names(part), functools.partial(networks.engines, part, batch)
 
@@ -60,8 +60,8 @@ def main():
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(_PARTS)}; all by default")
     parser.add_argument("--engines", nargs="+", metavar="NAME", help="only these, such as dense int8 xla ort")
-    parser.add_argument("--batch", nargs="+", type=int, default=[1], help="the four networks' batch sizes")
-    parser.add_argument("--seconds", type=float, default=6, help="of turns in a race; 0 only checks results")
+    parser.add_argument("--batch", nargs="+", type=int, help="for the four networks; 1, and 4 for images too")
+    parser.add_argument("--seconds", type=float, default=4, help="of turns in a race; 0 only checks results")
     parser.add_argument("--profile", action="store_true", help="print the JAX engines' time by instruction")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(_PARTS):
@@ -79,8 +79,9 @@ def main():
         if is_record:
             machine = {"device": str(opencl_ffi.current_device()), "cores": turns.CORES}
             results = report.save(machine, results["races"] | {key: rows})
+            tables = report.write_tables(results)  # now, so that an interrupted run loses only one race
     if is_record:
-        print(f"\n{report.write_tables(results)}\n\n{report.targets_table(results)}")
+        print(f"\n{tables}\n\n{report.targets_table(results)}")
 
 
 if __name__ == "__main__":

@@ -75,6 +75,11 @@ class _Files:
         return cache.file(name, lambda path: peers.convert_for_mnn(self.onnx(), path, int8=int8))
 
 
+def batches(network):
+    """A transformer's single input already has hundreds of rows."""
+    return (1, 4) if network in _CONVOLUTIONAL else (1,)
+
+
 def names(network):
     """The engines for a network. Those that differ after a colon count as one, at its fastest."""
     floats = ["dense", "xla", "xla:no-ynnpack", "ort", "openvino", "mnn"]
