@@ -25,6 +25,8 @@ def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.
 
 
 def _project(layer: Params, name: str, x: jax.Array) -> jax.Array:
+    if f"{name}_order" in layer:  # the weight's rows are sorted by their quantization group
+        x = jnp.take(x, layer[f"{name}_order"], axis=-1, mode="clip")
     y = x @ layer[name]
     return y + layer[f"{name}_bias"] if f"{name}_bias" in layer else y
 
@@ -37,6 +39,8 @@ class Llama:
         context: The most tokens in a sequence.
         vocabulary: The number of token ids.
         stop_tokens: The ids that end a text.
+        rope_divisors: What each rotary frequency is divided by, or nothing if none is scaled.
+        windows: How many of the latest tokens each layer attends to, or nothing if all see all.
         scan: Whether the layers' weights are stacked, and run by `jax.lax.scan`.
     """
 
@@ -49,6 +53,8 @@ class Llama:
     stop_tokens: tuple[int, ...] = ()
     norm_epsilon: float = 1e-5
     rope_theta: float = 10000.0
+    rope_divisors: tuple[float, ...] = ()
+    windows: tuple[int, ...] = ()
     scan: bool = False
 
     def apply(self, params: Params, tokens: Any) -> jax.Array:
@@ -115,7 +121,8 @@ class Llama:
     def _rotation(self, positions: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """The rotary embedding of `[..., length, head_size]`, which pairs feature i with i + half."""
         half = self.head_size // 2
-        angles = positions[:, None] * (self.rope_theta ** -(np.arange(half) / half)).astype(np.float32)
+        frequencies = self.rope_theta ** -(np.arange(half) / half) / np.array(self.rope_divisors or 1)
+        angles = positions[:, None] * frequencies.astype(np.float32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
 
         def rotate(x: jax.Array) -> jax.Array:
@@ -125,12 +132,14 @@ class Llama:
         return rotate
 
     def _attend(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, layer: Any
     ) -> jax.Array:
         """Causal attention, in which the query heads that share a key head are rows of one product."""
         rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
         scores = jnp.einsum("brh,bsh->brs", rows, keys).reshape(len(keys), -1, len(positions), keys.shape[1])
         visible = jnp.arange(keys.shape[1]) <= positions[:, None]
+        if self.windows:
+            visible &= jnp.arange(keys.shape[1]) > positions[:, None] - jnp.array(self.windows)[layer]
         weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
         return (weights.reshape(*rows.shape[:2], -1) @ values).reshape(queries.shape)
 
@@ -144,12 +153,14 @@ class Llama:
                 _project(layer, name, normed).reshape(*tokens.shape, -1, self.head_size).swapaxes(1, 2)
                 for name in ("q_proj", "k_proj", "v_proj")
             )
+            if "q_norm" in layer:
+                queries, keys = self._norm(layer["q_norm"], queries), self._norm(layer["k_norm"], keys)
             keys, values = (each.reshape(-1, *each.shape[2:]) for each in (rotate(keys), values))
             if cache is not None:
                 keys, all_keys = _remember(cache[0], index, keys, start)
                 values, all_values = _remember(cache[1], index, values, start)
                 cache = (all_keys, all_values)
-            mixed = self._attend(rotate(queries), keys, values, positions)
+            mixed = self._attend(rotate(queries), keys, values, positions, index)
             x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*tokens.shape, -1))
             normed = self._norm(layer["post_attention_layernorm"], x)
             gated = jax.nn.silu(_project(layer, "gate_proj", normed)) * _project(layer, "up_proj", normed)

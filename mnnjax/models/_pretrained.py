@@ -2,13 +2,15 @@
 
 import functools
 import os
+from typing import Any
 
 import numpy as np
 
 from mnnjax._formats.checked_file import Tensor
-from mnnjax._formats.contents import is_float
+from mnnjax._formats.contents import UnsupportedLayer, is_float
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, locate
+from mnnjax._formats.safetensors.matrices import codes_name, read_matrix
 
 
 class Pretrained:
@@ -32,7 +34,7 @@ class Pretrained:
     def tensors(self) -> dict[str, Tensor]:
         return checkpoint_tensors(self._location)
 
-    def check_shape(self, key: str, found: tuple[int, ...], shape: tuple[int, ...] | None) -> None:
+    def _check_shape(self, key: str, found: tuple[int, ...], shape: tuple[int, ...] | None) -> None:
         if shape not in (None, found):
             raise self.refusal(f"has {key!r} of shape {found}, but its config.json calls for {shape}.")
 
@@ -43,5 +45,27 @@ class Pretrained:
         tensor = self.tensors[key]
         if not is_float(tensor.dtype):
             raise self.refusal(f"has {key!r} as {tensor.dtype}, but it must be a float of 16 bits or more.")
-        self.check_shape(key, tensor.shape, shape)
+        self._check_shape(key, tensor.shape, shape)
         return np.asarray(tensor.read(), np.float32)
+
+    def has_weight(self, module: str) -> bool:
+        return f"{module}.weight" in self.tensors or codes_name(self.tensors, module) is not None
+
+    def _matrix(self, module: str, shape: tuple[int, int], layout: str) -> tuple[Any, np.ndarray | None]:
+        if not codes_name(self.tensors, module):
+            weight = self.tensor(f"{module}.weight", shape)
+            return weight if layout == "OI" else weight.T, None
+        try:
+            matrix, order = read_matrix(self.tensors, module, layout)
+        except UnsupportedLayer as reason:
+            raise self.refusal(f"has a quantized {module!r} that cannot be read: {reason}.") from None
+        self._check_shape(f"{module}.weight", matrix.spec.with_layout("OI").shape, shape)
+        return matrix, order
+
+    def table(self, module: str, shape: tuple[int, int]) -> Any:
+        """A module's weight as `[outputs, inputs]`: in float32, or as it was quantized."""
+        return self._matrix(module, shape, "OI")[0]
+
+    def projection(self, module: str, shape: tuple[int, int]) -> tuple[Any, np.ndarray | None]:
+        """The transpose of `table`, and the order in which it takes its inputs if that is not theirs."""
+        return self._matrix(module, shape, "IO")

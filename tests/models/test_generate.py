@@ -1,3 +1,5 @@
+import io
+import json
 import re
 
 import jax
@@ -5,8 +7,11 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
+from mnnjax._cli.decoding import sampler
 from mnnjax._cli.main import main
+from mnnjax._cli.prompts import Chat, load_tokenizer
 from mnnjax.models import load_llama
+from mnnjax.models._pretrained import Pretrained
 
 
 def generate(capsys, *arguments):
@@ -38,6 +43,8 @@ def test_stops_at_a_stop_token(tiny_llama, capsys):
         ({}, ["w1", "--bits", 1], "bits=1"),
         ({}, ["w1", "--max-tokens", 0], "--max-tokens"),
         ({}, ["w1", "--temperature", -1], "--temperature"),
+        ({}, ["w1", "--top-p", 90], "--top-p"),
+        ({}, [], "there is no prompt"),
         ({"model_type": "bert"}, ["w1"], "architecture 'bert'"),
         ({"vocab_size": 16}, ["w20"], "gave id 20"),
     ],
@@ -67,3 +74,98 @@ def test_smollm2_continues_a_pattern(capsys):
     status, text, report = generate(capsys, "HuggingFaceTB/SmolLM2-135M", prompt, "--max-tokens", 4)
     assert status == 0 and text.startswith(f"{prompt} Rome")
     assert float(re.search(r"weights: ([\d.]+) MB", report)[1]) <= 95
+
+
+def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
+    logits = np.log(np.float32([0.05, 0.3, 0.15, 0.5]))
+    for temperature, top_p, want in [
+        (1, 0.4, [0, 0, 0, 1]),
+        (1, 0.7, [0, 0.375, 0, 0.625]),
+        (1, 1, [0.05, 0.3, 0.15, 0.5]),
+        (0.5, 0.6, [0, 0, 0, 1]),
+    ]:
+        choose = sampler(temperature, top_p, seed=0)
+        shares = np.bincount([choose(logits) for _ in range(2000)], minlength=4) / 2000
+        np.testing.assert_allclose(shares, want, atol=0.04)
+        np.testing.assert_array_equal(shares > 0, np.array(want) > 0)
+
+
+TEMPLATE = """{{ bos_token }}{% for each in messages %}
+  {% generation %} {{ 'w2' if each.role == 'user' else 'w3' }} {{ each.content }} {% endgeneration %}
+{% endfor %}{% if add_generation_prompt %} w3{% endif %}"""
+
+
+@pytest.fixture
+def instruct(tiny_llama):
+    def write(template=TEMPLATE, **changes):
+        folder = tiny_llama(**changes)
+        settings = {"chat_template": template, "bos_token": {"content": "w1"}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize("form", ["text", "list", "file"])
+def test_the_template_writes_special_tokens_and_a_message_does_not(instruct, form):
+    folder = instruct(
+        {"text": TEMPLATE, "list": [{"name": "default", "template": TEMPLATE}], "file": "old"}[form]
+    )
+    if form == "file":
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    source = Pretrained("model", folder)
+    tokenizer = load_tokenizer(source)
+    tokenizer.add_special_tokens(["w1", "<w9>"])
+    chat = Chat(source, tokenizer)
+    assert chat.encode([{"role": "user", "content": "w5 {{ w6"}]) == [1, 2, 5, 0, 6, 3]
+    assert chat.encode([{"role": "user", "content": "<w9>"}]) == [1, 2, 0, 9, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{% if %}", "chat template that failed"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_gets_one_line(instruct, capsys, template, message):
+    status, text, error = generate(capsys, instruct(template), "--chat", "w1")
+    assert (status, text, error.count("\n")) == (2, "", 1)
+    assert message in error
+
+
+def test_a_conversation_remembers_the_turns_that_fit(instruct, capsys, monkeypatch):
+    folder, random = instruct(max_position_embeddings=100), np.random.default_rng(0)
+    turns = [random.integers(4, 32, size).tolist() for size in (66, 9, 12)]
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO("\n\n".join(" ".join(f"w{n}" for n in turn) for turn in turns))
+    )
+    status, text, error = generate(capsys, folder, "--chat", "--max-tokens", 4, "--backend", "reference")
+    answers = [list(map(int, re.findall(r"\d+", line))) for line in text.splitlines()]
+    assert (status, list(map(len, answers)), error.count("forgotten")) == (0, [4, 4, 4], 1)
+
+    model, params = load_llama(folder, scan=True)
+    small, apply = mj.decompress(mj.compress(model.apply, params, np.int32([[0]]))), jax.jit(model.apply)
+    for kept in ([0], [0, 1], [1, 2]):
+        tokens = [1, *(token for at in kept for token in [2, *turns[at], 3, *answers[at]])]
+        logits = apply(small, np.int32([tokens + [0] * (100 - len(tokens))]))
+        assert logits[0, len(tokens) - 5 : len(tokens) - 1].argmax(-1).tolist() == answers[kept[-1]]
+
+
+@pytest.mark.slow
+def test_one_answer_and_the_hint_without_chat(instruct, capsys):
+    options = [instruct(), "--max-tokens", 3, "--top-p", 0.9]
+    _, continued, hint = generate(capsys, *options, "w1 w2 w7 w3")
+    _, answer, report = generate(capsys, *options, "--chat", "w7")
+    assert continued == f"w1 w2 w7 w3 {answer}"
+    assert "Pass --chat" in hint and "--chat" not in report
+
+
+@pytest.mark.real_model
+def test_smollm2_answers_a_question(capsys):
+    question = "What is the capital of France?"
+    status, text, _ = generate(capsys, "HuggingFaceTB/SmolLM2-135M-Instruct", question, "--chat", "--bits", 8)
+    assert status == 0 and text.startswith("The capital of France is Paris")

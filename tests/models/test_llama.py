@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import re
 
@@ -6,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from formats.writers import quantization_config, quantized_module
 from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
@@ -136,6 +138,9 @@ def test_bfloat16_weights(tiny_llama):
         {"head_dim": 15},
         {"attention_bias": False},
         {"is_causal": False},
+        {"quantization_config": {"quant_method": "bitsandbytes"}},
+        {"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4}},
+        {"layer_types": ["sliding_attention"], "model_type": "qwen2", "use_sliding_window": True},
     ],
     ids=str,
 )
@@ -172,3 +177,47 @@ def test_tied_tables_are_one_unless_they_differ(tiny_llama):
         assert ("lm_head" not in params) == is_tied
         np.testing.assert_array_equal(params["embed_tokens"], table)
         np.testing.assert_array_equal(params.get("lm_head", table), head)
+
+
+def quantize_checkpoint(folder, method, is_shuffled, skip=()):
+    """Replaces the projections by random codes, and returns a twin folder with their values as floats."""
+    rng, floats = np.random.default_rng(0), load_file(folder / "model.safetensors")
+    tensors, config = dict(floats), json.loads((folder / "config.json").read_text())
+    for name in [
+        name for name in floats if name.endswith(("proj.weight", "head.weight")) and name not in skip
+    ]:
+        outputs, inputs = tensors.pop(name).shape
+        codes, zeros = rng.integers(0, 16, (outputs, inputs)), rng.integers(6, 10, (outputs, inputs // 32))
+        scales = rng.uniform(0.01, 0.03, zeros.shape).astype(np.float16)
+        groups = np.int32(rng.permutation(inputs) if is_shuffled else np.arange(inputs)) // 32
+        floats[name] = np.ascontiguousarray((codes - zeros[:, groups]) * scales[:, groups], np.float32)
+        parts = quantized_module(method, codes, scales, zeros, 4, groups)
+        tensors |= {name.replace("weight", part): each for part, each in parts.items()}
+    twin = folder.with_name("floats")
+    twin.mkdir()
+    settings = {"quantization_config": quantization_config(method, 4, 32)}
+    for place, arrays, more in [(twin, floats, {}), (folder, tensors, settings)]:
+        save_file(arrays, place / "model.safetensors")
+        (place / "config.json").write_text(json.dumps(config | more))
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("method", "is_shuffled", "scan"),
+    [
+        ("gptq", True, True),
+        pytest.param("gptq_v2", False, False, marks=pytest.mark.slow),
+        pytest.param("awq", False, True, marks=pytest.mark.slow),
+        pytest.param("compressed-tensors", True, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_quantized_checkpoint_keeps_its_codes(tiny_llama, method, is_shuffled, scan, kernels_ran):
+    folder = tiny_llama()
+    plain, floats = load_llama(
+        quantize_checkpoint(folder, method, is_shuffled, ["model.layers.1.mlp.up_proj.weight"])
+    )
+    model, params = load_llama(folder, scan=scan)
+    layer = params["layers"] if scan else params["layers"][0]
+    assert layer["k_proj"].bits == 4 and ("k_proj_order" in layer) == is_shuffled
+    got = jax.jit(mj.accelerate(model.apply, backend="opencl"))(params, TOKENS)
+    assert_close(got, jax.jit(plain.apply)(floats, TOKENS))

@@ -28,11 +28,21 @@ _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the field of a word that holds each of 
 
 
 class Module:
-    """The tensors whose names start with `prefix`. It remembers which were asked for."""
+    """The tensors whose names start with `prefix`. It remembers which were asked for.
 
-    def __init__(self, prefix: str, tensors: Mapping[str, Tensor], settings: Callable[[], Settings]) -> None:
-        self.prefix, self._tensors, self.settings = prefix, tensors, settings
+    With `may_sort`, inputs whose groups are scattered are sorted by group, as `input_order` then says.
+    """
+
+    def __init__(
+        self,
+        prefix: str,
+        tensors: Mapping[str, Tensor],
+        settings: Callable[[], Settings],
+        may_sort: bool = False,
+    ) -> None:
+        self.prefix, self._tensors, self.settings, self.may_sort = prefix, tensors, settings, may_sort
         self.parts: dict[str, Tensor] = {}
+        self.input_order: np.ndarray | None = None
 
     def get(self, name: str) -> Tensor | None:
         if tensor := self._tensors.get(self.prefix + name):
@@ -88,6 +98,12 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
         if order.shape != (inputs,) or order.min() < 0 or order.max() >= blocks:
             raise UnsupportedLayer(f"its g_idx does not give each of {inputs} inputs one of {blocks} groups")
         block = int(np.bincount(order).max())
+        in_blocks = np.arange(inputs) // block
+        if in_blocks[-1] == blocks - 1 and (np.sort(order) == in_blocks).all():
+            is_sorted = (order == in_blocks).all()
+            if module.may_sort and not is_sorted:
+                module.input_order = np.argsort(order, kind="stable").astype(np.int32)
+            order = None if is_sorted or module.may_sort else order
     elif ceil_div(inputs, block) != blocks or (inputs % blocks and not stored.block):
         raise UnsupportedLayer(
             f"its settings give no group size that cuts {inputs} inputs into {blocks} groups"
@@ -98,9 +114,8 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
 
     def load() -> Blocks:
         scale = np.broadcast_to(stored.scales().astype(np.float32), (outputs, blocks))
-        return Blocks(
-            stored.codes(), scale, -scale * stored.zeros() if stored.zeros and not symmetric else None
-        )
+        codes = stored.codes() if module.input_order is None else stored.codes()[:, module.input_order]
+        return Blocks(codes, scale, -scale * stored.zeros() if stored.zeros and not symmetric else None)
 
     def scattered() -> np.ndarray:
         codes, scale, _ = load()
@@ -117,9 +132,7 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
             spec, grid, nbytes, read_whole(load), bias, f"{encoding} int{bits}, block {grid.block_size}"
         )
 
-    if order is not None and (
-        ceil_div(inputs, block) != blocks or (order != np.arange(inputs) // block).any()
-    ):
+    if order is not None:
         label = f"{encoding} int{bits}, reordered"
         return computed_weight(source, shape, parts, label, nbytes, scattered)._replace(layout="OI")
     # A quantizer that packs has its own order. Plain codes keep that of the float weight.

@@ -15,7 +15,7 @@ from mnnjax._formats.safetensors.reparametrized import reparametrized
 from mnnjax._formats.tensor_names import Names, is_weight_name, split_name
 
 # The readers of quantized weights, by the end of the name of the tensor that has the codes.
-_QUANTIZED: dict[str, Callable[[quantized.Module], NamedWeight]] = {
+QUANTIZED: dict[str, Callable[[quantized.Module], NamedWeight]] = {
     "qweight": quantized.gptq_or_awq,
     "weight_packed": quantized.packed,
     "weight._data": quantized.quanto,
@@ -33,7 +33,7 @@ _UNREAD = {  # likewise, the formats that are only recognized
 _QUANTIZERS_DATA = re.compile(r"qzeros|g_idx|codes|bitmask|meta|(^|_)(ids|index|indices|idx)$")
 
 
-def _quantization_settings(folder: Path) -> Settings:
+def quantization_settings(folder: Path) -> Settings:
     config = Settings.if_present(folder / "config.json")
     sections = [config.section(key) for key in ("quantization_config", "compression_config")]
     sections.append(config.section("text_config").section("quantization_config"))
@@ -74,7 +74,7 @@ def _find_weight(
 ) -> tuple[str, NamedWeight] | None:
     """The weight that a tensor is the main part of, with its name."""
     tensor, leaf = tensors[name], split_name(name)[1]
-    end = next((end for end in _QUANTIZED if f".{name}".endswith(f".{end}")), None)
+    end = next((end for end in QUANTIZED if f".{name}".endswith(f".{end}")), None)
     if reason := _why_unread(name, tensors):
         return name, unread_weight(name, reason)
     if tensor.dtype.name == "void8" and "scale" not in leaf:
@@ -88,7 +88,7 @@ def _find_weight(
     if end and (end != "weight" or tensor.dtype.name == "int8"):
         module = quantized.Module(name.removesuffix(end), tensors, settings)
         try:
-            return module.prefix + "weight", _QUANTIZED[end](module)
+            return module.prefix + "weight", QUANTIZED[end](module)
         except ValueError as reason:  # of the weight, or of the settings that it needs
             return name, unread_weight(name, str(reason).removesuffix("."))
     may_be_codes = tensor.dtype.kind in "iuc" and tensor.dtype.name != "int64" and is_matrix(tensor.shape)
@@ -107,7 +107,7 @@ def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
     if not tensors:
         return contents
     source = next(iter(tensors.values())).source
-    settings = functools.cache(lambda: _quantization_settings(source.path.parent))
+    settings = functools.cache(lambda: quantization_settings(source.path.parent))
     weights, vectors = reparametrized(tensors)
     tensors = dict(sorted((tensors | vectors).items(), key=lambda item: _natural_order(item[0])))
     claimed = {part for weight in weights.values() for part in weight.parts}

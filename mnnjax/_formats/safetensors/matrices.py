@@ -1,0 +1,51 @@
+"""The quantized matrices of a checkpoint, in the form in which a model's parameters hold them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.contents import UnsupportedLayer, is_float
+from mnnjax._formats.named_weights import NamedWeight
+from mnnjax._formats.safetensors import quantized
+from mnnjax._formats.safetensors.reader import QUANTIZED, quantization_settings
+from mnnjax._ops.rearrange import stack, unpack
+from mnnjax._ops.resource import Resource, is_resource
+
+
+def codes_name(tensors: Mapping[str, Tensor], module: str) -> str | None:
+    """The end of the name of a module's codes, if its weight is quantized."""
+    found = (end for end in QUANTIZED if f"{module}.{end}" in tensors)
+    return next((end for end in found if not is_float(tensors[f"{module}.{end}"].dtype)), None)
+
+
+def read_matrix(
+    tensors: Mapping[str, Tensor], module: str, layout: str
+) -> tuple[Resource, np.ndarray | None]:
+    """A quantized module's weight, without its bias. Raises `UnsupportedLayer`.
+
+    An "IO" matrix whose groups are in activation order has its inputs sorted by group. The second
+    result is then that order, so that the product is `x[..., order] @ matrix`.
+    """
+    end = codes_name(tensors, module)
+    assert end
+    folder = tensors[f"{module}.{end}"].source.path.parent
+    parts = quantized.Module(
+        f"{module}.", tensors, lambda: quantization_settings(folder), may_sort=layout == "IO"
+    )
+    weight: NamedWeight = QUANTIZED[end](parts)
+    if len(weight.shape) != 2:
+        raise UnsupportedLayer(f"its weight of shape {weight.shape} is not a matrix")
+    resource = weight.describe("OI", None).build()
+    return dataclasses.replace(resource, spec=resource.spec.with_layout(layout)), parts.input_order
+
+
+def stack_layers(values: Sequence[Any]) -> Any:
+    """One parameter of all layers. Where they are not packed alike, it is their exact values as floats."""
+    forms = {(jax.tree.structure(each), *(leaf.dtype for leaf in jax.tree.leaves(each))) for each in values}
+    if is_resource(values[0]) and len(forms) == 1:
+        return stack(values)
+    return jax.device_put(np.stack([unpack(value) if is_resource(value) else value for value in values]))
