@@ -5,6 +5,7 @@ from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
 from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save
+from mnnjax._ops.attention.api import attention
 from mnnjax._ops.convolution.api import conv, dense_conv, linear, quant_conv, sparse_conv, strassen_conv
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.explain import explain
@@ -31,6 +32,7 @@ __all__ = [
     "Strassen",
     "StrassenResource",
     "accelerate",
+    "attention",
     "calibrate",
     "canonical",
     "compress",

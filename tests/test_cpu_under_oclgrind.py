@@ -7,17 +7,20 @@ import sys
 import pytest
 
 SCRIPT = """
-import dataclasses, opencl_ffi
+import attention_cases, dataclasses, opencl_ffi
 from mnnjax._cli.check import check_families
 device = dataclasses.replace(opencl_ffi.current_device(), is_gpu=False, vector_width=8, compute_units=2)
 opencl_ffi.use_device(device)
 faults = {name: fault for name, fault in check_families().items() if fault}
 assert device.platform == "Oclgrind" and not faults, faults
+attention_cases.run_small_cases()
 """
 
 
 @pytest.mark.oclgrind
 def test_oclgrind_finds_nothing(tmp_path):
     command = ["oclgrind", "--data-races", "--log", tmp_path / "log", sys.executable, "-c", SCRIPT]
-    subprocess.run(command, env=os.environ | {"PYOPENCL_CTX": "oclgrind"}, check=True)
+    subprocess.run(
+        command, env=os.environ | {"PYOPENCL_CTX": "oclgrind"}, check=True, cwd=os.path.dirname(__file__)
+    )
     assert (tmp_path / "log").read_text()[:3000] == ""

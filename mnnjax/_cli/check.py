@@ -27,8 +27,13 @@ def _families() -> dict[str, Callable[[], None]]:
         )
         mj.testing.assert_backends_close(op, x, sample.resource, **sample.options)
 
+    def check_attention(rows: int) -> None:
+        query, key, value = random(1, rows // 3, 3, 8), random(1, 20, 1, 8), random(1, 20, 1, 8)
+        mj.testing.assert_backends_close(mj.attention, query, key, value, mask=np.arange(20) < 15)
+
     samples = [sample for each in FORMATS.values() for sample in each.samples(random)]
-    return {sample.name: functools.partial(check, sample) for sample in samples}
+    checks = {sample.name: functools.partial(check, sample) for sample in samples}
+    return checks | {f"attention, {rows} rows": functools.partial(check_attention, rows) for rows in (3, 18)}
 
 
 def check_families() -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 import jax
@@ -223,6 +223,10 @@ class Op(abc.ABC):
         return operands
 
     # JAX's transformations
+
+    def mapped(self, run: Run, operands: Operands, names: Collection[str]) -> jax.Array | None:
+        """The results for a new first axis of these operands. None leaves that to the batch, or to a loop."""
+        return None
 
     def batch_positions(self) -> list[int]:
         """The leaves whose first axis is the batch. `vmap` folds its own axis into that."""

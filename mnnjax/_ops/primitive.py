@@ -94,7 +94,7 @@ def _run_eagerly(*leaves: jax.Array, op: Op, route: Route) -> jax.Array:
 
 @_primitive.def_abstract_eval
 def _result_type(*leaves: Any, op: Op, route: Route) -> Any:
-    like = leaves[op.positions(op.BATCHED)[0]]
+    like = leaves[op.batch_positions()[0]]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return like.update(shape=op.result.shape, dtype=op.result.dtype, weak_type=False, sharding=sharding)
 
@@ -146,6 +146,9 @@ def _batch(
     ]
     mapped, batch = {at for at, axis in enumerate(axes) if axis is not None}, op.batch_positions()
     size = len(moved[min(mapped)])
+    names = [name for name, own in op.unflatten(axes).items() if jax.tree.leaves(own)]
+    if (result := op.mapped(functools.partial(_run_like, route), op.unflatten(moved), names)) is not None:
+        return result, 0
     if mapped <= set(batch):
         for at in batch:
             whole = moved[at] if at in mapped else jnp.broadcast_to(moved[at], (size, *moved[at].shape))

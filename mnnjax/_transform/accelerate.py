@@ -17,6 +17,7 @@ from mnnjax._ops.epilogue import activation_steps
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import TILE, Resource, is_resource
 from mnnjax._ops.weight_format import format_of
+from mnnjax._transform.attention import find_attention
 from mnnjax._transform.fusion import Call, plan_calls
 from mnnjax._transform.graph import Body, Node
 from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
@@ -25,7 +26,7 @@ from mnnjax._transform.program import Program, check_function
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights
 
-PATTERNS: tuple[Pattern, ...] = ()  # each sees what those before it have left
+PATTERNS: tuple[Pattern, ...] = (find_attention,)  # each sees what those before it have left
 
 
 def misfit(use: Use, resource: Resource) -> str | None:

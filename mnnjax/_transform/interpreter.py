@@ -17,7 +17,7 @@ from mnnjax._transform.weights import restore
 Env = dict[Value, Any]
 
 
-def _clamped(index: Any, count: int) -> jax.Array:
+def clamped(index: Any, count: int) -> jax.Array:
     index = jnp.asarray(index)  # narrowed last, since a large index would wrap around
     return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
 
@@ -25,7 +25,7 @@ def _clamped(index: Any, count: int) -> jax.Array:
 def layer_indices(view: View, env: Env) -> list[Any]:
     """The view's index into each leading axis, clamped as `dynamic_slice` does."""
     return [
-        index if isinstance(index, int) else _clamped(read(index, env), count)
+        index if isinstance(index, int) else clamped(read(index, env), count)
         for index, count in zip(view.layer, view.weight.aval.shape, strict=False)
     ]
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_cases import run_small_cases
 from cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 
 import mnnjax as mj
@@ -123,6 +124,11 @@ def tensor_cores():
             assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
 
 
+def attention():
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **LARGE)):
+        run_small_cases()
+
+
 def planted_race():
     program = Program("kernel void race(global int* y) { *y = get_local_id(0); }")
     plan = Plan((Launch(program, "race", (2,), (2,), (Result(),)),), jax.ShapeDtypeStruct((1,), np.int32))
@@ -136,6 +142,7 @@ FAMILIES = {
     sparse: {"sparse", "sparse_order"},
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
+    attention: {"attention"},
 }
 
 

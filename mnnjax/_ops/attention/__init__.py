@@ -1,0 +1,1 @@
+"""Attention: the op over named axes, its public form, and its kernels."""

@@ -1,0 +1,43 @@
+"""What every attention kernel takes. kernels/attention_rows.h is the other side."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mnnjax._ops.kernel_source import Buffer, Group
+from mnnjax._ops.op import Buffers
+from opencl_ffi import Constant
+
+if TYPE_CHECKING:
+    from mnnjax._ops.attention.op import Attention
+
+_ELEMENTS = {
+    **dict.fromkeys(("query", "key", "value"), "io"),
+    **{"scale": "float", "bias": "float", "mask": "uchar", "lengths": "int"},
+}
+
+
+def attention_group(op: "Attention", buffers: Buffers) -> Group:
+    names = (*_ELEMENTS, "result")
+    axes = [
+        [op.sizes[axis], *(op.stride(name, axis) for name in names), axis == "t"]
+        for axis in (op.row_axes + op.unit_axes)[::-1]
+    ]
+    arguments: dict[str, Any] = {
+        "axes": Buffer("Axis", Constant(np.array(axes or [1], np.int64).tobytes())),
+        **{
+            name: Buffer(element, buffers[name] if name in op.layout else Constant(bytes(8)))
+            for name, element in _ELEMENTS.items()
+        },
+        "result": Buffer("io", buffers.result, is_written=True),
+        "fill": np.float32(op.fill),
+        **{"unit_axes": len(op.unit_axes), "units": op.count(op.unit_axes)},
+        **{"row_axes": len(op.row_axes), "rows": op.count(op.row_axes)},
+        **{"keys": op.sizes["s"], "features": op.sizes["h"], "value_features": op.sizes["d"]},
+        **{"key_pitch": op.stride("key", "s"), "key_step": op.stride("key", "h")},
+        **{"value_pitch": op.stride("value", "s"), "value_step": op.stride("value", "d")},
+        **{f"has_{name}": name in op.layout for name in ("bias", "mask", "lengths")},
+        "is_causal": op.is_causal,
+    }
+    places = " ".join(f"PLACE({name})" for name in (*names, "position"))
+    return Group(arguments, headers=("attention_rows.h",), macros={"PLACES": places})

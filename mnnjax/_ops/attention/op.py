@@ -1,0 +1,175 @@
+"""Attention over named axes, so that kernels read each operand in whatever order it has.
+
+A layout names an array's axes with letters, as `einsum` does. "s" counts keys, "h" is the features of queries
+and keys, "d" those of values, and "t" a query's position. Any other letter is an axis of the result, such as
+the batch or the heads, over which the operands that lack it are broadcast.
+"""
+
+import dataclasses
+import functools
+import math
+import string
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mnnjax._ops import primitive
+from mnnjax._ops.attention import cpu, gpu
+from mnnjax._ops.op import LAYER, Candidate, Op, Operands, Run
+from opencl_ffi import Device, DeviceError
+
+FREE_LETTERS = "".join(letter for letter in string.ascii_letters if letter not in "shdt")
+
+
+def arrange(array: jax.Array, layout: str, wanted: str) -> jax.Array:
+    """The array with its axes in the wanted order, and of size 1 where it lacks one."""
+    array = array.transpose([layout.index(axis) for axis in wanted if axis in layout])
+    return jnp.expand_dims(array, [at for at, axis in enumerate(wanted) if axis not in layout])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention(Op):
+    """softmax(where(visible, scale * query @ key + bias, fill)) @ value, computed in float32.
+
+    `scale` and `bias` are float32. A key is visible if the boolean `mask`, the int32 `lengths` and
+    `is_causal` all say so. Only the query, key, value and scale must be given.
+    """
+
+    BATCHED = ("query", "key", "value", "scale", "bias", "mask", "lengths")
+    STACKED = ("key", "value")
+
+    layouts: tuple[tuple[str, str], ...]  # of each operand that is given, and of "result"
+    fill: float
+    is_causal: bool = False
+
+    @functools.cached_property
+    def layout(self) -> dict[str, str]:
+        return dict(self.layouts)
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        given = (
+            zip(own, self.operands[name].shape, strict=True) for name, own in self.layouts if name != "result"
+        )
+        return {axis: size for pairs in given for axis, size in pairs}
+
+    @property
+    def unit_axes(self) -> str:
+        """The axes along which the keys or values change."""
+        return "".join(
+            a for a in self.layout["result"][:-1] if a in self.layout["key"] + self.layout["value"]
+        )
+
+    @property
+    def row_axes(self) -> str:
+        """The axes of the queries that share them."""
+        return "".join(axis for axis in self.layout["result"][:-1] if axis not in self.unit_axes)
+
+    def count(self, axes: str) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def stride(self, name: str, axis: str) -> int:
+        layout = self.layout.get(name, "")
+        return self.count(layout.partition(axis)[2]) if axis in layout else 0
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        shape = tuple(self.sizes[axis] for axis in self.layout["result"])
+        return jax.ShapeDtypeStruct(shape, self.operands["value"].dtype)
+
+    def reference(self, operands: Operands) -> jax.Array:
+        layout, axes = self.layout, self.unit_axes + self.row_axes + "s"
+        einsum = functools.partial(jnp.einsum, precision="highest")
+        query, key, value = (operands[name].astype(jnp.float32) for name in ("query", "key", "value"))
+
+        def get(name: str, default: Any) -> Any:
+            return arrange(operands[name], layout[name], axes) if name in layout else default
+
+        own = "".join(axis for axis in axes if axis in layout["query"] + layout["key"])
+        scores = arrange(einsum(f"{layout['query']},{layout['key']}->{own}", query, key), own, axes)
+        keys = jnp.arange(self.sizes["s"])
+        visible = get("mask", True) & (keys < get("lengths", self.sizes["s"]))
+        if self.is_causal:
+            visible &= keys <= arrange(jnp.arange(self.sizes["t"]), "t", axes)
+        weights = jax.nn.softmax(jnp.where(visible, scores * get("scale", 1) + get("bias", 0), self.fill))
+        weights = jnp.broadcast_to(weights, [self.sizes[axis] for axis in axes])
+        return einsum(f"{axes},{layout['value']}->{layout['result']}", weights, value).astype(
+            self.result.dtype
+        )
+
+    def largest_terms(self, operands: Operands) -> jax.Array:
+        terms = primitive.evaluate(self, {**operands, "value": jnp.abs(operands["value"])})
+        return jnp.max(terms, where=jnp.isfinite(terms), initial=0)
+
+    @property
+    def work(self) -> int:
+        return self.count(self.unit_axes + self.row_axes + "s") * (self.sizes["h"] + self.sizes["d"])
+
+    def candidates(self, device: Device) -> Iterator[Candidate]:
+        return (gpu if device.is_gpu else cpu).candidates(self, device)
+
+    @property
+    def tuning_key(self) -> str:
+        sizes = "x".join(str(self.count(axes)) for axes in (self.unit_axes, self.row_axes, *"shd"))
+        traits = [name for name in ("bias", "mask", "lengths") if name in self.layout]
+        steps = f"{self.stride('key', 'h')},{self.stride('value', 'd')}"
+        return " ".join(
+            ["attention", sizes, steps, *traits, *["causal"] * self.is_causal, self.result.dtype.name]
+        )
+
+    def check_kernel_limits(self) -> None:
+        if self.result.size and not self.count("sh"):
+            raise DeviceError('There are no keys or no features, which only backend="reference" can take.')
+        if max(2 * self.sizes["s"], self.result.size, *(each.size for each in self.types.leaves)) >= 2**31:
+            raise DeviceError("The kernels take operands of fewer than 2^31 elements. Split the batch.")
+
+    def tuning_operands(self, operands: Operands) -> Operands:
+        names = ("query", "key", "value")
+        keys = dict(zip(names, jax.random.split(jax.random.key(0), 3), strict=True))
+        noise = {
+            name: jax.random.normal(keys[name], operands[name].shape, self.result.dtype) for name in names
+        }
+        return {**operands, **noise}
+
+    def batch_positions(self) -> list[int]:
+        return self.positions(name for name in self.BATCHED if name in self.layout)
+
+    def mapped(self, run: Run, operands: Operands, names: Collection[str]) -> jax.Array | None:
+        if LAYER in names:
+            return None
+        axis = next(letter for letter in FREE_LETTERS if letter not in self.sizes)
+        if operands.get(LAYER) is not None and any(name in names for name in self.STACKED):
+            layer = operands[LAYER]  # the new axis stands before the stack's
+            picked = {n: operands[n][:, layer] if n in names else operands[n][layer] for n in self.STACKED}
+            operands = {**operands, **picked, LAYER: None}
+        layouts = tuple((name, axis * (name in (*names, "result")) + own) for name, own in self.layouts)
+        return run(dataclasses.replace(self, layouts=layouts), operands)
+
+
+def attend(
+    operands: Mapping[str, tuple[jax.Array, str]],
+    result: str,
+    *,
+    fill: float,
+    is_causal: bool = False,
+    layer: jax.Array | None = None,
+    backend: str,
+) -> jax.Array:
+    """Runs attention on arrays with their layouts, and leaves to XLA the few orders that kernels cannot read.
+
+    With `layer`, the key and the value have one more leading axis, which their layouts leave out.
+    """
+    arrays, layouts = {name: array for name, (array, _) in operands.items()}, {}
+    keys = arrays["key"].shape[operands["key"][1].index("s") + (layer is not None)]
+    for name, (array, layout) in operands.items():
+        last = {"query": "h", "bias": "s", "mask": "s"}.get(name)
+        layouts[name] = layout.replace(last, "") + last if last else layout
+        if layouts[name] != layout:
+            array = arrange(array, layout, layouts[name])
+            arrays[name] = jnp.broadcast_to(array, (*array.shape[:-1], keys)) if last == "s" else array
+    layouts["result"] = result.replace("d", "") + "d"
+    named = {**arrays, LAYER: layer}
+    op = Attention.of(named, layouts=tuple(layouts.items()), fill=fill, is_causal=is_causal)
+    return arrange(primitive.run("attention", op, named, backend), layouts["result"], result)
