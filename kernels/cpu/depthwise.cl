@@ -6,6 +6,7 @@
 //          KERNEL_W    the kernel's width, if it is known when building
 //          STRIDE_W    the stride, with dilation 1, if known: the taps of a row then share their loads
 //          MULTIPLIED  whether an input channel has several outputs
+//          LONG_SUM    whether to sum the taps in chains of CHAIN
 
 #ifndef KERNEL_W
 #define KERNEL_W s.kernel_w
@@ -30,7 +31,8 @@ INLINE float16 read_channels(const Sizes s, global const io* pixel, int channel,
 INLINE void convolve(const Sizes s, global const io* image, global const float* weight, global const float* bias,
                      const Epilogue e, global io* y, size_t at, int top, int left, int channel, const int pixels,
                      const bool is_inside, const bool is_whole) {
-  float16 sum[PIXELS];
+  float16 sum[PIXELS], earlier[PIXELS] = {0};
+  int chain = 0;
   UNROLL for (int p = 0; p < pixels; p++) sum[p] = AT16(bias + channel);
   weight += (size_t)channel * s.depth;
   NO_UNROLL for (int ky = 0; ky < s.kernel_h; ky++, weight += KERNEL_W * TILE) {
@@ -44,8 +46,10 @@ INLINE void convolve(const Sizes s, global const io* image, global const float* 
         if (is_inside || (uint)(left + dx) < (uint)s.in_w)
           sum[p] += tap * read_channels(s, row + (long)dx * s.in_channels, channel, is_whole);
       }
+      if (LONG_SUM && ++chain % CHAIN == 0) UNROLL for (int p = 0; p < pixels; p++) earlier[p] += sum[p], sum[p] = 0;
     }
   }
+  if (LONG_SUM) UNROLL for (int p = 0; p < pixels; p++) sum[p] += earlier[p];
   UNROLL for (int p = 0; p < pixels; p++)
     emit_tile(e, y, at + (size_t)p * s.out_channels + channel, channel, sum[p], 0,
               is_whole ? TILE : s.out_channels - channel);

@@ -11,6 +11,7 @@
 //          LANES        pixels in a vector
 //          VECTORS      vectors in registers for each of up to 4 channels
 //          FETCH_AHEAD  whether to prefetch pixels, which pays when few blocks are kept for each
+//          LONG_SUM  whether to sum a band in chains of CHAIN blocks
 
 #if 8 % BLOCK_OC || (LANES != 8 && LANES != 16) || VECTORS > 8
 #error "BLOCK_OC divides 8, LANES is 8 or 16, and VECTORS is at most 8"
@@ -108,21 +109,29 @@ INLINE void walk_bands(Blocks* w, int band, int channels, global const float* pa
   NO_UNROLL for (uint channel = 0; channel < channels; channel += HEIGHT, sums += HEIGHT * VECTORS * LANES) {
     const int first = w->starts[band + channel / BLOCK_OC], stop = w->starts[band + channel / BLOCK_OC + 1];
     global const float* values = w->values + (size_t)first * BLOCK_OC + channel % BLOCK_OC;
-    pixels sum[HEIGHT][VECTORS];
-    UNROLL for (int o = 0; o < HEIGHT; o++) UNROLL for (int v = 0; v < vectors; v++) sum[o][v] = 0;
-    NO_UNROLL for (global const uint *step = w->steps + first, *end = w->steps + stop; step != end; step++) {
-      // The mask keeps a map that tree_map has mangled from reading outside the scratch.
-      global const float* row = packed + row_offsets[*step & step_mask];
-      UNROLL for (int o = 0; o < HEIGHT; o++)
-        UNROLL for (int v = 0; v < vectors; v++) sum[o][v] += PIXELS_AT(row + v * LANES) * values[o];
-      values += BLOCK_OC;
-      if (FETCH_AHEAD) {
-        PREFETCH(next_input += input_step);
-        PREFETCH(next_output += output_step);
+    int block = first;
+    NO_UNROLL do {
+      const int chain_end = LONG_SUM ? MIN(stop, block + CHAIN) : stop;
+      pixels sum[HEIGHT][VECTORS];
+      UNROLL for (int o = 0; o < HEIGHT; o++) UNROLL for (int v = 0; v < vectors; v++) sum[o][v] = 0;
+      NO_UNROLL for (global const uint *step = w->steps + block, *end = w->steps + chain_end; step != end; step++) {
+        // The mask keeps a map that tree_map has mangled from reading outside the scratch.
+        global const float* row = packed + row_offsets[*step & step_mask];
+        UNROLL for (int o = 0; o < HEIGHT; o++)
+          UNROLL for (int v = 0; v < vectors; v++) sum[o][v] += PIXELS_AT(row + v * LANES) * values[o];
+        values += BLOCK_OC;
+        if (FETCH_AHEAD) {
+          PREFETCH(next_input += input_step);
+          PREFETCH(next_output += output_step);
+        }
       }
-    }
-    UNROLL for (int o = 0; o < HEIGHT; o++)
-      UNROLL for (int v = 0; v < vectors; v++) PIXELS_AT(sums + (o * VECTORS + v) * LANES) = sum[o][v];
+      if (block != first)
+        UNROLL for (int o = 0; o < HEIGHT; o++)
+          UNROLL for (int v = 0; v < vectors; v++) sum[o][v] += PIXELS_AT(sums + (o * VECTORS + v) * LANES);
+      UNROLL for (int o = 0; o < HEIGHT; o++)
+        UNROLL for (int v = 0; v < vectors; v++) PIXELS_AT(sums + (o * VECTORS + v) * LANES) = sum[o][v];
+      block = chain_end;
+    } while (block < stop);
   }
   w->next_input = next_input, w->next_output = next_output;
 }

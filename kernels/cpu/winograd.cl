@@ -50,10 +50,13 @@ OUT_OF_LINE void transform_patch(const Sizes* s, global const float* x, global c
   const int top = patch / s->patches_w % s->patches_h * 4 - s->pad_top;
   const int channels = s->in_channels;
   x += (size_t)(patch / s->patches_w / s->patches_h) * s->in_h * s->in_w * channels;
+  // Pixels that negative padding crops must stay out, or the transform would spread them over the patch.
+  const uint height = MAX(0, MIN(s->in_h, s->out_h + 2 - s->pad_top));
+  const uint width = MAX(0, MIN(s->in_w, s->out_w + 2 - s->pad_left));
   global const float* pixel[6][6];
   for (int i = 0; i < 6; i++)
     for (int j = 0; j < 6; j++) {
-      const bool inside = (uint)(top + i) < (uint)s->in_h && (uint)(left + j) < (uint)s->in_w;
+      const bool inside = (uint)(top + i) < height && (uint)(left + j) < width;
       pixel[i][j] = inside ? x + ((size_t)(top + i) * s->in_w + left + j) * channels : zeros;
     }
   uint c = 0;

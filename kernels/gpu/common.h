@@ -10,6 +10,7 @@
 #define CEIL_DIV(count, size) (((count) + (size) - 1) / (size))
 
 #if defined(__x86_64__) || defined(__aarch64__)  // a CPU runs these kernels only in tests, where builds dominate
+#define ON_CPU
 #define UNROLL _Pragma("unroll 1")
 #else
 #define UNROLL _Pragma("unroll")
@@ -42,9 +43,13 @@ INLINE float load1(global const io* p) { return vload_half(0, (global const half
 INLINE float4 load4(global const io* p) { return from_halves(*(global const uint2*)p); }
 INLINE void store1(global io* p, float v) { vstore_half_rte(v, 0, (global half*)p); }
 INLINE void store4(global io* p, float4 v) {
+#ifdef ON_CPU  // PoCL 3.0 can give all items of a group one copy of a variable whose address a built-in takes
+  vstore_half4_rte(v, 0, (global half*)p);
+#else  // one wide store, which the built-in's loose alignment would not allow
   uint2 bits;
   vstore_half4_rte(v, 0, (half*)&bits);
   *(global uint2*)p = bits;
+#endif
 }
 #else
 typedef ushort io;

@@ -2,6 +2,7 @@
 //
 // Grid     an item for four channels of PIXELS output pixels in a row, channels fastest
 // Defines  PIXELS  they share each load of the weight
+//          LONG_SUM  1 moves the sums to totals after every CHAIN taps
 
 kernel void depthwise(PARAMETERS) {
   const int quads = CEIL_DIV(channels, 4), multiplier = channels / in_channels;
@@ -16,6 +17,9 @@ kernel void depthwise(PARAMETERS) {
 
   float4 sums[PIXELS];
   UNROLL for (int i = 0; i < PIXELS; i++) sums[i] = 0;
+#if LONG_SUM
+  float4 totals[PIXELS] = {0};
+#endif
   for (int tap_y = 0; tap_y < kernel_height; tap_y++)
     for (int tap_x = 0; tap_x < kernel_width; tap_x++) {
       const float4 w = weight4(WEIGHT, tap_y * kernel_width + tap_x, channel);
@@ -26,7 +30,14 @@ kernel void depthwise(PARAMETERS) {
         sums[i] += w * (is_vector ? load4(p + channel)
                                   : (float4)(load1(p + input.x), load1(p + input.y), load1(p + input.z), load1(p + input.w)));
       }
+#if LONG_SUM
+      if ((tap_y * kernel_width + tap_x) % CHAIN == 0)
+        UNROLL for (int i = 0; i < PIXELS; i++) totals[i] += sums[i], sums[i] = 0;
+#endif
     }
+#if LONG_SUM
+  UNROLL for (int i = 0; i < PIXELS; i++) sums[i] += totals[i];
+#endif
   UNROLL for (int i = 0; i < PIXELS; i++)
     if (first_column + i < out_width)
       emit4(OUTPUT, 0, line * out_width + first_column + i, channel, 0, channels, sums[i]);

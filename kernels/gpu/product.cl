@@ -11,6 +11,7 @@
 //          VECTOR                   4 if it divides a part's input channels, else 1
 //          UNFOLD                   0 if output pixel m reads input pixel m alone
 //          BATCHED                  x is [slabs, rows, depth] and the weight [slabs, depth, step_stride]
+//          LONG_SUM                 1 moves the sums to totals after every CHAIN steps
 
 #define ACROSS (COLUMNS / ITEM_COLUMNS)
 #define DOWN (ROWS / ITEM_ROWS)
@@ -71,6 +72,9 @@ kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
   float4 sums[ITEM_ROWS][ITEM_COLUMNS / 4];
   UNROLL for (int r = 0; r < ITEM_ROWS; r++)
     UNROLL for (int c = 0; c < ITEM_COLUMNS / 4; c++) sums[r][c] = 0;
+#if LONG_SUM
+  volatile float4 totals[ITEM_ROWS][ITEM_COLUMNS / 4] = {0};  // volatile, to take no registers
+#endif
 
   // The first pass only loads, and the last only multiplies.
   int side = 0;
@@ -106,6 +110,15 @@ kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
         UNROLL for (int r = 0; r < ITEM_ROWS; r++)
           UNROLL for (int c = 0; c < ITEM_COLUMNS / 4; c++) sums[r][c] += lane_of(a[r / 4], r % 4) * b[c];
       }
+#if LONG_SUM
+      if ((k - start) % CHAIN == 0 || k >= stop)
+        UNROLL for (int r = 0; r < ITEM_ROWS; r++)
+          UNROLL for (int c = 0; c < ITEM_COLUMNS / 4; c++) {
+            const float4 total = totals[r][c] + sums[r][c];
+            totals[r][c] = total;
+            sums[r][c] = k >= stop ? total : 0;
+          }
+#endif
     }
 
     UNROLL for (int i = 0; i < X_LOADS; i++)

@@ -14,6 +14,7 @@
 //          HELD    blocks that local memory holds for a chunk; any more are read where they lie
 //          PAIRED  1 to walk two blocks at a time, which hides more latency and takes more registers
 //          UNFOLD  0 if positions are pixels, of the input and of the output
+//          LONG_SUM  1 moves the sums to totals after every CHAIN chunks
 
 #define ITEMS (LANES * TEAMS)
 #define COLUMNS (TEAMS * BANDS * BLOCK)
@@ -80,6 +81,9 @@ kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
   float sums[PIXELS][BANDS * BLOCK];
   UNROLL for (int p = 0; p < PIXELS; p++)
     UNROLL for (int c = 0; c < BANDS * BLOCK; c++) sums[p][c] = 0;
+#if LONG_SUM
+  volatile float totals[PIXELS][BANDS * BLOCK] = {0};  // volatile, to take no registers
+#endif
 
   // The first pass only loads, and the last only multiplies.
   for (int chunk = start; chunk <= stop; chunk++, ends += TEAMS * BANDS) {
@@ -148,6 +152,15 @@ kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
           _Pragma("unroll 1") for (; at < bounds[b + 1]; at++)
             add_block(sums, b, values[held_first + at], own_input, offsets[held_first + at]);
       }
+#if LONG_SUM
+      if ((chunk - start) % CHAIN == 0 || chunk == stop)
+        UNROLL for (int p = 0; p < PIXELS; p++)
+          UNROLL for (int c = 0; c < BANDS * BLOCK; c++) {
+            const float total = totals[p][c] + sums[p][c];
+            totals[p][c] = total;
+            sums[p][c] = chunk == stop ? total : 0;
+          }
+#endif
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -6,6 +6,7 @@ from typing import Any
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
 from mnnjax._ops.cpu.work import product_cycles, register_tile, split_work, worker_count
+from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, Launch
@@ -74,7 +75,7 @@ def depthwise(op: Convolution[Any], device: Device, buffers: Buffers, *, pixels:
     lines = 1 if geometry.is_plain_product else geometry.batch * geometry.output[0]
     shares = min(lines, 4 * workers)
     line_parts = ceil_div(workers, shares)
-    defines = {"PIXELS": pixels, "MULTIPLIED": int(spec.group_outputs > 1)}
+    defines = {"PIXELS": pixels, "MULTIPLIED": int(spec.group_outputs > 1), **long_sum_defines(spec.depth)}
     if geometry.kernel[1] in (3, 5) and geometry.stride[1] <= 2 and geometry.dilation[1] == 1:
         defines |= {"KERNEL_W": geometry.kernel[1], "STRIDE_W": geometry.stride[1]}
     own = {"weight": op.weight_group(device, buffers), "line_parts": line_parts}

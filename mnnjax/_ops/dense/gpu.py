@@ -6,6 +6,7 @@ from typing import Any
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch, product
 from mnnjax._ops.kernel_source import Buffer
+from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div, round_up
 from opencl_ffi import Derived, Device, Launch, Result, Scratch
@@ -26,7 +27,8 @@ def depthwise(op: Convolution[Any], device: Device, buffers: Buffers, pixels: in
         * ceil_div(geometry.output[1], pixels)
         * ceil_div(op.out_channels, 4)
     )
-    kernel = launch.kernel(["depthwise.cl"], arguments, dtype=op.dtype, defines={"PIXELS": pixels})
+    defines = {"PIXELS": pixels, **long_sum_defines(op.resource.spec.depth)}
+    kernel = launch.kernel(["depthwise.cl"], arguments, dtype=op.dtype, defines=defines)
     return [kernel.elementwise(items, device)]
 
 

@@ -8,6 +8,7 @@ from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Config, Group
+from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers
 from mnnjax._ops.resource import ceil_div, round_up
 from opencl_ffi import Device, Launch, Scratch
@@ -96,6 +97,7 @@ def _product(
     tile: Tile, dtype: str, arguments: dict[str, Any], groups: int, part_inputs: int, **defines: Any
 ) -> Launch:
     defines |= tile.defines() | {"VECTOR": 4 if part_inputs % 4 == tile.step % 4 == 0 else 1}
+    defines |= long_sum_defines(arguments["slab_depth"])
     return launch.kernel(["product.cl"], arguments, dtype=dtype, defines=defines).launch(groups, tile.items)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Buffer, Config, Group
+from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
@@ -150,6 +151,11 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
     slabs = max(1, min(wanted, launch.most_slabs(op, device) // 32))
+
+    def splits(slicing: Slicing) -> dict[int, None]:
+        fewest = ceil_div(op.resource.spec.depth, slicing.slices * LONGEST_PLAIN_SUM)
+        return dict.fromkeys([max(slabs, fewest), fewest])
+
     return [
         candidate(
             algorithm,
@@ -164,5 +170,5 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
         for denormals in ([True, False] if _may_use_denormals(op, device) else [False])
         for slicing in _slicings(op, device)
         if _fits(op, device, row_block, slicing, denormals)
-        for split in dict.fromkeys([slabs, 1])
+        for split in splits(slicing)
     ]

@@ -11,6 +11,7 @@ from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch, walked_geometry
 from mnnjax._ops.cpu.work import SCRATCH_BYTES, worker_count
 from mnnjax._ops.kernel_source import Buffer, table
+from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import TILE, ceil_div, round_up
 from mnnjax._ops.sparse.resource import SparseResource
@@ -119,12 +120,13 @@ def sparse(
         "row_offsets": table(np.resize(packing.row_offsets(spec.group_inputs), sizes["step_mask"] + 1)),
         "runs": runs,
     }
+    defines = {"BLOCK_OC": resource.block_oc, "LANES": lanes, "VECTORS": width, "FETCH_AHEAD": fetches}
     return [
         task_launch(
             ["sparse.cl"],
             layer_arguments(op, device, buffers) | sizes | own,
             dtype=op.dtype,
-            defines={"BLOCK_OC": resource.block_oc, "LANES": lanes, "VECTORS": width, "FETCH_AHEAD": fetches},
+            defines=defines | long_sum_defines(spec.depth),
             tasks=runs * spec.groups * packing.tile_parts,
             workers=workers,
             scratch={

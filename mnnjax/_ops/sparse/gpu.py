@@ -1,5 +1,6 @@
 """GPU plans for block-sparse weights."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Buffer, Config, Group, table
+from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM, long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._ops.sparse.resource import SparseResource
@@ -16,6 +18,7 @@ from opencl_ffi import Derived, Device, Launch, Result
 
 _MOST_CANDIDATES = 24
 _MOST_FETCHED = 40  # floats of input that an item holds in registers between two chunks
+_DEEPEST_USUAL = 3 * 3 * 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,8 @@ class _Tiling:
         self.stretches = ceil_div(layout.positions, shape.lanes * shape.pixels)
         self.groups = self.column_blocks * self.stretches * spec.groups
         self.chunks = len(layout.origins) * ceil_div(spec.group_inputs, shape.chunk)
+        taps_a_phase = collections.Counter(phase for phase, _ in layout.taps)
+        self.chunk_steps = max(taps_a_phase.values()) * min(shape.chunk, spec.group_inputs)
         self.vector = 4 if spec.group_inputs % 4 == shape.chunk % 4 == 0 else 1
         positions_a_load = self.items * self.vector // shape.chunk
         self.loads = ceil_div(shape.lanes * shape.pixels + self.largest_shift, positions_a_load)
@@ -91,6 +96,11 @@ def sparse(
     defines["WHOLE_QUADS"] = spec.group_outputs % 4 == 0
     slab_chunks = ceil_div(tiling.chunks, slabs)
     slabs, (grid_height, grid_width) = ceil_div(tiling.chunks, slab_chunks), tiling.layout.grid
+    # The maps are not known here. In usual layers a band is taken to be as dense as the mean, else full.
+    steps = spec.depth / slabs
+    defines |= long_sum_defines(
+        steps * (resource._density if spec.depth <= _DEEPEST_USUAL else 1), tiling.chunk_steps
+    )
     arguments = {
         "input": launch.layer_input(op, buffers),
         "values": Buffer("Block", _ordered_blocks(op, device, buffers["weights"][0], tiling, shape.chunk)),
@@ -134,6 +144,7 @@ def _fits(tiling: _Tiling, device: Device) -> bool:
     is_countable = tiling.layout.positions + tiling.largest_shift < 2**31
     return (
         is_countable
+        and tiling.chunk_steps <= LONGEST_PLAIN_SUM
         and tiling.loads * tiling.vector <= _MOST_FETCHED
         and launch.fits(device, tiling.items, tiling.local_bytes)
     )
