@@ -1,9 +1,9 @@
 // Notices where quant_rows.cl has lost digits or overflowed, and computes those outputs again.
 //
-// It multiplies the codes apart from what *shifts* them to the weights: the offset, and LATE_BIAS(rows)
-// times the scale where the stored codes' bias comes off after the sum. If a large input meets a weight of
-// zero, both parts are far larger than the output. Their squared size is about the squared shift times the
-// *energy* of the segment's inputs, sum(x^2) + sum(x)^2.
+// Unless it counts codes FROM_ORIGIN, it multiplies them apart from what *shifts* them to the weights: the offset,
+// and LATE_BIAS(rows) times the scale where the stored codes' bias comes off after the sum. If a large input meets
+// a weight of zero, both parts are far larger than the output. Their squared size is about the squared shift times
+// the *energy* of the segment's inputs, sum(x^2) + sum(x)^2.
 
 #if HALF_SCALES
 typedef short16 scale_bits __attribute__((aligned(2)));

@@ -23,9 +23,9 @@ typedef struct {
 #endif
 
 #if SUBNORMAL
-#define SIGNED_CODES(fields, bias) (as_float16(fields) - as_float(bias))
+#define SIGNED_CODES(fields, bias) (as_float16(fields) - as_float16(bias))
 #else
-#define SIGNED_CODES(fields, bias) CONVERT(as_int16(fields) - (bias), float16)
+#define SIGNED_CODES(fields, bias) CONVERT(as_int16(fields) - as_int16(bias), float16)
 #endif
 
 // One row has no time to take the bias off each code, so its four sums start with the opposite of their total.
@@ -65,10 +65,11 @@ INLINE void one_row_loop(global const uint* codes, int words, global const float
 #define LATE_BIAS(rows) 0
 #endif
 
-// Repeated inputs of one sign round a late bias the same way in every segment, so the errors add up, to 3e-7 of
-// the outputs times the root of the row's *leaning*: its segments' sum(x)^2 / sum(x^2), which is n for n equal
-// inputs. A row that leans far therefore takes the bias off each code.
-#define LEANS(row) (LATE_BIAS(1) && (row)->row_leaning > 1500)
+// Codes counted from their block's *origin*, the one whose weight is nearest zero, leave nothing to cancel. One row
+// has no time for that. But repeated inputs of one sign round its parts the same way in every segment, so the errors
+// add up, to 3e-7 of the outputs times the root of the row's *leaning*: its segments' sum(x)^2 / sum(x^2), which is n
+// for n equal inputs. A row that leans far therefore counts from the origin too.
+#define FROM_ORIGIN(rows, x) (rows > 1 || (x)->row_leaning > 1500)
 
 INLINE float block_step(global const io* x, int count) { return 1; }
 
@@ -99,7 +100,10 @@ INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot
 
 // Adds one segment of one tile to the totals of `rows` rows.
 INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows, const int late_bias) {
+                       global const scale_type* offsets, float16* total, const int rows, const bool from_origin,
+                       uint16 origin) {
+  const int late_bias = from_origin ? 0 : LATE_BIAS(rows);
+  if (!from_origin) origin = CODE_BIAS - late_bias;
   // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
   const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
   float16 sum[ROWS][4];
@@ -114,11 +118,13 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     UNROLL for (int j = 0; j < PER_WORD; j++) {
       if (j == PER_WORD / 2) packed >>= 16;
       const int shift = j * BITS & 15;
-      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), (CODE_BIAS - late_bias) << shift);
+      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), origin << shift);
       UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
     }
   }
-  const float16 scale = read_scales(scales), offset = offsets ? read_scales(offsets) : 0;
+  const float16 scale = read_scales(scales);
+  float16 offset = offsets ? read_scales(offsets) : 0;
+  if (from_origin) offset += CONVERT(as_int16(origin) - CODE_BIAS, float16) * scale;
   UNROLL for (int r = 0; r < rows; r++) {
     if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
     if (chains >= 2) sum[r][0] += sum[r][1];

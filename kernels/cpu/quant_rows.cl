@@ -2,23 +2,15 @@
 //
 // This is gemv, batched gemv and gemm, which differ in how many rows a task takes. A task is a block of
 // rows by a range of channel tiles. The block's inputs are prepared once, segment by segment, and then
-// each tile's codes stream past up to ROWS rows at a time. The tiles of up to three weights, all with the
-// same inputs and blocks, are numbered in one sequence, and their outputs lie side by side.
+// each tile's codes stream past up to ROWS rows at a time.
 //
 // Scratch  Prepared [passes, segments, rows of the pass]
-// Defines  ROWS     rows in registers
-//          WEIGHTS  that the kernel has slots for
+// Defines  ROWS  rows in registers
 
-#if (ROWS != 4 && ROWS != 8) || (WEIGHTS != 1 && WEIGHTS != 3)
-#error "ROWS is 4 or 8, and WEIGHTS 1 or 3"
+#if ROWS != 4 && ROWS != 8
+#error "ROWS is 4 or 8"
 #endif
 _Static_assert(sizeof(Prepared) == 4 * PREPARED_FLOATS, "the planner sizes the scratch by PREPARED_FLOATS");
-
-typedef struct {
-  Weights leaves;
-  global const float* bias;
-  int channels;
-} Part;
 
 INLINE int rows_of_pass(int left) { return left >= ROWS ? ROWS : MIN(left, 4); }
 
@@ -49,20 +41,31 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
   }
 }
 
+// The stored field whose weight is nearest zero. Adding 1.5 * 2^23 rounds a code, and leaves it in the low bits.
+INLINE uint16 origin_of(global const scale_type* scales, global const scale_type* offsets) {
+  const float16 code = -read_scales(offsets) / read_scales(scales), above = MAX(code, (float16)-CODE_BIAS);
+  return as_uint16(MIN(above, (float16)(CODE_BIAS - 1)) + (0x1.8p23f + CODE_BIAS)) & CODE_MASK;
+}
+
 INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global const Segment* segments,
-                          global const Prepared* x, float16* sums, const int rows, const int late_bias) {
+                          global const Prepared* x, float16* sums, const int rows, const bool from_origin) {
   global const uint* codes = part->leaves.codes + (size_t)tile * s->words * TILE;
   global const scale_type* scales = part->leaves.scale + (size_t)tile * s->blocks * TILE;
   global const scale_type* offsets = part->leaves.offset + (size_t)tile * s->blocks * TILE;
   const bool symmetric = s->symmetric;
   float16 total[ROWS];
   UNROLL for (int r = 0; r < rows; r++) total[r] = 0;
+  // Each origin is found a segment early, or the products would wait for its division.
+  uint16 next_origin = from_origin && !symmetric ? origin_of(scales, offsets) : CODE_BIAS;
   NO_UNROLL for (global const Segment* end = segments + s->segments; segments != end; segments++, x += rows) {
     const int at = segments->block * TILE;
     PREFETCH(scales + at + 16 * TILE);
     if (!symmetric) PREFETCH(offsets + at + 16 * TILE);
+    const uint16 origin = next_origin;
+    if (from_origin && !symmetric && segments + 1 != end)
+      next_origin = origin_of(scales + segments[1].block * TILE, offsets + segments[1].block * TILE);
     accumulate(codes + segments->first_word * TILE, segments->words, x, scales + at,
-               symmetric ? 0 : offsets + at, total, rows, late_bias);
+               symmetric ? 0 : offsets + at, total, rows, from_origin, origin);
   }
   UNROLL for (int r = 0; r < rows; r++) sums[r] = total[r];
 }
@@ -70,9 +73,9 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
 // A function of its own, so that the checks take no registers from its loops.
 OUT_OF_LINE void multiply_rows(const Sizes* s, const Part* part, int tile, global const Segment* segments,
                                global const Prepared* x, float16* sums, int rows) {
-#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS), LATE_BIAS(n));
-  if (rows == 1 && LEANS(x)) {
-    multiply_pass(s, part, tile, segments, x, sums, 1, 0);
+#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS), FROM_ORIGIN(n, x));
+  if (rows == 1 && !FROM_ORIGIN(1, x)) {
+    multiply_pass(s, part, tile, segments, x, sums, 1, false);
     return;
   }
   WITH(1) WITH(2) WITH(3) WITH(4) WITH(8)
@@ -83,13 +86,14 @@ OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, globa
                                int channel) {
   const Weights* w = &part->leaves;
   float16 outputs[ROWS];
-  float8 largest_shifts;
+  float8 largest_shifts = 0;
   size_t at = (size_t)first_row * s->out_channels + channel;
   for (int done = 0, count; done < rows; done += count, x += count * s->segments) {
     count = rows_of_pass(rows - done);
     multiply_rows(s, part, tile, segments, x, outputs, count);
-    // After the first pass, the scales are in the cache.
-    if (!done) largest_shifts = paired_squares(largest_shift(s, w, tile, 0, s->blocks, LATE_BIAS(1)));
+    // After a pass, the scales are in the cache. From the origin, only an overflow is left to notice.
+    if (!FROM_ORIGIN(count, x) && (!done || count == 1))
+      largest_shifts = paired_squares(largest_shift(s, w, tile, 0, s->blocks, LATE_BIAS(1)));
     NO_UNROLL for (int r = 0; r < count; r++, at += s->out_channels) {
       outputs[r] = outputs[r] * AT16(w->coefficient + tile * TILE) + AT16(part->bias + tile * TILE);
       if (!is_accurate(outputs[r], largest_shifts * x[r].row_energy))
@@ -102,13 +106,7 @@ OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, globa
 kernel void quant_rows(PARAMETERS) {
   const Sizes s = *sizes;
   const Epilogue e = NEW_EPILOGUE;
-  const Part parts[] = {
-      {{WEIGHT}, bias, s.channels},
-#if WEIGHTS == 3
-      {{WEIGHT1}, bias1, s.channels1},
-      {{WEIGHT2}, bias2, s.channels2},
-#endif
-  };
+  const Part parts[] = NEW_PARTS;
   global float* own = join(queue, scratch, &s);
   global Prepared* prepared = (global Prepared*)SCRATCH(prepared);
 #if SUBNORMAL

@@ -1,48 +1,25 @@
 """CPU plans for quantized weights."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
 from mnnjax._ops.cpu.work import SCRATCH_BYTES, product_cycles, split_work, worker_count
 from mnnjax._ops.dense.cpu import depthwise_candidates, direct_candidates, suits_depthwise
 from mnnjax._ops.gather import Gather
-from mnnjax._ops.kernel_source import Buffer, table
+from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
+from mnnjax._ops.quant import cpu_integer
+from mnnjax._ops.quant.cpu_segments import SEGMENT, can_merge, segmented_weights, segments_of
 from mnnjax._ops.quant.readers import reader
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div
 from opencl_ffi import Device, Launch
 
-_SEGMENT = 64  # the most inputs in a segment
-_MOST_MERGED = 3
 _CACHED_BYTES = 4 << 20  # a gathered result beyond this would not stay in L2 anyway
 _AMD = "AuthenticAMD"  # its CPUs multiply subnormals at full speed; Intel's take a hundred cycles
 _FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so for every four rows
-
-
-class _Segment(NamedTuple):
-    """A run of words that lie in one block."""
-
-    first_word: int
-    words: int
-    block: int
-    first_channel: int
-    stop_channel: int
-
-
-def _segments(resource: QuantResource) -> list[_Segment]:
-    per_word, inputs = 32 // resource._storage_bits, resource.spec.group_inputs
-    segments: list[_Segment] = []
-    for block, start in enumerate(range(0, inputs, resource.block_size)):
-        end = min(start + resource.block_size, inputs)
-        while start < end:
-            word = start // per_word
-            stop = min(end, word * per_word + _SEGMENT)
-            segments.append(_Segment(word, ceil_div(stop, per_word) - word, block, start, stop))
-            start = stop
-    return segments
 
 
 def in_registers(
@@ -54,8 +31,8 @@ def in_registers(
     portable: bool = False,
 ) -> list[Launch]:
     resources, is_int8 = op.resources, op.compute_dtype == "int8"
-    segments, rows = _segments(op.resource), 8 if device.vector_width >= 16 else 4
-    prepared_floats = (_SEGMENT // 4 if is_int8 else _SEGMENT) + 8  # the kernel checks it
+    segments, rows = segments_of(op.resource), 8 if device.vector_width >= 16 else 4
+    prepared_floats = (SEGMENT // 4 if is_int8 else SEGMENT) + 8  # the kernel checks it
     row_floats = len(segments) * prepared_floats
     workers = worker_count(device, product_cycles(op, device) / 2)
     tiles = sum(ceil_div(each.spec.out_channels, TILE) for each in resources)
@@ -70,23 +47,13 @@ def in_registers(
         keeps_rows=True,
     )
     subnormal = not (is_int8 or portable) and device.handle.vendor == _AMD and device.vector_width >= 8
-    arguments = layer_arguments(op, device, buffers) | split.sizes()
-    arguments |= {"segment_table": table(segments, "Segment"), "segments": len(segments)}
-    arguments |= {"weight": op.weight_group(device, buffers), "channels": op.resource.spec.out_channels}
-    slots = 1 if len(resources) == 1 else _MOST_MERGED
-    for slot in range(1, slots):  # a slot without a weight has no channels
-        index = min(slot, len(resources) - 1)
-        arguments[f"weight{slot}"] = op.weight_group(device, buffers, index).renamed(str(slot))
-        arguments[f"bias{slot}"] = op.bias_buffer(buffers, index)
-        arguments[f"channels{slot}"] = resources[index].spec.out_channels if slot == index else 0
-    defines = {
-        **{"ROWS": rows, "WEIGHTS": slots, "CODE_BITS": op.resource.bits},
-        **{"PORTABLE": portable, "SUBNORMAL": subnormal, "PREPARED_FLOATS": prepared_floats},
-        **{"SEGMENT": _SEGMENT, "SEGMENT_FIELDS": f"int {', '.join(_Segment._fields)};"},
-    }
+    arguments = layer_arguments(op, device, buffers) | split.sizes() | segmented_weights(op, device, buffers)
+    defines = {"ROWS": rows, "CODE_BITS": op.resource.bits, "PREPARED_FLOATS": prepared_floats}
+    defines |= {"PORTABLE": portable, "SUBNORMAL": subnormal}
+    products = ["integer_sums.h", "quant_int8.h"] if is_int8 else ["quant_float.h"]
     return [
         task_launch(
-            ["segments.h", "quant_int8.h" if is_int8 else "quant_float.h", "quant_check.h", "quant_rows.cl"],
+            [*products, "quant_check.h", "quant_rows.cl"],
             arguments,
             dtype=op.dtype,
             defines=defines,
@@ -125,16 +92,6 @@ def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Can
     return (candidate("gather", gather, tasks_a_worker=count) for count in (4, 1, 16))
 
 
-def _can_merge(resources: tuple[Any, ...]) -> bool:
-    kinds = {
-        isinstance(each, QuantResource)
-        and each.spec.is_pointwise
-        and (each.bits, each.block_size, each.symmetric, each.scale.dtype)
-        for each in resources
-    }
-    return len(resources) <= _MOST_MERGED and len(kinds) == 1 and all(kinds)
-
-
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     rows, is_int8 = op.geometry.rows, op.compute_dtype == "int8"
 
@@ -145,14 +102,17 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
 
     few = family("gemv", 1) + family("batched_gemv", _FEW_ROWS)
     many = family("gemm", 64, 32, 128) if is_int8 else family("gemm", 24, 48)
+    many = cpu_integer.candidates(op, device, "gemm") + many
     if len(op.resources) > 1:
-        if _can_merge(op.resources) and (rows <= _FEW_ROWS or is_int8):
+        if can_merge(op.resources) and (rows <= _FEW_ROWS or is_int8):
             yield from few + many if rows <= _FEW_ROWS else many + few
         return
-    if suits_depthwise(op):
-        yield from depthwise_candidates("direct")
-    through_panels = [*direct_candidates("dequant_gemm"), *direct_candidates("direct")]
-    if rows <= _FEW_ROWS:
+    in_floats = depthwise_candidates("direct") if suits_depthwise(op) else []
+    in_floats += [*direct_candidates("dequant_gemm"), *direct_candidates("direct")]
+    if is_int8 and op.resource.block_size == 1:  # an input that is alone in its block rounds to itself
+        in_floats = [dataclasses.replace(each, rounds_input=True) for each in in_floats]
+    through_panels = cpu_integer.candidates(op, device, "direct") + in_floats
+    if rows <= _FEW_ROWS and not suits_depthwise(op):
         yield from few + many + through_panels
     else:
         yield from many + through_panels + few if is_int8 else through_panels + many + few

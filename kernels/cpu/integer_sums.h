@@ -1,0 +1,73 @@
+// Exact sums of products of small integers, for a tile of channels. Each channel has a 32-bit lane of four
+// bytes or two shorts, and all lanes meet the same 32 bits of input.
+//
+// Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those are safe only for codes of 4
+// bits: a sum starts at -8 times its inputs, so it ends as 32 products of at most 8 * 127, which fit. That it
+// may wrap on the way does no harm. With VNNI, one instruction adds four products of any bytes to a 32-bit sum.
+//
+// Defines  PORTABLE  use no x86 built-ins
+
+#define AS __builtin_astype
+typedef ushort shorts __attribute__((ext_vector_type(32)));
+
+// X86(name, a, b, ...) applies an instruction to whole tiles, whose lanes it takes to be `element`s.
+#if defined(__AVX512BW__) && !PORTABLE
+#define REGISTER(element, value) AS(value, element __attribute__((vector_size(64))))
+#define X86(name, element, a, b) AS(__builtin_ia32_##name##512(REGISTER(element, a), REGISTER(element, b)), uint16)
+#define X86_3(name, a, b, c) AS(__builtin_ia32_##name##512(REGISTER(int, a), REGISTER(int, b), REGISTER(int, c)), uint16)
+#elif defined(__AVX2__) && !PORTABLE
+#define REGISTER(element, value) AS(value, element __attribute__((vector_size(32))))
+#define HALF(name, ...) AS(__builtin_ia32_##name##256(__VA_ARGS__), uint8)
+#define X86(name, element, a, b)                                                 \
+  (uint16)(HALF(name, REGISTER(element, (a).lo), REGISTER(element, (b).lo)), \
+           HALF(name, REGISTER(element, (a).hi), REGISTER(element, (b).hi)))
+#define X86_3(name, a, b, c)                                                                   \
+  (uint16)(HALF(name, REGISTER(int, (a).lo), REGISTER(int, (b).lo), REGISTER(int, (c).lo)), \
+           HALF(name, REGISTER(int, (a).hi), REGISTER(int, (b).hi), REGISTER(int, (c).hi)))
+#endif
+#if defined(X86) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
+// Each multiplies neighbours and adds the two products. For bytes, `a` is unsigned, and that sum must fit a short.
+#ifdef X86
+INLINE uint16 multiply_bytes(uint16 a, uint16 b) { return X86(pmaddubsw, char, a, b); }
+INLINE uint16 multiply_shorts(uint16 a, uint16 b) { return X86(pmaddwd, short, a, b); }
+#else
+typedef short signed_shorts __attribute__((ext_vector_type(32)));
+INLINE uint16 multiply_bytes(uint16 a, uint16 b) {
+  const shorts low = AS(AS(AS(b, shorts) << (shorts)8, signed_shorts) >> (signed_shorts)8, shorts);
+  const shorts high = AS(AS(b, signed_shorts) >> (signed_shorts)8, shorts);
+  return AS((AS(a, shorts) & (shorts)255) * low + (AS(a, shorts) >> (shorts)8) * high, uint16);
+}
+INLINE uint16 multiply_shorts(uint16 a, uint16 b) {
+  return as_uint16((as_int16(a << 16) >> 16) * (as_int16(b << 16) >> 16) + (as_int16(a) >> 16) * (as_int16(b) >> 16));
+}
+#endif
+INLINE uint16 add_shorts(uint16 a, uint16 b) { return AS(AS(a, shorts) + AS(b, shorts), uint16); }
+INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001); }
+
+// Sums of unsigned codes times signed inputs. They start from start_of(the codes' bias, the sums of the inputs
+// in the low and the high half of a lane), which takes eight rows at once.
+#if HAS_VNNI
+INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * (low + high)); }
+INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) { return X86_3(vpdpbusd, sums, codes, (uint16)inputs); }
+INLINE int16 whole_sums(uint16 sums) { return as_int16(sums); }
+#else
+INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * low) & 0xFFFF | as_uint8(-bias * high) << 16; }
+INLINE uint16 add_products(uint16 sums, uint16 nibbles, uint inputs) {
+  return add_shorts(sums, multiply_bytes(nibbles, inputs));
+}
+INLINE int16 whole_sums(uint16 sums) { return as_int16(add_halves(sums)); }
+#endif
+
+// A segment's sum of weights times integer inputs, from its sum of codes times inputs and its sum of inputs.
+// Where a large input meets a weight of zero, the two parts cancel. Neither is rounded before they do: the sum of
+// inputs has 13 bits, and so its product with the 11 bits of a float16 offset is exact.
+INLINE float16 weighted_sum(float16 code_sum, float input_sum, float16 scale, float16 offset) {
+  const float16 leading = HALF_SCALES ? offset : as_float16(as_uint16(offset) & 0xFFFFE000);
+  const float16 shifted = leading * input_sum, sum = code_sum * scale + shifted;
+  return HALF_SCALES ? sum : (offset - leading) * input_sum + sum;
+}
