@@ -25,7 +25,8 @@ EMULATED_VNNI = """
 #define __builtin_ia32_vpdpbusd256(sum, a, b) vpdpbusd(AS(sum, int8), AS(a, uint8), AS(b, uint8))
 #define AS __builtin_astype
 OUT_OF_LINE int8 vpdpbusd(int8 sum, uint8 a, uint8 b) {
-  for (int shift = 0; shift < 32; shift += 8) sum += as_int8(a >> shift & 255) * (as_int8(b << 24 - shift) >> 24);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += as_int8(a >> shift & 255) * (as_int8(b << 24 - shift) >> 24);
   return sum;
 }
 """
