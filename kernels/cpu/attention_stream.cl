@@ -6,7 +6,8 @@
 // Defines  ROWS  rows that share a load of keys or values: 1, 2 or 3
 //          FEW   the most rows, rounded up to ROWS
 // Scratch  weights [ROWS, KEY_BLOCK], queries [FEW, features], and a state
-// States   one for each task if `splits` > 1: [PADDED(rows), value_features + TILE], the sums, 8 parts of the total, and the top
+// States   one for each task if `splits` > 1: [PADDED(rows), value_features + TILE],
+//          the sums, 8 parts of the total, and the top
 
 #define KEY_BLOCK 8  // small, so that keys and values stream side by side
 #define TOTAL(state) AT8((state) + features)
@@ -149,7 +150,8 @@ OUT_OF_LINE void finish(const Operands* o, const Sizes* s, const Job* job, globa
       global const float* other = own + split * PADDED(s->rows) * state_pitch;
       const float top = MAX(TOP(own), TOP(other));
       const float8 keep = exp8(TOP(own) - top), take = exp8(TOP(other) - top);
-      NO_UNROLL for (int at = 0; at < features + 8; at += 8) AT8(own + at) = AT8(own + at) * keep + AT8(other + at) * take;
+      NO_UNROLL for (int at = 0; at < features + 8; at += 8)
+        AT8(own + at) = AT8(own + at) * keep + AT8(other + at) * take;
       TOP(own) = top;
     }
     hidden_keys_count |= HIDDEN_KEYS_COUNT(TOP(own), o->fill);
@@ -161,7 +163,8 @@ OUT_OF_LINE void finish(const Operands* o, const Sizes* s, const Job* job, globa
   NO_UNROLL for (int row = 0; row < s->rows; row++, state += state_pitch) {
     const float4 quarters = TOTAL(state).lo + TOTAL(state).hi;
     const float total = (quarters.x + quarters.y) + (quarters.z + quarters.w);
-    NO_UNROLL for (int at = 0; at < features; at += 8) write8(o->result + job->rows[row].result + at, AT8(state + at) / total);
+    NO_UNROLL for (int at = 0; at < features; at += 8)
+      write8(o->result + job->rows[row].result + at, AT8(state + at) / total);
   }
 }
 

@@ -74,7 +74,8 @@ INLINE void product_tile(global const float* a, global const float16* b, int dep
 
 INLINE void product(global const float* a, global const float16* b, int depth, global float16* out,
                     const float16* keep, int rows) {
-#define TAKE(count) product_tile(a, b, depth, out, keep, count), a += count * (keep ? 1 : PITCH), out += count, rows -= count
+#define TAKE(count) \
+  product_tile(a, b, depth, out, keep, count), a += count * (keep ? 1 : PITCH), out += count, rows -= count
   NO_UNROLL while (rows >= ROWS && (ROWS != 6 || rows != 8)) TAKE(ROWS);  // 6 + 2 is slower than 4 + 4
   if (ROWS > 4) NO_UNROLL while (rows >= 4) TAKE(MIN(4, ROWS));
   NO_UNROLL while (rows) TAKE(1);
@@ -129,8 +130,8 @@ OUT_OF_LINE void soften(global Tile* tile, global float* scores, int count, floa
 
 OUT_OF_LINE void add_values(global const float* values, global const float16* weights, int count, const float16* keep,
                             global float16* sums, int features) {
-  __builtin_assume(keep != 0);
-  product(values, weights, count, sums, keep, features);
+  const float16 own = *keep;  // whose address is known not to be null
+  product(values, weights, count, sums, &own, features);
 }
 
 // Keys or values to fetch in the course of the arithmetic: `bytes` of each, until `stop`.
@@ -144,7 +145,7 @@ INLINE Ahead ahead_of(global const io* first, long pitch, int count, int feature
 
 INLINE void fetch(Ahead* ahead, int count) {
   NO_UNROLL for (; count && ahead->next < ahead->stop; count--, ahead->next += ahead->pitch)
-    NO_UNROLL for (size_t at = 0; at < ahead->bytes; at += 128) PREFETCH(ahead->next + at), PREFETCH(ahead->next + at + 64);
+    NO_UNROLL for (size_t at = 0; at < ahead->bytes; at += 64) PREFETCH(ahead->next + at);
 }
 
 // Copies keys or values, since at their own pitch they would share a few sets of the cache.
@@ -243,7 +244,8 @@ kernel void attention_tiles(PARAMETERS) {
         pack(own_values, s.value_pitch, s.value_step, block_keys, s.value_features, values);
         const int later = MIN(s.key_block, stop - block - block_keys), pace = later * TILE / (stop_row - first_row) + 1;
         Ahead next_keys = ahead_of(own_keys + (long)block_keys * s.key_pitch, s.key_pitch, later, s.features);
-        Ahead next_values = ahead_of(own_values + (long)block_keys * s.value_pitch, s.value_pitch, later, s.value_features);
+        Ahead next_values =
+            ahead_of(own_values + (long)block_keys * s.value_pitch, s.value_pitch, later, s.value_features);
         FOR_TILES {
           const Span span = keys_of(STATE, s.keys, fill, pass);
           const int from = MAX(block, span.first), count = MIN(block + block_keys, span.stop) - from;

@@ -80,7 +80,8 @@ PHASE void resume(Item* it, global float* states, int splits) {
   FOR_ROWS {
     it->top[r] = -FLT_MAX, it->total[r] = 0;
     FOR_SUMS it->sums[r][j] = 0;
-    for (int split = 0; split < splits; split++) it->top[r] = fmax(it->top[r], state_of(it, states, splits, row, split)[features]);
+    for (int split = 0; split < splits; split++)
+      it->top[r] = fmax(it->top[r], state_of(it, states, splits, row, split)[features]);
     for (int split = 0; split < splits; split++) {
       global const float* state = state_of(it, states, splits, row, split);
       const float take = exp(state[features] - it->top[r]);
@@ -105,13 +106,15 @@ PHASE void stage_keys(const Item* it, local Shared* group, int start) {
   for (int i = it->id; i < ROW_BLOCK * CHUNK; i += ITEMS) {
     local const Place* at = group->places + i / CHUNK;
     const int feature = start + i % CHUNK;
-    group->queries[i / CHUNK][i % CHUNK] = feature < it->features ? load1(it->query + at->query + feature) * it->scale[at->scale] : 0;
+    group->queries[i / CHUNK][i % CHUNK] =
+        feature < it->features ? load1(it->query + at->query + feature) * it->scale[at->scale] : 0;
   }
 }
 
 PHASE void score(Item* it, local Shared* group, int start) {
   if (start == 0) FOR_ROWS FOR_KEYS it->scores[r][k] = 0;
-  UNROLL for (int f = 0; f < CHUNK; f++) FOR_ROWS FOR_KEYS it->scores[r][k] += group->queries[row][f] * group->tile[i][f];
+  UNROLL for (int f = 0; f < CHUNK; f++)
+    FOR_ROWS FOR_KEYS it->scores[r][k] += group->queries[row][f] * group->tile[i][f];
   if (start + CHUNK < it->features) return;
   FOR_ROWS {
     float top = it->top[r];
@@ -131,7 +134,8 @@ PHASE void score(Item* it, local Shared* group, int start) {
 
 // Before the first chunk, it turns scores into weights. After the last keys seen, it asks if the others count.
 PHASE void stage_values(Item* it, local Shared* group, int chunk, bool asks) {
-  stage(it, group, it->value + group->places[0].value, it->value_pitch, it->value_step, chunk * CHUNK, it->value_features);
+  stage(it, group, it->value + group->places[0].value, it->value_pitch, it->value_step, chunk * CHUNK,
+        it->value_features);
   if (chunk == 0) FOR_ROWS {
     const float earlier = it->top[r];
     UNROLL for (int i = 0; i < COLUMNS; i++) it->top[r] = fmax(it->top[r], group->parts[row][i]);
