@@ -11,12 +11,11 @@ import numpy as np
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._cli.layers import SampleLayer, add_layer_arguments, sample_layers
+from mnnjax._cli.layers import SampleLayer, add_layer_arguments, sample_layers, with_weights
 from mnnjax._cli.output import print_table
 from mnnjax._ops.convolution.geometry import make_geometry
 from mnnjax._ops.resource import format_bytes
 from mnnjax._ops.tolerance import agrees, largest_finite
-from mnnjax._progress import track
 from opencl_ffi import tuning
 
 add_arguments = add_layer_arguments
@@ -42,8 +41,10 @@ def _dense_xla(layer: SampleLayer, x: jax.Array, weight: jax.Array) -> jax.Array
     )
 
 
-def _compare_layer(layer: SampleLayer, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    weight, x = layer.read_weight(), layer.sample_input(args)
+def _compare_layer(
+    layer: SampleLayer, weight: np.ndarray, args: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    x = layer.sample_input(args)
     plain = jax.device_put(np.ascontiguousarray(layer.spec.to_matrix(weight).transpose(1, 2, 0)))
     xla = functools.partial(jax.jit(functools.partial(_dense_xla, layer)), x, plain)
     exact = np.asarray(xla(), np.float64).ravel()
@@ -95,7 +96,7 @@ def _print_layer(rows: list[dict[str, Any]]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     layers, device = sample_layers(args), opencl_ffi.current_device()
-    by_layer = [list(_compare_layer(layer, args)) for layer in track(layers, "Comparing")]
+    by_layer = [list(_compare_layer(*each, args)) for each in with_weights(layers, "Comparing")]
     rows = [row for each in by_layer for row in each]
     if args.json:
         print(json.dumps({"device": str(device), "rows": rows}, indent=2))

@@ -4,15 +4,17 @@ import argparse
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 import mnnjax as mj
+from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.importing import iter_float_layers, summarize
 from mnnjax._ops.resource import Resource
+from mnnjax._progress import track
 from mnnjax._weight_spec import WeightSpec, whole_number
 
 _BUILT_IN = {
@@ -98,3 +100,18 @@ def sample_layers(args: argparse.Namespace) -> list[SampleLayer]:
             f"{args.checkpoint} has no matrix or convolution weight to work on. See `mnnjax inspect`."
         )
     return list(distinct.values())
+
+
+def with_weights(layers: list[SampleLayer], activity: str) -> Iterator[tuple[SampleLayer, np.ndarray]]:
+    """Reads one weight at a time, showing progress. One with a bad value costs no other layer."""
+    failures = 0
+    for layer in track(layers, activity):
+        try:
+            weight = layer.read_weight()
+        except UnsupportedLayer as reason:
+            failures += 1
+            if failures == len(layers):
+                raise
+            print(f"Left out {reason}", file=sys.stderr)
+        else:
+            yield layer, weight

@@ -7,9 +7,8 @@ from typing import Any
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._cli.layers import add_layer_arguments, sample_layers
+from mnnjax._cli.layers import add_layer_arguments, sample_layers, with_weights
 from mnnjax._cli.output import print_table
-from mnnjax._progress import track
 
 add_arguments = add_layer_arguments
 
@@ -17,8 +16,8 @@ add_arguments = add_layer_arguments
 def run(args: argparse.Namespace) -> int:
     layers, device = sample_layers(args), opencl_ffi.current_device()
     rows: list[dict[str, Any]] = []
-    for layer in track(layers, "Tuning"):
-        weight, x = layer.read_weight(), layer.sample_input(args)
+    for layer, weight in with_weights(layers, "Tuning"):
+        x = layer.sample_input(args)
         for variant, pack in layer.packers(args.sparsity).items():
             for outcome in mj.tune(layer.op(backend="opencl"), x, pack(weight)):
                 rows.append(dataclasses.asdict(outcome) | {"layer": layer.name, "variant": variant})

@@ -127,7 +127,7 @@ def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ..
     try:
         resource = build()
     except UnsupportedLayer as reason:
-        raise ValueError(f"layer {name!r}: {reason}.") from None
+        raise UnsupportedLayer(f"layer {name!r}: {reason}.") from None
     return np.asarray(unpack(jax.tree.map(lambda leaf: leaf[index], resource) if index else resource))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from formats.checks import MNN_CASES, assert_same, normal
-from formats.writers import gguf_blocks, write_gguf, write_onnx
+from formats.writers import gguf_blocks, mnn_conv, mnn_op, write_gguf, write_mnn, write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
@@ -41,6 +41,29 @@ def valid_file(kind, folder):
             "s": normal(2, 1),
         }
         return write_onnx(folder / "a.onnx", nodes, constants | {"t": np.ones((2, 16), jnp.int4)})
+    if kind == "onnx int8":
+        nodes = [
+            make_node("Gather", ["t", "x"], ["g"]),
+            make_node("MatMulInteger", ["g", "t", "z", "z"], ["m"]),
+            make_node("Mul", ["x", "s"], ["k"]),
+            make_node("Mul", ["m", "k"], ["n"]),
+            make_node("QLinearConv", ["n", "s", "z", "q", "s", "z", "s", "z", "b"], ["c"]),
+            make_node("QuantizeLinear", ["w", "s", "z"], ["r"], axis=0),
+            make_node("DequantizeLinear", ["r", "s", "z"], ["d"], axis=0),
+            make_node("MatMul", ["c", "d"], ["y"]),
+        ]
+        constants = {"t": np.ones((2, 2), "i1"), "q": np.ones((2, 2, 1, 1), "i1"), "w": normal(2, 2)}
+        constants |= {"s": np.ones((), "f"), "z": np.ones((), "i1"), "b": np.ones(2, "i4")}
+        return write_onnx(folder / "a.onnx", nodes, constants)
+    if kind == "mnn graph":
+        int8 = {4: {0: bytes(4), 1: np.int32([1, 2]), 2: normal(2), 6: np.int8(1)}}
+        ops = [
+            mnn_op("w", {0: np.int32([2, 2]), 7: normal(2, 2)}, 11, 7) | {4: np.int32([0])},
+            mnn_op("m", {2: True}, 39, 25) | {0: np.int32([1, 0])},
+            mnn_op("g", {0: 0}, 31, 4) | {0: np.int32([0, 1])},
+            mnn_op("c", mnn_conv((2, 2, 1, 1), int8), 513),
+        ]
+        return write_mnn(folder / "a.mnn", ops)
     if kind == "safetensors":
         safetensors.numpy.save_file({"a.weight": normal(2, 3), "a.bias": normal(2)}, folder / "a.safetensors")
         return folder / "a.safetensors"
@@ -74,7 +97,16 @@ def mutations(data, count):
         yield mutant
 
 
-@pytest.mark.parametrize("kind", [*MNN, "gguf", "onnx", "safetensors"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *MNN,
+        "gguf",
+        "onnx",
+        "safetensors",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("onnx int8", "mnn graph")),
+    ],
+)
 def test_mutated_models(tmp_path, kind):
     path, refused = valid_file(kind, tmp_path), 0
     for mutant in mutations(path.read_bytes(), 400):

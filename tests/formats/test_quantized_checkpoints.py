@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jax.numpy as jnp
@@ -131,3 +132,20 @@ def test_an_unread_format_is_reported_once_and_its_side_tensors_are_no_layers(tm
     assert_reasons(
         layers.skipped, {f"{module}.{next(iter(parts))}": module for module, parts in modules.items()}
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
+def test_an_odd_part_costs_no_other_layer(write, method):
+    tensors = random_layer(method, 4, order=np.int32(np.arange(96) // 64))[0] | {"bias": normal(32)}
+    changes = [np.ravel, np.transpose, np.float32, np.int32, np.int8, np.negative, np.zeros_like, np.sum]
+    changes += [
+        lambda part: part[:0],
+        lambda part: part[:1],
+        lambda part: part[..., :1],
+        lambda part: part[None],
+    ]
+    for name, change in itertools.product(tensors, changes):
+        odd = tensors | {name: np.array(change(tensors[name]), order="C"), "other.weight": normal(2, 2)}
+        layers = quietly(write(odd, quantization_config(method, 4, 64)))
+        assert "fc.other.weight" in layers and len(layers) + len(layers.skipped) == 2, (name, change)

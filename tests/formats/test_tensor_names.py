@@ -1,11 +1,14 @@
 """What each framework's names and shapes are taken to mean."""
 
+import argparse
+
 import numpy as np
 import pytest
 from formats.checks import assert_close, assert_reasons, normal, quietly
 from safetensors.numpy import save_file
 
 import mnnjax as mj
+from mnnjax._cli.layers import sample_layers, with_weights
 from mnnjax._cli.main import main
 
 
@@ -144,3 +147,10 @@ def test_many_layers_that_are_left_out_take_a_few_lines(tmp_path, capsys):
     assert main(["compare", str(tmp_path)]) == 2
     error = capsys.readouterr().err
     assert "and 49 more: its name is that of a transposed" in error and error.count("\n") == 3
+
+
+def test_a_bad_value_costs_compare_no_other_layer(tmp_path, capsys):
+    save_file({"a.weight": normal(2, 2) * np.nan, "b.weight": normal(2, 3)}, tmp_path / "a.safetensors")
+    layers = sample_layers(argparse.Namespace(checkpoint=tmp_path, batch=1, image=1, sparsity=0.5))
+    assert [layer.name for layer, _ in with_weights(layers, "Reading")] == ["b.weight"]
+    assert "Left out layer 'a.weight': a weight of output channel 0 is nan" in capsys.readouterr().err

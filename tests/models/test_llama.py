@@ -12,6 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
+from mnnjax.models._llama_config import describe
+from mnnjax.models._pretrained import Pretrained
 
 TOKENS = np.random.default_rng(0).integers(0, 32, (2, 9), np.int32)
 
@@ -221,3 +223,44 @@ def test_a_quantized_checkpoint_keeps_its_codes(tiny_llama, method, is_shuffled,
     assert layer["k_proj"].bits == 4 and ("k_proj_order" in layer) == is_shuffled
     got = jax.jit(mj.accelerate(model.apply, backend="opencl"))(params, TOKENS)
     assert_close(got, jax.jit(plain.apply)(floats, TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"model_type": "llama", "sliding_window": 4}, ()),
+        ({"model_type": "mistral", "sliding_window": 4}, (4, 4)),
+        ({"model_type": "mistral", "max_position_embeddings": 5000}, (4096, 4096)),
+        ({"model_type": "mistral", "max_position_embeddings": 5000, "sliding_window": None}, ()),
+        ({"model_type": "qwen2", "sliding_window": 4}, ()),
+        (
+            {"model_type": "qwen3", "sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1},
+            (300, 4),
+        ),
+    ],
+)
+def test_sliding_windows(tiny_llama, changes, windows):
+    assert describe(Pretrained("test", tiny_llama(**changes)), scan=False).windows == windows
+
+
+def test_llama3_slows_the_long_wavelengths(tiny_llama):
+    rope = {
+        "rope_type": "llama3",
+        "factor": 8,
+        "low_freq_factor": 1,
+        "high_freq_factor": 4,
+        "rope_theta": 256,
+    }
+    model, _ = load_llama(tiny_llama(rope_scaling=rope | {"original_max_position_embeddings": 64}))
+    # In 64 tokens, the pairs turn 10.2, 5.1, 2.55, 1.27, 0.64, ... times.
+    np.testing.assert_allclose(model.rope_divisors, [1, 1, 1.7359, 4.8853, 8, 8, 8, 8], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_window_hides_earlier_tokens_also_when_accelerated(tiny_llama, kernels_ran):
+    folder = tiny_llama(model_type="qwen2", use_sliding_window=True, sliding_window=3, max_window_layers=0)
+    model, params = load_llama(folder, scan=True)
+    small = mj.compress(model.apply, params, TOKENS)
+    got, _ = jax.jit(mj.accelerate(model.decode, backend="opencl"))(small, TOKENS, model.new_cache(2, 16), 0)
+    # Two layers reach back four tokens, and rotary embeddings depend only on distances.
+    assert_close(got, jax.jit(model.apply)(mj.decompress(small), TOKENS[:, -5:])[:, -1])

@@ -91,6 +91,8 @@ def _check_shape(tensor: Tensor, *shapes: tuple[int, ...]) -> None:
 
 def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
     shape, bits, order = stored.shape, stored.bits, stored.block_of_input
+    if len(shape) < 2:
+        raise UnsupportedLayer(f"its codes of shape {shape} are not a matrix")
     outputs, inputs = shape[:2]
     blocks, scale_dtype = stored.scales().shape[1], stored.scales().dtype
     block = stored.block or ceil_div(inputs, blocks)
@@ -289,7 +291,7 @@ def packed(module: Module) -> NamedWeight:
 def _by_channel(
     module: Module, encoding: str, codes: Tensor, scales: Tensor, divisor: int = 1
 ) -> NamedWeight:
-    if scales.size > 1 and (scales.shape[0], scales.size) != (codes.shape[0],) * 2:
+    if scales.size > 1 and (*scales.shape[:1], scales.size) != codes.shape[:1] * 2:
         raise UnsupportedLayer(f"its scales of shape {scales.shape} do not follow its output channels")
 
     def read() -> np.ndarray:
@@ -311,5 +313,7 @@ def int8(module: Module) -> NamedWeight:
 
 
 def quanto(module: Module) -> NamedWeight:
+    if (stored := module.get("weight._data")) and stored.dtype.name.startswith("float8"):
+        raise UnsupportedLayer(f"FP8 ({stored.dtype}) is not a uniform grid")
     codes = module.need("weight._data", "int8")
     return _by_channel(module, "quanto", codes, module.need("weight._scale", "float"))

@@ -79,18 +79,18 @@ def _find_weight(
         return name, unread_weight(name, reason)
     if tensor.dtype.name == "void8" and "scale" not in leaf:
         return name, unread_weight(name, "its type is an FP4, FP6 or FP8 format, which is not a uniform grid")
+    if end and (end != "weight" or (tensor.dtype.name == "int8" and len(tensor.shape) >= 2)):
+        module = quantized.Module(name.removesuffix(end), tensors, settings)
+        try:
+            return module.prefix + "weight", QUANTIZED[end](module)
+        except ValueError as reason:  # of the weight, or of the settings that it needs
+            return name, unread_weight(name, str(reason).removesuffix("."))
     if not names.may_be_weight(name):
         return None
     if tensor.dtype.name.startswith("float8"):
         return name, unread_weight(name, f"FP8 ({tensor.dtype}) is not a uniform grid")
     if is_float(tensor.dtype):
         return name, _keras_depthwise(name, tensor) or float_weight(name, tensor)
-    if end and (end != "weight" or tensor.dtype.name == "int8"):
-        module = quantized.Module(name.removesuffix(end), tensors, settings)
-        try:
-            return module.prefix + "weight", QUANTIZED[end](module)
-        except ValueError as reason:  # of the weight, or of the settings that it needs
-            return name, unread_weight(name, str(reason).removesuffix("."))
     may_be_codes = tensor.dtype.kind in "iuc" and tensor.dtype.name != "int64" and is_matrix(tensor.shape)
     if is_weight_name(name) or (may_be_codes and not _QUANTIZERS_DATA.search(leaf)):
         return name, unread_weight(name, f"it is {tensor.dtype}, in no format that is read")
