@@ -55,7 +55,7 @@ def computed_weight(
 
 def float_weight(name: str, tensor: Tensor) -> NamedWeight:
     def describe(layout: str, bias: Tensor | None) -> StoredLayer:
-        if layout not in ("OWI", "OHWI"):
+        if layout not in ("OWI", "OHWI", "OIO"):
             return dense_layer(tensor, layout, bias)
         whole = computed_weight(
             tensor.source, tensor.shape, (name,), tensor.dtype.name, tensor.nbytes, tensor.read

@@ -21,6 +21,7 @@ _DATA = re.compile(
 )
 _NORM = re.compile(r"norm[^./]*[./]$", re.IGNORECASE)
 _EXPERTS = re.compile(r"expert|moe|switch_mlp", re.IGNORECASE)
+_EXPERT_PAIRS = (("gate_up_proj", "down_proj"), ("input_linear.weight", "output_linear.weight"))
 _TRANSPOSED = re.compile(
     r"deconv|conv(\dd)?_?t(r|ranspose|ransposed)?(\dd)?(?![a-z])|trans(pose|posed)?_?conv|(?<![a-z])t_?conv"
     r"|upconv|upscale_conv|(^|\.)(ups|upsampler)\.\d+\.$",
@@ -68,6 +69,8 @@ class Names:
         module, leaf, suffix = split_name(name)
         if _is_haiku(module, leaf):
             bias = "b"
+        elif leaf in _EXPERT_PAIRS[0]:
+            bias = f"{leaf}_bias"
         elif leaf in ("depthwise_kernel", "pointwise_kernel"):  # Keras: the bias comes after both
             is_last = leaf == "pointwise_kernel" or f"{module}pointwise_kernel{suffix}" not in self._shapes
             bias = "bias" if is_last else leaf
@@ -162,13 +165,22 @@ class Names:
             raise _doubt(shape, f"as {OUTPUT_LAST[len(shape)]}, its kernel would be {shape[:-2]}")
         return OUTPUT_LAST[len(shape)]
 
+    def _experts_layout(self, name: str) -> str:
+        """Models differ in the order of an expert's axes. Its gated projection shows it by doubling."""
+        for pair in _EXPERT_PAIRS:
+            prefix = next((name.removesuffix(end) for end in pair if name.endswith(end)), None)
+            up, down = (self._shapes.get(f"{prefix}{end}", ()) for end in pair)
+            if prefix is not None and len(down) == 3:
+                orders = {(down[0], 2 * down[2], down[1]): "OOI", (down[0], down[2], 2 * down[1]): "OIO"}
+                if up in orders:
+                    return orders[up]
+        raise _doubt(self._shapes[name], "an expert's matrix may have its inputs or its outputs first")
+
     def layout(self, name: str) -> str:
         """A weight's layout. Raises `UnsupportedLayer` where the file leaves doubt."""
         shape, (module, leaf, _) = self._shapes[name], split_name(name)
         if len(shape) == 3 and _EXPERTS.search(name) and "conv" not in name.lower():
-            raise _doubt(
-                shape, "models differ in whether an expert's matrix has its inputs or its outputs first"
-            )
+            return self._experts_layout(name)
         if not is_weight_name(name) or (leaf in _TABLES and len(shape) != 2):
             raise _doubt(shape, f"no framework's layer has a parameter called {leaf!r:.80}")
         if len(shape) > 4:

@@ -97,6 +97,16 @@ def test_a_square_matrix_follows_its_neighbours(read):
     assert (list(layers), list(layers.skipped)) == (["a.weight", "embed.weight"], ["b.weight"])
 
 
+@pytest.mark.parametrize("outputs_first", [True, False])
+def test_the_shapes_of_gated_experts_show_their_layout(read, outputs_first):
+    matrices = {"experts.gate_up_proj": normal(3, 8, 4), "experts.down_proj": normal(3, 4, 4)}
+    stored = {name: each if outputs_first else each.swapaxes(1, 2).copy() for name, each in matrices.items()}
+    layers = read(stored | {"experts.down_proj_bias": (3, 4)})
+    for name, each in matrices.items():
+        np.testing.assert_array_equal(mj.unpack(mj.split(layers[name].resource, 3), layout="OI"), each)
+    np.testing.assert_array_equal(mj.canonical(layers["experts.down_proj"].resource)["bias"], normal(12))
+
+
 def test_keras_separable_convolution(read):
     layers = read({"s/depthwise_kernel": (3, 3, 4, 2), "s/pointwise_kernel": (1, 1, 8, 5), "s/bias": (5,)})
     depthwise, pointwise = (layer.resource for layer in layers.values())
