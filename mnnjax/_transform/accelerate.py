@@ -2,31 +2,31 @@
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from mnnjax._ops.backend import check_backend
-from mnnjax._ops.convolution.call import Kernels, Window, check_compute_dtype, fused_conv, fused_linear
-from mnnjax._ops.epilogue import activation_steps
-from mnnjax._ops.gather import shared_gather
-from mnnjax._ops.resource import TILE, Resource, is_resource
+from mnnjax._ops.convolution.call import Kernels, check_compute_dtype
+from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_format import format_of
+from mnnjax._transform.arrays import array_convolution
 from mnnjax._transform.attention import find_attention
-from mnnjax._transform.fusion import Call, plan_calls
+from mnnjax._transform.calls import run_group
+from mnnjax._transform.fusion import Group, plan_calls, schedule
 from mnnjax._transform.graph import Body, Node
-from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
+from mnnjax._transform.interpreter import Env, Interpreter, read, with_free_sharding
 from mnnjax._transform.patterns import Pattern
+from mnnjax._transform.pooling import max_pooling
+from mnnjax._transform.preparation import prepare
 from mnnjax._transform.program import Program, check_function
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights
 
-PATTERNS: tuple[Pattern, ...] = (find_attention,)  # each sees what those before it have left
+# Each sees what those before it have left.
+PATTERNS: tuple[Pattern, ...] = (find_attention, array_convolution, max_pooling)
 
 
 def misfit(use: Use, resource: Resource) -> str | None:
@@ -38,103 +38,45 @@ def misfit(use: Use, resource: Resource) -> str | None:
     return None
 
 
-def plan(body: Body, env: Env) -> list[list[Call]]:
-    """The ops that run a body's uses of the resources in `env`."""
+def plan(body: Body, env: Env) -> list[Group]:
+    """The ops that run a body's uses of plain arrays, and of the resources in `env`."""
+
+    def takes(use: Use) -> bool:
+        return use.view.is_array or misfit(use, env[use.view.weight]) is None
 
     def family(use: Use) -> Any:
+        if use.view.is_array:
+            return None
         resource = env[use.view.weight]
-        return format_of(resource), tuple(format_of(resource).options(resource).items())
+        return format_of(resource).name, tuple(format_of(resource).options(resource).items())
 
-    return plan_calls(body, lambda use: misfit(use, env[use.view.weight]) is None, family)
-
-
-def _resource(call: Call, env: Env) -> Resource:
-    """The call's resource, with its bias, and with at most one stack axis."""
-    view = call.use.view
-    resource, depth = env[view.weight], len(view.layer)
-    if any(cast.primitive.name == "stop_gradient" for cast in view.casts):
-        resource = jax.lax.stop_gradient(resource)
-    if depth > 1:
-        resource = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:]), resource)
-    if call.bias is not None:
-        bias = jnp.asarray(read(call.bias, env)).astype(call.use.dtype).astype(jnp.float32).reshape(-1)
-        bias = jnp.pad(bias, (0, -len(bias) % TILE)) if len(bias) % TILE else bias
-        resource = dataclasses.replace(resource, bias=bias)
-    return resource
-
-
-def _flat_layer(use: Use, env: Env) -> Any:
-    indices, shape = layer_indices(use.view, env), use.view.weight.aval.shape
-    if len(indices) < 2:
-        return indices[0] if indices else None
-    return sum(index * math.prod(shape[axis + 1 : len(indices)]) for axis, index in enumerate(indices))
+    return plan_calls(body, takes, family)
 
 
 @dataclasses.dataclass
 class _Accelerator(Interpreter):
-    backend: str
-    compute_dtype: Any
+    kernels: Kernels
 
     def run_nodes(self, body: Body, env: Env) -> None:
-        groups = {group[0].node: group for group in plan(body, env)}
-        calls = {call.node: call for group in groups.values() for call in group}
-        absorbed = {node: value for call in calls.values() for node, value in call.absorbed.items()}
-        for node in body.nodes:
-            if node in groups:
-                self._run_calls(groups[node], env)
-            elif node in absorbed:
-                env[node.outputs[0]] = env[absorbed[node]]
-            elif node not in calls:
-                self.run_node(node, env)
+        groups = plan(body, env)
+        prepared = prepare(body, groups, env)
+        for item in schedule(body, groups):
+            if isinstance(item, Node):
+                self.run_node(item, env)
+            else:
+                env.update(
+                    run_group(item, tuple(prepared.get(call, call) for call in item), env, self.kernels)
+                )
 
     def run_node(self, node: Node, env: Env) -> None:
         if node.substitute is None:
             return super().run_node(node, env)
-        function = node.substitute.function
+        function = functools.partial(node.substitute.function, backend=self.kernels.backend)
 
         def run(env: Env) -> list[jax.Array]:
-            return jax.tree.leaves(function(*(read(each, env) for each in node.inputs), backend=self.backend))
+            return jax.tree.leaves(function(*(read(each, env) for each in node.inputs)))
 
         env.update(zip(node.outputs, with_free_sharding(run, node.inputs, env, [*node.outputs]), strict=True))
-
-    def _run_calls(self, calls: list[Call], env: Env) -> None:
-        outputs = [call.node.outputs[0] for call in calls]
-
-        def run(env: Env) -> list[jax.Array]:
-            results = zip(calls, self._run_group(calls, env), outputs, strict=True)
-            return [call.use.y_axes.apply(y).astype(output.aval.dtype) for call, y, output in results]
-
-        operands = [each for call in calls for each in (call.use.x, call.use.view, call.bias) if each]
-        env.update(zip(outputs, with_free_sharding(run, operands, env, [*outputs]), strict=True))
-
-    def _run_group(self, calls: list[Call], env: Env) -> list[jax.Array]:
-        use, resources = calls[0].use, [_resource(call, env) for call in calls]
-        x, options = read(use.x, env), {"backend": self.backend, "layer": _flat_layer(use, env)}
-        if use.kind == "lookup":
-            return [_look_up(use, jnp.asarray(x), resources[0], options)]
-        steps, rounds = (
-            activation_steps("accelerate", calls[0].clamp),
-            format_of(resources[0]).int8_block_size(resources[0]),
-        )
-        kernels = Kernels(compute_dtype=self.compute_dtype if rounds else None, **options)
-        if use.is_conv:
-            window = Window(*(use.options[name] for name in Window._fields))
-            return [fused_conv(use.op_input(x), resources[0], steps, window, kernels)]
-        # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
-        y = fused_linear(use.op_input(x).reshape(-1, 1, 1, use.spec.in_channels), resources, steps, kernels)
-        ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
-        return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
-
-
-def _look_up(use: Use, ids: jax.Array, table: Any, options: dict[str, Any]) -> jax.Array:
-    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
-    ids = ids[..., use.options["column"]] if "column" in use.options else ids
-    inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
-    rows = shared_gather(inside, table, dtype=use.dtype, **options)
-    fill = use.options.get("fill")
-    return (
-        rows if fill is None else jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
-    )
 
 
 def accelerate(
@@ -143,8 +85,9 @@ def accelerate(
     """Makes `apply(params, *args, **kwargs)` take parameters whose weights are resources.
 
     The result equals `apply(decompress(params), *args, **kwargs)`, within the ops' error bounds. Layers
-    run on the ops, with a following bias and ReLU fused, and projections of one input merged. Any
-    other use of a resource runs on its unpacked weight; `summary` lists those.
+    run on the ops, with the bias, batch norm, residual, gate and activation after them fused, and
+    projections of one input merged. So do convolutions with plain arrays, where that is faster. Any other
+    use of a resource runs on its unpacked weight; `summary` lists those.
 
     Every call traces `apply`, so wrap the result in `jax.jit`. As there, `apply` gets a copy of its
     arguments, and must return the state that it changes.
@@ -155,6 +98,7 @@ def accelerate(
         compute_dtype: `jnp.int8` or `jnp.float16` lets quantized layers round their inputs to that type.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from mnnjax import Quant, compress
         >>> def apply(params, x):
         ...     return jax.nn.relu(x @ params["w"] + params["b"])
@@ -170,7 +114,9 @@ def accelerate(
     # Not `updated`: the attributes of a jitted function, such as `lower`, would bypass this one.
     @functools.wraps(apply, updated=())
     def accelerated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource, PATTERNS)
+        # For a plain array, the reference is XLA's convolution as it stands.
+        patterns = [each for each in PATTERNS if backend != "reference" or each is not array_convolution]
+        program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource, patterns)
         if program.lost_updates:
             warnings.warn(
                 f"accelerate: the function changes {', '.join(map(repr, program.lost_updates))} in place, "
@@ -178,6 +124,6 @@ def accelerate(
                 "changes, pass it as another argument, and return it.",
                 stacklevel=2,
             )
-        return program.run(_Accelerator(backend, compute_dtype))
+        return program.run(_Accelerator(Kernels(backend, compute_dtype=compute_dtype)))
 
     return accelerated

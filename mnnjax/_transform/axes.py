@@ -3,10 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether `jax.export` leaves one of these sizes open, so that it cannot be compared."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 class Factor(NamedTuple):
@@ -35,7 +40,7 @@ class Axes:
     def factors(self, dims: Iterable[int] | None = None) -> list[Factor]:
         """The factors of the given dimensions, or of all, less those of size 1."""
         chosen = self.dims if dims is None else [self.dims[dim] for dim in dims]
-        return [factor for dim in chosen for factor in dim if factor.size > 1]
+        return [factor for dim in chosen for factor in dim if factor.size not in (0, 1)]
 
     def is_in_order(self, dims: Iterable[int]) -> bool:
         factors = self.factors(dims)
@@ -46,7 +51,7 @@ class Axes:
 
     def reshape(self, shape: Sequence[int]) -> "Axes | None":
         """None if a new dimension would end in the middle of a factor that it does not divide."""
-        if 0 in shape:
+        if 0 in shape or is_symbolic(*shape, *self.shape):
             return None
         pending, dims = self.factors()[::-1], []
         for size in shape:

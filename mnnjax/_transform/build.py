@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._transform.expansions import expand
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
 from mnnjax._transform.jaxprs import Equation, Literal, is_plain_call, open_jaxpr, scan_counts
-from mnnjax._transform.patterns import Pattern, apply_pattern
+from mnnjax._transform.patterns import Neighbours, Pattern, apply_pattern
 from mnnjax._transform.uses import Unmappable, match
 from mnnjax._transform.views import follow, pick_layer
 
@@ -31,6 +32,7 @@ class _Scope:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self.patterns = patterns
         self.nodes: list[Node] = []
+        self._graph = Neighbours(Body([], [], []))  # which knows only the makers
         self._literals: dict[Any, Value] = {}
         self._results: dict[Any, list[Operand]] = {}
 
@@ -62,6 +64,8 @@ class _Scope:
             layers = [pick_layer(stack, eqn.params["axis"], index) for index in range(len(eqn.outvars))]
             if all(layers):
                 return list(filter(None, layers))
+        if expansion := expand(self._graph, eqn, inputs):
+            return self.inline(*expansion)
         node = Node(eqn, inputs, [Value(var.aval) for var in eqn.outvars])
         results: list[Operand] = list(node.outputs)
         if has_view:
@@ -77,6 +81,7 @@ class _Scope:
             if self._results.setdefault(key, results) is not results:
                 return self._results[key]
         self.nodes.append(node)
+        self._graph.maker.update(dict.fromkeys(node.outputs, node))
         return results
 
 

@@ -118,6 +118,20 @@ def _share_sparsity(jobs: list[_Job]) -> None:
             job.sparsities[index] = share
 
 
+def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
+    pairs = zip(weights.paths, weights.values, strict=True)
+    sizes = {path: value.size * value.dtype.itemsize for path, value in pairs if is_matrix(value)}
+    left = {path: size for path, size in sizes.items() if path not in packed}
+    if not packed:
+        warnings.warn("compress: no weight was packed. mnnjax.summary says why.", stacklevel=3)
+    elif (share := sum(left.values()) / sum(sizes.values())) > 0.5:
+        warnings.warn(
+            f"compress: {share:.0%} of the weights' bytes stay arrays, of which the largest is "
+            f"{max(left, key=left.__getitem__)!r}. mnnjax.summary says why.",
+            stacklevel=3,
+        )
+
+
 def compress(
     apply: Callable[..., Any],
     params: Any,
@@ -168,8 +182,8 @@ def compress(
         if (chosen := _choose(scheme, layer)) is not None:
             moment = _moment(moments, layer, spec) if chosen._takes_moments else None
             jobs.append(_Job(path, weight, spec, chosen, moment))
-    if not jobs and isinstance(scheme, Scheme):
-        warnings.warn("compress: no weight was packed. mnnjax.summary says why.", stacklevel=2)
+    if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
+        _warn_of_arrays(weights, {job.path for job in jobs})
     _share_sparsity(jobs)
     resources = {}
     for job in track(jobs, "Packing"):  # a comprehension would keep the bar up after an error

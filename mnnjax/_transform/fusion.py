@@ -1,103 +1,14 @@
-"""Plans the calls of a body: which bias and clamp each op takes in, and which products run as one."""
+"""Plans a body: what each op takes into its epilogue, which products run as one, and in what order."""
 
-import dataclasses
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from mnnjax._ops.epilogue import CLAMPS
-from mnnjax._transform.axes import Axes
-from mnnjax._transform.graph import Body, Node, Operand, Value
-from mnnjax._transform.jaxprs import library_function
+from mnnjax._transform.chains import Arithmetic, Call, follow_result
+from mnnjax._transform.graph import Body, Node, Operand, Value, reads
 from mnnjax._transform.patterns import Neighbours
-from mnnjax._transform.uses import Use, channel_dims
-from mnnjax._transform.views import hidden_transpose, rearranged
+from mnnjax._transform.uses import Use
 
-_UNBOUNDED = (-math.inf, math.inf)
-
-
-@dataclasses.dataclass(eq=False)
-class Call:
-    """A use, with the element-wise steps after it that its op can do."""
-
-    node: Node
-    use: Use
-    bias: Value | None = None  # its elements are in the order of the output channels
-    clamp: tuple[float, float] | None = None
-    absorbed: dict[Node, Value] = dataclasses.field(default_factory=dict)  # each now passes this input on
-
-
-class _Neighbours(Neighbours):
-    def __init__(self, body: Body) -> None:
-        super().__init__(body)
-        self.position = {node: index for index, node in enumerate(body.nodes)}
-
-    def is_ready(self, value: Value | None, node: Node) -> bool:
-        return value not in self.maker or self.position[self.maker[value]] < self.position[node]
-
-
-def _bias(graph: _Neighbours, operand: Operand, axes: Axes) -> Value | None:
-    """The array that `operand` spreads over the output, if it has one entry a channel."""
-    dims = channel_dims(axes)
-    if dims is None or not isinstance(operand, Value):
-        return None
-    shape, maker = operand.aval.shape, graph.maker.get(operand)
-    if maker and maker.name == "broadcast_in_dim" and isinstance(maker.inputs[0], Value):
-        if hidden_transpose(maker.eqn):
-            return None
-        operand = maker.inputs[0]
-        sizes = dict(zip(maker.eqn.params["broadcast_dimensions"], operand.aval.shape, strict=True))
-        shape = tuple(sizes.get(dim, 1) for dim in range(len(shape)))
-    if shape != tuple(size if dim in dims else 1 for dim, size in enumerate(axes.shape)):
-        return None
-    # The steps that shape a bias are traced after the product, so the op takes it from before them.
-    steps = {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze"}
-    while (maker := graph.maker.get(operand)) and maker.name in steps:
-        source = maker.inputs[0]
-        if (
-            hidden_transpose(maker.eqn)
-            or not isinstance(source, Value)
-            or source.aval.size != operand.aval.size
-        ):
-            break
-        steps -= {maker.name} & {"convert_element_type"}  # the op's caller redoes one cast, but not two
-        operand = source
-    return operand
-
-
-def _bounds(graph: _Neighbours, node: Node, others: list[Operand]) -> tuple[float, float] | None:
-    if node.name == "custom_jvp_call":
-        return CLAMPS.get(library_function(node.eqn) or "")
-    if node.name in ("max", "min") and (number := graph.number(others[0])) is not None:
-        return (number, math.inf) if node.name == "max" else (-math.inf, number)
-    return None
-
-
-def _extend(graph: _Neighbours, call: Call) -> None:
-    """Follows the output for as long as it has one reader, which the op can do or which only moves it."""
-    value, axes = call.node.outputs[0], call.use.y_axes
-    while (node := graph.only_reader(value)) and len(node.outputs) == 1 and not node.substitute:
-        others = [each for each in node.inputs if each is not value]
-        if not others and (moved := rearranged(node.eqn, axes)):
-            value, axes = node.outputs[0], moved
-            continue
-        if node.outputs[0].aval.shape != value.aval.shape:
-            return
-        if node.name == "add" and not call.absorbed:
-            bias = _bias(graph, others[0], axes)
-            # A stack's bias would have to be a stack too, but a step has only its own.
-            if bias is None or call.use.view.layer or not graph.is_ready(bias, call.node):
-                return
-            call.bias = bias
-        elif bounds := _bounds(graph, node, others):
-            low, high = call.clamp or _UNBOUNDED
-            if not max(bounds[0], low) <= min(bounds[1], high) or any(map(math.isnan, bounds)):
-                return
-            call.clamp = (max(bounds[0], low), min(bounds[1], high))
-        else:
-            return
-        call.absorbed[node] = value
-        value = node.outputs[0]
+Group = tuple[Call, ...]  # runs as one op
 
 
 def input_key(use: Use) -> Hashable:
@@ -109,24 +20,63 @@ def input_key(use: Use) -> Hashable:
     return (x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, stack_shape)
 
 
-def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use], Any]) -> list[list[Call]]:
-    """Groups the uses that `takes` accepts. A group runs as one op, where its first node stands.
+def _epilogue_key(call: Call) -> Hashable:
+    """Equal for epilogues that become one when their per-channel operands are concatenated."""
+    if any(isinstance(step, Arithmetic) and step.is_whole for step in call.steps):
+        return object()
+    return tuple(step.kind if isinstance(step, Arithmetic) else (type(step), step) for step in call.steps)
 
-    Products merge when they have one input, one clamp and one `family`.
-    """
-    graph = _Neighbours(body)
-    groups: list[list[Call]] = []
-    latest: dict[Hashable, list[Call]] = {}
-    for node in body.nodes:
-        if node.use is None or not takes(node.use):
-            continue
-        call = Call(node, node.use)
-        if call.use.kind != "lookup" and call.use.dtype == node.outputs[0].aval.dtype:
-            _extend(graph, call)
-        key = (input_key(call.use), call.clamp, call.bias is None, family(call.use))
-        if key in latest and graph.is_ready(call.bias, latest[key][0].node):
-            latest[key].append(call)
+
+def _last_products(body: Body) -> dict[Operand, int]:
+    """The position of the last product or effect that each value depends on, if there is one."""
+    found: dict[Operand, int] = {}
+    for position, node in enumerate(body.nodes):
+        earlier = [found[value] for value in reads(node.inputs) if value in found]
+        if node.use or node.eqn.effects:
+            earlier.append(position)
+        if earlier:
+            found.update(dict.fromkeys(node.outputs, max(earlier)))
+    return found
+
+
+def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use], Any]) -> list[Group]:
+    """Groups the uses that `takes` accepts. Products merge if they share input, epilogue and `family`."""
+    graph, last_product = Neighbours(body), _last_products(body)
+    calls: dict[int, Call] = {}
+    taken: set[Node] = set()
+    # Backwards, so that where two results meet, the later product takes the earlier as its operand.
+    for position, node in reversed(list(enumerate(body.nodes))):
+        if node.use and takes(node.use):
+            calls[position] = follow_result(graph, node, node.use, taken, last_product)
+            taken.update(calls[position].absorbed)
+    groups: dict[int, Group] = {}  # by the position of the first product
+    latest: dict[Hashable, int] = {}
+    for position, call in reversed(calls.items()):
+        key = (input_key(call.use), _epilogue_key(call), family(call.use))
+        # A group waits only for what comes before its first product, so no two wait for each other.
+        waits_for = max(last_product.get(value, -1) for value in reads(call.operands))
+        first = latest[key] if waits_for < latest.get(key, -1) else position
+        groups[first] = (*groups.get(first, ()), call)
+        if waits_for < first:
+            latest[key] = first
+    return list(groups.values())
+
+
+def schedule(body: Body, groups: list[Group]) -> list[Node | Group]:
+    """The groups and the nodes left beside them: in the body's order, but each after what it reads."""
+    owner = {node: group for group in groups for call in group for node in (call.node, *call.absorbed)}
+    ends = {call.last for group in groups for call in group}
+    makers = {value: owner.get(node, node) for node in body.nodes for value in node.outputs}
+    pending = [owner.get(node, node) for node in reversed(body.nodes) if node in ends or node not in owner]
+    done: dict[Node | Group, None] = {}
+    while pending:
+        item = pending[-1]
+        operands = item.inputs if isinstance(item, Node) else [x for call in item for x in call.operands]
+        missing = [
+            makers[value] for value in reads(operands) if value in makers and makers[value] not in done
+        ]
+        if missing:
+            pending += missing
         else:
-            latest[key] = [call]
-            groups.append(latest[key])
-    return groups
+            done[pending.pop()] = None
+    return list(done)

@@ -28,6 +28,7 @@ class View:
     axes: Axes
     layer: tuple[Value | int, ...] = ()  # an index into each leading axis that has been picked from
     casts: tuple[Equation, ...] = ()  # element-wise steps that leave the numbers as they are, or round them
+    is_array: bool = False  # whether `weight` is just a value of the graph, with no path, that an op reads
 
     @property
     def layer_shape(self) -> tuple[int, ...]:

@@ -33,8 +33,8 @@ def layer_indices(view: View, env: Env) -> list[Any]:
 def read(operand: Operand, env: Env) -> Any:
     """An operand as an array. A view is unpacked."""
     if isinstance(operand, Value):
-        return env[operand] if operand.constant is None else operand.constant
-    weight = env[operand.weight]
+        return env[operand] if operand.constant is None else env.get(operand, operand.constant)
+    weight = read(operand.weight, env)
     for index in layer_indices(operand, env):
         if is_resource(weight) and not weight.stack_shape:
             weight = restore(weight)
@@ -45,22 +45,52 @@ def read(operand: Operand, env: Env) -> Any:
     return array
 
 
-def _variables(operands: list[Operand]) -> list[Value]:
-    """The entries of an `Env` that reading these operands takes."""
-    return [value for value in dict.fromkeys(reads(operands)) if value.constant is None]
+def _variables(operands: list[Operand], env: Env) -> Env:
+    """What reading these operands takes, for a function that may not close over tracers."""
+    return {
+        value: read(value, env)
+        for value in reads(operands)
+        if value.constant is None or isinstance(value.constant, jax.core.Tracer)
+    }
 
 
 def with_free_sharding(
     function: Callable[[Env], list[Any]], operands: list[Operand], env: Env, results: list[Value | None]
 ) -> list[Any]:
     """`function(env)`, which reads `operands`. Each result is sharded like its value, or else replicated."""
-    values = _variables(operands)
+    values = _variables(operands, env)
     shardings = [value.aval.sharding for value in [*values, *filter(None, results)]]
     specs = [result.aval.sharding.spec if result else PartitionSpec() for result in results]
     run = on_automatic_axes(
         lambda contents: function(dict(zip(values, contents, strict=True))), shardings, specs
     )
-    return run([env[value] for value in values])
+    return run(list(values.values()))
+
+
+def with_derivative_of(
+    original: Callable[[Env], list[Any]],
+    function: Callable[[Env], list[Any]],
+    operands: list[Operand],
+    env: Env,
+) -> list[Any]:
+    """`function(env)`, or under differentiation the equal `original(env)`. Both read `operands`."""
+    values = _variables(operands, env)
+    leaves, structure = jax.tree.flatten(list(values.values()))
+
+    def rebuild(leaves: Sequence[Any]) -> Env:
+        return dict(zip(keys, jax.tree.unflatten(structure, leaves), strict=True))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = {at: each for at, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
+
+        def of_moving(changed: dict[int, Any]) -> list[Any]:
+            return original(rebuild([changed.get(at, primal) for at, primal in enumerate(primals)]))
+
+        return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
+
+    keys, call = list(values), jax.custom_jvp(lambda *leaves: function(rebuild(leaves)))
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*leaves)
 
 
 class Interpreter:
@@ -138,14 +168,8 @@ def _remat(interpreter: Interpreter, node: Node, env: Env, arguments: list[Any])
     )(arguments)
 
 
-def _captured(node: Node, env: Env) -> tuple[list[Value], list[Any]]:
-    """What the entering views need, for a body that may not close over it."""
-    values = _variables([node.inputs[position] for position in sorted(node.entering)])
-    return values, [env[value] for value in values]
-
-
 def _shard_map(interpreter: Interpreter, node: Node, env: Env, arguments: list[Any]) -> list[Any]:
-    params, (values, contents) = node.eqn.params, _captured(node, env)
+    params, values = node.eqn.params, _variables([node.inputs[at] for at in sorted(node.entering)], env)
 
     def shard(contents: list[Any], *arguments: Any) -> tuple[Any, ...]:
         return tuple(interpreter.run(node.bodies[0], dict(zip(values, contents, strict=True)), arguments))
@@ -157,35 +181,21 @@ def _shard_map(interpreter: Interpreter, node: Node, env: Env, arguments: list[A
         out_specs=tuple(params["out_specs"]),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
-    )(contents, *arguments)
+    )(list(values.values()), *arguments)
     return list(results)
 
 
 def _custom_derivative(interpreter: Interpreter, node: Node, env: Env, arguments: list[Any]) -> list[Any]:
     """Runs the body for values, and the user's own rule, on unpacked weights, for derivatives."""
-    values, contents = _captured(node, env)
-    leaves, structure = jax.tree.flatten((contents, arguments))
 
-    def rebuild(leaves: Sequence[Any]) -> tuple[Env, list[Any]]:
-        contents, arguments = jax.tree.unflatten(structure, leaves)
-        return dict(zip(values, contents, strict=True)), arguments
+    def call(env: Env) -> list[Any]:
+        own = [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
+        return interpreter.run(node.bodies[0], env, own)
 
-    @jax.custom_jvp
-    def call(*leaves: Any) -> list[Any]:
-        return interpreter.run(node.bodies[0], *rebuild(leaves))
+    def original(env: Env) -> list[Any]:
+        return bind(node.eqn, [read(each, env) for each in node.inputs])
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {at: each for at, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
-
-        def original(changed: dict[int, Any]) -> list[Any]:
-            env, arguments = rebuild([changed.get(at, primal) for at, primal in enumerate(primals)])
-            pairs = zip(node.inputs, arguments, strict=True)
-            return bind(node.eqn, [read(view, env) if each is None else each for view, each in pairs])
-
-        return jax.jvp(original, ({at: primals[at] for at in moving},), (moving,))
-
-    call.defjvp(rule, symbolic_zeros=True)
-    return call(*leaves)
+    return with_derivative_of(original, call, node.inputs, env)
 
 
 _CONTROL: dict[str, Callable[[Interpreter, Node, Env, list[Any]], list[Any]]] = {

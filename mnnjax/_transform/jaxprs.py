@@ -1,11 +1,12 @@
 """Tracing, and the parts of JAX's jaxpr interface that change between releases."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 Equation: TypeAlias = Any  # a core.JaxprEqn, whose annotations leave out that values have shapes
@@ -33,6 +34,22 @@ def is_plain_call(eqn: Equation) -> bool:
     return not any(isinstance(each, jax.sharding.Sharding) for each in shardings)
 
 
+def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which XLA on a CPU compiles whole and runs on the calling thread."""
+    if jax.default_backend() != "cpu":
+        return function(*arguments)
+    shapes: list[tuple[int, ...]] = []
+
+    def flat(*arguments: Any) -> Any:  # XLA would leave a transpose to a copy after the call
+        results = function(*arguments)
+        shapes.extend(leaf.shape for leaf in jax.tree.leaves(results))
+        return jax.tree.map(jax.numpy.ravel, results)
+
+    with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+        leaves, structure = jax.tree.flatten(jax.jit(flat)(*arguments))
+    return jax.tree.unflatten(structure, map(jax.numpy.reshape, leaves, shapes))
+
+
 def scan_counts(eqn: Equation) -> tuple[int, int]:
     """A scan's numbers of constants and of carries, told by rank, since its parameters vary by release."""
     body, _ = open_jaxpr(eqn.params["jaxpr"])
@@ -42,13 +59,6 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
 
     carries = unstacked(eqn.outvars, body.outvars)
     return unstacked(eqn.invars, body.invars) - carries, carries
-
-
-def library_function(eqn: Equation) -> str | None:
-    """The name of the `jax.nn` function that a `custom_jvp_call` stands for, and not of a namesake."""
-    info = open_jaxpr(eqn.params["call_jaxpr"])[0].debug_info
-    is_jax = (info.func_filename or "").replace("\\", "/").endswith("jax/_src/nn/functions.py")
-    return info.func_name if is_jax else None
 
 
 def computed_outputs(closed: Any, positions: Iterable[int]) -> list[int]:

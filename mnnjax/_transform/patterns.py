@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._transform.graph import Body, Node, Operand, Substitute, Value, reads
+from mnnjax._transform.jaxprs import Equation
 
 # What a constant passes through on its way to the arithmetic, and how code usually computes one.
 _KEEPS_NUMBERS = ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "stop_gradient")
@@ -71,6 +72,12 @@ class Neighbours:
 
 
 Pattern = Callable[[Neighbours, Node], Node | None]
+# A function that gives an equation's result, and its operands, each with a jaxpr's variable of its type.
+Expansion = tuple[Callable[..., jax.Array], list[tuple[Operand, Any]]]
+
+
+def with_variables(eqn: Equation, inputs: Sequence[Operand]) -> list[tuple[Operand, Any]]:
+    return list(zip(inputs, eqn.invars, strict=True))
 
 
 def substitute(node: Node, label: str, inputs: Sequence[Operand], function: Callable[..., Any]) -> Node:

@@ -1,6 +1,7 @@
 """A function traced on its parameters, and what it does with each weight."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ import jax
 from mnnjax._ops.resource import is_resource
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.build import build
-from mnnjax._transform.graph import Body, Value, View
+from mnnjax._transform.graph import Body, Operand, Value, View
 from mnnjax._transform.interpreter import Interpreter
 from mnnjax._transform.jaxprs import Skeleton, computed_outputs, open_jaxpr
 from mnnjax._transform.paths import Entry, flatten
-from mnnjax._transform.patterns import Pattern
+from mnnjax._transform.patterns import Neighbours, Pattern
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, restore
 
@@ -86,12 +87,26 @@ class Program:
                 weights.paths, weights.values, open_jaxpr(jaxpr)[0].invars, strict=False
             )
         ]
+        self._paths = weights.paths
         self._arguments = weights.values + arrays
         self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
         self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
 
     def run(self, interpreter: Interpreter) -> Any:
         return self._result.fill(interpreter.run(self.body, self.env, self._arguments))
+
+    def path_of(self, view: View) -> str | None:
+        """Also for a plain array, if the function only moves or casts a parameter to get it."""
+        if not view.is_array:
+            return view.path
+        value: Operand = view.weight
+        while maker := self._graph.made_by(value, "convert_element_type", "reshape", "transpose"):
+            value = maker.inputs[0]
+        return dict(zip(self.body.inputs, self._paths, strict=False)).get(value)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _graph(self) -> Neighbours:
+        return Neighbours(self.body)
 
     def usage(self) -> dict[str, Usage]:
         """By path, for the weights that the result depends on."""

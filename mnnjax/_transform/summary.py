@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import rich.cells
 
-from mnnjax._ops.epilogue import CLAMPS
-from mnnjax._ops.resource import format_bytes, is_resource
+from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.accelerate import PATTERNS, misfit, plan
+from mnnjax._transform.chains import Call
 from mnnjax._transform.compress import describe_layer
-from mnnjax._transform.fusion import Call
+from mnnjax._transform.fusion import Group
 from mnnjax._transform.program import Program, Usage, check_function
 from mnnjax._transform.schemes import TINY
 from mnnjax._transform.weights import Weights, is_matrix
@@ -37,7 +37,7 @@ class Summary:
     rows: tuple[Row, ...]
     nbytes: int  # of all parameters, vectors included
     dense_nbytes: int  # the same after `decompress`
-    others: tuple[str, ...] = ()  # what else runs on the ops, such as attention: an entry for each place
+    others: tuple[str, ...] = ()  # what else is replaced, such as attention: an entry for each place
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -71,15 +71,13 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (*getattr(value, "stack_shape", ()), *value.shape)
 
 
-def _form(resource: Any) -> str:
+def describe_form(resource: Resource) -> str:
     return ", ".join([format_of(resource).name.capitalize(), *format_of(resource).summary(resource)])
 
 
-def _describe_call(call: Call, group: list[Call]) -> str:
-    clamp = call.clamp and {bounds: name for name, bounds in CLAMPS.items()}.get(call.clamp, "clamp")
-    steps = " + ".join(step for step in (call.use.kind, call.bias and "bias", clamp) if step)
+def _describe_call(call: Call, group: Group) -> str:
     partners = [other.use.view.path for other in group if other is not call]
-    return f"{steps}, merged with {' and '.join(partners)}" if partners else steps
+    return f"{call.describe()}, merged with {' and '.join(partners)}" if partners else call.describe()
 
 
 def _why_array(path: str, usage: Usage | None) -> str:
@@ -131,7 +129,7 @@ def summary(
     for body in program.body.walk():
         for group in plan(body, program.env):
             for call in group:
-                ops[call.use.view.path].append(_describe_call(call, group))
+                ops[program.path_of(call.use.view)].append(_describe_call(call, group))
     rows = []
     for name, slot in zip(weights.names, weights.slots, strict=True):
         if slot is None:
@@ -146,10 +144,11 @@ def summary(
             refusals = [*usage.refusals, *filter(None, (misfit(use, value) for use in usage.uses))]
             reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
             reason = "; ".join(reasons) or _why_array(path, None)
-            rows.append(Row(path, _shape(value), _form(value), value.nbytes, reason, bool(refusals)))
+            rows.append(Row(path, _shape(value), describe_form(value), value.nbytes, reason, bool(refusals)))
         else:
             reason = _why_array(path, array_usages.get(path))
+            reason += "".join(f"; runs as {call}" for call in dict.fromkeys(ops[path]))
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
     others = [node.substitute.label for body in program.body.walk() for node in body.nodes if node.substitute]
     sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
-    return Summary(tuple(rows), *sizes, tuple(others))
+    return Summary(tuple(rows), *sizes, (*ops[None], *others))

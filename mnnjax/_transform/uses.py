@@ -42,6 +42,14 @@ class Use:
     def is_conv(self) -> bool:
         return self.kind in ("conv", "depthwise")
 
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        """Of a product's or a convolution's op."""
+        if not self.is_conv:
+            return (math.prod(self.x_shape[:-1]), 1, 1, self.spec.out_channels)
+        pixels = sorted(factor for dim in self.y_axes.dims for factor in dim if factor.axis < 0)
+        return (*(factor.size for factor in pixels), self.spec.out_channels)
+
     def fits(self, spec: WeightSpec) -> bool:
         """Whether a weight packed as `spec` has its axes in the roles that this use gives them."""
         if (spec.shape, spec.groups) != (self.spec.shape, self.spec.groups):

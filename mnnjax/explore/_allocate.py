@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import format_bytes
+from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Layer, Quant, Scheme
 from mnnjax._transform.weights import Weights
@@ -101,7 +101,7 @@ def _pack_options(
     for scheme in schemes:
         packed = Weights.of(original.op, pack(functools.partial(choose, scheme), moments))
         for path, value in zip(packed.paths, packed.values, strict=True):
-            if isinstance(value, QuantResource):
+            if is_resource(value):
                 options.setdefault(path, []).append(value)
     return options
 

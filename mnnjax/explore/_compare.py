@@ -12,7 +12,7 @@ from mnnjax._compress.moment import host_moment
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.compress import check_moments
-from mnnjax._transform.summary import _form
+from mnnjax._transform.summary import describe_form
 from mnnjax._transform.weights import Weights, restore
 from mnnjax.explore._agreement import Original, decibels
 from mnnjax.explore._running import Compiled, Metric, total_nbytes
@@ -86,7 +86,12 @@ def _output_energy(path: str, weight: np.ndarray, resource: Resource, moment: An
 def _describe(path: str, dense: Any, resource: Resource, moment: Any) -> dict[str, Any]:
     weight = np.asarray(dense, np.float32)
     both = (weight, np.asarray(restore(resource), np.float32) - weight)
-    row = {"path": path, "form": _form(resource), "dense_bytes": dense.nbytes, "bytes": resource.nbytes}
+    row = {
+        "path": path,
+        "form": describe_form(resource),
+        "dense_bytes": dense.nbytes,
+        "bytes": resource.nbytes,
+    }
     row["snr_db"] = decibels(*(np.square(each).sum(dtype=np.float64) for each in both))
     if moment is not None:
         row["output_snr_db"] = decibels(*(_output_energy(path, each, resource, moment) for each in both))

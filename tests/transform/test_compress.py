@@ -70,7 +70,7 @@ def test_summary_explains_and_adds_up():
     summary = check(network, PARAMS, IDS, scheme=scheme)
     assert reasons(summary) == {
         "conv": "conv + bias + relu",
-        "depthwise": "depthwise: Quant and Sparse leave it",
+        "depthwise": "depthwise: Quant and Sparse leave it; runs as depthwise",
         "linear": "linear: the scheme left it",
         "table": "linear; unpacked: only a quantized table has a lookup op",
         "tiny": "tiny: under 1024 weights",
@@ -173,7 +173,7 @@ def test_static_leaves_arguments_and_results():
     got = mj.accelerate(apply)(small, x, 2, **kwargs)
     assert got["mode"] == "scaled"
     assert_close(got["y"], apply(mj.decompress(small), x, 2, **kwargs)["y"])
-    assert mj.summary(apply, small, x, 2, kwargs=kwargs)["w"].reason == "linear"
+    assert mj.summary(apply, small, x, 2, kwargs=kwargs)["w"].reason == "linear + tanh; linear + tanh + scale"
 
 
 def test_new_weights_of_one_shape_do_not_retrace():
@@ -228,3 +228,14 @@ def product(params, x):
 def test_errors_name_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_warns_when_most_bytes_stay_arrays(recwarn):
+    def apply(params, x):
+        return x @ params["w"] + params["other"].sum()
+
+    params, x = {"w": normal(64, 64), "other": normal(63, 64)}, normal(64)
+    mj.compress(apply, params, x)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="75% of the weights' bytes stay arrays, .* largest is 'other'"):
+        mj.compress(apply, params | {"other": normal(192, 64)}, x)

@@ -103,7 +103,9 @@ def test_on_kernels(name, kernels_ran):
 
 def test_scan_step_reads_the_whole_stack_in_place():
     def apply(params, x):
-        return lax.scan(lambda x, step: (x @ step["a"] * (x @ step["b"]) + step["bias"], None), x, params)[0]
+        return lax.scan(
+            lambda x, step: (jnp.maximum(x @ step["a"], x @ step["b"]) + step["bias"], None), x, params
+        )[0]
 
     params, x = {"a": normal(3, 16, 16), "b": normal(3, 16, 16, seed=1), "bias": normal(3, 16)}, normal(4, 16)
     assert reasons(check(apply, params, x))["a"] == "linear, merged with b"

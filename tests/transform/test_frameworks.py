@@ -42,8 +42,8 @@ def test_linen(kernels_ran):
         "attention/key/kernel": "linear + bias",
         "attention/value/kernel": "linear + bias",
         "attention/out/kernel": "linear + bias",
-        "blocks/Dense_0/kernel": "linear",
-        "blocks/Dense_1/kernel": "linear",
+        "blocks/Dense_0/kernel": "linear + bias + residual",
+        "blocks/Dense_1/kernel": "linear + bias + gelu_tanh",
     }
 
 

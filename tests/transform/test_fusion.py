@@ -1,12 +1,14 @@
-"""Biases and clamps join the op exactly when that leaves the answer as it is."""
+"""Element-wise steps join the op exactly when that leaves the answer as it is."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from transform.checks import assert_close, check, everything, normal, reasons
 
 import mnnjax as mj
+import opencl_ffi
 
 
 @jax.custom_jvp
@@ -17,37 +19,134 @@ def relu(x):
 
 relu.defjvp(lambda primals, tangents: (relu(*primals), *tangents))
 
+
+def pytorch_gelu(y):
+    return 0.5 * y * (1.0 + jnp.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * jnp.pow(y, 3.0))))
+
+
+def batch_norm(y, b):
+    return (y - b) / jnp.sqrt(b * b + 1e-3) * b + b
+
+
 # What follows y = x @ w, where y is square so that a wrong axis would go unnoticed by shapes.
 TAILS = [
-    (lambda y, b: jax.nn.relu(y + b), "linear + bias + relu"),
-    (lambda y, b: jnp.maximum(0, b + y), "linear + bias + relu"),
-    (lambda y, b: jax.nn.relu6(y * 1), "linear"),
-    (lambda y, b: jax.nn.relu6(y), "linear + relu6"),
-    (lambda y, b: jnp.clip(y + b, -0.1, 0.2), "linear + bias + clamp"),
-    (lambda y, b: jax.nn.relu(y.T + b[:, None]), "linear + bias + relu"),
-    (lambda y, b: y.reshape(6, 2, 3) + b.reshape(2, 3), "linear + bias"),
-    (lambda y, b: y + jnp.broadcast_to(b.astype(jnp.bfloat16).astype(y.dtype), y.shape), "linear"),
-    (lambda y, b: y.reshape(6, 2, 3).swapaxes(1, 2) + b.reshape(3, 2), "linear"),
-    (lambda y, b: y.reshape(6, 2, 3) + lax.broadcast_in_dim(b.reshape(3, 2), (1, 2, 3), (2, 1)), "linear"),
-    (lambda y, b: y + b[:, None], "linear"),
-    (lambda y, b: y.T + b, "linear"),
-    (lambda y, b: jax.nn.relu(y) + b, "linear + relu"),
-    (lambda y, b: (jax.nn.relu(z := y + b), z), "linear + bias"),
-    (lambda y, b: y + y.mean(0), "linear"),
-    (lambda y, b: y + y, "linear"),
-    (lambda y, b: jnp.minimum(jnp.maximum(y, 0.2), 0.1), "linear + clamp"),
-    (lambda y, b: jnp.maximum(y, b[0]), "linear"),
-    (lambda y, b: relu(y), "linear"),
+    (lambda y, b: jax.nn.relu(y + b), "bias + relu"),
+    (lambda y, b: jnp.maximum(0, b + y), "bias + relu"),
+    (lambda y, b: jax.nn.relu6(y * 9), "scale + relu6"),
+    (lambda y, b: jnp.clip(y + b, -0.1, 0.2), "bias + clamp"),
+    (lambda y, b: jax.nn.relu(y.T + b[:, None]), "bias + relu"),
+    (lambda y, b: y.reshape(6, 2, 3) + b.reshape(2, 3), "bias"),
+    (lambda y, b: y + jnp.broadcast_to(b.astype(jnp.bfloat16).astype(y.dtype), y.shape), "bias"),
+    (lambda y, b: y.reshape(6, 2, 3).swapaxes(1, 2) + b.reshape(3, 2), "bias"),
+    (lambda y, b: y.reshape(6, 2, 3) + lax.broadcast_in_dim(normal(3, 2), (1, 2, 3), (2, 1)), "bias"),
+    (lambda y, b: y.reshape(-1) * b[0], "scale"),
+    (lambda y, b: y + b[:, None], ""),
+    (lambda y, b: y.T + b, ""),
+    (lambda y, b: b - y, ""),
+    (lambda y, b: jax.nn.relu(y) + b, "relu + bias"),
+    (lambda y, b: (jax.nn.relu(z := y + b), z), "bias"),
+    (lambda y, b: y + y.mean(0), ""),
+    (lambda y, b: y + y, ""),
+    (lambda y, b: y.astype(jnp.bfloat16).astype(y.dtype) + b, ""),
+    (lambda y, b: jax.nn.relu6(batch_norm(y, b)), "scale + bias + relu6"),
+    (lambda y, b: jax.nn.relu(y.T + jnp.outer(b, b + 1)), "residual + relu"),
+    (lambda y, b: jax.nn.silu(y) * jnp.outer(b, b + 1), "silu + gate"),
+    (lambda y, b: jnp.minimum(jnp.maximum(y, 0.2), 0.1), "clamp + clamp"),
+    (lambda y, b: jnp.maximum(y, b[0]), ""),
+    (lambda y, b: relu(y), "relu"),
+    (lambda y, b: jax.nn.hard_tanh(y * 9), "scale + clamp"),
+    (lambda y, b: lax.clamp(0.0, y, 6.0), "relu6"),
+    (lambda y, b: jnp.where(y <= 0, 0, y), "relu"),
+    (lambda y, b: jnp.where(y > 0, y, 0), ""),  # which turns NaN into 0
+    (lambda y, b: jax.nn.gelu(y + b), "bias + gelu_tanh"),
+    (lambda y, b: pytorch_gelu(y), "gelu_tanh"),
+    (lambda y, b: y * jax.nn.sigmoid(1.5957691 * y * (1 + 0.044715 * y * y)), "gelu_tanh"),
+    (lambda y, b: jax.nn.gelu(y, approximate=False), "gelu"),
+    (lambda y, b: y * (lax.erf(y / jnp.sqrt(2)) + 1) / 2, "gelu"),
+    (lambda y, b: y * (lax.erf(y / 1.414) + 1) / 2, ""),
+    (lambda y, b: jax.nn.hard_swish(y * 9), "scale + hard_swish"),
+    (lambda y, b: y * jnp.clip(y / 6 + 0.5, 0, 1), "hard_swish"),
+    (lambda y, b: y * jnp.clip(y / 6 + 0.5, 0, 2), ""),
+    (lambda y, b: y * lax.stop_gradient(jax.nn.sigmoid(y)), "silu"),
+    (lambda y, b: (y * (gate := jax.nn.sigmoid(y)), gate), ""),
+    (lambda y, b: jax.nn.sigmoid(jnp.tanh(y)), "tanh + sigmoid"),
+    (lambda y, b: jnp.tanh(y) + (y - y), ""),  # which is NaN at infinity
 ]
 
 
-@pytest.mark.parametrize(("tail", "reason"), TAILS)
-def test_tail(tail, reason):
+@pytest.mark.parametrize(("tail", "steps"), TAILS)
+def test_tail(tail, steps):
     def apply(params, x):
         return tail(x @ params["w"], params["b"])
 
-    params, x = {"w": normal(8, 6), "b": normal(6)}, normal(6, 8, seed=1)
-    assert reasons(check(apply, params, x)) == {"w": reason}
+    params = {"w": mj.pack_dense(normal(8, 6)), "b": normal(6)}
+    x = normal(6, 8, seed=1)
+    x[0] = 0  # where the clamps have their kinks
+
+    @jax.jit
+    def both(params, x):
+        def results(run):
+            y, pull_back = jax.vjp(lambda b, x: run(params | {"b": b}, x), params["b"], x)
+            return run(params, x.at[1, 0].set(jnp.nan)), pull_back(jax.tree.map(jnp.cos, y))
+
+        original = results(lambda params, x: apply(mj.decompress(params), x))
+        return results(mj.accelerate(apply, backend="reference")), original
+
+    assert_close(*both(params, x))
+    assert mj.summary(apply, params, x)["w"].reason == (f"linear + {steps}" if steps else "linear")
+
+
+def test_gated_pair_and_residual_leave_nothing_between_the_ops(kernels_ran):
+    def apply(params, x):
+        return x + (jax.nn.silu(x @ params["gate"]) * (x @ params["up"])) @ params["down"]
+
+    params = {"gate": normal(16, 32), "up": normal(16, 32, seed=1), "down": normal(32, 16)}
+    assert reasons(check(apply, params, normal(1, 16), backend="opencl")) == {
+        "gate": "linear + silu",
+        "up": "linear + gate",
+        "down": "linear + residual",
+    }
+
+
+@pytest.mark.parametrize("step", [jnp.add, jnp.multiply])
+def test_mapped_operand_costs_no_more_launches(step):
+    def apply(w, x, other):
+        return step(x @ w, other)
+
+    w, xs, others = normal(16, 16), normal(5, 16), normal(5, 16, seed=1)
+    fast = jax.jit(jax.vmap(mj.accelerate(apply, backend="opencl"), (None, 0, 0)))
+    before = opencl_ffi.stats().launches
+    assert_close(fast(mj.pack_dense(w), xs, others), step(xs @ w, others))
+    assert opencl_ffi.stats().launches == before + 1
+
+
+def test_gradient_reaches_an_operand_that_the_function_closes_over():
+    w, x = normal(8, 6), normal(3, 8)
+
+    def loss(scale, run, w):
+        return run(lambda w, x: jax.nn.gelu(x @ w * scale))(w, x).sum()
+
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    scale = normal(3, 6)
+    assert_close(gradient(scale, mj.accelerate, mj.pack_dense(w)), gradient(scale, lambda apply: apply, w))
+
+
+def test_fused_residual_can_be_transposed():
+    w, x = normal(8, 8), normal(3, 8)
+    fast = mj.accelerate(lambda w, x: x + x @ w, backend="reference")
+    (got,) = jax.linear_transpose(lambda x: fast(mj.pack_dense(w), x), x)(x)
+    assert_close(got, jnp.asarray(x + x @ w.T))
+
+
+def test_merged_products_wait_for_operands_that_come_later():
+    def apply(params, x):
+        a = x @ params["a"] + params["bias"]
+        b = x @ params["b"] + jnp.cos(params["bias"])
+        return a, b, x @ params["c"] + a.sum(0)
+
+    params = {name: normal(8, 6, seed=ord(name)) for name in "abc"} | {"bias": normal(6)}
+    found = reasons(check(apply, params, normal(3, 8)))
+    assert (found["a"], found["c"]) == ("linear + bias, merged with b", "linear + bias")
 
 
 def test_gradient_reaches_a_fused_bias():
@@ -76,7 +175,7 @@ def test_projections_of_one_input_merge():
     params = {name: normal(*shape, seed=len(name)) for name, shape in shapes.items()}
     params |= {"q_bias": normal(8), "k_bias": normal(2, 3)}
     found = reasons(check(apply, params, normal(3, 8).astype(jnp.bfloat16)))
-    assert found["q"] == "linear + bias, merged with late"
+    assert found["q"] == "linear + bias, merged with k and late"
     assert (found["gate"], found["other"]) == ("linear + relu", "linear")
 
 

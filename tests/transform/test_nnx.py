@@ -42,8 +42,8 @@ def test_nnx_as_state_and_as_module():
         found = reasons(check(apply, params, IDS))
         del found["blocks/bias"]
         assert found == {
-            "blocks/kernel": "linear",
-            "conv/kernel": "conv + bias + relu",
+            "blocks/kernel": "linear + bias",
+            "conv/kernel": "conv + bias + relu + scale + bias",
             "embed/embedding": "lookup; linear",
         }
     assert isinstance(model.conv.kernel[...], jax.Array)

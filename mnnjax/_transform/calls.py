@@ -1,0 +1,111 @@
+"""Runs a group of planned calls as one op."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._ops import epilogue
+from mnnjax._ops.convolution.call import Kernels, Window, fused_conv, fused_linear
+from mnnjax._ops.gather import shared_gather
+from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.weight_format import format_of
+from mnnjax._transform.arrays import pack_array
+from mnnjax._transform.chains import Arithmetic, Call
+from mnnjax._transform.fusion import Group
+from mnnjax._transform.graph import Value
+from mnnjax._transform.interpreter import Env, layer_indices, read, with_derivative_of, with_free_sharding
+from mnnjax._transform.jaxprs import bind
+from mnnjax._transform.uses import Use
+
+
+def _resource(use: Use, env: Env) -> Resource:
+    """The use's resource, with at most one stack axis."""
+    view = use.view
+    resource, depth = read(view.weight, env), len(view.layer)
+    if not is_resource(resource):
+        return pack_array(resource, use)
+    if any(cast.primitive.name == "stop_gradient" for cast in view.casts):
+        resource = jax.lax.stop_gradient(resource)
+    if depth > 1:
+        resource = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:]), resource)
+    return resource
+
+
+def _flat_layer(use: Use, env: Env) -> Any:
+    indices, shape = layer_indices(use.view, env), use.view.weight.aval.shape
+    if len(indices) < 2:
+        return indices[0] if indices else None
+    return sum(index * math.prod(shape[axis + 1 : len(indices)]) for axis, index in enumerate(indices))
+
+
+def _look_up(use: Use, ids: jax.Array, table: Any, kernels: Kernels) -> jax.Array:
+    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
+    ids = ids[..., use.options["column"]] if "column" in use.options else ids
+    inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
+    options: dict[str, Any] = {"backend": kernels.backend, "layer": kernels.layer}
+    rows = shared_gather(inside, table, dtype=use.dtype, **options)
+    fill = use.options.get("fill")
+    return (
+        rows if fill is None else jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
+    )
+
+
+def _epilogue(group: Group, env: Env) -> list[epilogue.Step]:
+    """The steps of calls whose results lie side by side."""
+
+    def steps(call: Call) -> list[epilogue.Step]:
+        return [
+            step.kind(step.array(read(step.operand, env), call.use.y_shape))
+            if isinstance(step, Arithmetic)
+            else step
+            for step in call.steps
+        ]
+
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, group))
+
+
+def _run_op(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
+    use, resources = group[0].use, [_resource(call.use, env) for call in group]
+    x, kernels = read(use.x, env), kernels._replace(layer=_flat_layer(use, env))
+    if use.kind == "lookup":
+        return [_look_up(use, jnp.asarray(x), resources[0], kernels)]
+    if format_of(resources[0]).int8_block_size(resources[0]) is None:  # only quantized layers round inputs
+        kernels = kernels._replace(compute_dtype=None)
+    x, steps = use.op_input(x), _epilogue(group, env)
+    if use.is_conv:
+        window = Window(*(use.options[name] for name in Window._fields))
+        return [fused_conv(x, resources[0], steps, window, kernels)]
+    # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
+    y = fused_linear(x.reshape(*use.y_shape[:-1], use.spec.in_channels), resources, steps, kernels)
+    ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
+    return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _run(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
+    def run(env: Env) -> list[jax.Array]:
+        results = zip(group, _run_op(group, env, kernels), strict=True)
+        return [call.axes.apply(y).astype(call.output.aval.dtype) for call, y in results]
+
+    operands = [each for call in group for each in call.operands]
+    return with_free_sharding(run, operands, env, [call.output for call in group])
+
+
+def run_group(group: Group, prepared: Group, env: Env, kernels: Kernels) -> dict[Value, jax.Array]:
+    """Runs the equal `prepared`. Derivatives come from the bare products and the function's own equations."""
+
+    def unfused(env: Env) -> list[jax.Array]:
+        bare = tuple(Call(call.node, call.use, call.use.y_axes) for call in group)
+        env = env | dict(zip((call.output for call in bare), _run(bare, env, kernels), strict=True))
+        for node in (node for call in group for node in call.absorbed):
+            (env[node.outputs[0]],) = bind(node.eqn, [read(each, env) for each in node.inputs])
+        return [env[call.output] for call in group]
+
+    if group[0].steps or prepared[0].use.view != group[0].use.view:
+        operands = [each for call in group + prepared for each in call.operands]
+        results = with_derivative_of(unfused, lambda env: _run(prepared, env, kernels), operands, env)
+    else:
+        results = _run(group, env, kernels)
+    return dict(zip((call.output for call in group), results, strict=True))
