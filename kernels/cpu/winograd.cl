@@ -64,14 +64,15 @@ OUT_OF_LINE void transform_patch(const Sizes* s, global const float* x, global c
   if (c < channels) transform_channels(pixel, c, channels - c, to + c / PITCH * 36 * plane + c % PITCH, plane);
 }
 
-// Row `point` of the transform, for `steps` input channels of one tile. `tap` floats part two taps.
-INLINE void transform_weight_row(global const float* g, size_t tap, int steps, global float* to, const int point) {
+// Row `point` of the transform, for `steps` input channels of one tile. `tap` elements part two taps.
+INLINE void transform_weight_row(global const weight_type* g, size_t tap, int steps, global float* to,
+                                 const int point) {
   const float at = point == 1 ? 1 : point == 2 ? -1 : point == 3 ? 2 : -2;
   NO_UNROLL for (int i = 0; i < steps * TILE; i += TILE) {
     float16 h[3];
     UNROLL for (int kx = 0; kx < 3; kx++) {
-      const float16 g0 = AT16(g + i + kx * tap), g2 = AT16(g + i + (6 + kx) * tap);
-      h[kx] = point == 0 ? g0 : point == 5 ? g2 : g0 + at * AT16(g + i + (3 + kx) * tap) + at * at * g2;
+      const float16 g0 = read_weights(g + i + kx * tap), g2 = read_weights(g + i + (6 + kx) * tap);
+      h[kx] = point == 0 ? g0 : point == 5 ? g2 : g0 + at * read_weights(g + i + (3 + kx) * tap) + at * at * g2;
     }
     const float16 even1 = h[0] + h[2], even2 = h[0] + 4 * h[2];
     AT16(to + i) = h[0];
@@ -83,7 +84,7 @@ INLINE void transform_weight_row(global const float* g, size_t tap, int steps, g
   }
 }
 
-OUT_OF_LINE void transform_weight(global const float* g, size_t tap, int steps, global float* to, int point) {
+OUT_OF_LINE void transform_weight(global const weight_type* g, size_t tap, int steps, global float* to, int point) {
   UNROLL for (int each = 0; each < 6; each++)
     if (point == each) transform_weight_row(g, tap, steps, to, each);
 }
@@ -127,9 +128,9 @@ kernel void winograd(PARAMETERS) {
     for (int tile = first_tile, tiles; tile < stop_tile; tile += tiles) {
       tiles = tile + TILES <= stop_tile ? TILES : 1;
       for (int c = 0; c < s.in_channels; c += PITCH) {
-        global const float* g = weight + tile * 9 * tap + c * TILE;
+        global const weight_type* g = weight + tile * 9 * tap + c * TILE;
         const int steps = MIN(PITCH, s.in_channels - c);
-        global const float* next = c + PITCH < s.in_channels ? g + PITCH * TILE : weight + (tile + tiles) * 9 * tap;
+        global const weight_type* next = c + PITCH < s.in_channels ? g + PITCH * TILE : weight + (tile + tiles) * 9 * tap;
         for (int point = 0; point < 36; point++) {
           if (point % 6 == 0)
             for (int t = 0; t < tiles; t++)
@@ -146,7 +147,7 @@ kernel void winograd(PARAMETERS) {
           // Each point fetches a quarter of one tap of the next weights.
           p.ahead = (size_t)(next + point / 4 * tap + point % 4 * (PITCH * TILE / 4));
           p.ahead_step = 64 * ROWS / MAX(rows, ROWS);
-          p.ahead_gap = TILES > 1 ? 36 * tap : 0;
+          p.ahead_gap = TILES > 1 ? 9 * tap * sizeof(weight_type) : 0;
           multiply(&p, rows, tiles);
         }
       }

@@ -29,6 +29,9 @@ INLINE int peel(uint* index, uint size) {
 }
 
 INLINE float4 from_halves(uint2 bits) { return vload_half4(0, (const half*)&bits); }
+INLINE float4 from_bfloats(uint2 bits) {
+  return as_float4((uint4)(bits.x << 16, bits.x & 0xFFFF0000, bits.y << 16, bits.y & 0xFFFF0000));
+}
 
 // load4 and store4 need addresses that are multiples of four elements.
 #if IO_TYPE == 0
@@ -57,10 +60,7 @@ INLINE uint to_bfloat(float v) {
   return isnan(v) ? 0x7FC0 : (as_uint(v) + 0x7FFF + (as_uint(v) >> 16 & 1)) >> 16;
 }
 INLINE float load1(global const io* p) { return as_float((uint)*p << 16); }
-INLINE float4 load4(global const io* p) {
-  const uint2 bits = *(global const uint2*)p;
-  return as_float4((uint4)(bits.x << 16, bits.x & 0xFFFF0000, bits.y << 16, bits.y & 0xFFFF0000));
-}
+INLINE float4 load4(global const io* p) { return from_bfloats(*(global const uint2*)p); }
 INLINE void store1(global io* p, float v) { *p = to_bfloat(v); }
 INLINE void store4(global io* p, float4 v) {
   *(global uint2*)p = (uint2)(to_bfloat(v.x) | to_bfloat(v.y) << 16, to_bfloat(v.z) | to_bfloat(v.w) << 16);

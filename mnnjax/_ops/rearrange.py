@@ -64,7 +64,7 @@ def canonical(resource: Resource) -> dict[str, np.ndarray]:
     Returns:
         For every resource that has one, `bias` float32[O]. Then, by type:
 
-        - Dense and Strassen: `weight` float32[O, T, I].
+        - Dense and Strassen: `weight` [O, T, I], in its `storage_dtype`.
         - Quantized: signed `codes` int8[O, T, I], `scale` and `offset` [O, blocks], and `coefficient`
           float32[O]. A weight is `(code * scale + offset) * coefficient`; the coefficient is a
           power of two, and 1 with float32 scales.

@@ -12,6 +12,7 @@ from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, Launch
 
 _WINOGRAD_INPUT_BYTES = 1 << 21  # of a worker's transformed patches
+_FEW_ROWS = 8  # above this, widening a panel once costs less than doing so for every four rows
 
 
 def direct(
@@ -163,6 +164,27 @@ def _winograd_pays(op: Convolution[Any]) -> bool:
     return cycles < 9 * op.geometry.rows * pairs
 
 
+def few_rows(op: Convolution[Any], device: Device, buffers: Buffers, *, tasks_a_worker: int) -> list[Launch]:
+    workers, pitch = (
+        worker_count(device, product_cycles(op, device)),
+        round_up(op.resource.spec.depth, TILE) + TILE,
+    )
+    rows = min(op.geometry.rows, 4)
+    tasks = min(ceil_div(op.out_channels, TILE), tasks_a_worker * workers)
+    own = {"weight": op.weight_group(device, buffers), "pitch": pitch, "tile_parts": tasks}
+    return [
+        task_launch(
+            ["unfold.h", "dense_rows.cl"],
+            layer_arguments(op, device, buffers) | own,
+            dtype=op.dtype,
+            defines={"ROWS": rows},
+            tasks=tasks * ceil_div(op.geometry.rows, rows),
+            workers=workers,
+            scratch={"inputs": rows * pitch},
+        )
+    ]
+
+
 def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     winograds = [
         candidate("winograd", winograd, reads_halves=False, block_rows=block_rows, chunk=chunk)
@@ -170,6 +192,12 @@ def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     ]
     depthwises = depthwise_candidates("depthwise")
     directs = list(direct_candidates("direct"))
+    streaming = [
+        candidate(name, few_rows, tasks_a_worker=count)
+        for name in ("gemv", "batched_gemv")
+        for count in (8, 2)
+    ]
+    directs = streaming + directs if op.geometry.rows <= _FEW_ROWS else directs + streaming
     if "winograd" in op.algorithms() and _winograd_pays(op):
         return iter(winograds + directs + depthwises)
     if suits_depthwise(op):

@@ -8,9 +8,10 @@ from mnnjax._ops.gpu import launch, product
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.resource import ceil_div, round_up
+from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Derived, Device, Launch, Result, Scratch
 
+_FEW_ROWS = 8
 _POINTS = 36  # of F(4x4, 3x3)
 
 
@@ -88,6 +89,29 @@ def _winograd_pays(op: Convolution[Any], device: Device) -> bool:
     return narrow >= 32 and patches >= 16 and largest <= min(device.max_allocation, device.memory // 8)
 
 
+def few_rows(op: Convolution[Any], device: Device, buffers: Buffers, slices: int) -> list[Launch]:
+    rows = min(op.geometry.rows, 4)
+    arguments = {
+        "x": Buffer("io", buffers["x"]),
+        "weight": op.weight_group(device, buffers),
+        "output": launch.layer_output(op, device, buffers),
+        "depth": op.resource.spec.depth,
+    }
+    kernel = launch.kernel(
+        ["dense_rows.cl"], arguments, dtype=op.dtype, defines={"ROWS": rows, "SLICES": slices}
+    )
+    return [kernel.launch(ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, TILE), 4 * slices)]
+
+
+def _streaming(device: Device) -> list[Candidate]:
+    fitting = [slices for slices in (64, 128, 16, 1) if launch.fits(device, 4 * slices, 64 * slices)]
+    return [
+        candidate(name, few_rows, slices=slices)
+        for name in ("gemv", "batched_gemv")
+        for slices in fitting[:2]
+    ]
+
+
 def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     spec, allowed = op.resource.spec, op.algorithms()
     if "depthwise" in allowed:
@@ -97,7 +121,9 @@ def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
         for tile, slabs in product.tiles_for(op, device)
     ]
     if "winograd" not in allowed:
-        yield from direct
+        yield from (
+            _streaming(device) + direct if op.geometry.rows <= _FEW_ROWS else direct + _streaming(device)
+        )
         return
     tiles = product.ranked_tiles(device, _patches(op), spec.in_channels, spec.out_channels, _POINTS)
     transformed = [candidate("winograd", winograd, tile=tile) for tile, _ in tiles]

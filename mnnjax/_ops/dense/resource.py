@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._ops.op import FLOAT_TYPES, dtype_name
 from mnnjax._ops.resource import (
     TILE,
     Leaf,
@@ -30,7 +31,19 @@ class TiledResource(Resource):
 
     LEAVES: ClassVar[dict[str, Leaf]] = {"weight": Leaf(3), "bias": Leaf(1)}
 
-    weight: jax.Array  # float32[tiles, K, TILE]
+    weight: jax.Array  # storage_dtype[tiles, K, TILE]
+
+    @property
+    def storage_dtype(self) -> np.dtype:
+        """The type in which the kernels read the weight."""
+        return np.dtype(self.weight.dtype if self.weight.dtype.name in FLOAT_TYPES else np.float32)
+
+    def _kernel_dtypes(self) -> dict[str, Any]:
+        return {"weight": self.storage_dtype}
+
+    def _options(self) -> dict[str, Any]:
+        is_narrow = self.storage_dtype != np.float32
+        return super()._options() | ({"storage_dtype": self.storage_dtype.name} if is_narrow else {})
 
     def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"weight": (ceil_div(self.spec.out_channels, TILE), self.spec.depth, TILE)}
@@ -46,7 +59,8 @@ class TiledResource(Resource):
     @classmethod
     def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
         bias = pack_bias("load", arrays.get("bias"), spec)
-        return cls(spec=spec, weight=_tile_matrix(arrays["weight"]), bias=bias, **options)
+        weight = _tile_matrix(arrays["weight"], options.pop("storage_dtype", np.float32))
+        return cls(spec=spec, weight=weight, bias=bias, **options)
 
 
 @resource_class
@@ -56,29 +70,63 @@ class DenseResource(TiledResource):
     winograd: bool = False
 
     def _details(self) -> list[str]:
-        return ["winograd"] if self.winograd else []
+        return [
+            *(["winograd"] if self.winograd else []),
+            *filter(None, [self._options().get("storage_dtype")]),
+        ]
 
 
-def _tile_matrix(matrix: np.ndarray) -> jax.Array:
+def _tile_matrix(matrix: np.ndarray, dtype: Any) -> jax.Array:
     channels, taps, inputs = matrix.shape
-    tiles = pinned.allocate((ceil_div(channels, TILE), taps, inputs, TILE), np.float32)
+    tiles = pinned.allocate((ceil_div(channels, TILE), taps, inputs, TILE), dtype)
     for tile, start in zip(tiles, range(0, channels, TILE), strict=True):
         rows = matrix[start : start + TILE]
         tile[..., : len(rows)] = rows.transpose(1, 2, 0)
     return pinned.freeze(tiles.reshape(len(tiles), taps * inputs, TILE))
 
 
-def tile_weight(op: str, weight: Any, layout: str | None, groups: int) -> tuple[WeightSpec, jax.Array]:
+def check_storage_dtype(op: str, storage_dtype: Any) -> np.dtype:
+    if storage_dtype is None or dtype_name(storage_dtype) not in FLOAT_TYPES:
+        raise ValueError(
+            f"{op}: storage_dtype={storage_dtype!r} must be jnp.float32, jnp.bfloat16 or jnp.float16. "
+            "For fewer bits, use pack_quant."
+        )
+    return np.dtype(storage_dtype)
+
+
+def _check_range(op: str, matrix: np.ndarray, storage_dtype: np.dtype) -> None:
+    if storage_dtype in (np.float32, matrix.dtype):
+        return
+    largest = np.array(max(matrix.max(), -matrix.min()))
+    with np.errstate(over="ignore"):
+        if np.isinf(largest.astype(storage_dtype)):
+            raise ValueError(
+                f"{op}: the weight reaches {largest}, but storage_dtype={storage_dtype} holds at most "
+                f"{float(jnp.finfo(storage_dtype).max):g}. Choose a type with a wider range."
+            )
+
+
+def tile_weight(
+    op: str, weight: Any, layout: str | None, groups: int, storage_dtype: Any = jnp.float32
+) -> tuple[WeightSpec, jax.Array]:
     """Checks a weight, concrete or traced, and reorders it into tiles."""
+    dtype = check_storage_dtype(op, storage_dtype)
     if isinstance(weight, jax.core.Tracer):
         spec = make_spec(op, weight.shape, weight.dtype, layout, groups)
-        return spec, to_tiles(spec.to_matrix(jnp.asarray(weight, jnp.float32)).reshape(-1, spec.depth))
+        return spec, to_tiles(spec.to_matrix(jnp.asarray(weight, dtype)).reshape(-1, spec.depth))
     spec, matrix = host_matrix(op, weight, layout, groups)
-    return spec, _tile_matrix(matrix)
+    _check_range(op, matrix, dtype)
+    return spec, _tile_matrix(matrix, dtype)
 
 
 def pack_dense(
-    weight: Any, bias: Any = None, *, layout: str | None = None, groups: int = 1, winograd: bool = False
+    weight: Any,
+    bias: Any = None,
+    *,
+    layout: str | None = None,
+    groups: int = 1,
+    winograd: bool = False,
+    storage_dtype: Any = jnp.float32,
 ) -> DenseResource:
     """Packs a float weight.
 
@@ -90,11 +138,13 @@ def pack_dense(
         winograd: Lets 3x3, stride 1 convolutions without groups use Winograd's F(4x4, 3x3), which
             is faster and has an error of up to 1e-4 of the largest output, against 2e-5. The kernels
             transform the weight as they read it, so the resource is no larger and can be trained.
+        storage_dtype: `jnp.bfloat16` or `jnp.float16` rounds the weight to that type, which halves its
+            memory and the time of one row. Sums and the bias stay float32.
 
     Example:
         >>> pack_dense(np.ones((3, 3, 8, 16), np.float32))
         DenseResource(3x3x8x16 HWIO, 4.6 kB)
     """
-    spec, tiles = tile_weight("pack_dense", weight, layout, groups)
+    spec, tiles = tile_weight("pack_dense", weight, layout, groups, storage_dtype)
     bias = pack_bias("pack_dense", bias, spec)
     return DenseResource(spec=spec, weight=tiles, bias=bias, winograd=bool(winograd))

@@ -1,18 +1,19 @@
 """The Strassen format: dense leaves, and limits on the recursion."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 import numpy as np
 
 from mnnjax._ops.dense.format import SavedTiles, TiledFormat
 from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource, pack_strassen
-from mnnjax._ops.weight_format import Arrays, Sample
+from mnnjax._ops.weight_format import Sample
 from mnnjax._weight_spec import whole_number
 
 
 class SavedStrassen(SavedTiles[StrassenResource]):
     OPTIONS: ClassVar[dict[str, type]] = {"min_depth": int, "max_depth": int}
+    RESOURCE = StrassenResource
 
     def check_options(self) -> None:
         whole_number(self.where, "max_depth", self.options["max_depth"], 0, DEEPEST)
@@ -21,12 +22,6 @@ class SavedStrassen(SavedTiles[StrassenResource]):
             raise ValueError(
                 f"{self.where}: a Strassen resource is 1x1 without groups, but this is {self.spec}."
             )
-
-    def to_resource(self, arrays: Arrays) -> StrassenResource:
-        return StrassenResource._from_canonical(self.spec, arrays, **self.options)
-
-    def encoding(self, arrays: Mapping[str, Any]) -> str:
-        return "strassen"
 
 
 class StrassenFormat(TiledFormat[StrassenResource]):
