@@ -70,3 +70,16 @@ def every_kind():
         "values": {1: None, 2: True, 3: 7, 4: 0.1, 5: "é", 6: [], 7: {}},
         "tuple keys": {("a", 1): 1},
     }
+
+
+def sixteen_bit_kinds():
+    """`version2.safetensors`, likewise."""
+    matrix = mj.pack_dense(ramp(5, 17), ramp(17), storage_dtype=jnp.bfloat16)
+    kernel = mj.pack_dense(ramp(3, 3, 2, 3), winograd=True, storage_dtype=jnp.float16)
+    return {
+        "bfloat16": matrix,
+        "float16": kernel,
+        "strassen": mj.pack_strassen(matrix, max_depth=1),
+        "stack": mj.stack([kernel] * 2),
+        "float32": mj.pack_dense(ramp(2, 3)),
+    }

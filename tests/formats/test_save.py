@@ -17,7 +17,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 from formats.checks import assert_same, normal
-from formats.samples import every_kind, quant_arrays, ramp, sparse_ramp
+from formats.samples import every_kind, quant_arrays, ramp, sixteen_bit_kinds, sparse_ramp
 
 import mnnjax as mj
 from mnnjax._formats.atomic_write import replacing
@@ -26,6 +26,7 @@ from mnnjax._transform.alias import Alias
 from opencl_ffi import pinned
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
+VERSION_2 = Path(__file__).with_name("version2.safetensors")
 
 
 @pytest.fixture
@@ -66,6 +67,27 @@ def test_a_version_1_file_opens_for_ever():
 def test_save_still_writes_version_1(path):
     mj.save(str(path), every_kind())
     assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_a_version_2_file_opens_for_ever():
+    tree = mj.load(VERSION_2)
+    assert_same(tree, sixteen_bit_kinds())
+    assert [tree[name].weight.dtype.name for name in ("bfloat16", "float16")] == ["bfloat16", "float16"]
+    assert tree["strassen"].weight is tree["bfloat16"].weight
+    np.testing.assert_array_equal(mj.unpack(tree["bfloat16"]), ramp(5, 17))
+
+
+def test_only_16_bit_weights_make_version_2(path):
+    mj.save(path, sixteen_bit_kinds())
+    assert path.read_bytes() == VERSION_2.read_bytes()
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["mnnjax.version"] == "2"
+        np.testing.assert_array_equal(
+            file.get_tensor("float16/weight"), np.float16(ramp(9, 2, 3).transpose(2, 0, 1)), strict=True
+        )
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "1"}))
+    with pytest.raises(ValueError, match="needs a newer format version"):
+        mj.load(path)
 
 
 def test_the_documented_order_as_another_program_reads_it():
@@ -338,9 +360,9 @@ def test_bad_paths(tmp_path):
 
 def test_a_newer_version_is_refused_by_name(path):
     mj.save(path, 1)
-    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "2"}))
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "3"}))
     for read in (mj.load, mj.import_weights):
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
             read(path)
 
 

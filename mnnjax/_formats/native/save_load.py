@@ -24,7 +24,7 @@ from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._transform.alias import Alias
 
-VERSION = 1
+VERSION = 2  # the newest. A file has the oldest version that holds its resources
 _VERSION_KEY, _MANIFEST_KEY, _CRC_KEY = "mnnjax.version", "mnnjax.manifest", "mnnjax.manifest_crc32"
 
 
@@ -38,6 +38,7 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.resources: list[dict[str, Any]] = []
+        self.version = 1
         self._nodes: dict[int, tuple[Any, Node]] = {}
         self._leaf_tensors: dict[int, list[str]] = {}
 
@@ -82,8 +83,9 @@ class _Writer:
 
     def _resource(self, resource: Resource, name: str) -> Node:
         record = Record.of(f"save: the resource {name!r}", resource)
-        tensors = {}
-        for leaf, array in record.to_arrays(resource).items():
+        tensors, arrays = {}, record.to_arrays(resource)
+        self.version = max(self.version, record.form.version(arrays))
+        for leaf, array in arrays.items():
             # One leaf can stand for different arrays in resources of different shapes.
             earlier = self._leaf_tensors.setdefault(id(getattr(resource, leaf)), [])
             same = [
@@ -130,7 +132,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         {"tree": root, "resources": writer.resources, "tensors": tensors}, separators=(",", ":")
     )
     metadata = {
-        _VERSION_KEY: str(VERSION),
+        _VERSION_KEY: str(writer.version),
         _MANIFEST_KEY: manifest,
         _CRC_KEY: str(zlib.crc32(manifest.encode())),
     }
@@ -151,6 +153,7 @@ class SavedFile:
         self._leaves: dict[Any, jax.Array] = {}
         with self._well_formed():
             manifest = json.loads(self._manifest_text(metadata))
+            self._version = int(metadata[_VERSION_KEY])
             self._checksums = {name: entry.pop("crc32") for name, entry in manifest["tensors"].items()}
             if manifest["tensors"] != {name: _describe(tensor) for name, tensor in self._tensors.items()}:
                 raise source.damaged("its tensors are not those that its manifest lists")
@@ -168,7 +171,9 @@ class SavedFile:
                 f"this file has format version {version}, but this mnnjax reads up to version {VERSION}. "
                 "Upgrade mnnjax."
             )
-        if version != str(VERSION) or metadata[_CRC_KEY] != str(zlib.crc32(text.encode())):
+        if version not in map(str, range(1, VERSION + 1)) or metadata[_CRC_KEY] != str(
+            zlib.crc32(text.encode())
+        ):
             raise self._source.damaged("its manifest fails its checksum")
         return text
 
@@ -191,7 +196,10 @@ class SavedFile:
     def _record(self, index: int) -> tuple[Record, dict[str, str]]:
         fields = self._resources[index]
         record = Record.from_json(f"{self._source.path}: resource {index} is damaged", fields)
-        record.check_shapes({leaf: self._tensors[name] for leaf, name in fields["tensors"].items()})
+        tensors = {leaf: self._tensors[name] for leaf, name in fields["tensors"].items()}
+        record.check_shapes(tensors)
+        if record.form.version(tensors) > self._version:
+            raise self._source.damaged(f"resource {index} needs a newer format version than the file's")
         return record, fields["tensors"]
 
     def _resource(self, index: int) -> Resource:
@@ -241,7 +249,7 @@ class SavedFile:
             return self._fetched[key]
 
     def contents(self) -> Contents:
-        contents = Contents(f"mnnjax, version {VERSION}")
+        contents = Contents(f"mnnjax, version {self._version}")
         layers: dict[int, StoredLayer] = {}
         with self._well_formed():
             for name, node in self.leaves:
