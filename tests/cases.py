@@ -204,7 +204,19 @@ def _cases():
     yield Case("winograd", (1, 6, 7, 19), (3, 3, 19, 21), {}, {"algorithm": "winograd"}, "float16")
 
 
-CASES = list(_cases())
+def _narrow_cases():
+    for dtype in (jnp.bfloat16, jnp.float16):
+        pack = {"storage_dtype": dtype}
+        yield Case("dense", (1, 1031), (1031, 37), pack, {"algorithm": "gemv"})
+        yield Case("dense", (2, 5, 6, 33), (3, 3, 33, 19), pack, {"stride": 2})
+    yield Case("dense", (7, 300), (300, 50), pack, {"algorithm": "batched_gemv"}, "bfloat16")
+    pack = {"storage_dtype": jnp.bfloat16}
+    yield Case("dense", (1, 6, 9, 37), (3, 3, 1, 37), pack | {"groups": 37})
+    yield Case("winograd", (1, 6, 7, 70), (3, 3, 70, 21), pack, {"algorithm": "winograd"})
+    yield Case("dense", (37, 75), (75, 83), pack, {"algorithm": "strassen"})
+
+
+CASES = [*_cases(), *_narrow_cases()]
 
 
 def weight_with_zeros(bits, scale_dtype):

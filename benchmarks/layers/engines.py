@@ -19,6 +19,7 @@ def pack(work: Work, variant: str | None = None):
 
     packer = {
         "dense": functools.partial(mj.pack_dense, groups=work.shape.groups, winograd=True),
+        "bfloat16": functools.partial(mj.pack_dense, storage_dtype="bfloat16"),
         "strassen": mj.pack_strassen,
         "sparse": functools.partial(mj.pack_sparse, block_oc=work.block_oc),
     }.get(variant or work.variant, functools.partial(mj.pack_quant, bits=work.bits, block_size=BLOCK))

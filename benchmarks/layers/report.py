@@ -23,6 +23,7 @@ _PEER_NAMES = {
 COMPARISONS = [
     ("int4, 1 row, 4096 to 65536", "stream-int4", ("machine:read",), 0.85),
     ("int8, 1 row, 4096 to 65536", "stream-int8", ("machine:read",), 0.85),
+    ("bfloat16, 1 row, 4096 to 16384", "stream-bfloat16", ("machine:read",), 0.85),
     ("int4 4096 x 4096, 1 row", "int4-1", ("xla",), 4),
     ("int4 4096 x 4096, 1 row", "int4-1", ("ort",), 2.5),
     ("int4 4096 x 4096, 8 rows", "int4-8", ("ort",), 1.7),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 
 from benchmarks.shapes import MOBILENET_V2_DEPTHWISE, RESNET50, ConvShape
@@ -16,7 +17,7 @@ class Work:
     group: str
     shape: ConvShape
     batch: int = 1
-    variant: str = "dense"  # or strassen, sparse, quant, gather
+    variant: str = "dense"  # or bfloat16, strassen, sparse, quant, gather
     sparsity: float = 0.0
     block_oc: int = 4
     bits: int = 4
@@ -54,7 +55,7 @@ class Work:
             blocks = (outputs // self.block_oc, inputs, kernel, kernel)
             kept = rng.permutation(np.prod(blocks)).reshape(blocks) >= self.sparsity * np.prod(blocks)
             weight *= np.repeat(kept, self.block_oc, axis=0)
-        return weight
+        return weight.astype(ml_dtypes.bfloat16).astype(np.float32) if self.variant == "bfloat16" else weight
 
     def bias(self) -> np.ndarray:
         return np.random.default_rng(2).standard_normal(self.shape.outputs, np.float32)
@@ -82,6 +83,9 @@ def _all_work() -> list[Work]:
             engines=("ort", "machine:read"),
         )
         for bits in (4, 8)
+    ]
+    work += [
+        Work("stream-bfloat16", ConvShape(1, 4096, 16384), 1, "bfloat16", engines=("xla", "machine:read"))
     ]
     work += [Work(f"int4-{rows}", square, rows, "quant", engines=quant_peers) for rows in (1, 8, 256)]
     work += [Work("sparse-90", shape, 1, "sparse", 0.9, engines=("xla", "mnn")) for shape in prunable]

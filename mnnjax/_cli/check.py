@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ def _families() -> dict[str, Callable[[], None]]:
 
     def check(sample: Sample) -> None:
         count = sample.resource.spec.out_channels
-        op = {0: mj.shared_gather, 2: mj.linear, 4: mj.conv}[len(sample.input_shape)]
+        op: Any = {0: mj.shared_gather, 2: mj.linear, 4: mj.conv}[len(sample.input_shape)]
         x = (
             jnp.asarray(random(*sample.input_shape), sample.dtype)
             if sample.input_shape

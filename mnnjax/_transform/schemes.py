@@ -10,7 +10,7 @@ from mnnjax._compress import prune as pruning
 from mnnjax._compress import quantize
 from mnnjax._compress.blocks import check_block_oc
 from mnnjax._compress.grid import make_grid
-from mnnjax._ops.dense.resource import pack_dense
+from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
 from mnnjax._ops.quant.resource import pack_quant
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import pack_sparse
@@ -64,17 +64,28 @@ def _check_method(scheme: str, method: Any, methods: tuple[str, ...]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dense(Scheme):
-    """Packs weights without loss. Tiny layers and lookup tables stay arrays.
+    """Packs weights, by default without loss. Tiny layers and lookup tables stay arrays.
 
     Attributes:
         winograd: Lets 3x3 convolutions use Winograd's algorithm where it is faster, as in `pack_dense`.
+        storage_dtype: `jnp.bfloat16` or `jnp.float16` rounds the weights to that type, as in `pack_dense`.
     """
 
     winograd: bool = True
+    storage_dtype: Any = jnp.float32
+
+    def __post_init__(self) -> None:
+        check_storage_dtype("Dense", self.storage_dtype)
 
     def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
         winograd = self.winograd and spec.kernel == (3, 3) and spec.groups == 1
-        return pack_dense(weight, layout=spec.layout, groups=spec.groups, winograd=winograd)
+        return pack_dense(
+            weight,
+            layout=spec.layout,
+            groups=spec.groups,
+            winograd=winograd,
+            storage_dtype=self.storage_dtype,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
