@@ -47,7 +47,9 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
         "Quant, 8 bits",
         "lookup; linear",
     )
-    assert "merged" in summary["layers/up_proj" if scan else "layers/1/up_proj"].reason
+    layer = "layers" if scan else "layers/1"
+    assert "merged" in summary[f"{layer}/k_proj"].reason
+    assert summary[f"{layer}/up_proj"].reason == "linear + gate"
 
 
 @pytest.mark.parametrize(
