@@ -48,7 +48,7 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
         "lookup; linear",
     )
     layer = "layers" if scan else "layers/1"
-    assert "merged" in summary[f"{layer}/k_proj"].reason
+    assert "merged" in summary[f"{layer}/q_proj"].reason
     assert summary[f"{layer}/up_proj"].reason == "linear + gate"
 
 
