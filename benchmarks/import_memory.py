@@ -94,21 +94,23 @@ CASES: dict[str, Callable[[Path], Path]] = {
     "onnx-int4": _onnx_int4,
     "onnx-float32": _onnx_float32,
     **{f"safetensors-{dtype}": functools.partial(_safetensors, dtype) for dtype in ("float32", "bfloat16")},
+    "safetensors-bfloat16-kept": functools.partial(_safetensors, "bfloat16"),
 }
+OPTIONS = {"safetensors-bfloat16-kept": {"storage_dtype": "file"}}
 
 
 def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _measure(path: Path) -> dict[str, float]:
+def _measure(path: Path, options: dict[str, str]) -> dict[str, float]:
     mj.pack_dense(np.ones((1, 1), np.float32))  # starts JAX, which any use of the result needs anyway
     size, before, start = (
         sum(file.stat().st_size for file in path.parent.iterdir()),
         _resident("VmRSS"),
         time.process_time(),
     )
-    layers = mj.import_weights(path)
+    layers = mj.import_weights(path, **options)
     seconds, peak = time.process_time() - start, _resident("VmHWM") - before
     assert len({id(layer.resource) for layer in layers.values()}) == LAYERS
     return {
@@ -127,7 +129,7 @@ def main() -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in parser.parse_args().cases or CASES:
         with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            results[name] = pool.apply(_measure, [CASES[name](Path(folder))])
+            results[name] = pool.apply(_measure, [CASES[name](Path(folder)), OPTIONS.get(name, {})])
         print(name, results[name], flush=True)
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """What every reader produces: layers that are described, and built only when asked for."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class StoredLayer:
     build: Callable[[], Resource]
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     stack_shape: tuple[int, ...] = ()
+    build_as: Callable[[np.dtype], Resource] | None = None  # of a dense layer, for a storage type
 
 
 class StoredArray(NamedTuple):
@@ -88,17 +90,31 @@ def stored_spec(
     return spec
 
 
+def _check_values(values: np.ndarray, good: np.ndarray, what: str, first_row: int, dtype: Any) -> None:
+    if not good.all():
+        position = tuple(np.argwhere(~good)[0])
+        raise UnsupportedLayer(
+            f"{what} of output channel {first_row + position[0]} is {values[position]}, which is no "
+            f"finite {dtype}"
+        )
+
+
 def exact_float32(values: np.ndarray, what: str, first_row: int = 0) -> np.ndarray:
     """Converts values whose first axis is the output channel, if they are finite and none changes."""
     with np.errstate(all="ignore"):
         result = values.astype(np.float32, copy=False)
         good = np.isfinite(result) & (result == values) if values.itemsize > 4 else np.isfinite(result)
-    if not good.all():
-        position = tuple(np.argwhere(~good)[0])
-        raise UnsupportedLayer(
-            f"{what} of output channel {first_row + position[0]} is {values[position]}, which is no "
-            "finite float32"
-        )
+    _check_values(values, good, what, first_row, "float32")
+    return result
+
+
+def weights_as(dtype: np.dtype, values: np.ndarray, first_row: int = 0) -> np.ndarray:
+    """Like `exact_float32`, but a type of 16 bits may round."""
+    if dtype == np.float32:
+        return exact_float32(values, "a weight", first_row)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype, copy=False)
+        _check_values(values, np.isfinite(result), "a weight", first_row, dtype)
     return result
 
 
@@ -112,9 +128,9 @@ class _Matrix:
     The dense packer asks for one tile of rows after another, so a layer is never in memory twice.
     """
 
-    def __init__(self, weight: Tensor, spec: WeightSpec) -> None:
+    def __init__(self, weight: Tensor, spec: WeightSpec, dtype: np.dtype) -> None:
         self.shape = spec.matrix_shape
-        self._weight, self._spec = weight, spec
+        self._weight, self._spec, self._dtype = weight, spec, dtype
         self._outputs_first = spec.layout[0] == "O"
         # With outputs last, every band costs a pass over the weight, so there are few.
         height = max(1, CHUNK // spec.depth, 0 if self._outputs_first else spec.out_channels // 8)
@@ -134,7 +150,19 @@ class _Matrix:
             self._band = np.empty(0)
             self._start, self._band = rows.start, self._read(rows.start, rows.start + self._height)
         tile = self._band[rows.start - self._start : rows.stop - self._start]
-        return exact_float32(tile, "a weight", rows.start)
+        return weights_as(self._dtype, tile, rows.start)
+
+
+def float_layer(
+    spec: WeightSpec, encoding: str, nbytes: int, matrix: Callable[[np.dtype], Any], bias: Tensor | None
+) -> StoredLayer:
+    """A dense layer, whose `[O, taps, I]` weights in a storage type are `matrix(dtype)`."""
+
+    def build_as(dtype: np.dtype) -> Resource:
+        arrays: dict[str, Any] = {"weight": matrix(dtype), "bias": read_bias(bias, spec)}
+        return DenseResource._from_canonical(spec, arrays, storage_dtype=dtype)
+
+    return StoredLayer(spec, encoding, nbytes, functools.partial(build_as, np.dtype("f4")), build_as=build_as)
 
 
 def dense_layer(weight: Tensor, layout: str, bias: Tensor | None = None, groups: int = 1) -> StoredLayer:
@@ -144,11 +172,7 @@ def dense_layer(weight: Tensor, layout: str, bias: Tensor | None = None, groups:
     dtype = weight.dtype if weight.dtype.itemsize < 8 else jnp.dtype("float32")
     spec = stored_spec(weight.source, weight.name, weight.shape, layout, dtype.name, groups)
 
-    def build() -> Resource:
-        arrays: dict[str, Any] = {"weight": _Matrix(weight, spec), "bias": read_bias(bias, spec)}
-        return DenseResource._from_canonical(spec, arrays)
-
-    return StoredLayer(spec, weight.dtype.name, weight.nbytes, build)
+    return float_layer(spec, weight.dtype.name, weight.nbytes, functools.partial(_Matrix, weight, spec), bias)
 
 
 class Blocks(NamedTuple):

@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import OUTPUT_LAST, Contents, UnsupportedLayer, is_matrix
+from mnnjax._formats.contents import OUTPUT_LAST, Contents, StoredLayer, UnsupportedLayer, is_matrix
 from mnnjax._formats.gguf.reader import read_gguf
 from mnnjax._formats.mnn.reader import read_mnn
 from mnnjax._formats.native.save_load import SavedFile, is_saved
 from mnnjax._formats.safetensors.checkpoint import all_shards, checkpoint_tensors, locate, pick_checkpoint
 from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reader import read_safetensors
+from mnnjax._ops.op import FLOAT_TYPES, dtype_name
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
 from mnnjax._weight_spec import WeightSpec
@@ -85,11 +87,20 @@ def summarize(skipped: dict[str, str], most_lines: int) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
+def _build(layer: StoredLayer, storage_dtype: np.dtype | None) -> Resource:
+    if layer.build_as is None:
+        return layer.build()
+    return layer.build_as(jnp.dtype(layer.spec.dtype) if storage_dtype is None else storage_dtype)
+
+
+def import_weights(path: str | os.PathLike[str], *, storage_dtype: Any = jnp.float32) -> ImportedWeights:
     """Reads the layers of a model as resources, with their codes and scales unchanged.
 
     Args:
         path: A .mnn, GGUF, ONNX or safetensors file, or the folder or hub name of a safetensors checkpoint.
+        storage_dtype: The type in which dense weights are held. "file" keeps each in the type that the
+            file has, so 16-bit ones take half the memory and stay exact. `jnp.bfloat16` and
+            `jnp.float16` round all of them, as `pack_dense` does.
 
     Returns:
         A dict of layers by name. `layer.resource` has the weight and bias, and `layer.options` the
@@ -101,6 +112,15 @@ def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
         ValueError: The file is damaged, incomplete or of another format.
         FileNotFoundError: There is no such model.
     """
+    if isinstance(storage_dtype, str) and storage_dtype == "file":
+        dtype = None
+    elif storage_dtype is not None and dtype_name(storage_dtype) in FLOAT_TYPES:
+        dtype = jnp.dtype(storage_dtype)
+    else:
+        raise ValueError(
+            f'import_weights: storage_dtype={storage_dtype!r} must be "file", jnp.float32, jnp.bfloat16 or '
+            "jnp.float16."
+        )
     contents = read_contents(path)
     weights = ImportedWeights()
     weights.skipped.update(contents.skipped)
@@ -108,7 +128,7 @@ def import_weights(path: str | os.PathLike[str]) -> ImportedWeights:
     for name, layer in contents.layers.items():
         try:
             if layer.build not in built:
-                built[layer.build] = layer.build()
+                built[layer.build] = _build(layer, dtype)
             weights[name] = ImportedLayer(built[layer.build], dict(layer.options))
         except UnsupportedLayer as reason:
             weights.skipped[name] = str(reason)

@@ -12,14 +12,12 @@ from mnnjax._formats.contents import (
     StoredLayer,
     UnsupportedLayer,
     dense_layer,
-    exact_float32,
+    float_layer,
     is_float,
-    read_bias,
     stored_spec,
+    weights_as,
 )
 from mnnjax._formats.tensor_names import Names
-from mnnjax._ops.dense.resource import pack_dense
-from mnnjax._ops.resource import Resource
 
 
 class NamedWeight(NamedTuple):
@@ -36,19 +34,18 @@ def computed_weight(
     encoding: str,
     nbytes: int,
     compute: Callable[[], np.ndarray],
+    dtype: str = "float32",
 ) -> NamedWeight:
-    """A float32 weight that is worked out whole from what the file holds."""
+    """A float weight that is worked out whole from what the file holds."""
 
     def describe(layout: str, bias: Tensor | None) -> StoredLayer:
-        spec = stored_spec(source, parts[0], shape, layout)
+        spec = stored_spec(source, parts[0], shape, layout, dtype)
 
-        def build() -> Resource:
+        def matrix(dtype: np.dtype) -> np.ndarray:
             with np.errstate(all="ignore"):
-                weight = compute().astype(np.float32, copy=False).reshape(shape)
-            exact_float32(spec.to_matrix(weight), "a weight")
-            return pack_dense(weight, read_bias(bias, spec), layout=layout)
+                return weights_as(dtype, spec.to_matrix(compute().reshape(shape)))
 
-        return StoredLayer(spec, encoding, nbytes, build)
+        return float_layer(spec, encoding, nbytes, matrix, bias)
 
     return NamedWeight(shape, parts, describe)
 
@@ -57,8 +54,10 @@ def float_weight(name: str, tensor: Tensor) -> NamedWeight:
     def describe(layout: str, bias: Tensor | None) -> StoredLayer:
         if layout not in ("OWI", "OHWI", "OIO"):
             return dense_layer(tensor, layout, bias)
+        stored = tensor.dtype.name
+        dtype = stored if tensor.dtype.itemsize == 2 else "float32"
         whole = computed_weight(
-            tensor.source, tensor.shape, (name,), tensor.dtype.name, tensor.nbytes, tensor.read
+            tensor.source, tensor.shape, (name,), stored, tensor.nbytes, tensor.read, dtype
         )
         return whole.describe(layout, bias)
 

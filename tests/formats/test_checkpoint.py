@@ -6,7 +6,7 @@ import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import normal, skipped
+from formats.checks import normal, quietly, skipped
 from formats.samples import every_kind, ramp
 from safetensors.numpy import save_file
 
@@ -51,6 +51,32 @@ def test_sharded_bfloat16(sharded, has_index):
     (sharded / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"00002-of-00002\.safetensors' is missing"):
         read_checkpoint(sharded)
+
+
+@pytest.mark.parametrize("storage_dtype", ["file", jnp.bfloat16, jnp.float16])
+def test_storage_dtype(tmp_path, storage_dtype):
+    tensors = {
+        "a.weight": normal(19, 4).astype(jnp.bfloat16),
+        "b/kernel": normal(3, 2, 4, 19).astype(np.float16),
+        "c.weight": normal(19, 3, 3, 4).astype(jnp.bfloat16),
+        "d.weight": normal(19, 4),
+    }
+    save_file(tensors | {"a.bias": normal(19)}, tmp_path / "a.safetensors", {"format": "mlx"})
+    layers = mj.import_weights(tmp_path, storage_dtype=storage_dtype)
+    for name, tensor in tensors.items():
+        want = tensor if storage_dtype == "file" else tensor.astype(storage_dtype)
+        assert layers[name].resource.weight.dtype == want.dtype
+        np.testing.assert_array_equal(mj.unpack(layers[name].resource), np.float32(want))
+    np.testing.assert_array_equal(mj.canonical(layers["a.weight"].resource)["bias"], normal(19))
+
+
+def test_a_storage_dtype_that_cannot_hold_a_weight(tmp_path):
+    save_file({"a.weight": np.float32([[1, 2], [3, 1e5]])}, tmp_path / "a.safetensors")
+    reasons = quietly(tmp_path, storage_dtype=jnp.float16).skipped
+    assert "channel 1 is 100000.0, which is no finite float16" in reasons["a.weight"]
+    for value in (jnp.int8, "half the size", None):
+        with pytest.raises(ValueError, match='must be "file"'):
+            mj.import_weights(tmp_path, storage_dtype=value)
 
 
 def test_a_download_cache_links_its_files_into_a_store(sharded, tmp_path_factory):
