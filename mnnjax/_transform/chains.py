@@ -56,6 +56,7 @@ class Call:
     axes: Axes  # `output`, as a rearrangement of the op's result
     steps: tuple[Step, ...] = ()
     absorbed: tuple[Node, ...] = ()  # the nodes that the steps stand for, in order
+    shorter: "Call | None" = None  # the same use, with fewer steps
 
     @property
     def last(self) -> Node:
@@ -64,6 +65,17 @@ class Call:
     @property
     def output(self) -> Value:
         return self.last.outputs[0]
+
+    @property
+    def gates(self) -> list[Value]:
+        """The arrays that multiply the whole result."""
+        steps = (step for step in self.steps if isinstance(step, Arithmetic))
+        return [step.operand for step in steps if step.is_whole and step.kind is Multiply]
+
+    def affine_part(self) -> "Call":
+        """The call up to its first step that is no scale or bias."""
+        is_affine = all(_word(step) in ("scale", "bias") for step in self.steps)
+        return self if is_affine or self.shorter is None else self.shorter.affine_part()
 
     @property
     def operands(self) -> list[Operand]:
@@ -146,4 +158,4 @@ def follow_result(
             return call
         value = nodes[-1].outputs[0]
         if steps and value.aval.dtype == use.dtype:  # the op's result has the type of its input
-            call = Call(node, use, axes, tuple(steps), tuple(nodes))
+            call = Call(node, use, axes, tuple(steps), tuple(nodes), call)

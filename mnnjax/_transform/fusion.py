@@ -20,11 +20,12 @@ def input_key(use: Use) -> Hashable:
     return (x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, stack_shape)
 
 
-def _epilogue_key(call: Call) -> Hashable:
-    """Equal for epilogues that become one when their per-channel operands are concatenated."""
+def _merge_key(call: Call, family: Callable[[Use], Any]) -> Hashable:
+    """Equal for calls that become one when their weights and per-channel operands lie side by side."""
     if any(isinstance(step, Arithmetic) and step.is_whole for step in call.steps):
         return object()
-    return tuple(step.kind if isinstance(step, Arithmetic) else (type(step), step) for step in call.steps)
+    steps = tuple(step.kind if isinstance(step, Arithmetic) else step for step in call.steps)
+    return input_key(call.use), steps, family(call.use)
 
 
 def _last_products(body: Body) -> dict[Operand, int]:
@@ -39,6 +40,16 @@ def _last_products(body: Body) -> dict[Operand, int]:
     return found
 
 
+def _unfuse_gates_of_one_row(calls: dict[int, Call], family: Callable[[Use], Any]) -> None:
+    """For one row a launch costs more than XLA's gating does, so a gated pair is left free to merge."""
+    positions = {call.output: position for position, call in calls.items()}
+    for position, call in list(calls.items()):
+        for other in (positions[gate] for gate in call.gates if gate in positions):
+            pair = call.affine_part(), calls[other].affine_part()
+            if call.use.y_shape[0] == 1 and _merge_key(pair[0], family) == _merge_key(pair[1], family):
+                calls[position], calls[other] = pair
+
+
 def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use], Any]) -> list[Group]:
     """Groups the uses that `takes` accepts. Products merge if they share input, epilogue and `family`."""
     graph, last_product = Neighbours(body), _last_products(body)
@@ -49,10 +60,11 @@ def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use],
         if node.use and takes(node.use):
             calls[position] = follow_result(graph, node, node.use, taken, last_product)
             taken.update(calls[position].absorbed)
+    _unfuse_gates_of_one_row(calls, family)
     groups: dict[int, Group] = {}  # by the position of the first product
     latest: dict[Hashable, int] = {}
     for position, call in reversed(calls.items()):
-        key = (input_key(call.use), _epilogue_key(call), family(call.use))
+        key = _merge_key(call, family)
         # A group waits only for what comes before its first product, so no two wait for each other.
         waits_for = max(last_product.get(value, -1) for value in reads(call.operands))
         first = latest[key] if waits_for < latest.get(key, -1) else position

@@ -101,9 +101,14 @@ def test_gated_pair_and_residual_leave_nothing_between_the_ops(kernels_ran):
         return x + (jax.nn.silu(x @ params["gate"]) * (x @ params["up"])) @ params["down"]
 
     params = {"gate": normal(16, 32), "up": normal(16, 32, seed=1), "down": normal(32, 16)}
-    assert reasons(check(apply, params, normal(1, 16), backend="opencl")) == {
+    assert reasons(check(apply, params, normal(2, 16), backend="opencl")) == {
         "gate": "linear + silu",
         "up": "linear + gate",
+        "down": "linear + residual",
+    }
+    assert reasons(check(apply, params, normal(1, 16))) == {
+        "gate": "linear, merged with up",
+        "up": "linear, merged with gate",
         "down": "linear + residual",
     }
 
