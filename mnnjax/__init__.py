@@ -7,10 +7,12 @@ from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save
 from mnnjax._ops.attention.api import attention
 from mnnjax._ops.convolution.api import conv, dense_conv, linear, quant_conv, sparse_conv, strassen_conv
+from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.explain import explain
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
+from mnnjax._ops.ragged import ragged_linear
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
@@ -37,6 +39,7 @@ __all__ = [
     "canonical",
     "compress",
     "conv",
+    "conv_transpose",
     "decompress",
     "dense_conv",
     "explain",
@@ -52,6 +55,7 @@ __all__ = [
     "prune",
     "prune_mask",
     "quant_conv",
+    "ragged_linear",
     "save",
     "shared_gather",
     "sparse_conv",

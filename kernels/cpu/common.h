@@ -108,6 +108,22 @@ INLINE void write_tile(global io* y, float16 value, int first, int stop) {
   NO_UNROLL for (int lane = MAX(first, 0); lane < MIN(stop, TILE); lane++) write1(y + lane, lanes[lane]);
 }
 
+typedef float4 loose_float4 __attribute__((aligned(4)));
+#define AT4(address) (*(global const loose_float4*)(address))
+
+// Transposes the low 4x4 halves of four vectors, and the high ones. Shuffles across halves are slow, so
+// callers load each half from where it lies.
+INLINE void transpose_halves(float8 v[4]) {
+#define INTERLEAVE(a, b, at) SHUFFLE(a, b, at, at + 8, at + 1, at + 9, at + 4, at + 12, at + 5, at + 13)
+#define PAIR(a, b, at) SHUFFLE(a, b, at, at + 1, at + 8, at + 9, at + 4, at + 5, at + 12, at + 13)
+  const float8 low01 = INTERLEAVE(v[0], v[1], 0), high01 = INTERLEAVE(v[0], v[1], 2);
+  const float8 low23 = INTERLEAVE(v[2], v[3], 0), high23 = INTERLEAVE(v[2], v[3], 2);
+  v[0] = PAIR(low01, low23, 0);
+  v[1] = PAIR(low01, low23, 2);
+  v[2] = PAIR(high01, high23, 0);
+  v[3] = PAIR(high01, high23, 2);
+}
+
 // `queue` counts the workers that have joined and the tasks drawn. The last draw puts both back to zero.
 INLINE global float* join(global int* queue, global float* scratch, const Sizes* s) {
   return scratch + (size_t)atomic_inc(queue) * s->worker_floats;

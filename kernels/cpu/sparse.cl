@@ -26,22 +26,6 @@ typedef float8 pixels;
 #define PIXELS_AT AT8
 #endif
 
-typedef float4 loose_float4 __attribute__((aligned(4)));
-#define AT4(address) (*(global const loose_float4*)(address))
-
-// Transposes the low 4x4 halves of four vectors, and the high ones. Shuffles across halves are slow, so
-// callers load each half from where it lies.
-INLINE void transpose_halves(float8 v[4]) {
-#define INTERLEAVE(a, b, at) SHUFFLE(a, b, at, at + 8, at + 1, at + 9, at + 4, at + 12, at + 5, at + 13)
-#define PAIR(a, b, at) SHUFFLE(a, b, at, at + 1, at + 8, at + 9, at + 4, at + 5, at + 12, at + 13)
-  const float8 low01 = INTERLEAVE(v[0], v[1], 0), high01 = INTERLEAVE(v[0], v[1], 2);
-  const float8 low23 = INTERLEAVE(v[2], v[3], 0), high23 = INTERLEAVE(v[2], v[3], 2);
-  v[0] = PAIR(low01, low23, 0);
-  v[1] = PAIR(low01, low23, 2);
-  v[2] = PAIR(high01, high23, 0);
-  v[3] = PAIR(high01, high23, 2);
-}
-
 // Four of the eight values at x: the first or the last.
 INLINE float4 read_half(global const io* x, const int which) {
 #if IO_TYPE == 0

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mnnjax._ops.kernel_source import Group
-from mnnjax._ops.op import Candidate
+from mnnjax._ops.op import Candidate, Run
 from mnnjax._ops.resource import Resource, ResourceT
 from mnnjax._weight_spec import WeightSpec
 from opencl_ffi import Device
@@ -85,6 +85,7 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
     # What each of its own algorithms needs, for the message that refuses one.
     ALGORITHMS: ClassVar[dict[str, str]] = {}
     unpacks: ClassVar[bool] = True  # whether the reference decodes the weight, rather than reorders it
+    has_reader: ClassVar[bool] = True
     is_table: ClassVar[bool] = False  # whether it has `rows` and `gather_candidates`
     prefers_strassen: ClassVar[bool] = False  # whether "auto" may recurse
 
@@ -128,6 +129,12 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
     def reader(self, resource: ResourceT, buffers: Any, family: str, image: bool = False) -> Group:
         """The header and arguments with which the kernels that formats share read this one as floats."""
         raise NotImplementedError
+
+    def input_cotangent(
+        self, op: "Convolution[ResourceT]", run: Run, resource: ResourceT, layer: Any, cotangent: jax.Array
+    ) -> jax.Array | None:
+        """The float32 gradient of `op`'s input through `resource`. None leaves it to the reference."""
+        return None
 
     def image_size(self, resource: ResourceT) -> tuple[int, int] | None:
         """The width and height of the image that a GPU's `reader` could take, if any."""

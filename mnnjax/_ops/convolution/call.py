@@ -44,7 +44,18 @@ def check_compute_dtype(op: str, compute_dtype: Any) -> str | None:
     return compute
 
 
-def _channels_first(op: str, x: jax.Array, resource: Resource, data_format: str | None) -> bool:
+def input_rounding(op: str, resource: Resource, compute_dtype: Any) -> str | None:
+    """Checks `compute_dtype`, and returns the type that the input is rounded to, if any."""
+    compute = check_compute_dtype(op, compute_dtype)
+    if compute == "int8" and format_of(resource).int8_block_size(resource) is None:
+        raise ValueError(
+            f"{op}: compute_dtype=int8 needs a QuantResource, but got {resource}. Use pack_quant, or "
+            "leave compute_dtype out."
+        )
+    return None if compute == "float32" else compute
+
+
+def channel_axis(op: str, x: jax.Array, resource: Resource, data_format: str | None) -> int:
     """Checks the rank and the channels of an image against the resource."""
     rank = len(resource.spec.kernel) or x.ndim - 2
     if rank not in _FORMATS or x.ndim != rank + 2:
@@ -71,7 +82,7 @@ def _channels_first(op: str, x: jax.Array, resource: Resource, data_format: str 
             f'{op}: x of shape {x.shape} has {channels} channels as "{data_format or last}", but the '
             f"resource takes {wanted_channels}. {way_out}"
         )
-    return is_first
+    return 1 if is_first else -1
 
 
 def _run(
@@ -86,12 +97,7 @@ def _run(
     """An operand of a step is like the result, which has `shape`, or else has a value per channel."""
     for resource in resources:
         layer = check_layer(caller, resource, kernels.layer)
-    compute = check_compute_dtype(caller, kernels.compute_dtype)
-    if compute == "int8" and format_of(resources[0]).int8_block_size(resources[0]) is None:
-        raise ValueError(
-            f"{caller}: compute_dtype=int8 needs a QuantResource, but got {resources[0]}. Use pack_quant, or "
-            "leave compute_dtype out."
-        )
+    rounding = input_rounding(caller, resources[0], kernels.compute_dtype)
 
     def as_operand(array: jax.Array) -> jax.Array:
         if array.shape == shape and array.dtype == x.dtype:
@@ -107,7 +113,7 @@ def _run(
             dilation=geometry.dilation,
             padding=geometry.padding,
             algorithm=kernels.algorithm,
-            compute_dtype=None if compute in ("float32", x.dtype.name) else compute,
+            compute_dtype=None if rounding == x.dtype.name else rounding,
         )
         op.check_algorithm(caller)
         return primitive.run(caller, op, operands, kernels.backend).reshape(shape)
@@ -144,7 +150,7 @@ def checked_conv(
 ) -> jax.Array:
     check_layer(caller, resource, kernels.layer)
     x = float_array(caller, "x", x)
-    axis = 1 if _channels_first(caller, x, resource, data_format) else -1
+    axis = channel_axis(caller, x, resource, data_format)
     x = jnp.moveaxis(x, axis, -1)
     geometry, shape = _image_sizes(caller, x, resource, window)
     callers_shape = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Self
@@ -224,6 +225,15 @@ class Convolution(Op, Generic[ResourceT]):
     def linearized(self, run: Run, operands: Operands) -> jax.Array:
         weights = tuple(dataclasses.replace(resource, bias=None) for resource in operands["weights"])
         return run(dataclasses.replace(self, compute_dtype=None), {**operands, "weights": weights})
+
+    def transposed(self, run: Run, operands: Operands, cotangent: jax.Array) -> jax.Array | None:
+        ends = list(itertools.accumulate(resource.spec.out_channels for resource in self.resources))
+        shares = jnp.split(cotangent.astype(jnp.float32), ends[:-1], axis=-1)
+        terms: list[Any] = [
+            format_of(resource).input_cotangent(self, run, resource, operands["layer"], share)
+            for resource, share in zip(operands["weights"], shares, strict=True)
+        ]
+        return None if any(term is None for term in terms) else sum(terms[1:], terms[0]).astype(self.dtype)
 
     def check_linear(self) -> None:
         if self.is_fused or self.compute_dtype:

@@ -42,7 +42,7 @@ def direct(
     arguments["weight"] = op.weight_group(device, buffers)
     arguments["chunk"] = round_up(ceil_div(spec.depth, ceil_div(spec.depth, chunk)), 8)
     scratch = {
-        "panels": tiles * pitch * TILE,
+        "panels": (tiles * pitch + 2 * TILE) * TILE,  # with room for view.h
         "inputs": split.block_rows * pitch,
         "partial": split.part_tiles * split.block_rows * TILE,
     }

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.convolution.views import input_cotangent
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.kernel_source import Group
-from mnnjax._ops.op import Candidate
+from mnnjax._ops.op import Candidate, Run
 from mnnjax._ops.quant import cpu, gpu, readers
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
 from mnnjax._ops.quant.saved import SavedQuant
@@ -55,6 +56,16 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def reader(self, resource: QuantResource, buffers: Any, family: str, image: bool = False) -> Group:
         return readers.reader(resource, buffers, family, image)
+
+    def input_cotangent(
+        self,
+        op: Convolution[QuantResource],
+        run: Run,
+        resource: QuantResource,
+        layer: Any,
+        cotangent: jax.Array,
+    ) -> jax.Array | None:
+        return input_cotangent(op, run, resource, layer, cotangent)
 
     def image_size(self, resource: QuantResource) -> tuple[int, int] | None:
         return readers.image_size(resource) if resource.spec.is_pointwise else None

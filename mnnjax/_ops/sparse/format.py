@@ -1,17 +1,20 @@
 """The block-sparse format."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc
 from mnnjax._compress.prune import prune
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.op import Candidate
+from mnnjax._ops.op import Candidate, Run
 from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sparse import cpu, gpu
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
+from mnnjax._ops.sparse.transposed import TransposedProduct
 from mnnjax._ops.weight_format import IMAGE, NOT_A_WEIGHT, Arrays, Sample, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
@@ -61,6 +64,7 @@ class SparseFormat(WeightFormat[SparseResource]):
     name = "sparse"
     resource_type = SparseResource
     saved_form = SavedSparse
+    has_reader = False
 
     def candidates(self, op: Convolution[SparseResource], device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(op, device) if len(op.resources) == 1 else iter(())
@@ -68,6 +72,20 @@ class SparseFormat(WeightFormat[SparseResource]):
     def tuning_traits(self, resource: SparseResource) -> dict[str, Any]:
         """Weights of about one density are the same layer."""
         return self.options(resource) | {"density": round(resource._density, 1)}
+
+    def input_cotangent(
+        self,
+        op: Convolution[SparseResource],
+        run: Run,
+        resource: SparseResource,
+        layer: Any,
+        cotangent: jax.Array,
+    ) -> jax.Array | None:
+        if not (resource.spec.is_pointwise and op.geometry.is_plain_product):
+            return None
+        rows = cotangent.reshape(op.geometry.rows, resource.spec.out_channels)
+        operands = {"x": rows, "weight": dataclasses.replace(resource, bias=None), "layer": layer}
+        return run(TransposedProduct.of(operands), operands).reshape(op.operands["x"].shape)
 
     def density(self, resource: SparseResource) -> float:
         return resource._density

@@ -1,0 +1,84 @@
+"""The product with a sparse matrix's transpose, which is its input's gradient."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from mnnjax._ops.cpu.launch import task_launch
+from mnnjax._ops.cpu.work import worker_count
+from mnnjax._ops.kernel_source import Buffer
+from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run, candidate
+from mnnjax._ops.resource import TILE, ceil_div
+from mnnjax._ops.sparse.resource import SparseResource
+from opencl_ffi import Device, Launch
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransposedProduct(Op):
+    """The float32 `x[M, O]` times the `[O, I]` matrix that `weight` stands for."""
+
+    BATCHED = ("x",)
+    STACKED = ("weight",)
+
+    @property
+    def resource(self) -> SparseResource:
+        return self.operands["weight"]
+
+    @property
+    def result(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (self.operands["x"].shape[0], self.resource.spec.in_channels), jnp.float32
+        )
+
+    def reference(self, operands: Operands) -> jax.Array:
+        return jnp.matmul(operands["x"], operands["weight"]._matrix()[:, 0], precision="highest")
+
+    @property
+    def work(self) -> int:
+        return self.result.size * self.resource.spec.out_channels
+
+    @property
+    def density(self) -> float:
+        return self.resource._density
+
+    @property
+    def unpacks(self) -> bool:
+        return True
+
+    def candidates(self, device: Device) -> Iterator[Candidate]:
+        return iter([] if device.is_gpu else [candidate("direct", scatter)])
+
+    def in_parts(self, run: Run, operands: Operands) -> jax.Array:
+        """A GPU would need atomic sums of floats, which differ from run to run."""
+        return self.reference(self.layer_of(operands))
+
+    @property
+    def tuning_key(self) -> str:
+        return f"transposed sparse {self.result.shape} {self.resource.spec.out_channels}"
+
+
+def scatter(op: TransposedProduct, device: Device, buffers: Buffers) -> list[Launch]:
+    resource, leaves, (rows, inputs) = op.resource, buffers["weight"], op.result.shape
+    bands = resource._group_bands
+    arguments = {
+        "x": Buffer("float", buffers["x"]),
+        "y": Buffer("float", buffers.result, is_written=True),
+        "values": Buffer("float", leaves.values),
+        "nnz_map": Buffer("uint", leaves.nnz_map),
+        "data_offset_map": Buffer("uint", leaves.data_offset_map),
+        **{"rows": rows, "inputs": inputs, "outputs": resource.spec.out_channels},
+        **{"bands": bands, "kept": resource.values.shape[0]},
+    }
+    return [
+        task_launch(
+            ["sparse_transposed.cl"],
+            arguments,
+            dtype="float32",
+            defines={"BLOCK_OC": resource.block_oc},
+            tasks=ceil_div(rows, TILE),
+            workers=worker_count(device, op.work * op.density / device.vector_width),
+            scratch={"partial": inputs * TILE, "sums": inputs * TILE},
+        )
+    ]
