@@ -85,6 +85,15 @@ def test_signed_and_positive_inputs_match_float64(instructions, bits, x, weight,
             )
 
 
+@pytest.mark.parametrize(("inputs", "block_size"), [(3, 64), (19, 9)])
+def test_layers_that_integers_do_not_suit_round_their_input_alike(inputs, block_size):
+    x, resource, bias = Case("int8", (2, 9, 7, inputs), (3, 3, inputs, 21), {"block_size": block_size}).make()
+    x = x.at[0, 0].set(0).at[0, 1, :, :3].set(jnp.array([127, 2.5, -3.5]))  # a step of zero, and ties
+    with guard_pages():
+        got = run(mj.conv, x, resource)
+    assert_within_bound(got, *oracle(x, resource, bias, compute_dtype=jnp.int8))
+
+
 @pytest.mark.parametrize("poison", [-1, np.nan, np.inf])
 def test_one_image_changes_no_bit_of_another(poison):
     x, resource, _ = Case("int8", (2, 5, 6, 40), (3, 3, 40, 21)).make()

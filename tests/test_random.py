@@ -97,7 +97,7 @@ class Draw:
             return {"bits": bits, "scale_dtype": self.pick(jnp.float16, jnp.float32)}
         if kind.variant == "strassen":
             return {"min_depth": self.pick(1, 2)}
-        return {"winograd": kind.algorithm == "winograd"}
+        return {"winograd": kind.algorithm == "winograd", "storage_dtype": self.pick("float32", *DTYPES)}
 
     def geometry(self, shape):
         """The input's and the weight's shape, the groups, and the options of `conv` or None for `linear`."""

@@ -1,62 +1,68 @@
 // y[m, o] = epilogue(sum over k of unfolded x[m, k] * w[o, k] + bias[o]), for quantized w and x rounded to int8.
 //
 // A task is a block of output pixels by a range of channel tiles, in one group. A table leads from its rows and
-// taps to the rounded pixels, so nothing is unfolded. A tile's codes are unpacked PANELS segments at a time, and
+// taps to the rounded pixels, so nothing is unfolded. A tile's codes are unpacked a few segments at a time, and
 // stay in L1 while the rows pass. Each segment is summed exactly, and then scaled and added to a float32 total.
 //
 // Buffers  segment_table  those of one tap. With several taps, each tap starts at a word
-// Scratch  panels [PANELS], totals [block_rows, TILES, TILE], and the arrays of Inputs
+// Scratch  panels of PANEL_BYTES in all, totals [block_rows, TILES, TILE], and the arrays of Inputs
 // Defines  TILES  channel tiles in registers, for each of ROWS rows
 
-#define ROWS (FIRST_FORM == BYTES ? 6 : 4)
+#if FIRST_FORM == BYTES && (TILES == 1 || defined(__AVX512F__))
+#define ROWS 6
+#else  // the codes then take no registers: each instruction reads its own from L1
+#define ROWS 3
+#endif
 #define EMITTED_ROWS 12
 
+// One segment. A *lane* is four codes of each channel.
 typedef struct {
-  uint16 codes[SEGMENT / (FIRST_FORM == BYTES ? 4 : 2)][TILES], start[TILES];
   float16 scale[TILES], offset[TILES];
   size_t lanes;
   global const char* inputs;  // its segment of slot 0
   global const uint* table;   // its tap's row
+  uint16 codes[];             // [SEGMENT / 4, variants, TILES]
 } Panel;
 
-_Static_assert(sizeof(Panel) <= 4 * PANEL_FLOATS && sizeof(Rounded) == 4 * ROUNDED_FLOATS, "the planner's sizes");
+INLINE int variants_of(Form form) { return form == SIGNED ? 4 : 1; }
+INLINE int panel_bytes(Form form) { return sizeof(Panel) + SEGMENT * TILE * TILES * variants_of(form); }
+#define NEXT_PANEL(panel, form) ((global Panel*)((global char*)(panel) + panel_bytes(form)))
 
-// The lanes that one word of codes unpacks to.
-INLINE int lanes_of_word(Form form) { return form == SHORTS || BITS == 4 ? 2 : 1; }
+_Static_assert(sizeof(Rounded) == 4 * ROUNDED_FLOATS, "the planner's size of a Rounded");
+_Static_assert(sizeof(Panel) + SEGMENT * TILE * TILES * 4 <= PANEL_BYTES, "room for one panel");
 
-INLINE void unpack_codes(global const uint* codes, int words, global Panel* panel, int t, const Form form) {
-  uint16 start = 0;
-  NO_UNROLL for (int word = 0; word < words; word++) {
+INLINE void unpack_codes(global const uint* codes, int words, global uint16* to, const Form form) {
+  NO_UNROLL for (int word = 0; word < words; word++, to += 8 / BITS * variants_of(form) * TILES) {
     const uint16 packed = WORDS_AT(codes + word * TILE);
-    if (lanes_of_word(form) == 1) {
-      panel->codes[word][t] = form == POSITIVE ? packed ^ 0x80808080 : packed;
-      continue;
-    }
-    const uint mask = BITS == 4 ? 0x0F0F0F0F : 0x00FF00FF;
-    const uint16 even = packed & mask, odd = packed >> BITS & mask;
-    panel->codes[2 * word][t] = even, panel->codes[2 * word + 1][t] = odd;
-    if (form == SHORTS) start -= multiply_shorts(even, odd);
+    if (BITS == 4)
+      to[0] = packed & 0x0F0F0F0F, to[TILES] = packed >> 4 & 0x0F0F0F0F;
+    else if (form == BYTES)
+      to[0] = packed;
+    else  // the bias comes off, and a variant's bits say which of the odd codes are inverted
+      UNROLL for (int v = 0; v < variants_of(form); v++)
+        to[v * TILES] = packed ^ (0x80808080 ^ (v & 1 ? 0x0000FF00 : 0) ^ (v & 2 ? 0xFF000000 : 0));
   }
-  panel->start[t] = start;
 }
 
 // Unpacks `count` segments, numbered through all taps. Any beyond `tiles` repeat the last.
 OUT_OF_LINE void fill_panels(const Sizes* s, const Weights* w, global const Segment* segments, const Inputs* inputs,
                              int first_tile, int tiles, int first, int count, global Panel* panel) {
-  NO_UNROLL for (int tap = first / s->segments, i = first % s->segments; count; count--, panel++) {
+  int tap = first / s->segments, i = first % s->segments;
+  NO_UNROLL for (; count; count--, panel = NEXT_PANEL(panel, inputs->form)) {
     const Segment segment = segments[i];
-    panel->lanes = segment.words * lanes_of_word(inputs->form);
+    panel->lanes = segment.words * PER_WORD / 4;
     panel->inputs = inputs->rounded + (size_t)i * s->slots * rounded_bytes(inputs->form);
     panel->table = inputs->table + tap * s->block_rows;
     NO_UNROLL for (int t = 0; t < TILES; t++) {
-      const size_t tile = first_tile + MIN(t, tiles - 1), at = (tile * s->blocks + segment.block) * TILE;
+      const size_t tile = first_tile + MIN(t, tiles - 1);
+      const size_t at = (tile * s->blocks + segment.block) * TILE;
       const float16 coefficient = AT16(w->coefficient + tile * TILE);
-      PREFETCH(w->scale + at + 2 * PANELS * TILE);
-      if (!s->symmetric) PREFETCH(w->offset + at + 2 * PANELS * TILE);
+      PREFETCH(w->scale + at + 16 * TILE);
+      if (!s->symmetric) PREFETCH(w->offset + at + 16 * TILE);
       panel->scale[t] = read_scales(w->scale + at) * coefficient;
       panel->offset[t] = s->symmetric ? 0 : read_scales(w->offset + at) * coefficient;
       const size_t word = tile * s->words + tap * s->group_inputs / PER_WORD + segment.first_word;
-      IN_FORM(inputs->form, unpack_codes, w->codes + word * TILE, segment.words, panel, t);
+      IN_FORM(inputs->form, unpack_codes, w->codes + word * TILE, segment.words, panel->codes + t);
     }
     if (++i == s->segments) i = 0, tap++;
   }
@@ -66,29 +72,37 @@ OUT_OF_LINE void fill_panels(const Sizes* s, const Weights* w, global const Segm
 #if defined(X86) && defined(__AVX512BW__)
 #define PIN(value) __asm__ volatile("" : "+v"(value))
 #elif defined(X86)
-#define PIN(value) { uint8 lo = value.lo, hi = value.hi; __asm__ volatile("" : "+x"(lo), "+x"(hi)); value = (uint16)(lo, hi); }
+#define PIN(value)                             \
+  {                                            \
+    uint8 lo = value.lo, hi = value.hi;        \
+    __asm__ volatile("" : "+x"(lo), "+x"(hi)); \
+    value = (uint16)(lo, hi);                  \
+  }
 #else
 #define PIN(value)
 #endif
 
-// SHORTS uses Winograd's inner product, a x + b y = (a + y)(b + x) - a b - x y, since CPUs add faster than they
-// multiply. The last two terms are in the panel's and the input's `start`.
-INLINE void multiply_lanes(global const Panel* panel, global const Rounded* x[ROWS], size_t lane, uint16 sum[ROWS][TILES],
-                           const int rows, const Form form) {
-  uint16 a[TILES], b[TILES];
-  UNROLL for (int t = 0; t < TILES; t++) a[t] = panel->codes[lane][t], b[t] = form == SHORTS ? panel->codes[lane + 1][t] : 0;
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < TILES; t++) {
-    global const uint* input = x[r]->input + lane;
+INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROWS], size_t lane,
+                          uint16 sum[ROWS][TILES], const int rows, const Form form) {
+  global const uint16* lane_codes = panel->codes + lane * variants_of(form) * TILES;
+  uint16 held[TILES];
+  UNROLL for (int t = 0; t < TILES; t++) held[t] = lane_codes[t];
+  UNROLL for (int r = 0; r < rows; r++) {
+    const uint input = x[r]->input[lane], signs = form == SIGNED ? x[r]->signs[lane] : 0x10001;
+    const size_t variant = form == SIGNED ? x[r]->variant[lane] : 0;
+    global const uint16* own = (global const uint16*)((global const long*)lane_codes + variant);
+    UNROLL for (int t = 0; t < TILES; t++) {
+      const uint16 codes = ROWS == 6 ? held[t] : own[t];
 #if HAS_VNNI
-    sum[r][t] = add_products(sum[r][t], a[t], *input);
+      sum[r][t] = add_products(sum[r][t], codes, input);
 #else
-    uint16 products = form == BYTES      ? multiply_bytes(a[t], *input)
-                      : form == POSITIVE ? add_halves(multiply_bytes(*input, a[t]))
-                                         : multiply_shorts(add_shorts(a[t], input[1]), add_shorts(b[t], *input));
-    PIN(products);
-    sum[r][t] = form == BYTES ? add_shorts(sum[r][t], products) : sum[r][t] + products;
+      uint16 products =
+          form == BYTES ? multiply_bytes(codes, input) : multiply_shorts(multiply_bytes(input, codes), signs);
+      PIN(products);
+      sum[r][t] = form == BYTES ? add_shorts(sum[r][t], products) : sum[r][t] + products;
 #endif
-    PIN(sum[r][t]);
+      PIN(sum[r][t]);
+    }
   }
 }
 
@@ -100,20 +114,22 @@ typedef struct {
 
 INLINE void multiply_pass(Pass* pass, int row, global float16* totals, const int rows, const Form form) {
   if (pass->is_first) UNROLL for (int i = 0; i < rows * TILES; i++) totals[i] = 0;
-  NO_UNROLL for (global const Panel* panel = pass->panels; panel != pass->stop; panel++, pass->ahead += pass->ahead_step) {
+  NO_UNROLL for (global const Panel* panel = pass->panels; panel != pass->stop; panel = NEXT_PANEL(panel, form)) {
     UNROLL for (int i = 0; i < 2 * TILES; i++) PREFETCH(pass->ahead + i / 2 * pass->ahead_gap + i % 2 * 64);
+    pass->ahead += pass->ahead_step;
     global const Rounded* x[ROWS];
     uint16 sum[ROWS][TILES];
     UNROLL for (int r = 0; r < rows; r++) {
       x[r] = (global const Rounded*)(panel->inputs + panel->table[row + r]);
-      UNROLL for (int t = 0; t < TILES; t++) sum[r][t] = form == POSITIVE ? 0 : form == BYTES ? x[r]->start : x[r]->start + panel->start[t];
+      UNROLL for (int t = 0; t < TILES; t++) sum[r][t] = form == POSITIVE ? 0 : x[r]->start;
     }
+    // The inputs of a spare lane are zero, so its codes do not matter.
     const size_t lanes = panel->lanes;
     size_t lane = 0;
     NO_UNROLL do {
-      multiply_lanes(panel, x, lane, sum, rows, form);
-      if (BITS == 4) multiply_lanes(panel, x, lane + 1, sum, rows, form);
-    } while ((lane += lanes_of_word(form)) < lanes);
+      multiply_lane(panel, x, lane, sum, rows, form);
+      multiply_lane(panel, x, lane + 1, sum, rows, form);
+    } while ((lane += 2) < lanes);
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < TILES; t++) {
       const float16 code_sum = CONVERT(form == BYTES ? whole_sums(sum[r][t]) : as_int16(sum[r][t]), float16);
       totals[r * TILES + t] += weighted_sum(code_sum, x[r]->sum, panel->scale[t], panel->offset[t]) * x[r]->step;
@@ -121,11 +137,13 @@ INLINE void multiply_pass(Pass* pass, int row, global float16* totals, const int
   }
 }
 
-// An odd number of rows is rounded up.
+// The rows are rounded up to a multiple of ROWS / 3.
 OUT_OF_LINE void multiply_rows(Pass* shared, int row, int stop, global float16* totals, Form form) {
   Pass pass = *shared;
-  NO_UNROLL for (; row + ROWS <= stop; row += ROWS) IN_FORM(form, multiply_pass, &pass, row, totals + row * TILES, ROWS);
-  NO_UNROLL for (; row < stop; row += 2) IN_FORM(form, multiply_pass, &pass, row, totals + row * TILES, 2);
+  NO_UNROLL for (; row + ROWS <= stop; row += ROWS)
+    IN_FORM(form, multiply_pass, &pass, row, totals + row * TILES, ROWS);
+  NO_UNROLL for (; row < stop; row += ROWS / 3)
+    IN_FORM(form, multiply_pass, &pass, row, totals + row * TILES, ROWS / 3);
   shared->ahead = pass.ahead;
 }
 
@@ -138,15 +156,15 @@ INLINE void multiply_tiles(const Sizes* s, const Part* part, int tile, int tiles
                            const Inputs* inputs, global Panel* panels, global float16* totals, const Outputs out,
                            const Epilogue e, global io* y) {
   const Weights* w = &part->leaves;
-  const int count = s->kernel_h * s->kernel_w * s->segments;
+  const int count = s->kernel_h * s->kernel_w * s->segments, held = PANEL_BYTES / panel_bytes(inputs->form);
   Pass pass = {panels};
   pass.ahead_gap = panel_address(w, s, 1, 0) - panel_address(w, s, 0, 0);
   pass.ahead_step = MIN(128, 2 * SEGMENT * STEP_BYTES * ROWS / out.rows + 1);
-  for (int first = 0;; first += PANELS) {
-    const int next = MIN(first + PANELS, count);
+  for (int first = 0;; first += held) {
+    const int next = MIN(first + held, count);
     const int next_step = next / s->segments * s->group_inputs + segments[next % s->segments].first_channel;
     fill_panels(s, w, segments, inputs, tile, tiles, first, next - first, panels);
-    pass.stop = panels + (next - first);
+    pass.stop = (global Panel*)((global char*)panels + (next - first) * panel_bytes(inputs->form));
     pass.is_first = first == 0;
     pass.ahead = next < count ? panel_address(w, s, tile, next_step) : panel_address(w, s, tile + TILES, 0);
     if (next == count) break;
@@ -188,7 +206,8 @@ kernel void integer(PARAMETERS) {
     out.rows = MIN(s.block_rows, s.rows - out.first_row);
     if (ready != block) round_rows(&s, x + group * s.group_inputs, segment_table, out.first_row, out.rows, &inputs);
     ready = block;
-    NO_UNROLL for (int i = 0, skipped = task % s.tile_parts * s.part_tiles; i < WEIGHTS; out.column += parts[i++].channels) {
+    int skipped = task % s.tile_parts * s.part_tiles;
+    NO_UNROLL for (int i = 0; i < WEIGHTS; out.column += parts[i++].channels) {
       out.first_channel = parts[i].channels / s.groups * group;
       out.stop_channel = parts[i].channels / s.groups * (group + 1);
       const int first = out.first_channel / TILE, end = (out.stop_channel + TILE - 1) / TILE;

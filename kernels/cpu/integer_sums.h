@@ -1,7 +1,7 @@
 // Exact sums of products of small integers, for a tile of channels. Each channel has a 32-bit lane of four
-// bytes or two shorts, and all lanes meet the same 32 bits of input.
+// bytes, and all lanes meet the same 32 bits of input.
 //
-// Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those are safe only for codes of 4
+// Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those can run on only for codes of 4
 // bits: a sum starts at -8 times its inputs, so it ends as 32 products of at most 8 * 127, which fit. That it
 // may wrap on the way does no harm. With VNNI, one instruction adds four products of any bytes to a 32-bit sum.
 //
@@ -10,11 +10,12 @@
 #define AS __builtin_astype
 typedef ushort shorts __attribute__((ext_vector_type(32)));
 
-// X86(name, a, b, ...) applies an instruction to whole tiles, whose lanes it takes to be `element`s.
+// X86 applies an instruction to two whole tiles, read as `element`s, and X86_3 to three tiles of ints.
 #if defined(__AVX512BW__) && !PORTABLE
 #define REGISTER(element, value) AS(value, element __attribute__((vector_size(64))))
 #define X86(name, element, a, b) AS(__builtin_ia32_##name##512(REGISTER(element, a), REGISTER(element, b)), uint16)
-#define X86_3(name, a, b, c) AS(__builtin_ia32_##name##512(REGISTER(int, a), REGISTER(int, b), REGISTER(int, c)), uint16)
+#define X86_3(name, a, b, c) \
+  AS(__builtin_ia32_##name##512(REGISTER(int, a), REGISTER(int, b), REGISTER(int, c)), uint16)
 #elif defined(__AVX2__) && !PORTABLE
 #define REGISTER(element, value) AS(value, element __attribute__((vector_size(32))))
 #define HALF(name, ...) AS(__builtin_ia32_##name##256(__VA_ARGS__), uint8)
@@ -53,10 +54,14 @@ INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001);
 // in the low and the high half of a lane), which takes eight rows at once.
 #if HAS_VNNI
 INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * (low + high)); }
-INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) { return X86_3(vpdpbusd, sums, codes, (uint16)inputs); }
+INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) {
+  return X86_3(vpdpbusd, sums, codes, (uint16)inputs);
+}
 INLINE int16 whole_sums(uint16 sums) { return as_int16(sums); }
 #else
-INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * low) & 0xFFFF | as_uint8(-bias * high) << 16; }
+INLINE uint8 start_of(int bias, int8 low, int8 high) {
+  return as_uint8(-bias * low) & 0xFFFF | as_uint8(-bias * high) << 16;
+}
 INLINE uint16 add_products(uint16 sums, uint16 nibbles, uint inputs) {
   return add_shorts(sums, multiply_bytes(nibbles, inputs));
 }

@@ -73,7 +73,8 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
 // A function of its own, so that the checks take no registers from its loops.
 OUT_OF_LINE void multiply_rows(const Sizes* s, const Part* part, int tile, global const Segment* segments,
                                global const Prepared* x, float16* sums, int rows) {
-#define WITH(n) if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS), FROM_ORIGIN(n, x));
+#define WITH(n) \
+  if (n <= ROWS && rows == n) multiply_pass(s, part, tile, segments, x, sums, MIN(n, ROWS), FROM_ORIGIN(n, x));
   if (rows == 1 && !FROM_ORIGIN(1, x)) {
     multiply_pass(s, part, tile, segments, x, sums, 1, false);
     return;

@@ -1,6 +1,5 @@
 """CPU plans for quantized weights."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from mnnjax._ops.convolution.op import Convolution
@@ -109,10 +108,7 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
         return
     in_floats = depthwise_candidates("direct") if suits_depthwise(op) else []
     in_floats += [*direct_candidates("dequant_gemm"), *direct_candidates("direct")]
-    if is_int8 and op.resource.block_size == 1:  # an input that is alone in its block rounds to itself
-        in_floats = [dataclasses.replace(each, rounds_input=True) for each in in_floats]
-    through_panels = cpu_integer.candidates(op, device, "direct") + in_floats
-    if rows <= _FEW_ROWS and not suits_depthwise(op):
-        yield from few + many + through_panels
-    else:
-        yield from many + through_panels + few if is_int8 else through_panels + many + few
+    in_floats = [cpu_integer.with_rounding(op, each) for each in in_floats]
+    many += cpu_integer.candidates(op, device, "direct")
+    others = many + in_floats if is_int8 and cpu_integer.pays(op, device) else in_floats + many
+    yield from few + others if rows <= _FEW_ROWS and not suits_depthwise(op) else others + few
