@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import assert_close
-from flax import nnx
 
 import mnnjax as mj
 import opencl_ffi
@@ -81,8 +80,13 @@ def written_softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def nnx_attention(*args, **kwargs):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # see test_nnx.py
+    return nnx.dot_product_attention(*args, **kwargs)
+
+
 def nnx_with_groups(q, k, v, mask, bias):
-    return nnx.dot_product_attention(
+    return nnx_attention(
         q, k[:, :, :2], v[:, :, :2], bias, mask, dropout_rate=0.1, deterministic=True, is_causal=True
     )
 
@@ -101,7 +105,7 @@ FOUND = {
 }
 FOUND_TOO = {
     "jax with a window": lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, local_window_size=(3, 2)),
-    "nnx": lambda q, k, v, mask, bias: nnx.dot_product_attention(q, k, v, bias, mask),
+    "nnx": lambda q, k, v, mask, bias: nnx_attention(q, k, v, bias, mask),
     "tiled heads": tiled_heads,
     "merged heads": merged_heads,
     "keys first": keys_first,
