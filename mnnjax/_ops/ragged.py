@@ -1,5 +1,6 @@
 """Products with a stack of experts, each of which takes its own run of rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,8 +47,10 @@ def _tile_height(rows: int, experts: int) -> int:
     return 1 if rows <= experts else min(round_up(rows // (2 * experts) + 1, 4), _TALLEST_TILE)
 
 
-def _by_tiles(x: jax.Array, stack: Resource, group_sizes: jax.Array, kernels: Kernels) -> jax.Array:
-    """Deals the rows into tiles of one expert each, of which there is a static number, and back."""
+def by_tiles(
+    product: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, group_sizes: jax.Array
+) -> jax.Array:
+    """Deals the rows into a static number of tiles, takes `product(tile, expert)` of each, and deals back."""
     rows, experts = len(x), len(group_sizes)
     height = _tile_height(rows, experts)
     tiles = (rows + experts * (height - 1)) // height
@@ -62,12 +65,11 @@ def _by_tiles(x: jax.Array, stack: Resource, group_sizes: jax.Array, kernels: Ke
     row, tile_expert, row_expert = jnp.arange(rows), owner(tile_ends, tiles), owner(ends, rows)
     slot = (tile_ends - tile_counts)[row_expert] * height + row - starts[row_expert]
     slot = jnp.where(row < ends[-1], slot, tiles * height)  # rows of no expert are dropped, and give zeros
-    dealt = jnp.zeros_like(x, shape=(tiles * height, x.shape[1])).at[slot].set(x, mode="drop")
+    dealt = jnp.zeros_like(x, shape=(tiles * height, *x.shape[1:])).at[slot].set(x, mode="drop")
     products = jax.lax.map(
-        lambda tile: fused_linear(tile[0], [stack], (), kernels._replace(layer=tile[1])),
-        (dealt.reshape(tiles, height, x.shape[1]), tile_expert),
+        lambda tile: product(*tile), (dealt.reshape(tiles, height, *x.shape[1:]), tile_expert)
     )
-    return products.reshape(tiles * height, -1).at[slot].get(mode="fill", fill_value=0)
+    return jax.lax.collapse(products, 0, 2).at[slot].get(mode="fill", fill_value=0)
 
 
 def ragged_linear(
@@ -108,7 +110,12 @@ def ragged_linear(
     if not len(x):
         return jnp.zeros(shape, x.dtype)
     wide = x.astype(jnp.float32) if steps else x  # so that the result is rounded once
-    y = keeping_row_sharding(
-        lambda *operands: _by_tiles(*operands, kernels), shape, wide, stack, jnp.asarray(group_sizes)
-    )
+
+    def run(x: jax.Array, stack: Resource, group_sizes: jax.Array) -> jax.Array:
+        def product(tile: jax.Array, expert: jax.Array) -> jax.Array:
+            return fused_linear(tile, [stack], (), kernels._replace(layer=expert))
+
+        return by_tiles(product, x, group_sizes)
+
+    y = keeping_row_sharding(run, shape, wide, stack, jnp.asarray(group_sizes))
     return apply(steps, y).astype(x.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.call import Kernels, Window, fused_conv, fused_linear
+from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_format import format_of
@@ -74,6 +75,14 @@ def _run_op(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
         return [_look_up(use, jnp.asarray(x), resources[0], kernels)]
     if format_of(resources[0]).int8_block_size(resources[0]) is None:  # only quantized layers round inputs
         kernels = kernels._replace(compute_dtype=None)
+    if use.is_transposed:
+        options = {name: getattr(kernels, name) for name in ("backend", "compute_dtype", "layer")}
+        options |= {name: use.options[name] for name in ("padding", "dilation")}
+        return [
+            conv_transpose(
+                use.channels_last(x), resources[0], stride=use.options["input_dilation"], **options
+            )
+        ]
     x, steps = use.op_input(x), _epilogue(group, env)
     if use.is_conv:
         window = Window(*(use.options[name] for name in Window._fields))

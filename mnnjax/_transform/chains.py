@@ -87,7 +87,7 @@ class Call:
 
     def describe(self) -> str:
         """Any run of per-channel steps, such as a batch norm, is named as the scale and bias that it is."""
-        words = [self.use.kind]
+        words = [f"transposed {self.use.kind}" if self.use.is_transposed else self.use.kind]
         for is_affine, run in itertools.groupby(map(_word, self.steps), ("scale", "bias").__contains__):
             names = list(run)
             words += sorted(set(names), reverse=True) if is_affine else names
@@ -134,6 +134,8 @@ def follow_result(
     """The call that goes on for as long as nothing else reads the result, and no node is `taken`."""
     call, value, axes = Call(node, use, use.y_axes), node.outputs[0], use.y_axes
     if use.kind == "lookup" or use.dtype != value.aval.dtype or not value.aval.size:
+        return call
+    if use.is_transposed:  # XLA interleaves its phases, and does the steps in the same pass
         return call
     steps: list[Step] = []
     nodes: list[Node] = []

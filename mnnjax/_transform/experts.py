@@ -1,6 +1,5 @@
 """Restates products with a stack of experts as loops, each step of which picks one expert from the stack."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mnnjax._ops.ragged import by_tiles
 from mnnjax._transform.axes import Axes
 from mnnjax._transform.graph import Operand, View
 from mnnjax._transform.jaxprs import Equation, bind
 from mnnjax._transform.patterns import Expansion, Neighbours, with_variables
 from mnnjax._transform.views import pick_layer, rearranged
 
-_LARGEST_BLOCK = 64  # rows, beyond which a product gains less than padding an expert's last block loses
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+
 _MOVES = ("broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze", "transpose")
 
 
@@ -23,32 +24,19 @@ def _dot(eqn: Equation, x: jax.Array, y: jax.Array, contracting: Any) -> jax.Arr
     return lax.dot_general(x, y, (contracting, ((), ())), precision, dtype)
 
 
-def _route(
-    product: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, stack: jax.Array, ids: jax.Array
-) -> jax.Array:
-    """`product(x[n], stack[ids[n]])` for each n, in blocks of rows that share an expert."""
-    rows, experts = len(x), len(stack)
+def _picking(product: Product, stack: jax.Array) -> Product:
+    """`product` with an expert's index in place of its weight."""
+    return lambda tile, expert: product(tile, lax.dynamic_index_in_dim(stack, expert, keepdims=False))
 
-    def multiply(block: jax.Array, expert: jax.Array) -> jax.Array:
-        return product(block, lax.dynamic_index_in_dim(stack, expert, keepdims=False))
 
-    if rows <= experts:
+def _route(product: Product, x: jax.Array, stack: jax.Array, ids: jax.Array) -> jax.Array:
+    """`product(x[n], stack[ids[n]])` for each n, in tiles of rows that share an expert."""
+    multiply = _picking(product, stack)
+    if len(x) <= len(stack):  # few share one, so sorting would not pay
         return lax.map(lambda pair: multiply(*pair), (x[:, None], ids))[:, 0]
-    size = min(math.ceil(1.25 * rows / experts), _LARGEST_BLOCK)  # an even share, and some room
-    count, chosen = rows // size + experts, ids[:, None] == jnp.arange(experts, dtype=ids.dtype)
-    own = -(-chosen.sum(0) // size)  # blocks
-    ends = own.cumsum()
-    slots = jnp.where(chosen, (ends - own) * size + chosen.cumsum(0) - 1, 0).sum(1)
-    blocks = jnp.zeros((count * size, *x.shape[1:]), x.dtype).at[slots].set(x, unique_indices=True)
-    owners = (jnp.arange(count)[:, None] >= ends).sum(1)
-
-    @jax.checkpoint  # or a gradient would keep a copy of the stack for each step's branch
-    def step(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
-        result = jax.eval_shape(multiply, *pair)
-        return lax.cond(pair[1] < experts, multiply, lambda *_: jnp.zeros_like(result), *pair)
-
-    y = lax.map(step, (blocks.reshape(count, size, *x.shape[1:]), owners))
-    return y.reshape(count * size, *y.shape[2:])[slots]
+    order = jnp.argsort(ids)
+    y = by_tiles(multiply, x[order], jnp.bincount(ids, length=len(stack)))
+    return y[jnp.argsort(order)]
 
 
 def ragged(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
@@ -64,12 +52,7 @@ def ragged(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expan
         return _dot(eqn, block, weight, (x_dims, [dim - 1 for dim in stack_dims]))
 
     def expanded(x: jax.Array, stack: jax.Array, sizes: jax.Array) -> jax.Array:
-        ids = (jnp.arange(len(x))[:, None] >= sizes.astype(jnp.int32).cumsum()).sum(1)
-
-        def masked(array: jax.Array) -> jax.Array:
-            return jnp.where(jnp.expand_dims(ids < len(stack), range(1, array.ndim)), array, 0)
-
-        return masked(_route(product, masked(x), stack, jnp.minimum(ids, len(stack) - 1)))
+        return by_tiles(_picking(product, stack), x, sizes)
 
     return expanded, with_variables(eqn, inputs)
 

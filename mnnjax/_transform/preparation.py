@@ -18,12 +18,13 @@ from mnnjax._transform.jaxprs import as_one_kernel, bind
 
 _FEWEST = 8  # XLA keeps this many ready kernels on one thread
 _LARGEST = 1 << 15  # elements of an input; a larger one is worth threads
+_LONGEST_VECTOR = 4095  # XLA may hand more arithmetic to a library, which one kernel cannot call
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 _ARITHMETIC = ("add", "convert_element_type", "div", "mul", "neg", "rsqrt", "sqrt", "sub")
 
 
-def _is_small(value: Value) -> bool:
-    return not is_symbolic(value.aval.size) and value.aval.size <= _LARGEST
+def _is_small(value: Value, limit: int = _LARGEST) -> bool:
+    return not is_symbolic(value.aval.size) and value.aval.size <= limit
 
 
 def _cheap_values(body: Body) -> dict[Operand, bool]:
@@ -34,7 +35,10 @@ def _cheap_values(body: Body) -> dict[Operand, bool]:
         for each in node.inputs:
             if isinstance(each, Value) and each not in made and _is_small(each):
                 found[each] = False
-        if node.name in _MOVES + _ARITHMETIC and all(each in found for each in node.inputs):
+        is_cheap = node.name in _MOVES or (
+            node.name in _ARITHMETIC and _is_small(node.outputs[0], _LONGEST_VECTOR)
+        )
+        if is_cheap and all(each in found for each in node.inputs):
             found[node.outputs[0]] = node.name in _ARITHMETIC or any(found[each] for each in node.inputs)
     return found
 
@@ -45,11 +49,12 @@ def prepare(body: Body, groups: list[Group], env: Env) -> dict[Call, Call]:
     weights = {
         call.use.view.weight: call.use
         for call in calls
-        if call.use.view.is_array and call.use.view.weight in cheap
+        if call.use.view.is_array and call.use.view.weight in cheap and call.use.spec.dtype == "float32"
     }
     steps = [
         step
         for call in calls
+        if call.use.spec.out_channels <= _LONGEST_VECTOR
         for step in call.steps
         if isinstance(step, Arithmetic) and not step.is_whole and step.operand in cheap
         if cheap[step.operand] or step.name in ("sub", "div")

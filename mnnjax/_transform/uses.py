@@ -43,6 +43,11 @@ class Use:
         return self.kind in ("conv", "depthwise")
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether `conv_transpose` can run it, and so skip the zeros between the input's pixels."""
+        return self.is_conv and max(self.options["input_dilation"]) > max(self.options["stride"]) == 1
+
+    @property
     def y_shape(self) -> tuple[int, ...]:
         """Of a product's or a convolution's op."""
         if not self.is_conv:
@@ -59,20 +64,17 @@ class Use:
         roles = zip(spec.shape, spec.layout, self.spec.layout, strict=True)
         return all(size == 1 or packed == used for size, packed, used in roles)
 
-    def op_input(self, x: jax.Array) -> jax.Array:
+    def channels_last(self, x: jax.Array) -> jax.Array:
         assert self.x_axes is not None
-        x = self.x_axes.undo(jnp.asarray(x, self.dtype), self.x_shape)
+        return self.x_axes.undo(jnp.asarray(x, self.dtype), self.x_shape)
+
+    def op_input(self, x: jax.Array) -> jax.Array:
+        """With the zeros of a dilated input."""
+        x = self.channels_last(x)
         gaps = [step - 1 for step in self.options.get("input_dilation", ())]
         if any(gaps):
             x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in (0, *gaps, 0)])
         return x
-
-
-def channel_dims(axes: Axes) -> list[int] | None:
-    """The dimensions that hold an op's output channels, if they hold them in order and nothing else."""
-    dims = [dim for dim in range(len(axes.dims)) if any(factor.axis >= 0 for factor in axes.factors([dim]))]
-    is_pure = all(factor.axis >= 0 for factor in axes.factors(dims))
-    return dims if is_pure and axes.is_in_order(dims) else None
 
 
 def _spec(view: View, roles: Sequence[str], groups: int = 1) -> WeightSpec:

@@ -50,7 +50,18 @@ FLIPPED = {
 
 @pytest.mark.parametrize("name", FLIPPED)
 def test_flipped_kernel(name):
-    assert_all_on_ops(check(FLIPPED[name], normal(3, 2, 4, 4), normal(2, 6, 5, 4)))
+    summary = check(FLIPPED[name], normal(3, 2, 4, 4), normal(2, 6, 5, 4))
+    assert summary[""].reason == ("conv" if "strided" in name else "transposed conv")
+
+
+@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (2, 1), (4, 1), (1, 2)])
+def test_dilated_input_with_groups_and_cropping(groups, stride):
+    def apply(w, x):
+        y = lax.conv_general_dilated(x, w, (stride,), [(-1, 3)], (3,), (2,), feature_group_count=groups)
+        return jax.nn.relu(y)
+
+    summary = check(apply, normal(8, 4 // groups, 3), normal(2, 4, 6))
+    assert summary[""].reason.startswith("transposed") == (stride == 1)
 
 
 @pytest.mark.parametrize(
