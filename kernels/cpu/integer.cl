@@ -21,8 +21,8 @@ typedef struct {
   size_t lanes;
   global const char* inputs;  // its segment of slot 0
   global const uint* table;   // its tap's row
-  uint16 codes[];             // [SEGMENT / 4, variants, TILES]
 } Panel;
+#define CODES_OF(panel) ((global uint16*)((panel) + 1))  // [SEGMENT / 4, variants, TILES]
 
 INLINE int variants_of(Form form) { return form == SIGNED ? 4 : 1; }
 INLINE int panel_bytes(Form form) { return sizeof(Panel) + SEGMENT * TILE * TILES * variants_of(form); }
@@ -62,7 +62,7 @@ OUT_OF_LINE void fill_panels(const Sizes* s, const Weights* w, global const Segm
       panel->scale[t] = read_scales(w->scale + at) * coefficient;
       panel->offset[t] = s->symmetric ? 0 : read_scales(w->offset + at) * coefficient;
       const size_t word = tile * s->words + tap * s->group_inputs / PER_WORD + segment.first_word;
-      IN_FORM(inputs->form, unpack_codes, w->codes + word * TILE, segment.words, panel->codes + t);
+      IN_FORM(inputs->form, unpack_codes, w->codes + word * TILE, segment.words, CODES_OF(panel) + t);
     }
     if (++i == s->segments) i = 0, tap++;
   }
@@ -84,7 +84,7 @@ OUT_OF_LINE void fill_panels(const Sizes* s, const Weights* w, global const Segm
 
 INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROWS], size_t lane,
                           uint16 sum[ROWS][TILES], const int rows, const Form form) {
-  global const uint16* lane_codes = panel->codes + lane * variants_of(form) * TILES;
+  global const uint16* lane_codes = CODES_OF(panel) + lane * variants_of(form) * TILES;
   uint16 held[TILES];
   UNROLL for (int t = 0; t < TILES; t++) held[t] = lane_codes[t];
   UNROLL for (int r = 0; r < rows; r++) {

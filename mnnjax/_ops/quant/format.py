@@ -79,7 +79,8 @@ class QuantFormat(WeightFormat[QuantResource]):
             yield Sample(f"{name} direct", pack_quant(random(3, 3, 37, 45), random(45), bits=bits), IMAGE)
             yield Sample(f"{name} gather", matrix, ())
             yield Sample(f"{name}, int8 input", matrix, (7, 256), {"compute_dtype": jnp.int8})
-            kernel = pack_quant(random(3, 3, 40, 21), bits=bits)
-            yield Sample(f"{name} 3x3, int8 input", kernel, (1, 5, 6, 40), {"compute_dtype": jnp.int8})
+            for layer, inputs in (("3x3", 40), ("RGB", 3)):
+                kernel, options = pack_quant(random(3, 3, inputs, 21), bits=bits), {"compute_dtype": jnp.int8}
+                yield Sample(f"{name} {layer}, int8 input", kernel, (1, 5, 6, inputs), options)
             for dtype in ("float16", "bfloat16"):
                 yield Sample(f"{name}, {dtype} input", matrix, (16, 256), dtype=dtype)
