@@ -75,7 +75,8 @@ class _Stager:
     def _read(self, argument: Any) -> Any:
         if argument not in self.readable:
             if isinstance(argument, Constant):
-                self.readable[argument] = np.frombuffer(argument.data, np.uint8)
+                # XLA would launch a kernel to fill a constant whose bytes are all the same.
+                self.readable[argument] = np.frombuffer(argument.data + b"\0\1", np.uint8)
             elif isinstance(argument, Derived):
                 self.readable[argument] = self.result_of(argument.launches, _bytes_type(argument.nbytes))
             else:

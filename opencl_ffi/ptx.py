@@ -78,7 +78,7 @@ def _bound(parameters: str, arguments: Sequence[Pointer | bytes]) -> dict[str, s
         nbytes = 8 if isinstance(argument, Pointer) else len(argument)
         is_pointer = ".ptr" in declaration
         if int(found[1]) // 8 * int(found[3] or 1) != nbytes or is_pointer != isinstance(argument, Pointer):
-            raise ValueError(f"the parameter {declaration!r} for the argument {argument}")
+            raise ValueError(f"the parameter {declaration!r} for the argument {argument!r}")
         values[found[2]] = f"%pointer{position}" if isinstance(argument, Pointer) else argument
     return values
 

@@ -62,9 +62,8 @@ def test_vmap_is_one_launch_even_when_gemv_is_named():
     single = jax.jit(lambda rows: mj.linear(rows, resource, backend="opencl", algorithm="batched_gemv"))
 
     def launches(function):
-        assert_close(function(x), plain(x, resource))
         before = opencl_ffi.stats().launches
-        function(x).block_until_ready()
+        assert_close(function(x), plain(x, resource))
         return opencl_ffi.stats().launches - before
 
     assert launches(mapped) == launches(single) > 0

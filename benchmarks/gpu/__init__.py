@@ -1,1 +1,1 @@
-"""The GPU kernels on an NVIDIA GPU, beside PyTorch, cuBLAS and cuDNN."""
+"""The GPU kernels on an NVIDIA GPU: layers beside PyTorch, and whole models beside plain JAX."""

@@ -72,24 +72,16 @@ def main():
         parser.error(f"these parts have no engine {unknown.pop()!r}. Choose from {', '.join(known)}.")
     is_record = options.seconds and not options.engines and not options.profile
     results = json.loads(report.RESULTS.read_text()) if report.RESULTS.exists() else {"races": {}}
-    faults = []
     for key, names, make in races:
         start, chosen = time.perf_counter(), [name for name in names if name in (options.engines or names)]
-        try:
-            rows = turns.race(make(chosen, options.profile), options.seconds)
-        except turns.EngineError as error:  # the other races still count
-            faults.append(f"{key}: {error}")
-            print(f"\n{faults[-1]}")
-            continue
+        rows = turns.race(make(chosen, options.profile), options.seconds)
         _print_race(key, rows, time.perf_counter() - start)
         if is_record:
             machine = {"device": str(opencl_ffi.current_device()), "cores": turns.CORES}
             results = report.save(machine, results["races"] | {key: rows})
-            report.write_tables(results)  # now, so that an interrupted run loses only one race
-    if is_record and len(faults) < len(races):
-        print(f"\n{report.write_tables(results)}\n\n{report.targets_table(results)}")
-    if faults:
-        raise SystemExit("\n".join(["These races did not run, and keep any earlier figures:", *faults]))
+            tables = report.write_tables(results)  # now, so that an interrupted run loses only one race
+    if is_record:
+        print(f"\n{tables}\n\n{report.targets_table(results)}")
 
 
 if __name__ == "__main__":

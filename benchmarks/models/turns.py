@@ -18,10 +18,6 @@ _TURN_SECONDS = 0.1
 _FEWEST_ROUNDS = 3
 
 
-class EngineError(RuntimeError):
-    """An engine stopped, or gave a wrong result."""
-
-
 @dataclasses.dataclass
 class Ready:
     """An engine that has run once. Each phase does its work and waits for the result."""
@@ -69,14 +65,14 @@ class _Process:
             np.linalg.norm(result.ravel() - engine.expected.ravel()) / np.linalg.norm(engine.expected)
         )
         if not error <= engine.bound:
-            raise EngineError(f"{name}: the result is off by {error:.2g}, more than {engine.bound}.")
+            raise RuntimeError(f"{name}: the result is off by {error:.2g}, more than {engine.bound}.")
         self.facts = facts | {"error": error}
 
     def _answer(self):
         try:
             answer = self._connection.recv()
         except EOFError:
-            raise EngineError(f"{self._process.name} stopped. Its error is above.") from None
+            raise RuntimeError(f"{self._process.name} stopped. Its error is above.") from None
         os.kill(self._process.pid, signal.SIGSTOP)
         return answer
 

@@ -73,7 +73,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
   const int first_channel = (SPLIT ? peel(&place, CEIL_DIV(channels, CHANNELS)) : place) * CHANNELS;
   const int slab = SPLIT ? place : 0, start = slab * slab_words, stop = min(words, start + slab_words);
   const int channel = min(first_channel + quad * 4, (channels - 1) & ~3);
-  const int out_channel = min(first_channel + (int)item, channels - 1);
+  const int out_channel = min(first_channel + (int)(item % CHANNELS), channels - 1);
   const float own_bias = SPLIT ? 0 : bias[out_channel];
   // Stored scales fill float16's range. Sums of those would overflow long before the result does.
   const float4 factor = *(global const float4*)(coefficient + channel);
@@ -195,6 +195,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
 
 kernel GROUP_OF(ITEMS) void gemv(PARAMETERS) {
   local Shared shared;
+  TAKE_WEIGHT_OF((uint)get_group_id(0) / CEIL_DIV(rows, ROWS) * CHANNELS)
 #if DENORMALS
   multiply(&shared, true, x, WEIGHT, OUTPUT, slab_words);
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -112,6 +112,7 @@ kernel GROUP_OF(ITEMS) void tensor_gemv(PARAMETERS) {
   const int item = get_local_id(0), lane = item % 32, warp = item / 32, units = inputs / UNIT;
   uint place = get_group_id(0);
   const int first_row = peel(&place, CEIL_DIV(rows, ROWS)) * ROWS, first_channel = place * STRIPS * 32;
+  TAKE_WEIGHT_OF(first_channel)
   const int out_channel = first_channel + item % (STRIPS * 8) * 4;
   const float4 factor = *(global const float4*)(coefficient + min(out_channel, (channels - 1) & ~3));
   float4 sums[STRIPS][ROW_TILES][2];
@@ -165,6 +166,7 @@ kernel GROUP_OF(ITEMS) void tensor_gemm(PARAMETERS) {
   const int row_block = peel(&place, CEIL_DIV(rows, ROWS));
   const int first_channel = (peel(&place, CEIL_DIV(channels, ITEMS * STRIPS)) * WARPS + warp) * STRIPS * 32;
   const int slab = place, start = slab * slab_units, stop = min(units, start + slab_units);
+  TAKE_WEIGHT_OF(first_channel)
   stages += (size_t)row_block * units * STAGE;
   float4 sums[STRIPS][ROW_TILES][2];
   FOR_EACH_SUM sums[strip][tile][i] = 0;

@@ -8,7 +8,7 @@ import jax
 import opencl_ffi
 from mnnjax._ops.op import Op, nbytes
 from opencl_ffi import Device, DeviceError, native
-from opencl_ffi.device import host_device, is_chosen
+from opencl_ffi.device import host_device, is_chosen, why_not_in_xla
 
 Backend = Literal["auto", "reference", "opencl"]
 
@@ -46,6 +46,8 @@ def _usable_device(op: Op) -> Device:
 
 def _smallest_offload(op: Op, device: Device) -> int:
     """The multiply-adds that the reference does in the time that a launch takes."""
+    if device.runs_in_xla:  # where the reference takes launches too
+        return 0
     if not device.shares_memory:
         return 1 << 19
     return 1 << 8 if op.unpacks and native.is_available() else 1 << 13
@@ -67,14 +69,18 @@ def _seconds(op: Op, device: Device | None) -> float:
 
 
 def _automatic(op: Op) -> tuple[Device | None, str]:
-    if jax.default_backend() != "cpu":
-        return None, f"JAX runs on a {jax.default_backend()}, and OpenCL would go through the host"
+    if jax.default_backend() != "cpu" and (fault := why_not_in_xla()):
+        return None, fault
     try:
         device = _usable_device(op)
     except DeviceError as error:
         return None, str(error)
     reason = "the kernels are faster than XLA at this size"
-    if device.is_gpu and not device.shares_memory and not is_chosen():
+    if device.runs_in_xla:
+        if op.algorithm == "auto" and op.suits_cuda_libraries:
+            return None, "NVIDIA's libraries, which XLA calls, are faster at this size"
+        reason += ", and run inside JAX's own program"
+    elif device.is_gpu and not device.shares_memory and not is_chosen():
         host = host_device()
         if _seconds(op, host) < _seconds(op, device):
             reason = f"{op.activation_bytes:,} bytes would cross the bus to {device}, so the CPU is faster"

@@ -47,6 +47,10 @@ class Gather(Op, Generic[ResourceT]):
         return self.result.size
 
     @property
+    def suits_cuda_libraries(self) -> bool:
+        return False
+
+    @property
     def unpacks(self) -> bool:
         return True
 

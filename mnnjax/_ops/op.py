@@ -183,6 +183,11 @@ class Op(abc.ABC):
         return False
 
     @property
+    def suits_cuda_libraries(self) -> bool:
+        """Whether, with JAX on CUDA, the reference is faster than the kernels."""
+        return True
+
+    @property
     def activation_bytes(self) -> int:
         """The bytes that change from call to call, and so must cross a bus."""
         return nbytes(self.result) + sum(nbytes(self.types.leaves[at]) for at in self.batch_positions())

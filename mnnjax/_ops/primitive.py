@@ -109,7 +109,7 @@ def _lower(context: Any, *values: Any, op: Op, route: Route, platform: str) -> A
         )
     may_stay = (
         ()
-        if device.shares_memory or is_export
+        if device.shares_memory or device.runs_in_xla or is_export
         else set(range(len(op.types.leaves))) - set(op.batch_positions())
     )
     constant = {index: constancy(module.module, values[index]) for index in may_stay}

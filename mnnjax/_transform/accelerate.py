@@ -22,6 +22,7 @@ from mnnjax._transform.patterns import Pattern
 from mnnjax._transform.pooling import max_pooling
 from mnnjax._transform.preparation import prepare
 from mnnjax._transform.program import Program, check_function
+from mnnjax._transform.tensor_cores import stays_with_xla
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights
 
@@ -29,20 +30,22 @@ from mnnjax._transform.weights import Weights
 PATTERNS: tuple[Pattern, ...] = (find_attention, array_convolution, max_pooling)
 
 
-def misfit(use: Use, resource: Resource) -> str | None:
-    """Why the resource's op cannot do this use, or None if it can."""
+def misfit(use: Use, resource: Resource, kernels: Kernels) -> str | None:
+    """Why the resource's op does not take this use, or None if it does."""
     if not use.fits(resource.spec):
         return f"a {use.kind} reads it as {use.spec.layout}, but it is packed as {resource.layout}"
     if use.kind == "lookup" and not format_of(resource).is_table:
         return "only a quantized table has a lookup op"
+    if stays_with_xla(use, resource, kernels):
+        return "XLA's product on tensor cores is faster at this many rows"
     return None
 
 
-def plan(body: Body, env: Env) -> list[Group]:
+def plan(body: Body, env: Env, kernels: Kernels) -> list[Group]:
     """The ops that run a body's uses of plain arrays, and of the resources in `env`."""
 
     def takes(use: Use) -> bool:
-        return use.view.is_array or misfit(use, env[use.view.weight]) is None
+        return use.view.is_array or misfit(use, env[use.view.weight], kernels) is None
 
     def family(use: Use) -> Any:
         if use.view.is_array:
@@ -58,7 +61,7 @@ class _Accelerator(Interpreter):
     kernels: Kernels
 
     def run_nodes(self, body: Body, env: Env) -> None:
-        groups = plan(body, env)
+        groups = plan(body, env, self.kernels)
         prepared = prepare(body, groups, env)
         for item in schedule(body, groups):
             if isinstance(item, Node):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
+
 from mnnjax._transform.chains import Arithmetic, Call, follow_result
 from mnnjax._transform.graph import Body, Node, Operand, Value, reads
 from mnnjax._transform.patterns import Neighbours
@@ -40,13 +42,16 @@ def _last_products(body: Body) -> dict[Operand, int]:
     return found
 
 
-def _unfuse_gates_of_one_row(calls: dict[int, Call], family: Callable[[Use], Any]) -> None:
-    """For one row a launch costs more than XLA's gating does, so a gated pair is left free to merge."""
+def _unfuse_gates_of_few_rows(calls: dict[int, Call], family: Callable[[Use], Any]) -> None:
+    """For few rows a launch costs more than XLA's gating does, so a gated pair is left free to merge."""
+    most_rows = 32 if jax.default_backend() == "gpu" else 1
     positions = {call.output: position for position, call in calls.items()}
     for position, call in list(calls.items()):
         for other in (positions[gate] for gate in call.gates if gate in positions):
             pair = call.affine_part(), calls[other].affine_part()
-            if call.use.y_shape[0] == 1 and _merge_key(pair[0], family) == _merge_key(pair[1], family):
+            if call.use.y_shape[0] <= most_rows and _merge_key(pair[0], family) == _merge_key(
+                pair[1], family
+            ):
                 calls[position], calls[other] = pair
 
 
@@ -60,7 +65,7 @@ def plan_calls(body: Body, takes: Callable[[Use], bool], family: Callable[[Use],
         if node.use and takes(node.use):
             calls[position] = follow_result(graph, node, node.use, taken, last_product)
             taken.update(calls[position].absorbed)
-    _unfuse_gates_of_one_row(calls, family)
+    _unfuse_gates_of_few_rows(calls, family)
     groups: dict[int, Group] = {}  # by the position of the first product
     latest: dict[Hashable, int] = {}
     for position, call in reversed(calls.items()):

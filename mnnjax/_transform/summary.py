@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import rich.cells
 
+from mnnjax._ops.convolution.call import Kernels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.accelerate import PATTERNS, misfit, plan
@@ -127,7 +128,7 @@ def summary(
     ).usage()
     ops = collections.defaultdict(list)
     for body in program.body.walk():
-        for group in plan(body, program.env):
+        for group in plan(body, program.env, Kernels()):
             for call in group:
                 ops[program.path_of(call.use.view)].append(_describe_call(call, group))
     rows = []
@@ -141,7 +142,7 @@ def summary(
             rows.append(Row(name, _shape(value), "alias", 0, f"tied to {path}", False))
         elif is_resource(value):
             usage = usages.get(path, Usage())
-            refusals = [*usage.refusals, *filter(None, (misfit(use, value) for use in usage.uses))]
+            refusals = [*usage.refusals, *filter(None, (misfit(use, value, Kernels()) for use in usage.uses))]
             reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
             reason = "; ".join(reasons) or _why_array(path, None)
             rows.append(Row(path, _shape(value), describe_form(value), value.nbytes, reason, bool(refusals)))

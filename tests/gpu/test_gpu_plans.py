@@ -14,7 +14,9 @@ import mnnjax as mj
 import opencl_ffi
 from benchmarks.shapes import RESNET50
 from mnnjax._ops import planning, primitive, winners
+from mnnjax._ops.convolution.call import Kernels, fused_linear
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
+from mnnjax._ops.epilogue import Add
 from mnnjax._ops.planning import candidates, run_candidate, select
 from mnnjax._ops.quant import gpu_tensor
 from mnnjax._ops.sparse.taps import axis_layout
@@ -74,6 +76,38 @@ def test_no_candidate_exceeds_the_size_of_a_group(use_gpu, case):
         assert plans
         assert max(launch.local_size[0] for plan in plans for launch in plan.launches) <= limit
     check(case)
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "dtype"),
+    [(1, (128, 64, 37), "float32"), (3, (64, 90), "float32"), (9, (64, 64, 30), "float16")],
+)
+def test_products_of_one_input_are_one_launch(use_gpu, rows, channels, dtype):
+    use_gpu()
+    rng = np.random.default_rng(0)
+    x, residual = (rng.standard_normal((rows, n)).astype(dtype) for n in (192, sum(channels)))
+    biases = [rng.standard_normal(n, np.float32) * (n != 64) for n in channels]
+    options = {"symmetric": rows == 3, "scale_dtype": jnp.float16 if rows == 1 else jnp.float32}
+    parts = [
+        mj.pack_quant(len(b) * rng.standard_normal((192, len(b))), b if b.any() else None, **options)
+        for b in biases
+    ]
+    stacks = [mj.stack([jax.tree.map(jnp.zeros_like, part), part]) for part in parts]
+    before = opencl_ffi.stats().launches
+    got = fused_linear(x, stacks, [Add(residual)], Kernels("opencl", layer=1)).block_until_ready()
+    assert opencl_ffi.stats().launches == before + 1
+    expected = np.concatenate([oracle(x, *each)[0] for each in zip(parts, biases, strict=True)], 1) + residual
+    assert_within_bound(got, expected, np.abs(expected).max())
+
+
+def test_sparse_blocks_are_sorted_in_several_rounds_and_from_any_order(use_gpu):
+    use_gpu(max_group_size=16, local_memory=4096)  # far fewer items than chunks, or than a band has blocks
+    x, resource, bias = Case("sparse", (1, 4, 5, 70), (3, 3, 70, 21)).make()
+    band = np.repeat(np.arange(len(resource.nnz_map) + 1), [*resource.nnz_map, len(resource.values)])
+    order = np.lexsort((np.random.default_rng(0).random(len(resource.values)), band[: len(resource.values)]))
+    shuffled = {name: getattr(resource, name)[order] for name in ("values", "data_offset_map")}
+    got = mj.conv(x, dataclasses.replace(resource, **shuffled), backend="opencl")
+    assert_within_bound(got, *oracle(x, resource, bias))
 
 
 def test_limits_that_nothing_fits_are_named(use_gpu):

@@ -20,6 +20,7 @@ from cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source
+from mnnjax._ops.convolution.call import Kernels, fused_linear
 from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_tensor
 from opencl_ffi import Launch, Plan, Program, Result, queue
@@ -92,6 +93,9 @@ def quantized():
     x = np.float32(np.where(meets_zeros, 1e4, 0.1))  # so that a work-group sums a second time
     with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **LARGE)):
         assert_within_bound(mj.linear(x, with_zeros, backend="opencl"), *oracle(x, with_zeros, 0))
+    x, parts = jnp.linspace(-1, 1, 64)[None], [Case("int4", (1, 64), (64, n)).make()[1] for n in (64, 19)]
+    expected = np.concatenate([mj.linear(x, part, backend="reference") for part in parts], axis=1)
+    np.testing.assert_allclose(fused_linear(x, parts, (), Kernels("opencl")), expected, atol=1e-4)
     table, ids = Case("int4", (1, 45), (45, 19)).make()[1], jnp.array([18, -19, 19, -20, 2**31 - 1, -(2**31)])
     for max_image in ((0, 0), (99, 99)):
         with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), max_image=max_image)):

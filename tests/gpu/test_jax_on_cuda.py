@@ -1,13 +1,17 @@
-"""With JAX on an accelerator, "auto" takes the reference, and "opencl" goes through the host."""
+"""What "auto" takes with JAX on an accelerator, and the way through the host on one that is not NVIDIA's."""
 
+import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from cases import Case, assert_within_bound, op_of, oracle
 
 import mnnjax as mj
 import opencl_ffi
+from mnnjax._ops import backend
 from mnnjax._ops.planning import run_kernels
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
@@ -29,3 +33,46 @@ def test_auto_takes_the_reference(monkeypatch):
     assert_within_bound(jax.jit(functools.partial(mj.linear))(x, resource), *oracle(x, resource, bias))
     assert opencl_ffi.stats().launches == before
     assert "JAX runs on a gpu" in mj.explain(mj.linear, x, resource).reason
+
+
+@pytest.fixture
+def on_cuda(monkeypatch):
+    """Enough of it to trace."""
+    gpu = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False, runs_in_xla=True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(backend, "why_not_in_xla", lambda: None)
+    monkeypatch.setattr(opencl_ffi, "current_device", lambda: gpu)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "chosen", "why"),
+    [
+        (1, "float32", "opencl", "inside JAX"),
+        (9000, "float16", "opencl", "inside JAX"),
+        (9000, "float32", "reference", "libraries"),
+    ],
+)
+def test_auto_takes_the_faster_on_cuda(on_cuda, rows, dtype, chosen, why):
+    explanation = mj.explain(mj.linear, np.zeros((rows, 64), dtype), mj.pack_quant(np.ones((64, 2048))))
+    assert explanation.backend == chosen and why in explanation.reason
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "options", "ops"),
+    [
+        (32, "float32", {}, 1),
+        (256, "float32", {}, 0),
+        (256, "bfloat16", {}, 1),
+        (512, "bfloat16", {}, 0),
+        (512, "float32", {"compute_dtype": "float16"}, 1),
+        (512, "bfloat16", {"backend": "opencl"}, 1),
+    ],
+)
+def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dtype, options, ops):
+    def apply(weight, x):
+        return x @ weight.astype(dtype)
+
+    small, x = mj.pack_quant(np.ones((1024, 1024), np.float32)), jnp.zeros((rows, 1024), dtype)
+    assert str(jax.make_jaxpr(mj.accelerate(apply, **options))(small, x)).count("mnnjax_op") == ops
+    if not options:
+        assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)

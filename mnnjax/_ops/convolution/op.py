@@ -119,6 +119,17 @@ class Convolution(Op, Generic[ResourceT]):
     def unpacks(self) -> bool:
         return self.format.unpacks
 
+    @property
+    def suits_cuda_libraries(self) -> bool:
+        """cuBLAS wins the widest float32 products. Sparsity and tensor cores beat it even there."""
+        is_float32 = self.density == 1 and (self.compute_dtype or self.dtype) == "float32"
+        return (
+            is_float32
+            and self.resource.spec.is_pointwise
+            and self.out_channels >= 2048
+            and self.work >= 2**30
+        )
+
     def algorithms(self) -> list[str]:
         """Those that may be named."""
         recurses = self.resource.spec.is_pointwise and self.format.strassen_depths(self.resource)[1] > 0

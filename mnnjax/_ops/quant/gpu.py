@@ -8,6 +8,7 @@ from mnnjax._ops.gpu import launch, product
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant import gpu_gemv, gpu_tensor
+from mnnjax._ops.quant.gpu_merged import can_merge
 from mnnjax._ops.quant.readers import reader
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div, round_up
@@ -85,10 +86,17 @@ def _product_candidates(op: Convolution[QuantResource], device: Device) -> Itera
     yield from _tiled(op, device, "direct", product.tiled)[:1]
 
 
+def _merged_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
+    if op.resource.spec.is_pointwise and can_merge(op):
+        yield from gpu_tensor.candidates(op, device)
+        if op.geometry.rows <= _MOST_GEMV_ROWS:
+            yield from gpu_gemv.candidates(op, device, "gemv" if op.geometry.rows == 1 else "batched_gemv")
+
+
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     if len(op.resources) > 1:
-        return
-    if op.resource.spec.is_pointwise:
+        yield from _merged_candidates(op, device)
+    elif op.resource.spec.is_pointwise:
         yield from _product_candidates(op, device)
     else:
         yield from _tiled(op, device, "direct", product.tiled)

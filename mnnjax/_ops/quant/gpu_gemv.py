@@ -9,6 +9,7 @@ from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
 from mnnjax._ops.op import Buffers, Candidate, candidate
+from mnnjax._ops.quant.gpu_merged import later_weights
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up
@@ -33,11 +34,13 @@ class Slicing(Config):
 
 _FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, bite=2, spread=2)
 _SHORT_SUM = Slicing(tiles=1, slices=32, run=2, bite=2, spread=4, staged=2048)
+_MORE_CHANNELS = Slicing(tiles=1, slices=32, run=8, bite=4, spread=2)
 _MANY_CHANNELS = Slicing(tiles=2, slices=16, run=8, bite=4, spread=2)
+_MOST_CHANNELS = Slicing(tiles=4, slices=8, run=8, bite=4, spread=2)
 _HUGE_WEIGHT = Slicing(tiles=2, slices=16, run=16, bite=8, spread=1)
 _MANY_ROWS = Slicing(tiles=4, slices=16, run=4, bite=4, spread=1)
 _DESKTOP_SLICINGS = (
-    *(_FEW_CHANNELS, _SHORT_SUM, _MANY_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
+    *(_FEW_CHANNELS, _SHORT_SUM, _MORE_CHANNELS, _MANY_CHANNELS, _MOST_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
     Slicing(tiles=1, slices=64, run=8, bite=4, spread=2),
     Slicing(tiles=2, slices=64, run=4, bite=2, spread=4),
     Slicing(tiles=2, slices=32, run=8, bite=4, spread=2),
@@ -118,23 +121,38 @@ def gemv(
 
     def summing(output: Group) -> Launch:
         arguments = {"x": Buffer("io", x), "weight": weight, "output": output, "slab_words": slab_words}
+        arguments["later"] = later_weights(op, device, buffers)
         kernel = launch.kernel(["denormal_codes.h", "gemv.cl"], arguments, dtype=op.dtype, defines=defines)
         return kernel.launch(groups, slicing.items)
 
     return [*picking, *launch.reduced(op, device, buffers, slabs, summing)]
 
 
+def _has_long_thin_sum(op: Convolution[QuantResource], device: Device) -> bool:
+    """Whether split-K, which lets every group stage its inputs just once, repays its second launch."""
+    is_thin = (
+        op.geometry.rows == len(op.resources) == 1 and op.out_channels <= 3 * TILE * device.compute_units
+    )
+    return launch.is_desktop(device) and is_thin and op.resource.spec.depth > 2 * _MANY_CHANNELS.staged
+
+
 def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
     if not launch.is_desktop(device):
         return list(_MODEST_SLICINGS)
-    tiles, words, _ = op.resource.codes.shape
+    tiles, words = ceil_div(op.out_channels, TILE), op.resource.codes.shape[1]
     rows = op.geometry.rows
-    if tiles <= 3 * device.compute_units:
+    if _has_long_thin_sum(op, device):
+        guess = _MANY_CHANNELS
+    elif rows == 1 and words >= 256 and 2 < tiles / device.compute_units <= 3:
+        guess = _MORE_CHANNELS
+    elif tiles <= 3 * device.compute_units:
         guess = _SHORT_SUM if rows > 1 or words < 4 * _FEW_CHANNELS.slices else _FEW_CHANNELS
     elif rows > 2:
         guess = _MANY_ROWS
+    elif tiles * words > 2**14 * device.compute_units:
+        guess = _HUGE_WEIGHT
     else:
-        guess = _HUGE_WEIGHT if tiles * words > 2**14 * device.compute_units else _MANY_CHANNELS
+        guess = _MOST_CHANNELS if rows == 1 and tiles > 12 * device.compute_units else _MANY_CHANNELS
     return list(dict.fromkeys([guess, *_DESKTOP_SLICINGS, *_MODEST_SLICINGS]))
 
 
@@ -146,15 +164,18 @@ def _may_use_denormals(op: Convolution[QuantResource], device: Device) -> bool:
 
 
 def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -> list[Candidate]:
-    rows, tiles = op.geometry.rows, op.resource.codes.shape[0]
+    rows, tiles = op.geometry.rows, ceil_div(op.out_channels, TILE)
     row_block = rows if rows <= 2 else 4
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
     slabs = max(1, min(wanted, launch.most_slabs(op, device) // 32))
+    if _has_long_thin_sum(op, device):
+        slabs = max(slabs, ceil_div(op.resource.spec.depth, _MANY_CHANNELS.staged))
+    is_merged = len(op.resources) > 1  # which takes neither images nor split-K
 
-    def splits(slicing: Slicing) -> dict[int, None]:
+    def splits(slicing: Slicing) -> list[int]:
         fewest = ceil_div(op.resource.spec.depth, slicing.slices * LONGEST_PLAIN_SUM)
-        return dict.fromkeys([max(slabs, fewest), fewest])
+        return [count for count in dict.fromkeys([max(slabs, fewest), fewest]) if count == 1 or not is_merged]
 
     return [
         candidate(
@@ -166,7 +187,7 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
             image=image,
             denormals=denormals,
         )
-        for image in launch.storages(op.resource, device)
+        for image in ([False] if is_merged else launch.storages(op.resource, device))
         for denormals in ([True, False] if _may_use_denormals(op, device) else [False])
         for slicing in _slicings(op, device)
         if _fits(op, device, row_block, slicing, denormals)

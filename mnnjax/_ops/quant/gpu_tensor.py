@@ -12,6 +12,7 @@ from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.planning import plan
+from mnnjax._ops.quant.gpu_merged import later_weights
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div
@@ -63,9 +64,8 @@ def tensor_gemv(
 ) -> list[Launch]:
     groups = ceil_div(op.geometry.rows, 8 * shape.row_tiles) * ceil_div(op.out_channels, 32 * shape.strips)
     weight, output = op.weight_group(device, buffers), launch.layer_output(op, device, buffers)
-    kernel = _kernel(
-        op, shape, "tensor.cl", "tensor_gemv", x=Buffer("io", buffers["x"]), weight=weight, output=output
-    )
+    x, later = Buffer("io", buffers["x"]), later_weights(op, device, buffers)
+    kernel = _kernel(op, shape, "tensor.cl", "tensor_gemv", x=x, weight=weight, output=output, later=later)
     return [kernel.launch(groups, 32 * shape.warps)]
 
 
@@ -91,6 +91,7 @@ def tensor_gemm(
             "stages": Buffer("uint4", stages),
             "weight": op.weight_group(device, buffers),
             "output": output,
+            "later": later_weights(op, device, buffers),
         }
         kernel = _kernel(op, shape, "tensor.cl", "tensor_gemm", **operands, slab_units=slab_units)
         if shape.warpgroups:
@@ -121,8 +122,10 @@ def _applies(op: Convolution[QuantResource], device: Device) -> bool:
 
 
 def _few_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    fills_device = op.resource.spec.out_channels > 64 * device.compute_units
-    for warps in (4, 8) if fills_device else (8, 4):
+    # A compute unit has registers for 16 warps, which its groups share.
+    groups_a_unit = op.out_channels / 32 / device.compute_units
+    has_long_sum = op.resource.spec.depth >= 16 * 32 * _steps(op)
+    for warps in (4, 8) if groups_a_unit > 2 else (16, 8) if groups_a_unit <= 1 and has_long_sum else (8, 4):
         shape = Warps(warps=warps, row_tiles=1 if op.geometry.rows <= 8 else 2)
         if launch.fits(device, 32 * warps, 16 * warps * 8 * shape.row_tiles * (8 * shape.strips + 1)):
             yield candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape)
@@ -138,6 +141,8 @@ def _many_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
     for shape in [Warps(warps=4, row_tiles=2 if rows <= 16 else 4)] if rows <= _MOST_GEMV_ROWS else large:
         wanted = 2 * device.compute_units // _gemm_groups(op, shape)
         slabs = max(1, min(wanted, launch.most_slabs(op, device) // 4))
+        if slabs > 1 and len(op.resources) > 1:  # each weight then splits its own sum
+            return
         if launch.fits(device, 32 * shape.warps, 2 * _stage_bytes(op, shape)):
             yield candidate("gemm", tensor_gemm, rounds_input=True, shape=shape, slabs=slabs)
 
@@ -148,7 +153,7 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
     if rows == 1 or not _applies(op, device):
         return
     # Sharing the input through local memory takes a launch more, which only many channels repay.
-    has_many_channels = op.resource.spec.out_channels > 400 * device.compute_units
+    has_many_channels = op.out_channels > 400 * device.compute_units
     if rows > _MOST_GEMV_ROWS:
         families = [_many_rows]
     else:

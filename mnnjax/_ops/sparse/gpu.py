@@ -65,20 +65,25 @@ def _ordered_blocks(
 ) -> Derived:
     resource, spec = op.resource, op.resource.spec
     blocks, height = resource.values.shape
-    items, groups = min(64, device.max_group_size), tiling.column_blocks * spec.groups
+    items, bands = (
+        min(512 if "NVIDIA" in device.platform else 64, device.max_group_size),
+        tiling.column_blocks * spec.groups * tiling.column_bands,
+    )
+    steps = {
+        "data_offset_map": Buffer("int", leaves.data_offset_map),
+        "taps": table(tiling.layout.taps, "int2"),
+        **{"depth": spec.depth, "inputs": spec.group_inputs, "chunk_size": chunk},
+    }
     arguments = {
         "values": Buffer("float", leaves.values),
         "nnz_map": Buffer("int", leaves.nnz_map),
-        "data_offset_map": Buffer("int", leaves.data_offset_map),
-        "taps": table(tiling.layout.taps, "int2"),
+        "steps": Group(steps),
         "ordered": Buffer("float", Result(), is_written=True),
-        **{"block_count": blocks, "height": height, "depth": spec.depth, "inputs": spec.group_inputs},
+        **{"block_count": blocks, "height": height, "chunks": tiling.chunks},
         **{"part_bands": resource._group_bands, "column_bands": tiling.column_bands},
-        **{"chunk_size": chunk, "chunks": tiling.chunks},
     }
-    ordering = launch.kernel(["sparse_order.cl"], arguments, defines={"ITEMS": items}, restrict=False)
-    words = blocks * (height + 1) + 1 + groups * tiling.chunks * tiling.column_bands
-    return Derived((ordering.launch(groups, items),), 4 * words)
+    ordering = launch.kernel(["sparse_order.cl"], arguments, defines={"ITEMS": items})
+    return Derived((ordering.launch(bands, items),), 4 * (blocks * (height + 1) + 1 + bands * tiling.chunks))
 
 
 def sparse(
