@@ -19,7 +19,7 @@ from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes, Factor
 from mnnjax._transform.graph import Node, Value
 from mnnjax._transform.interpreter import clamped
-from mnnjax._transform.jaxprs import bind
+from mnnjax._transform.jaxprs import bind, softmax_axes
 from mnnjax._transform.labels import Labels, Term, values_of
 from mnnjax._transform.patterns import Neighbours, substitute
 from mnnjax._transform.views import picked_dim
@@ -63,7 +63,7 @@ def _free_dims(node: Node, side: int) -> list[int]:
 
 def _one_axis(axis: int, sizes: list[int]) -> list[tuple[Factor, ...]] | None:
     """Dimensions that together are `axis`, if just one of them is longer than 1."""
-    dims = [(Factor(axis, 1, size),) if size > 1 else () for size in sizes]
+    dims: list[tuple[Factor, ...]] = [(Factor(axis, 1, size),) if size > 1 else () for size in sizes]
     return dims if sum(map(len, dims)) == 1 else None
 
 
@@ -87,12 +87,23 @@ class _Search(Labels):
         axes = Axes((*term.axes.dims[:dim], self._key_dim, *term.axes.dims[dim:]))
         return axes.shape == value.aval.shape and self.is_same(self.source(value, axes), whole)
 
+    def _before_softmax_call(self, weights: Term) -> Term | None:
+        """The scores, if the weights come from `jax.nn.softmax` with its own derivative, and no `where`."""
+        node = self.maker(weights.value, "custom_jvp_call")
+        if node is None or tuple(weights.axes.factors(softmax_axes(node.eqn))) != self._key_dim:
+            return None
+        scores, *others = values_of(node)
+        is_plain = all(self.graph.number(each) == -math.inf for each in others)
+        return self.source(scores, weights.axes) if is_plain else None
+
     def before_softmax(self, weights: Term) -> Term | None:
         """The scores, if the weights are exp(scores - max) / sum, in float32."""
         if weights.value.aval.dtype != jnp.float32:
             weights = next(iter(self.operands(weights, "convert_element_type")), weights)
-        if weights.value.aval.dtype != jnp.float32 or not (ratio := self.operands(weights, "div")):
+        if weights.value.aval.dtype != jnp.float32:
             return None
+        if not (ratio := self.operands(weights, "div")):
+            return self._before_softmax_call(weights)
         exponent = self.operands(ratio[0], "exp")
         if not exponent or not (difference := self.operands(exponent[0], "sub")):
             return None
@@ -132,24 +143,27 @@ class _Search(Labels):
         masks = later.mask + self._masks(cases[0], is_inverted)
         return cases[2 - is_inverted], dataclasses.replace(later, mask=masks, fill=fill)
 
+    def _readings(
+        self, term: Term, name: str, inverse: str, invert: Callable[[Any], Any]
+    ) -> list[tuple[Term, Piece]]:
+        """The ways to read `term` as something with a piece added to it, or multiplied by one."""
+        if pair := self.operands(term, name):
+            return [(pair[0], (pair[1], _as_is)), (pair[1], (pair[0], _as_is))]
+        pair = self.operands(term, inverse)
+        return [(pair[0], (pair[1], invert))] if pair else []
+
     def _scaled(self, term: Term, later: _Scores) -> list[tuple[Term, _Scores]]:
         """The ways to read `term` as something times a scale that is the same for all keys and features."""
-        product, ratio = self.operands(term, "mul"), self.operands(term, "div")
-        ways = [(*product, _as_is), (*product[::-1], _as_is)] if product else []
-        ways += [(*ratio, lambda divisor: 1 / divisor)] if ratio else []
         return [
             (rest, dataclasses.replace(later, scale=(*later.scale, (scale, convert))))
-            for rest, scale, convert in ways
+            for rest, (scale, convert) in self._readings(term, "mul", "div", lambda divisor: 1 / divisor)
             if not scale.has(self.keys) and not scale.has(_FEATURES) and rest.value.aval.dtype == jnp.float32
         ]
 
     def _biased(self, term: Term, later: _Scores) -> list[tuple[Term, _Scores]]:
-        total, difference = self.operands(term, "add"), self.operands(term, "sub")
-        ways = [(*total, _as_is), (*total[::-1], _as_is)] if total else []
-        ways += [(*difference, jnp.negative)] if difference else []
         return [
-            (rest, dataclasses.replace(later, bias=(*later.bias, (bias, convert))))
-            for rest, bias, convert in ways
+            (rest, dataclasses.replace(later, bias=(*later.bias, bias)))
+            for rest, bias in self._readings(term, "add", "sub", jnp.negative)
             if not later.scale  # a large bias swamps a score otherwise before a scale than after it
         ]
 
@@ -257,9 +271,9 @@ def _replacement(search: _Search, product: Node, side: int, moves: list[Node]) -
     last, axes = (moves or [product])[-1], Axes((*shared, *(features + rows if side else rows + features)))
     while moves and (moved := search.after(moves[0], axes)):
         moves, axes = moves[1:], moved
-    pieces = [
+    pieces: list[tuple[str, Term, Callable[[Any], Any]]] = [
         *((name, term, _as_is) for name, term in {"query": query, "key": key, "value": value}.items()),
-        *((name, *piece) for name in ("scale", "bias", "mask") for piece in getattr(steps, name)),
+        *((name, term, convert) for name in _JOINS for term, convert in getattr(steps, name)),
     ]
     parts = [_Part(name, search.layout(term.axes, FREE_LETTERS), convert) for name, term, convert in pieces]
     result = "".join(search.layout(axes, FREE_LETTERS))

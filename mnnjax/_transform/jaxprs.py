@@ -28,6 +28,14 @@ def bind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def softmax_axes(eqn: Equation) -> list[int]:
+    """The axes of a `custom_jvp_call` of `jax.nn.softmax`. A namesake, whose rule may differ, has none."""
+    jaxpr = open_jaxpr(eqn.params["call_jaxpr"])[0]
+    name, file = jaxpr.debug_info.func_name, (jaxpr.debug_info.func_filename or "").replace("\\", "/")
+    sums = [each for each in jaxpr.eqns if each.primitive.name == "reduce_sum"]
+    return list(sums[0].params["axes"]) if sums and name == "_softmax" and "/jax/_src/" in file else []
+
+
 def is_plain_call(eqn: Equation) -> bool:
     """Whether a `jit` only names its body, and sets no sharding that inlining would lose."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))

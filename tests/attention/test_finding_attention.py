@@ -178,6 +178,14 @@ def test_left_to_xla(function):
     assert accelerated(function, Q, K, V, MASK, BIAS) == 0
 
 
+@pytest.mark.slow
+def test_softmax_with_its_own_derivative():
+    with jax.softmax_custom_jvp(True):  # the default of newer releases
+        assert accelerated(by_matmul, Q, K, V, MASK, BIAS) == 1
+        for function in (LEFT_ALONE["softmax across queries"], LEFT_ALONE_TOO["softmax with where"]):
+            assert accelerated(function, Q, K, V, MASK, BIAS) == 0
+
+
 def test_equinox():
     layer = eqx.nn.MultiheadAttention(4, 64, key=jax.random.key(0))
     arrays = (each.reshape(2, -1, 64) for each in (Q, K, V))

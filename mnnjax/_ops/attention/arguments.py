@@ -24,7 +24,7 @@ def attention_group(op: "Attention", buffers: Buffers) -> Group:
         for axis in (op.row_axes + op.unit_axes)[::-1]
     ]
     arguments: dict[str, Any] = {
-        "axes": Buffer("Axis", Constant(np.array(axes or [1], np.int64).tobytes())),
+        "axes": Buffer("Axis", Constant(np.array(axes or [[1]], np.int64).tobytes())),
         **{
             name: Buffer(element, buffers[name] if name in op.layout else Constant(bytes(8)))
             for name, element in _ELEMENTS.items()
