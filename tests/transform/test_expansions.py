@@ -30,6 +30,7 @@ def test_resource_concatenated_with_an_array():
     assert summary["1"].reason == "linear"
 
 
+@pytest.mark.slow
 def test_optimized_lstm_cell():
     model, x = nn.RNN(nn.OptimizedLSTMCell(8)), normal(2, 3, 8)
     leaves, structure = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), x))
@@ -55,6 +56,7 @@ def test_flipped_kernel(name):
 
 
 @pytest.mark.parametrize(("groups", "stride"), [(1, 1), (2, 1), (4, 1), (1, 2)])
+@pytest.mark.slow
 def test_dilated_input_with_groups_and_cropping(groups, stride):
     def apply(w, x):
         y = lax.conv_general_dilated(x, w, (stride,), [(-1, 3)], (3,), (2,), feature_group_count=groups)

@@ -24,15 +24,19 @@ MIXTURES = {
     "top 2, summed": lambda w, x: jnp.einsum("tki,tkoi->to", jnp.stack([x, x * x], 1), w[IDS]),
     "take": lambda w, x: jnp.einsum("ti,tio->to", x, jnp.take(w, IDS[:, 0], axis=0)),
 }
+QUICK = ("ragged_dot", "einsum", "top 2")
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MIXTURES]
+)
 def test_experts_are_a_stack(name):
     apply, w, x = MIXTURES[name], normal(3, 8, 8), normal(6, 8)
     assert check(apply, w, x)[""].reason == "linear"
     assert mj.compress(apply, w, x, scheme=everything).stack_shape == (3,)
 
 
+@pytest.mark.slow
 def test_on_kernels_with_a_gradient(kernels_ran):
     apply, w, x = MIXTURES["top 2"], normal(3, 8, 8), normal(6, 8)
     small = mj.compress(apply, w, x, scheme=everything)
@@ -54,6 +58,7 @@ def test_each_expert_is_calibrated_on_its_own_tokens():
 
 
 @pytest.mark.parametrize("name", ["ragged_dot", "top 2"])
+@pytest.mark.slow
 def test_each_shard_of_a_batch_finds_the_stack(name):
     apply, x, mesh = MIXTURES[name], normal(12, 8), jax.sharding.Mesh(jax.devices()[:2], ("rows",))
     small = mj.compress(apply, normal(3, 8, 8), x[:6], scheme=everything)

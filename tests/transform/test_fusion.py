@@ -75,7 +75,8 @@ TAILS = [
 
 
 @pytest.mark.parametrize(("tail", "steps"), TAILS)
-def test_tail(tail, steps):
+@pytest.mark.parametrize("differentiates", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tail(tail, steps, differentiates):
     def apply(params, x):
         return tail(x @ params["w"], params["b"])
 
@@ -86,8 +87,10 @@ def test_tail(tail, steps):
     @jax.jit
     def both(params, x):
         def results(run):
+            if not differentiates:
+                return run(params, x.at[1, 0].set(jnp.nan))
             y, pull_back = jax.vjp(lambda b, x: run(params | {"b": b}, x), params["b"], x)
-            return run(params, x.at[1, 0].set(jnp.nan)), pull_back(jax.tree.map(jnp.cos, y))
+            return y, pull_back(jax.tree.map(jnp.cos, y))
 
         original = results(lambda params, x: apply(mj.decompress(params), x))
         return results(mj.accelerate(apply, backend="reference")), original
@@ -96,12 +99,15 @@ def test_tail(tail, steps):
     assert mj.summary(apply, params, x)["w"].reason == (f"linear + {steps}" if steps else "linear")
 
 
-def test_gated_pair_and_residual_leave_nothing_between_the_ops(kernels_ran):
+@pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("opencl", marks=pytest.mark.slow)], indirect=True
+)
+def test_gated_pair_and_residual_leave_nothing_between_the_ops(backend):
     def apply(params, x):
         return x + (jax.nn.silu(x @ params["gate"]) * (x @ params["up"])) @ params["down"]
 
     params = {"gate": normal(16, 32), "up": normal(16, 32, seed=1), "down": normal(32, 16)}
-    assert reasons(check(apply, params, normal(2, 16), backend="opencl")) == {
+    assert reasons(check(apply, params, normal(2, 16), backend=backend)) == {
         "gate": "linear + silu",
         "up": "linear + gate",
         "down": "linear + residual",
@@ -202,3 +208,28 @@ def test_clamp_keeps_nan():
     w, x = normal(8, 6), jnp.asarray(normal(2, 8)).at[0, 0].set(jnp.nan)
     y = mj.accelerate(apply)(mj.compress(apply, w, x, scheme=everything), x)
     assert jnp.isnan(y[0]).all() and jnp.isfinite(y[1]).all()
+
+
+def test_bfloat16_layer_with_a_float32_batch_norm():
+    def apply(params, x):
+        y = batch_norm((x @ params["w"]).astype(jnp.float32), params["b"]).astype(x.dtype)
+        return jax.nn.gelu(y) + x
+
+    w, b, x = jnp.bfloat16(normal(8, 8)), normal(8), jnp.bfloat16(normal(5, 8))
+    small = {"w": mj.pack_dense(w), "b": b}
+    assert mj.summary(apply, small, x)["w"].reason == "linear + scale + bias + gelu_tanh + residual"
+    got = jax.jit(mj.accelerate(apply, backend="reference"))(small, x)
+    want = jax.jit(apply)({"w": jnp.float32(w), "b": b}, jnp.float32(x))
+    assert_close(got, want.astype(x.dtype), 2**-7)  # rounded once
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gelu", "silu", "hard_swish", "sigmoid", "tanh", "relu6"])
+def test_activation_on_the_kernels_keeps_nan_and_infinity(name, kernels_ran):
+    def apply(params, x):
+        return getattr(jax.nn, name)(x @ params["w"] + params["b"])
+
+    b = np.float32([np.inf, -np.inf, np.nan, 1e20, -1e20, 90, -90, 0])
+    w, x = normal(8, 8), normal(3, 8)
+    got = jax.jit(mj.accelerate(apply, backend="opencl"))({"w": mj.pack_dense(w), "b": b}, x)
+    np.testing.assert_allclose(got, jax.jit(apply)({"w": w, "b": b}, x), rtol=2e-6, atol=2e-6)

@@ -28,6 +28,7 @@ def test_one_kernel_prepares_every_layer(kernels_ran):
     assert (main.count(" call("), main.count(" fusion(")) == (1, 0)
 
 
+@pytest.mark.slow
 def test_prepared_operands_can_be_mapped_and_trained():
     def results(run, layers):
         pair = jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), layers)
@@ -40,6 +41,7 @@ def test_prepared_operands_can_be_mapped_and_trained():
 
 
 @pytest.mark.parametrize("how", ["jit", "shard_map"])
+@pytest.mark.slow
 def test_sharded_batch(how):
     mesh, x = jax.sharding.Mesh(jax.devices()[:2], ("batch",)), normal(2, 8, 8, 32)
     fast = mj.accelerate(network)

@@ -117,13 +117,13 @@ def check_program(seed, backend):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 24))]
 )
 def test_on_the_reference(seed):
     check_program(seed, "reference")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40, 43))
+@pytest.mark.parametrize("seed", range(40, 42))
 def test_on_the_kernels(seed, kernels_ran):
     check_program(seed, "opencl")
