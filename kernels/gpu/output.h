@@ -40,14 +40,3 @@ INLINE void emit4(OUTPUT_PARAMETERS, int slab, int row, int channel, int first, 
   else
     store4(y + at, run_epilogue(OUTPUT, sum + *(global const float4*)(bias + channel), at, channel, true));
 }
-
-// Asks the cache for the line of each residual or gate that holds this output. A kernel that calls it before
-// its sums does not wait for memory after them. OpenCL's own prefetch() does nothing on NVIDIA's GPUs.
-INLINE void prefetch_epilogue(OUTPUT_PARAMETERS, int row, int channel) {
-#ifdef __NV_CL_C_VERSION
-#define PREFETCH(operand) asm volatile("prefetch.global.L2 [%0];" : : "l"((ulong)(operand + (size_t)row * channels + channel)));
-  if (row < rows && channel < channels) {
-    FOR_EACH_PER_ELEMENT(PREFETCH)
-  }
-#endif
-}

@@ -78,14 +78,6 @@ kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
     }
 #endif
 
-#if !UNFOLD
-  UNROLL for (int i = 0; i < PIXELS * LANES * CEIL_DIV(COLUMNS, 16); i += ITEMS) {
-    const uint position = (i + item) / CEIL_DIV(COLUMNS, 16), column = (i + item) % CEIL_DIV(COLUMNS, 16) * 16;
-    if (position < PIXELS * LANES)
-      prefetch_epilogue(OUTPUT, first_position + position, part * part_channels + column_block * COLUMNS + column);
-  }
-#endif
-
   float sums[PIXELS][BANDS * BLOCK];
   UNROLL for (int p = 0; p < PIXELS; p++)
     UNROLL for (int c = 0; c < BANDS * BLOCK; c++) sums[p][c] = 0;

@@ -1,6 +1,7 @@
 """Several quantized weights that read one input, in one launch of a GPU kernel."""
 
 import itertools
+from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.kernel_source import Buffer, Group
@@ -21,7 +22,8 @@ def can_merge(op: Convolution[QuantResource]) -> bool:
 
 def later_weights(op: Convolution[QuantResource], device: Device, buffers: Buffers) -> Group:
     """What kernels/gpu/merged.h takes: the buffers of each weight after the first."""
-    later, arguments = range(1, len(op.resources)), {}
+    later = range(1, len(op.resources))
+    arguments: dict[str, Any] = {}
     firsts = itertools.accumulate(one.spec.out_channels for one in op.resources)
     for index, first in zip(later, firsts, strict=False):
         own = op.weight_group(device, buffers, index).arguments

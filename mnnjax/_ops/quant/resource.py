@@ -81,7 +81,7 @@ class QuantResource(Resource):
         else:
             fields = words[channels // TILE, :, channels % TILE]
         if width == 4:
-            fields = fields[..., None] >> np.uint8([0, 4]) & 15  # stacking is twice as slow on a GPU
+            fields = fields[..., None] >> np.array([0, 4], np.uint8) & 15  # on a GPU, stacking is slower
         codes = fields.reshape(len(fields), words.shape[1] * 32 // width)[:, : spec.depth].astype(jnp.float32)
         codes = codes.reshape(len(fields), spec.taps, spec.group_inputs) - 2 ** (width - 1)
         weight = codes * spread(self.scale)
