@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -23,6 +24,23 @@ def test_matches_float64(case, every_backend):
     got = jax.jit(functools.partial(mj.attention, **options, backend=every_backend))(*arrays)
     assert got.dtype == case.dtype
     assert_close(got, oracle(*arrays, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"vector_width": 4, "compute_units": 1},
+        {"vector_width": 16, "compute_units": 5},
+        {"is_gpu": True, "shares_memory": False, "max_group_size": 32, "compute_units": 64},
+    ],
+    ids=str,
+)
+def test_the_plans_of_other_devices(traits, kernels_ran):
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
+        for case in QUICK[1:3] + QUICK[4:5]:
+            arrays, options = case.make()
+            assert_close(on_kernels(*arrays, **options), oracle(*arrays, **options))
 
 
 def test_is_what_jax_computes_also_where_a_row_sees_nothing(kernels_ran):

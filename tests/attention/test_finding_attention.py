@@ -96,7 +96,6 @@ FOUND = {
         q, k[:, :, :2], v[:, :, :2], bias, mask, is_causal=True, key_value_seq_lengths=jnp.array([24, 9])
     ),
     "linen": lambda q, k, v, mask, bias: nn.dot_product_attention(q, k, v, bias, mask.astype(float)),
-    "nnx with groups": nnx_with_groups,
     "matmul": by_matmul,
     "repeated heads": repeated_heads,
     "a row of -inf is NaN": around(lambda s, m, b: jnp.where(m, s / 4, -jnp.inf)),
@@ -104,6 +103,7 @@ FOUND = {
     "additive -inf": around(lambda s, m, b: s / 4 + jnp.where(m, 0, -jnp.inf)),
 }
 FOUND_TOO = {
+    "nnx with groups": nnx_with_groups,
     "jax with a window": lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, local_window_size=(3, 2)),
     "nnx": lambda q, k, v, mask, bias: nnx_attention(q, k, v, bias, mask),
     "tiled heads": tiled_heads,
@@ -176,6 +176,14 @@ def test_found(function):
 @pytest.mark.parametrize("function", table(LEFT_ALONE, LEFT_ALONE_TOO))
 def test_left_to_xla(function):
     assert accelerated(function, Q, K, V, MASK, BIAS) == 0
+
+
+@pytest.mark.parametrize("every_backend", ["opencl", "gpu"], indirect=True)
+def test_a_cache_with_its_keys_last(every_backend):
+    def function(q, k, v):
+        return jnp.einsum("bhqk,bhdk->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bhdk->bhqk", q, k) / 4), v)
+
+    assert accelerated(function, Q[:, :1], K.transpose(0, 2, 3, 1), V.transpose(0, 2, 3, 1)) == 1
 
 
 @pytest.mark.slow
