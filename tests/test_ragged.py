@@ -38,6 +38,20 @@ def test_each_row_meets_its_expert(every_backend, variant, rows):
         assert np.isnan(got[0]).any() == np.isnan(expected[0]).any()
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_the_rows_may_outnumber_what_the_sizes_type_holds(dtype):
+    x, resources, _ = make("dense", 300, 3)
+    run = jax.jit(functools.partial(mj.ragged_linear, x, mj.stack(resources), backend="reference"))
+    np.testing.assert_array_equal(run(dtype([100, 90, 110])), run(np.int32([100, 90, 110])))
+
+
+def test_it_exports_for_any_number_of_rows():
+    x, resources, _ = make("dense", 11, 3)
+    run = jax.jit(lambda x: mj.ragged_linear(x, mj.stack(resources), [2, 0, 8], backend="reference"))
+    exported = jax.export.export(run)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 70"), x.dtype))
+    np.testing.assert_allclose(exported.call(x), run(x), rtol=0, atol=2e-5 * np.abs(run(x)).max())
+
+
 def test_transformations_agree_with_ragged_dot(backend):
     x, resources, _ = make("dense", 11, 3)
     stack, sizes = (

@@ -35,7 +35,8 @@ def _check(x: jax.Array, stack: Resource, group_sizes: Any) -> None:
             f"{_NAME}: group_sizes is {group_sizes.dtype}{list(group_sizes.shape)}, but must be one integer "
             f"for each of the {stack.stack_shape[0]} experts. Count the rows with jnp.bincount."
         )
-    if isinstance(group_sizes, np.ndarray) and (group_sizes.min() < 0 or group_sizes.sum() > len(x)):
+    is_known = isinstance(group_sizes, np.ndarray) and not jax.export.is_symbolic_dim(x.shape[0])
+    if is_known and (group_sizes.min() < 0 or group_sizes.sum() > len(x)):
         raise ValueError(
             f"{_NAME}: group_sizes={group_sizes.tolist()} must not be negative, and may add up to at most "
             f"the {len(x)} rows of x."
@@ -44,6 +45,8 @@ def _check(x: jax.Array, stack: Resource, group_sizes: Any) -> None:
 
 def _tile_height(rows: int, experts: int) -> int:
     """Each expert pads its last tile, so tiles of half the mean group add at most half to the work."""
+    if jax.export.is_symbolic_dim(rows):
+        return _TALLEST_TILE
     return 1 if rows <= experts else min(round_up(rows // (2 * experts) + 1, 4), _TALLEST_TILE)
 
 
@@ -51,10 +54,10 @@ def by_tiles(
     product: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, group_sizes: jax.Array
 ) -> jax.Array:
     """Deals the rows into a static number of tiles, takes `product(tile, expert)` of each, and deals back."""
-    rows, experts = len(x), len(group_sizes)
+    rows, experts = x.shape[0], len(group_sizes)
     height = _tile_height(rows, experts)
     tiles = (rows + experts * (height - 1)) // height
-    ends = jnp.minimum(jnp.cumsum(jnp.clip(group_sizes, 0, rows).astype(jnp.int32)), rows)
+    ends = jnp.minimum(jnp.cumsum(jnp.clip(group_sizes.astype(jnp.int32), 0, rows)), rows)
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
     tile_counts = -((starts - ends) // height)
     tile_ends = jnp.cumsum(tile_counts)
@@ -103,11 +106,11 @@ def ragged_linear(
     _check(x, stack, group_sizes)
     check_backend(_NAME, backend)
     shape, kernels = (
-        (len(x), stack.spec.out_channels),
+        (x.shape[0], stack.spec.out_channels),
         Kernels(backend, "auto", input_rounding(_NAME, stack, compute_dtype)),
     )
     steps = public_steps(_NAME, residual, activation, jax.ShapeDtypeStruct(shape, x.dtype))
-    if not len(x):
+    if x.shape[0] == 0:
         return jnp.zeros(shape, x.dtype)
     wide = x.astype(jnp.float32) if steps else x  # so that the result is rounded once
 
