@@ -87,6 +87,7 @@ INLINE void write1(global io* y, float value) { *y = narrow((float8)value).s0; }
 // The first `count` values at x, then zeros.
 INLINE float8 read_some(global const io* x, int count) {
   if (count >= 8) return read8(x);
+  if (count <= 0) return 0;
   float lanes[8] = {0};
   NO_UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = read1(x + lane);
   return *(loose_float8*)lanes;
@@ -103,6 +104,7 @@ INLINE void write_tile(global io* y, float16 value, int first, int stop) {
     write8(y + 8, value.hi);
     return;
   }
+  if (first <= 0 && stop >= 8) write8(y, value.lo), first = 8;
   float lanes[TILE];
   *(loose_float16*)lanes = value;
   NO_UNROLL for (int lane = MAX(first, 0); lane < MIN(stop, TILE); lane++) write1(y + lane, lanes[lane]);

@@ -5,6 +5,7 @@
 // A tile that a group shares with its neighbour is computed by both, and each keeps its own lanes.
 //
 // Scratch  panels [TILES, PITCH, TILE], inputs [block_rows, PITCH], partial [tiles of a task, block_rows, TILE]
+// Defines  IN_PLACE  x is float32 and its own im2col, and is read where it lies
 
 kernel void direct(PARAMETERS) {
   const Sizes s = *sizes;
@@ -25,7 +26,7 @@ kernel void direct(PARAMETERS) {
     for (int k = 0; k < s.depth && first_tile < stop_tile; k += s.chunk) {
       const int steps = MIN(s.chunk, s.depth - k);
       const bool is_last = k + steps == s.depth;
-      unfold(&s, x, group, first_row, rows, k, k + steps, inputs, PITCH);
+      if (!IN_PLACE) unfold(&s, x, group, first_row, rows, k, k + steps, inputs, PITCH);
 
       for (int tile = first_tile, tiles; tile < stop_tile; tile += tiles) {
         tiles = tile + TILES <= stop_tile ? TILES : 1;
@@ -35,7 +36,8 @@ kernel void direct(PARAMETERS) {
         const bool is_whole = IO_TYPE == 0 && channel >= first_channel && channel + width <= stop_channel;
 
         Product p;
-        p.a = inputs;
+        p.a = IN_PLACE ? (global const float*)x + (size_t)first_row * s.in_channels + k : inputs;
+        p.a_pitch = s.in_channels;
         p.depth = steps;
         p.b = panel(&w, &s, tile, k, steps, panels);
         p.b_gap = 0;

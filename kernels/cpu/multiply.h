@@ -3,6 +3,7 @@
 // Defines  ROWS         rows in registers
 //          TILES        channel tiles in registers; ROWS * TILES tiles must fit the register file
 //          PITCH        floats from one row of the left operand to the next
+//          IN_PLACE     optional: that is instead `a_pitch`, and known only at run time
 //          TRANSFORMED  for Winograd and Strassen: the left operand is one long stream from beyond L2,
 //                       which is prefetched, and the epilogue comes later
 
@@ -10,12 +11,16 @@
 #error "ROWS is 2, 6 or 12"
 #endif
 
+#ifndef IN_PLACE
+#define IN_PLACE 0
+#endif
+
 typedef struct {
   global const float* a;      // [rows, PITCH]
   global const float* b;      // [depth, TILE] for each tile, b_gap floats apart
   global const float* start;  // added to the product: a bias with start_pitch 0, or partial sums
   global float* out;
-  size_t b_gap, start_pitch, out_pitch;
+  size_t a_pitch, b_gap, start_pitch, out_pitch;
   int depth;
 #ifndef TRANSFORMED
   // With `is_result`, `out` is element `at` of the result, in channel `channel`, and the epilogue runs.
@@ -32,7 +37,7 @@ typedef struct {
     float16 weights[TILES];                                                               \
     UNROLL for (int t = 0; t < tiles; t++) weights[t] = AT16(b + t * b_gap + (k) * TILE); \
     UNROLL for (int r = 0; r < rows; r++) {                                               \
-      const float input = a[r * PITCH + (k)];                                             \
+      const float input = a[r * a_pitch + (k)];                                           \
       UNROLL for (int t = 0; t < tiles; t++) sum[r][t] += weights[t] * input;             \
     }                                                                                     \
   }
@@ -41,9 +46,10 @@ typedef struct {
 INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   float16 sum[ROWS][TILES];
   global const float *a = p->a, *b = p->b;
+  const size_t a_pitch = IN_PLACE ? p->a_pitch : PITCH;
   const size_t b_gap = p->b_gap, ahead_step = p->ahead_step, ahead_gap = p->ahead_gap;
   size_t ahead = p->ahead;
-  global const float* next_rows = a + rows * PITCH;
+  global const float* next_rows = a + rows * a_pitch;
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++) {
     sum[r][t] = 0;
     PREFETCH(p->out + r * p->out_pitch + t * TILE);
@@ -81,7 +87,7 @@ INLINE void multiply_tile(Product* p, const int rows, const int tiles) {
   } else
 #endif
     STORE_EACH(total)
-  p->a += rows * PITCH;
+  p->a += rows * a_pitch;
   p->start = start;
   p->out = out;
   p->ahead = ahead;

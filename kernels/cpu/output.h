@@ -2,6 +2,7 @@
 
 INLINE float16 read_floats(global const float* from, int count) {
   if (count >= TILE) return AT16(from);
+  if (count == 8) return (float16)(AT8(from), (float8)0);
   float lanes[TILE] = {0};
   NO_UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
   return *(loose_float16*)lanes;

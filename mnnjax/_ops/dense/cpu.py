@@ -15,6 +15,13 @@ _WINOGRAD_INPUT_BYTES = 1 << 21  # of a worker's transformed patches
 _FEW_ROWS = 8  # above this, widening a panel once costs less than doing so for every four rows
 
 
+def _reads_in_place(op: Convolution[Any], register_rows: int) -> bool:
+    """With few outputs, a copy of the input is not worth its better layout. Twelve rows at a pitch that is
+    known only at run time would need more address registers than there are."""
+    is_plain = op.geometry.is_plain_product and op.resource.groups == 1 and op.dtype == "float32"
+    return is_plain and op.out_channels <= 192 and op.geometry.rows >= 64 and register_rows <= 6
+
+
 def direct(
     op: Convolution[Any],
     device: Device,
@@ -51,7 +58,7 @@ def direct(
             ["multiply.h", "unfold.h", "direct.cl"],
             arguments,
             dtype=op.dtype,
-            defines={"ROWS": rows, "TILES": tiles, "PITCH": pitch},
+            defines={"ROWS": rows, "TILES": tiles, "PITCH": pitch, "IN_PLACE": _reads_in_place(op, rows)},
             tasks=split.tasks * spec.groups,
             workers=workers,
             scratch=scratch,
