@@ -33,6 +33,7 @@ typedef struct {
 
 typedef struct {
   int64_t kernel_key, arguments;
+  size_t first_id;  // of an anonymous launch's copies, or 0. PoCL would compile an offset of 0 separately
   size_t rank, global_size[3], local_size[3];
   Argument argument[];
 } Launch;
@@ -157,8 +158,9 @@ static int run_copy(const void* pointer, int copy, void* queue) {
     status = argument->scalar_bytes ? cl.set_value(kernel, position, argument->scalar_bytes, place)
                                     : cl.set_pointer(kernel, position, place);
   }
+  const size_t offset[3] = {launch->first_id + copy};
   if (!status)
-    status = cl.enqueue(queue, kernel, launch->rank, NULL, launch->global_size, launch->local_size, 0, NULL, NULL);
+    status = cl.enqueue(queue, kernel, launch->rank, offset, launch->global_size, launch->local_size, 0, NULL, NULL);
   return status ? status : cl.finish(queue);
 }
 

@@ -166,7 +166,8 @@ def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: 
         for launch in plan.launches:
             copies = math.prod(launch.global_size) if is_inline else 1
             grid, group = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
-            words += [_kernel_key(library, queue, launch, copies), len(launch.args), len(grid)]
+            words += [_kernel_key(library, queue, launch, copies), len(launch.args)]
+            words += [copies * (is_inline and launch.anonymous), len(grid)]
             words += [*(*grid, 1, 1)[:3], *(*group, 1, 1)[:3]]
             words += [word for argument in launch.args for word in arena.place(argument)]
         team = _team_of(queue, library)

@@ -56,8 +56,9 @@ class Constant:
 class Launch:
     """One kernel run. `args` are `Operand`, `Image`, `Derived`, `Result`, `Scratch`, `Constant` or scalars.
 
-    `anonymous` promises that work-groups have one item, and that no item asks for its id or the size of
-    the grid: they share out the work through atomics. A CPU can then start them much sooner.
+    `anonymous` promises that work-groups have one item, and that items share out the work through atomics and
+    know of the grid only their global id modulo its size. A CPU can then start them much sooner, and mostly
+    gives a thread the same item each time.
 
     `independent` promises that items do not cooperate, and ask only for their global id and size. The
     work-groups then shrink if the device cannot run this kernel in groups of `local_size`.

@@ -35,7 +35,7 @@ typedef struct Helper {
   struct Team* team;
   pthread_t thread;
   atomic_int core;  // where it last ran, or ASLEEP
-  int avoided_core;
+  int number, avoided_core;
 } Helper;
 
 typedef struct Team {
@@ -46,6 +46,8 @@ typedef struct Team {
   int64_t next_cache_check;
   RunCopy* run_copy;
   const void* job;
+  int copies;
+  atomic_char* is_taken;  // for each copy
   atomic_int unclaimed, unfinished, status;
   int helpers;
   Helper* first_helper;
@@ -90,11 +92,13 @@ static int current_core(void) { return 0; }
 static void keep_helpers_off_this_core(Team* team) {}
 #endif
 
-// Runs copies until none is left to claim.
-static void take_part(Team* team, void* queue) {
+// Runs copies until none is left to claim, starting with this thread's `own` if that is free.
+static void take_part(Team* team, void* queue, int own) {
   for (int left = team->unclaimed; left > 0; left = team->unclaimed) {
     if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
-    const int status = team->run_copy(team->job, left - 1, queue);
+    int copy = own % team->copies;
+    while (atomic_exchange(team->is_taken + copy, 1)) copy = (copy + 1) % team->copies;
+    const int status = team->run_copy(team->job, copy, queue);
     if (status) team->status = status;
     team->unfinished--;
   }
@@ -119,7 +123,7 @@ static void* help(void* argument) {
       team->sleepers--;
       pthread_mutex_unlock(&team->sleep);
     }
-    take_part(team, queue);
+    take_part(team, queue, self->number);
   }
   return NULL;
 }
@@ -128,6 +132,7 @@ static void* help(void* argument) {
 static void add_helper(Team* team) {
   Helper* helper = malloc(sizeof *helper);
   *helper = (Helper){.next = team->first_helper, .team = team, .core = ASLEEP, .avoided_core = -1};
+  helper->number = team->helpers + 1;
   pthread_attr_t attributes;
   sigset_t all, before;
   sigfillset(&all);
@@ -150,6 +155,10 @@ static int run_copies(Team* team, RunCopy* run_copy, const void* job, int copies
   if (copies == 1) return run_copy(job, 0, team->queue);
   while (team->helpers < copies - 1) add_helper(team);
   keep_helpers_off_this_core(team);
+  atomic_char is_taken[copies];
+  memset(is_taken, 0, sizeof is_taken);
+  team->is_taken = is_taken;
+  team->copies = copies;
   team->run_copy = run_copy;
   team->job = job;
   team->status = 0;
@@ -160,7 +169,7 @@ static int run_copies(Team* team, RunCopy* run_copy, const void* job, int copies
     pthread_cond_broadcast(&team->wake);
     pthread_mutex_unlock(&team->sleep);
   }
-  take_part(team, team->queue);
+  take_part(team, team->queue, 0);
   while (team->unfinished) sched_yield();
   return team->status;
 }

@@ -126,22 +126,31 @@ INLINE void transpose_halves(float8 v[4]) {
   v[3] = PAIR(high01, high23, 2);
 }
 
-// `queue` counts the workers that have joined and the tasks drawn. The last draw puts both back to zero.
+// Where part `index` of `parts` nearly equal parts of `count` starts.
+INLINE int share(int index, int parts, int count) { return (long)index * count / parts; }
+
+// A thread is the same worker from launch to launch, so its scratch and its rows of the last result are in its own
+// core's cache. Taking a line from another core can cost as much as reading it from memory.
+INLINE int own_index(const Sizes* s) { return (uint)get_global_id(0) % s->workers; }
+
 INLINE global float* join(global int* queue, global float* scratch, const Sizes* s) {
-  return scratch + (size_t)atomic_inc(queue) * s->worker_floats;
+  return scratch + (size_t)own_index(s) * s->worker_floats;
 }
 
 // One of a worker's arrays, where `own` is what `join` gave and `s` the sizes.
 #define SCRATCH(name) (own + s.name##_offset)
 
+// Each worker has a range of the tasks, and then helps the next few with theirs. `queue` counts the workers that have
+// finished, and then the draws from each range, QUEUE_PITCH apart. The last to finish gets a `task` of
+// tasks + workers - 1, and puts the counts back to zero.
 INLINE bool draw_task(global int* queue, const Sizes* s, int* task) {
-  *task = atomic_inc(queue + 1);
-  if (*task == s->tasks + s->workers - 1) {
-    atomic_xchg(queue, 0);
-    atomic_xchg(queue + 1, 0);
+  NO_UNROLL for (int tried = 0, range = own_index(s); tried < MIN(s->workers, 8); tried++) {
+    *task = share(range, s->workers, s->tasks) + atomic_inc(queue + (range + 1) * QUEUE_PITCH);
+    if (*task < share(++range, s->workers, s->tasks)) return true;
+    if (range == s->workers) range = 0;
   }
-  return *task < s->tasks;
+  *task = s->tasks + atomic_inc(queue);
+  if (*task == s->tasks + s->workers - 1)
+    NO_UNROLL for (int i = 0; i <= s->workers; i++) atomic_xchg(queue + i * QUEUE_PITCH, 0);
+  return false;
 }
-
-// Where part `index` of `parts` nearly equal parts of `count` starts.
-INLINE int share(int index, int parts, int count) { return (long)index * count / parts; }

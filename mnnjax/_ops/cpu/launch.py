@@ -14,6 +14,9 @@ from mnnjax._ops.op import Buffers
 from mnnjax._ops.resource import TILE, round_up
 from opencl_ffi import Constant, Device, Launch, Scratch
 
+_QUEUE_PITCH = 32  # ints: a pair of cache lines, which prefetchers move together
+_SPREAD_FLOATS = 4 << 20
+
 
 def task_launch(
     files: Sequence[str],
@@ -34,16 +37,19 @@ def task_launch(
     workers = min(workers, tasks)
     *offsets, total = itertools.accumulate(scratch.values(), initial=0)
     # Whole pages, so that one core's prefetcher does not pull in lines that another is writing.
-    worker_floats = round_up(total + TILE, 1024)
+    needed = round_up(total + TILE, 1024)
+    # Every layer leaves the same room where it can, so that a worker's scratch was its own in the last one too.
+    worker_floats = max(needed, _SPREAD_FLOATS >> max(2, (workers - 1).bit_length()))
     shared = {
-        "queue": Buffer("int", Constant(bytes(8)), is_written=True),
-        "scratch": Buffer("float", Scratch(4 * worker_floats * workers), is_written=True),
+        "queue": Buffer("int", Constant(bytes(4 * _QUEUE_PITCH * (workers + 1))), is_written=True),
+        "scratch": Buffer("float", Scratch(4 * (worker_floats * (workers - 1) + needed)), is_written=True),
         **{"tasks": tasks, "workers": workers, "worker_floats": worker_floats},
         **{f"{name}_offset": offset for name, offset in zip(scratch, offsets, strict=True)},
     }
     signature = Signature({**shared, **arguments}, restrict=False, ints_apart=True)
     macros = {
         **defines,
+        "QUEUE_PITCH": _QUEUE_PITCH,
         "SIZES_FIELDS": " ".join(f"int {name};" for name in signature.ints),
         "PARAMETERS": f"global const Sizes* sizes, {signature.macros['PARAMETERS']}",
     }
