@@ -1,15 +1,12 @@
 """Times a few layers on 1, 2, 4, ... cores, beside dense XLA on the same cores."""
 
-import json
 import os
-import sys
 
 from benchmarks.layers import report
 from benchmarks.layers.turns import Engines
 from benchmarks.layers.work import Work
 from benchmarks.shapes import ConvShape
 
-RESULTS = report.ROOT / "benchmarks/results/scaling.json"
 LAYERS = {
     "dense 1x1, 512 to 512 at 28": Work("scaling", ConvShape(28, 512, 512)),
     "dense 3x3, 128 to 128 at 28, batch 8": Work("scaling", ConvShape(28, 128, 128, 3), 8),
@@ -52,6 +49,4 @@ def table(seconds):
 
 
 if __name__ == "__main__":
-    if "--report" not in sys.argv:
-        RESULTS.write_text(json.dumps(measure(), indent=1) + "\n")
-    print(report.fill("scaling", table(json.loads(RESULTS.read_text()))))
+    print(table(measure()))

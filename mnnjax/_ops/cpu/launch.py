@@ -38,7 +38,7 @@ def task_launch(
     *offsets, total = itertools.accumulate(scratch.values(), initial=0)
     # Whole pages, so that one core's prefetcher does not pull in lines that another is writing.
     needed = round_up(total + TILE, 1024)
-    # Every layer leaves the same room where it can, so that a worker's scratch was its own in the last one too.
+    # Layers leave the same room where they can, so that a worker's scratch was its own in the last one too.
     worker_floats = max(needed, _SPREAD_FLOATS >> max(2, (workers - 1).bit_length()))
     shared = {
         "queue": Buffer("int", Constant(bytes(4 * _QUEUE_PITCH * (workers + 1))), is_written=True),
