@@ -51,13 +51,19 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
     @functools.cache
     def terms() -> list[tuple[float, float]]:
-        """Each op's largest sum of |x| |w|, and its largest output."""
+        """Each op's largest sum of |x| |w|, and its largest output before or after the activation."""
         found = []
 
         def note(call: Op, device: Any, operands: Operands) -> None:
-            found.append(
-                (float(call.largest_terms(operands)), largest_finite(primitive.evaluate(call, operands)))
-            )
+            outputs = [primitive.evaluate(call, operands)]
+
+            def bare(op: Op, operands: Operands) -> jax.Array:
+                outputs.append(primitive.evaluate(op.on(operands), operands))
+                return outputs[-1]
+
+            if call.is_fused:  # a saturated activation would pass for a huge rescaling
+                call.unfused(bare, operands)
+            found.append((float(call.largest_terms(operands)), max(map(largest_finite, outputs))))
 
         with primitive.observe(note), jax.disable_jit():
             op(*args, **kwargs, backend="opencl")
@@ -67,9 +73,8 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         bound = error_bound(reference, algorithm, before_activation)
         if mismatches(ours, reference, bound).any():  # only then is the term for cancellation worth finding
             # A function may rescale an op's output, and the term with it.
-            scaled = [
-                sums * (largest_finite(reference) / output if output else 1) for sums, output in terms()
-            ]
+            largest = max(largest_finite(reference), largest_finite(before_activation))
+            scaled = [sums * (largest / output if output else 1) for sums, output in terms()]
             bound = error_bound(reference, algorithm, before_activation, max(scaled, default=0))
         wrong = np.argwhere(mismatches(ours, reference, bound))
         if len(wrong):

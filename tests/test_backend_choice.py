@@ -126,3 +126,13 @@ def test_the_bound_allows_for_an_output_that_cancels_and_no_more(kernels_ran):
     mj.testing.assert_backends_close(off_by, 0.5e-7 * terms)
     with pytest.raises(AssertionError, match="differ in 1 of 1"):
         mj.testing.assert_backends_close(off_by, 2e-7 * terms)
+
+
+def test_a_closed_gate_does_not_loosen_the_bound():
+    x, gate = np.ones((2, 8), "f"), mj.pack_dense(-4 * np.ones((8, 8), "f"))
+
+    def wrong(backend):
+        return mj.linear(x, gate, activation="sigmoid", backend=backend) + (2 if backend == "opencl" else 1)
+
+    with pytest.raises(AssertionError):
+        mj.testing.assert_backends_close(wrong)
