@@ -295,8 +295,8 @@ def _attend(
     """Joins the parts of each operand, and runs the op."""
     operands: dict[str, tuple[jax.Array, str]] = {}
     for (name, sizes, convert), array in zip(parts, arrays, strict=False):
-        stack = (-1,) if layer is not None and name in ("key", "value") else ()
-        array, layout = convert(jnp.reshape(array, (*stack, *sizes.values()))), "".join(sizes)
+        shape = jnp.shape(array) if name in ("key", "value") else tuple(sizes.values())
+        array, layout = convert(jnp.reshape(array, shape)), "".join(sizes)
         if name in operands:
             union = "".join(axis for axis in result + "s" if axis in layout + operands[name][1])
             array, layout = (
@@ -306,7 +306,8 @@ def _attend(
         operands[name] = array, layout
     operands.setdefault("scale", (jnp.float32(1), ""))
     layer = None if layer is None else clamped(layer, len(operands["key"][0]))
-    return attend(operands, result, fill=fill, layer=layer, backend=backend)
+    sizes = {axis: size for part in parts for axis, size in part.sizes.items()}
+    return attend(operands, result, sizes, fill=fill, layer=layer, backend=backend)
 
 
 def find_attention(graph: Neighbours, node: Node) -> Node | None:

@@ -56,11 +56,11 @@ def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
     ("scan", "accelerated", "batch", "width"),
     [
         (True, False, 1, 1),
-        (True, True, 1, 1),
+        (True, True, 4, 1),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in itertools.product([False, True], [False, True], [1, 4], [1, 5])
-            if case not in [(True, False, 1, 1), (True, True, 1, 1)]
+            if case not in [(True, False, 1, 1), (True, True, 4, 1)]
         ),
     ],
 )

@@ -127,8 +127,8 @@ def attention(
         scores = (batch, heads, queries, keys)
         operands = {
             "query": (query.reshape(batch, queries, kv_heads, heads // kv_heads, features), "btkgh"),
-            "key": (key.reshape(batch, *key.shape[-3:]), "bskh"),
-            "value": (value.reshape(batch, *value.shape[-3:]), "bskd"),
+            "key": (key, "bskh"),
+            "value": (value, "bskd"),
             "scale": (scale.astype(jnp.float32), ""),
         }
         if bias is not None:
@@ -137,7 +137,8 @@ def attention(
             operands["mask"] = _by_score("mask", mask, scores, kv_heads)
         if lengths is not None:
             operands["lengths"] = (lengths, "b")
-        result = attend(operands, "btkgd", fill=_FILL, is_causal=bool(is_causal), backend=backend)
+        sizes = dict(zip("btkghsd", (*operands["query"][0].shape, keys, value.shape[-1]), strict=True))
+        result = attend(operands, "btkgd", sizes, fill=_FILL, is_causal=bool(is_causal), backend=backend)
         return result.reshape(*query.shape[:-1], value.shape[-1])
 
     arrays = (query, key, value, scale, bias, mask, lengths)

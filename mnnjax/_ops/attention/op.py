@@ -35,11 +35,15 @@ class Attention(Op):
 
     `scale` and `bias` are float32. A key is visible if the boolean `mask`, the int32 `lengths` and
     `is_causal` all say so. Only the query, key, value and scale must be given.
+
+    The key and the value may have any shape with their elements in order. Reshaping a cache that was just
+    updated would make XLA update a copy of it.
     """
 
     BATCHED = ("query", "key", "value", "scale", "bias", "mask", "lengths")
     STACKED = ("key", "value")
 
+    axes: tuple[tuple[str, int], ...]  # the size of each letter
     layouts: tuple[tuple[str, str], ...]  # of each operand that is given, and of "result"
     fill: float
     is_causal: bool = False
@@ -50,10 +54,7 @@ class Attention(Op):
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        given = (
-            zip(own, self.operands[name].shape, strict=True) for name, own in self.layouts if name != "result"
-        )
-        return {axis: size for pairs in given for axis, size in pairs}
+        return dict(self.axes)
 
     @property
     def unit_axes(self) -> str:
@@ -82,7 +83,10 @@ class Attention(Op):
     def reference(self, operands: Operands) -> jax.Array:
         layout, axes = self.layout, self.unit_axes + self.row_axes + "s"
         einsum = functools.partial(jnp.einsum, precision="highest")
-        query, key, value = (operands[name].astype(jnp.float32) for name in ("query", "key", "value"))
+        query, key, value = (
+            operands[name].reshape([self.sizes[axis] for axis in layout[name]]).astype(jnp.float32)
+            for name in ("query", "key", "value")
+        )
 
         def get(name: str, default: Any) -> Any:
             return arrange(operands[name], layout[name], axes) if name in layout else default
@@ -145,12 +149,14 @@ class Attention(Op):
             picked = {n: operands[n][:, layer] if n in names else operands[n][layer] for n in self.STACKED}
             operands = {**operands, **picked, LAYER: None}
         layouts = tuple((name, axis * (name in (*names, "result")) + own) for name, own in self.layouts)
-        return run(dataclasses.replace(self, layouts=layouts), operands)
+        axes = (*self.axes, (axis, len(operands[next(iter(names))])))
+        return run(dataclasses.replace(self, axes=axes, layouts=layouts), operands)
 
 
 def attend(
     operands: Mapping[str, tuple[jax.Array, str]],
     result: str,
+    sizes: Mapping[str, int],
     *,
     fill: float,
     is_causal: bool = False,
@@ -162,14 +168,15 @@ def attend(
     With `layer`, the key and the value have one more leading axis, which their layouts leave out.
     """
     arrays, layouts = {name: array for name, (array, _) in operands.items()}, {}
-    keys = arrays["key"].shape[operands["key"][1].index("s") + (layer is not None)]
     for name, (array, layout) in operands.items():
         last = {"query": "h", "bias": "s", "mask": "s"}.get(name)
         layouts[name] = layout.replace(last, "") + last if last else layout
         if layouts[name] != layout:
             array = arrange(array, layout, layouts[name])
-            arrays[name] = jnp.broadcast_to(array, (*array.shape[:-1], keys)) if last == "s" else array
+            arrays[name] = jnp.broadcast_to(array, (*array.shape[:-1], sizes["s"])) if last == "s" else array
     layouts["result"] = result.replace("d", "") + "d"
     named = {**arrays, LAYER: layer}
-    op = Attention.of(named, layouts=tuple(layouts.items()), fill=fill, is_causal=is_causal)
+    op = Attention.of(
+        named, axes=tuple(sizes.items()), layouts=tuple(layouts.items()), fill=fill, is_causal=is_causal
+    )
     return arrange(primitive.run("attention", op, named, backend), layouts["result"], result)
