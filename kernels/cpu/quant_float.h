@@ -129,7 +129,6 @@ INLINE void accumulate(global const uint* codes, int words, global const Prepare
     if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
     if (chains >= 2) sum[r][0] += sum[r][1];
     if (SUBNORMAL) sum[r][0] *= x[r].unit;
-    total[r] += offset * x[r].sum;
-    total[r] += sum[r][0] * scale;
+    total[r] += sum[r][0] * scale + offset * x[r].sum;  // one rounding of the total, and not two
   }
 }
