@@ -72,9 +72,9 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     def compare(path: Any, ours: Any, reference: Any, before_activation: Any) -> None:
         bound = error_bound(reference, algorithm, before_activation)
         if mismatches(ours, reference, bound).any():  # only then is the term for cancellation worth finding
-            # A function may rescale an op's output, and the term with it.
+            # A function may scale an op's output down, and the term with it.
             largest = max(largest_finite(reference), largest_finite(before_activation))
-            scaled = [sums * (largest / output if output else 1) for sums, output in terms()]
+            scaled = [sums * (largest / output if output > largest else 1) for sums, output in terms()]
             bound = error_bound(reference, algorithm, before_activation, max(scaled, default=0))
         wrong = np.argwhere(mismatches(ours, reference, bound))
         if len(wrong):

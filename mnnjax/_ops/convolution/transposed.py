@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mnnjax._ops import epilogue, primitive
-from mnnjax._ops.backend import Backend
+from mnnjax._ops.backend import Backend, check_backend
 from mnnjax._ops.convolution.api import DataFormat, Padding, PerAxis
 from mnnjax._ops.convolution.call import Window, channel_axis, input_rounding
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
@@ -92,6 +92,7 @@ def conv_transpose(
         >>> conv_transpose(jnp.ones((1, 5, 5, 8)), pack_quant(jnp.ones((3, 3, 8, 4))), stride=2).shape
         (1, 10, 10, 4)
     """
+    check_backend(_NAME, backend)
     layer, x = check_layer(_NAME, resource, layer), float_array(_NAME, "x", x)
     axis, rounding = (
         channel_axis(_NAME, x, resource, data_format),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mnnjax._ops.dense.resource import DenseResource, TiledResource, tile_weight
+from mnnjax._ops.dense.resource import TiledResource, shared_or_new_tiles
 from mnnjax._ops.resource import pack_bias, resource_class
 from mnnjax._weight_spec import whole_number
 
@@ -39,12 +39,7 @@ def pack_strassen(
     op = "pack_strassen"
     max_depth = whole_number(op, "max_depth", max_depth, 0, DEEPEST)
     min_depth = whole_number(op, "min_depth", min_depth, 0, max_depth)
-    if isinstance(weight, DenseResource):
-        if layout not in (None, weight.layout):
-            raise ValueError(f"{op}: layout={layout!r} differs from that of {weight}. Leave layout out.")
-        spec, tiles, own_bias = weight.spec, weight.weight, weight.bias
-    else:
-        (spec, tiles), own_bias = tile_weight(op, weight, layout, 1), None
+    spec, tiles, own_bias = shared_or_new_tiles(op, weight, layout)
     if not spec.is_pointwise:
         raise ValueError(
             f"{op}: Strassen needs a 1x1 kernel without groups, but the weight has kernel {spec.kernel} "
