@@ -118,7 +118,8 @@ def accelerate(
     @functools.wraps(apply, updated=())
     def accelerated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         # For a plain array, the reference is XLA's convolution as it stands.
-        patterns = [each for each in PATTERNS if backend != "reference" or each is not array_convolution]
+        for_kernels = (find_attention, array_convolution)
+        patterns = [each for each in PATTERNS if backend != "reference" or each not in for_kernels]
         program = Program(apply, Weights.of("accelerate", params), args, kwargs, is_resource, patterns)
         if program.lost_updates:
             warnings.warn(

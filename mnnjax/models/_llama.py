@@ -12,14 +12,16 @@ Params = dict[str, Any]
 
 # Keys and values, both [batch * kv_heads, length, head_size]. Each is a list by layer, or a stack for a scan.
 # XLA updates this layout in place. With transposed keys it copies the whole stack in every layer.
+# A list's arrays leave out a first axis of size 1, for which XLA would copy them too.
 Cache = Any
 
 
 def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.Array, Any]:
     """Writes into one layer of the keys or values. Returns that layer, and all layers."""
     if isinstance(memory, list):
-        own = jax.lax.dynamic_update_slice(memory[layer], new, (0, start, 0))
-        return own, [*memory[:layer], own, *memory[layer + 1 :]]
+        update = (new, (0, start, 0)) if len(new) > 1 else (new[0], (start, 0))
+        own = jax.lax.dynamic_update_slice(memory[layer], *update)
+        return own.reshape(len(new), *own.shape[-2:]), [*memory[:layer], own, *memory[layer + 1 :]]
     memory = jax.lax.dynamic_update_slice(memory, new[None], (layer, 0, start, 0))
     return memory[layer], memory
 
@@ -72,7 +74,7 @@ class Llama:
         def zeros() -> Any:
             if self.scan:
                 return jnp.zeros((self.layers, *shape), jnp.float32)
-            return [jnp.zeros(shape, jnp.float32) for _ in range(self.layers)]
+            return [jnp.zeros(shape[shape[0] == 1 :], jnp.float32) for _ in range(self.layers)]
 
         return zeros(), zeros()
 
@@ -89,7 +91,7 @@ class Llama:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
             are NaN if the tokens run past the end of the cache.
         """
-        rows, capacity, _ = jax.tree.leaves(cache)[0].shape[-3:]
+        rows, capacity, _ = (1, *jax.tree.leaves(cache)[0].shape)[-3:]
         self._check_tokens("decode", tokens, capacity, "the cache")
         if rows != len(tokens) * self.kv_heads:
             raise ValueError(

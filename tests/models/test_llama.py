@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import math
@@ -106,6 +107,20 @@ def test_lengths_are_checked(tiny_llama):
         model.decode(params, TOKENS, model.new_cache(2, 8), 0)
     with pytest.raises(ValueError, match="Add a batch axis"):
         model.apply(params, TOKENS[0])
+
+
+@pytest.mark.slow
+def test_a_cache_of_one_head_is_updated_in_place(tiny_llama):
+    model, params = load_llama(tiny_llama(max_position_embeddings=4096))
+    model = dataclasses.replace(model, kv_heads=1)
+    for layer in params["layers"]:
+        layer |= {name: layer[name][..., :16] for name in ("k_proj", "k_proj_bias", "v_proj")}
+    tokens, cache = TOKENS[:1, :1], model.new_cache(1, 4096)
+    decode = jax.jit(model.decode, donate_argnums=2).lower(params, tokens, cache, 0).compile()
+    assert not re.search(r"4096,16\]\S* copy\(", decode.as_text())
+    for position in range(3):
+        logits, cache = decode(params, TOKENS[:1, position : position + 1], cache, position)
+    assert_close(logits, jax.jit(model.apply)(params, TOKENS[:1, :3])[:, -1])
 
 
 def test_cache_for_another_batch_is_refused(tiny_llama):
