@@ -172,7 +172,7 @@ kernel void attention_stream(PARAMETERS) {
   const Sizes s = *sizes;
   Operands o = {ATTENTION, 0, {0, s.keys, 0}};
   Job job;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   job.weights = SCRATCH(weights), job.queries = SCRATCH(queries);
   const int features = s.value_features, state_pitch = features + TILE, state_floats = PADDED(s.rows) * state_pitch;
   int task;

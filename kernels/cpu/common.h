@@ -133,11 +133,11 @@ INLINE int share(int index, int parts, int count) { return (long)index * count /
 // core's cache. Taking a line from another core can cost as much as reading it from memory.
 INLINE int own_index(const Sizes* s) { return (uint)get_global_id(0) % s->workers; }
 
-INLINE global float* join(global int* queue, global float* scratch, const Sizes* s) {
+INLINE global float* own_scratch(global float* scratch, const Sizes* s) {
   return scratch + (size_t)own_index(s) * s->worker_floats;
 }
 
-// One of a worker's arrays, where `own` is what `join` gave and `s` the sizes.
+// One of a worker's arrays, where `own` is what `own_scratch` gave and `s` the sizes.
 #define SCRATCH(name) (own + s.name##_offset)
 
 // Each worker has a range of the tasks, and then helps the next few with theirs. `queue` counts the workers that have

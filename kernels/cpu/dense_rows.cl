@@ -52,11 +52,12 @@ kernel void dense_rows(PARAMETERS) {
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   const int tiles = (s.out_channels + TILE - 1) / TILE;
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     // The last rows reach back, so that all are real. Those that an earlier task has are not written.
-    const int part = task % s.tile_parts, first_new = task / s.tile_parts * ROWS, first_row = MIN(first_new, s.rows - ROWS);
+    const int part = task % s.tile_parts, first_new = task / s.tile_parts * ROWS;
+    const int first_row = MIN(first_new, s.rows - ROWS);
     if (ready_row != first_row) unfold(&s, x, 0, first_row, ROWS, 0, s.depth, SCRATCH(inputs), s.pitch);
     ready_row = first_row;
     for (int tile = share(part, s.tile_parts, tiles); tile < share(part + 1, s.tile_parts, tiles); tile++) {

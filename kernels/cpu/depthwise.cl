@@ -60,7 +60,7 @@ kernel void depthwise(PARAMETERS) {
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
   // A depthwise weight is tiny, so each worker dequantizes all of it. The panels of a float one adjoin too.
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float* panels = SCRATCH(panels);
   global const float* taps = panel(&w, &s, 0, 0, s.depth, panels);
   for (int tile = 1; tile * TILE < s.out_channels; tile++)

@@ -11,7 +11,7 @@ kernel void direct(PARAMETERS) {
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float *panels = SCRATCH(panels), *inputs = SCRATCH(inputs), *partial = SCRATCH(partial);
 
   for (int task; draw_task(queue, &s, &task);) {

@@ -196,7 +196,7 @@ kernel void integer(PARAMETERS) {
   const Sizes s = *sizes;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   Inputs inputs = {(global int2*)SCRATCH(seen), (global int*)SCRATCH(pixels), (global uint*)SCRATCH(table),
                    (global char*)SCRATCH(rounded)};
 

@@ -108,7 +108,7 @@ kernel void quant_rows(PARAMETERS) {
   const Sizes s = *sizes;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global Prepared* prepared = (global Prepared*)SCRATCH(prepared);
 #if SUBNORMAL
   const uint mode = __builtin_ia32_stmxcsr();

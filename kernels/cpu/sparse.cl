@@ -174,7 +174,7 @@ kernel void sparse(PARAMETERS) {
   const Sizes s = *sizes;
   const int bands = s.groups * s.group_bands;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *sums = SCRATCH(sums), *packed = SCRATCH(packed);
   global int* starts = (global int*)SCRATCH(starts);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;

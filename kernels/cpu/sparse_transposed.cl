@@ -10,7 +10,7 @@
 
 kernel void sparse_transposed(PARAMETERS) {
   const Sizes s = *sizes;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float *partial = SCRATCH(partial), *sums = SCRATCH(sums);
   for (int task; draw_task(queue, &s, &task);) {
     const int first_row = task * TILE, rows = MIN(TILE, s.rows - first_row);
@@ -32,7 +32,10 @@ kernel void sparse_transposed(PARAMETERS) {
         AT16(to) = sum;
       }
       if ((band + 1) % BANDS_A_LEVEL == 0 || band + 1 == s.bands)
-        for (size_t i = 0; i < s.inputs; i++) AT16(sums + i * TILE) += AT16(partial + i * TILE), AT16(partial + i * TILE) = 0;
+        for (size_t i = 0; i < s.inputs; i++) {
+          AT16(sums + i * TILE) += AT16(partial + i * TILE);
+          AT16(partial + i * TILE) = 0;
+        }
     }
     for (int r = 0; r < rows; r++)
       for (size_t i = 0; i < s.inputs; i++) y[(size_t)(first_row + r) * s.inputs + i] = sums[i * TILE + r];

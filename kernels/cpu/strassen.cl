@@ -56,7 +56,7 @@ kernel void strassen(PARAMETERS) {
   const int side = s.side, leaf_rows = (s.rows + side - 1) / side, panel_floats = s.chunk * TILE;
   const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *pixels = SCRATCH(pixels), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   fill_zeros(zeros, TILES * TILE);
 

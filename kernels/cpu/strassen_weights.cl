@@ -18,7 +18,7 @@ kernel void strassen_weights(PARAMETERS) {
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const int side = s.side, panel_floats = s.chunk * TILE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float* panels = SCRATCH(panels);
   global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
   for (int task; draw_task(queue, &s, &task);) {

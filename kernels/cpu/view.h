@@ -9,7 +9,8 @@ INLINE void transpose_tile(global const float* from, global float* to) {
   UNROLL for (int r = 0; r < TILE; r += 8)
     UNROLL for (int c = 0; c < TILE; c += 4) {
       float8 v[4];
-      UNROLL for (int i = 0; i < 4; i++) v[i] = (float8)(AT4(from + (r + i) * TILE + c), AT4(from + (r + i + 4) * TILE + c));
+      UNROLL for (int i = 0; i < 4; i++)
+        v[i] = (float8)(AT4(from + (r + i) * TILE + c), AT4(from + (r + i + 4) * TILE + c));
       transpose_halves(v);
       UNROLL for (int i = 0; i < 4; i++) AT8(to + (c + i) * TILE + r) = v[i];
     }

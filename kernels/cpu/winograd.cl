@@ -114,7 +114,7 @@ kernel void winograd(PARAMETERS) {
   const size_t tap = (size_t)s.in_channels * TILE;
   const int all_tiles = (s.out_channels + TILE - 1) / TILE, patches = s.batch * s.patches_h * s.patches_w;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = join(queue, scratch, &s);
+  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *weights = SCRATCH(weights), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
 

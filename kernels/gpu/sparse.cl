@@ -1,7 +1,7 @@
 // y[m, band's channels] = sum over the band's kept blocks of values[block] * unfolded x[m, k of the block]
 //
-// There is no im2col: sparse/taps.py explains positions and phases. A work-group holds CHUNK channels of a stretch of one
-// phase in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
+// There is no im2col: sparse/taps.py explains positions and phases. A work-group holds CHUNK channels of a stretch
+// of one phase in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
 // items walks the blocks of BANDS bands, each item for PIXELS positions. Teams need not be warps.
 //
 // Grid     column blocks, then stretches of positions, then channel groups, then slabs of chunks
