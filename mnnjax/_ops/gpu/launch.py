@@ -69,16 +69,16 @@ def is_desktop(device: Device) -> bool:
 
 def input_group(x: Any, geometry: Geometry, channels: int) -> Group:
     """The input x[batch, height, width, in_channels], and how output pixels map to it."""
-    pairs = {
-        ("height", "width"): geometry.image,
+    named = {
+        ("height", "width", "in_channels"): (*geometry.image, channels),
         ("out_height", "out_width"): geometry.output,
         ("kernel_height", "kernel_width"): geometry.kernel,
         ("stride_y", "stride_x"): geometry.stride,
         ("dilation_y", "dilation_x"): geometry.dilation,
         ("pad_y", "pad_x"): (geometry.padding[0][0], geometry.padding[1][0]),
     }
-    sizes = {name: size for names, pair in pairs.items() for name, size in zip(names, pair, strict=True)}
-    return Group({"x": Buffer("io", x), "in_channels": channels, **sizes})
+    sizes = {name: size for names, row in named.items() for name, size in zip(names, row, strict=True)}
+    return Group({"x": Buffer("io", x), **sizes})
 
 
 def layer_input(op: Convolution[Any], buffers: Buffers) -> Group:

@@ -106,19 +106,22 @@ def sparse(
     defines |= long_sum_defines(
         steps * (resource._density if spec.depth <= _DEEPEST_USUAL else 1), tiling.chunk_steps
     )
-    arguments = {
-        "input": launch.layer_input(op, buffers),
-        "values": Buffer("Block", _ordered_blocks(op, device, buffers["weights"][0], tiling, shape.chunk)),
-        "block_count": resource.values.shape[0],
-        "origins": table(tiling.layout.origins, "int2"),
-        **{"grid_height": grid_height, "grid_width": grid_width, "images": geometry.batch},
-        **{"parts": spec.groups, "part_inputs": spec.group_inputs, "part_channels": spec.group_outputs},
-        **{"largest_shift": tiling.largest_shift, "column_blocks": tiling.column_blocks},
-        **{"stretches": tiling.stretches, "chunks": tiling.chunks, "slab_chunks": slab_chunks},
-    }
+    values = _ordered_blocks(op, device, buffers["weights"][0], tiling, shape.chunk)
 
     def summing(output: Group) -> Launch:
-        kernel = launch.kernel(["sparse.cl"], arguments | {"output": output}, dtype=op.dtype, defines=defines)
+        # NVIDIA's compiler is sensitive to this order: another cost some of the shipped winners a tenth.
+        arguments = {
+            "input": launch.layer_input(op, buffers),
+            **{"values": Buffer("Block", values), "block_count": resource.values.shape[0]},
+            "origins": table(tiling.layout.origins, "int2"),
+            **{"grid_height": grid_height, "grid_width": grid_width, "images": geometry.batch},
+            "largest_shift": tiling.largest_shift,
+            "output": output,
+            **{"parts": spec.groups, "part_inputs": spec.group_inputs, "part_channels": spec.group_outputs},
+            **{"column_blocks": tiling.column_blocks, "stretches": tiling.stretches},
+            **{"chunks": tiling.chunks, "slab_chunks": slab_chunks},
+        }
+        kernel = launch.kernel(["sparse.cl"], arguments, dtype=op.dtype, defines=defines)
         return kernel.launch(tiling.groups * slabs, tiling.items)
 
     return launch.reduced(op, device, buffers, slabs, summing)
