@@ -11,8 +11,9 @@
 #endif
 
 #define CHAINS (ROWS == 1 ? 4 : ROWS == 2 ? 2 : 1)  // sums a row, so that no multiply-add waits for the one before
-#define K_TILE 256
-#define PREFETCH_STEPS 64
+#define STREAMS 2  // parts of a tile that are read side by side, which keeps more memory requests in flight
+#define K_TILE 128  // steps of each stream in the first level of a sum
+#define PREFETCH_STEPS 32
 
 #if WEIGHT_TYPE == 2  // a shift widens the even channels and a mask the odd ones, so they are summed apart
 typedef uint8 loose_uint8 __attribute__((aligned(2)));
@@ -28,19 +29,22 @@ INLINE float16 read_step(global const weight_type* at) {
 
 OUT_OF_LINE void multiply_tile(global const weight_type* w, global const float* x, size_t pitch, int depth,
                                float16* totals) {
+  const size_t part = depth / (2 * STREAMS) * 2;  // a cache line holds two steps
   UNROLL for (int r = 0; r < ROWS; r++) totals[r] = 0;
-  for (int done = 0; done < depth; done += K_TILE) {
-    const int steps = MIN(K_TILE, depth - done);
+  NO_UNROLL for (size_t k = STREAMS * part; k < depth; k++)
+    UNROLL for (int r = 0; r < ROWS; r++) totals[r] += read_step(w + k * TILE) * x[r * pitch + k];
+  for (int done = 0; done < part; done += K_TILE) {
     float16 sum[ROWS][CHAINS];
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < CHAINS; c++) sum[r][c] = 0;
-    NO_UNROLL for (int left = steps >> 2; left; left--, w += 4 * TILE, x += 4)
-      UNROLL for (int k = 0; k < 4; k++) {
-        if (k % 2 == 0) PREFETCH(w + (PREFETCH_STEPS + k) * TILE);
-        const float16 weights = read_step(w + k * TILE);
-        UNROLL for (int r = 0; r < ROWS; r++) sum[r][k % CHAINS] += weights * x[r * pitch + k];
+    NO_UNROLL for (int left = MIN(K_TILE, part - done); left; left -= 2, w += 2 * TILE, x += 2)
+      UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+        PREFETCH(w + (stream * part + PREFETCH_STEPS) * TILE);
+        UNROLL for (int i = 0; i < 2; i++) {
+          const float16 weights = read_step(w + (stream * part + i) * TILE);
+          UNROLL for (int r = 0; r < ROWS; r++)
+            sum[r][(2 * stream + i) % CHAINS] += weights * x[r * pitch + stream * part + i];
+        }
       }
-    NO_UNROLL for (int left = steps & 3; left; left--, w += TILE, x++)
-      UNROLL for (int r = 0; r < ROWS; r++) sum[r][0] += read_step(w) * x[r * pitch];
     UNROLL for (int r = 0; r < ROWS; r++) {
       UNROLL for (int c = 1; c < CHAINS; c++) sum[r][0] += sum[r][c];
       totals[r] += sum[r][0];
