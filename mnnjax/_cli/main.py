@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = ("compare", "devices", "generate", "inspect", "tune")
+_COMMANDS = ("compare", "compress", "devices", "generate", "inspect", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

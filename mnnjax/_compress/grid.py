@@ -34,6 +34,7 @@ class Grid:
     block_size: int
     symmetric: bool
     scale_dtype: np.dtype
+    coefficient: bool = True  # whether a row's may be other than 1
 
     @property
     def description(self) -> str:
@@ -62,19 +63,40 @@ class Grid:
         return np.clip(parameter, -limit, limit).astype(self.scale_dtype)
 
 
-def make_grid(op: str, inputs: int, bits: Any, block_size: Any, symmetric: Any, scale_dtype: Any) -> Grid:
+def make_grid(
+    op: str,
+    inputs: int,
+    bits: Any,
+    block_size: Any,
+    symmetric: Any,
+    scale_dtype: Any,
+    *,
+    coefficient: Any = True,
+) -> Grid:
     """Checks a quantizer's options for a weight with `inputs` input channels a group."""
     if scale_dtype not in (jnp.float16, jnp.float32, "float16", "float32"):
         raise ValueError(f"{op}: scale_dtype={scale_dtype!r} must be jnp.float16 or jnp.float32.")
-    if not isinstance(symmetric, bool | np.bool_):
-        raise ValueError(f"{op}: symmetric={symmetric!r} must be True or False.")
+    for name, flag in (("symmetric", symmetric), ("coefficient", coefficient)):
+        if not isinstance(flag, bool | np.bool_):
+            raise ValueError(f"{op}: {name}={flag!r} must be True or False.")
     block = inputs if block_size is None else min(whole_number(op, "block_size", block_size), inputs)
-    return Grid(whole_number(op, "bits", bits, 2, 8), block, bool(symmetric), np.dtype(scale_dtype))
+    return Grid(
+        whole_number(op, "bits", bits, 2, 8),
+        block,
+        bool(symmetric),
+        np.dtype(scale_dtype),
+        coefficient=bool(coefficient),
+    )
 
 
 def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
     """The power of two that brings each row's `largest` weight near the top of float16's range."""
-    if grid.scale_dtype == np.float32:
+    if not grid.coefficient and grid.scale_dtype == np.float16 and largest.max() >= 2**14:
+        raise ValueError(
+            f"pack_quant: a weight of size {largest.max():g} is over the limit of {2**14} for float16 scales "
+            "without a coefficient. Leave out coefficient=False."
+        )
+    if grid.scale_dtype == np.float32 or not grid.coefficient:
         return np.ones(len(largest), np.float32)
     return np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 14, -100))
 

@@ -48,8 +48,8 @@ def _claimed_draft(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing(op: str, path: Path) -> Iterator[Path]:
-    """Yields an empty draft, which takes the place of `path` if the block ends without an error."""
+def _draft_of(op: str, path: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields the file that `path` leads to, and a free name beside it."""
     target = path.resolve()  # a link stays a link
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{op}: the folder {path.parent} does not exist. Create it first.")
@@ -58,16 +58,29 @@ def replacing(op: str, path: Path) -> Iterator[Path]:
     try:
         _remove_dead_drafts(target.parent)
         with _claimed_draft(target.parent) as draft:
-            with draft.open("xb") as stream:
-                if target.exists():  # no more readable than the old file, while it is written
-                    draft.chmod(target.stat().st_mode | 0o600)
-                yield draft
-                os.fsync(stream.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
+            yield target, draft
     except OSError as error:
         if error.errno is None:
             raise
         # The draft's name would mean nothing to the caller.
         raise OSError(error.errno, f"{op}: {error.strerror} in {target.parent}", str(path)) from None
+
+
+def check_writable(op: str, path: Path) -> None:
+    """Fails as `replacing` would at its start, so that long work need not come first."""
+    with _draft_of(op, path):
+        pass
+
+
+@contextlib.contextmanager
+def replacing(op: str, path: Path) -> Iterator[Path]:
+    """Yields an empty draft, which takes the place of `path` if the block ends without an error."""
+    with _draft_of(op, path) as (target, draft):
+        with draft.open("xb") as stream:
+            if target.exists():  # no more readable than the old file, while it is written
+                draft.chmod(target.stat().st_mode | 0o600)
+            yield draft
+            os.fsync(stream.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)

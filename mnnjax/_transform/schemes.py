@@ -168,10 +168,19 @@ class Quant(Scheme):
     block_size: int | None = 64
     symmetric: bool = False
     scale_dtype: Any = jnp.float16
+    coefficient: bool = True
     method: str | None = None
 
     def __post_init__(self) -> None:
-        make_grid("Quant", 1, self.bits, self.block_size, self.symmetric, self.scale_dtype)
+        make_grid(
+            "Quant",
+            1,
+            self.bits,
+            self.block_size,
+            self.symmetric,
+            self.scale_dtype,
+            coefficient=self.coefficient,
+        )
         _check_method("Quant", self.method, quantize.METHODS)
 
     @property

@@ -10,7 +10,8 @@ import mnnjax as mj
 
 
 @pytest.mark.parametrize(
-    "name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+    "name",
+    ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"],
 )
 def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
     monkeypatch.setattr("mnnjax._formats.checked_file.CHUNK", 3000)
@@ -19,7 +20,7 @@ def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
 
     resource = only_layer(write_gguf(tmp_path / "a.gguf", {"w": (data, Type[name])})).resource
 
-    assert resource.bits == int(name[1])
+    assert resource.bits == (8 if name[0] == "I" else int(name[1]))
     # An offset is rounded once when it moves to the middle code; symmetric types have none.
     assert_close(mj.unpack(resource), want, 0 if resource.symmetric else 2**-23)
     x = normal(2, 512)
@@ -62,7 +63,7 @@ def test_the_biases_of_experts_are_no_layer(tmp_path):
 
 
 def test_other_types_are_refused_by_name(tmp_path):
-    kinds = [kind for kind in Type if kind.name.startswith(("IQ", "TQ", "MX", "NV"))]
+    kinds = [kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ", "MX", "NV"))]
     tensors = {
         kind.name.lower(): (np.zeros((2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind) for kind in kinds
     }

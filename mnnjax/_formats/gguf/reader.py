@@ -35,7 +35,7 @@ from mnnjax._ops.resource import round_up
 
 _PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}
 _NOT_UNIFORM = {
-    **dict(enumerate(["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"], 16)),
+    **{16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"},
     **{29: "IQ1_M", 39: "MXFP4", 40: "NVFP4"},
 }
 _OTHER_TYPES = {9: "Q8_1", 34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0"}

@@ -178,6 +178,7 @@ def pack_quant(
     block_size: int | None = 64,
     symmetric: bool = False,
     scale_dtype: Any = jnp.float16,
+    coefficient: bool = True,
     method: str = "minmax",
     input_moment: Any = None,
 ) -> QuantResource:
@@ -193,6 +194,8 @@ def pack_quant(
             short. None gives each output channel one block.
         symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.
         scale_dtype: `jnp.float16`, or `jnp.float32` for scales that are to be trained.
+        coefficient: False makes every channel's coefficient 1, so that the scales are plain float16
+            numbers, as in GGUF. Those below 6e-5 then have fewer digits.
         method: "minmax" (MNN's default), "hqq", "search" or "gptq".
         input_moment: The `[K, K]` mean of `x xᵀ` over the layer's unfolded inputs, as `calibrate`
             gives it; `[groups, K, K]` with groups. "search" can use it, and "gptq" needs it.
@@ -202,6 +205,8 @@ def pack_quant(
         QuantResource(128x32 IO, 4 bits, block_size=64, asymmetric, float16 scales, 2.4 kB)
     """
     spec, matrix = host_matrix("pack_quant", weight, layout, groups)
-    grid = make_grid("pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype)
+    grid = make_grid(
+        "pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, coefficient=coefficient
+    )
     chunks = quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
     return QuantResource._from_rows(spec, grid, chunks, bias)

@@ -1,0 +1,58 @@
+"""Calibrate and compress a model, write it out, and report its size and what it lost."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from mnnjax._formats.atomic_write import check_writable
+from mnnjax._weight_spec import whole_number
+
+# By MODEL's suffix. Each gets checked options, with None for those not given, and a file to write.
+_BY_SUFFIX: dict[str, Callable[[argparse.Namespace], int]] = {}
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty")
+    return Path(text).expanduser()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Llama-family model's folder, hub name or GGUF file")
+    parser.add_argument(
+        "-o", "--output", type=_path, required=True, metavar="OUT", help="a new folder, or a .gguf file"
+    )
+    parser.add_argument(
+        "--calibration",
+        type=_path,
+        metavar="FILE_OR_FOLDER",
+        help="typical inputs (default: a language model samples its own text)",
+    )
+    parser.add_argument("--bits", type=int, help="bits a weight, 2 to 8 (default: 4)")
+    parser.add_argument("--block-size", type=int, help="weights a scale (default: 64; for GGUF, 32)")
+    parser.add_argument("--sparsity", type=float, help="prune this share of the weights instead")
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if args.bits is not None:
+        whole_number("options", "--bits", args.bits, 2, 8)
+    if args.block_size is not None:
+        whole_number("options", "--block-size", args.block_size)
+    if args.sparsity is not None:
+        if not 0 < args.sparsity < 1:
+            raise ValueError(f"--sparsity={args.sparsity} must be above 0 and below 1. For 50%, pass 0.5.")
+        if args.bits is not None or args.block_size is not None:
+            raise ValueError("--sparsity prunes, while --bits and --block-size quantize. Choose one way.")
+    if args.calibration is not None and not args.calibration.exists():
+        raise FileNotFoundError(f"--calibration {args.calibration}: no such file or folder. Check the path.")
+    model = Path(args.model).expanduser()
+    if args.output.exists() and model.exists() and args.output.samefile(model):
+        raise ValueError(f"--output {args.output} is the model itself, which would be lost. Choose another.")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_options(args)
+    if compress_file := _BY_SUFFIX.get(Path(args.model).suffix.lower()):
+        check_writable("--output", args.output)
+        return compress_file(args)
+    raise ValueError(f"{args.model} is no model that can be compressed.")

@@ -1,0 +1,32 @@
+"""Hands a compressed model to another runtime."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# By the model's class. A writer refuses what it cannot hold, and then writes through `atomic_write`.
+_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {}
+
+
+def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:
+    """Writes a model for another runtime, which then holds the very weights that `unpack` gives.
+
+    The file is replaced in one step, so a failure leaves the old one whole.
+
+    Args:
+        path: The file to write.
+        model: From `import_model`, for a file of the format that it came from, or from `load_llama`, for a
+            GGUF file with its tokenizer and chat template.
+        small: Its parameters, compressed or not.
+
+    Raises:
+        ValueError: The format cannot hold a layer exactly. The message names a scheme that it can hold.
+    """
+    for kind, write in _WRITERS.items():
+        if isinstance(model, kind):
+            return write(Path(path).expanduser(), model, small)
+    raise TypeError(
+        f"export_model: model is a {type(model).__name__}, but must come from import_model or load_llama. "
+        "Keep any other model's parameters with save."
+    )
