@@ -1,10 +1,11 @@
 """Measures the second moment of each layer's inputs, for the quantizers and pruners that use data."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -24,9 +25,9 @@ from mnnjax._transform.weights import Weights, is_matrix
 Readers = tuple[str, ...]  # the paths of the weights that read one input
 
 
-def _unfold(use: Use, x: jax.Array) -> jax.Array:
+def unfold(use: Use, x: jax.Array) -> jax.Array:
     """The inputs of each output pixel, as `[pixels, groups, K]` with K in H, W, I order."""
-    spec = use.spec
+    spec, x = use.spec, use.op_input(x).astype(jnp.float32)
     if not use.is_conv:
         return x.reshape(-1, 1, spec.depth)
     image, options = x.shape[1:-1], [use.options[name] for name in ("stride", "padding", "dilation")]
@@ -45,17 +46,19 @@ def _unfold(use: Use, x: jax.Array) -> jax.Array:
 
 def _measure(use: Use, env: Env) -> list[jax.Array]:
     """The number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
-    x = _unfold(use, use.op_input(read(use.x, env))).astype(jnp.float32)
+    x = unfold(use, read(use.x, env))
     return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
 
 
 class _Sums(Interpreter):
     """Runs a function, and adds up `x xᵀ` on the host, which reaches into every loop and branch."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: Container[str]) -> None:
+        self._paths = paths
         self.totals: dict[Readers, np.ndarray] = {}  # float32[*stack, groups, K, K]
         self.rows: dict[Readers, np.ndarray] = {}  # int64[*stack]
         self.not_finite: list[str] = []
+        self.batches = 0
         self._main: dict[str, Use] = {}
         self._lock = threading.Lock()
 
@@ -67,7 +70,9 @@ class _Sums(Interpreter):
         super().run_nodes(body, env)
         by_input: dict[Hashable, list[Use]] = collections.defaultdict(list)
         for use in (node.use for node in body.nodes):
-            if use and use.kind != "lookup" and use.fits(self._main[use.view.path].spec):
+            if not use or use.kind == "lookup" or use.view.path not in self._paths:
+                continue
+            if use.fits(self._main[use.view.path].spec):
                 by_input[input_key(use)].append(use)
         for uses in by_input.values():
             use, readers = uses[0], tuple(sorted({use.view.path for use in uses}))
@@ -112,22 +117,59 @@ class _Sums(Interpreter):
         return {path: mean(*readers) for path, readers in sources.items()}
 
 
-def _add_batch(sums: _Sums, step: Callable[[list[Any]], None], arrays: list[Any], number: int) -> None:
+def batch_name(op: str, number: int, arrays: list[Any]) -> str:
     shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
-    name = f"calibrate: batch {number} ({shapes})"
+    return f"{op}: batch {number} ({shapes})"
+
+
+@contextlib.contextmanager
+def fitting(name: str) -> Iterator[None]:
+    """Blames the named batch for what tracing the function raises."""
     try:
-        step(arrays)
+        yield
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(
             f"{name} does not fit the function. A batch is a tuple of the arguments after the parameters, "
             f"with NumPy or JAX arrays. {type(error).__name__}: {error}"
         ) from error
-    jax.effects_barrier()
-    if sums.not_finite:
-        raise ValueError(
-            f"{name} gives {sums.not_finite[0]!r} an input that is not finite, or whose square is not. "
-            "Remove NaN, infinity and ids outside the table from the batch."
-        )
+
+
+def not_finite(name: str, path: str) -> ValueError:
+    return ValueError(
+        f"{name} gives {path!r} an input that is not finite, or whose square is not. "
+        "Remove NaN, infinity and ids outside the table from the batch."
+    )
+
+
+def sum_moments(
+    op: str,
+    apply: Callable[..., Any],
+    weights: Weights,
+    batches: Iterable[Any],
+    kwargs: Mapping[str, Any] | None,
+    paths: Container[str],
+) -> _Sums:
+    """Runs the float model on each batch, for the moments of the weights at `paths`."""
+    sums = _Sums(paths)
+
+    def observe(skeleton: Skeleton, values: list[Any], arrays: list[Any]) -> None:
+        args, kwargs = skeleton.fill(arrays)
+        sums.observe(Program(apply, Weights.of(op, weights.fill(values)), args, kwargs, is_matrix))
+
+    values = jax.device_put(weights.values)
+    compiled_for, step = None, None
+    for number, batch in enumerate(batches):
+        args = batch if isinstance(batch, tuple) else (batch,)
+        skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
+        if step is None or compiled_for is None or not skeleton.matches(compiled_for):
+            compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
+        with fitting(name := batch_name(op, number, arrays)):
+            step(values, arrays)
+        jax.effects_barrier()
+        if sums.not_finite:
+            raise not_finite(name, sums.not_finite[0])
+        sums.batches += 1
+    return sums
 
 
 def calibrate(
@@ -160,22 +202,11 @@ def calibrate(
         [[1.0, 2.0], [2.0, 4.0]]
     """
     check_function("calibrate", apply)
-    weights, sums = Weights.of("calibrate", params), _Sums()
+    weights = Weights.of("calibrate", params)
     weights.check_uncompressed("calibrate")
-
-    def observe(skeleton: Skeleton, values: list[Any], arrays: list[Any]) -> None:
-        args, kwargs = skeleton.fill(arrays)
-        sums.observe(Program(apply, Weights.of("calibrate", weights.fill(values)), args, kwargs, is_matrix))
-
-    values, count = jax.device_put(weights.values), 0
-    compiled_for, step = None, None
-    for count, batch in enumerate(track(batches, "Calibrating") if progress else batches, 1):
-        args = batch if isinstance(batch, tuple) else (batch,)
-        skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
-        if step is None or compiled_for is None or not skeleton.matches(compiled_for):
-            compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
-        _add_batch(sums, functools.partial(step, values), arrays, count - 1)
-    if not count or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
+    shown = track(batches, "Calibrating") if progress else batches
+    sums = sum_moments("calibrate", apply, weights, shown, kwargs, set(weights.paths))
+    if not sums.batches or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
         raise ValueError(
             "calibrate: batches is empty, or holds only empty arrays. Pass at least one batch of typical "
             "inputs; a generator can be read only once."

@@ -1,67 +1,22 @@
 """Replaces the weights in a parameter tree with resources, and back."""
 
-import collections
-import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from mnnjax._compress.prune import global_sparsities
-from mnnjax._ops.rearrange import pin, stack
-from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.resource import is_resource
 from mnnjax._progress import track
+from mnnjax._transform.calibrate import fitting
+from mnnjax._transform.jobs import Job, share_sparsity
 from mnnjax._transform.program import Program, Usage, check_function
-from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
+from mnnjax._transform.schemes import Layer, Quant, Scheme
+from mnnjax._transform.sequence import pack_in_sequence
+from mnnjax._transform.streams import Streams, read_calibration
 from mnnjax._transform.weights import Weights, is_matrix, restore
 from mnnjax._weight_spec import WeightSpec
-
-Index = tuple[int, ...]
-
-
-@dataclasses.dataclass(eq=False)
-class _Job:
-    """One weight to pack: a single layer, or a stack of them."""
-
-    path: str
-    weight: Any
-    spec: WeightSpec
-    scheme: Scheme
-    moment: Any
-    sparsities: dict[Index, float] = dataclasses.field(default_factory=dict)  # shares of a global one
-
-    @property
-    def stack_shape(self) -> tuple[int, ...]:
-        return self.weight.shape[: -len(self.spec.shape)]
-
-    def layer(self, index: Index) -> np.ndarray:
-        return np.asarray(self.weight)[index]
-
-    def layer_moment(self, index: Index) -> Any:
-        return None if self.moment is None else np.asarray(self.moment)[index]
-
-    def pack(self) -> Resource:
-        layers: list[Any] = []
-        for index in np.ndindex(self.stack_shape):
-            pack = self.scheme._pack
-            if isinstance(self.scheme, Sparse):
-                sparsity = self.sparsities.get(index, self.scheme.sparsity)
-                own = dataclasses.replace(self.scheme, sparsity=sparsity)
-                height = layers[0].block_oc if layers else None  # a stack has one
-                pack = functools.partial(own._pack, height=height)
-            try:
-                layers.append(pack(self.layer(index), self.spec, self.layer_moment(index)))
-            except ValueError as error:
-                raise ValueError(f"compress: {self.path!r}{list(index) or ''}: {error}") from None
-        if not self.stack_shape:
-            return layers[0]
-        stacked = stack(layers)
-        if len(self.stack_shape) == 1:
-            return stacked
-        return pin(jax.tree.map(lambda leaf: leaf.reshape(*self.stack_shape, *leaf.shape[1:]), stacked))
 
 
 def describe_layer(path: str, usage: Usage) -> Layer:
@@ -101,23 +56,6 @@ def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -
     return moment
 
 
-def _share_sparsity(jobs: list[_Job]) -> None:
-    """Finds each layer's part of every global sparsity."""
-    pools: dict[Sparse, list[tuple[_Job, Index]]] = collections.defaultdict(list)
-    for job in jobs:
-        if isinstance(job.scheme, Sparse) and job.scheme.scope == "global":
-            pools[job.scheme] += [(job, index) for index in np.ndindex(job.stack_shape)]
-    for scheme, pool in pools.items():
-        shares = global_sparsities(
-            {(job, index): (job.layer(index), job.spec.layout, job.spec.groups) for job, index in pool},
-            scheme.sparsity,
-            block_oc=scheme.block_oc or 4,
-            moments={(job, index): job.layer_moment(index) for job, index in pool},
-        )
-        for (job, index), share in shares.items():
-            job.sparsities[index] = share
-
-
 def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
     pairs = zip(weights.paths, weights.values, strict=True)
     sizes = {path: value.size * value.dtype.itemsize for path, value in pairs if is_matrix(value)}
@@ -138,21 +76,29 @@ def compress(
     *example_args: Any,
     scheme: Scheme | Callable[[Layer], Scheme | None] = Quant(),  # noqa: B008
     moments: Mapping[str, Any] | None = None,
+    calibration: Iterable[Any] | Streams | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    progress: bool = True,
 ) -> Any:
     """Returns `params` with resources in place of its weights, for `accelerate(apply)`.
 
-    It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used, and runs nothing.
-    An array found at several paths is packed once, with a leafless alias at the other paths.
+    It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used, and runs it only on
+    `calibration`. An array found at several paths is packed once, with a leafless alias at the other paths.
 
     Args:
         apply: Any JAX function. Leaves and arguments that are not arrays are static.
         params: Any pytree, such as a dict, a Flax state or an Equinox module. It is not changed.
         example_args: Arrays or `jax.ShapeDtypeStruct`s. The result also serves other batch and image sizes.
+            With `calibration`, the default is its first batch.
         scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)` or `Quant()`, each of which leaves some layers
             alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
         moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
+        calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
+            each layer is fitted to the inputs that the compressed layers before it give, and makes up
+            for their errors. The last quarter of the batches decides how far. Memory holds a few
+            layers' inputs for all batches, twice.
         kwargs: Keyword arguments for `apply`.
+        progress: Shows a bar, if standard error is a terminal.
 
     Example:
         >>> params, x = {"w": np.ones((64, 32), np.float32)}, np.ones((1, 32), np.float32)
@@ -169,9 +115,19 @@ def compress(
             "Layer to one."
         )
     check_moments("compress", moments)
+    if moments is not None and calibration is not None:
+        raise ValueError(
+            "compress: got both moments= and calibration=. Pass only calibration=, which measures its own "
+            "moments and loses less accuracy, or only moments=, which is faster."
+        )
     weights = Weights.of("compress", params)
     weights.check_uncompressed("compress")
-    usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()
+    batches = None if calibration is None else read_calibration(calibration, kwargs)
+    if batches and not example_args:
+        with fitting(batches[0].name):
+            usages = Program(apply, weights, batches[0].args, kwargs, is_matrix).usage()
+    else:
+        usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()
     jobs = []
     for path, weight in zip(weights.paths, weights.values, strict=True):
         if path not in usages or not usages[path].uses:
@@ -181,13 +137,20 @@ def compress(
         layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
         if (chosen := _choose(scheme, layer)) is not None:
             moment = _moment(moments, layer, spec) if chosen._takes_moments else None
-            jobs.append(_Job(path, weight, spec, chosen, moment))
+            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
+            jobs.append(Job(path, weight, spec, chosen, takes_moment, moment))
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {job.path for job in jobs})
-    _share_sparsity(jobs)
+    if batches:
+        streams = calibration if isinstance(calibration, Streams) else None
+        pack_in_sequence(apply, weights, jobs, batches, streams, progress)
+    else:
+        share_sparsity(jobs)
     resources = {}
-    for job in track(jobs, "Packing"):  # a comprehension would keep the bar up after an error
+    # A comprehension would keep the bar up after an error.
+    for job in track(jobs, "Packing") if progress else jobs:
         resources[job.path] = job.pack()
+        job.packed.clear()  # a stack has copied them
     return weights.replace(resources)
 
 

@@ -55,6 +55,7 @@ class Program:
 
     Attributes:
         lost_updates: The paths of the NNX variables that `apply` changes in place and does not return.
+        result: What `apply` returns, without the body's outputs.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Program:
 
         def flat(*inputs: Any) -> list[Any]:
             params, (args, kwargs) = weights.fill(inputs[:count]), skeleton.fill(inputs[count:])
-            self._result, outputs = Skeleton.split(apply(params, *args, **kwargs))
+            self.result, outputs = Skeleton.split(apply(params, *args, **kwargs))
             for entry in _reassigned([params, *args, kwargs], [*inputs, *outputs]):
                 reassigned[len(outputs)] = entry.path
                 outputs.append(entry.leaf)
@@ -93,7 +94,7 @@ class Program:
         self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
 
     def run(self, interpreter: Interpreter) -> Any:
-        return self._result.fill(interpreter.run(self.body, self.env, self._arguments))
+        return self.result.fill(interpreter.run(self.body, self.env, self._arguments))
 
     def path_of(self, view: View) -> str | None:
         """Also for a plain array, if the function only moves or casts a parameter to get it."""
