@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-from benchmarks.models import cache, gguf_file, llama_cpp_peer
+from benchmarks.models import cache, llama_cpp_peer
 from benchmarks.models.jax_engines import EXACT, NO_YNNPACK, ROUNDED, nbytes, profile
 from benchmarks.models.turns import Engine, Ready
 from mnnjax.models import load_llama
@@ -15,6 +15,7 @@ from mnnjax.models import load_llama
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SHORT, LONG = 128, 2000  # tokens of prompt
 DECODED = {SHORT: 64, LONG: 48}  # they fill a cache of 192 or 2,048
+Q4_0 = mj.Quant(4, block_size=32, symmetric=True, coefficient=False)  # and Q8_0 for the tied table
 
 
 def random_tokens(count):
@@ -67,7 +68,6 @@ def names(length):
 
 def engines(length, chosen, with_profile):
     tokens = random_tokens(length + DECODED[length])
-    stem = f"smollm2-{cache.source_digest(gguf_file)}"
 
     def last_logits(model, params):
         return jax.jit(lambda params: model.apply(params, tokens)[0, -1])(params)
@@ -80,15 +80,19 @@ def engines(length, chosen, with_profile):
 
     @functools.cache
     def as_gguf():
-        model, params = load(scan=False, quantized=False)
-        return model, *gguf_file.encode(model, params)
+        """The file, and the logits that its weights give."""
+        model, params = load(scan=True, quantized=False)
+        small = mj.compress(model.apply, params, tokens, scheme=Q4_0)
+        stem = f"smollm2-{cache.digest(*jax.tree.leaves(small))}"
+        path = cache.file(f"{stem}.gguf", lambda path: mj.export_model(path, model, small))
+        name = f"{stem}-{cache.digest(tokens)}"
+        return path, cache.array(name, lambda: last_logits(model, mj.decompress(small)))
 
     def engine(name):
         if not name.startswith("llama.cpp"):
             prepare = functools.partial(_jax_engine, length, name, with_profile)
             return Engine(prepare, expected(not name.startswith("xla")), ROUNDED if "int8" in name else EXACT)
-        path = cache.file(f"{stem}.gguf", lambda path: gguf_file.write(path, as_gguf()[1]))
-        want = cache.array(f"{stem}-{cache.digest(tokens)}", lambda: last_logits(*as_gguf()[::2]))
+        path, want = as_gguf()
         prompt, continuation = tokens[0, :length].tolist(), tokens[0, length:].tolist()
         arguments = path, prompt, continuation, tokens.size, name == "llama.cpp"
         return Engine(functools.partial(llama_cpp_peer.prepare, *arguments), want, ROUNDED)

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from mnnjax._cli import compress_llama
+from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments
 from mnnjax._formats.atomic_write import check_writable
 from mnnjax._weight_spec import whole_number
 
@@ -28,16 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE_OR_FOLDER",
         help="typical inputs (default: a language model samples its own text)",
     )
-    parser.add_argument("--bits", type=int, help="bits a weight, 2 to 8 (default: 4)")
-    parser.add_argument("--block-size", type=int, help="weights a scale (default: 64; for GGUF, 32)")
+    add_quant_arguments(parser)
     parser.add_argument("--sparsity", type=float, help="prune this share of the weights instead")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        help=f"the most to calibrate a language model on (default: {compress_llama.TOKENS})",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for what is drawn at random (default: 0)")
 
 
 def _check_options(args: argparse.Namespace) -> None:
-    if args.bits is not None:
-        whole_number("options", "--bits", args.bits, 2, 8)
-    if args.block_size is not None:
-        whole_number("options", "--block-size", args.block_size)
+    whole_number("options", "--seed", args.seed, 0)
+    check_quant_arguments(args)
     if args.sparsity is not None:
         if not 0 < args.sparsity < 1:
             raise ValueError(f"--sparsity={args.sparsity} must be above 0 and below 1. For 50%, pass 0.5.")
@@ -53,6 +58,8 @@ def _check_options(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
     if compress_file := _BY_SUFFIX.get(Path(args.model).suffix.lower()):
+        if args.tokens is not None:
+            raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
         check_writable("--output", args.output)
         return compress_file(args)
-    raise ValueError(f"{args.model} is no model that can be compressed.")
+    return compress_llama.run(args)

@@ -1,7 +1,8 @@
-"""Quantize a Llama-family model, and stream the text that it continues a prompt with, or chat with it."""
+"""Stream the text that a Llama-family model continues a prompt with, or chat with it."""
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 import time
 from collections.abc import Iterator
@@ -11,20 +12,21 @@ import jax
 import numpy as np
 
 from mnnjax._cli.decoding import Decoder, sampler
-from mnnjax._cli.prompts import Chat, Message, chat_template, load_tokenizer, text_stream
-from mnnjax._ops.resource import format_bytes, is_resource
+from mnnjax._cli.layerwise import without_data
+from mnnjax._cli.prompts import Chat, Message, check_ids, load_tokenizer, text_stream
+from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
+from mnnjax._ops.resource import format_bytes
 from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Quant
 from mnnjax._weight_spec import whole_number
+from mnnjax.models._checkpoint import Checkpoint, assemble
 from mnnjax.models._llama import Llama
-from mnnjax.models._llama_checkpoint import load_params
-from mnnjax.models._llama_config import describe
-from mnnjax.models._pretrained import Pretrained
+from mnnjax.models._llama_loading import open_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a folder or a hub name, such as HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument(
+        "model", help="a folder, a GGUF file or a hub name, such as HuggingFaceTB/SmolLM2-135M"
+    )
     prompt = parser.add_argument(
         "prompt", metavar="[prompt]", help="the text to continue or to answer; without it, --chat reads lines"
     )
@@ -33,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens", type=int, help="the most tokens to add (default: 64; with --chat, 512)"
     )
-    parser.add_argument("--bits", type=int, default=4, help="bits a weight, 2 to 8 (default: 4)")
-    parser.add_argument("--block-size", type=int, default=64, help="weights a scale (default: 64)")
+    add_quant_arguments(parser)
     parser.add_argument("--compute-dtype", choices=("float16", "int8"), help="round activations to this type")
     parser.add_argument(
         "--temperature", type=float, help="0 takes the likeliest token (default: 0; with --top-p, 1)"
@@ -72,25 +73,20 @@ def _checked(model: Llama, prompt: list[int]) -> list[int]:
             f"the prompt has {len(prompt)} tokens, but the model's context holds {model.context}, the answer "
             "included. Shorten the prompt."
         )
-    if max(prompt) >= model.vocabulary:
-        raise ValueError(
-            f"the tokenizer gave id {max(prompt)}, but the model has {model.vocabulary} tokens. Use the "
-            "tokenizer.json that came with the model."
-        )
+    check_ids(model, max(prompt))
     return prompt
 
 
-def _size(tree: Any) -> str:
-    return format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(tree)))
-
-
-def _load_small(source: Pretrained, model: Llama, scheme: Quant) -> tuple[Any, str]:
+def _load_small(checkpoint: Checkpoint, args: argparse.Namespace) -> tuple[Any, str]:
     """The compressed parameters, and the report's line on them."""
-    params = load_params(source, model)
-    if any(map(is_resource, jax.tree.leaves(params, is_leaf=is_resource))):
-        return params, f"weights: {_size(params)}, as the checkpoint quantized them"
-    small = compress(model.apply, params, np.zeros((1, 1), np.int32), scheme=scheme)
-    return small, f"weights: {_size(small)}, from {_size(params)} in float32"
+    if checkpoint.is_compressed:
+        if args.bits or args.block_size:
+            print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
+        small, how = assemble(*checkpoint.read(), scan=True), "as the model's file has them"
+    else:
+        small = assemble(*without_data(checkpoint, quant_scheme(args).for_layer), scan=True)
+        how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` loses less"
+    return small, f"weights: {format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(small)))}, {how}"
 
 
 def _lines() -> Iterator[str]:
@@ -115,20 +111,20 @@ def _latest_turns(chat: Chat, model: Llama, messages: list[Message], answer: int
 
 
 def run(args: argparse.Namespace) -> int:
-    scheme = Quant(args.bits, block_size=args.block_size)
+    check_quant_arguments(args)
     _settle_options(args)
-    source = Pretrained("model", args.model)
-    model, tokenizer = describe(source, scan=True), load_tokenizer(source)
+    source = open_checkpoint("model", args.model)
+    model, tokenizer = dataclasses.replace(source.model, scan=True), load_tokenizer(source)
     chat = Chat(source, tokenizer) if args.chat else None
     if chat:  # without a prompt, this only tries the template before the long work
         prompt = _checked(model, chat.encode([{"role": "user", "content": args.prompt or ""}]))
     else:
         prompt = _checked(model, tokenizer.encode(args.prompt).ids)
         with contextlib.suppress(ValueError):  # nothing here depends on the template
-            if chat_template(source):
+            if source.chat_template():
                 print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
 
-    small, weights = _load_small(source, model, scheme)
+    small, weights = _load_small(source, args)
     decode = accelerate(model.decode, backend=args.backend, compute_dtype=args.compute_dtype)
     decoder = Decoder(model, decode, small, is_conversation=args.prompt is None)
     choose = sampler(args.temperature, args.top_p, args.seed)

@@ -6,27 +6,35 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mnnjax._formats.json_settings import Settings
-from mnnjax.models._pretrained import Pretrained
+from mnnjax.models._checkpoint import Checkpoint
+from mnnjax.models._llama import Llama
 
 Message = dict[str, str]
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _BREAK = "\ufdd0"  # a noncharacter: Unicode keeps these for a program's own use
 
 
-def load_tokenizer(source: Pretrained) -> Any:
+def load_tokenizer(source: Checkpoint) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
         raise ImportError("reading a tokenizer needs `pip install 'mnnjax[hub]'`.") from error
+    text = source.tokenizer_json()
     try:
-        tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises the base class
-        raise source.refusal(f"has no readable tokenizer.json beside its weights ({error}).") from None
+        raise source.refusal(f"has a tokenizer that cannot be read ({error}). Download it again.") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def check_ids(model: Llama, largest: int) -> None:
+    if largest >= model.vocabulary:
+        raise ValueError(
+            f"the tokenizer gave id {largest}, but the model has {model.vocabulary} tokens. Use the "
+            "tokenizer.json that came with the model."
+        )
 
 
 def text_stream(tokenizer: Any, before: list[int]) -> Callable[[int], str]:
@@ -35,17 +43,6 @@ def text_stream(tokenizer: Any, before: list[int]) -> Callable[[int], str]:
 
     stream = DecodeStream(ids=before, skip_special_tokens=True)
     return lambda token: stream.step(tokenizer, token) or ""
-
-
-def chat_template(source: Pretrained) -> str:
-    """The model's template, or "" if it has none."""
-    if (file := source.folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig", errors="replace")
-    settings = source.settings("tokenizer_config.json")
-    if isinstance(named := settings.values.get("chat_template"), list):
-        found = [each for each in named if isinstance(each, dict) and each.get("name") == "default"]
-        return Settings(settings.path, found[0] if found else {}, "chat_template.").text("template", "")
-    return settings.text("chat_template", "")
 
 
 def _raise(message: str) -> NoReturn:
@@ -72,15 +69,11 @@ def _compile(template: str) -> Any:
 
 
 class Chat:
-    def __init__(self, source: Pretrained, tokenizer: Any) -> None:
-        self._source, self._tokenizer, self._template = source, tokenizer, chat_template(source)
+    def __init__(self, source: Checkpoint, tokenizer: Any) -> None:
+        self._source, self._tokenizer, self._template = source, tokenizer, source.chat_template()
         if not self._template:
             raise source.refusal("has no chat template. Leave out --chat, or use an instruct model.")
-        self._named: dict[str, str] = {}
-        for settings in map(source.settings, ("special_tokens_map.json", "tokenizer_config.json")):
-            for key in filter(settings.__contains__, _NAMED_TOKENS):
-                is_table = isinstance(settings.values[key], dict)
-                self._named[key] = settings.section(key).text("content") if is_table else settings.text(key)
+        self._named = source.named_tokens()
         self.end_token: int | None = tokenizer.token_to_id(self._named.get("eos_token", ""))
         special = [each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special]
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len)[::-1])) or '(?!)'})")

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mnnjax._formats.gguf.llama_writer import write_llama
+from mnnjax.models._llama import Llama
+
 # By the model's class. A writer refuses what it cannot hold, and then writes through `atomic_write`.
-_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {}
+_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {Llama: write_llama}
 
 
 def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:

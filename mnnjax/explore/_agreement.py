@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._divergence import row_sums, without_masked
 from mnnjax._progress import track
 from mnnjax._transform.jaxprs import is_array
 from mnnjax._transform.program import check_function
@@ -26,28 +27,6 @@ class Agreement(NamedTuple):
 def decibels(signal: float, noise: float) -> float:
     with np.errstate(divide="ignore"):
         return math.inf if noise == 0 else float(10 * np.log10(np.float64(signal) / noise))
-
-
-def without_masked(output: jax.Array) -> jax.Array:
-    """Zeroes the logits that rule a class out, by -inf or by a type's least value."""
-    return jnp.where(output <= jnp.finfo(output.dtype).min / 2, 0, output).astype(jnp.float32)
-
-
-@jax.jit(static_argnums=2)
-def _row_sums(expected: jax.Array, actual: jax.Array, logits: bool) -> jax.Array:
-    """KL divergence, top-1 agreement, signal and noise, for each row along the last axis."""
-    expected, actual = jnp.atleast_1d(expected, actual)
-    signal = jnp.square(without_masked(expected)).sum(axis=-1)
-    noise = jnp.square(without_masked(actual) - without_masked(expected)).sum(axis=-1)
-    kl = same = jnp.full_like(signal, jnp.nan)
-    if logits:
-        log_p, log_q = (jax.nn.log_softmax(each.astype(jnp.float32)) for each in (expected, actual))
-        p, ratio = jnp.exp(log_p), log_q - log_p
-        # Adding q - p, which sums to 0, makes every term positive, so a small divergence keeps its digits.
-        terms = jnp.where(ratio < 1, p * (jnp.expm1(ratio) - ratio), jnp.exp(log_q) - p - p * ratio)
-        kl = jnp.where(p == 0, jnp.exp(log_q), terms).sum(axis=-1)
-        same = (expected.argmax(axis=-1) == actual.argmax(axis=-1)) & ~jnp.isnan(kl)
-    return jnp.stack([kl, same.astype(jnp.float32), signal, noise]).reshape(4, -1)
 
 
 class Original:
@@ -107,7 +86,7 @@ class Original:
         """Compares `run(params, *batch)` with the original, each row of logits counting once."""
         indices, totals, rows = range(len(self.batches)), np.zeros(4), 0
         for index in indices if description is None else track(indices, description):
-            sums = np.asarray(_row_sums(self.output(index), run(params, *self.batches[index]), self.logits))
+            sums = np.asarray(row_sums(self.output(index), run(params, *self.batches[index]), self.logits))
             totals, rows = totals + sums.sum(axis=1, dtype=np.float64), rows + sums.shape[1]
         kl, same, signal, noise = totals.tolist()
         return Agreement(kl / rows, same / rows, decibels(signal, noise))

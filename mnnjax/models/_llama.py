@@ -15,6 +15,8 @@ Params = dict[str, Any]
 # A list's arrays leave out a first axis of size 1, for which XLA would copy them too.
 Cache = Any
 
+Block = Callable[[jax.Array, Cache, Params, Any], tuple[jax.Array, Cache]]  # of a layer and its index
+
 
 def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.Array, Any]:
     """Writes into one layer of the keys or values. Returns that layer, and all layers."""
@@ -44,6 +46,7 @@ class Llama:
         rope_divisors: What each rotary frequency is divided by, or nothing if none is scaled.
         windows: How many of the latest tokens each layer attends to, or nothing if all see all.
         scan: Whether the layers' weights are stacked, and run by `jax.lax.scan`.
+        origin: The folder or file that it was loaded from, where `mnnjax.export_model` finds the tokenizer.
     """
 
     layers: int
@@ -58,6 +61,7 @@ class Llama:
     rope_divisors: tuple[float, ...] = ()
     windows: tuple[int, ...] = ()
     scan: bool = False
+    origin: str | None = dataclasses.field(default=None, compare=False)
 
     def apply(self, params: Params, tokens: Any) -> jax.Array:
         """Returns the logits `[batch, length, vocabulary]` that follow each of `tokens[batch, length]`."""
@@ -78,7 +82,9 @@ class Llama:
 
         return zeros(), zeros()
 
-    def decode(self, params: Params, tokens: Any, cache: Cache, position: Any) -> tuple[jax.Array, Cache]:
+    def decode(
+        self, params: Params, tokens: Any, cache: Cache, position: Any, padding: Any = None
+    ) -> tuple[jax.Array, Cache]:
         """Reads a prompt, or one more token. Jit it with `donate_argnums=2` to update the cache in place.
 
         Args:
@@ -86,10 +92,12 @@ class Llama:
             tokens: `[batch, length]`.
             cache: From `new_cache` or from the previous step.
             position: The number of tokens that the cache holds. It may be traced.
+            padding: Integers `[batch]`, for prompts of different lengths: how many tokens were put before
+                each to make them equally long. Nothing attends to those. Pass the same at every step.
 
         Returns:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
-            are NaN if the tokens run past the end of the cache.
+            are NaN if the tokens run past the end of the cache, and for a sequence that is all padding.
         """
         rows, capacity, _ = (1, *jax.tree.leaves(cache)[0].shape)[-3:]
         self._check_tokens("decode", tokens, capacity, "the cache")
@@ -98,8 +106,22 @@ class Llama:
                 f"Llama.decode: got {len(tokens)} sequences, but the cache is for {rows // self.kv_heads}. "
                 f"Make it with new_cache({len(tokens)}, length)."
             )
-        x, cache = self._run(params, tokens, cache, position)
-        fits = (position >= 0) & (position + tokens.shape[1] <= capacity)
+        if np.ndim(position):
+            raise ValueError(
+                f"Llama.decode: position has shape {np.shape(position)}, but must be one number. Pad shorter "
+                "prompts at their start, and pass padding=."
+            )
+        end = position + tokens.shape[1]
+        fits = (position >= 0) & (end <= capacity)
+        if padding is not None:
+            padding = jnp.asarray(padding)
+            if padding.shape != (len(tokens),) or not jnp.issubdtype(padding.dtype, jnp.integer):
+                raise ValueError(
+                    f"Llama.decode: padding is {padding.dtype}{list(padding.shape)}, but must be "
+                    f"{len(tokens)} integers: the number of tokens put before each prompt."
+                )
+            fits &= ((padding >= 0) & (padding < end))[:, None]
+        x, cache = self._run(params, tokens, cache, position, padding)
         return self._logits(params, jnp.where(fits, x[:, -1], jnp.nan)), cache
 
     def _check_tokens(self, method: str, tokens: Any, limit: int, holder: str) -> None:
@@ -134,25 +156,40 @@ class Llama:
         return rotate
 
     def _attend(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, layer: Any
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        positions: jax.Array,
+        layer: Any,
+        padding: Any,
     ) -> jax.Array:
         """Causal attention, in which the query heads that share a key head are rows of one product."""
         rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
         scores = jnp.einsum("brh,bsh->brs", rows, keys).reshape(len(keys), -1, len(positions), keys.shape[1])
-        visible = jnp.arange(keys.shape[1]) <= positions[:, None]
+        places = jnp.arange(keys.shape[1])
+        visible = places <= positions[:, None]
         if self.windows:
-            visible &= jnp.arange(keys.shape[1]) > positions[:, None] - jnp.array(self.windows)[layer]
+            visible &= places > positions[:, None] - jnp.array(self.windows)[layer]
+        if padding is not None:  # which sees itself, since a row that saw nothing would put NaN in the cache
+            first = jnp.repeat(padding, self.kv_heads)[:, None, None, None]
+            visible &= places >= jnp.minimum(first, positions[:, None])
         weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
         return (weights.reshape(*rows.shape[:2], -1) @ values).reshape(queries.shape)
 
-    def _run(self, params: Params, tokens: Any, cache: Cache, start: Any) -> tuple[jax.Array, Cache]:
-        positions = start + jnp.arange(tokens.shape[1])
+    def _embed(self, params: Params, tokens: Any) -> jax.Array:
+        x = jnp.take(params["embed_tokens"], tokens, axis=0)
+        return x.astype(jnp.promote_types(x.dtype, jnp.float32))  # the cache is float32
+
+    def _block_at(self, start: Any, length: int, padding: Any = None) -> Block:
+        """Any layer, for `length` tokens from the position `start`."""
+        positions = start + jnp.arange(length)
         rotate = self._rotation(positions)
 
         def block(x: jax.Array, cache: Cache, layer: Params, index: Any) -> tuple[jax.Array, Cache]:
             normed = self._norm(layer["input_layernorm"], x)
             queries, keys, values = (
-                _project(layer, name, normed).reshape(*tokens.shape, -1, self.head_size).swapaxes(1, 2)
+                _project(layer, name, normed).reshape(*x.shape[:2], -1, self.head_size).swapaxes(1, 2)
                 for name in ("q_proj", "k_proj", "v_proj")
             )
             if "q_norm" in layer:
@@ -162,14 +199,19 @@ class Llama:
                 keys, all_keys = _remember(cache[0], index, keys, start)
                 values, all_values = _remember(cache[1], index, values, start)
                 cache = (all_keys, all_values)
-            mixed = self._attend(rotate(queries), keys, values, positions, index)
-            x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*tokens.shape, -1))
+            mixed = self._attend(rotate(queries), keys, values, positions, index, padding)
+            x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
             normed = self._norm(layer["post_attention_layernorm"], x)
             gated = jax.nn.silu(_project(layer, "gate_proj", normed)) * _project(layer, "up_proj", normed)
             return x + _project(layer, "down_proj", gated), cache
 
-        x = jnp.take(params["embed_tokens"], tokens, axis=0)
-        state = (x.astype(jnp.promote_types(x.dtype, jnp.float32)), cache)  # the cache is float32
+        return block
+
+    def _run(
+        self, params: Params, tokens: Any, cache: Cache, start: Any, padding: Any = None
+    ) -> tuple[jax.Array, Cache]:
+        block = self._block_at(start, tokens.shape[1], padding)
+        state = (self._embed(params, tokens), cache)
         if self.scan:
             steps = (params["layers"], jnp.arange(self.layers))
             return jax.lax.scan(lambda state, step: (block(*state, *step), None), state, steps)[0]

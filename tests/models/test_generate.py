@@ -11,7 +11,7 @@ from mnnjax._cli.decoding import sampler
 from mnnjax._cli.main import main
 from mnnjax._cli.prompts import Chat, load_tokenizer
 from mnnjax.models import load_llama
-from mnnjax.models._pretrained import Pretrained
+from mnnjax.models._llama_loading import open_checkpoint
 
 
 def generate(capsys, *arguments):
@@ -113,7 +113,7 @@ def test_the_template_writes_special_tokens_and_a_message_does_not(instruct, for
     )
     if form == "file":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-    source = Pretrained("model", folder)
+    source = open_checkpoint("model", folder)
     tokenizer = load_tokenizer(source)
     tokenizer.add_special_tokens(["w1", "<w9>"])
     chat = Chat(source, tokenizer)

@@ -35,6 +35,25 @@ def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
     assert np.isnan(decode(params, TOKENS[:, :1], cache, 9)[0]).all()
 
 
+@pytest.mark.parametrize("accelerated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_prompts_of_different_lengths_decode_as_they_do_alone(tiny_llama, accelerated):
+    model, params = load_llama(tiny_llama(), scan=True)
+    decode = jax.jit(mj.accelerate(model.decode, backend="opencl") if accelerated else model.decode)
+    want, padding = jax.jit(model.apply)(params, TOKENS), np.array([0, 4])
+    padded, cache = np.stack([TOKENS[0], np.roll(TOKENS[1], 4)]), model.new_cache(2, 9)
+    for start in (0, 3, 6):
+        logits, cache = decode(params, padded[:, start : start + 3], cache, start, padding)
+        assert_close(logits[0], want[0, start + 2])
+        if start:
+            assert_close(logits[1], want[1, start - 2])
+        else:
+            assert np.isnan(logits[1]).all()
+    with pytest.raises(ValueError, match="must be 2 integers"):
+        model.decode(params, padded, cache, 0, padding=[4])
+    with pytest.raises(ValueError, match="pass padding="):
+        model.decode(params, padded, cache, padding)
+
+
 @pytest.mark.parametrize("scan", [False, True])
 def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
     model, params = load_llama(tiny_llama(tie_word_embeddings=True), scan=scan)

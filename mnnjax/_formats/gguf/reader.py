@@ -1,15 +1,11 @@
-"""Reads GGUF versions 2 and 3.
-
-The `gguf` package is not used: it trusts the header's counts, and builds arrays for every token of
-the vocabulary, which takes seconds and hundreds of megabytes.
-"""
+"""The tensors of a GGUF file, as layers or as a model's parameters."""
 
 import functools
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.checked_file import Source, Tensor
@@ -17,11 +13,13 @@ from mnnjax._formats.contents import (
     Blocks,
     Contents,
     StoredLayer,
+    UnsupportedLayer,
     is_float,
     quant_layer,
     stored_spec,
 )
 from mnnjax._formats.gguf.blocks import BLOCK_TYPES
+from mnnjax._formats.gguf.header import PLAIN_TYPES, Entry, read_header
 from mnnjax._formats.named_weights import (
     NamedWeight,
     add_named_tensors,
@@ -29,114 +27,29 @@ from mnnjax._formats.named_weights import (
     float_weight,
     unread_weight,
 )
-from mnnjax._formats.safetensors.checkpoint import all_shards
 from mnnjax._formats.tensor_names import Names, is_weight_name
-from mnnjax._ops.resource import round_up
 
-_PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}
 _NOT_UNIFORM = {
     **{16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"},
     **{29: "IQ1_M", 39: "MXFP4", 40: "NVFP4"},
 }
 _OTHER_TYPES = {9: "Q8_1", 34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0"}
-_VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_UINT32, _STRING, _ARRAY = 4, 8, 9
-_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _STACK = re.compile(r"_(ch)?exps|attn_[kv]_b|time_mix_w2")  # a matrix for each expert, head or mixture
-_MOST_ENTRIES = 1 << 22  # in a list of the header; the largest vocabularies have a few 100,000
 
 
-class _Entry(NamedTuple):
-    source: Source
-    name: str
-    shape: tuple[int, ...]
-    type: int
-    offset: int
-    true_shape: tuple[int, ...]  # diffusion models reshape a tensor to rows of whole blocks
+def _why_unread(entry: Entry) -> str:
+    if entry.type in _NOT_UNIFORM:
+        return f"{_NOT_UNIFORM[entry.type]} is not a uniform grid"
+    return f"GGUF type {_OTHER_TYPES.get(entry.type, entry.type)} is not read"
 
 
-class _Header:
-    """A cursor over the header."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, self.position = source, 4
-
-    def skip(self, size: int) -> int:
-        self.source.check(self.position, size, "a header field")
-        self.position += size
-        return self.position - size
-
-    def uint(self, size: int) -> int:
-        return int.from_bytes(self.source.read(self.skip(size), size, "a header field"), "little")
-
-    def count(self) -> int:
-        count = self.uint(8)
-        self.source.check(self.position, 8 * count, f"a list of {count} entries")
-        if count > _MOST_ENTRIES:
-            raise self.source.damaged(f"its header lists {count} entries, over the limit of {_MOST_ENTRIES}")
-        return count
-
-    def name(self) -> str:
-        size = self.uint(8)
-        start = self.skip(size)
-        if not 0 < size < 1 << 16:
-            raise self.source.damaged(f"its header has a name of {size} bytes")
-        return self.source.read(start, size, "a name").decode(errors="replace")
-
-    def shape(self) -> tuple[int, ...]:
-        kind, count = self.uint(4), self.uint(8)
-        if kind not in (4, 5, 10, 11) or count > 8:
-            raise self.source.damaged(f"its header has a shape of {count} values of type {kind}")
-        return tuple(self.uint(_VALUE_SIZES[kind]) for _ in range(count))
-
-    def skip_value(self, kind: int, depth: int = 0) -> None:
-        if kind in _VALUE_SIZES:
-            self.skip(_VALUE_SIZES[kind])
-        elif kind == _STRING:
-            self.skip(self.uint(8))
-        elif kind != _ARRAY or depth > 8:
-            raise self.source.damaged(f"its header has a value of the unknown type {kind}")
-        elif (element := self.uint(4)) in _VALUE_SIZES:
-            self.skip(self.uint(8) * _VALUE_SIZES[element])
-        else:
-            for _ in range(self.count()):
-                self.skip_value(element, depth + 1)
+def _plain(entry: Entry) -> Tensor:
+    return entry.source.tensor(
+        entry.offset, entry.true_shape, PLAIN_TYPES[entry.type], f"tensor {entry.name!r}"
+    )
 
 
-def _read_entries(source: Source, true_shapes: dict[str, tuple[int, ...]]) -> list[_Entry]:
-    """Also adds to `true_shapes`, since only the first part of a split file has the metadata."""
-    if source.read(0, 4, "the signature") != b"GGUF":
-        raise source.error('this is not a GGUF file: it does not start with "GGUF".')
-    header = _Header(source)
-    version = header.uint(4)
-    if version not in (2, 3):
-        kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
-        raise source.error(f"this is {kind}, but only little-endian versions 2 and 3 are read. Convert it.")
-    tensors, alignment = header.count(), 32
-    for _ in range(header.count()):
-        key = header.name(), header.uint(4)
-        if key == ("general.alignment", _UINT32):
-            alignment = header.uint(4)
-        elif key[0].startswith(_ORIGINAL_SHAPE) and key[1] == _ARRAY:
-            true_shapes[key[0].removeprefix(_ORIGINAL_SHAPE)] = header.shape()
-        else:
-            header.skip_value(key[1])
-    if alignment.bit_count() != 1:
-        raise source.damaged(f"its alignment of {alignment} is no power of two")
-    entries = []
-    for _ in range(tensors):
-        name, rank = header.name(), header.uint(4)
-        if rank > 4:
-            raise source.damaged(f"tensor {name!r} has {rank} axes")
-        shape = tuple(header.uint(8) for _ in range(rank))[::-1]
-        if math.prod(true_shapes.setdefault(name, shape)) != math.prod(shape):
-            raise source.damaged(f"tensor {name!r} of shape {shape} is said to have been {true_shapes[name]}")
-        entries.append(_Entry(source, name, shape, header.uint(4), header.uint(8), true_shapes[name]))
-    start = round_up(header.position, alignment)
-    return [entry._replace(offset=start + entry.offset) for entry in entries]
-
-
-def _blocks(entry: _Entry) -> Tensor:
+def _blocks(entry: Entry) -> Tensor:
     """A quantized tensor as `[blocks, bytes]`."""
     kind, label = BLOCK_TYPES[entry.type], f"tensor {entry.name!r}"
     if not entry.shape or entry.shape[-1] % kind.weights:
@@ -146,7 +59,7 @@ def _blocks(entry: _Entry) -> Tensor:
     )
 
 
-def _dequantized(entry: _Entry) -> np.ndarray:
+def _dequantized(entry: Entry) -> np.ndarray:
     kind = BLOCK_TYPES[entry.type]
     with np.errstate(all="ignore"):
         codes, scale, offset = kind.decode(_blocks(entry).read())
@@ -154,13 +67,11 @@ def _dequantized(entry: _Entry) -> np.ndarray:
         return (values if offset is None else values + offset.reshape(-1, 1)).reshape(entry.true_shape)
 
 
-def _quantized(entry: _Entry) -> NamedWeight:
+def _quantized(entry: Entry) -> NamedWeight:
     source, shape = entry.source, entry.true_shape
     if entry.type not in BLOCK_TYPES:
         source.check(entry.offset, 1, f"tensor {entry.name!r}")
-        if entry.type in _NOT_UNIFORM:
-            return unread_weight(entry.name, f"{_NOT_UNIFORM[entry.type]} is not a uniform grid")
-        return unread_weight(entry.name, f"GGUF type {_OTHER_TYPES.get(entry.type, entry.type)} is not read")
+        return unread_weight(entry.name, _why_unread(entry))
     kind, data = BLOCK_TYPES[entry.type], _blocks(entry)
 
     def describe(layout: str, bias: Tensor | None) -> StoredLayer:
@@ -180,7 +91,7 @@ def _quantized(entry: _Entry) -> NamedWeight:
     return NamedWeight(shape, (entry.name,), describe)
 
 
-def _with_layout(entry: _Entry, weight: NamedWeight) -> NamedWeight:
+def _with_layout(entry: Entry, weight: NamedWeight) -> NamedWeight:
     """ggml multiplies by the rows of a matrix, whatever it is called. Kernels are as in PyTorch."""
     name, rank = entry.name, len(weight.shape)
     if "ssm_conv1d" in name or "shortconv.conv" in name:
@@ -190,19 +101,42 @@ def _with_layout(entry: _Entry, weight: NamedWeight) -> NamedWeight:
     return weight._replace(layout="OI") if rank == 2 and not is_weight_name(name) else weight
 
 
+def read_parameter(entry: Entry, layout: str, order: Callable[[], np.ndarray | None]) -> Any:
+    """A vector or a matrix, as float32 or as a resource. Raises `UnsupportedLayer`.
+
+    `order()` gives the file's row for each output, or None if they are in order.
+    """
+
+    def in_order(rows: np.ndarray) -> np.ndarray:
+        return rows if (chosen := order()) is None else rows[chosen]
+
+    entry = entry._replace(true_shape=entry.shape)
+    if entry.type in PLAIN_TYPES:
+        if not is_float((tensor := _plain(entry)).dtype):
+            raise UnsupportedLayer(f"it is {tensor.dtype}, not a float")
+        values = in_order(tensor.read()).astype(np.float32, copy=False)
+        return values.T if layout == "IO" else values
+    if entry.type not in BLOCK_TYPES:
+        raise UnsupportedLayer(_why_unread(entry))
+    if len(entry.shape) == 1:
+        return in_order(_dequantized(entry))
+    kind, data = BLOCK_TYPES[entry.type], in_order(_blocks(entry).read().reshape(entry.shape[0], -1))
+    spec = stored_spec(entry.source, entry.name, entry.shape, "OI").with_layout(layout)
+
+    def read(start: int, stop: int) -> Blocks:
+        return kind.decode(data[start:stop].reshape(-1, kind.nbytes))
+
+    return quant_layer(spec, kind.grid, data.nbytes, read, None).build()
+
+
 def read_gguf(source: Source) -> Contents:
-    true_shapes: dict[str, tuple[int, ...]] = {}
-    entries = [entry for shard in all_shards(source) for entry in _read_entries(shard, true_shapes)]
-    names = Names({entry.name: entry.true_shape for entry in entries})
+    _, entries = read_header(source)
+    names = Names({name: entry.true_shape for name, entry in entries.items()})
     tensors: dict[str, Tensor] = {}
     weights: dict[str, NamedWeight] = {}
-    for entry in entries:
-        name = entry.name
-        if name in tensors or name in weights:
-            raise source.damaged(f"it has two tensors called {name!r}")
-        if entry.type in _PLAIN_TYPES:
-            dtype = _PLAIN_TYPES[entry.type]
-            tensors[name] = entry.source.tensor(entry.offset, entry.true_shape, dtype, f"tensor {name!r}")
+    for name, entry in entries.items():
+        if entry.type in PLAIN_TYPES:
+            tensors[name] = _plain(entry)
             if names.may_be_weight(name) and (is_float(tensors[name].dtype) or is_weight_name(name)):
                 weights[name] = _with_layout(entry, float_weight(name, tensors[name]))
         elif entry.type in BLOCK_TYPES and len(entry.true_shape) < 2:  # a bias or a norm

@@ -1,17 +1,20 @@
 """The quantized matrices of a checkpoint, in the form in which a model's parameters hold them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mnnjax._formats.checked_file import Tensor
+from mnnjax._compress.grid import Grid, QuantRows
+from mnnjax._formats.checked_file import Tensor, row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, is_float
 from mnnjax._formats.named_weights import NamedWeight
 from mnnjax._formats.safetensors import quantized
 from mnnjax._formats.safetensors.reader import QUANTIZED, quantization_settings
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unpack
 from mnnjax._ops.resource import Resource, is_resource
 
@@ -43,9 +46,29 @@ def read_matrix(
     return dataclasses.replace(resource, spec=resource.spec.with_layout(layout)), parts.input_order
 
 
+def _on_one_grid(layers: Sequence[QuantResource]) -> list[QuantResource]:
+    """The same values, with as many bits, scales and offsets as any of the layers needs."""
+    grid = Grid(
+        max(layer.bits for layer in layers),
+        math.gcd(*(layer.block_size for layer in layers)),
+        all(layer.symmetric for layer in layers),
+        np.result_type(*(layer.scale.dtype for layer in layers)),
+    )
+
+    def chunks(layer: QuantResource) -> Iterator[QuantRows]:
+        owners = np.arange(0, layer.spec.depth, grid.block_size) // layer.block_size
+        for start, stop in row_ranges(layer.spec.out_channels, layer.spec.depth):
+            rows = layer._rows(start, stop)
+            yield rows._replace(scale=rows.scale[:, owners], offset=rows.offset[:, owners])
+
+    return [QuantResource._from_rows(layer.spec, grid, chunks(layer)) for layer in layers]
+
+
 def stack_layers(values: Sequence[Any]) -> Any:
-    """One parameter of all layers. Where they are not packed alike, it is their exact values as floats."""
+    """One parameter of all layers, with its exact values. If only some are quantized, it is floats."""
     forms = {(jax.tree.structure(each), *(leaf.dtype for leaf in jax.tree.leaves(each))) for each in values}
     if is_resource(values[0]) and len(forms) == 1:
         return stack(values)
+    if all(isinstance(each, QuantResource) and each.spec == values[0].spec for each in values):
+        return stack(_on_one_grid(values))
     return jax.device_put(np.stack([unpack(value) if is_resource(value) else value for value in values]))

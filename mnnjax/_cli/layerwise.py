@@ -1,0 +1,127 @@
+"""Compresses a decoder's checkpoint one layer at a time, so that memory never holds it all in float32."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._divergence import row_sums
+from mnnjax._progress import track
+from mnnjax._transform.accelerate import accelerate
+from mnnjax._transform.compress import compress
+from mnnjax._transform.schemes import Layer, Quant, Scheme
+from mnnjax._transform.streams import Streams
+from mnnjax.models._checkpoint import Checkpoint
+from mnnjax.models._llama import Llama, Params
+
+Chooser = Callable[[Layer], Scheme | None]
+Pair = tuple[jax.Array, jax.Array]  # a window's hidden state, in the original model and in the compressed one
+
+_SCORED_ROWS = 128  # of logits at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stages:
+    """A model's parts, each as a function of its own parameters."""
+
+    model: Llama
+
+    def block(self, layer: Params, x: jax.Array, index: Any) -> jax.Array:
+        return self.model._block_at(0, x.shape[1])(x, None, layer, index)[0]
+
+    def head(self, outer: Params, x: jax.Array) -> jax.Array:
+        return self.model._logits(outer, x).max(axis=-1)  # all windows' logits would not fit in memory
+
+    def tables(self, outer: Params, tokens: Any) -> jax.Array:
+        return self.model._logits(outer, self.model._embed(outer, tokens))
+
+
+@contextlib.contextmanager
+def _in_layer(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"layer {index}: {error}") from None
+
+
+def _numbered(
+    checkpoint: Checkpoint, layers: Iterator[Params], activity: str
+) -> Iterator[tuple[int, Params]]:
+    return ((index, next(layers)) for index in track(range(checkpoint.model.layers), activity))
+
+
+def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[Params]]:
+    """The parameters outside the layers, and those of each, as `compress` gives them without calibration."""
+    stages, (outer, layers) = _Stages(checkpoint.model), checkpoint.read()
+    outer = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=choose)
+    small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
+    for index, layer in _numbered(checkpoint, layers, "Quantizing"):
+        with _in_layer(index):
+            small.append(compress(stages.block, layer, x, index, scheme=choose, progress=False))
+    return outer, small
+
+
+def _table(stages: _Stages, outer: Params, choose: Chooser) -> Params:
+    """Compresses the input's table. It comes first, so no inputs are known for it even if it is the head."""
+
+    def by_search(layer: Layer) -> Scheme | None:
+        scheme = choose(layer) if layer.path == "embed_tokens" else None
+        return dataclasses.replace(scheme, method="search") if isinstance(scheme, Quant) else scheme
+
+    small = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=by_search)
+    return {name: small[name] for name in ("embed_tokens", "norm")}
+
+
+def _agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -> tuple[float, float]:
+    logits, small_logits = jax.jit(model._logits), jax.jit(accelerate(model._logits))
+    outer, sums = jax.device_put(outer), []
+    for x, z in states:
+        for rows in (slice(at, at + _SCORED_ROWS) for at in range(0, x.shape[1], _SCORED_ROWS)):
+            sums.append(
+                np.asarray(row_sums(logits(outer, x[0, rows]), small_logits(small, z[0, rows]), True))
+            )
+    kl, top1, *_ = np.concatenate(sums, axis=1).mean(axis=1, dtype=np.float64).tolist()
+    return kl, top1
+
+
+def calibrated(
+    checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, held_out: int
+) -> tuple[Params, float, float]:
+    """Fits each layer to the tokens `windows[held_out:]`, and scores the result on the others.
+
+    Returns:
+        The unstacked parameters, their KL divergence from the original, and how often the likeliest token
+        is the same.
+    """
+    model, stages, streams = checkpoint.model, _Stages(checkpoint.model), Streams([], [])
+    outer, layers = checkpoint.read()
+    small, embed = _table(stages, outer, choose), jax.jit(accelerate(model._embed))
+    streams.outputs = [
+        (jnp.asarray(outer["embed_tokens"][each]), embed(small, each)) for each in windows[:, None]
+    ]
+    scored, streams.outputs = streams.outputs[:held_out], streams.outputs[held_out:]
+    del outer
+
+    def fit(stage: Callable[..., Any], params: Params, *rest: Any) -> Params:
+        """Compresses the next stage, on the outputs of the last."""
+        streams.exact, streams.lossy = ([(pair[side], *rest) for pair in streams.outputs] for side in (0, 1))
+        return compress(stage, params, scheme=choose, calibration=streams, progress=False)
+
+    run, run_small, done = jax.jit(stages.block), jax.jit(accelerate(stages.block)), []
+    for index, layer in _numbered(checkpoint, layers, "Compressing"):
+        place = jnp.asarray(index)
+        with _in_layer(index):
+            done.append(fit(stages.block, layer, place))
+        scored = jax.block_until_ready(
+            [(run(layer, x, place), run_small(done[-1], z, place)) for x, z in scored]
+        )
+
+    outer = checkpoint.read()[0]
+    if "lm_head" in outer:
+        del outer["embed_tokens"]
+        small |= fit(stages.head, outer)
+    return small | {"layers": done}, *_agreement(model, outer, small, scored)

@@ -1,0 +1,22 @@
+"""The options by which `generate` and `compress` quantize. They are None unless they were given."""
+
+import argparse
+
+from mnnjax._transform.schemes import Quant
+from mnnjax._weight_spec import whole_number
+
+
+def add_quant_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bits", type=int, help="bits a weight, 2 to 8 (default: 4)")
+    parser.add_argument("--block-size", type=int, help="weights a scale (default: 64; GGUF has 32)")
+
+
+def check_quant_arguments(args: argparse.Namespace) -> None:
+    if args.bits is not None:
+        whole_number("options", "--bits", args.bits, 2, 8)
+    if args.block_size is not None:
+        whole_number("options", "--block-size", args.block_size)
+
+
+def quant_scheme(args: argparse.Namespace) -> Quant:
+    return Quant(args.bits or 4, block_size=args.block_size or 64)

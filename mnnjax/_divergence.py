@@ -1,0 +1,26 @@
+"""How far outputs are from those expected, row by row. Unlike `explore`, it needs no extra packages."""
+
+import jax
+import jax.numpy as jnp
+
+
+def without_masked(output: jax.Array) -> jax.Array:
+    """Zeroes the logits that rule a class out, by -inf or by a type's least value."""
+    return jnp.where(output <= jnp.finfo(output.dtype).min / 2, 0, output).astype(jnp.float32)
+
+
+@jax.jit(static_argnums=2)
+def row_sums(expected: jax.Array, actual: jax.Array, logits: bool) -> jax.Array:
+    """KL divergence, top-1 agreement, signal and noise, for each row along the last axis."""
+    expected, actual = jnp.atleast_1d(expected, actual)
+    signal = jnp.square(without_masked(expected)).sum(axis=-1)
+    noise = jnp.square(without_masked(actual) - without_masked(expected)).sum(axis=-1)
+    kl = same = jnp.full_like(signal, jnp.nan)
+    if logits:
+        log_p, log_q = (jax.nn.log_softmax(each.astype(jnp.float32)) for each in (expected, actual))
+        p, ratio = jnp.exp(log_p), log_q - log_p
+        # Adding q - p, which sums to 0, makes every term positive, so a small divergence keeps its digits.
+        terms = jnp.where(ratio < 1, p * (jnp.expm1(ratio) - ratio), jnp.exp(log_q) - p - p * ratio)
+        kl = jnp.where(p == 0, jnp.exp(log_q), terms).sum(axis=-1)
+        same = (expected.argmax(axis=-1) == actual.argmax(axis=-1)) & ~jnp.isnan(kl)
+    return jnp.stack([kl, same.astype(jnp.float32), signal, noise]).reshape(4, -1)

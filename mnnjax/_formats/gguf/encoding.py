@@ -1,0 +1,89 @@
+"""Puts a weight into one of GGUF's types, if one holds it exactly."""
+
+from typing import Any
+
+import numpy as np
+
+from mnnjax._compress.grid import QuantRows
+from mnnjax._formats.checked_file import row_ranges
+from mnnjax._formats.contents import UnsupportedLayer, exact_float32
+from mnnjax._formats.gguf.blocks import BLOCK_TYPES
+from mnnjax._formats.gguf.header import PLAIN_TYPES
+from mnnjax._formats.gguf.writer import Encoded
+from mnnjax._ops.dense.resource import DenseResource
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.rearrange import canonical, unpack
+from mnnjax._ops.resource import is_resource
+
+BLOCK = 32
+WIDTHS = (4, 5, 8)
+
+_BLOCK_CODES = {kind.name: code for code, kind in BLOCK_TYPES.items()}
+_PLAIN_CODES = {np.dtype(dtype): code for code, dtype in PLAIN_TYPES.items()}
+
+
+def _halves(values: np.ndarray, what: str) -> np.ndarray:
+    """The bytes `[rows, blocks, 2]` of float16 numbers that equal the values."""
+    with np.errstate(over="ignore"):
+        halves = values.astype("<f2", order="C")
+    if not (fits := np.isfinite(halves) & (halves == values)).all():
+        raise UnsupportedLayer(f"has the {what} {values[~fits][0]:.9g}, which is no float16")
+    return halves[..., None].view(np.uint8)
+
+
+def _blocks(rows: QuantRows, block_size: int, width: int, has_minimum: bool) -> np.ndarray:
+    """The bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0."""
+    codes: np.ndarray = rows.codes.reshape(len(rows.codes), -1, BLOCK).view(np.uint8)
+    owners, unit = (
+        np.arange(codes.shape[1]) * BLOCK // block_size,
+        rows.coefficient[:, None].astype(np.float64),
+    )
+    scale, middle = rows.scale[:, owners] * unit, 2 ** (width - 1)
+    parts = [_halves(scale, "scale")]
+    if has_minimum:
+        parts.append(_halves(rows.offset[:, owners] * unit - middle * scale, "block minimum"))
+    if width < 8:
+        codes = codes + np.uint8(middle)
+        if width == 5:
+            parts.append(np.packbits(codes >> 4, axis=-1, bitorder="little"))
+        codes = codes[..., : BLOCK // 2] & 15 | codes[..., BLOCK // 2 :] << 4
+    return np.concatenate([*parts, codes], axis=-1)
+
+
+def _quantized(resource: QuantResource) -> Encoded:
+    shape = outputs, inputs = resource.spec.out_channels, resource.spec.depth
+    width = min(each for each in WIDTHS if each >= resource.bits)
+    has_minimum = not resource.symmetric and bool(np.asarray(resource.offset).any())
+    if inputs % BLOCK:
+        raise UnsupportedLayer(
+            f"has {inputs} inputs, which are no whole blocks of {BLOCK}, so it must stay a float"
+        )
+    if resource.block_size % BLOCK:
+        raise UnsupportedLayer(f"has blocks of {resource.block_size}, which is no multiple of {BLOCK}")
+    if has_minimum and width == 8:
+        raise UnsupportedLayer(f"has {resource.bits} bits and offsets, which no type has together")
+    data = [
+        _blocks(resource._rows(start, stop), resource.block_size, width, has_minimum)
+        for start, stop in row_ranges(outputs, inputs)
+    ]
+    return Encoded(shape, _BLOCK_CODES[f"Q{width}_{int(has_minimum)}"], np.concatenate(data))
+
+
+def encode(weight: Any, layout: str) -> Encoded:
+    """A vector, or a matrix of this layout as `[outputs, inputs]`. Raises `UnsupportedLayer`."""
+    if isinstance(weight, QuantResource):
+        if (weight.layout, weight.groups) != (layout, 1):
+            raise UnsupportedLayer(f"was packed as {weight.layout!r}, but the model reads it as {layout!r}")
+        return _quantized(weight)
+    if isinstance(weight, DenseResource):
+        values = weight.spec.from_matrix(canonical(weight)["weight"])
+    else:
+        values = np.asarray(unpack(weight) if is_resource(weight) else weight)
+    values = values.T if layout == "IO" else values
+    try:
+        wide = exact_float32(values, "a value")
+    except UnsupportedLayer as reason:
+        raise UnsupportedLayer(f"is not finite in float32 ({reason})") from None
+    is_narrow = values.ndim == 2 and values.dtype.name in ("float16", "bfloat16")  # ggml adds only float32
+    values = values if is_narrow else wide
+    return Encoded(values.shape, _PLAIN_CODES[values.dtype], values)

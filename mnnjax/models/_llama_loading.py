@@ -1,0 +1,41 @@
+"""Opens a decoder in any of the forms that it comes in."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from mnnjax._formats.checked_file import Source
+from mnnjax.models._checkpoint import Checkpoint, assemble
+from mnnjax.models._llama import Llama, Params
+from mnnjax.models._llama_checkpoint import COMPRESSED_WEIGHTS, CompressedCheckpoint, FolderCheckpoint
+from mnnjax.models._llama_gguf import GgufCheckpoint
+from mnnjax.models._pretrained import Pretrained
+
+
+def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
+    path = Path(name).expanduser()
+    if path.is_file() and (path.suffix.lower() == ".gguf" or Source(path).head().startswith(b"GGUF")):
+        return GgufCheckpoint(op, name, path)
+    source = Pretrained(op, name)
+    is_compressed = (
+        path.name == COMPRESSED_WEIGHTS if path.is_file() else (source.folder / COMPRESSED_WEIGHTS).is_file()
+    )
+    return (CompressedCheckpoint if is_compressed else FolderCheckpoint)(source)
+
+
+def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Llama, Params]:
+    """Loads a Llama, Mistral, Qwen2 or Qwen3 decoder.
+
+    Args:
+        name: A hub name, such as "HuggingFaceTB/SmolLM2-135M", a folder with the same files, a folder from
+            `mnnjax compress`, or a GGUF file.
+        scan: Stacks the layers' weights and runs them with `jax.lax.scan`, which compiles faster.
+
+    Returns:
+        The model and its float32 parameters. Projections are `[inputs, outputs]`, at paths such as
+        "layers/0/q_proj", or "layers/q_proj" when stacked. "embed_tokens" is `[vocabulary, features]`,
+        and is the output head as well unless there is an "lm_head". Weights that are compressed already
+        arrive as resources, for `mnnjax.accelerate`.
+    """
+    checkpoint = open_checkpoint("load_llama", name)
+    return dataclasses.replace(checkpoint.model, scan=scan), assemble(*checkpoint.read(), scan)
