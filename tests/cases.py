@@ -18,6 +18,10 @@ def pack_pruned(weight, bias=None, *, sparsity=0.7, block_oc=4, groups=1):
     return mj.pack_sparse(pruned, bias, block_oc=block_oc, groups=groups)
 
 
+def pack_planes(weight, bias=None, *, bits=3, block_size=32, **options):
+    return mj.pack_quant(weight, bias, bits=bits, storage_bits=bits, block_size=block_size, **options)
+
+
 PACKERS = {
     "dense": mj.pack_dense,
     "winograd": functools.partial(mj.pack_dense, winograd=True),
@@ -25,6 +29,7 @@ PACKERS = {
     "sparse": pack_pruned,
     "int4": functools.partial(mj.pack_quant, bits=4, block_size=32),
     "int8": functools.partial(mj.pack_quant, bits=8, block_size=32),
+    "planes": pack_planes,
 }
 
 
@@ -216,10 +221,16 @@ def _narrow_cases():
     yield Case("dense", (37, 75), (75, 83), pack, {"algorithm": "strassen"})
 
 
-CASES = [*_cases(), *_narrow_cases()]
+def _planes_cases():
+    """test_planes.py has every width."""
+    yield Case("planes", (1, 576), (576, 50), {"block_size": 64}, {"algorithm": "gemv"})
+    yield Case("planes", (2, 5, 6, 37), (3, 3, 37, 19), {"bits": 5}, {"stride": 2})
 
 
-def weight_with_zeros(bits, scale_dtype):
+CASES = [*_cases(), *_narrow_cases(), *_planes_cases()]
+
+
+def weight_with_zeros(bits, scale_dtype, **options):
     """A quantized weight of 512 inputs, and which of those meet only zeros.
 
     Zero lies on another code in each channel: the first, the last and some between. The steps' mantissas
@@ -231,7 +242,7 @@ def weight_with_zeros(bits, scale_dtype):
     codes[0::64], codes[1::64], codes[5::64] = 0, 2**bits - 1, zeros
     weight = np.float32((codes - zeros) * rng.integers(8, 16, (8, 20)).repeat(64, axis=0)) / 2 ** (bits + 3)
     weight[64:128] = 0.25  # a block whose scale is zero
-    resource = mj.pack_quant(weight, bits=bits, block_size=64, scale_dtype=scale_dtype)
+    resource = mj.pack_quant(weight, bits=bits, block_size=64, scale_dtype=scale_dtype, **options)
     meets_zeros = (np.asarray(mj.unpack(resource)) == 0).all(axis=1)
     assert meets_zeros.sum() == 7
     return resource, meets_zeros

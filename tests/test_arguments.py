@@ -176,7 +176,7 @@ def test_auto_explains_its_choice():
     assert "sooner" in tiny.reason
 
 
-@pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
+@pytest.mark.parametrize("variant", ["dense", "sparse", "int4", "planes"])
 @pytest.mark.parametrize("groups", [1, 6])
 def test_split_stack_and_unstack_keep_the_weight(variant, groups):
     rng = np.random.default_rng(0)

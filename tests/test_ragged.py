@@ -22,7 +22,15 @@ def make(variant, rows, experts):
 
 @pytest.mark.parametrize(
     ("variant", "rows"),
-    [("int4", 3), ("int4", 37), slow("dense", 900), slow("sparse", 37), slow("strassen", 5), slow("int8", 4)],
+    [
+        ("int4", 3),
+        ("int4", 37),
+        slow("dense", 900),
+        slow("sparse", 37),
+        slow("strassen", 5),
+        slow("int8", 4),
+        slow("planes", 37),
+    ],
 )
 def test_each_row_meets_its_expert(every_backend, variant, rows):
     x, resources, biases = make(variant, rows, 4)

@@ -66,6 +66,12 @@ KINDS = [
     Kind("int4", "gemm", "1x1", "int8"),
     Kind("int8", "auto", "any", "int8"),
 ]
+KINDS_IN_PLANES = [
+    Kind("planes", "direct", "any"),
+    Kind("planes", "gemv", "one row"),
+    Kind("planes", "auto", "few rows", "int8"),
+    Kind("planes", "auto", "any", "int8"),
+]
 SHORT = {("cpu", str(kind)) for kind in (KINDS[5], KINDS[-1])} | {("gpu", str(KINDS[2]))}
 DRAWS = {"cpu": 8, "gpu": 2, "reference": 2}  # a new shape is a new program for the last two
 
@@ -92,6 +98,9 @@ class Draw:
     def packing(self, kind):
         if kind.variant == "sparse":
             return {"block_oc": self.pick(1, 2, 4, 8)}
+        if kind.variant == "planes":
+            bits = self.pick(2, 3, 3, 5, 6, 7)
+            return {"bits": bits, "storage_bits": bits, "scale_dtype": self.pick(jnp.float16, jnp.float32)}
         if kind.variant.startswith("int"):
             bits = self.pick(4, 4, 4, 3, 2) if kind.variant == "int4" else self.pick(8, 8, 8, 6, 5)
             return {"bits": bits, "scale_dtype": self.pick(jnp.float16, jnp.float32)}
@@ -213,7 +222,7 @@ def check_layer(draw, kind, dtype, packing, activation, has_residual, backend):
 
 def _tests():
     for shift, family in enumerate(DRAWS):
-        for index, kind in enumerate(KINDS):
+        for index, kind in enumerate(KINDS + KINDS_IN_PLANES):
             marks = () if (family, str(kind)) in SHORT else pytest.mark.slow
             dtype = DTYPES[(index + shift + SEED) % 3]
             yield pytest.param(family, kind, dtype, marks=marks, id=f"{family}-{kind}-{dtype}")
@@ -233,7 +242,7 @@ def test_random_layers_match_float64(family, kind, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("variant", ["int4", "int8"])
+@pytest.mark.parametrize("variant", ["int4", "int8", "planes"])
 def test_random_gathers_match_the_table(family, variant):
     draw, kind = Draw(family, variant), Kind(variant, "gather", "1x1")
     device, packing, dtype = draw.device(family), draw.packing(kind), jnp.dtype(draw.pick(*DTYPES))

@@ -115,6 +115,7 @@ def test_bad_input_is_refused_by_name(options, message):
     [
         Case("int4", (21, 147), (147, 300)),
         Case("sparse", (21, 47), (47, 1100)),
+        slow(Case("planes", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2})),
         slow(Case("sparse", (3, 47), (47, 43), {"block_oc": 8}, dtype="bfloat16")),
         slow(Case("int8", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2, "dilation": (1, 3)})),
         slow(

@@ -15,12 +15,16 @@ INLINE void write_row8(global io* y, float8 value) {
 
 INLINE int wrap(int id, int count) { return id < 0 ? id + count : id; }
 
-INLINE float8 eight_codes(global const uint* words) {
-#if BITS == 4
-  const uint8 fields = (uint8)words[0] >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28);
-#else
-  const uint8 fields = (uint8)((uint4)words[0], (uint4)words[TILE]) >> (uint8)(0, 8, 16, 24, 0, 8, 16, 24);
-#endif
+INLINE uint channel_word(global const uint* words, uint word) {
+#define OF_CHANNEL(stored) words[(GROUP_START(word) + (stored)) * TILE]
+  RETURN_WORD(uint, OF_CHANNEL, PLACE_OF(word))
+}
+
+// Step i starts a word, or the second half of one of 16 codes.
+INLINE float8 eight_codes(global const uint* words, uint i) {
+  const uint first = channel_word(words, i / PER_WORD) >> (PER_WORD > 8 ? CODE_SHIFT(i % PER_WORD) : 0);
+  const uint second = PER_WORD < 8 ? channel_word(words, i / PER_WORD + 1) : first;
+  const uint8 fields = (uint8)((uint4)first, (uint4)second) >> CODE_SHIFT((uint8)(0, 1, 2, 3, 4, 5, 6, 7) % PER_WORD);
   return CONVERT(as_int8(fields & CODE_MASK) - CODE_BIAS, float8);
 }
 
@@ -46,13 +50,13 @@ kernel void gather(PARAMETERS) {
         const float scale = read_scale(w.scale + at) * coefficient;
         const float offset = s.symmetric ? 0 : read_scale(w.offset + at) * coefficient;
         for (const uint end = MIN(i + s.block_size, s.depth); i < end;) {
-          if (i % PER_WORD == 0)
+          if (i % MIN(PER_WORD, 8) == 0)
             NO_UNROLL for (; i + 8 <= end; i += 8) {
-              UNROLL for (int line = 0; line < BITS / 4; line++) PREFETCH(ahead + i * STEP_BYTES + line * 64);
-              write_row8(out + i, eight_codes(words + i / PER_WORD * TILE) * scale + offset);
+              UNROLL for (int line = 0; line < (BITS + 3) / 4; line++) PREFETCH(ahead + i * STEP_BYTES + line * 64);
+              write_row8(out + i, eight_codes(words, i) * scale + offset);
             }
           if (i == end) break;
-          const int code = ((words[i / PER_WORD * TILE] >> (i % PER_WORD * BITS)) & CODE_MASK) - CODE_BIAS;
+          const int code = (channel_word(words, i / PER_WORD) >> CODE_SHIFT(i % PER_WORD) & CODE_MASK) - CODE_BIAS;
           write1(out + i++, code * scale + offset);
         }
       }

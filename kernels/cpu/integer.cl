@@ -31,16 +31,15 @@ INLINE int panel_bytes(Form form) { return sizeof(Panel) + SEGMENT * TILE * TILE
 _Static_assert(sizeof(Rounded) == 4 * ROUNDED_FLOATS, "the planner's size of a Rounded");
 _Static_assert(sizeof(Panel) + SEGMENT * TILE * TILES * 4 <= PANEL_BYTES, "room for one panel");
 
-INLINE void unpack_codes(global const uint* codes, int words, global uint16* to, const Form form) {
-  NO_UNROLL for (int word = 0; word < words; word++, to += 8 / BITS * variants_of(form) * TILES) {
-    const uint16 packed = WORDS_AT(codes + word * TILE);
-    if (BITS == 4)
-      to[0] = packed & 0x0F0F0F0F, to[TILES] = packed >> 4 & 0x0F0F0F0F;
-    else if (form == BYTES)
-      to[0] = packed;
+INLINE void unpack_codes(global const uint* codes, int place, int words, global uint16* to, const Form form) {
+  NO_UNROLL for (int word = 0; word < words; word++, to += PER_BYTE * variants_of(form) * TILES) {
+    const uint16 packed = word_at(codes, place + word);
+    const uint16 bytes = (packed & CODE_MASK * 0x01010101) + (128 - CODE_BIAS) * 0x01010101;
+    if (form == BYTES)
+      UNROLL for (int i = 0; i < PER_BYTE; i++) to[i * TILES] = packed >> i * BITS & CODE_MASK * 0x01010101;
     else  // the bias comes off, and a variant's bits say which of the odd codes are inverted
       UNROLL for (int v = 0; v < variants_of(form); v++)
-        to[v * TILES] = packed ^ (0x80808080 ^ (v & 1 ? 0x0000FF00 : 0) ^ (v & 2 ? 0xFF000000 : 0));
+        to[v * TILES] = bytes ^ (0x80808080 ^ (v & 1 ? 0x0000FF00 : 0) ^ (v & 2 ? 0xFF000000 : 0));
   }
 }
 
@@ -61,26 +60,13 @@ OUT_OF_LINE void fill_panels(const Sizes* s, const Weights* w, global const Segm
       if (!s->symmetric) PREFETCH(w->offset + at + 16 * TILE);
       panel->scale[t] = read_scales(w->scale + at) * coefficient;
       panel->offset[t] = s->symmetric ? 0 : read_scales(w->offset + at) * coefficient;
-      const size_t word = tile * s->words + tap * s->group_inputs / PER_WORD + segment.first_word;
-      IN_FORM(inputs->form, unpack_codes, w->codes + word * TILE, segment.words, CODES_OF(panel) + t);
+      const int word = tap * s->group_inputs / PER_WORD + segment.first_word;
+      global const uint* codes = w->codes + (tile * s->words + GROUP_START(word)) * TILE;
+      IN_FORM(inputs->form, unpack_codes, codes, PLACE_OF(word), segment.words, CODES_OF(panel) + t);
     }
     if (++i == s->segments) i = 0, tap++;
   }
 }
-
-// Keeps the order of the source. Integer additions commute, so LLVM would put them off and spill the products.
-#if defined(X86) && defined(__AVX512BW__)
-#define PIN(value) __asm__ volatile("" : "+v"(value))
-#elif defined(X86)
-#define PIN(value)                             \
-  {                                            \
-    uint8 lo = value.lo, hi = value.hi;        \
-    __asm__ volatile("" : "+x"(lo), "+x"(hi)); \
-    value = (uint16)(lo, hi);                  \
-  }
-#else
-#define PIN(value)
-#endif
 
 INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROWS], size_t lane,
                           uint16 sum[ROWS][TILES], const int rows, const Form form) {

@@ -1,7 +1,7 @@
 // Rounds the input pixels of a block of rows to int8, each once, in the form that integer.cl multiplies.
 //
 // Without VNNI, bytes are multiplied in pairs, unsigned by signed, into a short that saturates. Signed codes by inputs
-// of 0 to 127 give at most 2 * 128 * 127, which fits. So 8-bit codes meet only the inputs' magnitudes:
+// of 0 to 127 give at most 2 * 128 * 127, which fits. So wider codes than 4 bits meet only the inputs' magnitudes:
 //
 //   x0 w0 + x1 w1 = s (|x0| w0 + |x1| w1)           with s the sign of x0, if x1 has that sign too
 //                 = s (|x0| w0 + |x1| ~w1) - x1     if not, since -w1 = ~w1 + 1
@@ -10,11 +10,11 @@
 
 // The forms, which all give the same exact sums.
 typedef int Form;
-#define BYTES 0     // unsigned codes by signed inputs: for 4 bits, or with VNNI
+#define BYTES 0     // unsigned codes by signed inputs: for up to 4 bits, or with VNNI
 #define POSITIVE 1  // signed codes by inputs that are not negative, as after a ReLU
 #define SIGNED 2    // as above
 
-#if BITS == 8 && !HAS_VNNI
+#if BITS > 4 && !HAS_VNNI
 #define IN_FORM(form, function, ...) \
   (form == POSITIVE ? function(__VA_ARGS__, POSITIVE) : function(__VA_ARGS__, SIGNED))
 #define FIRST_FORM POSITIVE
@@ -87,7 +87,8 @@ INLINE short16 round_to_shorts(float8 low, float8 high) {
 INLINE void round_sixteen(float8 low, float8 high, float divisor, global Rounded* to, int at, Tally* tally,
                           const Form form) {
   short16 rounded = round_to_shorts(low / divisor, high / divisor);
-  if (BITS == 4) rounded = rounded.s024613578ace9bdf;
+  if (PER_BYTE == 2) rounded = rounded.s024613578ace9bdf;
+  if (PER_BYTE == 4) rounded = rounded.s048c159d26ae37bf;
   const short16 bytes = form == SIGNED ? MAX(rounded, -rounded) : rounded;
   *(global char16*)(to->input + at / 4) = CONVERT(bytes, char16);
   if (form == SIGNED) {

@@ -1,8 +1,8 @@
 // Exact sums of products of small integers, for a tile of channels. Each channel has a 32-bit lane of four
 // bytes, and all lanes meet the same 32 bits of input.
 //
-// Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those can run on only for codes of 4
-// bits: a sum starts at -8 times its inputs, so it ends as 32 products of at most 8 * 127, which fit. That it
+// Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those can run on only for codes of up to
+// 4 bits: a sum starts at -8 times its inputs, so it ends as 32 products of at most 8 * 127, which fit. That it
 // may wrap on the way does no harm. With VNNI, one instruction adds four products of any bytes to a 32-bit sum.
 //
 // Defines  PORTABLE  use no x86 built-ins
@@ -32,6 +32,20 @@ typedef ushort shorts __attribute__((ext_vector_type(32)));
 #define HAS_VNNI 0
 #endif
 
+// Keeps the order of the source. Integer additions commute, so LLVM would put them off and spill the products.
+#if defined(X86) && defined(__AVX512BW__)
+#define PIN(value) __asm__ volatile("" : "+v"(value))
+#elif defined(X86)
+#define PIN(value)                             \
+  {                                            \
+    uint8 lo = value.lo, hi = value.hi;        \
+    __asm__ volatile("" : "+x"(lo), "+x"(hi)); \
+    value = (uint16)(lo, hi);                  \
+  }
+#else
+#define PIN(value)
+#endif
+
 // Each multiplies neighbours and adds the two products. For bytes, `a` is unsigned, and that sum must fit a short.
 #ifdef X86
 INLINE uint16 multiply_bytes(uint16 a, uint16 b) { return X86(pmaddubsw, char, a, b); }
@@ -52,10 +66,14 @@ INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001);
 
 // Sums of unsigned codes times signed inputs. They start from start_of(the codes' bias, the sums of the inputs
 // in the low and the high half of a lane), which takes eight rows at once.
-#if HAS_VNNI
+#if HAS_VNNI || (BITS > 4 && BITS < 8)  // two products of 7 bits fit a short, and are widened at once
 INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * (low + high)); }
 INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) {
+#if HAS_VNNI
   return X86_3(vpdpbusd, sums, codes, (uint16)inputs);
+#else
+  return sums + add_halves(multiply_bytes(codes, inputs));
+#endif
 }
 INLINE int16 whole_sums(uint16 sums) { return as_int16(sums); }
 #else

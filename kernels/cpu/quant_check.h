@@ -56,14 +56,16 @@ OUT_OF_LINE void recompute_if_inaccurate(const Sizes* s, const Weights* w, int t
   const float16 coefficient = AT16(w->coefficient + tile * TILE);
   *outputs = AT16(bias + tile * TILE);
   NO_UNROLL for (int i = 0; i < s->segments; i++, x += rows) {
-    global const uint* codes = w->codes + ((size_t)tile * s->words + segments[i].first_word) * TILE;
+    global const uint* codes = w->codes + (size_t)tile * s->words * TILE;
     const size_t at = ((size_t)tile * s->blocks + segments[i].block) * TILE;
     const float16 scale = read_scales(w->scale + at) * coefficient;
     const float16 offset = s->symmetric ? 0 : read_scales(w->offset + at) * coefficient;
     float16 sum = 0;
-    NO_UNROLL for (int word = 0; word < segments[i].words; word++)
+    NO_UNROLL for (int word = 0; word < segments[i].words; word++) {
+      const uint16 packed = word_at(codes, segments[i].first_word + word);
       UNROLL for (int j = 0; j < PER_WORD; j++)
-        sum += dequantize(WORDS_AT(codes + word * TILE), j, scale, offset) * input_at(x, word * PER_WORD + j);
+        sum += dequantize(packed, j, scale, offset) * input_at(x, word * PER_WORD + j);
+    }
     *outputs += sum;
   }
 }

@@ -1,6 +1,6 @@
 // Products of quantized codes with float32 inputs, for quant_rows.cl.
 //
-// A code is masked where it sits in its half of the word, so it comes out times a power of two. The
+// A code is masked where it sits in its span of the word, so it comes out times a power of two. The
 // input is divided by that power beforehand, which spares a shift for each code.
 //
 // Defines  CODE_BITS  2 to 8, of the BITS that are stored
@@ -16,11 +16,7 @@ typedef struct {
   float leaning, row_leaning;
 } Prepared;
 
-#if BITS == 4
-#define UNDO_POSITION (float8)(1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 1, 0x1p-4f, 0x1p-8f, 0x1p-12f)
-#else
-#define UNDO_POSITION (float8)(1, 0x1p-8f, 1, 0x1p-8f, 1, 0x1p-8f, 1, 0x1p-8f)
-#endif
+#define UNDO_POSITION as_float8((127 - POSITION((int8)(0, 1, 2, 3, 4, 5, 6, 7))) << 23)
 
 #if SUBNORMAL
 #define SIGNED_CODES(fields, bias) (as_float16(fields) - as_float16(bias))
@@ -29,37 +25,7 @@ typedef struct {
 #endif
 
 // One row has no time to take the bias off each code, so its four sums start with the opposite of their total.
-#if defined(__AVX2__) && !defined(__AVX512F__) && CODE_BITS == 4 && !PORTABLE
-#define HAS_ONE_ROW_LOOP
-#define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
-#if SUBNORMAL
-#define TO_FLOAT ""
-#else
-#define TO_FLOAT "vcvtdq2ps %%ymm15, %%ymm15\n"
-#endif
-#define HALF_NIBBLE(words, n, half) \
-  "vpand %[mask" #n "], " words ", %%ymm15\n" TO_FLOAT "vfmadd231ps %%ymm14, %%ymm15, %[" half #n "]\n"
-#define NIBBLE(n, at) \
-  "vbroadcastss " #at "(%[inputs]), %%ymm14\n" HALF_NIBBLE("%%ymm12", n, "low") HALF_NIBBLE("%%ymm13", n, "high")
-#define SUMS(n) [low##n] "+x"(low[n]), [high##n] "+x"(high[n])
-#define MASK(n) [mask##n] "x"((uint8)(15 << 4 * n))
-
-// The loop of `accumulate` for one row. It needs exactly the 16 registers, and LLVM spills some sums.
-INLINE void one_row_loop(global const uint* codes, int words, global const float* inputs, float16 sum[4]) {
-  float8 low[4], high[4];
-  UNROLL for (int c = 0; c < 4; c++) low[c] = sum[c].lo, high[c] = sum[c].hi;
-  __asm__(".p2align 5\n1: vmovdqu (%[codes]), %%ymm12\n vmovdqu 32(%[codes]), %%ymm13\n"
-          "prefetcht0 %c[ahead](%[codes])\n"
-          NIBBLE(0, 0) NIBBLE(1, 4) NIBBLE(2, 8) NIBBLE(3, 12)
-          "vpsrld $16, %%ymm12, %%ymm12\n vpsrld $16, %%ymm13, %%ymm13\n"
-          NIBBLE(0, 16) NIBBLE(1, 20) NIBBLE(2, 24) NIBBLE(3, 28)
-          "add $64, %[codes]\n add $32, %[inputs]\n dec %[words]\n jnz 1b"
-          : SUMS(0), SUMS(1), SUMS(2), SUMS(3), [codes] "+r"(codes), [inputs] "+r"(inputs), [words] "+r"(words)
-          : MASK(0), MASK(1), MASK(2), MASK(3), [ahead] "i"(4 * PREFETCH_WORDS)
-          : "ymm12", "ymm13", "ymm14", "ymm15", "cc", "memory");
-  UNROLL for (int c = 0; c < 4; c++) sum[c] = (float16)(low[c], high[c]);
-}
-#elif defined(__AVX512F__) && CODE_BITS == BITS && !PORTABLE
+#if (defined(__AVX512F__) || (defined(__AVX2__) && BITS < 8)) && CODE_BITS == BITS && !PORTABLE
 #define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
 #else
 #define LATE_BIAS(rows) 0
@@ -96,31 +62,39 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   to->unit = unit;
 }
 
-INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot] / x->gain * (1 << (slot * BITS & 15)); }
+INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot] / x->gain * (1 << POSITION(slot)); }
 
-// Adds one segment of one tile to the totals of `rows` rows.
-INLINE void accumulate(global const uint* codes, int words, global const Prepared* x, global const scale_type* scales,
-                       global const scale_type* offsets, float16* total, const int rows, const bool from_origin,
-                       uint16 origin) {
+// With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
+#define CHAINS(rows) (rows == 1 ? 4 : rows == 2 ? 2 : 1)
+
+INLINE void add_word(uint16 packed, global const float* inputs, float16 sum[ROWS][4], const int rows, uint16 origin) {
+  UNROLL for (int j = 0; j < PER_WORD; j++) {
+    if (j && !POSITION(j)) packed >>= SPAN;
+    const float16 code = SIGNED_CODES(packed & (CODE_MASK << POSITION(j)), origin << POSITION(j));
+    UNROLL for (int r = 0; r < rows; r++) sum[r][j % CHAINS(rows)] += code * inputs[r * sizeof(Prepared) / 4 + j];
+  }
+}
+
+// Adds one segment of one tile to the totals of `rows` rows. Its first word is at `place` of the group at `codes`.
+INLINE void accumulate(global const uint* codes, int place, int words, global const Prepared* x,
+                       global const scale_type* scales, global const scale_type* offsets, float16* total,
+                       const int rows, const bool from_origin, uint16 origin) {
   const int late_bias = from_origin ? 0 : LATE_BIAS(rows);
   if (!from_origin) origin = CODE_BIAS - late_bias;
-  // With few rows, each gets several sums, so that a multiply-add need not wait for the one before.
-  const int chains = rows == 1 ? 4 : rows == 2 ? 2 : 1;
+  const int chains = CHAINS(rows);
   float16 sum[ROWS][4];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = late_bias ? x->start : 0;
   global const float* inputs = x->input;
-#ifdef HAS_ONE_ROW_LOOP
-  if (late_bias) one_row_loop(codes, words, inputs, sum[0]), words = 0;
-#endif
-  NO_UNROLL for (global const uint* end = codes + words * TILE; codes != end; codes += TILE, inputs += PER_WORD) {
-    uint16 packed = WORDS_AT(codes);
-    PREFETCH(codes + PREFETCH_WORDS);
-    UNROLL for (int j = 0; j < PER_WORD; j++) {
-      if (j == PER_WORD / 2) packed >>= 16;
-      const int shift = j * BITS & 15;
-      const float16 code = SIGNED_CODES(packed & (CODE_MASK << shift), origin << shift);
-      UNROLL for (int r = 0; r < rows; r++) sum[r][j % chains] += code * inputs[r * sizeof(Prepared) / 4 + j];
-    }
+  if (HAS_AVX2_LOOP && late_bias && WHOLE_GROUPS) {
+    avx2_loop(codes, (uint)words / GROUP_WORDS, inputs, sum[0]);
+  } else if (GROUP_WORDS == 1 || (late_bias && WHOLE_GROUPS)) {  // unrolled, a word's place is a constant
+    global const uint* end = codes + GROUP_START(words) * TILE;
+    NO_UNROLL for (; codes != end; codes += GROUP_STORED * TILE, inputs += GROUP_WORDS * PER_WORD)
+      UNROLL for (int word = 0; word < GROUP_WORDS; word++)
+        add_word(next_word(codes, word), inputs + word * PER_WORD, sum, rows, origin);
+  } else {
+    NO_UNROLL for (int word = 0; word < words; word++)
+      add_word(next_word(codes, place + word), inputs + word * PER_WORD, sum, rows, origin);
   }
   const float16 scale = read_scales(scales);
   float16 offset = offsets ? read_scales(offsets) : 0;

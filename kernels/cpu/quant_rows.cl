@@ -5,7 +5,8 @@
 // each tile's codes stream past up to ROWS rows at a time.
 //
 // Scratch  Prepared [passes, segments, rows of the pass]
-// Defines  ROWS  rows in registers
+// Defines  ROWS          rows in registers
+//          WHOLE_GROUPS  every segment is whole groups of words
 
 #if ROWS != 4 && ROWS != 8
 #error "ROWS is 4 or 8"
@@ -64,7 +65,8 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
     const uint16 origin = next_origin;
     if (from_origin && !symmetric && segments + 1 != end)
       next_origin = origin_of(scales + segments[1].block * TILE, offsets + segments[1].block * TILE);
-    accumulate(codes + segments->first_word * TILE, segments->words, x, scales + at,
+    const int place = WHOLE_GROUPS ? 0 : PLACE_OF(segments->first_word);
+    accumulate(codes + GROUP_START(segments->first_word) * TILE, place, segments->words, x, scales + at,
                symmetric ? 0 : offsets + at, total, rows, from_origin, origin);
   }
   UNROLL for (int r = 0; r < rows; r++) sums[r] = total[r];

@@ -1,15 +1,7 @@
 // The leaves of a QuantResource, and panels dequantized from them. See dense_weights.h.
 //
-// Defines  BITS         as stored
-//          HALF_SCALES  whether scales and offsets are float16
+// Defines  HALF_SCALES  whether scales and offsets are float16
 
-#if BITS != 4 && BITS != 8
-#error "BITS is 4 or 8"
-#endif
-
-#define PER_WORD (32 / BITS)
-#define CODE_MASK ((1u << BITS) - 1)
-#define CODE_BIAS (1 << (BITS - 1))
 #define STEP_BYTES (TILE * BITS / 8)
 
 #if HALF_SCALES
@@ -25,16 +17,26 @@ INLINE float16 read_scales(global const scale_type* at) { return (float16)(read_
 
 #define WORDS_AT(address) (*(global const loose_uint16*)(address))
 
+INLINE uint16 word_of_group(global const uint* group, int place) {
+#define OF_TILE(stored) WORDS_AT(group + (stored) * TILE)
+  RETURN_WORD(uint16, OF_TILE, place)
+}
+
+// One word of each channel of a tile, counted from the start of a group.
+INLINE uint16 word_at(global const uint* codes, int word) {
+  return word_of_group(codes + GROUP_START(word) * TILE, PLACE_OF(word));
+}
+
 typedef struct {
   WEIGHT_FIELDS
 } Weights;
 
 INLINE size_t panel_address(const Weights* w, const Sizes* s, int tile, int first_step) {
-  return (size_t)(w->codes + ((size_t)tile * s->words + first_step / PER_WORD) * TILE);
+  return (size_t)(w->codes + ((size_t)tile * s->words + GROUP_START(first_step / PER_WORD)) * TILE);
 }
 
 INLINE float16 dequantize(uint16 words, int position, float16 scale, float16 offset) {
-  return CONVERT(as_int16((words >> (position * BITS)) & CODE_MASK) - CODE_BIAS, float16) * scale + offset;
+  return CONVERT(as_int16((words >> CODE_SHIFT(position)) & CODE_MASK) - CODE_BIAS, float16) * scale + offset;
 }
 
 OUT_OF_LINE global const float* panel(const Weights* w, const Sizes* s, int tile, int first_step, int steps,
@@ -50,7 +52,7 @@ OUT_OF_LINE global const float* panel(const Weights* w, const Sizes* s, int tile
     const int block_end = MIN((block + 1) * s->block_size, s->group_inputs);
     const uint run_end = MIN(stop, k + block_end - channel);
     while (k < run_end) {
-      const uint16 words = WORDS_AT(codes + k / PER_WORD * TILE);
+      const uint16 words = word_at(codes, k / PER_WORD);
       if (k % PER_WORD == 0 && k + PER_WORD <= run_end) {
         UNROLL for (int j = 0; j < PER_WORD; j++) AT16(to + j * TILE) = dequantize(words, j, scale, offset);
         k += PER_WORD, to += PER_WORD * TILE;

@@ -13,6 +13,12 @@ typedef struct {
   SEGMENT_FIELDS
 } Segment;
 
+// As word_at, for a loop that streams through the codes.
+INLINE uint16 next_word(global const uint* codes, int word) {
+  if (PLACE_OF(word) < GROUP_STORED) PREFETCH(codes + (GROUP_START(word) + PLACE_OF(word)) * TILE + PREFETCH_WORDS);
+  return word_at(codes, word);
+}
+
 // The eight inputs from `slot` of a segment's words.
 INLINE float8 read_slots(global const io* x, const Segment segment, int slot) {
   const int channel = segment.first_word * PER_WORD + slot;

@@ -16,9 +16,10 @@ typedef struct {
 // Added to each word's squares. It makes the parts cover whatever tiny inputs lose to underflow.
 #define LEAST_SQUARES 0x1p-100f
 
-// This makes every product 2^-39 of its worth. An input past 2^17 may overflow, which fails the test.
-INLINE float4 scaled_input(float4 x) {
-  return x * (BITS == 4 ? (float4)(0x1p110f, 0x1p106f, 0x1p102f, 0x1p98f) : (float4)(0x1p110f, 0x1p102f, 0x1p110f, 0x1p102f));
+// For one `quad` of a word's inputs. This makes every product 2^-39 of its worth. An input past 2^17 may overflow,
+// which fails the test.
+INLINE float4 scaled_input(float4 x, int quad) {
+  return x * as_float4((127 + 110 - CODE_SHIFT(4 * quad + (int4)(0, 1, 2, 3)) % 16) << 23);
 }
 
 INLINE void end_chain(Chain* chain, float4* code_sum, float* x_sum, float* energy, int inputs) {

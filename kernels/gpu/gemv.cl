@@ -3,7 +3,7 @@
 // A work-group takes TILES tiles of channels and ROWS rows, whose inputs it keeps in local memory, and cuts
 // the sum into SLICES. In one pass an item takes a run of RUN words of four channels, all in one block. It
 // works on BITE of them while the next BITE are on their way. SPREAD neighbouring slices interleave their
-// words, so that their loads coalesce. The slices meet in local memory.
+// words, so that their loads coalesce. The slices meet in local memory. Words are counted as in planes.h, stored or not.
 //
 // Grid     row blocks (one, if ROWS is 1), then channel blocks, then slabs of `slab_words` words
 // Defines  ROWS, TILES, SLICES, BITE
@@ -31,6 +31,10 @@
 #define PADDED(word) ((word) + (word) / (RUN * SPREAD) * SPREAD)  // so that slices read different banks
 #define STAGE_LOADS CEIL_DIV(STAGED, ITEMS)
 #define CHANNELS (TILES * TILE)
+#define WORDS (GROUP_WORDS == 1 ? words : CEIL_DIV(inputs, PER_WORD))
+// A bite of whole groups is fetched as it is stored, and its other words are joined when they are needed.
+#define WHOLE_GROUPS (GROUP_WORDS > 1 && SPREAD == 1 && BITE % GROUP_WORDS == 0)
+#define FETCHED (WHOLE_GROUPS ? BITE / GROUP_WORDS * GROUP_STORED : BITE)
 #define MOVES_ORIGIN (ROWS == 1 && !SYMMETRIC)
 
 typedef struct {
@@ -43,15 +47,24 @@ typedef struct {
 // The field at `position` less the origin, exactly. Under an exponent that makes its lowest bit worth 1,
 // a field becomes a float without a shift or a conversion, which many GPUs do slowly.
 INLINE float4 code_at(uint4 word, int position, const uint* exponents, float4 origin, bool denormals) {
-  const int shift = position * BITS % 16;
-  const uint4 fields = position * BITS < 16 ? word : word >> 16;
-  const uint4 field = fields & (((1u << BITS) - 1) << shift);
+  const int shift = CODE_SHIFT(position) % 16;
+  const uint4 fields = position < PER_WORD / 2 ? word : word >> 16;
+  const uint4 field = fields & CODE_MASK << shift;
   if (denormals) return as_float4(field);
-  return as_float4(field | exponents[shift / BITS]) - (shift ? origin + ((1 << (23 - shift)) - 0x1p23f) : origin);
+  return as_float4(field | exponents[position % (PER_WORD / 2)]) -
+         (shift ? origin + ((1 << (23 - shift)) - 0x1p23f) : origin);
 }
 
-#define FETCH_CODES(word) \
-  UNROLL for (int j = 0; j < BITE; j++) next_packed[j] = load_codes(codes, words, (word) + j * SPREAD, channel);
+INLINE uint4 word_of_bite(const uint4* fetched, int word) {
+  if (!WHOLE_GROUPS) return fetched[word];
+#define OF_BITE(stored) fetched[GROUP_START(word) + (stored)]
+  RETURN_WORD(uint4, OF_BITE, PLACE_OF(word))
+}
+
+#define FETCH_CODES(word)                                                                     \
+  UNROLL for (int j = 0; j < FETCHED; j++)                                                    \
+    next_packed[j] = WHOLE_GROUPS ? load_stored(codes, words, GROUP_START(word) + j, channel) \
+                                  : load_codes(codes, words, (word) + j * SPREAD, channel);
 
 // The branch keeps the loads together: without it, a compiler puts each off until it is needed.
 #define FETCH_RUN(word)                                                                         \
@@ -71,7 +84,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
   uint place = get_group_id(0);
   const int first_row = ROWS == 1 ? 0 : peel(&place, CEIL_DIV(rows, ROWS)) * ROWS;
   const int first_channel = (SPLIT ? peel(&place, CEIL_DIV(channels, CHANNELS)) : place) * CHANNELS;
-  const int slab = SPLIT ? place : 0, start = slab * slab_words, stop = min(words, start + slab_words);
+  const int slab = SPLIT ? place : 0, start = slab * slab_words, stop = min(WORDS, start + slab_words);
   const int channel = min(first_channel + quad * 4, (channels - 1) & ~3);
   const int out_channel = min(first_channel + (int)(item % CHANNELS), channels - 1);
   const float own_bias = SPLIT ? 0 : bias[out_channel];
@@ -88,8 +101,8 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
   // Hiding this constant from the compiler keeps the exponents in registers, where masking a field and
   // setting its exponent can be one instruction.
   const uint one = 1 + (words >> 31);
-  uint exponents[16 / BITS];
-  UNROLL for (int i = 0; i < 16 / BITS; i++) exponents[i] = ((150 - i * BITS) << 23) * one;
+  uint exponents[PER_WORD / 2];
+  UNROLL for (int i = 0; i < PER_WORD / 2; i++) exponents[i] = ((150 - CODE_SHIFT(i)) << 23) * one;
 
   for (int base = start; ONE_STAGE ? base == start : base < stop; base += STAGED) {
     // The inputs are asked for first, or they would queue behind the codes.
@@ -98,7 +111,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
       UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int q = 0; q < X_QUADS; q++)
           fetched[i][r][q] = load4(x_rows[r] + min(base + (int)item + i * ITEMS, stop - 1) * PER_WORD + q * 4);
-    uint4 next_packed[BITE], next_scale, next_offset;
+    uint4 next_packed[FETCHED], next_scale, next_offset;
     FETCH_RUN(base + own_word)
     UNROLL for (int i = 0; i < STAGE_LOADS; i++)
       if (STAGED % ITEMS == 0 || item + i * ITEMS < STAGED) {
@@ -107,7 +120,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
         float squares = LEAST_SQUARES;
         UNROLL for (int q = 0; q < X_QUADS; q++) {
           UNROLL for (int r = 0; r < ROWS; r++)
-            shared->staged[r][q][to] = denormals ? scaled_input(fetched[i][r][q]) : fetched[i][r][q];
+            shared->staged[r][q][to] = denormals ? scaled_input(fetched[i][r][q], q) : fetched[i][r][q];
           if (q) sum += fetched[i][0][q];
           UNROLL for (int j = 0; j < 4; j++) squares += lane_of(fetched[i][0][q], j) * lane_of(fetched[i][0][q], j);
         }
@@ -126,7 +139,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
       float x_sum = 0, energy = 0;
       _Pragma("unroll 1") for (int done = 0; done < RUN * SPREAD; done += BITE * SPREAD) {
         uint4 packed[BITE];
-        UNROLL for (int j = 0; j < BITE; j++) packed[j] = next_packed[j];
+        UNROLL for (int j = 0; j < BITE; j++) packed[j] = word_of_bite(next_packed, j);
         if (done < (RUN - BITE) * SPREAD) {
           FETCH_CODES(word + done + BITE * SPREAD)
         } else if (PASSES > 1 && word + PASS < end) {

@@ -1,13 +1,6 @@
 // Reads the leaves of a QuantResource. weight4 is as in dense_weights.h.
 //
-// Defines  BITS   that hold a code
-//          IMAGE  1 if the codes are an RGBA image with a row for each tile, 0 if they are a buffer
-
-#if BITS != 4 && BITS != 8
-#error "BITS is 4 or 8"
-#endif
-
-#define PER_WORD (32 / BITS)
+// Defines  IMAGE  1 if the codes are an RGBA image with a row for each tile, 0 if they are a buffer
 
 #if IMAGE
 #define CODES read_only image2d_t codes
@@ -16,12 +9,18 @@ constant sampler_t EXACT = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_
 #define CODES global const uint4 *restrict codes
 #endif
 
-INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
+INLINE uint4 load_stored(CODES, int words, int word, uint channel) {
 #if IMAGE
   return read_imageui(codes, EXACT, (int2)(word * 4 + channel % TILE / 4, channel / TILE));
 #else
   return (codes + ((size_t)(channel / TILE) * words * 4 + channel % TILE / 4))[(long)word * 4];
 #endif
+}
+
+// One word of four channels, which have `words` stored ones.
+INLINE uint4 load_codes(CODES, int words, int word, uint channel) {
+#define OF_QUAD(stored) load_stored(codes, words, GROUP_START(word) + (stored), channel)
+  RETURN_WORD(uint4, OF_QUAD, PLACE_OF(word))
 }
 
 // The scales or offsets of four channels in one block. Converting them apart lets a kernel load early.
@@ -40,13 +39,13 @@ INLINE float4 load_block(global const uint2* values, int is_half, int blocks, in
 // The fastest kernels multiply the codes apart from the offsets. They count the codes from the *origin*, the
 // field whose weight is nearest zero. Then neither part is much larger than the weight, so no digits cancel,
 // however large an input. An origin is held as the float 2^23 + field, and may lie one past the last field.
-#define MIDDLE_ORIGIN (0x1p23f + (1 << (BITS - 1)))
+#define MIDDLE_ORIGIN (0x1p23f + CODE_BIAS)
 
 INLINE float4 origin_of(float4 step, float4 shift) {
   // Subtracting a float's bits from this constant gives its reciprocal to 5.1%: 0.41 of a code at 4 bits.
   // Newton's step makes that 0.33 at 8 bits. A division would cost as much as all the rest.
   float4 per_range = as_float4(0x7EF311C7u - (BITS << 23) - as_uint4(step));
-  if (BITS == 8) per_range *= 2 - per_range * step * (1 << BITS);
+  if (BITS > 4) per_range *= 2 - per_range * step * (1 << BITS);
   const float4 share = fmin(fmax(0.5f - shift * per_range, 0.0f), 1.0f);
   return share * (1 << BITS) + 0x1p23f;  // which rounds it
 }
@@ -57,8 +56,8 @@ INLINE float4 weight_at_origin(float4 origin, float4 step, float4 shift) {
 
 INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
   const float4 factor = *(global const float4*)(coefficient + channel);
-  const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> (k % PER_WORD * BITS);
-  const float4 code = convert_float4(as_int4(fields & ((1u << BITS) - 1)) - (1 << (BITS - 1)));
+  const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> CODE_SHIFT(k % PER_WORD);
+  const float4 code = convert_float4(as_int4(fields & CODE_MASK) - CODE_BIAS);
   const int block = k % (uint)inputs / (uint)block_size;
   const float4 step = load_block(scale, half_scales, blocks, block, channel) * factor;
   const float4 shift = symmetric ? (float4)0 : load_block(offset, half_scales, blocks, block, channel) * factor;

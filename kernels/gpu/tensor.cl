@@ -18,6 +18,10 @@
 #define ITEMS (WARPS * 32)
 #define ONES (BFLOAT ? 0x3F803F80u : 0x3C003C00u)
 
+#if BITS != 4 && BITS != 8
+#error "operands are cut from whole nibbles or bytes: BITS is 4 or 8"
+#endif
+
 // Eight fields less their origin, as four pairs. A field set into the mantissa of 1024, or of 128 in bfloat16,
 // adds itself to that number. One that lies four bits higher adds itself to 64, once divided by 16.
 INLINE uint4 decode(uint first, uint second, float origin) {

@@ -33,6 +33,7 @@ class StoredLayer:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     stack_shape: tuple[int, ...] = ()
     build_as: Callable[[np.dtype], Resource] | None = None  # of a dense layer, for a storage type
+    build_in_own_bits: Callable[[], Resource] | None = None  # of a quantized one, with `storage_bits=bits`
 
 
 class StoredArray(NamedTuple):
@@ -206,10 +207,11 @@ def quant_layer(
                 np.ones(stop - start, np.float32),
             )
 
-    def build() -> Resource:
-        return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec))
+    def build(storage_bits: int | None = None) -> Resource:
+        return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec), storage_bits)
 
-    return StoredLayer(spec, encoding or grid.description, nbytes, build)
+    in_own_bits = functools.partial(build, grid.bits)
+    return StoredLayer(spec, encoding or grid.description, nbytes, build, build_in_own_bits=in_own_bits)
 
 
 def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:

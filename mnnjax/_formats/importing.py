@@ -87,13 +87,17 @@ def summarize(skipped: dict[str, str], most_lines: int) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _build(layer: StoredLayer, storage_dtype: np.dtype | None) -> Resource:
+def _build(layer: StoredLayer, storage_dtype: np.dtype | None, in_own_bits: bool) -> Resource:
+    if in_own_bits and layer.build_in_own_bits:
+        return layer.build_in_own_bits()
     if layer.build_as is None:
         return layer.build()
     return layer.build_as(jnp.dtype(layer.spec.dtype) if storage_dtype is None else storage_dtype)
 
 
-def import_weights(path: str | os.PathLike[str], *, storage_dtype: Any = jnp.float32) -> ImportedWeights:
+def import_weights(
+    path: str | os.PathLike[str], *, storage_dtype: Any = jnp.float32, storage_bits: str | None = None
+) -> ImportedWeights:
     """Reads the layers of a model as resources, with their codes and scales unchanged.
 
     Args:
@@ -101,6 +105,8 @@ def import_weights(path: str | os.PathLike[str], *, storage_dtype: Any = jnp.flo
         storage_dtype: The type in which dense weights are held. "file" keeps each in the type that the
             file has, so 16-bit ones take half the memory and stay exact. `jnp.bfloat16` and
             `jnp.float16` round all of them, as `pack_dense` does.
+        storage_bits: None holds codes in 4 or 8 bits. "file" holds each in the bits that the file gives it,
+            as `storage_bits=bits` does in `pack_quant`.
 
     Returns:
         A dict of layers by name. `layer.resource` has the weight and bias, and `layer.options` the
@@ -121,6 +127,8 @@ def import_weights(path: str | os.PathLike[str], *, storage_dtype: Any = jnp.flo
             f'import_weights: storage_dtype={storage_dtype!r} must be "file", jnp.float32, jnp.bfloat16 or '
             "jnp.float16."
         )
+    if not (storage_bits is None or (isinstance(storage_bits, str) and storage_bits == "file")):
+        raise ValueError(f'import_weights: storage_bits={storage_bits!r} must be None or "file".')
     contents = read_contents(path)
     weights = ImportedWeights()
     weights.skipped.update(contents.skipped)
@@ -128,7 +136,7 @@ def import_weights(path: str | os.PathLike[str], *, storage_dtype: Any = jnp.flo
     for name, layer in contents.layers.items():
         try:
             if layer.build not in built:
-                built[layer.build] = _build(layer, dtype)
+                built[layer.build] = _build(layer, dtype, storage_bits is not None)
             weights[name] = ImportedLayer(built[layer.build], dict(layer.options))
         except UnsupportedLayer as reason:
             weights.skipped[name] = str(reason)

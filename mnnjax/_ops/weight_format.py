@@ -34,6 +34,7 @@ class SavedForm(abc.ABC, Generic[ResourceT]):
     """
 
     OPTIONS: ClassVar[dict[str, type]]
+    LATER_OPTIONS: ClassVar[dict[str, type]] = {}  # those that only some resources have
 
     where: str
     spec: WeightSpec

@@ -11,7 +11,7 @@ from mnnjax._compress import quantize
 from mnnjax._compress.blocks import check_block_oc
 from mnnjax._compress.grid import make_grid
 from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
-from mnnjax._ops.quant.resource import pack_quant
+from mnnjax._ops.quant.resource import check_storage_bits, pack_quant
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
@@ -165,6 +165,7 @@ class Quant(Scheme):
 
     bits: int = 4
     _: dataclasses.KW_ONLY
+    storage_bits: int | None = None
     block_size: int | None = 64
     symmetric: bool = False
     scale_dtype: Any = jnp.float16
@@ -181,6 +182,7 @@ class Quant(Scheme):
             self.scale_dtype,
             coefficient=self.coefficient,
         )
+        check_storage_bits("Quant", self.bits, self.storage_bits)
         _check_method("Quant", self.method, quantize.METHODS)
 
     @property
@@ -192,7 +194,13 @@ class Quant(Scheme):
             return None
         if layer.uses == ("lookup",):  # it has no inputs to feed errors back through
             return dataclasses.replace(self, method="search") if self.method == "gptq" else self
-        return dataclasses.replace(self, bits=8) if "lookup" in layer.uses else self
+        return self._with_bits(8) if "lookup" in layer.uses else self
+
+    def _with_bits(self, bits: int) -> "Quant":
+        """A `storage_bits` that equals `bits` follows them."""
+        return dataclasses.replace(
+            self, bits=bits, storage_bits=bits if self.storage_bits == self.bits else None
+        )
 
     def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
         method = self.method or ("minmax" if moment is None else "gptq")

@@ -41,7 +41,7 @@ class BitAllocation:
     def __call__(self, layer: Layer) -> Scheme | None:
         if layer.path not in self.layers.index:
             return None
-        return dataclasses.replace(self.scheme, bits=int(self.layers.bits[layer.path])).for_layer(layer)
+        return self.scheme._with_bits(int(self.layers.bits[layer.path])).for_layer(layer)
 
     def __repr__(self) -> str:
         counts = self.layers.bits.value_counts().sort_index()
@@ -127,8 +127,9 @@ def allocate_bits(
 
     Args:
         budget: The most bytes for all parameters, as `Report.nbytes` counts them.
-        bits: The widths to choose from. Codes are held in 4 or 8 bits, so others save nothing.
-        scheme: The other options of the quantizer.
+        bits: The widths to choose from. Other than 4 and 8, they save bytes only with `storage_bits`.
+        scheme: The other options of the quantizer. If its `storage_bits` equal its `bits`, as in
+            `Quant(storage_bits=4)`, every width is held in just its own bits.
         moments: From `calibrate`, for `compress`. Sensitivity is truest on other batches than theirs.
         sensitivity: "gradient" or "swap".
         apply, params, batches, logits, kwargs: As for `compare`.
@@ -150,7 +151,7 @@ def allocate_bits(
     widths = sorted(set(bits)) if isinstance(bits, Iterable) else []
     if not widths:
         raise ValueError(f"{op}: bits={bits!r} must list the widths to choose from, such as (4, 8).")
-    schemes = [dataclasses.replace(scheme, bits=width) for width in widths]
+    schemes = [scheme._with_bits(width) for width in widths]
     original = Original(op, apply, params, batches, kwargs, logits)
     options = _pack_options(original, schemes, moments, budget)
 

@@ -33,11 +33,11 @@ def quant_arrays(outputs, taps, inputs, bits, block_size, symmetric, dtype):
     }
 
 
-def quant(spec, bits, block_size, symmetric, dtype):
+def quant(spec, bits, block_size, symmetric, dtype, **options):
     """Built from its arrays, so that a change to a quantizer does not change the sample."""
     arrays = quant_arrays(*spec.matrix_shape, bits, block_size, symmetric, dtype)
     return mj.QuantResource._from_canonical(
-        spec, arrays, bits=bits, block_size=block_size, symmetric=symmetric
+        spec, arrays, bits=bits, block_size=block_size, symmetric=symmetric, **options
     )
 
 
@@ -83,3 +83,38 @@ def sixteen_bit_kinds():
         "stack": mj.stack([kernel] * 2),
         "float32": mj.pack_dense(ramp(2, 3)),
     }
+
+
+def kinds_in_planes():
+    """`version3.safetensors`, likewise. Rows end in a short group, or in a short word."""
+    rows, kernel = WeightSpec((17, 70), "OI"), WeightSpec((3, 21, 4), "WIO", groups=2)
+    tree = {
+        f"{bits} bits": quant(rows, bits, 32, False, "float16", storage_bits=bits) for bits in range(2, 9)
+    }
+    grouped = quant(kernel, 3, 8, True, "float32", storage_bits=3)
+    return tree | {
+        "grouped": grouped,
+        "stack": mj.stack([grouped] * 2),
+        "wide": quant(kernel, 3, 8, True, "float32"),
+    }
+
+
+def documented_words(codes, bits):
+    """One channel's stored words, a bit at a time as docs/files.md has them."""
+    per_byte = 8 // bits
+    planes, words = per_byte * bits, [0] * -(-len(codes) // (4 * per_byte))
+    for k, code in enumerate(codes):
+        byte, place = divmod(k, per_byte)
+        words[byte // 4] |= int(code) + 2 ** (bits - 1) << byte % 4 * 8 + place * bits
+    size, kept = {8: (1, 1), 6: (4, 3), 5: (8, 5), 7: (8, 7)}[planes]
+    result = []
+    for start in range(0, len(words), size):
+        group = (words[start : start + size] + [0] * size)[:size]
+        for joined, plane, byte in np.ndindex(size - kept, planes, 4):
+            shifts = {i: s for i in range(kept) if 0 < (s := (joined + 1) * planes - i * (8 - planes)) < 8}
+            bit = byte * 8 + plane
+            if sum(group[i] >> bit + s & 1 for i, s in shifts.items()) % 2 != group[kept + joined] >> bit & 1:
+                holder, spare = divmod(joined * planes + plane, 8 - planes)
+                group[holder] |= 1 << byte * 8 + planes + spare
+        result += group[: min(kept, len(words) - start)]
+    return np.array(result, "<u4")

@@ -27,6 +27,18 @@ def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
     assert_close(mj.linear(x, resource, backend="opencl"), x @ want.T.astype(np.float64))
 
 
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_0", "Q5_0", "Q5_K", "Q6_K"])
+def test_codes_keep_the_bits_of_the_file_on_request(tmp_path, name):
+    data = gguf_blocks(np.random.default_rng(0), Type[name], (19, 512))
+    path = write_gguf(tmp_path / "a.gguf", {"w": (data, Type[name])})
+    wide, tight = (mj.import_weights(path, storage_bits=each)["w"].resource for each in (None, "file"))
+    assert wide.storage_bits in (4, 8)
+    assert tight.storage_bits == int(name[1])
+    np.testing.assert_equal(mj.canonical(tight), mj.canonical(wide))
+    with pytest.raises(ValueError, match='storage_bits=3 must be None or "file"'):
+        mj.import_weights(path, storage_bits=3)
+
+
 def test_q8_k(tmp_path):
     """The gguf package has the size of this type, but no decoder."""
     codes, scale = np.arange(-128, 128, dtype=np.int8), np.float32(0.3)

@@ -5,7 +5,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from formats.checks import assert_same
-from formats.samples import every_kind, quant, quant_arrays, ramp
+from formats.samples import documented_words, every_kind, quant, quant_arrays, ramp
 
 import mnnjax as mj
 from mnnjax._weight_spec import WeightSpec
@@ -60,6 +60,14 @@ def test_order_v1_of_quant(bits, width, symmetric, dtype):
     )
 
 
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_order_v1_of_codes_in_planes(bits):
+    codes = quant_arrays(18, 2, 35, bits, 8, False, "float16")["codes"].reshape(18, 70)
+    words = np.stack([documented_words(row, bits) for row in codes])
+    leaves = raw(quant(WeightSpec((2, 35, 18), "WIO"), bits, 8, False, "float16", storage_bits=bits))
+    np.testing.assert_array_equal(leaves["codes_v1"], lanes(words).view(np.uint8), strict=True)
+
+
 def test_order_v1_of_sparse():
     weight = np.zeros((5, 2, 2), np.float32)
     weight[0, 1, 0], weight[2, 0, 1], weight[3, 1, 0], weight[4, 0, 0], weight[4, 1, 1] = 1, 2, 3, 4, 5
@@ -75,6 +83,7 @@ def test_orbax_round_trip(tmp_path):
     tree = {
         name: value for name, value in every_kind().items() if name not in ("arrays", "values", "tuple keys")
     }
+    tree["planes"] = quant(WeightSpec((17, 70), "OI"), 3, 32, False, "float16", storage_bits=3)
     tree["empty"] = mj.pack_sparse(np.zeros((2, 2), np.float32))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", tree)

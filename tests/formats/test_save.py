@@ -17,7 +17,15 @@ import pytest
 import safetensors
 import safetensors.numpy
 from formats.checks import assert_same, normal
-from formats.samples import every_kind, quant_arrays, ramp, sixteen_bit_kinds, sparse_ramp
+from formats.samples import (
+    documented_words,
+    every_kind,
+    kinds_in_planes,
+    quant_arrays,
+    ramp,
+    sixteen_bit_kinds,
+    sparse_ramp,
+)
 
 import mnnjax as mj
 from mnnjax._formats.atomic_write import replacing
@@ -27,6 +35,7 @@ from opencl_ffi import pinned
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
 VERSION_2 = Path(__file__).with_name("version2.safetensors")
+VERSION_3 = Path(__file__).with_name("version3.safetensors")
 
 
 @pytest.fixture
@@ -87,6 +96,39 @@ def test_only_16_bit_weights_make_version_2(path):
         )
     rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "1"}))
     with pytest.raises(ValueError, match="needs a newer format version"):
+        mj.load(path)
+
+
+def test_a_version_3_file_opens_for_ever():
+    tree, tensors = mj.load(VERSION_3), safetensors.numpy.load_file(VERSION_3)
+    assert_same(tree, kinds_in_planes())
+    for bits in (2, 3, 5, 6, 7):
+        arrays, resource = quant_arrays(17, 1, 70, bits, 32, False, "float16"), tree[f"{bits} bits"]
+        assert resource.storage_bits == bits
+        np.testing.assert_equal(mj.canonical(resource), arrays)
+        rows = np.stack([documented_words(row[0], bits) for row in arrays["codes"]]).view(np.uint8)
+        np.testing.assert_array_equal(tensors[f"{bits} bits/codes"], rows[:, : 18 if bits == 2 else None])
+
+
+def test_only_codes_in_planes_make_version_3(path):
+    tree = kinds_in_planes()
+    mj.save(path, [tree["4 bits"], tree["8 bits"], tree["wide"]])
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["mnnjax.version"] == "1"
+    mj.save(path, tree)
+    assert path.read_bytes() == VERSION_3.read_bytes()
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "2"}))
+    with pytest.raises(ValueError, match="needs a newer format version"):
+        mj.load(path)
+
+
+@pytest.mark.parametrize("storage_bits", [0, 2, 4, 6, 64, "3", None])
+def test_a_wrong_storage_bits_in_a_file_is_named(path, storage_bits):
+    mj.save(path, kinds_in_planes()["3 bits"])
+    rewrite(
+        path, lambda _, manifest, __: manifest["resources"][0]["options"].update(storage_bits=storage_bits)
+    )
+    with pytest.raises(ValueError, match=r"damaged.*storage_bits"):
         mj.load(path)
 
 
@@ -360,9 +402,9 @@ def test_bad_paths(tmp_path):
 
 def test_a_newer_version_is_refused_by_name(path):
     mj.save(path, 1)
-    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "3"}))
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "4"}))
     for read in (mj.load, mj.import_weights):
-        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
             read(path)
 
 

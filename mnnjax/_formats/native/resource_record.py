@@ -50,7 +50,8 @@ class Record:
         spec = make_spec(where, shape, jnp.dtype(fields["dtype"]), fields["layout"], fields["groups"])
         kind, options = fields["type"], fields["options"]
         form = FORMATS[kind].saved_form(where, spec, options)
-        if {name: type(value) for name, value in options.items()} != form.OPTIONS:
+        later = {name: form.LATER_OPTIONS[name] for name in form.LATER_OPTIONS.keys() & options.keys()}
+        if {name: type(value) for name, value in options.items()} != form.OPTIONS | later:
             raise ValueError(f"{where}: {options} are not the options of a {kind} resource.")
         form.check_options()
         return cls(kind, form, stack_shape)

@@ -24,7 +24,7 @@ from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._transform.alias import Alias
 
-VERSION = 2  # the newest. A file has the oldest version that holds its resources
+VERSION = 3  # the newest. A file has the oldest version that holds its resources
 _VERSION_KEY, _MANIFEST_KEY, _CRC_KEY = "mnnjax.version", "mnnjax.manifest", "mnnjax.manifest_crc32"
 
 
@@ -212,7 +212,7 @@ class SavedFile:
         shared: dict[str, Any] = {}
         for leaf, name in self._resources[index]["tensors"].items():
             own = getattr(resource, leaf)
-            # The depth says whether the last nibble of a row of codes is padding.
+            # The depth says which of the last codes of a row are padding.
             shared[leaf] = self._leaves.setdefault(
                 (name, leaf, own.shape, resource.spec.depth * (leaf == "codes")), own
             )

@@ -47,9 +47,11 @@ def in_registers(
     )
     subnormal = not (is_int8 or portable) and device.handle.vendor == _AMD and device.vector_width >= 8
     arguments = layer_arguments(op, device, buffers) | split.sizes() | segmented_weights(op, device, buffers)
+    group = op.resource._planes.group_words
     defines = {"ROWS": rows, "CODE_BITS": op.resource.bits, "PREPARED_FLOATS": prepared_floats}
     defines |= {"PORTABLE": portable, "SUBNORMAL": subnormal}
-    products = ["integer_sums.h", "quant_int8.h"] if is_int8 else ["quant_float.h"]
+    defines["WHOLE_GROUPS"] = all(each.first_word % group == each.words % group == 0 for each in segments)
+    products = ["integer_sums.h", "quant_int8.h"] if is_int8 else ["quant_avx2.h", "quant_float.h"]
     return [
         task_launch(
             [*products, "quant_check.h", "quant_rows.cl"],

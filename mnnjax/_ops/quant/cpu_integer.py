@@ -34,7 +34,7 @@ def integer(
     portable: bool = False,
 ) -> list[Launch]:
     """A task has at most `block_rows` rows, whose rounded inputs take about `cached_bytes` at most."""
-    spec, is_wide = op.resource.spec, op.resource._storage_bits == 8
+    spec, is_wide = op.resource.spec, op.resource.storage_bits > 4
     tiles = 2 if is_wide or device.vector_width >= 16 else 1
     workers = worker_count(device, product_cycles(op, device) / 2)
     row_floats, own_share = _row_floats(op), min(1, math.prod(op.stride) / spec.taps)
@@ -110,14 +110,14 @@ def with_rounding(op: Convolution[QuantResource], product: Candidate) -> Candida
 
 def pays(op: Convolution[QuantResource], device: Device) -> bool:
     """Scaling a sum costs as much as a few dozen of its products, of which AVX2 saves few on whole bytes."""
-    is_slow = op.resource._storage_bits == 8 and device.vector_width < 16
+    is_slow = op.resource.storage_bits > 4 and device.vector_width < 16
     return op.resource.block_size >= 8 and op.resource.spec.depth > (24 if is_slow else 8)
 
 
 def _applies(op: Convolution[QuantResource], device: Device) -> bool:
     spec = op.resource.spec
     has_instructions = platform.machine() in ("x86_64", "AMD64") and device.vector_width >= 8
-    taps_start_at_words = spec.taps == 1 or spec.group_inputs * op.resource._storage_bits % 32 == 0
+    taps_start_at_words = spec.taps == 1 or spec.group_inputs % op.resource._planes.per_word == 0
     fits = 4 * _row_floats(op) * 16 * device.compute_units <= SCRATCH_BYTES
     return op.compute_dtype == "int8" and has_instructions and taps_start_at_words and fits
 

@@ -24,7 +24,7 @@ class Segment(NamedTuple):
 
 
 def segments_of(resource: QuantResource) -> list[Segment]:
-    per_word, inputs = 32 // resource._storage_bits, resource.spec.group_inputs
+    per_word, inputs = resource._planes.per_word, resource.spec.group_inputs
     segments: list[Segment] = []
     for block, start in enumerate(range(0, inputs, resource.block_size)):
         end = min(start + resource.block_size, inputs)
@@ -40,7 +40,7 @@ def can_merge(resources: tuple[Any, ...]) -> bool:
     kinds = {
         isinstance(each, QuantResource)
         and each.spec.is_pointwise
-        and (each.bits, each.block_size, each.symmetric, each.scale.dtype)
+        and (each.bits, each.storage_bits, each.block_size, each.symmetric, each.scale.dtype)
         for each in resources
     }
     return len(resources) <= _MOST_MERGED and len(kinds) == 1 and all(kinds)

@@ -45,6 +45,9 @@ class QuantFormat(WeightFormat[QuantResource]):
     def rows(self, resource: QuantResource, channels: jax.Array) -> jax.Array:
         return resource._dequantize(channels)[:, 0]
 
+    def options(self, resource: QuantResource) -> dict[str, Any]:
+        return resource._options()
+
     def summary(self, resource: QuantResource) -> list[str]:
         return [f"{resource.bits} bits"]
 
@@ -84,3 +87,8 @@ class QuantFormat(WeightFormat[QuantResource]):
                 yield Sample(f"{name} {layer}, int8 input", kernel, (1, 5, 6, inputs), options)
             for dtype in ("float16", "bfloat16"):
                 yield Sample(f"{name}, {dtype} input", matrix, (16, 256), dtype=dtype)
+        for bits in (3, 5):  # with one word of a group in the spare planes, and with several
+            matrix = pack_quant(random(256, 45), random(45), bits=bits, storage_bits=bits)
+            yield Sample(f"int{bits} planes gemv", matrix, (1, 256), {"algorithm": "gemv"})
+            yield Sample(f"int{bits} planes gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})
+            yield Sample(f"int{bits} planes, int8 input", matrix, (1, 256), {"compute_dtype": jnp.int8})

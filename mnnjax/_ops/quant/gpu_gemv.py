@@ -53,10 +53,19 @@ _MODEST_SLICINGS = (
 )
 
 
+def _words(op: Convolution[QuantResource]) -> int:
+    """Of one channel, with those that lie in the spare planes of others."""
+    return ceil_div(op.resource.spec.depth, op.resource._planes.per_word)
+
+
 def _defines(op: Convolution[QuantResource], rows: int, slicing: Slicing) -> dict[str, Any]:
     resource = op.resource
-    per_word = 32 // resource._storage_bits
+    per_word, group = resource._planes.per_word, resource._planes.group_words
     even_words, spare = divmod(math.gcd(resource.block_size, resource.spec.depth), per_word)
+    if group > 1 and not spare and even_words % group == 0:  # whole groups load each stored word once
+        slicing = dataclasses.replace(
+            slicing, run=max(slicing.run, group), bite=max(slicing.bite, group), spread=1
+        )
     spread = 1 if spare else math.gcd(slicing.spread, even_words)
     run = 1 if spare else math.gcd(slicing.run, even_words // spread)
     return scale_defines(resource) | {
@@ -80,7 +89,7 @@ def _fits(
     if denormals and (slicing.slices < 8 or not defines["WHOLE_WORDS"]):
         return False
     padded_words = defines["PASSES"] * slicing.slices * (defines["RUN"] + 1)
-    staged = padded_words * rows * 32 // op.resource._storage_bits
+    staged = padded_words * rows * op.resource._planes.per_word
     floats = staged + (1 + denormals) * (padded_words + 4 * slicing.items) + 16
     return launch.fits(device, slicing.items, 4 * floats)
 
@@ -111,7 +120,7 @@ def gemv(
     image: bool,
     denormals: bool,
 ) -> list[Launch]:
-    words, defines = op.resource.codes.shape[1], _defines(op, rows, slicing)
+    words, defines = _words(op), _defines(op, rows, slicing)
     slab_words = round_up(ceil_div(words, slabs), defines["RUN"] * defines["SPREAD"])
     slabs = ceil_div(words, slab_words)
     defines["ONE_STAGE"] = slab_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
@@ -139,7 +148,7 @@ def _has_long_thin_sum(op: Convolution[QuantResource], device: Device) -> bool:
 def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
     if not launch.is_desktop(device):
         return list(_MODEST_SLICINGS)
-    tiles, words = ceil_div(op.out_channels, TILE), op.resource.codes.shape[1]
+    tiles, words = ceil_div(op.out_channels, TILE), _words(op)
     rows = op.geometry.rows
     if _has_long_thin_sum(op, device):
         guess = _MANY_CHANNELS
@@ -159,7 +168,7 @@ def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
 def _may_use_denormals(op: Convolution[QuantResource], device: Device) -> bool:
     """They are known to be fast only on NVIDIA's devices. Codes that do not fill their field, such as those
     of 2 bits, would mostly fail the kernel's test of accuracy."""
-    fills_fields = op.resource.bits == op.resource._storage_bits
+    fills_fields = op.resource.bits == op.resource.storage_bits
     return "NVIDIA" in device.platform and op.geometry.rows == 1 and fills_fields
 
 

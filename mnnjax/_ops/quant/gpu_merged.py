@@ -15,7 +15,9 @@ _MOST_WEIGHTS = 8  # a kernel may have as little as 1,024 bytes of arguments
 
 def can_merge(op: Convolution[QuantResource]) -> bool:
     """Whether the weights differ only in their channels."""
-    kinds = {(one.bits, one.block_size, one.symmetric, one.scale.dtype) for one in op.resources}
+    kinds = {
+        (one.bits, one.storage_bits, one.block_size, one.symmetric, one.scale.dtype) for one in op.resources
+    }
     are_whole = all(one.spec.out_channels % _GROUP_CHANNELS == 0 for one in op.resources[:-1])
     return len(kinds) == 1 and are_whole and len(op.resources) <= _MOST_WEIGHTS
 

@@ -116,8 +116,10 @@ def _builds(device: Device, program: Program) -> bool:
 def _applies(op: Convolution[QuantResource], device: Device) -> bool:
     if "NVIDIA" not in device.platform or not op.geometry.is_plain_product or not _steps(op):
         return False
+    if op.resource.storage_bits not in (4, 8):  # its operands are cut from whole nibbles or bytes, not planes
+        return False
     if _is_bfloat(op):  # its mantissa has no room for a code of 8 bits
-        return op.resource._storage_bits == 4
+        return op.resource.storage_bits == 4
     return (op.compute_dtype or op.dtype) == "float16"
 
 

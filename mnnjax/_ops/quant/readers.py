@@ -35,8 +35,8 @@ def reader(resource: QuantResource, buffers: Any, family: str, image: bool = Fal
         "block_size": resource.block_size,
         "symmetric": resource.symmetric,
     }
-    macros = {"BITS": resource._storage_bits}
+    macros = {"BITS": resource.storage_bits}
     if is_gpu:
         arguments |= {"inputs": resource.spec.group_inputs, "half_scales": half_scales}
     macros |= {"IMAGE": image} if is_gpu else {"HALF_SCALES": half_scales}
-    return Group(arguments, (f"{family}/quant_weights.h",), macros)
+    return Group(arguments, ("planes.h", f"{family}/quant_weights.h"), macros)

@@ -9,8 +9,9 @@ import numpy as np
 
 from mnnjax._compress.grid import Grid, QuantRows, make_grid
 from mnnjax._compress.quantize import quantize
+from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.resource import TILE, Leaf, Resource, ceil_div, from_tiles, pack_bias, resource_class
-from mnnjax._weight_spec import WeightSpec, host_matrix
+from mnnjax._weight_spec import WeightSpec, host_matrix, whole_number
 from opencl_ffi import pinned
 
 
@@ -20,9 +21,8 @@ class QuantResource(Resource):
 
     With b = i // block_size, w[o, t, i] = (code[o, t, i] * scale[o, b] + offset[o, b]) * coefficient[o].
 
-    Channel o is lane `o % TILE` of tile `o // TILE`. Codes are held in 4 or 8 bits, biased by 8 or
-    128 to be unsigned. A 32-bit word holds consecutive steps k = t * I + i of one channel, the first
-    in its lowest bits.
+    Channel o is lane `o % TILE` of tile `o // TILE`. A channel's codes are in the order of their steps
+    k = t * I + i, in 32-bit words as planes.py describes.
     """
 
     LEAVES: ClassVar[dict[str, Leaf]] = {
@@ -38,18 +38,26 @@ class QuantResource(Resource):
     offset: jax.Array  # like scale; when symmetric, a single zero [1, 1, 1] that nothing reads
     coefficient: jax.Array  # float32[tiles * TILE]: keeps float16 scales from underflowing
     bits: int
+    storage_bits: int
     block_size: int  # at most I
     symmetric: bool
 
     @property
-    def _storage_bits(self) -> int:
-        return _storage_bits(self.bits)
+    def _planes(self) -> Planes:
+        return Planes(self.storage_bits)
+
+    def _options(self) -> dict[str, Any]:
+        """Without a default `storage_bits`, which files and tuning keys do not name."""
+        options = super()._options()
+        if self.storage_bits == default_storage_bits(self.bits):
+            del options["storage_bits"]
+        return options
 
     def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
         spec, tiles = self.spec, ceil_div(self.spec.out_channels, TILE)
         per_block = (tiles, ceil_div(spec.group_inputs, self.block_size), TILE)
         return {
-            "codes": (tiles, ceil_div(spec.depth * self._storage_bits, 32), 4 * TILE),
+            "codes": (tiles, self._planes.stored_words(spec.depth), 4 * TILE),
             "scale": per_block,
             "offset": (1, 1, 1) if self.symmetric else per_block,
             "coefficient": (tiles * TILE,),
@@ -61,7 +69,7 @@ class QuantResource(Resource):
 
     def _dequantize(self, channels: jax.Array | None = None) -> jax.Array:
         """The float32 `[n, taps, I]` rows of the given output channels, or of all."""
-        spec, width = self.spec, self._storage_bits
+        spec = self.spec
 
         def rows(tiles: jax.Array) -> jax.Array:
             tiles = jnp.asarray(tiles)
@@ -77,13 +85,11 @@ class QuantResource(Resource):
 
         words = jnp.reshape(self.codes, (*self.codes.shape[:2], TILE, 4))
         if channels is None:
-            fields = words.swapaxes(1, 2).reshape(-1, words.shape[1], 4)[: spec.out_channels]
+            stored = words.swapaxes(1, 2).reshape(-1, words.shape[1], 4)[: spec.out_channels]
         else:
-            fields = words[channels // TILE, :, channels % TILE]
-        if width == 4:
-            fields = fields[..., None] >> np.array([0, 4], np.uint8) & 15  # on a GPU, stacking is slower
-        codes = fields.reshape(len(fields), words.shape[1] * 32 // width)[:, : spec.depth].astype(jnp.float32)
-        codes = codes.reshape(len(fields), spec.taps, spec.group_inputs) - 2 ** (width - 1)
+            stored = words[channels // TILE, :, channels % TILE]
+        codes = self._planes.fields(stored, spec.depth).astype(jnp.float32)
+        codes = codes.reshape(len(codes), spec.taps, spec.group_inputs) - 2 ** (self.storage_bits - 1)
         weight = codes * spread(self.scale)
         return weight if self.symmetric else weight + spread(self.offset)
 
@@ -98,10 +104,7 @@ class QuantResource(Resource):
             covering = np.asarray(tiles)[start // TILE : ceil_div(stop, TILE)]
             return from_tiles(covering, stop - start // TILE * TILE)[start % TILE :]
 
-        fields = np.ascontiguousarray(rows(np.asarray(self.codes).view("<u4"))).view(np.uint8)
-        if self._storage_bits == 4:
-            fields = np.stack([fields & 15, fields >> 4], axis=-1).reshape(len(fields), -1)
-        codes = (fields[:, : self.spec.depth] - np.uint8(2 ** (self._storage_bits - 1))).view(np.int8)
+        codes = self._planes.unpack(rows(np.asarray(self.codes).view("<u4")), self.spec.depth)
         scale = rows(self.scale)
         return QuantRows(
             codes.reshape(len(codes), *self.spec.matrix_shape[1:]),
@@ -116,14 +119,24 @@ class QuantResource(Resource):
     @classmethod
     def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
         rows = QuantRows(*(arrays[name] for name in QuantRows._fields))
-        return cls._from_rows(spec, Grid(scale_dtype=rows.scale.dtype, **options), [rows], arrays.get("bias"))
+        storage_bits = options.pop("storage_bits", None)
+        grid = Grid(scale_dtype=rows.scale.dtype, **options)
+        return cls._from_rows(spec, grid, [rows], arrays.get("bias"), storage_bits)
 
     @classmethod
-    def _from_rows(cls, spec: WeightSpec, grid: Grid, chunks: Iterable[QuantRows], bias: Any = None) -> Self:
+    def _from_rows(
+        cls,
+        spec: WeightSpec,
+        grid: Grid,
+        chunks: Iterable[QuantRows],
+        bias: Any = None,
+        storage_bits: int | None = None,
+    ) -> Self:
         """Packs consecutive chunks of output channels, holding one chunk at a time."""
         bias = pack_bias("pack_quant", bias, spec)
-        width, tiles = _storage_bits(grid.bits), ceil_div(spec.out_channels, TILE)
-        codes = pinned.allocate((tiles, ceil_div(spec.depth * width, 32), TILE), np.uint32)
+        planes = Planes(check_storage_bits("pack_quant", grid.bits, storage_bits))
+        tiles = ceil_div(spec.out_channels, TILE)
+        codes = pinned.allocate((tiles, planes.stored_words(spec.depth), TILE), np.uint32)
         scale = pinned.allocate((tiles, ceil_div(spec.group_inputs, grid.block_size), TILE), grid.scale_dtype)
         offset = pinned.allocate((1, 1, 1) if grid.symmetric else scale.shape, grid.scale_dtype)
         coefficient = pinned.allocate((tiles * TILE,), np.float32)
@@ -131,7 +144,7 @@ class QuantResource(Resource):
         for chunk in chunks:
             channels = np.arange(start, start + len(chunk.codes))
             lanes = (channels // TILE, slice(None), channels % TILE)
-            codes[lanes] = _to_words(chunk.codes.reshape(len(channels), -1), width)
+            codes[lanes] = planes.pack(chunk.codes.reshape(len(channels), -1))
             scale[lanes] = chunk.scale
             if not grid.symmetric:
                 offset[lanes] = chunk.offset
@@ -146,26 +159,38 @@ class QuantResource(Resource):
             coefficient=pinned.freeze(coefficient),
             bias=bias,
             bits=grid.bits,
+            storage_bits=planes.bits,
             block_size=grid.block_size,
             symmetric=grid.symmetric,
         )
 
     def _details(self) -> list[str]:
         kind = "symmetric" if self.symmetric else "asymmetric"
-        return [f"{self.bits} bits", f"block_size={self.block_size}", kind, f"{self.scale.dtype} scales"]
+        storage = [f"storage_bits={self.storage_bits}"] if "storage_bits" in self._options() else []
+        return [
+            f"{self.bits} bits",
+            *storage,
+            f"block_size={self.block_size}",
+            kind,
+            f"{self.scale.dtype} scales",
+        ]
 
 
-def _storage_bits(bits: int) -> int:
+def default_storage_bits(bits: int) -> int:
     return 4 if bits <= 4 else 8
 
 
-def _to_words(codes: np.ndarray, width: int) -> np.ndarray:
-    fields = np.zeros((len(codes), ceil_div(codes.shape[1] * width, 32) * 32 // width), np.uint8)
-    np.add(codes.view(np.uint8), np.uint8(2 ** (width - 1)), out=fields[:, : codes.shape[1]])
-    if width == 4:
-        pairs = fields.view("<u2")
-        fields = (pairs | (pairs >> 4)).astype(np.uint8)
-    return fields.view("<u4")
+def check_storage_bits(op: str, bits: int, storage_bits: Any) -> int:
+    """The bits that hold a code of `bits`, which are checked already."""
+    default = default_storage_bits(bits)
+    if storage_bits is None:
+        return default
+    if whole_number(op, "storage_bits", storage_bits, 2, 8) not in (bits, default):
+        raise ValueError(
+            f"{op}: storage_bits={storage_bits} does not suit bits={bits}. Pass {bits} to hold codes in just "
+            f"their own bits, or None to hold them in {default}."
+        )
+    return int(storage_bits)
 
 
 def pack_quant(
@@ -175,6 +200,7 @@ def pack_quant(
     layout: str | None = None,
     groups: int = 1,
     bits: int = 4,
+    storage_bits: int | None = None,
     block_size: int | None = 64,
     symmetric: bool = False,
     scale_dtype: Any = jnp.float16,
@@ -189,7 +215,9 @@ def pack_quant(
         bias: `[O]`, or None. It stays float32.
         layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
         groups: The number of channel groups.
-        bits: 2 to 8. Codes are held in 4 bits or in 8.
+        bits: 2 to 8.
+        storage_bits: The bits that hold a code. None is 4, or 8 from 5 `bits` up. Pass `bits` to hold
+            it in just that many.
         block_size: Input channels that share a scale, with all their taps; the last block may be
             short. None gives each output channel one block.
         symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.
@@ -208,5 +236,6 @@ def pack_quant(
     grid = make_grid(
         "pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, coefficient=coefficient
     )
+    storage_bits = check_storage_bits("pack_quant", grid.bits, storage_bits)
     chunks = quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
-    return QuantResource._from_rows(spec, grid, chunks, bias)
+    return QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)
