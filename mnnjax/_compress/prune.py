@@ -147,6 +147,13 @@ def prune_mask(
     return jnp.asarray(spec.from_matrix(mask))
 
 
+def sorted_energy(weight: Any, layout: str | None, groups: int, block_oc: int, moment: Any) -> np.ndarray:
+    """The energy of each block, from the weakest up, in arbitrary units."""
+    spec, matrix = host_matrix("prune", weight, layout, groups)
+    moment = None if moment is None else host_moment("prune", moment, spec.groups, spec.depth)
+    return np.sort(_block_energy(matrix, spec.groups, block_oc, moment), axis=None).astype(np.float64)
+
+
 def global_sparsities(
     weights: Mapping[KeyT, tuple[Any, str | None, int]],
     sparsity: float,
@@ -177,14 +184,11 @@ def global_sparsities(
         return {}
     scores, counts, owners = [], [], []  # of runs of blocks, by rising score within a layer
     for index, (key, (weight, layout, groups)) in enumerate(weights.items()):
-        spec, matrix = host_matrix(op, weight, layout, groups)
-        given = (moments or {}).get(key)
-        moment = None if given is None else host_moment(op, given, spec.groups, spec.depth)
-        energy = np.sort(_block_energy(matrix, spec.groups, block_oc, moment), axis=None).astype(np.float64)
+        energy = sorted_energy(weight, layout, groups, block_oc, (moments or {}).get(key))
         score = energy / np.maximum(np.cumsum(energy[::-1])[::-1], np.finfo(float).tiny)
         edges = np.linspace(0, energy.size, min(energy.size, _CURVE_POINTS) + 1).astype(int)
         scores.append(score[edges[1:] - 1])
-        counts.append(np.diff(edges) * matrix.size / energy.size)
+        counts.append(np.diff(edges) * np.size(weight) / energy.size)
         owners.append(np.full(len(edges) - 1, index))
     order = np.argsort(np.concatenate(scores), kind="stable")
     count, owner = np.concatenate(counts)[order], np.concatenate(owners)[order]

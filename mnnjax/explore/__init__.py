@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from mnnjax.explore._allocate import BitAllocation, allocate_bits
+from mnnjax.explore._allocate_sparsity import SparsityAllocation, allocate_sparsity
 from mnnjax.explore._compare import Report, compare
 from mnnjax.explore._perplexity import Perplexity, perplexity
 from mnnjax.explore._plots import plot_frontier, plot_quant_error, plot_sensitivity, plot_sparsity
@@ -18,7 +19,9 @@ __all__ = [
     "BitAllocation",
     "Perplexity",
     "Report",
+    "SparsityAllocation",
     "allocate_bits",
+    "allocate_sparsity",
     "compare",
     "perplexity",
     "plot_frontier",

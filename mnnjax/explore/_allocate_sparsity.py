@@ -1,0 +1,197 @@
+"""The sparsity of each layer that does the least harm, for a given share of all weights."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mnnjax._compress.prune import check_sparsity, sorted_energy
+from mnnjax._ops.resource import Resource, format_bytes
+from mnnjax._transform.compress import check_moments, compress
+from mnnjax._transform.schemes import Dense, Layer, Scheme, Sparse
+from mnnjax._transform.weights import Weights
+from mnnjax.explore._agreement import Original
+from mnnjax.explore._allocate import least_harm
+from mnnjax.explore._running import total_nbytes
+from mnnjax.explore._sensitivity import check_sensitivity, measure_sensitivity
+
+_LEVELS = tuple(step / 20 for step in range(5, 19))  # less would gain nothing over a dense layer
+_REVISIONS = 2
+
+
+def _at_level(scheme: Sparse, sparsity: float) -> Scheme:
+    return dataclasses.replace(scheme, sparsity=sparsity, scope="layer") if sparsity else Dense()
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class SparsityAllocation:
+    """The result of `allocate_sparsity`. It is also a scheme function, for `compress` and `sweep`.
+
+    Attributes:
+        small: The compressed parameters, ready for `accelerate`. A layer without sparsity is `Dense()`.
+        nbytes: Their size, with all that stayed an array.
+        layers: The `sparsity`, number of `weights`, `bytes` and `sensitivity` of each weight, by path.
+        scheme: The scheme whose sparsity was varied.
+    """
+
+    small: Any
+    nbytes: int
+    layers: pd.DataFrame
+    scheme: Sparse
+
+    @property
+    def sparsity(self) -> float:
+        """The share of all these layers' weights that is removed."""
+        return float(np.average(self.layers.sparsity, weights=self.layers.weights))
+
+    def __call__(self, layer: Layer) -> Scheme | None:
+        if layer.path not in self.layers.index:
+            return None
+        return _at_level(self.scheme, float(self.layers.sparsity[layer.path]))
+
+    def __repr__(self) -> str:
+        dense = f"{(self.layers.sparsity == 0).sum()} of {len(self.layers)} layers dense"
+        return f"SparsityAllocation({format_bytes(self.nbytes)}, {self.sparsity:.1%} removed, {dense})"
+
+
+class _Curve:
+    """A weight's harm at each level. Between measurements, it follows the energy of the removed blocks."""
+
+    def __init__(self, layer: Layer, weight: Any, moment: Any, block_oc: int, levels: np.ndarray) -> None:
+        self.levels, self.lost = levels, np.zeros(len(levels))
+        self.measured: dict[int, tuple[Resource, float]] = {}  # by position among the levels
+        for index in np.ndindex(layer.shape[: -len(layer.layout)]):
+            own = None if moment is None else np.asarray(moment)[index]
+            energy = sorted_energy(np.asarray(weight)[index], layer.layout, layer.groups, block_oc, own)
+            removed = np.round(levels * len(energy)).astype(int)
+            self.lost += np.append(0, np.cumsum(energy))[removed] / (energy.sum() or 1)
+        self.size = math.prod(layer.shape)
+        self.kept = self.size - removed * self.size // len(energy)
+
+    def harms(self) -> np.ndarray:
+        telling = sorted(at for at in self.measured if self.lost[at] > 0)
+        if not telling:  # it was as sparse already, and nothing says what more would cost
+            return np.where(self.lost > 0, 1 + self.lost, 0)
+        rates = np.nan_to_num([self.measured[at][1] / self.lost[at] for at in telling], nan=np.inf)
+        return self.lost * np.exp(
+            np.interp(self.levels, self.levels[telling], np.log(rates.clip(1e-30, 1e30)))
+        )
+
+
+def _check_levels(op: str, levels: Any, sparsity: float) -> np.ndarray:
+    if levels is None:
+        return np.unique([0, *_LEVELS, sparsity])
+    checked = (
+        [check_sparsity(f"{op}: in levels", each) for each in levels] if isinstance(levels, Iterable) else []
+    )
+    if max(checked, default=-1) < sparsity:
+        raise ValueError(
+            f"{op}: levels={levels!r} must list the sparsities to choose from, such as (0, 0.5, 0.75), and "
+            f"reach sparsity={sparsity}."
+        )
+    return np.unique(checked)
+
+
+def allocate_sparsity(
+    apply: Callable[..., Any],
+    params: Any,
+    batches: Iterable[Any],
+    sparsity: float,
+    *,
+    levels: Iterable[float] | None = None,
+    scheme: Sparse = Sparse(0),  # noqa: B008
+    moments: Mapping[str, Any] | None = None,
+    logits: bool = True,
+    sensitivity: str = "swap",
+    kwargs: Mapping[str, Any] | None = None,
+) -> SparsityAllocation:
+    """Removes a share of a model's weights: more from the layers that can spare them, and from some none.
+
+    It prunes every weight alike, measures the sensitivity of each as `compare` does, and estimates it at
+    the other levels. Then it picks the levels with the least sum, measures those, and picks once more.
+    As under `Sparse`, tiny and depthwise layers and tables stay arrays. Stacked layers share one level.
+
+    Args:
+        sparsity: The least share to remove, of the weights that `Sparse` would prune.
+        levels: The sparsities to choose from. None is 0, 0.25 to 0.9 in steps of 0.05, and `sparsity`.
+        scheme: The other options of the pruner.
+        moments: From `calibrate`, for `compress`. Sensitivity is truest on other batches than theirs.
+        sensitivity: "swap" runs the batches up to three times for each layer. "gradient" is faster, and
+            rough for pruned layers.
+        apply, params, batches, logits, kwargs: As for `compare`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("loud", "quiet")}
+        >>> def apply(params, x):
+        ...     return x @ params["loud"] / 10 + x @ params["quiet"] / 1000
+        >>> chosen = allocate_sparsity(apply, params, [rng.standard_normal((50, 64), "f")], 0.375)
+        >>> chosen.layers.sparsity.to_dict()
+        {'loud': 0.0, 'quiet': 0.75}
+    """
+    op = "allocate_sparsity"
+    check_sensitivity(op, sensitivity, ("gradient", "swap"))
+    check_moments(op, moments)
+    if not isinstance(scheme, Sparse):
+        raise TypeError(f"{op}: scheme={scheme!r} must be a Sparse, such as Sparse(0, block_oc=8).")
+    sparsity = check_sparsity(op, sparsity)
+    choices = _check_levels(op, levels, sparsity)
+    original = Original(op, apply, params, batches, kwargs, logits)
+    places = {path: place for place, path in enumerate(original.weights.paths)}
+    layers: dict[str, Layer] = {}
+
+    def pack(picks: Mapping[str, int], default: int | None = None) -> dict[str, Resource]:
+        def choose(layer: Layer) -> Scheme | None:
+            if scheme.for_layer(layer) is None or (pick := picks.get(layer.path, default)) is None:
+                return None
+            layers[layer.path] = layer
+            return _at_level(scheme, float(choices[pick]))
+
+        small = compress(apply, params, *original.batches[0], scheme=choose, moments=moments, kwargs=kwargs)
+        packed = Weights.of(op, small)
+        return dict(zip(packed.paths, packed.values, strict=True))
+
+    def measure(picks: Mapping[str, int], resources: Mapping[str, Resource]) -> None:
+        pruned = [path for path, pick in picks.items() if choices[pick]]
+        found = measure_sensitivity(
+            original, [(places[path], resources[path]) for path in pruned], sensitivity
+        )
+        harms = dict(zip(pruned, found.tolist(), strict=True))
+        for path, pick in picks.items():
+            curves[path].measured[pick] = resources[path], harms.get(path, 0.0)
+
+    uniform = int(np.searchsorted(choices, sparsity))
+    resources = pack({}, uniform)
+    if not layers:
+        raise ValueError(f"{op}: the function has no layer that Sparse would prune. mnnjax.summary says why.")
+    used = moments if moments and scheme._takes_moments else {}
+    curves = {
+        path: _Curve(
+            layer, original.weights.values[places[path]], used.get(path), scheme.block_oc or 4, choices
+        )
+        for path, layer in layers.items()
+    }
+    picks = dict.fromkeys(curves, uniform)
+    measure(picks, resources)
+    kept = [curve.kept for curve in curves.values()]
+    budget = max((1 - sparsity) * sum(curve.size for curve in curves.values()), sum(map(min, kept)))
+    for _ in range(_REVISIONS):
+        harms = [curve.harms() for curve in curves.values()]
+        picks = dict(zip(curves, least_harm(kept, harms, budget), strict=True))
+        if new := {path: pick for path, pick in picks.items() if pick not in curves[path].measured}:
+            measure(new, pack(new))
+
+    rows = {}
+    for path, pick in picks.items():
+        resources[path], harm = curves[path].measured[pick]
+        rows[path] = choices[pick], curves[path].size, resources[path].nbytes, harm
+    table = pd.DataFrame(
+        list(rows.values()),
+        pd.Index(list(rows), name="path"),
+        ["sparsity", "weights", "bytes", "sensitivity"],
+    )
+    small = original.weights.replace({path: resources[path] for path in picks})
+    return SparsityAllocation(small, total_nbytes(op, small), table, scheme)
