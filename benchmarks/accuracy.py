@@ -10,6 +10,7 @@ import argparse
 import concurrent.futures
 import functools
 import json
+import math
 import multiprocessing
 import os
 import resource
@@ -20,14 +21,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
 from mnnjax import explore, models
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+IMAGE_MODEL = "timm/resnet18.a1_in1k"
 WINDOW = 512
 CALIBRATION_END = 200_000  # in characters
+LONG_END = 400_000  # likewise, for the parts that calibrate in sequence
+LONG_SCORED, LONG_CALIBRATION = 48, 128  # windows
 RANDOM_CHOICES = 5
 
 # Every photograph that ships inside scikit-image, by name. Calibration takes every other one.
@@ -50,16 +55,35 @@ def target(name: str, measured: float, limit: float, *, at_least: bool = False) 
     }
 
 
+def read_tokens(path: Path, characters: int, windows: int) -> np.ndarray:
+    from tokenizers import Tokenizer
+
+    text = path.read_text(encoding="utf-8")[:characters]
+    ids = np.array(Tokenizer.from_pretrained(LANGUAGE_MODEL).encode(text).ids, np.int32)
+    if len(ids) < windows * WINDOW:
+        raise SystemExit(f"{path} starts with {len(ids)} tokens, but {windows * WINDOW} are needed.")
+    return ids
+
+
+def nbytes(small: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(small))
+
+
+def spent(start: float) -> Result:
+    """By this process so far."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return {
+        "seconds": time.perf_counter() - start,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    }
+
+
 class LanguageModel:
     """SmolLM2, and windows of text. No other window overlaps a scored one."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        from tokenizers import Tokenizer
-
-        text = options.text.read_text(encoding="utf-8")[:CALIBRATION_END]
-        ids = np.array(Tokenizer.from_pretrained(LANGUAGE_MODEL).encode(text).ids, np.int32)
-        if len(ids) < 32 * WINDOW:
-            raise SystemExit(f"{options.text} starts with {len(ids)} tokens, but {32 * WINDOW} are needed.")
+        ids = read_tokens(options.text, CALIBRATION_END, 32)
         self.scored = ids[: 8 * WINDOW].reshape(8, WINDOW)
         self.for_sensitivity = list(ids[-24 * WINDOW : -16 * WINDOW].reshape(8, 1, WINDOW))
         self.for_calibration = list(ids[-16 * WINDOW :].reshape(16, 1, WINDOW))
@@ -85,7 +109,7 @@ class LanguageModel:
             "perplexity": perplexity.value,
             "standard_error": perplexity.standard_error,
             "rise": perplexity.value / self.float_perplexity.value - 1,
-            "bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(small)),
+            "bytes": nbytes(small),
         }
 
 
@@ -93,12 +117,11 @@ def cost(options: argparse.Namespace) -> Result:
     """Loading, calibrating and packing at 4 bits, and nothing else."""
     start = time.perf_counter()
     LanguageModel(options).compress(mj.Quant(4))
-    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    used = spent(start)
     return {
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "cpu_seconds": used["cpu_seconds"],
         "cores": os.cpu_count(),
-        "targets": [target("seconds", seconds, 300), target("peak bytes", peak, 4e9)],
+        "targets": [target("seconds", used["seconds"], 300), target("peak bytes", used["peak_bytes"], 4e9)],
     }
 
 
@@ -156,6 +179,36 @@ def mixed(options: argparse.Namespace) -> Result:
     }
 
 
+@jax.jit
+def losses(exact: jax.Array, lossy: jax.Array, window: jax.Array) -> jax.Array:
+    """Of one window's logits: the mean loss of each model, and their KL divergence."""
+    log_p, log_q = jax.nn.log_softmax(exact[0]), jax.nn.log_softmax(lossy[0])
+    own = [-each[np.arange(WINDOW - 1), window[0, 1:]].mean() for each in (log_p, log_q)]
+    return jnp.stack([*own, (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1).mean()])
+
+
+def in_sequence(
+    scheme: mj.Quant, limits: dict[str, float], options: argparse.Namespace, *, own_text: bool = False
+) -> Result:
+    """SmolLM2 with `calibration=`. The time and memory are those of loading and compressing."""
+    start = time.perf_counter()
+    ids = read_tokens(options.text, LONG_END, LONG_SCORED + LONG_CALIBRATION)
+    windows = ids[: len(ids) // WINDOW * WINDOW].reshape(-1, 1, WINDOW)
+    model, params = models.load_llama(LANGUAGE_MODEL)
+    small = mj.compress(model.apply, params, scheme=scheme, calibration=list(windows[-LONG_CALIBRATION:]))
+    row = spent(start) | {"bytes": nbytes(small)}
+    exact, lossy = jax.jit(model.apply), jax.jit(mj.accelerate(model.apply, backend=options.backend))
+    found = [np.asarray(losses(exact(params, x), lossy(small, x), x)) for x in windows[:LONG_SCORED]]
+    before, after, kl = np.mean(found, axis=0, dtype=np.float64).tolist()
+    row |= {"perplexity": math.exp(after), "rise": math.expm1(after - before), "kl": kl}
+    return {
+        "float": math.exp(before),
+        "cores": os.cpu_count(),
+        "rows": {"in sequence": row},
+        "targets": [target(name, row[name], limit) for name, limit in limits.items()],
+    }
+
+
 def crops(names: tuple[str, ...], count: int, size: int) -> np.ndarray:
     """`count` random squares of each photo, of a third of its shorter side or more, as uint8 RGB."""
     import skimage.data
@@ -172,13 +225,17 @@ def crops(names: tuple[str, ...], count: int, size: int) -> np.ndarray:
     return rng.permutation(np.stack(found))
 
 
+def photos(model: models.ResNet, names: tuple[str, ...]) -> list[jax.Array]:
+    """16 crops of each, shuffled into batches of 16."""
+    return list(
+        model.normalize(crops(names, 16, model.image_size)).reshape(-1, 16, *[model.image_size] * 2, 3)
+    )
+
+
 def resnet(options: argparse.Namespace) -> Result:
     """ResNet-18 on photos that it was not calibrated on."""
-    model, params = models.load_resnet("timm/resnet18.a1_in1k")
-    seen, unseen = (
-        list(model.normalize(crops(names, 16, model.image_size)).reshape(-1, 16, *[model.image_size] * 2, 3))
-        for names in (PHOTOS[::2], PHOTOS[1::2])
-    )
+    model, params = models.load_resnet(IMAGE_MODEL)
+    seen, unseen = photos(model, PHOTOS[::2]), photos(model, PHOTOS[1::2])
     schemes: dict[str, Any] = {name: mj.Quant(4, method=name) for name in ("minmax", "hqq", "search", "gptq")}
     schemes |= {name: mj.Sparse(0.5, method=name) for name in ("magnitude", "weighted", "reconstruct")}
     schemes["reconstruct, global"] = mj.Sparse(0.5, scope="global")
@@ -201,8 +258,40 @@ def resnet(options: argparse.Namespace) -> Result:
     }
 
 
+def half_resnet(options: argparse.Namespace) -> Result:
+    """ResNet-18 without half of its weights. A third of the calibration's photos judge the rest's fit."""
+    start = time.perf_counter()
+    model, params = models.load_resnet(IMAGE_MODEL)
+    judging = PHOTOS[2::6]
+    fitted = photos(model, tuple(name for name in PHOTOS[::2] if name not in judging))
+    held_back, unseen = photos(model, judging), photos(model, PHOTOS[1::2])
+    moments = mj.calibrate(model.apply, params, fitted)
+    chosen = explore.allocate_sparsity(model.apply, params, held_back[:2], 0.5, moments=moments)
+    del moments
+    rows = {"allocated": (chosen.small, spent(start))}
+    small = mj.compress(model.apply, params, scheme=chosen, calibration=fitted + held_back)
+    rows["allocated, in sequence"] = small, spent(start)
+    for small, row in rows.values():
+        report = explore.compare(
+            model.apply, params, small, unseen, sensitivity=None, backend=options.backend
+        )
+        matrices = [leaf.ravel() for leaf in jax.tree.leaves(mj.decompress(small)) if leaf.ndim > 1]
+        zeros = float(np.mean(np.concatenate(matrices) == 0))
+        row |= {"bytes": report.nbytes, "zeros": zeros, "kl": report.kl, "top1": report.top1}
+    return {
+        "sparsities": chosen.layers.sparsity.to_dict(),
+        "rows": {name: row for name, (_, row) in rows.items()},
+        "targets": [target("zeros", row["zeros"], 0.5, at_least=True), target("kl", row["kl"], 0.45)],
+    }
+
+
+IMAGE_PARTS = {part.__name__: part for part in (resnet, half_resnet)}
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
-    part.__name__: part for part in (cost, methods, mixed, resnet)
+    **{part.__name__: part for part in (cost, methods, mixed)},
+    "four_bits": functools.partial(
+        in_sequence, mj.Quant(4), {"rise": 0.035, "kl": 0.04, "seconds": 900, "peak_bytes": 6e9}
+    ),
+    **IMAGE_PARTS,
 }
 
 
@@ -211,14 +300,14 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--text", type=Path, help="a UTF-8 text file, for every part but resnet")
+    parser.add_argument("--text", type=Path, help="a UTF-8 text file, for every part but the ResNet's")
     parser.add_argument("--backend", default="auto", choices=["auto", "reference", "opencl"])
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "accuracy.json")
     options = parser.parse_args()
     parts = options.parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
-    if set(parts) != {"resnet"} and not (options.text and options.text.is_file()):
+    if set(parts) - set(IMAGE_PARTS) and not (options.text and options.text.is_file()):
         parser.error("--text must name a text file.")
 
     all_met = True

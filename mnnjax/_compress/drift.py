@@ -2,7 +2,8 @@
 
 A layer gets z where the float model has x, so its output misses by m = W (x - z). With H the mean of z zᵀ
 and G that of m zᵀ, the change that cancels most of the miss is G (H + damping)⁻¹, as in QEP, GPTAQ and
-Qronos. Only a share alpha of it is taken: the one that does best on inputs that it was not fitted to.
+Qronos. The damping, and the share alpha of the change that is taken, are those that do best on inputs
+that the change was not fitted to.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from mnnjax._compress.moment import cholesky, correlation, importance
 
-_DAMPING = 0.05
+_DAMPINGS = (0.04, 0.2, 1.0)
 
 
 class Sums(NamedTuple):
@@ -21,28 +22,35 @@ class Sums(NamedTuple):
     miss: np.ndarray  # of m zᵀ, [groups, O / groups, K]
 
 
-def _regress(sums: Sums) -> np.ndarray:
+def _regress(sums: Sums, damping: float) -> np.ndarray:
     import scipy.linalg
 
     change = np.empty_like(sums.miss)
     for group, (moment, miss) in enumerate(zip(*sums, strict=True)):
-        size = np.sqrt(importance(moment, _DAMPING) * (1 + _DAMPING)).astype(np.float32)
-        lower = cholesky("compress", correlation(moment, _DAMPING)[1])
+        size = np.sqrt(importance(moment, damping) * (1 + damping)).astype(np.float32)
+        lower = cholesky("compress", correlation(moment, damping)[1])
         change[group] = scipy.linalg.cho_solve((lower, True), (miss / size).T, check_finite=False).T / size
     return change
 
 
-def best_share(change: np.ndarray, held_back: Sums) -> float:
-    """The alpha from 0 to 1 with the least sum of |m - alpha change z|², which is a parabola."""
+def _best_share(change: np.ndarray, held_back: Sums) -> tuple[float, float]:
+    """The most that the sum of |m - alpha change z|², a parabola, falls by, and that alpha from 0 to 1."""
     slope = np.einsum("gok,gok->", change, held_back.miss, dtype=np.float64)
     curvature = np.einsum("gok,gok->", change @ held_back.moment, change, dtype=np.float64)
-    return float(np.clip(slope / curvature, 0, 1)) if 0 < curvature < np.inf else 0.0
+    if not (slope > 0 and 0 < curvature < np.inf):
+        return 0.0, 0.0
+    share = min(slope / curvature, 1.0)
+    return share * (2 * slope - share * curvature), share
 
 
 def corrected(matrix: np.ndarray, fitted: Sums, held_back: Sums) -> np.ndarray:
     """Float32 `[groups, O / groups, K]`, moved. Zeros stay, since the weight may have been pruned."""
+    if not fitted.miss.any():
+        return matrix
     is_free = matrix != 0
-    share = best_share(_regress(fitted) * is_free, held_back)
+    _, share, damping = max(
+        (*_best_share(_regress(fitted, damping) * is_free, held_back), damping) for damping in _DAMPINGS
+    )
     if not share:
         return matrix
-    return matrix + np.float32(share) * is_free * _regress(Sums(*map(np.add, fitted, held_back)))
+    return matrix + np.float32(share) * is_free * _regress(Sums(*map(np.add, fitted, held_back)), damping)

@@ -73,15 +73,20 @@ def fitted(weight, z, miss, held_back):
     """The weight that the formula gives, in float64. The rows from `held_back` on choose alpha."""
     z, miss = np.asarray(z, np.float64), np.asarray(miss, np.float64)
 
-    def change(z, miss):
+    def change(z, miss, damping):
         energy = np.square(z).sum(axis=0)
-        damping = drift._DAMPING * (energy + (1 + drift._DAMPING) * np.median(energy))
-        return np.linalg.solve(z.T @ z + np.diag(damping), z.T @ miss)
+        ridge = damping * (energy + (1 + damping) * np.median(energy))
+        return np.linalg.solve(z.T @ z + np.diag(ridge), z.T @ miss)
 
-    gain = z[held_back:] @ change(z[:held_back], miss[:held_back])
-    share = np.clip((gain * miss[held_back:]).sum() / np.square(gain).sum(), 0, 1)
+    def trials():
+        for damping in drift._DAMPINGS:
+            gain = z[held_back:] @ change(z[:held_back], miss[:held_back], damping)
+            share = np.clip((gain * miss[held_back:]).sum() / np.square(gain).sum(), 0, 1)
+            yield np.square(miss[held_back:] - share * gain).sum(), share, damping
+
+    _, share, damping = min(trials())
     assert share > 0.1
-    return weight + share * change(z, miss)
+    return weight + share * change(z, miss, damping)
 
 
 def test_each_layer_follows_the_formula(fits):
