@@ -26,6 +26,8 @@ import numpy as np
 
 import mnnjax as mj
 from mnnjax import explore, models
+from mnnjax._cli.calibration_text import sampled_windows
+from mnnjax.models._llama_loading import open_checkpoint
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
@@ -188,14 +190,18 @@ def losses(exact: jax.Array, lossy: jax.Array, window: jax.Array) -> jax.Array:
 
 
 def in_sequence(
-    scheme: mj.Quant, limits: dict[str, float], options: argparse.Namespace, *, own_text: bool = False
+    scheme: dict[str, Any], limits: dict[str, float], options: argparse.Namespace, *, own_text: bool = False
 ) -> Result:
     """SmolLM2 with `calibration=`. The time and memory are those of loading and compressing."""
     start = time.perf_counter()
     ids = read_tokens(options.text, LONG_END, LONG_SCORED + LONG_CALIBRATION)
     windows = ids[: len(ids) // WINDOW * WINDOW].reshape(-1, 1, WINDOW)
+    seen = windows[-LONG_CALIBRATION:]
+    if own_text:  # as `mnnjax compress` samples it, after the token that starts a text
+        checkpoint, rng = open_checkpoint("accuracy", LANGUAGE_MODEL), np.random.default_rng(0)
+        seen = sampled_windows(checkpoint, 0, (LONG_CALIBRATION, WINDOW), rng)[:, None]
     model, params = models.load_llama(LANGUAGE_MODEL)
-    small = mj.compress(model.apply, params, scheme=scheme, calibration=list(windows[-LONG_CALIBRATION:]))
+    small = mj.compress(model.apply, params, scheme=mj.Quant(**scheme), calibration=list(seen))
     row = spent(start) | {"bytes": nbytes(small)}
     exact, lossy = jax.jit(model.apply), jax.jit(mj.accelerate(model.apply, backend=options.backend))
     found = [np.asarray(losses(exact(params, x), lossy(small, x), x)) for x in windows[:LONG_SCORED]]
@@ -289,7 +295,14 @@ IMAGE_PARTS = {part.__name__: part for part in (resnet, half_resnet)}
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
     **{part.__name__: part for part in (cost, methods, mixed)},
     "four_bits": functools.partial(
-        in_sequence, mj.Quant(4), {"rise": 0.035, "kl": 0.04, "seconds": 900, "peak_bytes": 6e9}
+        in_sequence, {"bits": 4}, {"rise": 0.035, "kl": 0.04, "seconds": 900, "peak_bytes": 6e9}
+    ),
+    "three_bits": functools.partial(
+        in_sequence, {"bits": 3, "storage_bits": 3}, {"rise": 0.18, "kl": 0.175, "bytes": 78e6}
+    ),
+    "own_text": functools.partial(in_sequence, {"bits": 4}, {"rise": 0.07}, own_text=True),
+    "q4_0": functools.partial(  # the weights that a GGUF file of that type holds exactly
+        in_sequence, {"bits": 4, "block_size": 32, "symmetric": True, "coefficient": False}, {"kl": 0.07}
     ),
     **IMAGE_PARTS,
 }

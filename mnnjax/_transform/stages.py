@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -35,23 +35,31 @@ def _is_product(use: Use | None, jobs: Mapping[str, Job]) -> bool:
     return use.view.path in jobs and use.fits(jobs[use.view.path].spec)
 
 
-def sort_weights(body: Body, jobs: Mapping[str, Job]) -> tuple[set[str], set[str], set[str]]:
-    """The paths that have products, those whose inputs are not all there at one stop, and those with
-    other uses too."""
-    places: collections.Counter[Place] = collections.Counter()
-    scattered, shared = set(), set()
-    for inner in body.walk():
-        shared |= {view.path for view in inner.outputs if isinstance(view, View)}
-        for node in inner.nodes:
-            views = [each for at, each in enumerate(node.inputs) if at not in node.entering]
+class Roles(NamedTuple):
+    """Paths of weights, by what some bodies do with them."""
+
+    sequenced: set[str]  # each of whose layers has one product, which a stage can stop before
+    shared: set[str]  # that are also read in another way, such as a tied table
+
+
+def find_roles(bodies: Iterable[Body], jobs: Mapping[str, Job]) -> Roles:
+    multiplied, scattered, shared = set(), set(), set()
+    for body in bodies:
+        places: collections.Counter[Place] = collections.Counter()
+        values = (value for node in body.nodes for value in reads(node.inputs))
+        can_stop = not any(isinstance(value.aval, jax.ref.AbstractRef) for value in values)
+        for inner, node in ((each, node) for each in body.walk() for node in each.nodes):
+            others = [each for at, each in enumerate(node.inputs) if at not in node.entering]
             if node.use and _is_product(node.use, jobs):
-                views.remove(view := node.use.view)
+                others.remove(view := node.use.view)
                 places[_place(view)] += 1
-                if inner is not body or not _is_settled(view) or isinstance(node.use.x, View):
+                if not (can_stop and inner is body and _is_settled(view) and isinstance(node.use.x, Value)):
                     scattered.add(view.path)
-            shared |= {view.path for view in views if isinstance(view, View)}
-    scattered |= {path for (path, _), count in places.items() if count > 1}
-    return {path for path, _ in places}, scattered, shared
+            shared |= {view.path for view in others if isinstance(view, View)}
+        shared |= {view.path for inner in body.walk() for view in inner.outputs if isinstance(view, View)}
+        scattered |= {path for (path, _), count in places.items() if count > 1}
+        multiplied |= {path for path, _ in places}
+    return Roles(multiplied - scattered, shared)
 
 
 def input_form(use: Use) -> Hashable:

@@ -10,8 +10,7 @@ from transform.test_uses import LAYERS
 
 import mnnjax as mj
 from mnnjax._compress import drift
-from mnnjax._transform import sequence
-from mnnjax._transform.jobs import Job
+from mnnjax._transform import meter
 from mnnjax._transform.streams import Streams, Traveller
 
 WIDTH = 32
@@ -44,20 +43,6 @@ def scanned(params, x):
 
 def error(apply, params, small, x):
     return np.square(jax.jit(apply)(mj.decompress(small), x) - jax.jit(apply)(params, x)).mean()
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    """The weight and the moment that each layer was packed from, by path and index."""
-    found, pack_layer = {}, Job.pack_layer
-
-    def record(job, index, weight, moment):
-        assert (job.path, *index) not in found
-        found[job.path, *index] = weight, moment
-        pack_layer(job, index, weight, moment)
-
-    monkeypatch.setattr(Job, "pack_layer", record)
-    return found
 
 
 def assert_close(got, want):
@@ -163,7 +148,7 @@ def test_every_kind_of_layer_undoes_a_gain_before_it(name, fits):
 
 
 def test_a_wide_input_is_summed_in_bands(fits):
-    batches = [normal(4, 2 * sequence._BAND + 8, seed=seed) for seed in range(2)]
+    batches = [normal(4, 2 * meter._BAND + 8, seed=seed) for seed in range(2)]
     scheme = mj.Quant(method="search")
     mj.compress(lambda w, x: x @ w, normal(batches[0].shape[1], 4), scheme=scheme, calibration=batches)
     assert_close(fits["",][1], moment(np.concatenate(batches)))
