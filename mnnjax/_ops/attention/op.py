@@ -17,7 +17,9 @@ import jax.numpy as jnp
 
 from mnnjax._ops import primitive
 from mnnjax._ops.attention import cpu, gpu
+from mnnjax._ops.long_sums import CHAIN, LONGEST_PLAIN_SUM
 from mnnjax._ops.op import LAYER, Candidate, Op, Operands, Run
+from mnnjax._ops.resource import ceil_div
 from opencl_ffi import Device, DeviceError
 
 FREE_LETTERS = "".join(letter for letter in string.ascii_letters if letter not in "shdt")
@@ -27,6 +29,13 @@ def arrange(array: jax.Array, layout: str, wanted: str) -> jax.Array:
     """The array with its axes in the wanted order, and of size 1 where it lacks one."""
     array = array.transpose([layout.index(axis) for axis in wanted if axis in layout])
     return jnp.expand_dims(array, [at for at, axis in enumerate(wanted) if axis not in layout])
+
+
+def _in_chains(array: jax.Array, axis: int) -> jax.Array:
+    """Splits the keys' axis in two, with zeros after the last key."""
+    before, (keys, *after) = array.shape[:axis], array.shape[axis:]
+    padding = [(0, -keys % CHAIN if each == axis else 0) for each in range(array.ndim)]
+    return jnp.pad(array, padding).reshape(*before, ceil_div(keys, CHAIN), CHAIN, *after)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,9 +108,13 @@ class Attention(Op):
             visible &= keys <= arrange(jnp.arange(self.sizes["t"]), "t", axes)
         weights = jax.nn.softmax(jnp.where(visible, scores * get("scale", 1) + get("bias", 0), self.fill))
         weights = jnp.broadcast_to(weights, [self.sizes[axis] for axis in axes])
-        return einsum(f"{axes},{layout['value']}->{layout['result']}", weights, value).astype(
-            self.result.dtype
-        )
+        value_axes, result_axes = layout["value"], layout["result"]
+        if jax.export.is_symbolic_dim(self.sizes["s"]) or self.sizes["s"] <= LONGEST_PLAIN_SUM:
+            return einsum(f"{axes},{value_axes}->{result_axes}", weights, value).astype(self.result.dtype)
+        chain = next(letter for letter in FREE_LETTERS if letter not in self.sizes)
+        terms = f"{axes},{value_axes}".replace("s", chain + "s")
+        chains = _in_chains(weights, axes.index("s")), _in_chains(value, value_axes.index("s"))
+        return einsum(f"{terms}->{chain}{result_axes}", *chains).sum(0).astype(self.result.dtype)
 
     def largest_terms(self, operands: Operands) -> jax.Array:
         terms = primitive.evaluate(self, {**operands, "value": jnp.abs(operands["value"])})
