@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import json
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
@@ -237,9 +238,12 @@ def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
     static = [field.name for field in dataclasses.fields(cls) if field.name not in cls.LEAVES]
     keys = [jax.tree_util.GetAttrKey(name + cls.LEAF_ORDER) for name in cls.LEAVES]
 
-    def flatten(resource: Resource) -> tuple[list[Any], tuple[Any, ...]]:
-        fields = vars(resource)
-        return [fields[name] for name in cls.LEAVES], tuple([fields[name] for name in static])
+    get_fields, count = operator.attrgetter(*cls.LEAVES, *static), len(cls.LEAVES)
+
+    def flatten(resource: Resource) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Every call of a jitted model runs this for each of its weights."""
+        fields = get_fields(resource)
+        return fields[:count], fields[count:]
 
     def flatten_with_keys(resource: Resource) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves, values = flatten(resource)
