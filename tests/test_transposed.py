@@ -10,7 +10,6 @@ import pytest
 from cases import Case, assert_within_bound, convolve64, round_like
 
 import mnnjax as mj
-import opencl_ffi
 from mnnjax._ops import primitive
 from mnnjax._ops.convolution.views import Spreading, _phases
 
@@ -44,6 +43,7 @@ def transposed64(x, resource, *, stride=1, padding="SAME", dilation=1, flip_kern
         slow(Case("dense", (1, 4, 5, 8), (3, 3, 8, 5), {}, {"stride": 2, "dilation": 2, "padding": "VALID"})),
         slow(Case("dense", (1, 4, 5, 8), (3, 3, 8, 5), {}, {"stride": 2, "padding": ((-1, 4), (5, -2))})),
         slow(Case("dense", (1, 3, 3, 300), (1, 1, 300, 5), {"storage_dtype": jnp.bfloat16}, {"stride": 2})),
+        slow(Case("sparse", (1, 4, 3, 6), (4, 3, 3, 10), {"groups": 2}, {"stride": 2, "dilation": (1, 2)})),
         slow(Case("strassen", (1, 3, 3, 30), (1, 1, 30, 5), {}, {"stride": 2}, "bfloat16")),
         slow(Case("int8", (1, 3, 4, 70), (4, 4, 70, 33), {}, {"stride": 2, "compute_dtype": jnp.int8})),
         slow(
@@ -74,8 +74,9 @@ def test_the_phases_pair_each_output_with_its_real_pixels_and_no_zero():
         assert found == {read for read in reads if read[2] % stride == 0}
 
 
-def test_options_and_transformations_agree_with_lax(backend):
-    x, resource, _ = Case("dense", (2, 5, 4, 3), (3, 3, 5, 6)).make()
+@pytest.mark.parametrize("variant", ["dense", slow("sparse")])
+def test_options_and_transformations_agree_with_lax(backend, variant):
+    x, resource, _ = Case(variant, (2, 5, 4, 3), (3, 3, 5, 6)).make()
     residual, stack = jnp.linspace(-3, 3, 2 * 6 * 8 * 6).reshape(2, 6, 8, 6), mj.stack([resource] * 2)
 
     def ours(x, stack):
@@ -89,8 +90,9 @@ def test_options_and_transformations_agree_with_lax(backend):
         return jax.nn.silu(jnp.moveaxis(y + stack.bias[1, :6], -1, 1) + residual)
 
     def derivatives(layer):
-        mapped = jax.vmap(jax.value_and_grad(lambda *a: jnp.square(layer(*a)).sum(), (0, 1)), (0, None))
-        return jax.tree.leaves(jax.jit(mapped)(jnp.stack([x, -x]), stack))
+        gradient = jax.value_and_grad(lambda *a: jnp.square(layer(*a)).sum(), (0, 1), allow_int=True)
+        leaves = jax.tree.leaves(jax.jit(jax.vmap(gradient, (0, None)))(jnp.stack([x, -x]), stack))
+        return [leaf for leaf in leaves if leaf.dtype != jax.float0]
 
     for got, expected in zip(derivatives(ours), derivatives(theirs), strict=True):
         np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
@@ -117,6 +119,7 @@ def test_bad_input_is_refused_by_name(options, message):
         Case("sparse", (21, 47), (47, 1100)),
         slow(Case("planes", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2})),
         slow(Case("sparse", (3, 47), (47, 43), {"block_oc": 8}, dtype="bfloat16")),
+        slow(Case("sparse", (2, 7, 6, 19), (3, 2, 19, 37), {}, {"stride": 2, "dilation": (1, 3)})),
         slow(Case("int8", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2, "dilation": (1, 3)})),
         slow(
             Case("int4", (1, 8, 8, 6), (3, 2, 6, 16), {}, {"padding": ((-1, 2), (1, -2)), "stride": (3, 1)})
@@ -139,4 +142,4 @@ def test_the_gradient_of_the_input_runs_on_a_kernel(every_backend, case):
     plain = functools.partial(case.op, resource=resource, backend="reference", **case.call)
     expected = np.float64(jax.vjp(plain, x.astype("f"))[1](cotangent.astype("f"))[0])
     assert_within_bound(got, expected, np.abs(expected).max())
-    assert ran or (case.variant == "sparse" and opencl_ffi.current_device().is_gpu)
+    assert ran

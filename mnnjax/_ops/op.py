@@ -35,6 +35,11 @@ def float_array(op: str, name: str, array: Any) -> jax.Array:
     return array
 
 
+def picked_layer(stack: Any, layer: Any) -> Any:
+    """A copy of one layer of a pytree, or with no `layer`, the pytree."""
+    return stack if layer is None else jax.tree.map(lambda leaf: leaf[layer], stack)
+
+
 def nbytes(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
@@ -146,9 +151,7 @@ class Op(abc.ABC):
 
     def layer_of(self, operands: Operands) -> dict[str, Any]:
         """The operands as `types` has them, with the layer picked."""
-        layer = operands.get(LAYER)
-        stacked = () if layer is None else self.STACKED
-        picked = {name: jax.tree.map(lambda leaf: leaf[layer], operands[name]) for name in stacked}
+        picked = {name: picked_layer(operands[name], operands.get(LAYER)) for name in self.STACKED}
         return {**operands, **picked, LAYER: None}
 
     # What it computes

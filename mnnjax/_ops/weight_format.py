@@ -131,6 +131,14 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
         """The header and arguments with which the kernels that formats share read this one as floats."""
         raise NotImplementedError
 
+    def with_taps(self, resource: ResourceT, kernel: tuple[int, int], taps: tuple[int, ...]) -> ResourceT:
+        """For a format without a reader: the weight whose kernel has these of the stored taps."""
+        raise NotImplementedError
+
+    def in_floats(self, op: "Convolution[ResourceT]", product: Candidate) -> Candidate:
+        """A CPU kernel that takes `reader`, after whatever spares it XLA's rounding to `compute_dtype`."""
+        return product
+
     def input_cotangent(
         self, op: "Convolution[ResourceT]", run: Run, resource: ResourceT, layer: Any, cotangent: jax.Array
     ) -> jax.Array | None:

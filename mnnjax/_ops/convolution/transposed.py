@@ -1,6 +1,5 @@
 """Transposed convolution."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,11 +11,10 @@ from mnnjax._ops.backend import Backend, check_backend
 from mnnjax._ops.convolution.api import DataFormat, Padding, PerAxis
 from mnnjax._ops.convolution.call import Window, channel_axis, input_rounding
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
-from mnnjax._ops.convolution.op import Convolution, convolution_operands
 from mnnjax._ops.convolution.rounding import rounded
 from mnnjax._ops.convolution.views import Spreading, spread_product
 from mnnjax._ops.epilogue import ActivationOption
-from mnnjax._ops.op import Op, Operands, Run, float_array
+from mnnjax._ops.op import Op, Operands, float_array
 from mnnjax._ops.rearrange import check_layer
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sharding import keeping_row_sharding
@@ -45,21 +43,6 @@ def _spread_geometry(x: jax.Array, resource: Resource, window: Window) -> tuple[
         padding = [_named_padding(padding.upper(), (taps - 1) * gap + 1, step) for taps, gap, step in sizes]
     spread = [max(0, (size - 1) * step + 1) for size, step in zip(image, strides, strict=True)]
     return make_geometry(_NAME, batch, spread, kernel, 1, padding, window.dilation), steps.stride
-
-
-def _through_zeros(
-    run: Run, x: jax.Array, resource: Resource, layer: Any, geometry: Geometry, stride: Any, is_flipped: bool
-) -> jax.Array:
-    """For a format without a reader. Flipping the input and the result is flipping the kernel."""
-    axes = (1, 2) if is_flipped else ()
-    x = jax.lax.pad(x, jnp.float32(0), [(0, 0, 0), *((0, 0, step - 1) for step in stride), (0, 0, 0)])
-    operands = convolution_operands(
-        jnp.flip(x, axes), [dataclasses.replace(resource, bias=None)], layer=layer
-    )
-    padding = tuple(pair[::-1] if is_flipped else pair for pair in geometry.padding)
-    return jnp.flip(
-        run(Convolution.of(operands, dilation=geometry.dilation, padding=padding), operands), axes
-    )
 
 
 def conv_transpose(
@@ -112,12 +95,9 @@ def conv_transpose(
         x, kind = jnp.expand_dims(x.astype(jnp.float32), range(1, 5 - x.ndim)), format_of(resource)
         if rounding:
             x = rounded(x, rounding, resource.groups, kind.int8_block_size(resource))
-        if kind.has_reader:
-            sizes = zip(strides, geometry.dilation, geometry.padding, geometry.output, strict=True)
-            down, across = (Spreading(step, gap, low, outputs) for step, gap, (low, _), outputs in sizes)
-            y = spread_product(run, x, resource, layer, (down, across), is_flipped=flip_kernel)
-        else:
-            y = _through_zeros(run, x, resource, layer, geometry, strides, flip_kernel)
+        sizes = zip(strides, geometry.dilation, geometry.padding, geometry.output, strict=True)
+        down, across = (Spreading(step, gap, low, outputs) for step, gap, (low, _), outputs in sizes)
+        y = spread_product(run, x, resource, layer, (down, across), is_flipped=flip_kernel)
         if resource.bias is not None:
             y += jnp.asarray(resource.bias)[... if layer is None else layer][:channels].astype(jnp.float32)
         return y.reshape(shape)

@@ -2,6 +2,7 @@
 
 A transposed convolution is one such convolution for each phase of its output, and so is the input's gradient
 of an ordinary one. The direct kernels read a view through the format's reader, so nothing is unpacked.
+A format without one makes a resource of those taps.
 """
 
 import dataclasses
@@ -14,12 +15,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mnnjax._ops.convolution.geometry import Pair
+from mnnjax._ops.convolution.geometry import Geometry, Pair
 from mnnjax._ops.convolution.op import Convolution, convolution_operands
 from mnnjax._ops.convolution.reference import convolve
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.kernel_source import Group, family_of, table
-from mnnjax._ops.op import Buffers, Candidate, Operands, Run
+from mnnjax._ops.op import Buffers, Candidate, Operands, Run, picked_layer
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.weight_format import format_of
 from mnnjax._weight_spec import WeightSpec
@@ -130,22 +131,22 @@ def spread_product(
     """A transposed convolution of the float32 NHWC `x`, without the bias and without inserted zeros."""
     spec, (batch, *image, _) = resource.spec, x.shape
     kernel, bare = (1, 1, *spec.kernel)[-2:], dataclasses.replace(resource, bias=None)
-    operands = convolution_operands(x, [bare], layer=layer)
     grid = [ceil_div(axis.outputs, axis.stride) for axis in axes]
     channels = spec.in_channels if swaps_channels else spec.out_channels
 
     def product(down: _Phase, across: _Phase) -> jax.Array:
         if not (down.taps and across.taps and all(grid)):
             return jnp.zeros_like(x, shape=(batch, *grid, channels))
-        op = ViewedConvolution.of(
-            operands,
-            kernel=(len(down.taps), len(across.taps)),
-            taps=tuple(row * kernel[1] + column for row, column in itertools.product(down.taps, across.taps)),
-            swaps_channels=swaps_channels,
-            dilation=(down.dilation, across.dilation),
-            padding=(down.padding, across.padding),
-        )
-        return run(op, operands)
+        view_kernel = (len(down.taps), len(across.taps))
+        taps = tuple(row * kernel[1] + column for row, column in itertools.product(down.taps, across.taps))
+        window = {"dilation": (down.dilation, across.dilation), "padding": (down.padding, across.padding)}
+        if format_of(bare).has_reader:
+            operands = convolution_operands(x, [bare], layer=layer)
+            view = {"kernel": view_kernel, "taps": taps, "swaps_channels": swaps_channels}
+            return run(ViewedConvolution.of(operands, **view, **window), operands)
+        moved = format_of(bare).with_taps(picked_layer(bare, layer), view_kernel, taps)
+        operands = convolution_operands(x, [moved])
+        return run(Convolution.of(operands, **window), operands)
 
     downs, acrosses = (list(_phases(*each, is_flipped)) for each in zip(axes, image, kernel, strict=True))
     y = jnp.stack(
@@ -155,12 +156,16 @@ def spread_product(
     return y[:, : axes[0].outputs, : axes[1].outputs]
 
 
-def input_cotangent(
-    op: Convolution[Any], run: Run, resource: Resource, layer: Any, cotangent: jax.Array
+def spread_back(
+    run: Run,
+    geometry: Geometry,
+    cotangent: jax.Array,
+    resource: Resource,
+    layer: Any = None,
+    swaps_channels: bool = False,
 ) -> jax.Array | None:
-    """`WeightFormat.input_cotangent` for a format that has a reader."""
-    geometry = op.geometry
-    if resource.groups > 1 or 0 in geometry.output or math.prod(geometry.stride) > 64:
+    """The gradient of a convolution's input, given its weight with the channels swapped, or to be."""
+    if 0 in geometry.output or math.prod(geometry.stride) > 64:
         return None
     sizes = zip(
         geometry.stride, geometry.dilation, geometry.kernel, geometry.padding, geometry.image, strict=True
@@ -169,5 +174,14 @@ def input_cotangent(
         Spreading(step, gap, (taps - 1) * gap - low, size) for step, gap, taps, (low, _), size in sizes
     )
     return spread_product(
-        run, cotangent, resource, layer, (down, across), is_flipped=True, swaps_channels=True
+        run, cotangent, resource, layer, (down, across), is_flipped=True, swaps_channels=swaps_channels
     )
+
+
+def input_cotangent(
+    op: Convolution[Any], run: Run, resource: Resource, layer: Any, cotangent: jax.Array
+) -> jax.Array | None:
+    """`WeightFormat.input_cotangent` for a format that has a reader."""
+    if resource.groups > 1:
+        return None
+    return spread_back(run, op.geometry, cotangent, resource, layer, swaps_channels=True)

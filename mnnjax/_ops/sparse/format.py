@@ -9,12 +9,13 @@ import numpy as np
 
 from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc
 from mnnjax._compress.prune import prune
+from mnnjax._ops.convolution.geometry import Pair
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.op import Candidate, Run
+from mnnjax._ops.op import Candidate, Run, picked_layer
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.sparse import cpu, gpu
+from mnnjax._ops.sparse import cpu, gpu, moved
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
-from mnnjax._ops.sparse.transposed import TransposedProduct
+from mnnjax._ops.sparse.transposed import TransposedProduct, swapped_product
 from mnnjax._ops.weight_format import IMAGE, NOT_A_WEIGHT, Arrays, Sample, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
@@ -81,11 +82,14 @@ class SparseFormat(WeightFormat[SparseResource]):
         layer: Any,
         cotangent: jax.Array,
     ) -> jax.Array | None:
-        if not (resource.spec.is_pointwise and op.geometry.is_plain_product):
-            return None
-        rows = cotangent.reshape(op.geometry.rows, resource.spec.out_channels)
-        operands = {"x": rows, "weight": dataclasses.replace(resource, bias=None), "layer": layer}
-        return run(TransposedProduct.of(operands), operands).reshape(op.operands["x"].shape)
+        if resource.spec.is_pointwise and op.geometry.is_plain_product:
+            rows = cotangent.reshape(op.geometry.rows, resource.spec.out_channels)
+            operands = {"x": rows, "weight": dataclasses.replace(resource, bias=None), "layer": layer}
+            return run(TransposedProduct.of(operands), operands).reshape(op.operands["x"].shape)
+        return swapped_product(run, op.geometry, picked_layer(resource, layer), cotangent)
+
+    def with_taps(self, resource: SparseResource, kernel: Pair, taps: tuple[int, ...]) -> SparseResource:
+        return moved.with_taps(resource, kernel, taps)
 
     def density(self, resource: SparseResource) -> float:
         return resource._density

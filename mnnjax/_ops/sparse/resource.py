@@ -46,10 +46,13 @@ class SparseResource(Resource):
         blocks, bands = np.shape(self.values)[-2:-1], self.groups * self._group_bands
         return {"values": (*blocks, self.block_oc), "nnz_map": (bands,), "data_offset_map": blocks}
 
+    def _bands(self) -> jax.Array:
+        """Each block's band. Padding falls in the one after the last."""
+        firsts = jnp.zeros(len(self.values), jnp.int32).at[jnp.cumsum(self.nnz_map)].add(1, mode="drop")
+        return jnp.cumsum(firsts, dtype=jnp.int32)
+
     def _matrix(self) -> jax.Array:
-        spec = self.spec
-        # Padding entries fall in the band after the last, and are dropped.
-        band = jnp.searchsorted(jnp.cumsum(self.nnz_map), jnp.arange(len(self.values)), side="right")
+        spec, band = self.spec, self._bands()
         blocks = jnp.zeros((len(self.nnz_map), spec.depth, self.block_oc), jnp.float32)
         blocks = blocks.at[band, self.data_offset_map].add(self.values.astype(jnp.float32), mode="drop")
         rows = blocks.swapaxes(1, 2).reshape(spec.groups, -1, spec.depth)

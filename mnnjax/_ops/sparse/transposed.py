@@ -1,4 +1,4 @@
-"""The product with a sparse matrix's transpose, which is its input's gradient."""
+"""The product with a sparse weight's transpose, which is its input's gradient."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,11 +6,14 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.views import spread_back
 from mnnjax._ops.cpu.launch import task_launch
 from mnnjax._ops.cpu.work import worker_count
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run, candidate
 from mnnjax._ops.resource import TILE, ceil_div
+from mnnjax._ops.sparse.moved import with_channels_swapped
 from mnnjax._ops.sparse.resource import SparseResource
 from opencl_ffi import Device, Launch
 
@@ -51,12 +54,26 @@ class TransposedProduct(Op):
         return iter([] if device.is_gpu else [candidate("direct", scatter)])
 
     def in_parts(self, run: Run, operands: Operands) -> jax.Array:
-        """A GPU would need atomic sums of floats, which differ from run to run."""
-        return self.reference(self.layer_of(operands))
+        """To scatter, a GPU would need atomic sums of floats, which differ from run to run."""
+        x, resource = operands["x"], self.layer_of(operands)["weight"]
+        return jnp.reshape(
+            swapped_product(run, Geometry(len(x)), resource, x[:, None, None]), self.result.shape
+        )  # type: ignore[arg-type]
 
     @property
     def tuning_key(self) -> str:
         return f"transposed sparse {self.result.shape} {self.resource.spec.out_channels}"
+
+
+def swapped_product(
+    run: Run, geometry: Geometry, resource: SparseResource, cotangent: jax.Array
+) -> jax.Array | None:
+    """For any kernel size and device. It sorts the blocks, which `scatter` need not."""
+    if resource.groups > 1:
+        return None
+    swapped = with_channels_swapped(resource)
+    padding = [(0, 0)] * 3 + [(0, swapped.spec.in_channels - cotangent.shape[-1])]
+    return spread_back(run, geometry, jnp.pad(cotangent, padding), swapped)
 
 
 def scatter(op: TransposedProduct, device: Device, buffers: Buffers) -> list[Launch]:
