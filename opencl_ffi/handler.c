@@ -78,6 +78,7 @@ static Kernel* find_kernel(int64_t key) {
 long launch_count(void) { return launches; }
 
 // malloc maps a large block afresh each time, and touching it page by page is slower than computing it.
+// A smaller result is often part of such a block: XLA allocates all of a call's temporaries as one.
 static void prefer_huge_pages(char* memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE
   const size_t skipped = -(uintptr_t)memory % HUGE_PAGE;
@@ -182,7 +183,7 @@ static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char
   }
   buffers[plan->operands] = memory_of(frame->rets.rets[0]);
   buffers[plan->operands + 1] = team->arena;
-  if (plan->result_bytes >= 32 << 20) prefer_huge_pages(buffers[plan->operands], plan->result_bytes);
+  if (plan->result_bytes >= 2 * HUGE_PAGE) prefer_huge_pages(buffers[plan->operands], plan->result_bytes);
   const Launch* launch = (const Launch*)stack;
   for (int left = plan->launches; left; left--, launch = (const Launch*)(launch->argument + launch->arguments)) {
     Kernel* kernel = find_kernel(launch->kernel_key);
