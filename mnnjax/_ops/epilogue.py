@@ -158,18 +158,32 @@ def public_steps(op: str, residual: Any, activation: Any, result: jax.ShapeDtype
     return (Add(residual), *activation_steps(op, activation))
 
 
-def kernel_group(epilogue: Epilogue, buffers: Epilogue, family: str) -> Group:
-    """The arguments and source with which the "cpu" or "gpu" kernels run an epilogue."""
+def _coded(epilogue: Epilogue, buffers: Epilogue, prefix: str) -> tuple[str, dict[str, Any]]:
+    """The C statements of the steps, and their arguments."""
     steps = list(zip(epilogue, buffers, strict=True))
     if not steps or isinstance(epilogue[-1], Binary):  # so that layers with and without a ReLU share a build
         steps.append((Clamp(-np.inf, np.inf),) * 2)
-    coded = [step.in_kernel(f"step{index}", held) for index, (step, held) in enumerate(steps)]
+    coded = [step.in_kernel(f"{prefix}{index}", held) for index, (step, held) in enumerate(steps)]
     arguments = {name: value for _, own in coded for name, value in own.items()}
+    return " ".join(f"y = {expression};" for expression, _ in coded), arguments
+
+
+def kernel_group(
+    epilogue: Epilogue, buffers: Epilogue, family: str, last: tuple[Epilogue, Epilogue] | None = None
+) -> Group:
+    """The arguments and source with which the "cpu" or "gpu" kernels run an epilogue.
+
+    A kernel of two layers gives the second's steps and buffers as `last`.
+    """
+    statements, arguments = _coded(epilogue, buffers, "step")
     streams = [
         name for name, value in arguments.items() if isinstance(value, Buffer) and value.element == "io"
     ]
     macros = {
-        "EPILOGUE_STEPS": " ".join(f"y = {expression};" for expression, _ in coded),
+        "EPILOGUE_STEPS": statements,
         "FOR_EACH_PER_ELEMENT(f)": " ".join(f"f({name});" for name in streams),
     }
+    if last:
+        macros["LAST_EPILOGUE_STEPS"], more = _coded(*last, "last_step")
+        arguments |= more
     return Group(arguments, headers=("epilogue.h", f"{family}/output.h"), macros=macros)

@@ -14,10 +14,11 @@ from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.arrays import array_convolution
 from mnnjax._transform.attention import find_attention
-from mnnjax._transform.calls import run_group
+from mnnjax._transform.calls import run_groups
 from mnnjax._transform.fusion import Group, plan_calls, schedule
 from mnnjax._transform.graph import Body, Node
 from mnnjax._transform.interpreter import Env, Interpreter, read, with_free_sharding
+from mnnjax._transform.joining import joined_layers
 from mnnjax._transform.patterns import Pattern
 from mnnjax._transform.pooling import max_pooling
 from mnnjax._transform.preparation import prepare
@@ -62,14 +63,14 @@ class _Accelerator(Interpreter):
 
     def run_nodes(self, body: Body, env: Env) -> None:
         groups = plan(body, env, self.kernels)
-        prepared = prepare(body, groups, env)
+        prepared, sources = prepare(body, groups, env), joined_layers(body, groups, env, self.kernels)
+        waiting = set(sources.values())
         for item in schedule(body, groups):
             if isinstance(item, Node):
                 self.run_node(item, env)
-            else:
-                env.update(
-                    run_group(item, tuple(prepared.get(call, call) for call in item), env, self.kernels)
-                )
+            elif item not in waiting:
+                joined = [sources[item], item] if item in sources else [item]
+                env.update(run_groups(joined, prepared, env, self.kernels))
 
     def run_node(self, node: Node, env: Env) -> None:
         if node.substitute is None:

@@ -24,7 +24,7 @@ def pack_array(weight: jax.Array, use: Use) -> Resource:
     return _pack(weight, layout=use.spec.layout, groups=use.spec.groups)
 
 
-def _works_in_place() -> bool:
+def works_in_place() -> bool:
     """A device with its own memory would be sent the reordered weight on every call."""
     try:
         return jax.default_backend() == "cpu" and opencl_ffi.current_device().shares_memory
@@ -46,4 +46,4 @@ def array_convolution(graph: Neighbours, node: Node) -> Node | None:
         return None
     pixels = math.prod(use.y_axes.shape) // use.spec.out_channels
     is_faster = use.spec.groups > 1 or is_symbolic(pixels) or pixels >= _FEWEST_PIXELS
-    return dataclasses.replace(node, use=use) if is_faster and _works_in_place() else None
+    return dataclasses.replace(node, use=use) if is_faster and works_in_place() else None

@@ -1,6 +1,7 @@
-"""Runs a group of planned calls as one op."""
+"""Runs planned calls as one op: a group side by side, or a convolution and the depthwise one after it."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.call import Kernels, Window, fused_conv, fused_linear
+from mnnjax._ops.convolution.expansion import Stage, joined_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import Resource, is_resource
@@ -16,7 +18,7 @@ from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.arrays import pack_array
 from mnnjax._transform.chains import Arithmetic, Call
 from mnnjax._transform.fusion import Group
-from mnnjax._transform.graph import Value
+from mnnjax._transform.graph import Operand
 from mnnjax._transform.interpreter import Env, layer_indices, read, with_derivative_of, with_free_sharding
 from mnnjax._transform.jaxprs import bind
 from mnnjax._transform.uses import Use
@@ -68,7 +70,13 @@ def _epilogue(group: Group, env: Env) -> list[epilogue.Step]:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, group))
 
 
-def _run_op(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
+def _stage(call: Call, env: Env) -> Stage:
+    window = Window(*(call.use.options[name] for name in Window._fields))
+    return Stage(_resource(call.use, env), _epilogue((call,), env), window)
+
+
+def _run_op(groups: Sequence[Group], env: Env, kernels: Kernels) -> list[jax.Array]:
+    group = groups[0]
     use, resources = group[0].use, [_resource(call.use, env) for call in group]
     x, kernels = read(use.x, env), kernels._replace(layer=_flat_layer(use, env))
     if use.kind == "lookup":
@@ -83,38 +91,66 @@ def _run_op(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
                 use.channels_last(x), resources[0], stride=use.options["input_dilation"], **options
             )
         ]
-    x, steps = use.op_input(x), _epilogue(group, env)
+    x = use.op_input(x)
+    if len(groups) > 1:
+        return [joined_conv(x, _stage(group[0], env), _stage(groups[1][0], env), kernels)]
     if use.is_conv:
-        window = Window(*(use.options[name] for name in Window._fields))
-        return [fused_conv(x, resources[0], steps, window, kernels)]
+        return [fused_conv(x, *_stage(group[0], env), kernels)]
     # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
-    y = fused_linear(x.reshape(*use.y_shape[:-1], use.spec.in_channels), resources, steps, kernels)
+    rows = x.reshape(*use.y_shape[:-1], use.spec.in_channels)
+    y = fused_linear(rows, resources, _epilogue(group, env), kernels)
     ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
     return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _run(group: Group, env: Env, kernels: Kernels) -> list[jax.Array]:
+def _operands(groups: Sequence[Group]) -> list[Operand]:
+    inner = [call.output for group in groups[:-1] for call in group]
+    return [each for group in groups for call in group for each in call.operands if each not in inner]
+
+
+def _run(groups: Sequence[Group], env: Env, kernels: Kernels) -> list[jax.Array]:
     def run(env: Env) -> list[jax.Array]:
-        results = zip(group, _run_op(group, env, kernels), strict=True)
+        results = zip(groups[-1], _run_op(groups, env, kernels), strict=True)
         return [call.axes.apply(y).astype(call.output.aval.dtype) for call, y in results]
 
-    operands = [each for call in group for each in call.operands]
-    return with_free_sharding(run, operands, env, [call.output for call in group])
+    return with_free_sharding(run, _operands(groups), env, [call.output for call in groups[-1]])
 
 
-def run_group(group: Group, prepared: Group, env: Env, kernels: Kernels) -> dict[Value, jax.Array]:
-    """Runs the equal `prepared`. Derivatives come from the bare products and the function's own equations."""
+def _run_steps(group: Group, env: Env) -> Env:
+    """The calls' outputs by the function's own equations, from the bare products in `env`."""
+    nodes = [node for call in group for node in call.absorbed]
+
+    def run(values: list[Any]) -> list[Any]:
+        own = env | dict(zip(products, values, strict=True))
+        for node in nodes:
+            (own[node.outputs[0]],) = bind(node.eqn, [read(each, own) for each in node.inputs])
+        return [own[call.output] for call in group]
+
+    products = [call.node.outputs[0] for call in group]
+    if any(isinstance(step, epilogue.Activation) for call in group for step in call.steps):
+        run = jax.checkpoint(run)  # a gradient would keep several arrays for one such function
+    return dict(zip((call.output for call in group), run([env[each] for each in products]), strict=True))
+
+
+def run_groups(groups: Sequence[Group], prepared: Mapping[Call, Call], env: Env, kernels: Kernels) -> Env:
+    """Runs one group, or two that are joined, as the equal calls that are `prepared`.
+
+    Derivatives come from the bare products and the function's own equations.
+    """
+    ready = [tuple(prepared.get(call, call) for call in group) for group in groups]
+    outputs = [call.output for call in groups[-1]]
 
     def unfused(env: Env) -> list[jax.Array]:
-        bare = tuple(Call(call.node, call.use, call.use.y_axes) for call in group)
-        env = env | dict(zip((call.output for call in bare), _run(bare, env, kernels), strict=True))
-        for node in (node for call in group for node in call.absorbed):
-            (env[node.outputs[0]],) = bind(node.eqn, [read(each, env) for each in node.inputs])
-        return [env[call.output] for call in group]
+        for group in groups:
+            bare = tuple(Call(call.node, call.use, call.use.y_axes) for call in group)
+            env = env | dict(zip((call.output for call in bare), _run([bare], env, kernels), strict=True))
+            env |= _run_steps(group, env)
+        return [env[output] for output in outputs]
 
-    if group[0].steps or prepared[0].use.view != group[0].use.view:
-        operands = [each for call in group + prepared for each in call.operands]
-        results = with_derivative_of(unfused, lambda env: _run(prepared, env, kernels), operands, env)
+    first = groups[0][0]
+    if len(groups) > 1 or first.steps or ready[0][0].use.view != first.use.view:
+        operands = _operands(groups) + _operands(ready)
+        results = with_derivative_of(unfused, lambda env: _run(ready, env, kernels), operands, env)
     else:
-        results = _run(group, env, kernels)
-    return dict(zip((call.output for call in group), results, strict=True))
+        results = _run(groups, env, kernels)
+    return dict(zip(outputs, results, strict=True))

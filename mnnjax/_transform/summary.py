@@ -12,9 +12,9 @@ from mnnjax._ops.convolution.call import Kernels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.accelerate import PATTERNS, misfit, plan
-from mnnjax._transform.chains import Call
 from mnnjax._transform.compress import describe_layer
-from mnnjax._transform.fusion import Group
+from mnnjax._transform.graph import Body
+from mnnjax._transform.joining import joined_layers
 from mnnjax._transform.program import Program, Usage, check_function
 from mnnjax._transform.schemes import TINY
 from mnnjax._transform.weights import Weights, is_matrix
@@ -76,9 +76,20 @@ def describe_form(resource: Resource) -> str:
     return ", ".join([format_of(resource).name.capitalize(), *format_of(resource).summary(resource)])
 
 
-def _describe_call(call: Call, group: Group) -> str:
-    partners = [other.use.view.path for other in group if other is not call]
-    return f"{call.describe()}, merged with {' and '.join(partners)}" if partners else call.describe()
+def _describe_calls(program: Program, body: Body) -> Iterator[tuple[str | None, str]]:
+    """Each call's path, and what its op does."""
+    groups = plan(body, program.env, Kernels())
+    joined = joined_layers(body, groups, program.env, Kernels())
+    joined |= {first: last for last, first in joined.items()}
+    for group in groups:
+        for call in group:
+            words = [call.describe()]
+            if partners := [other.use.view.path for other in group if other is not call]:
+                words.append(f"merged with {' and '.join(partners)}")
+            if group in joined:
+                other = joined[group][0].use
+                words.append(f"joined with {program.path_of(other.view) or other.kind}")
+            yield program.path_of(call.use.view), ", ".join(words)
 
 
 def _why_array(path: str, usage: Usage | None) -> str:
@@ -128,9 +139,8 @@ def summary(
     ).usage()
     ops = collections.defaultdict(list)
     for body in program.body.walk():
-        for group in plan(body, program.env, Kernels()):
-            for call in group:
-                ops[program.path_of(call.use.view)].append(_describe_call(call, group))
+        for called, description in _describe_calls(program, body):
+            ops[called].append(description)
     rows = []
     for name, slot in zip(weights.names, weights.slots, strict=True):
         if slot is None:

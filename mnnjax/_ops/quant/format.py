@@ -12,7 +12,7 @@ from mnnjax._ops.convolution.views import input_cotangent
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.kernel_source import Group
 from mnnjax._ops.op import Candidate, Run
-from mnnjax._ops.quant import cpu, gpu, readers
+from mnnjax._ops.quant import cpu, cpu_integer, gpu, readers
 from mnnjax._ops.quant.resource import QuantResource, pack_quant
 from mnnjax._ops.quant.saved import SavedQuant
 from mnnjax._ops.strassen.plans import strassen_candidates
@@ -59,6 +59,9 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def reader(self, resource: QuantResource, buffers: Any, family: str, image: bool = False) -> Group:
         return readers.reader(resource, buffers, family, image)
+
+    def in_floats(self, op: Convolution[QuantResource], product: Candidate) -> Candidate:
+        return cpu_integer.with_rounding(op, product)
 
     def input_cotangent(
         self,
