@@ -56,9 +56,9 @@ class TransposedProduct(Op):
     def in_parts(self, run: Run, operands: Operands) -> jax.Array:
         """To scatter, a GPU would need atomic sums of floats, which differ from run to run."""
         x, resource = operands["x"], self.layer_of(operands)["weight"]
-        return jnp.reshape(
-            swapped_product(run, Geometry(len(x)), resource, x[:, None, None]), self.result.shape
-        )  # type: ignore[arg-type]
+        y = swapped_product(run, Geometry(len(x)), resource, x[:, None, None])
+        assert y is not None
+        return y.reshape(self.result.shape)
 
     @property
     def tuning_key(self) -> str:
