@@ -1,5 +1,6 @@
 """How each library runs a layer. Each returns a function to time, and its result as NHWC."""
 
+import dataclasses
 import functools
 import os
 import pathlib
@@ -17,13 +18,17 @@ THREADS = len(os.sched_getaffinity(0))
 def pack(work: Work, variant: str | None = None):
     import mnnjax as mj
 
+    quant = functools.partial(mj.pack_quant, bits=work.bits, block_size=BLOCK)
     packer = {
         "dense": functools.partial(mj.pack_dense, groups=work.shape.groups, winograd=True),
         "bfloat16": functools.partial(mj.pack_dense, storage_dtype="bfloat16"),
         "strassen": mj.pack_strassen,
         "sparse": functools.partial(mj.pack_sparse, block_oc=work.block_oc),
-    }.get(variant or work.variant, functools.partial(mj.pack_quant, bits=work.bits, block_size=BLOCK))
-    return packer(work.weight(), work.bias(), layout="OIHW")
+        "wide": quant,
+    }.get(variant or work.variant, functools.partial(quant, storage_bits=work.bits))
+    resource = packer(work.weight(), work.bias(), layout="OIHW")
+    # Codes that are said to fill their 4 bits take a faster loop.
+    return dataclasses.replace(resource, bits=max(work.bits, 4)) if variant == "wide" else resource
 
 
 def mnnjax_op(work: Work, **options):
@@ -42,10 +47,11 @@ def _jitted(function, *arguments, **compiler_options):
 
 
 def mnnjax(work: Work, mode: str):
-    """Modes: a back end (the default is "auto"), "int8" activations, or our own "dense" kernel."""
+    """Modes: a back end (the default is "auto"), "int8" activations, our own "dense" kernel, or the same
+    codes held "wide" in 4 or 8 bits, also as "wide-int8"."""
     backend = mode if mode in ("opencl", "reference") else "auto"
-    options = {"compute_dtype": np.int8} if mode == "int8" else {}
-    resource = pack(work, "dense" if mode == "dense" else None)
+    options = {"compute_dtype": np.int8} if mode.endswith("int8") else {}
+    resource = pack(work, {"dense": "dense", "wide": "wide", "wide-int8": "wide"}.get(mode))
     return _jitted(mnnjax_op(work, backend=backend, **options), work.input(), resource)
 
 

@@ -18,12 +18,18 @@ _PEER_NAMES = {
     _INT8_PEERS: "faster of ORT and MNN",
     ("machine:read",): "reading its bytes",
     ("mnnjax:dense",): "our dense",
+    ("mnnjax:wide",): "held in 4 or 8 bits",
+    ("mnnjax:wide-int8",): "held in 4 or 8 bits",
 }
 # Work, group of layers, peers (the fastest counts, layer by layer), and the target ratio if there is one.
 COMPARISONS = [
     ("int4, 1 row, 4096 to 65536", "stream-int4", ("machine:read",), 0.85),
     ("int8, 1 row, 4096 to 65536", "stream-int8", ("machine:read",), 0.85),
     ("bfloat16, 1 row, 4096 to 16384", "stream-bfloat16", ("machine:read",), 0.85),
+    ("2 and 3 bits in planes, 1 row, 4096 to 65536", "planes-under-4", ("mnnjax:wide",), 1),
+    ("2 and 3 bits in planes x int8, 1 row", "planes-under-4", ("mnnjax:wide-int8",), 1),
+    ("5 and 6 bits in planes, 1 row, 4096 to 65536", "planes-under-8", ("mnnjax:wide",), 1),
+    ("5 and 6 bits in planes x int8, 1 row", "planes-under-8", ("mnnjax:wide-int8",), 1),
     ("int4 4096 x 4096, 1 row", "int4-1", ("xla",), 4),
     ("int4 4096 x 4096, 1 row", "int4-1", ("ort",), 2.5),
     ("int4 4096 x 4096, 8 rows", "int4-8", ("ort",), 1.7),
@@ -66,7 +72,7 @@ def _peer_name(group, peers):
 def _comparisons(results):
     """Our seconds and speed ratio by layer for each comparison, which are empty if it has not run."""
     for _, group, peers, _ in COMPARISONS:
-        ours = "mnnjax:int8" if peers == _INT8_PEERS else "mnnjax"
+        ours = "mnnjax:int8" if peers[0].endswith("int8") else "mnnjax"
         rows = [row for row in results["layers"] if row["group"] == group]
         # A row whose peers are unsteady may hold the median of ten runs' ratios.
         ratios = [

@@ -65,7 +65,7 @@ class Engines:
         """The seconds of each turn of each engine, and each one's error against the first float peer."""
         engines = (*engines, "xla:eigen") if "xla" in engines else engines
         results = {engine: self._ask(engine, "prepare", work) for engine in engines}
-        expected = results[next(engine for engine in engines if engine in ("xla", "ort"))]
+        expected = results[next(engine for engine in engines if engine in ("xla", "ort", "mnnjax:reference"))]
         errors = {}
         for engine, result in results.items():
             if result is not None:

@@ -87,6 +87,11 @@ def _all_work() -> list[Work]:
     work += [
         Work("stream-bfloat16", ConvShape(1, 4096, 16384), 1, "bfloat16", engines=("xla", "machine:read"))
     ]
+    held_wide = ("mnnjax:int8", "mnnjax:wide", "mnnjax:wide-int8")
+    work += [
+        Work(f"planes-under-{wide}", ConvShape(1, 4096, 65536), 1, "quant", bits=bits, engines=held_wide)
+        for bits, wide in ((2, 4), (3, 4), (5, 8), (6, 8))
+    ]
     work += [Work(f"int4-{rows}", square, rows, "quant", engines=quant_peers) for rows in (1, 8, 256)]
     work += [Work("sparse-90", shape, 1, "sparse", 0.9, engines=("xla", "mnn")) for shape in prunable]
     work += [

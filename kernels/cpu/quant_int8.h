@@ -49,13 +49,13 @@ INLINE float input_at(global const Prepared* x, int slot) {
   return ((global const char*)x->input)[slot - position + position % PER_BYTE * 4 + position / PER_BYTE] * x->step;
 }
 
-// For one row and whole groups, unrolled. With VNNI and a single sum, each instruction would wait for the one
+// For one row and constant words, unrolled. With VNNI and a single sum, each instruction would wait for the one
 // before. So each code of a byte then has its own sum, and stays in place, where it counts a power of two times.
 #define HAS_ONE_ROW_LOOP (BITS != 8 && (BITS != 4 || HAS_VNNI))
-INLINE int16 one_row_loop(global const uint* codes, const int words, global const Prepared* x) {
+INLINE int16 one_row_loop(global const uint* codes, const int place, const int words, global const Prepared* x) {
   uint16 sum[PER_BYTE] = {(uint16)x->start};
   UNROLL for (int word = 0; word < words; word++) {
-    const uint16 packed = next_word(codes, word);
+    const uint16 packed = next_word(codes, place + word);
     UNROLL for (int i = 0; i < PER_BYTE; i++) {
       const uint16 four = HAS_VNNI ? packed & PART_MASK << i * BITS : packed >> i * BITS & PART_MASK;
       sum[HAS_VNNI * i] = add_products(sum[HAS_VNNI * i], four, x->input[PER_BYTE * word + i]);
@@ -70,11 +70,14 @@ INLINE int16 one_row_loop(global const uint* codes, const int words, global cons
 // Sums (part - its bias) * input over a segment, for the parts at `shift` of their codes.
 INLINE void multiply_parts(global const uint* codes, int place, int words, global const Prepared* x, const int shift,
                            int16 result[ROWS], const int rows) {
-  const int whole = SEGMENT / PER_WORD;
-  if (HAS_ONE_ROW_LOOP && rows == 1 && !place && (words == whole || words == whole / 2)) {  // blocks of 32 too
-    *result = words == whole ? one_row_loop(codes, whole, x) : one_row_loop(codes, whole / 2, x);
-    return;
+#define UNROLLED(first, count)                                                         \
+  if (HAS_ONE_ROW_LOOP && rows == 1 && place == PLACE_OF(first) && words == (count)) { \
+    *result = one_row_loop(codes, PLACE_OF(first), count, x);                          \
+    return;                                                                            \
   }
+  // A whole segment, and blocks of 32 and of 16, which can be either half of a group.
+  UNROLLED(0, SEGMENT / PER_WORD) UNROLLED(0, 32 / PER_WORD)
+  UNROLLED(0, 16 / PER_WORD) UNROLLED(16 / PER_WORD, 16 / PER_WORD)
   uint16 sum[ROWS];
   UNROLL for (int r = 0; r < rows; r++) sum[r] = x[r].start;
   NO_UNROLL for (int word = 0; word < words; word++) {
