@@ -4,6 +4,7 @@ from mnnjax import testing
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.prune import prune, prune_mask
 from mnnjax._formats.exporting import export_model
+from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save
 from mnnjax._ops.attention.api import attention
@@ -46,6 +47,7 @@ __all__ = [
     "explain",
     "export_model",
     "fake_quant",
+    "import_model",
     "import_weights",
     "linear",
     "load",

@@ -1,7 +1,15 @@
 """How far outputs are from those expected, row by row. Unlike `explore`, it needs no extra packages."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+
+def decibels(signal: float, noise: float) -> float:
+    with np.errstate(divide="ignore"):
+        return math.inf if noise == 0 else float(10 * np.log10(np.float64(signal) / noise))
 
 
 def without_masked(output: jax.Array) -> jax.Array:

@@ -4,13 +4,15 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from mnnjax._cli import compress_llama
+from mnnjax._cli import compress_graph, compress_llama
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments
 from mnnjax._formats.atomic_write import check_writable
 from mnnjax._weight_spec import whole_number
 
 # By MODEL's suffix. Each gets checked options, with None for those not given, and a file to write.
-_BY_SUFFIX: dict[str, Callable[[argparse.Namespace], int]] = {}
+_BY_SUFFIX: dict[str, Callable[[argparse.Namespace], int]] = dict.fromkeys(
+    (".mnn", ".onnx"), compress_graph.run
+)
 
 
 def _path(text: str) -> Path:
@@ -20,15 +22,22 @@ def _path(text: str) -> Path:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Llama-family model's folder, hub name or GGUF file")
     parser.add_argument(
-        "-o", "--output", type=_path, required=True, metavar="OUT", help="a new folder, or a .gguf file"
+        "model", help="a .mnn or ONNX file, or a Llama-family model's folder, hub name or GGUF file"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=_path,
+        required=True,
+        metavar="OUT",
+        help="a file of the same format; for a Llama, a new folder or a .gguf file",
     )
     parser.add_argument(
         "--calibration",
         type=_path,
         metavar="FILE_OR_FOLDER",
-        help="typical inputs (default: a language model samples its own text)",
+        help="typical inputs: .npz or .npy arrays, or text for a Llama, which otherwise samples its own",
     )
     add_quant_arguments(parser)
     parser.add_argument("--sparsity", type=float, help="prune this share of the weights instead")

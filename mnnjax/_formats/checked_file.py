@@ -55,8 +55,18 @@ class Source:
         self._lock = threading.Lock()
         weakref.finalize(self, self._stream.close)
         self.size = self._stream.seek(0, os.SEEK_END)
+        self._parts: dict[Path, Source] = {}  # the files that it refers to
+        self._modified = os.fstat(self._stream.fileno()).st_mtime_ns if data is None else None
         if data is None and self.head().startswith(b"version https://git-lfs"):
             raise self.error("this is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+
+    def is_modified(self) -> bool:
+        """Whether the open file or a part has been written to. Replacing one leaves it as it was."""
+        files = (self, *self._parts.values())
+        return any(os.fstat(each._stream.fileno()).st_mtime_ns != each._modified for each in files)
+
+    def total_size(self) -> int:
+        return self.size + sum(part.size for part in self._parts.values())
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.path}: {message}")
@@ -119,7 +129,9 @@ class Source:
             raise MissingPartError(
                 f"{self.path}: its data file {name!r} is missing. Put it beside the model."
             )
-        return Source(path)
+        if target not in self._parts:
+            self._parts[target] = Source(path)
+        return self._parts[target]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mnnjax._formats.gguf.llama_writer import write_llama
+from mnnjax._formats.graph.model import Model, write_model
 from mnnjax.models._llama import Llama
 
 # By the model's class. A writer refuses what it cannot hold, and then writes through `atomic_write`.
-_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {Llama: write_llama}
+_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {Llama: write_llama, Model: write_model}
 
 
 def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:

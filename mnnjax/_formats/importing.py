@@ -43,6 +43,11 @@ class ImportedWeights(dict[str, ImportedLayer]):
         self.arrays: dict[str, np.ndarray] = {}
 
 
+def require_onnx(path: os.PathLike[str]) -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError(f"{path}: reading ONNX needs `pip install 'mnnjax[formats]'`.")
+
+
 def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
     """Describes a file, folder or hub model from its headers alone."""
     path = locate(name_or_path)
@@ -59,8 +64,7 @@ def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
     if suffix == ".mnn":
         return read_mnn(source)
     if suffix == ".onnx":
-        if importlib.util.find_spec("onnx") is None:
-            raise ImportError(f"{path}: reading ONNX needs `pip install 'mnnjax[formats]'`.")
+        require_onnx(path)
         from mnnjax._formats.onnx.reader import read_onnx
 
         return read_onnx(source)

@@ -1,6 +1,5 @@
 """How far a model's outputs are from those of the original."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._divergence import row_sums, without_masked
+from mnnjax._divergence import decibels, row_sums, without_masked
 from mnnjax._progress import track
 from mnnjax._transform.jaxprs import is_array
 from mnnjax._transform.program import check_function
@@ -22,11 +21,6 @@ class Agreement(NamedTuple):
     kl: float
     top1: float
     snr_db: float
-
-
-def decibels(signal: float, noise: float) -> float:
-    with np.errstate(divide="ignore"):
-        return math.inf if noise == 0 else float(10 * np.log10(np.float64(signal) / noise))
 
 
 class Original:

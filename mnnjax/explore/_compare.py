@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from mnnjax._compress.moment import host_moment
+from mnnjax._divergence import decibels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._transform.accelerate import accelerate
 from mnnjax._transform.compress import check_moments
 from mnnjax._transform.summary import describe_form
 from mnnjax._transform.weights import Weights, restore
-from mnnjax.explore._agreement import Original, decibels
+from mnnjax.explore._agreement import Original
 from mnnjax.explore._running import Compiled, Metric, total_nbytes
 from mnnjax.explore._sensitivity import Candidate, check_sensitivity, measure_sensitivity
 
@@ -115,7 +116,7 @@ def compare(
     """Measures what compression did to a model, overall and layer by layer.
 
     Args:
-        apply: The model, `apply(params, *batch, **kwargs)`. It returns one float array.
+        apply: The model, `apply(params, *batch, **kwargs)`. It returns one float array, or a dict of one.
         params: Its original parameters.
         small: The result of `compress`.
         batches: Tuples of arguments; what is not a tuple is the only argument. Keep them apart from

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from mnnjax._divergence import decibels
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import check_single, unpack
 from mnnjax._ops.resource import ceil_div, is_resource
 from mnnjax._weight_spec import host_matrix, whole_number
-from mnnjax.explore._agreement import decibels
 
 _AXIS_LABELS = {
     "kl": "KL divergence from the original (nats)",

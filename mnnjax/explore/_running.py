@@ -31,6 +31,11 @@ def total_nbytes(op: str, params: Any) -> int:
     return sum(value.nbytes if is_resource(value) else value.size * value.dtype.itemsize for value in values)
 
 
+def only_output(result: Any) -> Any:
+    """An imported model gives its outputs by name, even if it has just one."""
+    return next(iter(result.values())) if isinstance(result, dict) and len(result) == 1 else result
+
+
 class Compiled:
     """`jax.jit(function)` for which, as in `compress`, all that is not an array is static."""
 
@@ -40,7 +45,7 @@ class Compiled:
 
     def _call(self, skeleton: Skeleton, arrays: list[Any]) -> Any:
         args, kwargs = skeleton.fill(arrays)
-        return self._function(*args, **kwargs)
+        return only_output(self._function(*args, **kwargs))
 
     def bind(self, *args: Any) -> Callable[[], Any]:
         """The call with its arguments on the device already, for timing."""

@@ -13,7 +13,7 @@ from mnnjax._ops.resource import Resource
 from mnnjax._progress import track
 from mnnjax._transform.weights import restore
 from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled
+from mnnjax.explore._running import Compiled, only_output
 
 Candidate = tuple[int, Resource]  # a place in the original's `weights.values`, and what would replace it
 
@@ -67,7 +67,7 @@ def _by_gradient(original: Original, candidates: Sequence[Candidate]) -> np.ndar
     def gradients(values: list[Any], key: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
         def run(chosen: dict[int, Any]) -> jax.Array:
             params = weights.fill([chosen.get(place, value) for place, value in enumerate(values)])
-            return original.apply(params, *args, **kwargs)
+            return only_output(original.apply(params, *args, **kwargs))
 
         output, backward = jax.vjp(run, {place: values[place] for place in places})
         probe, count = _probe(output, key, original.logits)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from formats.checks import MNN_CASES, assert_same, normal
-from formats.writers import gguf_blocks, mnn_conv, mnn_op, write_gguf, write_mnn, write_onnx
+from formats.writers import gguf_blocks, mnn_conv, mnn_op, mutations, write_gguf, write_mnn, write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
@@ -74,27 +74,6 @@ def valid_file(kind, folder):
     for source in MNN_CASES.glob(f"{kind}.mnn*"):
         shutil.copyfile(source, folder / source.name)
     return folder / f"{kind}.mnn"
-
-
-def mutations(data, count):
-    """Flipped bits, random bytes, extreme counts and deletions, mostly at the ends where headers are."""
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        mutant, kind = bytearray(data), rng.integers(8)
-        at = rng.choice(
-            [rng.integers(len(data)), *rng.integers(-min(len(data), 500), min(len(data), 500), 2)]
-        ) % len(data)
-        if kind < 3:
-            mutant[at] ^= 1 << rng.integers(8)
-        elif kind < 5:
-            mutant[at] = rng.integers(256)
-        elif kind < 7:
-            mutant[at // 4 * 4 : at // 4 * 4 + 4] = int(
-                rng.choice([0, 1, 2**24, 2**31 - 1, 2**31, 2**32 - 1])
-            ).to_bytes(4, "little")
-        else:
-            del mutant[at : at + rng.integers(1, 9)]
-        yield mutant
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import gguf
 import numpy as np
 import onnx
 
+from mnnjax._formats.mnn.schema import OPERATORS
+
 
 def _table(builder, fields):
     """A table from {slot: value}. The value's Python type picks the field's: see `_reference`."""
@@ -29,7 +31,7 @@ def _reference(builder, value):
     if isinstance(value, np.ndarray):
         return builder.CreateNumpyVector(value.ravel())
     if isinstance(value, list):
-        tables = [_table(builder, each) for each in value]
+        tables = [_reference(builder, each) for each in value]
         builder.StartVector(4, len(tables), 4)
         for table in reversed(tables):
             builder.PrependUOffsetTRelative(table)
@@ -42,6 +44,35 @@ def write_mnn(path, ops, subgraphs=()):
     builder.Finish(_table(builder, {0: "test", 3: list(ops), 10: [{4: nodes} for nodes in subgraphs]}))
     path.write_bytes(builder.Output())
     return path
+
+
+class MnnGraph:
+    """Collects the operators of a whole .mnn graph. A value is a tensor's number."""
+
+    def __init__(self):
+        self.ops, self.names = [], []
+
+    def op(self, kind, inputs, parameter_kind=0, parameter=None, outputs=1, name=None):
+        number = next(number for number, known in OPERATORS.items() if known == kind)
+        results = list(range(len(self.names), len(self.names) + outputs))
+        self.names += [name or f"{kind}_{result}" for result in results]
+        self.ops.append({0: np.int32(inputs), 3: self.names[results[0]], 4: np.int32(results), 5: number})
+        if parameter is not None:
+            self.ops[-1] |= {1: np.int8(parameter_kind), 2: parameter}
+        return results[0] if outputs == 1 else results
+
+    def input(self, name, shape, layout=0):
+        return self.op("Input", [], 21, {0: np.int32(shape), 2: np.int8(layout)}, name=name)
+
+    def constant(self, value):
+        data = {7: np.asarray(value)} if value.dtype == np.float32 else {2: 3, 5: np.asarray(value)}
+        return self.op("Const", [], 7, {0: np.int32(value.shape), 1: np.int8(1), **data})
+
+    def save(self, path):
+        builder = flatbuffers.Builder()
+        builder.Finish(_table(builder, {0: "test", 3: self.ops, 7: self.names}))
+        path.write_bytes(builder.Output())
+        return path
 
 
 def mnn_conv(shape, fields, common=()):
@@ -155,3 +186,24 @@ def quantization_config(method, bits, group):
         return {"quant_method": method, "config_groups": {"group_0": {"weights": weights}}}
     version = {"version": "GEMM"} if method == "awq" else {"checkpoint_format": method}
     return {"quant_method": method.removesuffix("_v2"), "bits": bits, "group_size": group, **version}
+
+
+def mutations(data, count):
+    """Flipped bits, random bytes, extreme counts and deletions, mostly at the ends where headers are."""
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        mutant, kind = bytearray(data), rng.integers(8)
+        at = rng.choice(
+            [rng.integers(len(data)), *rng.integers(-min(len(data), 500), min(len(data), 500), 2)]
+        ) % len(data)
+        if kind < 3:
+            mutant[at] ^= 1 << rng.integers(8)
+        elif kind < 5:
+            mutant[at] = rng.integers(256)
+        elif kind < 7:
+            mutant[at // 4 * 4 : at // 4 * 4 + 4] = int(
+                rng.choice([0, 1, 2**24, 2**31 - 1, 2**31, 2**32 - 1])
+            ).to_bytes(4, "little")
+        else:
+            del mutant[at : at + rng.integers(1, 9)]
+        yield mutant

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from mnnjax._formats.contents import (
     StoredLayer,
@@ -14,23 +14,26 @@ from mnnjax._formats.mnn.flatbuffer import Table
 from mnnjax._formats.mnn.weights import SpecFor, counts_in_codes
 from mnnjax._weight_spec import WeightSpec
 
-_CAFFE, _VALID, _SAME = 0, 1, 2
+CAFFE, VALID, SAME = 0, 1, 2  # padding modes
+
+LayerT = TypeVar("LayerT", bound=StoredLayer)
 
 
 def _pair(common: Table, x_slot: int, default: int) -> tuple[int, int]:
     return common.number(x_slot + 1, default=default), common.number(x_slot, default=default)
 
 
-def _options(common: Table, kernel: tuple[int, int]) -> dict[str, Any]:
+def window_options(common: Table) -> dict[str, Any]:
+    kernel = _pair(common, 2, 1)
     stride, dilation, mode = _pair(common, 4, 1), _pair(common, 6, 1), common.number(8, "b")
     pads = common.numbers(14) or list(_pair(common, 0, 0))
-    if min(*kernel, *stride, *dilation) < 1 or mode not in (_CAFFE, _VALID, _SAME) or len(pads) not in (2, 4):
+    if min(*kernel, *stride, *dilation) < 1 or mode not in (CAFFE, VALID, SAME) or len(pads) not in (2, 4):
         raise common.source.damaged(
             f"{common.what} has kernel {kernel}, stride {stride}, dilation {dilation}, padding mode {mode} "
             f"and {len(pads)} pads"
         )
     padding: Any = "SAME"
-    if mode == _SAME:
+    if mode == SAME:
         spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
         if any(step - span > 1 for step, span in zip(stride, spans, strict=True)):
             raise UnsupportedLayer(
@@ -38,18 +41,16 @@ def _options(common: Table, kernel: tuple[int, int]) -> dict[str, Any]:
                 "sizes, which no fixed padding reproduces"
             )
     else:  # VALID shifts the window by the padding, but leaves it out of the output's size
-        back = pads[-2:] if mode == _CAFFE else [-front for front in pads[:2]]
+        back = pads[-2:] if mode == CAFFE else [-front for front in pads[:2]]
         padding = tuple(zip(pads[:2], back, strict=True))
     activation = "relu6" if common.number(13, "?") else "relu" if common.number(12, "?") else None
     return {"stride": stride, "padding": padding, "dilation": dilation, "activation": activation}
 
 
-def convolution(
-    conv: Table, is_depthwise: bool, describe_weight: Callable[[SpecFor], StoredLayer]
-) -> StoredLayer:
+def convolution(conv: Table, is_depthwise: bool, describe_weight: Callable[[SpecFor], LayerT]) -> LayerT:
     common = conv.table(0)
     kernel, outputs = _pair(common, 2, 1), common.number(10)
-    options = _options(common, kernel)
+    options = window_options(common)
     if options["activation"] and counts_in_codes(conv):  # where the largest code stands for the 6 of relu6
         options["activation"] = "relu"
 

@@ -31,6 +31,11 @@ class Table:
     def has(self, slot: int) -> bool:
         return self._position(slot) is not None
 
+    def slots(self) -> list[int]:
+        """Those that have a value."""
+        entries = self.source.tensor(self._vtable + 4, (self._vtable_size // 2 - 2,), "<u2", self.what)
+        return entries.read().nonzero()[0].tolist()
+
     def number(self, slot: int, code: str = "i", default: Any = 0) -> Any:
         position = self._position(slot)
         return default if position is None else self.source.number(code, position, self.what)
@@ -58,10 +63,23 @@ class Table:
     def numbers(self, slot: int, dtype: str = "<i4") -> list[int]:
         return self._list(slot, dtype).read().tolist()
 
+    def _text_at(self, pointer: int) -> bytes:
+        start = self._follow(pointer)
+        if (size := self.source.number("I", start, self.what)) > _LONGEST_LIST:
+            self.source.check(start + 4, size, self.what)
+            raise self.source.damaged(f"{self.what} lists {size} items; the limit is {_LONGEST_LIST}")
+        return self.source.read(start + 4, size + 1, self.what)[:-1]  # a zero byte ends it
+
+    def text(self, slot: int) -> bytes:
+        position = self._position(slot)
+        return b"" if position is None else self._text_at(position)
+
     def string(self, slot: int) -> str:
-        text = self._list(slot, "u1")
-        self.source.check(text.offset, text.size + 1, self.what)  # a zero byte ends it
-        return text.read().tobytes().decode(errors="replace")
+        return self.text(slot).decode(errors="replace")
+
+    def strings(self, slot: int) -> Iterator[bytes]:
+        pointers = self._list(slot, "<u4")
+        return (self._text_at(pointers.offset + 4 * index) for index in range(pointers.size))
 
     def tables(self, slot: int) -> Iterator["Table"]:
         pointers = self._list(slot, "<u4")

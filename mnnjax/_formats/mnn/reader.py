@@ -42,7 +42,7 @@ _OTHER_LAYERS = {
     515: "DepthwiseConvInt8 with TensorFlow Lite's parameters",
 }
 _AXIS, _BLOB, _CONVOLUTION_2D, _FUSED_LINEAR_PARAMETER = 4, 7, 9, 103  # parameter types
-_BLOB_TYPES = {  # the slot and dtype for each data type
+BLOB_TYPES = {  # the slot and dtype for each data type
     1: (7, "<f4"),
     3: (5, "<i4"),
     4: (3, "u1"),
@@ -76,14 +76,14 @@ class _Constant(NamedTuple):
 Inputs = list[_Constant | None]
 
 
-def _read_constant(name: str, blob: Table, weight_file: Callable[[], Source]) -> _Constant:
+def _read_constant(name: str, blob: Table, open_weights: Callable[[], Source]) -> _Constant:
     shape, kind = tuple(blob.numbers(0)), blob.number(2, default=1)
-    if kind not in _BLOB_TYPES:
+    if kind not in BLOB_TYPES:
         return _Constant(name, is_matrix(shape), reason=f"its weight has data type {kind}, which is not read")
-    slot, dtype = _BLOB_TYPES[kind]
+    slot, dtype = BLOB_TYPES[kind]
     is_table = is_matrix(shape) and dtype not in ("<i4", "<i8")  # which are indices
     if external := blob.numbers(9, "<i8"):
-        tensor = weight_file().tensor(external[0], shape, dtype, blob.what)
+        tensor = open_weights().tensor(external[0], shape, dtype, blob.what)
     elif (data := blob.array(slot, "u1")).size:
         tensor = blob.source.tensor(data.offset, shape, dtype, blob.what)
     else:
@@ -142,21 +142,22 @@ def _gather(op: Table, inputs: Inputs) -> StoredLayer:
     return dense_layer(table, "OI")
 
 
+def weight_file(source: Source, name: str) -> Source:
+    """The file of external weights that an operator names, or else the model's own."""
+    if not name:
+        name = source.path.name + ".weight"
+        names = [path.name for path in source.path.parent.iterdir() if path.name.lower() == name.lower()]
+        name = name if name in names or not names else names[0]
+    return source.beside(name)
+
+
 class _Reader:
     def __init__(self, source: Source) -> None:
         self.contents = Contents("MNN")
         self._source, self._count, self._room = source, itertools.count(), source.size
-        self._open_weights = functools.cache(self._weight_file)
+        self._open_weights = functools.cache(functools.partial(weight_file, source))
         self._constants: dict[Hashable, _Constant] = {}
         self._builders: dict[Any, Callable[..., Any]] = {}
-
-    def _weight_file(self, name: str) -> Source:
-        if not name:
-            model = self._source.path
-            name = model.name + ".weight"
-            names = [path.name for path in model.parent.iterdir() if path.name.lower() == name.lower()]
-            name = name if name in names or not names else names[0]
-        return self._source.beside(name)
 
     def _add_from_constants(self, name: str, describe: Callable[[], StoredLayer], used: Inputs) -> None:
         def shared() -> StoredLayer:
@@ -169,13 +170,13 @@ class _Reader:
 
         self.contents.add(name, shared)
 
-    def _visit(self, name: str, op: Table, inputs: Inputs, weight_file: Callable[[], Source]) -> bool:
+    def _visit(self, name: str, op: Table, inputs: Inputs, open_weights: Callable[[], Source]) -> bool:
         """Adds an operator's layers or the reason against them, and says whether it has any."""
         kind, parameter = op.number(5), op.number(1, "B")
         has_table = any(each and each.is_table for each in inputs)
 
         def add_convolution(name: str, conv: Table) -> None:
-            weight = functools.partial(stored_weight, conv, weight_file=weight_file)
+            weight = functools.partial(stored_weight, conv, weight_file=open_weights)
             self.contents.add(name, convolution, conv, kind in _DEPTHWISE, weight)
 
         if kind in _CONVOLUTIONS + _DEPTHWISE and parameter == _CONVOLUTION_2D:
@@ -216,13 +217,13 @@ class _Reader:
                 raise self._source.damaged("it lists more operators than it has room for")
             name = op.string(3) or f"op{index}"
             op.what = f"layer {name!r}"
-            weight_file = functools.partial(self._open_weights, op.string(7))
+            open_weights = functools.partial(self._open_weights, op.string(7))
             inputs = [self._constants.get(value(each)) for each in reads]
             if op.number(1, "B") == _BLOB:
-                result = _read_constant(name, op.table(2), weight_file)
+                result = _read_constant(name, op.table(2), open_weights)
                 if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):
                     self.contents.arrays[name] = StoredArray.of(result.tensor)
-            elif not self._visit(name, op, inputs, weight_file) and inputs and all(inputs):
+            elif not self._visit(name, op, inputs, open_weights) and inputs and all(inputs):
                 from_table = op.number(5) != _SHAPE and any(each and each.is_table for each in inputs)
                 result = _Constant(name, from_table)
             else:
@@ -230,12 +231,16 @@ class _Reader:
             self._constants.update(dict.fromkeys(map(value, writes), result))
 
 
-def read_mnn(source: Source) -> Contents:
+def open_net(source: Source) -> Table:
     net = Table(source, 0, "the .mnn graph")
     net.string(0)  # written first, so it lies at the very end and shows a truncation
     if not net.has(3):
         raise source.error("this is not a .mnn model, or it is damaged: it has no list of operators.")
-    reader = _Reader(source)
+    return net
+
+
+def read_mnn(source: Source) -> Contents:
+    net, reader = open_net(source), _Reader(source)
     reader.walk(net, ops_slot=3, names_slot=7)
     for subgraph in net.tables(10):
         reader.walk(subgraph, ops_slot=4, names_slot=3)

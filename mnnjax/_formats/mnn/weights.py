@@ -23,7 +23,7 @@ from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._weight_spec import WeightSpec
 
-_CODES, _SPARSE_CODES, _FLOAT16, _RAW_INT8 = 1, 2, 3, 4
+CODES, SPARSE_CODES, FLOAT16, _RAW_INT8 = 1, 2, 3, 4
 NO_WEIGHTS = "the file holds no weights for it, as in MNN's benchmark models"
 _STEPS_AT_A_TIME = 1 << 16
 
@@ -33,6 +33,14 @@ _SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE = 1 << 24, 1024
 SpecFor = Callable[[int], WeightSpec]  # a layer's spec follows from its number of weights
 
 
+@dataclasses.dataclass(frozen=True)
+class ConvLayer(StoredLayer):
+    """With the parts that a graph keeps as arrays. Only a weight of plain floats is among them."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
 class _Parts(NamedTuple):
     buffer: Tensor
     alpha: Tensor
@@ -40,8 +48,10 @@ class _Parts(NamedTuple):
     positions: Tensor
 
 
-def _external_parts(conv: Table, weight_file: Callable[[], Source], dtypes: list[str]) -> list[Tensor]:
-    start, *sizes = conv.numbers(6, "<i8")
+def external_parts(
+    conv: Table, slot: int, weight_file: Callable[[], Source], dtypes: list[str]
+) -> list[Tensor]:
+    start, *sizes = conv.numbers(slot, "<i8")
     parts = []
     for size, dtype in zip([*sizes, 0, 0, 0, 0], dtypes, strict=False):
         count, rest = divmod(size, np.dtype(dtype).itemsize)
@@ -61,7 +71,7 @@ def _check_sparse_size(table: Table, count: int, nbytes: int) -> None:
         )
 
 
-def _sparse_floats(conv: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
+def _sparse_floats(conv: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
     count, nbytes = conv.table(3).number(12, "I"), parts.alpha.nbytes + parts.positions.nbytes
     _check_sparse_size(conv, count, nbytes)
     spec = spec_for(count)
@@ -93,7 +103,7 @@ def _sparse_floats(conv: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor |
             arrays["bias"] = checked_bias
         return SparseResource._from_canonical(spec, arrays, block_oc=height)
 
-    return StoredLayer(spec, f"sparse, block_oc {height}", nbytes, build)
+    return ConvLayer(spec, f"sparse, block_oc {height}", nbytes, build, bias=bias)
 
 
 class _Codes:
@@ -155,7 +165,7 @@ def _bits_for(lowest: int, highest: int) -> int:
     return 1 + max(1, max(-lowest - 1, highest, 0).bit_length())
 
 
-def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
+def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
     kind, stored_lowest, factor = quan.number(2), quan.number(8), np.float32(quan.number(4, "f"))
     is_legacy = kind == _RAW_INT8 and stored_lowest == 0 and factor == 0
     symmetric = not (quan.number(9) or is_legacy)
@@ -165,9 +175,9 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
     if kind == _RAW_INT8:
         stream, spec, bits = None, spec_for(parts.buffer.size), 8
     else:
-        stream = _Codes(parts.buffer, quan.number(11, "?"), kind == _SPARSE_CODES)
+        stream = _Codes(parts.buffer, quan.number(11, "?"), kind == SPARSE_CODES)
         bits = _bits_for(int(stream.codebook[0]), int(stream.codebook[-1]))
-        if kind == _SPARSE_CODES:
+        if kind == SPARSE_CODES:
             _check_sparse_size(quan, stream.count, parts.buffer.nbytes)
             # Unlisted weights take a code that a shortened codebook may lack.
             bits = bits if symmetric else min(8, max(bits, _bits_for(lowest, 0)))
@@ -196,7 +206,7 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
         start, stop = start * spec.depth, stop * spec.depth
         if stream is None:
             codes = parts.buffer.rows(start, stop).read().view(np.int8)
-        elif kind == _CODES:
+        elif kind == CODES:
             codes = stream.listed(start, stop)
         else:
             codes = np.repeat(unlisted(first, scale), grid.block_size * spec.taps)
@@ -206,15 +216,17 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
         offset = None if symmetric else (first - np.float32(lowest) * scale) * factor
         return Blocks(codes.astype(np.int8, copy=False), scale * factor, offset)
 
-    encoding = grid.description + (", sparse" if kind == _SPARSE_CODES else "")
-    return quant_layer(spec, grid, parts.buffer.nbytes + alpha.nbytes, read, bias, encoding)
+    encoding = grid.description + (", sparse" if kind == SPARSE_CODES else "")
+    layer = quant_layer(spec, grid, parts.buffer.nbytes + alpha.nbytes, read, bias, encoding)
+    return ConvLayer(**vars(layer), bias=bias)
 
 
-def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
+def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
     if not weight.size:
         raise UnsupportedLayer(NO_WEIGHTS)
     spec = spec_for(weight.size)
-    return dense_layer(weight.reshape(*spec.shape), spec.layout, bias, spec.groups)
+    weight = weight.reshape(*spec.shape)
+    return ConvLayer(**vars(dense_layer(weight, spec.layout, bias, spec.groups)), weight=weight, bias=bias)
 
 
 def counts_in_codes(conv: Table) -> bool:
@@ -223,10 +235,10 @@ def counts_in_codes(conv: Table) -> bool:
     return conv.has(4) and conv.table(4).array(2, "<f4").size > 0 and not has_tensor_scales
 
 
-def _int8(conv: Table, parts: _Parts | None, spec_for: SpecFor) -> StoredLayer:
+def _int8(conv: Table, parts: _Parts | None, spec_for: SpecFor) -> ConvLayer:
     """A layer for int8 inputs that keeps its codes, or its scales and an int32 bias, in `symmetricQuan`."""
     own = conv.table(4)
-    if parts and parts.buffer.size and conv.table(3).number(2) == _CODES:
+    if parts and parts.buffer.size and conv.table(3).number(2) == CODES:
         stream = _Codes(parts.buffer, conv.table(3).number(11, "?"), sparse=False)
         count, nbytes, listed = stream.count, parts.buffer.nbytes, stream.listed
     elif (raw := own.array(0, "i1")).size:
@@ -253,10 +265,11 @@ def _int8(conv: Table, parts: _Parts | None, spec_for: SpecFor) -> StoredLayer:
                 values = steps * scale.read() - own.number(7, "b")
             bias = conv.source.hold(values.astype(np.float32), conv.what)
     grid = Grid(8, spec.group_inputs, True, scale.dtype)
-    return quant_layer(spec, grid, nbytes + scale.nbytes, read, bias if bias.size else None)
+    own_bias = bias if bias.size else None
+    return ConvLayer(**vars(quant_layer(spec, grid, nbytes + scale.nbytes, read, own_bias)), bias=own_bias)
 
 
-def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Source]) -> StoredLayer:
+def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Source]) -> ConvLayer:
     """Describes the weight and bias of a Convolution2D table."""
     quan = conv.table(3) if conv.has(3) else None
     is_int8 = conv.has(4) and (conv.table(4).array(0, "i1").size or conv.table(4).array(2, "<f4").size)
@@ -265,13 +278,13 @@ def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Sour
         return _int8(conv, None, spec_for)
     if quan is None:
         inline = [conv.array(1, "<f4"), conv.array(2, "<f4")]
-        weight, bias = _external_parts(conv, weight_file, ["<f4", "<f4"]) if is_external else inline
+        weight, bias = external_parts(conv, 6, weight_file, ["<f4", "<f4"]) if is_external else inline
         return _floats(weight, spec_for, bias if bias.size else None)
 
     alpha = quan.array(14, "<f2") if quan.number(15, "b") == 1 else quan.array(1, "<f4")
     parts = _Parts(quan.array(0, "u1"), alpha, conv.array(2, "<f4"), quan.array(13, "<u4"))
     if is_external:
-        external = _external_parts(conv, weight_file, [part.dtype.str for part in parts])
+        external = external_parts(conv, 6, weight_file, [part.dtype.str for part in parts])
         parts = _Parts(
             *(outside if outside.size else own for outside, own in zip(external, parts, strict=True))
         )
@@ -280,10 +293,10 @@ def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Sour
         return _int8(conv, parts, spec_for)
     if parts.positions.size:
         return _sparse_floats(conv, parts, spec_for, own_bias)
-    if kind == _FLOAT16:
+    if kind == FLOAT16:
         halves = dataclasses.replace(parts.buffer, shape=(parts.buffer.size // 2,), dtype=np.dtype("<f2"))
         return _floats(halves, spec_for, own_bias)
-    if kind not in (_CODES, _SPARSE_CODES, _RAW_INT8) and (kind or parts.buffer.size):
+    if kind not in (CODES, SPARSE_CODES, _RAW_INT8) and (kind or parts.buffer.size):
         raise UnsupportedLayer(f"its quantization type {kind} is not known")
     if not parts.buffer.size:
         raise UnsupportedLayer(NO_WEIGHTS)

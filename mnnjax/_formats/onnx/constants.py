@@ -8,10 +8,12 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import bit_fields
 from mnnjax._ops.resource import ceil_div
 
 # The fields that lead from a model to its tensors, by message and field number.
@@ -40,12 +42,14 @@ def _read_varint(source: Source, position: int) -> tuple[int, int]:
     raise source.damaged("it is not an ONNX model")
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
 
 
-def _without_data(source: Source, message: str, position: int, end: int, depth: int = 0) -> bytearray:
-    result = bytearray()
+def _without_data(
+    source: Source, message: str, position: int, end: int, most_nodes: float, depth: int = 0
+) -> bytearray:
+    result, nodes = bytearray(), 0
     while position < end:
         tag, body = _read_varint(source, position)
         if tag & 7 in _FIXED_SIZES:
@@ -58,23 +62,25 @@ def _without_data(source: Source, message: str, position: int, end: int, depth: 
         source.check(body, size, "a field")
         if body + size > end or depth > 64:
             raise source.damaged(f"a field overruns its {message}")
+        if _NESTED[message].get(tag >> 3) == "node" and (nodes := nodes + 1) > most_nodes:
+            raise source.error(f"its graph has more than {most_nodes} nodes, the limit. Split the model.")
         nested = _NESTED[message].get(tag >> 3) if size > _SMALL else None
         if nested == "data":
             result += onnx.TensorProto(
                 external_data=[{"key": _PLACE, "value": f"{body} {size}"}]
             ).SerializeToString()
         elif nested:
-            inner = _without_data(source, nested, body, body + size, depth + 1)
-            result += _varint(tag) + _varint(len(inner)) + inner
+            inner = _without_data(source, nested, body, body + size, most_nodes, depth + 1)
+            result += varint(tag) + varint(len(inner)) + inner
         else:
             result += source.read(position, body + size - position, "a field")
         position = body + size
     return result
 
 
-def read_model(source: Source) -> onnx.ModelProto:
+def read_model(source: Source, most_nodes: float = math.inf) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(bytes(_without_data(source, "model", 0, source.size)))
+        model = onnx.ModelProto.FromString(bytes(_without_data(source, "model", 0, source.size, most_nodes)))
     except (DecodeError, UnicodeDecodeError):
         raise source.damaged("it is not an ONNX model") from None
     if not model.HasField("graph") or not model.opset_import:
@@ -93,6 +99,20 @@ class Constant(NamedTuple):
     def bits(self) -> int:
         return _NARROW_TYPES.get(self.type, 8 * self.data.dtype.itemsize)
 
+    def read(self) -> np.ndarray:
+        """The values, with narrow ones unpacked."""
+        if self.bits >= 8:
+            return self.data.read()
+        fields = bit_fields(self.data, 0, math.prod(self.shape), self.bits, high_first=False)
+        return fields.view(dtype_of(self.type)).reshape(self.shape)
+
+
+def dtype_of(kind: str | int) -> np.dtype:
+    """By a data type's name or number."""
+    return onnx.helper.tensor_dtype_to_np_dtype(
+        onnx.TensorProto.DataType.Value(kind) if isinstance(kind, str) else kind
+    )
+
 
 class ConstantReader:
     def __init__(self, source: Source) -> None:
@@ -107,7 +127,7 @@ class ConstantReader:
             return Constant(source.tensor(0, (0,), "u1", label), shape, f"type {proto.data_type}")
         try:
             kind = onnx.TensorProto.DataType.Name(proto.data_type)
-            dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+            dtype: Any = dtype_of(kind)
             if _PLACE in entries:
                 offset, size = map(int, entries[_PLACE].split())
             elif is_external:

@@ -5,13 +5,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.contents import UnsupportedLayer, is_float, is_matrix
 from mnnjax._formats.onnx.constants import Constant
 
 STANDARD = ("", "ai.onnx")
+COMPUTED = "its weight is computed by the graph; export the model with constant folding"
+_MOST_SCALE_STEPS = 3  # a product, a gather and a reshape, as `export_model` writes them
 
 
 class Weight(NamedTuple):
@@ -22,6 +25,21 @@ class Weight(NamedTuple):
     transposed: bool = False
     quantize: "Node | None" = None
     dequantize: "Node | None" = None
+    # After the DequantizeLinear, of codes with one block to a row: the Add of offsets, and the new shape.
+    offset: "Node | None" = None
+    reshaped: tuple[int, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Before any transpose."""
+        return self.reshaped or self.constant.shape
+
+    @property
+    def is_table(self) -> bool:
+        """Nodes also take lists of shapes, indices and flags."""
+        constant = self.constant
+        is_real = self.dequantize is not None or is_float(constant.data.dtype)
+        return is_matrix(constant.shape) and (is_real or (constant.bits <= 8 and constant.type != "BOOL"))
 
     @property
     def is_as_stored(self) -> bool:
@@ -34,6 +52,8 @@ class Graph:
     def __init__(self, proto: Any, outer: Mapping[str, Weight], source: Source) -> None:
         self.source = source
         self.weights: collections.ChainMap[str, Weight] = collections.ChainMap({}, outer)  # type: ignore[arg-type]
+        # Values that a few nodes work out from constants, as scales may be, and how many nodes.
+        self.derived: dict[str, int] = {}
         self.nodes = [Node(each, self) for each in proto.node]
         self.producers = {name: node for node in self.nodes for name in node.outputs}
         self.consumers: dict[str, list[Node]] = collections.defaultdict(list)
@@ -71,7 +91,30 @@ class Node:
         self.taken.add(self.graph.weights[name].name)
         return self.graph.weights[name]
 
+    def _derived(self, name: str, what: str) -> Constant:
+        maker, source = self.graph.producers[name], self.graph.source
+        first, second = (self.required(each, what).data.read() for each in maker.inputs)
+        try:
+            if maker.kind == "Reshape":
+                values = first.reshape(second.tolist())
+            elif maker.kind == "Mul":
+                with np.errstate(all="ignore"):
+                    values = first.astype(np.float32) * np.broadcast_to(second, first.shape)
+            elif (
+                first.ndim == 2
+                and maker.attributes == {"axis": 1}
+                and len(first) * second.size <= 2 * source.size
+            ):
+                values = first[:, second]
+            else:
+                raise IndexError
+            return Constant(source.hold(values.astype(np.float32), name), values.shape, "FLOAT")
+        except (ValueError, TypeError, IndexError):
+            raise UnsupportedLayer(f"its {what} is computed by the graph, not constant") from None
+
     def stored(self, name: str, what: str) -> Constant | None:
+        if name in self.graph.derived and what in ("scale", "offset"):
+            return self._derived(name, what)
         weight = self.take(name, what)
         if weight and not weight.is_as_stored:
             raise UnsupportedLayer(f"its {what} is computed by the graph, not constant")
@@ -90,3 +133,61 @@ class Node:
                 f"it has {name}={values!r:.80}, where {len(default)} whole numbers from {low} up belong"
             )
         return tuple(values)
+
+
+def _depth(graph: Graph, name: str) -> int | None:
+    """How many nodes work a value out from stored constants, if they do."""
+    weight = graph.weights.get(name)
+    return 0 if weight and weight.is_as_stored else graph.derived.get(name)
+
+
+def _blocks_passed_on(node: Node, weight: Weight) -> Weight | None:
+    """Follows the Add and the Reshape after the DequantizeLinear of a matrix with one block to a row."""
+    step = weight.dequantize
+    if not step or weight.transposed or weight.reshaped or weight.quantize or len(weight.shape) != 2:
+        return None
+    if step.attributes != {"axis": 0} or step.input(2) or _depth(node.graph, node.input(1)) is None:
+        return None
+    if node.kind == "Add":
+        return None if weight.offset else weight._replace(offset=node)
+    sizes = node.weight(1)
+    if not sizes or sizes.constant.type != "INT64" or sizes.shape not in ((2,), (3,), (4,)):
+        return None
+    shape = tuple(sizes.constant.data.read().tolist())
+    return weight._replace(reshaped=shape) if min(shape) > 0 else None
+
+
+def _passed_on(node: Node) -> Weight | None:
+    """The weight that a node hands on in a form that a layer can still hold, if it is such a node."""
+    weight, kind = node.weight(0), node.kind
+    if weight is None or kind == "Identity":
+        return weight
+    if kind == "Cast":
+        is_widened = weight.constant.type in ("FLOAT", "FLOAT16", "BFLOAT16") or weight.dequantize
+        return weight if is_widened and node.attributes.get("to") == onnx.TensorProto.FLOAT else None
+    if kind == "Transpose" and len(weight.shape) == 2:
+        return weight._replace(transposed=weight.transposed != (node.attributes.get("perm") != [0, 1]))
+    if kind == "QuantizeLinear" and weight.is_as_stored:
+        return weight._replace(quantize=node)
+    if kind == "DequantizeLinear" and not weight.transposed and not weight.dequantize:
+        return weight._replace(dequantize=node)
+    return _blocks_passed_on(node, weight) if kind in ("Add", "Reshape") else None
+
+
+def follow(node: Node) -> bool:
+    """Notes what a node makes of constants, and says whether its result is still a weight."""
+    graph = node.graph
+    if passed := _passed_on(node):
+        graph.weights[node.outputs[0]] = passed
+    elif node.kind in ("Mul", "Gather", "Reshape") and len(node.inputs) == 2:
+        first, second = (_depth(graph, name) for name in node.inputs)
+        is_new = graph.producers[node.outputs[0]] is node  # so that no value is derived from itself
+        if (
+            first is not None
+            and first < _MOST_SCALE_STEPS
+            and second == 0
+            and is_new
+            and node.outputs[0] not in graph.weights
+        ):
+            graph.derived[node.outputs[0]] = first + 1
+    return passed is not None

@@ -87,6 +87,8 @@ def _bias(node: Node, at: Operands, outputs: int) -> Tensor | None:
     if weight is None:
         return None
     data = weight.constant.data
+    if weight.offset or weight.reshaped:
+        raise UnsupportedLayer("its bias is computed by the graph, not constant")
     if weight.transposed or weight.constant.shape not in ((), (1,), (1, 1), (outputs,), (1, outputs)):
         raise UnsupportedLayer(f"its bias of shape {data.shape} is not one value for each output channel")
     codes = _dequantized(node, weight)
@@ -111,12 +113,16 @@ def _bias(node: Node, at: Operands, outputs: int) -> Tensor | None:
 
 
 def _layer(node: Node, at: Operands, weight: Weight, layout: str, groups: int = 1) -> StoredLayer:
-    data, shape = weight.constant.data, weight.constant.shape
+    data, shape = weight.constant.data, weight.shape
     if len(shape) != len(layout):
         raise UnsupportedLayer(f"its weight of shape {shape} is not a matrix")
     layout = layout[::-1] if weight.transposed else layout
     spec = stored_spec(data.source, data.name, shape, layout, groups=groups)
-    if codes := _codes(node, at, weight, layout):
+    codes = _codes(node, at, weight, layout)
+    if codes and (weight.offset or weight.reshaped):
+        offset = node.required(weight.offset.input(1), "offset") if weight.offset else None
+        return quantized.block_rows(spec, codes, offset, _bias(node, at, spec.out_channels))
+    if codes:
         return quantized.dequantize_linear(spec, codes, _bias(node, at, spec.out_channels))
     if not is_float(data.dtype):
         raise UnsupportedLayer(f"its weight is {weight.constant.type}, with no scale")
@@ -143,7 +149,7 @@ def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
 
 
 def _conv(node: Node, at: Operands, weight: Weight) -> StoredLayer:
-    kernel = weight.constant.shape[2:]
+    kernel = weight.shape[2:]
     if len(kernel) not in (1, 2):
         raise UnsupportedLayer(f"it convolves {len(kernel)} spatial axes, but conv takes 1 or 2")
     stride, dilation = (node.integers(name, [1] * len(kernel), 1) for name in ("strides", "dilations"))
@@ -163,7 +169,7 @@ def _matmul(node: Node, at: Operands, weight: Weight) -> StoredLayer:
 
 
 def _gather(node: Node, at: Operands, weight: Weight) -> StoredLayer:
-    if node.attributes.get("axis", 0) not in (0, -len(weight.constant.shape)):
+    if node.attributes.get("axis", 0) not in (0, -len(weight.shape)):
         raise UnsupportedLayer("it gathers columns, not rows")
     return _layer(node, at, weight, "OI")
 

@@ -21,6 +21,7 @@ from mnnjax._formats.contents import (
     stored_spec,
 )
 from mnnjax._formats.onnx.constants import Constant
+from mnnjax._formats.onnx.nodes import COMPUTED
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._weight_spec import WeightSpec
 
@@ -136,6 +137,26 @@ def gather_block_quantized(attributes: Mapping[str, Any], parts: Codes) -> Store
     shape = (codes.shape[0], codes.shape[1] * codes.bits // bits)
     spec = stored_spec(codes.data.source, codes.data.name, shape, "OI")
     return _by_rows(spec, parts, bits, block, shape[1], None)
+
+
+def block_rows(spec: WeightSpec, parts: Codes, offset: Constant | None, bias: Tensor | None) -> StoredLayer:
+    """A weight as `export_model` writes it: each row of signed codes is a block, with a grid of its own."""
+    codes, scale = parts[:2]
+    _check_types(codes, scale, None, codes.bits)
+    (count, length), outputs = codes.shape, spec.out_channels
+    fits = count * length == outputs * spec.depth and not count % outputs and not length % spec.taps
+    if not fits or spec.layout[0] != "O" or not codes.type.startswith("INT") or scale.shape != (count,):
+        raise UnsupportedLayer(COMPUTED)
+    if offset and (offset.shape != (count, 1) or not is_float(offset.data.dtype)):
+        raise UnsupportedLayer(COMPUTED)
+
+    def read(start: int, stop: int) -> Blocks:
+        tables = [part.data.reshape(outputs, count // outputs) for part in (scale, offset) if part]
+        rows = _centred(codes, start * spec.depth, stop * spec.depth, codes.bits)
+        return Blocks(rows, *(table.rows(start, stop).read() for table in tables))
+
+    grid = _grid(codes.bits, length // spec.taps, offset is None, scale)
+    return quant_layer(spec, grid, parts.nbytes + (offset.data.nbytes if offset else 0), read, bias)
 
 
 def quantize_linear(parts: Codes) -> Constant:

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 
 from mnnjax._formats.checked_file import DamagedError, Source
-from mnnjax._formats.contents import Contents, StoredArray, StoredLayer, UnsupportedLayer, is_float, is_matrix
+from mnnjax._formats.contents import Contents, StoredArray, StoredLayer, UnsupportedLayer
 from mnnjax._formats.onnx.constants import ConstantReader, read_model
-from mnnjax._formats.onnx.nodes import STANDARD, Graph, Node, Weight
+from mnnjax._formats.onnx.nodes import COMPUTED, STANDARD, Graph, Node, Weight, follow
 from mnnjax._formats.onnx.operators import Operands, layers_of
 
 _PRODUCT = re.compile("Conv(?!ert)|MatMul|Gemm|Einsum")  # also in QLinearConv, MatMulInteger and their like
@@ -19,14 +19,6 @@ _STANDARD_WITH_WEIGHTS = ("GRU", "LSTM", "RNN", "Loop", "Scan")
 _OTHERS_WITHOUT_WEIGHTS = re.compile(
     "Rotary|GroupQueryAttention|MultiHeadAttention|Normalization|uantizeLinear|QLinear(Add|Mul|Concat|Where)"
 )
-_COMPUTED = "its weight is computed by the graph; export the model with constant folding"
-
-
-def _is_table(weight: Weight) -> bool:
-    """Nodes also take lists of shapes, indices and flags."""
-    constant = weight.constant
-    is_real = weight.dequantize is not None or is_float(constant.data.dtype)
-    return is_matrix(constant.shape) and (is_real or (constant.bits <= 8 and constant.type != "BOOL"))
 
 
 def _takes_weights(node: Node) -> bool:
@@ -35,23 +27,6 @@ def _takes_weights(node: Node) -> bool:
     if node.domain in STANDARD:
         return node.kind in _STANDARD_WITH_WEIGHTS
     return not _OTHERS_WITHOUT_WEIGHTS.search(node.kind)
-
-
-def _passed_on(node: Node) -> Weight | None:
-    """The weight that a node hands on in a form that a layer can still hold, if it is such a node."""
-    weight, kind = node.weight(0), node.kind
-    if weight is None or kind == "Identity":
-        return weight
-    if kind == "Cast":
-        is_widened = weight.constant.type in ("FLOAT", "FLOAT16", "BFLOAT16") or weight.dequantize
-        return weight if is_widened and node.attributes.get("to") == onnx.TensorProto.FLOAT else None
-    if kind == "Transpose" and len(weight.constant.shape) == 2:
-        return weight._replace(transposed=weight.transposed != (node.attributes.get("perm") != [0, 1]))
-    if kind == "QuantizeLinear" and weight.is_as_stored:
-        return weight._replace(quantize=node)
-    if kind == "DequantizeLinear" and not weight.transposed and not weight.dequantize:
-        return weight._replace(dequantize=node)
-    return None
 
 
 class _Reader:
@@ -74,11 +49,11 @@ class _Reader:
             self._add_constant(node.graph, node.outputs[0], node.attributes["value"])
         elif node.kind == "Constant":
             self._computed[node.outputs[0]] = "sparse_value" in node.attributes
-        elif passed := _passed_on(node):
-            weights[node.outputs[0]] = passed
-        elif inputs and all(name in weights or name in self._computed for name in inputs):
+        elif (
+            not follow(node) and inputs and all(name in weights or name in self._computed for name in inputs)
+        ):
             from_table = any(
-                _is_table(weights[name]) if name in weights else self._computed[name] for name in inputs
+                weights[name].is_table if name in weights else self._computed[name] for name in inputs
             )
             is_reported = layers_of(node.domain, node.kind) or node.kind == "Shape"
             self._computed.update(dict.fromkeys(node.outputs, from_table and not is_reported))
@@ -109,7 +84,7 @@ class _Reader:
         stored = [
             each.name
             for each in filter(None, map(node.graph.weights.get, inputs))
-            if _is_table(each) or (is_product and len(each.constant.shape) > 1)
+            if each.is_table or (is_product and len(each.constant.shape) > 1)
         ]
         if node.kind == "MatMulBnb4":
             reason = "NF4 and FP4 are not uniform grids"
@@ -118,7 +93,7 @@ class _Reader:
         elif (stored or computed) and not layers:
             reason = f"no op here uses a weight as this {node.kind} node uses {(stored + computed)[0]!r}"
         elif computed:
-            reason = _COMPUTED
+            reason = COMPUTED
         elif "Conv" in node.kind and is_product:
             reason = "its weight is not a constant of the graph"
         elif stored:
@@ -131,7 +106,7 @@ class _Reader:
         layers = layers_of(node.domain, node.kind)
         weights = [node.weight(at.weight) for at in layers]
         for part, (at, weight) in enumerate(zip(layers, weights, strict=True)):
-            if weight and (node.kind != "Gather" or _is_table(weight)):
+            if weight and (node.kind != "Gather" or weight.is_table):
                 name = f"{node.name}/{part}" if node.name and len(layers) > 1 else node.name or weight.name
                 self.contents.add(str(name), self._describe, node, at, weight)
         if not any(weights):

@@ -1,0 +1,48 @@
+"""Imports a whole model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.graph.model import Model
+from mnnjax._formats.importing import require_onnx
+from mnnjax._formats.mnn.model import MnnModel
+
+
+def import_model(
+    path: str | os.PathLike[str], *, random_weights: bool = False
+) -> tuple[Model, dict[str, Any]]:
+    """Reads a .mnn or ONNX file as a JAX function and its parameters.
+
+    Args:
+        path: The file. It stays open for as long as the model lives, since `export_model` copies its graph.
+        random_weights: Makes up the weights that a .mnn file lacks, as MNN's benchmark models do.
+
+    Returns:
+        The model and a dict of parameters by name, for `model.apply(params, *inputs)`. Float weights are
+        arrays, for `compress`. Quantized and sparse ones are resources, for `accelerate`.
+
+    Raises:
+        ValueError: The file is damaged, past a limit, or has operators that are not covered. All of those
+            are named.
+        FileNotFoundError: There is no such file.
+    """
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".mnn", ".onnx") or path.is_dir():
+        raise ValueError(
+            f"import_model: {path} is no .mnn or .onnx file. For other formats, see import_weights and "
+            "load_llama."
+        )
+    source = Source(path)
+    if not source.size:
+        raise source.error("the file is empty. Copy or export it again.")
+    model: Model
+    if path.suffix.lower() == ".mnn":
+        model = MnnModel(source, random_weights)
+    else:
+        require_onnx(path)
+        from mnnjax._formats.onnx.model import OnnxModel
+
+        model = OnnxModel(source)
+    return model, model._read_params()

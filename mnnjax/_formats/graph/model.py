@@ -1,0 +1,262 @@
+"""An imported model: its steps, and the tensors that the file stores for them."""
+
+import abc
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._formats.atomic_write import replacing
+from mnnjax._formats.checked_file import CHUNK, Source, Tensor
+from mnnjax._formats.contents import UnsupportedLayer, is_float
+from mnnjax._formats.graph.steps import Step, deciding_shapes, live_steps
+from mnnjax._formats.graph.values import narrowed, plain
+from mnnjax._ops.rearrange import check_single
+from mnnjax._ops.resource import is_resource
+from mnnjax._transform.schemes import Layer, Scheme
+from mnnjax._transform.weights import Weights, restore
+from opencl_ffi import pinned
+
+LARGEST_FILE = 2**31 - 1  # bytes; FlatBuffers and protobuf both end there
+
+
+class Stored(NamedTuple):
+    """A constant of the file. A weight is read as a JAX array or a resource, and any other by NumPy."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Any] | None = None  # None if it cannot be a constant
+    read_weight: Callable[[], Any] | None = None  # None if it cannot be a weight
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, float_type: Any = None) -> "Stored":
+        """Single numbers stay constants, since `accelerate` recognises activations by them."""
+        if not is_float(tensor.dtype):
+            return cls(name, tensor.shape, tensor.read)
+        dtype = float_type or tensor.dtype
+        read_weight = functools.partial(_array, tensor, dtype) if tensor.size > 1 else None
+        return cls(name, tensor.shape, lambda: tensor.read().astype(dtype, copy=False), read_weight)
+
+
+def _array(tensor: Tensor, dtype: Any) -> jax.Array:
+    """Reads into the memory that JAX then uses, so that no weight is held twice."""
+    array = pinned.allocate(tensor.shape, jax.dtypes.canonicalize_dtype(dtype))
+    with np.errstate(all="ignore"):
+        for index, chunk in enumerate(tensor.chunks()):
+            array.reshape(-1)[index * CHUNK :][: chunk.size] = chunk
+    return pinned.freeze(array)
+
+
+class Graph(NamedTuple):
+    """What a format's reader finds. Steps are in order, and values are known by any hashable key."""
+
+    inputs: dict[str, tuple[Hashable, jax.ShapeDtypeStruct]]
+    outputs: dict[str, Hashable]
+    steps: list[Step]
+    stored: dict[Hashable, Stored]
+
+
+def refuse_operators(source: Source, reasons: Iterable[str]) -> None:
+    """Names all that keeps a file from running, each once."""
+    if counts := collections.Counter(reasons):
+        lines = [f"\n  {reason}{f' ({count} times)' * (count > 1)}" for reason, count in counts.items()]
+        raise source.error(
+            "it has operators that import_model does not run. import_weights still reads its layers."
+            + "".join(sorted(lines)[:200])
+        )
+
+
+def _byte_chunks(array: Any) -> list[np.ndarray]:
+    data = np.ravel(np.asarray(array)).view("u1")
+    return np.split(data, range(CHUNK, data.size, CHUNK))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """The same structure, types and bits."""
+    structures: list[Any] = [jax.tree.structure(each) for each in (first, second)]
+    return structures[0] == structures[1] and all(
+        one.dtype == other.dtype and all(map(np.array_equal, _byte_chunks(one), _byte_chunks(other)))
+        for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    )
+
+
+class Model(abc.ABC):
+    """A graph from `import_model`.
+
+    Attributes:
+        inputs: A `jax.ShapeDtypeStruct` by name, in the order that `apply` takes them. An open size is None.
+        outputs: The names of the outputs, in the file's order.
+    """
+
+    _SUFFIX: ClassVar[str]
+
+    def __init__(self, source: Source, graph: Graph) -> None:
+        if not graph.outputs:
+            raise source.damaged("its graph has no outputs")
+        self.inputs = {name: declared for name, (_, declared) in graph.inputs.items()}
+        self.outputs = tuple(graph.outputs)
+        self._source, self._graph = source, graph
+        self._steps = live_steps(graph.steps, graph.outputs.values())
+        used = {*graph.outputs.values(), *(key for step in self._steps for key in step.inputs)}
+        fixed = deciding_shapes(self._steps, [key for key, _ in graph.inputs.values()])
+        self._constants: dict[Hashable, Any] = {None: None}
+        self._keys: dict[str, Hashable] = {}  # of the parameters, by name
+        repeats: collections.Counter[str] = collections.Counter()
+        for key, stored in graph.stored.items():
+            if key in used and stored.read and (key in fixed or not stored.read_weight):
+                self._constants[key] = stored.read()
+            elif key in used:
+                name = stored.name
+                while name in self._keys:
+                    repeats[stored.name] += 1
+                    name = f"{stored.name}#{repeats[stored.name] + 1}"
+                self._keys[name] = key
+
+    def __repr__(self) -> str:
+        return f"Model({str(self._source.path)!r}, inputs={list(self.inputs)}, outputs={list(self.outputs)})"
+
+    def _read_param(self, name: str) -> Any:
+        read = self._graph.stored[self._keys[name]].read_weight
+        assert read
+        try:
+            return read()
+        except UnsupportedLayer as reason:
+            raise self._source.error(f"layer {name!r} cannot be imported: {reason}.") from None
+
+    def _read_params(self) -> dict[str, Any]:
+        return {name: self._read_param(name) for name in self._keys}
+
+    def _checked_params(self, op: str, params: Any) -> dict[str, Any]:
+        if not isinstance(params, Mapping):
+            raise TypeError(f"{op}: params is a {type(params).__name__}. Pass the dict from import_model.")
+        if wrong := sorted(params.keys() ^ self._keys.keys(), key=str):
+            fault = "lacks" if wrong[0] in self._keys else "has the unknown"
+            raise ValueError(f"{op}: params {fault} {wrong[0]!r}. Pass those that came with {self}.")
+        weights = Weights.of(op, dict(params))
+        params = weights.fill(weights.values)  # without aliases
+        for name, key in self._keys.items():
+            if is_resource(params[name]):
+                check_single(op, params[name])
+            if (shape := getattr(params[name], "shape", None)) != self._graph.stored[key].shape:
+                raise ValueError(
+                    f"{op}: params[{name!r}] has shape {shape}, but the file's has "
+                    f"{self._graph.stored[key].shape}. Pass those that came with {self}."
+                )
+        return params
+
+    @abc.abstractmethod
+    def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether the format's own runtime takes this shape for the input."""
+
+    def _checked_input(self, name: str, value: Any) -> jax.Array:
+        declared = self.inputs[name]
+        value = value if isinstance(value, jax.Array) else np.asarray(value)
+        kinds = [jnp.floating, jnp.integer, jnp.bool_]
+        taken = kinds[next(at for at, kind in enumerate(kinds) if jnp.issubdtype(declared.dtype, kind)) :]
+        if not self._takes_shape(name, value.shape) or not any(jnp.issubdtype(value.dtype, k) for k in taken):
+            raise ValueError(
+                f"apply: the input {name!r} is {value.dtype}{list(value.shape)}, but {self._source.path} "
+                f"takes {declared.dtype}{list(declared.shape)}. Lay it out so; for more items than that, "
+                "use jax.vmap."
+            )
+        return jnp.asarray(narrowed(value), declared.dtype)
+
+    def apply(self, params: Mapping[str, Any], /, *inputs: Any, **named: Any) -> dict[str, jax.Array]:
+        """Runs the graph on inputs in the order of `self.inputs`, or by name, and gives outputs by name.
+
+        It is ordinary JAX, and unpacks any resource. `accelerate(model.apply)` runs those on the kernels.
+        """
+        given = dict(zip(self.inputs, inputs, strict=False)) | named
+        if len(inputs) + len(named) != len(self.inputs) or given.keys() != self.inputs.keys():
+            raise TypeError(
+                f"apply: expected params and the inputs {list(self.inputs)}, but got {len(inputs)} in order "
+                f"and {list(named)} by name."
+            )
+        values = dict(self._constants)
+        for name, value in self._checked_params("apply", params).items():
+            values[self._keys[name]] = restore(value) if is_resource(value) else jnp.asarray(value)
+        for name, (key, _) in self._graph.inputs.items():
+            values[key] = self._checked_input(name, given[name])
+        last_reader = {key: step for step in self._steps for key in step.inputs}
+        for key in (None, *self._graph.outputs.values()):
+            last_reader.pop(key, None)
+        for step in self._steps:
+            values.update(self._run(step, [values[key] for key in step.inputs]))
+            for key in step.inputs:  # outside jit, this frees the memory
+                if last_reader.get(key) is step:
+                    values.pop(key, None)
+        return {name: jnp.asarray(narrowed(plain(values[key]))) for name, key in self._graph.outputs.items()}
+
+    def _run(self, step: Step, operands: Sequence[Any]) -> dict[Hashable, Any]:
+        try:
+            results = step.run(operands)
+            return {key: results[at] for at, key in enumerate(step.outputs) if key is not None}
+        except Exception as error:  # NumPy and JAX have many ways to say that shapes do not fit
+            shapes = ", ".join(f"{each.dtype}{list(each.shape)}" for each in operands if each is not None)
+            raise self._source.error(
+                f"{step.label} cannot run on ({shapes}): {error}. Check the inputs' shapes; if they are "
+                "right, the file is damaged or uses this operator in a way that is not covered."
+            ) from error
+
+    @abc.abstractmethod
+    def _nearest_scheme(self, key: Hashable, layer: Layer, scheme: Scheme) -> Scheme | None:
+        """The scheme like this one whose result the format can hold for a layer."""
+
+    def exportable(self, scheme: Scheme) -> Callable[[Layer], Scheme | None]:
+        """A scheme function for `compress`: `scheme`, bent for each layer to what `export_model` writes."""
+        if not isinstance(scheme, Scheme):
+            raise TypeError(f"exportable: scheme={scheme!r} must be a scheme, such as Quant(bits=4).")
+
+        def choose(layer: Layer) -> Scheme | None:
+            chosen = scheme.for_layer(layer)
+            return chosen and self._nearest_scheme(self._keys[layer.path], layer, chosen)
+
+        return choose
+
+    @abc.abstractmethod
+    def _refusal(self, key: Hashable, value: Any) -> str | None:
+        """Why the format cannot hold this in place of a stored weight, and what it can hold."""
+
+    @abc.abstractmethod
+    def _write(self, stream: BinaryIO, changed: Mapping[Any, Any]) -> None:
+        """Writes the file again, with these weights in place of its own."""
+
+    def _is_changed(self, name: str, value: Any) -> bool:
+        if is_resource(value) and self._graph.stored[self._keys[name]].read:  # it was an array
+            return True
+        return not _is_same(value, self._read_param(name))
+
+
+def write_model(path: Path, model: Model, small: Any) -> None:
+    if path.suffix.lower() != model._SUFFIX:
+        raise ValueError(
+            f"export_model: {model} is written in the format that it came from, so {path} must end in "
+            f"{model._SUFFIX}."
+        )
+    params = model._checked_params("export_model", small)
+    if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
+        raise ValueError("export_model: the parameters have no values. Call it outside jit, on real ones.")
+    if model._source.is_modified():
+        raise model._source.error("the file has changed since it was imported. Import it again.")
+    changed = {name: value for name, value in params.items() if model._is_changed(name, value)}
+    refusals = {name: model._refusal(model._keys[name], value) for name, value in changed.items()}
+    if lines := [f"\n  {name!r}: {reason}" for name, reason in refusals.items() if reason]:
+        raise ValueError(
+            f"export_model: {model._SUFFIX} cannot hold {len(lines)} of the layers exactly. Compress with "
+            f"scheme=model.exportable(scheme), or as follows.{''.join(lines[:20])}"
+        )
+    with replacing("export_model", path) as draft, draft.open("r+b") as stream:
+        model._write(stream, {model._keys[name]: value for name, value in changed.items()})
+
+
+def check_file_size(size: int) -> None:
+    if size > LARGEST_FILE:
+        raise ValueError(
+            "export_model: the file would pass 2 GB, the most that its format holds in one piece. Compress "
+            "more of the layers, or to fewer bits."
+        )

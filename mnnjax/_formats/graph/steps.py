@@ -1,0 +1,114 @@
+"""A graph as a list of steps, each an operator's JAX function with its attributes filled in."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.graph.values import is_known, narrowed, pixelwise, plain
+
+MOST_NODES = 100_000
+_MOST_KNOWN = 1 << 12  # numbers in a shape, a list of axes or the like
+
+parameters_of = functools.cache(inspect.signature)
+
+
+class Operator(NamedTuple):
+    """A row of a format's table. The function takes a node's inputs, and its attributes by name."""
+
+    function: Callable[..., Any]
+    known: tuple[int, ...] = ()  # the inputs that decide a shape, which it gets as Python numbers
+    keeps_types: bool = False  # gets those as NumPy arrays instead
+    takes_images: bool = False
+    reads_values: bool = True  # or only its input's shape
+    results: int | None = 1  # the most that it gives; None for any number
+    only: Mapping[str, Collection[Any]] = {}  # the values that it takes, of attributes that have others
+
+    def bind(self, count: int, attributes: Mapping[str, Any], context: Mapping[str, Any]) -> "Operator":
+        """Fills in all attributes, and what the function asks for of `context`, for `count` inputs."""
+        signature = parameters_of(self.function)
+        keywords = {name: value for name, value in context.items() if name in signature.parameters}
+        keywords |= attributes
+        for name, allowed in self.only.items():
+            value = attributes.get(name, context.get(name))
+            if value is not None and not (isinstance(value, int | str) and value in allowed):
+                raise UnsupportedLayer(f"with {name}={value!r:.40}")
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+        if not takes_any and (unknown := set(keywords) - set(signature.parameters)):
+            raise UnsupportedLayer(f"with the attribute {min(map(str, unknown))!r:.40}")
+        try:
+            signature.bind(*[None] * count, **keywords)
+        except TypeError as error:
+            raise UnsupportedLayer(f"with {count} inputs: {error}") from None
+        return self._replace(function=functools.partial(self.function, **keywords))
+
+
+def on_images(function: Callable[..., Any], *known: int, **options: Any) -> Operator:
+    return Operator(function, known, takes_images=True, **options)
+
+
+def elementwise(function: Callable[..., Any], **options: Any) -> Operator:
+    return on_images(pixelwise(function), **options)
+
+
+class Step(NamedTuple):
+    """`inputs` and `outputs` are the keys of values. None stands for one that is left out."""
+
+    label: str  # for errors
+    operator: Operator
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+
+    def run(self, values: Sequence[Any]) -> Sequence[Any]:
+        operator = self.operator
+        is_traced = any(value is not None and not is_known(value) for value in values)
+
+        def operand(position: int, value: Any) -> Any:
+            if position in operator.known and value is not None:
+                array = _known(position, plain(value))
+                return array if operator.keeps_types else array.tolist()
+            value = narrowed(value) if is_traced else value
+            return value if operator.takes_images else plain(value)
+
+        with np.errstate(all="ignore"):
+            results = operator.function(*map(operand, range(len(values)), values))
+        return results if isinstance(results, list | tuple) else [results]
+
+
+def _known(position: int, value: Any) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"its input {position} decides a shape, so it must follow from constants and shapes alone, but "
+            "it depends on an input's values"
+        )
+    if value.size > _MOST_KNOWN:
+        raise ValueError(f"its input {position} lists {value.size} numbers; the limit is {_MOST_KNOWN}")
+    return np.asarray(value)
+
+
+def live_steps(steps: Sequence[Step], outputs: Collection[Hashable]) -> list[Step]:
+    """Those that the outputs depend on."""
+    needed, live = set(outputs), []
+    for step in reversed(steps):
+        if needed.intersection(step.outputs):
+            needed.update(key for key in step.inputs if key is not None)
+            live.append(step)
+    return live[::-1]
+
+
+def deciding_shapes(steps: Sequence[Step], inputs: Collection[Hashable]) -> set[Hashable]:
+    """The values that a shape is worked out from, which must therefore stay constants."""
+    traced = set(inputs)
+    found: set[Hashable] = set()
+    for step in steps:
+        if step.operator.reads_values and traced.intersection(step.inputs):
+            traced.update(key for key in step.outputs if key is not None)
+    for step in reversed(steps):
+        is_needed = step.operator.reads_values and any(key in found for key in step.outputs)
+        chosen = (key for at, key in enumerate(step.inputs) if is_needed or at in step.operator.known)
+        found.update(key for key in chosen if key is not None and key not in traced)
+    return found

@@ -1,0 +1,115 @@
+"""The three kinds of value that flow through a graph.
+
+A *known* value is a NumPy array: a constant, a shape, or what follows from those. It is worked out while
+tracing. An `Image` is channels-first to the file, but is held channels-last, so that a run of convolutions
+and the steps between them needs no transpose. Everything else is a JAX array.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_LARGEST_KNOWN = 1 << 16  # elements; a larger result is XLA's to compute, not a constant in its program
+LARGEST = 2**31 - 1  # elements of any value
+
+
+@dataclasses.dataclass(frozen=True)
+class Image:
+    """A value of shape [N, C, ...], whose `pixels` are [N, ..., C]."""
+
+    pixels: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        batch, *spatial, channels = self.pixels.shape
+        return (batch, channels, *spatial)
+
+    @property
+    def ndim(self) -> int:
+        return self.pixels.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.pixels.dtype
+
+
+def is_known(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic)
+
+
+def narrowed(value: Any) -> Any:
+    """A known value in a type that JAX has. Files write "no bound" as the largest int64, so it saturates."""
+    if not is_known(value) or (dtype := jax.dtypes.canonicalize_dtype(value.dtype)) == value.dtype:
+        return value
+    if dtype.kind in "iu":
+        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.asarray(value, dtype)
+
+
+def library(*values: Any, shape: Iterable[int] = ()) -> Any:
+    """NumPy if all values are known and a result of this shape is small, and otherwise `jax.numpy`."""
+    if (size := math.prod(shape)) > LARGEST:
+        raise ValueError(f"its result would have {size} elements, over the limit of {LARGEST}")
+    return np if size <= _LARGEST_KNOWN and all(map(is_known, values)) else jnp
+
+
+def plain(value: Any) -> Any:
+    """The value as an array, laid out as the file declares."""
+    return jnp.moveaxis(value.pixels, -1, 1) if isinstance(value, Image) else value
+
+
+def channels_last(value: Any) -> Any:
+    return value.pixels if isinstance(value, Image) else library(value).moveaxis(value, 1, -1)
+
+
+def axis_of(value: Any, axis: int) -> int:
+    """An axis counted from the front."""
+    if not -value.ndim <= axis < value.ndim:
+        raise ValueError(f"a value of shape {value.shape} has no axis {axis}")
+    return axis % value.ndim
+
+
+def as_held(value: Any, *axes: int) -> tuple[Any, list[int], Callable[[Any], Any]]:
+    """The array that holds a value, where these axes lie in it, and what makes a value of a like array."""
+    axes = tuple(axis_of(value, axis) for axis in axes)
+    if not isinstance(value, Image):
+        return value, list(axes), lambda array: array
+    places = [0, value.ndim - 1, *range(1, value.ndim - 1)]
+    return value.pixels, [places[axis] for axis in axes], Image
+
+
+def along(axis: int, vector: Any, like: Any) -> Any:
+    """One number, or one for each entry of an axis, shaped to broadcast against `like`."""
+    if vector.size == 1:
+        return vector.reshape(())
+    return vector.reshape(-1, *[1] * (like.ndim - 1 - axis_of(like, axis)))
+
+
+def pixelwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets an element-wise function, whose operands broadcast, take and give images."""
+
+    @functools.wraps(function)
+    def wrapped(*values: Any, **attributes: Any) -> Any:
+        given = [value for value in values if value is not None]
+        shape = np.broadcast_shapes(*(value.shape for value in given))
+        if not any(isinstance(value, Image) and value.ndim == len(shape) for value in given):
+            if library(*given, shape=shape) is jnp and all(map(is_known, given)):
+                values = tuple(value if value is None else jnp.asarray(narrowed(value)) for value in values)
+            return function(*map(plain, values), **attributes)
+
+        def pixels(value: Any) -> Any:
+            if value is None or not value.ndim:
+                return value
+            if value.ndim < len(shape):
+                value = plain(value).reshape((1,) * (len(shape) - value.ndim) + value.shape)
+            return channels_last(value)
+
+        return Image(function(*map(pixels, values), **attributes))
+
+    return wrapped

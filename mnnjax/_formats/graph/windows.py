@@ -1,0 +1,143 @@
+"""Convolution, pooling and resampling, of values whose axes are [N, C, ...]. All give images."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._formats.graph.arithmetic import reduce, scaled_channels
+from mnnjax._formats.graph.values import Image, as_held, channels_last, library
+
+Padding = Sequence[tuple[int, int]]  # in front of and behind each spatial axis
+
+
+def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    return [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+
+
+def _convolve(x: Any, weight: Any, bias: Any, channel_axes: tuple[int, int], **options: Any) -> Image:
+    image = (0, x.ndim - 1, *range(1, x.ndim - 1))
+    numbers = jax.lax.ConvDimensionNumbers(image, (*channel_axes, *range(2, x.ndim)), image)
+    pixels = jnp.asarray(channels_last(x))
+    y = jax.lax.conv_general_dilated(
+        pixels, jnp.asarray(weight, pixels.dtype), dimension_numbers=numbers, **options
+    )
+    return scaled_channels(Image(y), None, bias)
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Padding | str,
+    dilation: Sequence[int],
+    groups: int,
+) -> Image:
+    """The weight is [O, I / groups, ...]."""
+    options = {"window_strides": stride, "padding": padding, "rhs_dilation": dilation}
+    return _convolve(x, weight, bias, (0, 1), feature_group_count=groups, **options)
+
+
+def conv_transpose(
+    x: Any, weight: Any, bias: Any, stride: Sequence[int], crop: Padding, dilation: Sequence[int], groups: int
+) -> Image:
+    """The weight is [I, O / groups, ...]. `crop` is taken off the full result."""
+    inputs, _, *kernel = weight.shape
+    if groups > 1:
+        weight = weight.reshape(groups, inputs // groups, -1, *kernel).swapaxes(0, 1)
+        weight = weight.reshape(inputs // groups, -1, *kernel)
+    reaches = zip(spans(kernel, dilation), crop, strict=True)
+    return _convolve(
+        x,
+        jnp.flip(weight, range(2, x.ndim)),
+        bias,
+        (1, 0),
+        window_strides=[1] * len(kernel),
+        padding=[(span - 1 - front, span - 1 - back) for span, (front, back) in reaches],
+        lhs_dilation=stride,
+        rhs_dilation=dilation,
+        feature_group_count=groups,
+    )
+
+
+def global_pool(kind: str, x: Any) -> Any:
+    return reduce(kind, x, range(2, x.ndim), noop_with_empty_axes=1)
+
+
+def pool(
+    kind: str,
+    x: Any,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    fronts: Sequence[int],
+    sizes: Sequence[int],
+    counted: Padding,
+) -> Image:
+    """The "max" or "mean" of windows that start `fronts` before the image, `sizes` of them on each axis.
+
+    A mean's divisor counts the taps inside the image, and those in the padding `counted`.
+    """
+    pixels = jnp.asarray(channels_last(x))
+    library(shape=(*x.shape[:2], *sizes))
+    reaches = zip(x.shape[2:], spans(kernel, dilation), stride, fronts, sizes, strict=True)
+    padding = [
+        (front, (count - 1) * step + span - front - size) for size, span, step, front, count in reaches
+    ]
+    over_windows = functools.partial(
+        jax.lax.reduce_window,
+        window_dimensions=(1, *kernel, 1),
+        window_strides=(1, *stride, 1),
+        padding=[(0, 0), *((front, max(back, 0)) for front, back in padding), (0, 0)],
+        window_dilation=(1, *dilation, 1),
+    )
+    kept = (slice(None), *map(slice, sizes))
+    if kind == "max":
+        least = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
+        return Image(over_windows(pixels, np.array(least, x.dtype), jax.lax.max)[kept])
+    sums = over_windows(pixels, np.zeros((), x.dtype), jax.lax.add)[kept]
+    counts = []
+    for axis, (front, back) in enumerate(counted):
+        first = np.arange(sizes[axis]) * stride[axis] - fronts[axis]
+        # Taps are first + t * dilation, and count from -front up to the size plus back.
+        ends = (-((first - end) // dilation[axis]) for end in (-front, x.shape[2 + axis] + back))
+        low, high = (np.clip(end, 0, kernel[axis]) for end in ends)
+        counts.append(np.maximum(high - low, 1))
+    return Image(sums / functools.reduce(np.multiply.outer, counts)[..., None].astype(x.dtype))
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    return np.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
+
+
+def resample(
+    x: Any, axis: int, positions: np.ndarray, mode: str, cubic: float = -0.75, inside_only: bool = False
+) -> Any:
+    """Reads an axis at these positions, which for the mode "nearest" are whole. Edges repeat."""
+    array, (place,), rebuild = as_held(x, axis)
+    size = array.shape[place]
+    if np.array_equal(positions, np.arange(size)):
+        return x
+
+    def read(indices: np.ndarray) -> Any:
+        indices, times = indices.clip(0, size - 1).astype(np.int32), len(indices) // size
+        if np.array_equal(indices, np.arange(size).repeat(times)):
+            return jnp.repeat(array, times, place)
+        return jnp.take(array, indices, place, mode="clip")
+
+    if mode == "nearest":
+        return rebuild(read(positions))
+    taps = np.floor(positions) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2])[:, None]
+    distance = np.abs(taps - positions)
+    weights = 1 - distance if mode == "linear" else _cubic(distance, cubic)
+    if inside_only:
+        weights = weights * ((taps >= 0) & (taps < size))
+        weights = weights / weights.sum(0)
+    weights = weights.reshape(*taps.shape, *[1] * (x.ndim - 1 - place)).astype(np.float32)
+    terms = [read(indices) * weight for indices, weight in zip(taps, weights, strict=True)]
+    return rebuild(functools.reduce(jnp.add, terms).astype(x.dtype))

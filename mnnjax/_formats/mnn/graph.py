@@ -1,0 +1,178 @@
+"""Turns the operators of a .mnn file into steps.
+
+A value's key is its operator's number, with its place among the outputs: some operators overwrite a tensor.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+
+from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.graph.model import Graph, refuse_operators
+from mnnjax._formats.graph.steps import Step, on_images, parameters_of
+from mnnjax._formats.mnn import integer_functions
+from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, Record, fields_of
+from mnnjax._formats.mnn.table import DATA_TYPES, ROWS
+from mnnjax._formats.mnn.tensors import WEIGHT_FIELDS, Tensors
+
+_SOURCES = {"Input": "Input", "Const": "Blob", "TrainableParam": "Blob"}  # and their tables
+_LAYOUT_FIELDS = {"TensorConvertInfo": "dest", "Input": "dformat", "Blob": "dataFormat"}
+
+
+class _Node(NamedTuple):
+    at: int
+    name: str
+    kind: str
+    op: Record
+    inputs: list[Hashable]
+    outputs: list[Hashable]
+
+
+class GraphReader:
+    """`ops` are the file's operators with all their arrays, and `rounded` numbers those that run in int8."""
+
+    def __init__(self, source: Source, net: Record, random_weights: bool) -> None:
+        self.ops: list[Record] = []
+        self.rounded: set[int] = set()
+        self.tensors = Tensors(source, random_weights)
+        self._source, self._net = source, net
+        self._graph = Graph({}, {}, [], self.tensors.stored)
+        self._latest: dict[int, Hashable] = {}  # by a tensor's number
+        self._layouts: dict[Hashable, int] = {}
+        self._variable: set[Hashable] = set()  # the values that follow from an input
+        grids = {each["index"]: each["quantInfo"] for each in net["extraTensorDescribe"] or ()}
+        self._grids = {index: grid for index, grid in grids.items() if grid and grid["scale"]}
+
+    def _tensor_name(self, index: int) -> str:
+        names = self._net["tensorName"] or []
+        return names[index].decode(errors="replace") if 0 <= index < len(names) else f"tensor{index}"
+
+    def _key_of(self, index: int) -> Hashable:
+        if index not in self._latest:
+            raise self._source.damaged(
+                f"the tensor {self._tensor_name(index)!r} is read before any operator gives it, so it is "
+                "missing or the graph has a cycle"
+            )
+        return self._latest[index]
+
+    def _add_input(self, node: _Node) -> None:
+        declared, name = node.op["main"], self._tensor_name(*node.op.numbers("outputIndexes"))
+        if declared["dtype"] not in DATA_TYPES or declared["dformat"] not in (NCHW, NHWC, NC4HW4):
+            raise UnsupportedLayer(
+                f"of the data type {declared['dtype']} and the layout {declared['dformat']}"
+            )
+        if name in self._graph.inputs:
+            raise self._source.damaged(f"two of its inputs are named {name!r}")
+        shape = [size if size > 0 else None for size in declared.table.numbers(0)] or [...]
+        self._graph.inputs[name] = node.outputs[0], jax.ShapeDtypeStruct(shape, DATA_TYPES[declared["dtype"]])
+        self._variable.update(node.outputs)
+
+    def _context(self, node: _Node) -> dict[str, Any]:
+        """What an operator's function may ask for: its parameters by name, and where it stands."""
+        parameter, asked = node.op["main"], parameters_of(ROWS[node.kind].function).parameters
+        context = {}
+        for field in () if parameter is None else fields_of(parameter.kind):
+            if field not in WEIGHT_FIELDS.get(parameter.kind, ()):
+                is_list = isinstance(parameter[field], Tensor) and field in asked
+                context[field] = parameter.numbers(field) if is_list else parameter[field]
+        return context | {
+            "parameter": parameter,
+            "layout": self._layouts[node.inputs[0]] if node.inputs else NCHW,
+            "own_layout": node.op["defaultDimentionFormat"],
+            "outputs": len(node.outputs),
+        }
+
+    def _step(self, node: _Node) -> Step:
+        row, parameter, context = ROWS[node.kind], self.ops[-1]["main"], self._context(node)
+        if len(node.outputs) > (row.results or len(node.outputs)):
+            raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
+        fields: tuple[str, ...] = () if parameter is None else WEIGHT_FIELDS.get(parameter.kind, ())
+        if "weight" in fields:
+            context |= self.tensors.add_convolution(node.at, node.name, node.op, "Depthwise" in node.kind)
+            fields = fields if len(node.inputs) == 1 else ()
+        elif fields:
+            self.tensors.add_vectors(node.at, node.name, parameter)
+        weights = [key if (key := (node.at, field)) in self.tensors.stored else None for field in fields]
+        operator = row.bind(len(node.inputs) + len(weights), {}, context)
+        return Step(f"operator {node.name!r} ({node.kind})", operator, [*node.inputs, *weights], node.outputs)
+
+    def _with_rounding(self, node: _Node, step: Step) -> list[Step]:
+        """MNN runs a quantized convolution in int8 if the file gives its input and its result a grid."""
+        ends = [*node.op.numbers("inputIndexes")[:1], *node.op.numbers("outputIndexes")]
+        has_grids = node.kind.startswith("Convolution") and len(ends) == 2 and set(ends) <= self._grids.keys()
+        if has_grids or node.kind.endswith("ConvInt8"):
+            self.rounded.add(node.at)
+        if not has_grids or not node.op["main"].keys() & {"quanParameter", "symmetricQuan"}:
+            return [step]
+        before, after = (
+            on_images(functools.partial(integer_functions.on_grid, grid=self._grids[index])) for index in ends
+        )
+        x, y = (node.at, "rounded input"), (node.at, "exact result")
+        return [
+            Step(step.label, before, step.inputs[:1], [x]),
+            step._replace(inputs=[x, *step.inputs[1:]], outputs=[y]),
+            Step(step.label, after, [y], step.outputs),
+        ]
+
+    def _add(self, node: _Node) -> None:
+        parameter = node.op["main"]
+        if node.kind not in ROWS and node.kind not in _SOURCES:
+            raise UnsupportedLayer("(control flow)" if node.kind in ("If", "While") else "")
+        if not node.op.is_whole:
+            raise UnsupportedLayer("with parameters that are not covered")
+        if parameter is not None:
+            parameter.table.what = f"operator {node.name!r}"
+        self.ops.append(self.tensors.inlined(node.op))
+        if node.kind in ROWS:
+            self._graph.steps.extend(self._with_rounding(node, self._step(node)))
+        elif parameter is None or parameter.kind != _SOURCES[node.kind] or len(node.outputs) != 1:
+            raise self._source.damaged(f"its {node.kind} {node.name!r} lacks its parameters or its output")
+        elif node.kind == "Input":
+            self._add_input(node)
+        else:
+            self.tensors.add_constant(node.outputs[0], node.name, self.ops[-1]["main"])
+
+    def _layout_after(self, node: _Node) -> int:
+        if (parameter := node.op["main"]) is not None and parameter.kind in _LAYOUT_FIELDS:
+            return parameter[_LAYOUT_FIELDS[parameter.kind]]
+        if node.kind == "Shape" or not node.inputs:
+            return node.op["defaultDimentionFormat"]
+        is_mixed = node.kind in ("BinaryOp", "Select")  # where a constant may come first
+        return self._layouts[
+            next((key for key in node.inputs if is_mixed and key in self._variable), node.inputs[0])
+        ]
+
+    def _add_outputs(self, unread: list[int]) -> None:
+        numbers = {self._tensor_name(index): index for index in self._latest}
+        named = [each.decode(errors="replace") for each in self._net["outputName"] or ()]
+        for name in named or map(self._tensor_name, unread):
+            if name not in numbers:
+                raise self._source.damaged(f"its output {name!r} is missing")
+            self._graph.outputs[name] = self._latest[numbers[name]]
+
+    def read(self) -> Graph:
+        refusals = []
+        unread: dict[int, None] = {}
+        for at, op in enumerate(self._net["oplists"]):
+            reads, writes = op.numbers("inputIndexes"), op.numbers("outputIndexes")
+            kind = OPERATORS.get(op["type"], f"operator {op['type']}")
+            outputs: list[Hashable] = [(at, place) for place in range(len(writes))]
+            node = _Node(at, op.text("name") or f"op{at}", kind, op, list(map(self._key_of, reads)), outputs)
+            try:
+                self._add(node)
+            except UnsupportedLayer as reason:
+                refusals.append(f"{kind} {reason}".rstrip())
+            self._layouts.update(dict.fromkeys(outputs, self._layout_after(node)))
+            self._variable.update(outputs if self._variable.intersection(node.inputs) else ())
+            self._latest.update(zip(writes, outputs, strict=True))
+            for index in reads:
+                unread.pop(index, None)
+            unread.update(dict.fromkeys(writes if reads else ()))
+        if not (refusals or self._net.is_whole):
+            refusals.append("subgraphs, or other parts of a file that are not covered")
+        refuse_operators(self._source, refusals)
+        self._add_outputs(list(unread))
+        return self._graph

@@ -1,0 +1,113 @@
+"""An imported .mnn model, and writing it back with other weights, one operator at a time."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
+from mnnjax._formats.graph.model import Model
+from mnnjax._formats.graph.steps import MOST_NODES
+from mnnjax._formats.mnn.graph import GraphReader
+from mnnjax._formats.mnn.reader import open_net
+from mnnjax._formats.mnn.record_writer import Chunks, write_records
+from mnnjax._formats.mnn.schema import OPERATORS, Record, RecordReader
+from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, weight_fields
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.sparse.resource import SparseResource
+from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
+
+
+def _fitting_block(inputs: int, wanted: int | None) -> int | None:
+    """The block size nearest to `wanted` that MNN can hold. None is a whole row."""
+    sizes = [size for size in range(BLOCK_MULTIPLE, inputs, BLOCK_MULTIPLE) if not inputs % size]
+    best = min([inputs, *sizes], key=lambda size: abs(np.log(size / (wanted or inputs))))
+    return None if best == inputs else best
+
+
+class MnnModel(Model):
+    _SUFFIX = ".mnn"
+
+    def __init__(self, source: Source, random_weights: bool) -> None:
+        table = open_net(source)
+        if (count := table.array(3, "<u4").size) > MOST_NODES:
+            raise source.error(
+                f"its graph has {count} nodes, more than {MOST_NODES}, the limit. Split the model."
+            )
+        self._net = RecordReader(source).read(table, "Net")
+        reader = GraphReader(source, self._net, random_weights)
+        super().__init__(source, reader.read())
+        self._ops, self._rounded, self._made_up = reader.ops, reader.rounded, reader.tensors.made_up
+
+    def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:
+        """MNN resizes a graph to any input."""
+        return self.inputs[name].shape == (...,) or len(shape) == len(self.inputs[name].shape)
+
+    def _is_convolution(self, key: Any) -> bool:
+        at, field = key
+        return field == "weight" and OPERATORS[self._ops[at]["type"]].startswith("Convolution")
+
+    def _nearest_scheme(self, key: Any, layer: Layer, scheme: Scheme) -> Scheme | None:
+        if key[0] in self._rounded or not self._is_convolution(key):
+            return None
+        if isinstance(scheme, Quant):
+            return dataclasses.replace(scheme, block_size=_fitting_block(layer.shape[1], scheme.block_size))
+        return None if isinstance(scheme, Sparse) and layer.groups > 1 else scheme
+
+    def _refusal(self, key: Any, value: Any) -> str | None:
+        if key[0] in self._rounded:
+            return "the file runs it on int8 inputs, so it cannot change. Compress the float model."
+        if not isinstance(value, QuantResource | SparseResource):
+            return None
+        if not self._is_convolution(key):
+            return "MNN compresses only the weights of convolutions. Leave it an array, or use Dense."
+        if value.layout != "OIHW":
+            return f'it is packed as {value.layout!r}. Pack it with layout="OIHW".'
+        inputs, op = value.spec.group_inputs, self._ops[key[0]]
+        if isinstance(value, SparseResource):
+            is_grouped = op["main"]["common"]["group"] > 1 or "Depthwise" in OPERATORS[op["type"]]
+            return (
+                "MNN's sparse kernels take no groups. Use Quant, or leave it an array."
+                if is_grouped
+                else None
+            )
+        if value.block_size < inputs and equal_block(value) % BLOCK_MULTIPLE:
+            return (
+                f"MNN needs equal blocks of a multiple of {BLOCK_MULTIPLE} channels, but {inputs} are cut "
+                f"by {value.block_size}. Use Quant({value.bits}, "
+                f"block_size={_fitting_block(inputs, value.block_size)})."
+            )
+        return None
+
+    def _is_changed(self, name: str, value: Any) -> bool:
+        return self._keys[name] in self._made_up or super()._is_changed(name, value)
+
+    def _rewritten(self, at: int, weights: dict[Any, Any]) -> Record:
+        op, parameter = self._ops[at], self._ops[at]["main"]
+        fields: dict[str, Any] = {}
+        for field, value in weights.items():
+            floats = Chunks(float_chunks(value, np.dtype("<f4")))
+            if field == "weight":
+                fields |= weight_fields(value)
+                common = parameter["common"]
+                if self._is_convolution((at, field)) and not common["inputCount"]:
+                    fields["common"] = common.replace(inputCount=value.shape[1] * common["group"])
+            elif parameter.kind == "Blob":
+                fields |= {"dataType": 1, "uint8s": None, "float32s": floats}
+            else:
+                fields[field] = floats
+        has_own_weight = (at, "weight") in self._graph.stored and at not in self._rounded
+        if has_own_weight and parameter["bias"] is None:  # only an external one may be left out
+            fields.setdefault("bias", np.zeros(parameter["common"]["outputCount"]))
+        return op.replace(main=parameter.replace(**fields)) if fields else op
+
+    def _write(self, stream: BinaryIO, changed: Mapping[Any, Any]) -> None:
+        by_operator: dict[int, dict[Any, Any]] = collections.defaultdict(dict)
+        for (at, field), value in changed.items():
+            by_operator[at][field] = value
+        ops = [functools.partial(self._rewritten, at, by_operator[at]) for at in range(len(self._ops))]
+        write_records(stream, self._net.replace(oplists=ops, bizCode=self._net["bizCode"] or b""))

@@ -1,0 +1,84 @@
+"""The fields of a Convolution2D table that hold a weight, with its values exactly."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
+from mnnjax._formats.mnn.record_writer import Chunks
+from mnnjax._formats.mnn.schema import Record
+from mnnjax._formats.mnn.weights import CODES, FLOAT16, SPARSE_CODES
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.rearrange import unpack
+from mnnjax._ops.sparse.resource import SparseResource
+
+BLOCK_MULTIPLE = 16  # of input channels, as MNN's integer kernels need
+_SMALL_SHARE = 0.05  # of a layer's size
+_OFFSET_FIRST = 1  # as `aMin`, it says that a pair starts with the offset rather than the least weight
+
+
+def _alpha(resource: QuantResource) -> dict[str, Any]:
+    """Float32 scales, which every release of MNN reads, unless float16 is exact and spares a larger share."""
+    grid, block = grid_of(resource), equal_block(resource)
+    owners = np.arange(0, resource.spec.group_inputs, block) // resource.block_size
+    pairs = np.stack([grid[part][:, owners] for part in ("offset", "scale") if part in grid], axis=-1)
+    values, factor = pairs * grid["coefficient"][:, None, None], grid["coefficient"].max()
+    if pairs.dtype == np.float16 and 2 * pairs.size > _SMALL_SHARE * resource.nbytes:
+        halves = (values / factor).astype(np.float16)
+        if np.array_equal(halves * factor, values):
+            return {"alphaFp16": halves, "scaleStorage": 1, "quantScale": float(factor)}
+    return {"alpha": values, "quantScale": 1.0}
+
+
+def _quantized(resource: QuantResource) -> Record:
+    spec, bits, block = resource.spec, resource.bits, equal_block(resource)
+    dims = (spec.out_channels * spec.group_inputs // block, block * spec.taps)
+    is_wide, half = max(dims) > 0xFFFF, 1 << (bits - 1)
+    head = [[2], np.array(dims, "<u4" if is_wide else "<u2").view("u1"), [2 * half % 256]]
+    codebook = np.arange(-half, half, dtype=np.int8).view("u1")
+    codes = code_stream(resource, bits, signed=False, high_first=True)
+    return Record(
+        "IDSTQuan",
+        buffer=Chunks(itertools.chain(head, [codebook], codes)),  # type: ignore[arg-type]
+        type=CODES,
+        aMaxOrBits=bits,
+        aMin=-half if resource.symmetric else _OFFSET_FIRST,
+        readType=0 if resource.symmetric else dims[0],
+        shapeInt32=is_wide,
+        **_alpha(resource),
+    )
+
+
+def _sparse(resource: SparseResource) -> dict[str, Record]:
+    """The nonzeros by place, and the counts of blocks that make MNN take its sparse kernels."""
+    weight, height = np.asarray(unpack(resource)).reshape(resource.spec.out_channels, -1), resource.block_oc
+    places = np.flatnonzero(weight) if weight.any() else np.zeros(1, np.int64)  # it needs an entry
+    kept, banded = weight != 0, len(weight) // height * height
+    blocks, singles = kept[:banded].reshape(-1, height, kept.shape[1]).any(1).sum(), kept[banded:].sum()
+    counts = {  # in the order of their keys
+        b"NNZElement": blocks * height + singles,
+        b"blockNumber": blocks + singles,
+        b"sparseBlockKernel": 1,
+        b"sparseBlockOC": height,
+    }
+    arguments = [Record("Attribute", key=key, i=int(count)) for key, count in counts.items()]
+    values = {"alpha": weight.ravel()[places], "index": places, "weightSize": math.prod(weight.shape)}
+    return {
+        "quanParameter": Record("IDSTQuan", type=SPARSE_CODES, quantScale=1.0, **values),
+        "sparseParameter": Record("SparseCommon", method=int(height > 1), args=arguments),
+    }
+
+
+def weight_fields(value: Any) -> dict[str, Any]:
+    """For an array or a resource. None stands for a field that must go."""
+    fields: dict[str, Any] = dict.fromkeys(("weight", "quanParameter", "sparseParameter", "symmetricQuan"))
+    if isinstance(value, QuantResource):
+        return fields | {"quanParameter": _quantized(value)}
+    if isinstance(value, SparseResource):
+        return fields | _sparse(value)
+    if stored_type(value) == np.float16:
+        halves = Chunks(chunk.view("u1") for chunk in float_chunks(value, np.dtype("<f2")))
+        return fields | {"quanParameter": Record("IDSTQuan", type=FLOAT16, buffer=halves)}
+    return fields | {"weight": Chunks(float_chunks(value, np.dtype("<f4")))}

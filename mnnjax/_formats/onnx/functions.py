@@ -1,0 +1,300 @@
+"""ONNX's operators whose attributes need reading before the shared functions can do the work.
+
+A parameter has the name of its attribute. Where a later operator set made that an input, it serves both.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph.shapes import listed
+from mnnjax._formats.graph.values import axis_of, is_known, library, plain
+from mnnjax._ops.resource import ceil_div
+
+Numbers = Sequence[int] | None
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    front = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return front, total - front
+
+
+def _window(
+    x: Any, kernel: Sequence[int], strides: Numbers, dilations: Numbers, pads: Numbers, auto_pad: str
+) -> tuple[Sequence[int], windows.Padding, Sequence[int]]:
+    """The stride, the padding and the dilation."""
+    rank = len(kernel)
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    if auto_pad.startswith("SAME"):
+        reaches = zip(x.shape[2:], windows.spans(kernel, dilations), strides, strict=True)
+        totals = [max((ceil_div(size, step) - 1) * step + span - size, 0) for size, span, step in reaches]
+        return strides, [_halves(total, auto_pad) for total in totals], dilations
+    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
+    return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
+
+
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Numbers = None,
+    group: int = 1,
+    kernel_shape: Numbers = None,
+    pads: Numbers = None,
+    strides: Numbers = None,
+) -> Any:
+    weight = plain(weight)
+    return windows.conv(
+        x, weight, bias, *_window(x, weight.shape[2:], strides, dilations, pads, auto_pad), group
+    )
+
+
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Numbers = None,
+    group: int = 1,
+    kernel_shape: Numbers = None,
+    output_padding: Numbers = None,
+    output_shape: Numbers = None,
+    pads: Numbers = None,
+    strides: Numbers = None,
+) -> Any:
+    weight, rank = plain(weight), x.ndim - 2
+    stride, padding, dilation = _window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    crop = []
+    for axis, span in enumerate(windows.spans(weight.shape[2:], dilation)):
+        size, extra = x.shape[2 + axis], output_padding[axis] if output_padding else 0
+        front, back = padding[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[axis - rank] if output_shape else size * stride[axis]
+            total = (size - 1) * stride[axis] + span + extra - wanted
+            front = _halves(max(total, 0), auto_pad)[0]
+            back = total - front if output_shape else max(total, 0) - front
+        crop.append((front, back - extra))
+    return windows.conv_transpose(x, weight, bias, stride, crop, dilation, group)
+
+
+def pool(
+    kind: str,
+    x: Any,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Numbers = None,
+    pads: Numbers = None,
+    storage_order: int = 0,
+    strides: Numbers = None,
+) -> Any:
+    stride, padding, dilation = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    sizes = []
+    for size, span, step, (front, back) in zip(
+        x.shape[2:], windows.spans(kernel_shape, dilation), stride, padding, strict=True
+    ):
+        room = size + front + back - span
+        count = (ceil_div(room, step) if ceil_mode else room // step) + 1
+        # A last window that would start in the padding behind the image is left out.
+        sizes.append(count - (ceil_mode and (count - 1) * step >= size + front))
+    counted = padding if count_include_pad else [(0, 0)] * len(padding)
+    return windows.pool(
+        kind, x, kernel_shape, stride, dilation, [front for front, _ in padding], sizes, counted
+    )
+
+
+# Where each output index `at` lies in an axis of `size`, which grows by `scale` to a whole `count`.
+COORDINATES: dict[str, Callable[..., np.ndarray]] = {
+    "align_corners": lambda at, scale, size, count: at * (size - 1) / (count - 1 or 1),
+    "asymmetric": lambda at, scale, size, count: at / scale,
+    "half_pixel": lambda at, scale, size, count: (at + 0.5) / scale - 0.5,
+    "half_pixel_symmetric": lambda at, scale, size, count: (at + 0.5 - count / 2) / scale + (size - 1) / 2,
+    "pytorch_half_pixel": lambda at, scale, size, count: ((at + 0.5) / scale - 0.5) * (count > 1),
+    "tf_half_pixel_for_nn": lambda at, scale, size, count: (at + 0.5) / scale,
+}
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+}
+
+
+def resize(
+    x: Any,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    opset: int,
+    antialias: int = 0,
+    axes: Numbers = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Any:
+    if opset < 11:  # the second input is the scales
+        scales, coordinate_transformation_mode = scales or roi, "asymmetric"
+    for axis, given in zip(axes or range(x.ndim), sizes or scales, strict=True):
+        size = x.shape[axis]
+        scale = np.float32(given) / np.float32(size if sizes else 1)  # in float32, so that ties fall alike
+        count = given if sizes else int(scale * np.float32(size))
+        if count == size and scale == 1:
+            continue
+        library(shape=(count, *x.shape[:axis], *x.shape[axis:][1:]))
+        at = COORDINATES[coordinate_transformation_mode](
+            np.arange(count, dtype=np.float32), scale, size, count
+        )
+        if mode == "nearest":
+            at = ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"](at)
+        x = windows.resample(x, axis, at, mode, cubic_coeff_a, bool(exclude_outside))
+    return x
+
+
+def upsample(x: Any, scales: Sequence[float], *, mode: str = "nearest") -> Any:
+    return resize(x, None, scales, opset=10, mode=mode)
+
+
+def pad(
+    x: Any, pads: Sequence[int], value: Any = None, axes: Numbers = None, *, mode: str = "constant"
+) -> Any:
+    axes = axes or range(x.ndim)
+    widths = zip(pads[: len(axes)], pads[len(axes) :], strict=True)
+    return shapes.pad(x, dict(zip(axes, widths, strict=True)), mode, 0 if value is None else value)
+
+
+def split(x: Any, split: Numbers = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> list[Any]:
+    size = ceil_div(x.shape[axis], outputs)
+    return shapes.split(x, split or [*[size] * (outputs - 1), x.shape[axis] - size * (outputs - 1)], axis)
+
+
+def constant_of_shape(shape: Sequence[int], *, value: np.ndarray | None = None) -> Any:
+    return shapes.expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
+
+
+def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "") -> Any:
+    if like.dtype.name in ("int4", "uint4"):
+        raise ValueError(f"a cast to the type {like.dtype.name.upper()} is not covered")
+    return arithmetic.cast(x, like.dtype)
+
+
+def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    indices = library(indices).where(indices < 0, indices + int(*listed(depth)), indices)
+    return shapes.one_hot(indices, depth, values[0], values[1], axis)
+
+
+def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
+    (diagonal,) = listed(k or 0)
+    return (library(x).triu if upper else library(x).tril)(x, diagonal)
+
+
+def dropout(x: Any, ratio: Any = None, training_mode: Any = False, *, seed: int = 0, is_test: int = 1) -> Any:
+    if training_mode and not (is_known(ratio) and ratio == 0):
+        raise ValueError("it is in training mode; export the model for inference")
+    return x
+
+
+def modulo(a: Any, b: Any, *, fmod: int = 0) -> Any:
+    return arithmetic.binary("fmod" if fmod else "mod")(a, b)
+
+
+def is_infinite(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return (x == -np.inf) & bool(detect_negative) | (x == np.inf) & bool(detect_positive)
+
+
+def softmax(function: Callable[..., Any], x: Any, *, opset: int, axis: int | None = None) -> Any:
+    axis = axis_of(x, (1 if opset < 13 else -1) if axis is None else axis)
+    if opset >= 13 or axis == x.ndim - 1:
+        return arithmetic.softmax(x, axis, function)
+    return function(shapes.flatten(plain(x), axis=axis)).reshape(x.shape)  # over all later axes too
+
+
+def batch_norm(
+    x: Any,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Any:
+    return arithmetic.batch_norm(x, scale, bias, mean, variance, epsilon)
+
+
+def layer_norm(
+    x: Any, scale: Any, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Any, ...]:
+    y, mean, inverse = arithmetic.moments(x, range(axis_of(x, axis), x.ndim), epsilon)
+    return arithmetic.scaled(y, scale, bias), mean, inverse
+
+
+def rms_norm(x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+    return arithmetic.moments(x, range(axis_of(x, axis), x.ndim), epsilon, centred=False)[0] * scale
+
+
+def instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> Any:
+    return arithmetic.scaled_channels(arithmetic.moments(x, range(2, x.ndim), epsilon)[0], scale, bias)
+
+
+def group_norm(
+    x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    """Before operator set 21, the scale and the bias are by group."""
+    scale, bias = (each.repeat(x.shape[1] // each.size) for each in (scale, bias))
+    return arithmetic.scaled_channels(arithmetic.normalized_groups(x, num_groups, epsilon), scale, bias)
+
+
+def lp_norm(x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    norm = arithmetic.reduce(f"l{p}", x, [axis])
+    return x / jnp.where(norm == 0, 1, norm)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+) -> Any:
+    """Without a cache. Operands are [B, heads, T, features], or [B, T, heads * features]."""
+    if is_flat := query.ndim == 3:
+        query, key, value = (
+            each.reshape(*each.shape[:2], heads, -1).swapaxes(1, 2)
+            for each, heads in ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
+        )
+    key, value = (jnp.repeat(each, query.shape[1] // each.shape[1], 1) for each in (key, value))
+    scores = jnp.einsum("bhqf,bhkf->bhqk", query, key, preferred_element_type=jnp.float32)
+    scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    seen = jnp.tri(query.shape[2], key.shape[2], dtype=bool) if is_causal else jnp.ones((1, 1), bool)
+    if mask is not None:
+        is_flag = mask.dtype == bool
+        mask = shapes.pad(mask, {-1: (0, key.shape[2] - mask.shape[-1])}, value=0 if is_flag else -np.inf)
+        scores, seen = (scores, seen & mask) if is_flag else (scores + mask, seen & (mask > -np.inf))
+    y = jax.nn.softmax(jnp.where(seen, scores, np.finfo(np.float32).min)).astype(value.dtype) @ value
+    y = y if mask is None else jnp.where(seen.any(-1, keepdims=True), y, 0)
+    return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1) if is_flat else y

@@ -1,0 +1,188 @@
+"""ONNX's and ONNX Runtime's quantized operators: each dequantizes, works in float32, and rounds its result.
+
+A weight may come as its codes. If it has become a resource, it comes as the floats that they stand for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph.arithmetic import is_integer
+from mnnjax._formats.graph.values import along, library, pixelwise, plain
+from mnnjax._formats.onnx import functions
+from mnnjax._formats.onnx.constants import dtype_of
+
+
+def _spread(part: Any, x: Any, axis: int, block_size: int) -> Any:
+    """A scale or a zero point, shaped to broadcast against `x`."""
+    if part is None:
+        return None
+    if block_size and part.size > 1:
+        return shapes.gather(plain(part), np.arange(x.shape[axis]) // block_size, axis=axis)
+    return part if part.ndim > 1 and part.size > 1 else along(axis, part, x)
+
+
+@pixelwise
+def _less(codes: Any, zero: Any, *, is_float: bool) -> Any:
+    dtype = np.float32 if is_float else np.int32
+    return codes.astype(dtype) if zero is None else codes.astype(dtype) - zero.astype(dtype)
+
+
+def dequantize(
+    x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Any:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    if not is_integer(x):
+        return x
+    scale, zero = (_spread(part, x, axis, block_size) for part in (scale, zero))
+    return pixelwise(lambda steps, scale: (steps * scale).astype(dtype))(_less(x, zero, is_float=True), scale)
+
+
+def quantize(
+    x: Any,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Any:
+    dtype = dtype_of(output_dtype or "UINT8") if zero is None else zero.dtype
+
+    @pixelwise
+    def rounded(x: Any, scale: Any, zero: Any) -> Any:
+        xp = library(x, scale)
+        steps = xp.round(xp.divide(x, scale).astype(np.float32))
+        steps = steps if zero is None else steps + zero.astype(np.float32)
+        return steps.clip(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max).astype(dtype)
+
+    return rounded(x, *(_spread(part, x, axis, block_size) for part in (scale, zero)))
+
+
+def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:
+    low, high = (arithmetic.reduce(kind, x, keepdims=0) for kind in ("min", "max"))
+    low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+    scale = jnp.where(high == low, 1, (high - low) / 255)
+    zero = jnp.round(-low / scale).clip(0, 255).astype(np.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
+def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, unit: Any = None) -> Any:
+    """With a resource, whose scale is `unit`, the result still counts in steps of the two scales."""
+    a = _less(a, _spread(a_zero, a, -2, 0), is_float=unit is not None)
+    if unit is None:
+        return jnp.matmul(a, _less(b, _spread(b_zero, b, -1, 0), is_float=False))
+    return jnp.matmul(a, b) / along(-1, unit, b)
+
+
+def conv_integer(
+    x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None, *, unit: Any = None, **window: Any
+) -> Any:
+    x = _less(x, _spread(x_zero, x, 1, 0), is_float=unit is not None)
+    if unit is None:
+        return functions.conv(x, _less(weight, _spread(weight_zero, weight, 0, 0), is_float=False), **window)
+    return arithmetic.scaled_channels(functions.conv(x, weight, **window), 1 / unit)
+
+
+def linear_conv(
+    x: Any,
+    x_scale: Any,
+    x_zero: Any,
+    weight: Any,
+    scale: Any,
+    zero: Any,
+    y_scale: Any,
+    y_zero: Any,
+    bias: Any = None,
+    **window: Any,
+) -> Any:
+    bias = None if bias is None else bias.astype(np.float32) * (x_scale * scale)
+    y = functions.conv(
+        dequantize(x, x_scale, x_zero), dequantize(weight, scale, zero, axis=0), bias, **window
+    )
+    return quantize(y, y_scale, y_zero)
+
+
+def matmul_to_float(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: Any = None, b_zero: Any = None, bias: Any = None
+) -> Any:
+    a, b = dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)
+    return arithmetic.gemm(a, b, bias)
+
+
+def dynamic_matmul(a: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any = None) -> Any:
+    codes, scale, zero = dynamic_quantize(a)
+    return matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def linear_matmul(
+    a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, y_scale: Any, y_zero: Any
+) -> Any:
+    y = matmul_to_float(a, b, a_scale.astype(np.float32), b_scale.astype(np.float32), a_zero, b_zero)
+    return quantize(y, y_scale, y_zero, axis=-2)
+
+
+def linear_gemm(
+    a: Any,
+    a_scale: Any,
+    a_zero: Any,
+    b: Any,
+    b_scale: Any,
+    b_zero: Any,
+    c: Any = None,
+    y_scale: Any = None,
+    y_zero: Any = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    c = None if c is None else c.astype(np.float32) * (a_scale * b_scale)
+    a, b = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero, axis=0 if transB else 1)
+    y = arithmetic.gemm(a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return y if y_scale is None else quantize(y, y_scale, y_zero)
+
+
+def between_codes(function: Callable[..., Any], count: int = 1, first: int = 0) -> Callable[..., Any]:
+    """A function's QLinear form: `first` plain inputs, `count` triples, and the result's scale and zero."""
+
+    def linear(*inputs: Any, **attributes: Any) -> Any:
+        triples = [inputs[at : at + 3] for at in range(first, first + 3 * count, 3)]
+        y_scale, y_zero = (*inputs[first + 3 * count :], None)[:2]
+        y = function(*inputs[:first], *(dequantize(*triple) for triple in triples), **attributes)
+        dtype = next(each.dtype for each in inputs[first:] if each is not None and is_integer(each))
+        return quantize(y, y_scale, np.zeros((), dtype) if y_zero is None else y_zero)
+
+    return linear
+
+
+def linear_concat(y_scale: Any, y_zero: Any, *inputs: Any, axis: int) -> Any:
+    parts = [dequantize(*inputs[at : at + 3]) for at in range(0, len(inputs), 3)]
+    return quantize(shapes.concat(*parts, axis=axis), y_scale, y_zero)
+
+
+def average_pool(x: Any, *, channels_last: int = 0, **window: Any) -> Any:
+    return functions.pool("mean", x, **window) if window else windows.global_pool("mean", x)
+
+
+def matmul_nbits(
+    a: Any,
+    b: Any,
+    scales: Any,
+    zeros: Any = None,
+    g_idx: Any = None,
+    bias: Any = None,
+    **read_with_the_weight: Any,
+) -> Any:
+    return arithmetic.gemm(a, b.astype(a.dtype), bias)
+
+
+def gather_blocks(
+    table: Any, indices: Any, scales: Any, zeros: Any = None, *, dtype: Any, **read_with_the_weight: Any
+) -> Any:
+    return shapes.gather(table, indices).astype(dtype)

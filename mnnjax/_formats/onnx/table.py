@@ -1,0 +1,185 @@
+"""The ONNX operators that `import_model` runs, a row each."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from onnx import TensorProto
+
+from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph.arithmetic import binary, unary, variadic
+from mnnjax._formats.graph.steps import Operator, elementwise, on_images
+from mnnjax._formats.graph.values import pixelwise
+from mnnjax._formats.onnx import functions
+from mnnjax._formats.onnx import integer_functions as integers
+from mnnjax._formats.onnx.constants import dtype_of
+from mnnjax._formats.onnx.nodes import STANDARD
+
+RUNTIME = "com.microsoft"
+
+_INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+WHOLE_BYTE_TYPES = [
+    getattr(TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS)
+]
+TYPES = [*WHOLE_BYTE_TYPES, TensorProto.INT4, TensorProto.UINT4]
+
+_NAMED_ALIKE = "Abs Ceil Exp Floor Log Reciprocal Round Sign Sqrt"
+_TRIGONOMETRIC = "Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Acosh Asinh Atanh"
+_UNARY = {
+    **{name: name.lower() for name in f"{_NAMED_ALIKE} {_TRIGONOMETRIC}".split()},
+    **{"BitwiseNot": "invert", "IsNaN": "isnan", "Neg": "negative", "Not": "logical_not"},
+}
+_BINARY = {
+    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Equal": "equal"},
+    **{"Less": "less", "LessOrEqual": "less_equal", "Greater": "greater", "GreaterOrEqual": "greater_equal"},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
+}
+_REDUCTIONS = {
+    **{name: name.lower() for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
+    **{"LogSum": "log_sum", "LogSumExp": "log_sum_exp", "SumSquare": "sum_square"},
+}
+_AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
+_SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
+_RESIZES = {
+    "antialias": (0,),
+    "coordinate_transformation_mode": functions.COORDINATES,
+    "keep_aspect_ratio_policy": ("stretch",),
+    "mode": ("nearest", "linear", "cubic"),
+    "nearest_mode": functions.ROUNDINGS,
+}
+
+
+def _leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
+    return arithmetic.leaky_relu(x, alpha)
+
+
+_ELEMENTWISE: dict[str, Any] = {
+    **{name: unary(function) for name, function in _UNARY.items()},
+    **{name: binary(function) for name, function in _BINARY.items()},
+    "Celu": lambda x, alpha=1.0: jax.nn.celu(x, alpha),
+    "Clip": lambda x, min=None, max=None: arithmetic.clip(x, min, max),
+    "Div": arithmetic.divide,
+    "Elu": arithmetic.elu,
+    "Erf": lambda x: jax.lax.erf(x),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: jax.nn.hard_swish(x),
+    "Identity": arithmetic.identity,
+    "IsInf": functions.is_infinite,
+    "LeakyRelu": _leaky_relu,
+    "Max": variadic("maximum"),
+    "Mean": lambda *terms: variadic("add")(*terms) / len(terms),
+    "Min": variadic("minimum"),
+    "Mish": lambda x: jax.nn.mish(x),
+    "Mod": functions.modulo,
+    "Pow": arithmetic.power,
+    "PRelu": arithmetic.leaky_relu,
+    "Relu": arithmetic.relu,
+    "Selu": arithmetic.selu,
+    "Sigmoid": lambda x: jax.nn.sigmoid(x),
+    "Softplus": lambda x: jax.nn.softplus(x),
+    "Softsign": lambda x: jax.nn.soft_sign(x),
+    "Sum": variadic("add"),
+    "Swish": lambda x, alpha=1.0: x * jax.nn.sigmoid(alpha * x),
+    "ThresholdedRelu": lambda x, alpha=1.0: jnp.where(x > alpha, x, 0),
+    "Where": arithmetic.where,
+}
+
+_STANDARD = {
+    **{name: elementwise(function) for name, function in _ELEMENTWISE.items()},
+    **{f"Reduce{name}": on_images(partial(arithmetic.reduce, kind), 1) for name, kind in _REDUCTIONS.items()},
+    "ArgMax": Operator(partial(arithmetic.arg_extreme, "argmax")),
+    "ArgMin": Operator(partial(arithmetic.arg_extreme, "argmin")),
+    "Attention": Operator(functions.attention),
+    "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
+    "BatchNormalization": on_images(functions.batch_norm, only={"spatial": (1,), "training_mode": (0,)}),
+    "Cast": elementwise(
+        lambda x, *, to, saturate=1, round_mode="": arithmetic.cast(x, dtype_of(to)),
+        only={"to": WHOLE_BYTE_TYPES},
+    ),
+    "CastLike": Operator(functions.cast_like),
+    "Concat": on_images(shapes.concat),
+    "ConstantOfShape": Operator(functions.constant_of_shape, (0,)),
+    "Conv": on_images(functions.conv, only=_AUTO_PAD),
+    "ConvInteger": on_images(integers.conv_integer, only=_AUTO_PAD),
+    "ConvTranspose": on_images(functions.conv_transpose, only=_AUTO_PAD),
+    "CumSum": Operator(arithmetic.cumulative_sum, (1,)),
+    "DepthToSpace": on_images(shapes.depth_to_space, only={"mode": ("DCR", "CRD")}),
+    "DequantizeLinear": on_images(integers.dequantize, only={"output_dtype": (0, *TYPES)}),
+    "Dropout": on_images(functions.dropout, 2),
+    "DynamicQuantizeLinear": on_images(integers.dynamic_quantize, results=3),
+    "Einsum": Operator(lambda *operands, equation: jnp.einsum(equation, *operands)),
+    "Expand": Operator(shapes.expand, (1,)),
+    "Flatten": Operator(shapes.flatten),
+    "Gather": on_images(shapes.gather),
+    "GatherElements": Operator(shapes.gather_elements),
+    "GatherND": Operator(shapes.gather_nd),
+    "Gelu": elementwise(arithmetic.gelu, only={"approximate": ("none", "tanh")}),
+    "Gemm": Operator(arithmetic.gemm),
+    "GlobalAveragePool": on_images(partial(windows.global_pool, "mean")),
+    "GlobalMaxPool": on_images(partial(windows.global_pool, "max")),
+    "GroupNormalization": on_images(functions.group_norm),
+    "InstanceNormalization": on_images(functions.instance_norm),
+    "LayerNormalization": Operator(functions.layer_norm, results=3),
+    "LogSoftmax": on_images(partial(functions.softmax, jax.nn.log_softmax)),
+    "LpNormalization": Operator(functions.lp_norm, only={"p": (1, 2)}),
+    "LRN": on_images(arithmetic.local_response_norm),
+    "MatMul": Operator(lambda a, b: jnp.matmul(a, b)),
+    "MatMulInteger": Operator(integers.matmul_integer),
+    "MaxPool": on_images(partial(functions.pool, "max"), only=_AUTO_PAD),
+    "OneHot": Operator(functions.one_hot, (1,)),
+    "Pad": on_images(functions.pad, 1, 3, only={"mode": ("constant", "reflect", "edge", "wrap")}),
+    "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
+    "QLinearMatMul": Operator(integers.linear_matmul),
+    "QuantizeLinear": on_images(integers.quantize, only={"output_dtype": (0, *TYPES), "precision": (0, 1)}),
+    "Range": Operator(lambda *bounds, stash_type=1: shapes.arange(*bounds), (0, 1, 2), keeps_types=True),
+    "Reshape": Operator(shapes.reshape, (1,)),
+    "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
+    "RMSNormalization": Operator(functions.rms_norm),
+    "ScatterElements": Operator(shapes.scatter_elements, only=_SCATTERS),
+    "ScatterND": Operator(shapes.scatter_nd, only=_SCATTERS),
+    "Shape": on_images(shapes.shape, reads_values=False),
+    "Size": on_images(lambda x: np.prod(x.shape, dtype=np.int64), reads_values=False),
+    "Slice": on_images(shapes.slices, 1, 2, 3, 4),
+    "Softmax": on_images(partial(functions.softmax, jax.nn.softmax)),
+    "SpaceToDepth": on_images(shapes.space_to_depth, only={"mode": ("DCR", "CRD")}),
+    "Split": on_images(functions.split, 1, results=None),
+    "Squeeze": Operator(shapes.squeeze, (1,)),
+    "Tile": Operator(shapes.tile, (1,)),
+    "TopK": Operator(arithmetic.top_k, (1,), results=2),
+    "Transpose": on_images(shapes.transpose),
+    "Trilu": Operator(functions.triangle, (1,)),
+    "Unsqueeze": Operator(shapes.unsqueeze, (1,)),
+    "Upsample": on_images(functions.upsample, 1, only={"mode": ("nearest", "linear")}),
+}
+_STANDARD["SimplifiedLayerNormalization"] = _STANDARD["RMSNormalization"]  # ONNX Runtime's earlier name
+
+_CHANNELS_FIRST = _AUTO_PAD | {"channels_last": (0,)}
+_RUNTIME = {
+    **{name: _STANDARD[name] for name in ("DequantizeLinear", "QuantizeLinear", "Gelu")},
+    "BiasGelu": elementwise(lambda x, bias: arithmetic.gelu(x + bias)),
+    "DynamicQuantizeMatMul": Operator(integers.dynamic_matmul),
+    "FastGelu": elementwise(lambda x, bias=None: jax.nn.gelu(x if bias is None else x + bias)),
+    "GatherBlockQuantized": Operator(integers.gather_blocks),
+    "MatMulIntegerToFloat": Operator(integers.matmul_to_float),
+    "MatMulNBits": Operator(integers.matmul_nbits),
+    "QGemm": Operator(integers.linear_gemm),
+    "QLinearAdd": on_images(integers.between_codes(pixelwise(binary("add")), 2)),
+    "QLinearAveragePool": on_images(integers.between_codes(integers.average_pool), only=_CHANNELS_FIRST),
+    "QLinearConcat": on_images(integers.linear_concat),
+    "QLinearGlobalAveragePool": on_images(
+        integers.between_codes(integers.average_pool), only=_CHANNELS_FIRST
+    ),
+    "QLinearLeakyRelu": on_images(integers.between_codes(pixelwise(_leaky_relu))),
+    "QLinearMul": on_images(integers.between_codes(pixelwise(binary("multiply")), 2)),
+    "QLinearSigmoid": on_images(integers.between_codes(pixelwise(jax.nn.sigmoid))),
+    "QLinearSoftmax": on_images(integers.between_codes(_STANDARD["Softmax"].function)),
+    "QLinearWhere": on_images(integers.between_codes(pixelwise(arithmetic.where), 2, first=1)),
+    "QuickGelu": elementwise(lambda x, alpha=1.702: x * jax.nn.sigmoid(alpha * x)),
+}
+
+
+def operator_of(domain: str, kind: str) -> Operator | None:
+    return (_STANDARD if domain in STANDARD else _RUNTIME if domain == RUNTIME else {}).get(kind)

@@ -1,0 +1,168 @@
+"""The initializers and nodes that stand for a weight in a written ONNX file, with its values exactly.
+
+ONNX has zero points, but no offsets. So symmetric matrices go to ONNX Runtime's own 4- and 8-bit operators,
+and any other quantized weight is a DequantizeLinear with one block to a row, an Add and a Reshape. Scales
+stay as small as a resource has them, and a few nodes, which a runtime folds, make float32 of them.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
+from mnnjax._formats.onnx.table import RUNTIME
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import ceil_div
+
+_BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powers of two between these
+
+
+class Initializer(NamedTuple):
+    name: str
+    shape: Sequence[int]
+    type: int
+    nbytes: int
+    chunks: Iterable[np.ndarray]  # worked out only as they are written
+
+
+def _kernel_for(node: Any, name: str, layout: str) -> str | None:
+    """ONNX Runtime's operator for what a node does with the matrix `name`, if it has one."""
+    options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    places = [at for at, each in enumerate(node.input) if each == name]
+    if node.op_type == "Gather" and (places, layout, options.get("axis", 0)) == ([0], "OI", 0):
+        return "GatherBlockQuantized"
+    is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
+    is_product = node.op_type in ("MatMul", "Gemm") and is_plain and places == [1]
+    return "MatMulNBits" if is_product and layout == ("OI" if options.get("transB") else "IO") else None
+
+
+def runs_on_kernels(name: str, layout: str, readers: Sequence[Any]) -> bool:
+    kinds = {_kernel_for(node, name, layout) for node in readers}
+    return len(kinds) == 1 and None not in kinds
+
+
+class WeightNodes:
+    """Collects what replaces a graph's weights. `nodes` come first, and `replaced` is by a node's output."""
+
+    def __init__(self, names: set[str], opset: int) -> None:
+        self.initializers: list[Initializer] = []
+        self.nodes: list[Any] = []
+        self.replaced: dict[str, list[Any]] = {}
+        self._names, self._opset = names, opset
+
+    def _fresh(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+    def _store(self, name: str, shape: Sequence[int], dtype: Any, chunks: Iterable[np.ndarray]) -> str:
+        kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        self.initializers.append(Initializer(name, shape, kind, nbytes, chunks))
+        return name
+
+    def _array(self, name: str, array: np.ndarray) -> str:
+        return self._store(self._fresh(name), array.shape, array.dtype, [array])
+
+    def _node(self, kind: str, first: str, *inputs: str, **attributes: Any) -> str:
+        output = self._fresh(f"{first}/{kind}")
+        self.nodes.append(onnx.helper.make_node(kind, [first, *inputs], [output], **attributes))
+        return output
+
+    def _reshaped(self, value: str, shape: Sequence[int]) -> str:
+        return self._node("Reshape", value, self._array(f"{value}/shape", np.array(shape, np.int64)))
+
+    def _finish(self, name: str, value: str, dtype: np.dtype, wanted: np.dtype) -> None:
+        """Gives the last node's result the weight's name and type."""
+        if dtype != wanted:
+            self._node("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(wanted))
+        self.nodes[-1].output[0] = name
+
+    def add_floats(self, name: str, value: Any, dtype: np.dtype) -> None:
+        """An array or a dense resource, in place of a weight of this type."""
+        own = stored_type(value)
+        if own.name == "bfloat16" and self._opset < 13:  # which cannot cast it
+            own = np.dtype("f4")
+        stored = self._store(
+            name if own == dtype else self._fresh(f"{name}_stored"),
+            value.shape,
+            own,
+            float_chunks(value, own),
+        )
+        if own != dtype:
+            self._finish(name, stored, own, dtype)
+
+    def _tables(self, name: str, resource: QuantResource, block: int) -> Callable[[str, Sequence[int]], str]:
+        """Makes the float32 scales or offsets of equal blocks of this size, in a given shape."""
+        grid, inputs = grid_of(resource), resource.spec.group_inputs
+        has_coefficient = (grid["coefficient"] != 1).any()
+        coefficient = has_coefficient and self._array(f"{name}_coefficient", grid["coefficient"][:, None])
+        owners = np.arange(0, inputs, block, dtype=np.int32) // resource.block_size
+        picks = block != resource.block_size and self._array(f"{name}_blocks", owners)
+
+        def table(part: str, shape: Sequence[int]) -> str:
+            values = grid[part] if coefficient or picks else grid[part].reshape(shape)
+            value = self._array(f"{name}_{part}", values)
+            value = value if values.dtype == np.float32 else self._node("Cast", value, to=TensorProto.FLOAT)
+            value = self._node("Mul", value, coefficient) if coefficient else value
+            value = self._node("Gather", value, picks, axis=1) if picks else value
+            return self._reshaped(value, shape) if coefficient or picks else value
+
+        return table
+
+    def _codes(self, name: str, shape: Sequence[int], kind: int, resource: QuantResource, bits: int) -> str:
+        name, nbytes = self._fresh(f"{name}_quantized"), ceil_div(math.prod(resource.shape) * bits, 8)
+        stream: Iterator[np.ndarray] = code_stream(
+            resource, bits, signed=kind != TensorProto.UINT8, high_first=False
+        )
+        self.initializers.append(Initializer(name, shape, kind, nbytes, stream))
+        return name
+
+    def _add_kernels(
+        self, name: str, resource: QuantResource, readers: Sequence[Any], bits: int, block: int
+    ) -> None:
+        outputs, inputs = resource.spec.out_channels, resource.spec.group_inputs
+        is_table, blocks = readers[0].op_type == "Gather", inputs // block
+        shape = (outputs, inputs * bits // 8) if is_table else (outputs, blocks, block * bits // 8)
+        codes = self._codes(name, shape, TensorProto.UINT8, resource, bits)
+        scale = self._tables(name, resource, block)("scale", (outputs, blocks))
+        for node in readers:
+            (result,), bias = node.output, list(filter(None, node.input[2:]))
+            product = self._fresh(f"{result}/product") if bias else result
+            options = {"name": node.name, "domain": RUNTIME, "bits": bits, "block_size": block}
+            if is_table:
+                kind, operands = "GatherBlockQuantized", [codes, node.input[1], scale]
+            else:
+                kind, operands = "MatMulNBits", [node.input[0], codes, scale]
+                options |= {"K": inputs, "N": outputs}
+            self.replaced[result] = [onnx.helper.make_node(kind, operands, [product], **options)]
+            self.replaced[result] += [
+                onnx.helper.make_node("Add", [product, each], [result]) for each in bias
+            ]
+
+    def add_quantized(
+        self, name: str, resource: QuantResource, dtype: np.dtype, readers: Sequence[Any]
+    ) -> None:
+        spec, bits, block = resource.spec, 4 if resource.bits <= 4 else 8, equal_block(resource)
+        kernel_block = math.gcd(block, _BLOCKS[1])
+        fits_kernels = resource.symmetric and dtype == np.float32 and kernel_block >= _BLOCKS[0]
+        if fits_kernels and runs_on_kernels(name, spec.layout, readers):
+            return self._add_kernels(name, resource, readers, bits, kernel_block)
+        count, table = spec.out_channels * spec.group_inputs // block, self._tables(name, resource, block)
+        kind, since = (TensorProto.INT4, 21) if bits == 4 else (TensorProto.INT8, 13)
+        codes = self._codes(name, (count, block * spec.taps), kind, resource, bits)
+        # ONNX Runtime's own form of the operator spares raising the operator set, and rewriting other nodes.
+        domain = "" if self._opset >= since else RUNTIME
+        value = self._node("DequantizeLinear", codes, table("scale", (count,)), axis=0, domain=domain)
+        if not resource.symmetric:
+            value = self._node("Add", value, table("offset", (count, 1)))
+        order = sorted(range(len(spec.shape)), key=lambda axis: "OIHW".index(spec.layout[axis]))
+        value = self._reshaped(value, [spec.shape[axis] for axis in order])
+        if order != sorted(order):
+            value = self._node("Transpose", value, perm=np.argsort(order).tolist())
+        self._finish(name, value, np.dtype("f4"), dtype)

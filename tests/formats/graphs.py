@@ -1,0 +1,127 @@
+"""Builds ONNX graphs as expressions, and converts them with MNN's own converter."""
+
+import functools
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+class Builder:
+    """`g.Conv(x, weight, pads=...)` adds a node. A value is a name, and any other operand a constant."""
+
+    def __init__(self, opset=17):
+        self.opset, self.rng = opset, np.random.default_rng(0)
+        self.nodes, self.constants, self.declared, self.inputs = [], [], [], {}
+
+    def normal(self, *shape, scale=None):
+        scale = scale or np.prod(shape[1:]) ** -0.5
+        return self.rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def input(self, name, value, shape=None):
+        kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+        self.declared.append(helper.make_tensor_value_info(name, kind, shape or value.shape))
+        self.inputs[name] = value
+        return name
+
+    def constant(self, value, name=None):
+        if isinstance(value, str):
+            return value
+        value = np.asarray(value)
+        value = value.astype(np.float32) if value.dtype == np.float64 else value
+        self.constants.append(numpy_helper.from_array(value, name or f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def __getattr__(self, kind):
+        def add(*operands, outputs=1, **attributes):
+            names = [f"{kind}{len(self.nodes)}{'_' * at}" for at in range(outputs)]
+            self.nodes.append(
+                helper.make_node(kind, list(map(self.constant, operands)), names, names[0], **attributes)
+            )
+            return names[0] if outputs == 1 else names
+
+        return add
+
+    def conv(self, x, *shape, name=None, **attributes):
+        weight = self.constant(self.normal(*shape), name)
+        return self.Conv(x, weight, self.normal(shape[0], scale=0.2), kernel_shape=shape[2:], **attributes)
+
+    def save(self, path, outputs, **options):
+        """`outputs` maps the names that the file gives them to values."""
+        nodes = [
+            *self.nodes,
+            *(helper.make_node("Identity", [value], [name]) for name, value in outputs.items()),
+        ]
+        results = [onnx.ValueInfoProto(name=name) for name in outputs]
+        graph = helper.make_graph(nodes, "test", self.declared, results, self.constants)
+        domains = {"": self.opset} | {node.domain: 1 for node in nodes if node.domain}
+        opsets = [helper.make_opsetid(*each) for each in domains.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8 if self.opset < 19 else 10)
+        model = onnx.shape_inference.infer_shapes(model)
+        for output in model.graph.output:  # nothing is inferred through ONNX Runtime's operators
+            output.type.tensor_type.elem_type = output.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+        onnx.save(model, path, **options)
+        return path
+
+
+def convert(source, *flags, name=None):
+    """The converter proper. Its `mnnconvert` wrapper installs a package and uploads usage data."""
+    path = source.with_name(f"{name or source.stem}.mnn")
+    converter = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)", "-f", "ONNX"]
+    arguments = ["--modelFile", source, "--MNNModel", path, *flags]
+    done = subprocess.run([*converter, *arguments], cwd=path.parent, capture_output=True, text=True)
+    assert path.exists(), done.stdout[-500:]
+    return path
+
+
+def vision_model(path, opset=17, **options):
+    """A residual block, a depthwise layer and a classifier. Gives the path and its inputs."""
+    g = Builder(opset)
+    x = g.input("x", g.normal(2, 3, 12, 12, scale=1), ["batch", 3, "height", "width"])
+    x = g.MaxPool(
+        g.Relu(g.conv(x, 32, 3, 3, 3, pads=[1] * 4, name="stem")), kernel_shape=[2, 2], strides=[2, 2]
+    )
+    y = g.conv(x, 32, 32, 3, 3, pads=[1] * 4, name="block")
+    y = g.BatchNormalization(y, *(1 + g.normal(32, scale=0.1) for _ in range(4)))
+    x = g.Relu(g.Add(y, x))
+    x = g.Concat(
+        x, g.Clip(g.conv(x, 32, 1, 3, 3, pads=[1] * 4, group=32, name="depthwise"), 0.0, 6.0), axis=1
+    )
+    x = g.conv(g.LeakyRelu(x), 96, 64, 1, 1, name="wide")
+    head = g.constant(g.normal(40, 96), "head")
+    y = g.Gemm(g.Flatten(g.GlobalAveragePool(x)), head, g.normal(40), transB=1)
+    return g.save(path, {"y": y}, **options), g.inputs
+
+
+def text_model(path, opset=14):
+    """A transformer block, with its shapes worked out by the graph, as PyTorch exports one."""
+    g = Builder(opset)
+    ids = g.input("ids", g.rng.integers(0, 50, (2, 6)), ["batch", "tokens"])
+    mask = g.input("mask", np.int64([[1] * 6, [1] * 4 + [0] * 2]), ["batch", "tokens"])
+    positions = g.Range(0, g.Gather(g.Shape(ids), 1), 1)
+    x = g.Add(
+        g.Gather(g.constant(g.normal(50, 64, scale=1), "table"), ids), g.Gather(g.normal(12, 64), positions)
+    )
+
+    def dense(x, name, inputs=64, outputs=64):
+        return g.Add(g.normal(outputs, scale=0.1), g.MatMul(x, g.constant(g.normal(outputs, inputs).T, name)))
+
+    def reshaped(x, *last):
+        sizes = [g.Unsqueeze(g.Gather(g.Shape(ids), axis), [0]) for axis in (0, 1)]
+        return g.Reshape(x, g.Concat(*sizes, last, axis=0))
+
+    orders = {"query": [0, 2, 1, 3], "key": [0, 2, 3, 1], "value": [0, 2, 1, 3]}
+    query, key, value = (
+        g.Transpose(reshaped(dense(x, name), 2, 32), perm=order) for name, order in orders.items()
+    )
+    hidden = g.Mul(g.Sub(1.0, g.Cast(g.Unsqueeze(mask, [1, 2]), to=onnx.TensorProto.FLOAT)), -1e4)
+    weights = g.Softmax(g.Add(g.Div(g.MatMul(query, key), 32**0.5), hidden), axis=3)
+    x = g.Add(dense(reshaped(g.Transpose(g.MatMul(weights, value), perm=[0, 2, 1, 3]), 64), "out"), x)
+    mean = functools.partial(g.ReduceMean, axes=[-1]) if opset < 18 else lambda x: g.ReduceMean(x, [-1])
+    x = g.Sub(x, mean(x))
+    x = g.Div(x, g.Sqrt(g.Add(mean(g.Pow(x, 2.0)), 1e-6)))
+    x = dense(g.Add(g.Mul(x, 1 + g.normal(64, scale=0.1)), g.normal(64, scale=0.1)), "up", 64, 96)
+    x = g.Mul(g.Mul(x, g.Add(g.Erf(g.Div(x, 2**0.5)), 1.0)), 0.5)
+    return g.save(path, {"y": dense(x, "down", 96, 64)}), g.inputs
