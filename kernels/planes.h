@@ -29,11 +29,11 @@
 #define JOIN_SHIFT(place, stored) (((place) - GROUP_STORED + 1) * PLANES - (stored) * SPARE_PLANES)
 
 // Returns the word at `place` of a group whose stored words are STORED(0), STORED(1), and so on.
-#define RETURN_WORD(type, STORED, place)                                                        \
-  if (GROUP_WORDS == 1 || (place) < GROUP_STORED) return STORED(place);                         \
-  type joined = 0;                                                                              \
-  UNROLL for (int each = GROUP_STORED; each < GROUP_WORDS; each++)                              \
-    if (GROUP_STORED == GROUP_WORDS - 1 || each == (place))                                     \
-      UNROLL for (int i = 0; i < GROUP_STORED; i++)                                             \
-        if ((uint)(JOIN_SHIFT(each, i) - 1) < 7) joined ^= STORED(i) >> JOIN_SHIFT(each, i);    \
+#define RETURN_WORD(type, STORED, place)                                                     \
+  if (GROUP_WORDS == 1 || (place) < GROUP_STORED) return STORED(place);                      \
+  type joined = 0;                                                                           \
+  UNROLL for (int i = 0; i < GROUP_STORED; i++) {                                            \
+    const int shift = JOIN_SHIFT(GROUP_WORDS - GROUP_STORED == 1 ? GROUP_STORED : place, i); \
+    if (shift > 0 && shift < 8) joined ^= STORED(i) >> shift;                                \
+  }                                                                                          \
   return joined;

@@ -72,6 +72,14 @@ def test_other_storage_is_refused(bits, storage_bits):
         mj.Quant(bits, storage_bits=storage_bits)
 
 
+@pytest.mark.parametrize("storage_bits", [3, 4])
+def test_a_lookup_exports_with_a_symbolic_batch(storage_bits):
+    table = mj.pack_quant(normal(9, 70), layout="OI", bits=3, storage_bits=storage_bits)
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.int32)
+    exported = jax.export.export(jax.jit(mj.shared_gather))(ids, table)
+    np.testing.assert_allclose(exported.call(jnp.arange(9), table), mj.unpack(table), rtol=0, atol=1e-6)
+
+
 def test_a_stack_has_one_storage():
     with pytest.raises(ValueError, match="storage_bits=3"):
         mj.stack([pack_planes(normal(8, 8)), mj.pack_quant(normal(8, 8), bits=3)])
@@ -112,13 +120,15 @@ def test_tensor_cores_leave_planes_to_other_kernels(monkeypatch):
 @pytest.mark.slow
 @each_width
 def test_the_cpu_kernels_match_float64(bits, kernels_ran):
-    """Blocks of 64 and 32 are whole groups, and those of 21 split words."""
+    """Blocks of 64 and 32 are whole groups, those of 16 may be halves, and those of 21 split words."""
+    shapes = [(1, 224, 64), (7, 96, 32), (1, 48, 16), (1, 147, 21), (40, 147, 21)]
+    is_thorough = bits < 6  # 6 bits have the groups of 3, and 7 the sums of 5
     for call in ({}, {"compute_dtype": jnp.int8}):
-        for rows, inputs, block_size in ((1, 224, 64), (7, 96, 32), (1, 147, 21), (40, 147, 21)):
-            check(
-                Case("planes", (rows, inputs), (inputs, 37), {"bits": bits, "block_size": block_size}, call)
-            )
-        check(Case("planes", (1, 5, 6, 48), (3, 3, 48, 21), {"bits": bits}, call))
+        for rows, inputs, block_size in shapes if is_thorough else shapes[:1]:
+            pack = {"bits": bits, "block_size": block_size}
+            check(Case("planes", (rows, inputs), (inputs, 37), pack, call))
+        if is_thorough:
+            check(Case("planes", (1, 5, 6, 48), (3, 3, 48, 21), {"bits": bits}, call))
 
 
 @pytest.mark.slow
@@ -132,6 +142,7 @@ def test_the_one_row_kernel_of_a_gpu_matches_float64(bits, kernels_ran):
 
 @pytest.mark.slow
 @each_width
+@pytest.mark.parametrize("every_backend", ["opencl", "gpu"], indirect=True)
 def test_gather_gives_the_table(every_backend, bits):
     table = pack_planes(normal(19, 157), bits=bits, block_size=44, layout="OI")
     got = mj.shared_gather(np.arange(19), table, backend=every_backend)

@@ -28,6 +28,8 @@ import numpy as np
 from mnnjax._ops.resource import ceil_div
 from mnnjax._weight_spec import ArrayT
 
+_BYTE_SHIFTS = np.arange(0, 32, 8, dtype=np.uint32)
+
 
 @dataclasses.dataclass(frozen=True)
 class Planes:
@@ -90,14 +92,16 @@ class Planes:
     def _all_words(self, stored: ArrayT) -> ArrayT:
         """Puts in the joined words. Both are uint8[n, words, 4]."""
         xp: Any = np if isinstance(stored, np.ndarray) else jnp
-        count = ceil_div(stored.shape[1], self.group_stored)
+        rows, count = stored.shape[0], ceil_div(stored.shape[1], self.group_stored)
         padded = xp.pad(stored, ((0, 0), (0, -stored.shape[1] % self.group_stored), (0, 0)))
-        groups = padded.view(np.uint32).reshape(len(stored), count, self.group_stored)
+        # A view of another type cannot be exported with a symbolic shape.
+        whole = padded.view("<u4") if xp is np else (padded << _BYTE_SHIFTS).sum(axis=-1, dtype=np.uint32)
+        groups = whole.reshape(rows, count, self.group_stored)
         joined: list[Any] = [
             self._join(groups, place)[..., None] for place in range(self.group_stored, self.group_words)
         ]
-        words = xp.concatenate([groups, *joined], axis=2)
-        return words.view(np.uint8).reshape(len(stored), count * self.group_words, 4)
+        words = xp.concatenate([groups, *joined], axis=2).reshape(rows, count * self.group_words, 1)
+        return words.view(np.uint8) if xp is np else (words >> _BYTE_SHIFTS).astype(np.uint8)
 
     def fields(self, stored: ArrayT, steps: int) -> ArrayT:
         """The codes plus their bias, as uint8[n, steps], from the stored words as uint8[n, words, 4]."""
@@ -109,7 +113,7 @@ class Planes:
             fields = np.stack([words >> shift & 2**self.bits - 1 for shift in shifts], axis=-1)
         else:  # on a GPU, stacking is slower
             fields = words[..., None] >> shifts & 2**self.bits - 1
-        return fields.reshape(len(words), count)[:, :steps]
+        return fields.reshape(words.shape[0], count)[:, :steps]
 
     def unpack(self, stored: np.ndarray, steps: int) -> np.ndarray:
         """The inverse of `pack`. It takes the words or their bytes."""

@@ -89,7 +89,7 @@ class QuantResource(Resource):
         else:
             stored = words[channels // TILE, :, channels % TILE]
         codes = self._planes.fields(stored, spec.depth).astype(jnp.float32)
-        codes = codes.reshape(len(codes), spec.taps, spec.group_inputs) - 2 ** (self.storage_bits - 1)
+        codes = codes.reshape(codes.shape[0], spec.taps, spec.group_inputs) - 2 ** (self.storage_bits - 1)
         weight = codes * spread(self.scale)
         return weight if self.symmetric else weight + spread(self.offset)
 
