@@ -126,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
 
     small, weights = _load_small(source, args)
     decode = accelerate(model.decode, backend=args.backend, compute_dtype=args.compute_dtype)
-    decoder = Decoder(model, decode, small, is_conversation=args.prompt is None)
+    decoder = Decoder(model, decode, small)
     choose = sampler(args.temperature, args.top_p, args.seed)
     stop_tokens = {*model.stop_tokens, chat and chat.end_token}
 

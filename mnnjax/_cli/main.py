@@ -1,10 +1,13 @@
 """Parses the command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+
+from mnnjax._cli.decoding import keep_compiled_steps
 
 _COMMANDS = ("compare", "compress", "devices", "generate", "inspect", "tune")
 
@@ -20,6 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    if argv is None and args.command == "generate":  # the process is ours, and someone waits for it
+        gc.freeze()
+        keep_compiled_steps()
     try:
         status = args.run(args)
         sys.stdout.flush()
