@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -63,7 +64,7 @@ def _check_folder(folder: Path) -> None:
         raise ValueError(
             f"--output {folder}: a language model is written as a folder or a .gguf file. Name one."
         )
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
         raise FileExistsError(
             f"--output {folder} exists, and is no empty folder. Remove it, or choose another."
         )
@@ -71,13 +72,16 @@ def _check_folder(folder: Path) -> None:
 
 
 def _write_folder(folder: Path, source: Path, small: Params) -> None:
-    _check_folder(folder)  # again, since only what is written here may be removed
     folder, names = folder.resolve(), [name for name in _COPIED if (source / name).is_file()]
     with contextlib.ExitStack() as undo:
         if not folder.exists():
             folder.mkdir()
             undo.callback(folder.rmdir)
         for name in (COMPRESSED_WEIGHTS, *names):
+            if os.path.lexists(folder / name):  # only what is written here may be removed
+                raise FileExistsError(
+                    f"--output {folder} has gained a {name} since the start. Choose another."
+                )
             undo.callback((folder / name).unlink, missing_ok=True)
         save(folder / COMPRESSED_WEIGHTS, small)
         for name in names:

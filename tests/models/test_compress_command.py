@@ -182,6 +182,14 @@ def test_an_interrupted_write_leaves_nothing(folder, capsys, monkeypatch, output
     assert not list(folder.with_name("work").iterdir())
 
 
+def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(folder):
+    output = folder.with_name("work")
+    (output / "config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"has gained a config\.json"):
+        compress_llama._write_folder(output, folder, {})
+    assert {file.name: file.read_text() for file in output.iterdir()} == {"config.json": "mine"}
+
+
 def test_a_folder_must_fit_its_configuration(folder):
     params, output = load_llama(folder)[1], folder.with_name("out")
     params["lm_head"] = mj.pack_quant(params["lm_head"], layout="OI")

@@ -1,6 +1,9 @@
 import io
 import json
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -28,6 +31,19 @@ def test_streams_the_likeliest_tokens_until_the_context_ends(tiny_llama, capsys)
     logits = jax.jit(model.apply)(mj.decompress(mj.compress(model.apply, params, tokens)), tokens)
     np.testing.assert_array_equal(tokens[0, 294:], logits[0, 293:-1].argmax(-1))
     assert re.search(r"output: 6 tokens, [\d.]+ tokens/s\nweights: [\d.]+ kB, from", report)
+
+
+@pytest.mark.whole_program
+def test_a_later_process_reuses_the_compiled_step_for_another_prompt(tiny_llama, tmp_path, capsys):
+    folder, environment = tiny_llama(), os.environ | {"OPENCL_FFI_CACHE": str(tmp_path / "cache")}
+    steps = []
+    for prompt in ("w1", "w5 w6 w7"):
+        arguments = [folder, prompt, "--max-tokens", "3", "--backend", "reference"]
+        command = [sys.executable, "-m", "mnnjax", "generate", *arguments]
+        text = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        steps.append(list(tmp_path.glob("cache/xla/jit_decode*")))
+    assert len(steps[0]) == 1 and steps[0] == steps[1]
+    assert text == generate(capsys, *arguments)[1]
 
 
 def test_stops_at_a_stop_token(tiny_llama, capsys):

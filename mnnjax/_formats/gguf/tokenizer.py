@@ -84,12 +84,13 @@ def _words_name(tokenizer: Json) -> str:
         for step in _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     ]
     normalizers = _steps(tokenizer.get("normalizer"), "normalizers")
+    ignore_merges = bool(tokenizer["model"].get("ignore_merges"))
     for name, words in _WORDS.items():
-        if words[:3] == (steps, normalizers, bool(tokenizer["model"].get("ignore_merges"))):
+        if words[:3] == (steps, normalizers, ignore_merges):
             return name
     raise UnsupportedTokenizer(
-        f"it cuts words by {[step['type'] for step in normalizers + steps]}, and not as any of "
-        f"{', '.join(_WORDS)} or SentencePiece does"
+        f"it cuts words by {[step['type'] for step in normalizers + steps]}, with {ignore_merges=}, and "
+        f"not as any of {', '.join(_WORDS)} or SentencePiece does"
     )
 
 
@@ -153,7 +154,9 @@ def _vocabulary(tokenizer: Json, size: int) -> tuple[list[str], np.ndarray]:
 def to_metadata(tokenizer: Json, size: int, named: Mapping[str, str], stop_tokens: Sequence[int]) -> Json:
     """GGUF's keys for a tokenizer of a model with `size` tokens. Raises `UnsupportedTokenizer`."""
     model = tokenizer["model"]
-    if model.get("type") != "BPE" or any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix"))):
+    if model.get("type", "BPE") != "BPE" or any(
+        map(model.get, ("continuing_subword_prefix", "end_of_word_suffix"))
+    ):
         raise UnsupportedTokenizer(f"its model is {model.get('type')!r}, and not plain BPE")
     tokens, kinds = _vocabulary(tokenizer, size)
     ids = {text: index for index, text in enumerate(tokens)}
