@@ -18,6 +18,7 @@ from mnnjax.models._checkpoint import Checkpoint, assemble
 FEWEST_WINDOWS = 4  # some to fit, one to choose the fit's settings, and one to score
 
 _CHARACTERS = 16  # read for each token wanted, which is several times what a token has
+_RUN = 256
 _CACHE_BYTES = 1 << 30  # of the sequences that are sampled together
 
 
@@ -65,10 +66,16 @@ def text_windows(
     return np.hstack([np.tile(start, (len(windows), 1)), windows])
 
 
-def _draw(logits: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A token for each row."""
-    mass = np.exp(logits - logits.max(axis=1, keepdims=True)).cumsum(axis=1, dtype=np.float64)
-    return np.array([np.searchsorted(row, random.random() * row[-1]) for row in mass])
+def _draw(logits: np.ndarray, random: np.random.Generator) -> int:
+    """A token for one row. Drawing a run of tokens first spares a running sum over them all."""
+
+    def pick(mass: np.ndarray) -> int:
+        reach = mass.cumsum(dtype=np.float64)
+        return int(np.searchsorted(reach, random.random() * reach[-1]))
+
+    mass = np.exp(logits - logits.max())
+    start = _RUN * pick(np.add.reduceat(mass, np.arange(0, len(mass), _RUN)))
+    return start + pick(mass[start : start + _RUN])
 
 
 def sampled_windows(
@@ -91,5 +98,5 @@ def sampled_windows(
         logits, cache = decode(params, windows[batch, :, position, None], cache, position)
         if not np.isfinite(logits := np.asarray(logits)).all():
             raise checkpoint.refusal("gives logits that are not finite. Check its weights.")
-        windows[batch, :, position + 1] = _draw(logits, random)
+        windows[batch, :, position + 1] = [_draw(row, random) for row in logits]
     return windows.reshape(-1, length)[:count]

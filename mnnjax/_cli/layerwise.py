@@ -57,7 +57,7 @@ def _numbered(
 def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[Params]]:
     """The parameters outside the layers, and those of each, as `compress` gives them without calibration."""
     stages, (outer, layers) = _Stages(checkpoint.model), checkpoint.read()
-    outer = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=choose)
+    outer = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
     for index, layer in _numbered(checkpoint, layers, "Quantizing"):
         with _in_layer(index):
@@ -78,7 +78,7 @@ def _table(stages: _Stages, outer: Params, choose: Chooser) -> Params:
 
 def _agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -> tuple[float, float]:
     logits, small_logits = jax.jit(model._logits), jax.jit(accelerate(model._logits))
-    outer, sums = jax.device_put(outer), []
+    sums = []
     for x, z in states:
         for rows in (slice(at, at + _SCORED_ROWS) for at in range(0, x.shape[1], _SCORED_ROWS)):
             sums.append(
@@ -123,5 +123,7 @@ def calibrated(
     outer = checkpoint.read()[0]
     if "lm_head" in outer:
         del outer["embed_tokens"]
+    outer = jax.device_put(outer)
+    if "lm_head" in outer:
         small |= fit(stages.head, outer)
     return small | {"layers": done}, *_agreement(model, outer, small, scored)

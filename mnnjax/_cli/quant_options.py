@@ -19,4 +19,5 @@ def check_quant_arguments(args: argparse.Namespace) -> None:
 
 
 def quant_scheme(args: argparse.Namespace) -> Quant:
-    return Quant(args.bits or 4, block_size=args.block_size or 64)
+    bits = args.bits or 4
+    return Quant(bits, storage_bits=bits, block_size=args.block_size or 64)

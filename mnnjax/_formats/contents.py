@@ -35,6 +35,9 @@ class StoredLayer:
     build_as: Callable[[np.dtype], Resource] | None = None  # of a dense layer, for a storage type
     build_in_own_bits: Callable[[], Resource] | None = None  # of a quantized one, with `storage_bits=bits`
 
+    def build_smallest(self) -> Resource:
+        return (self.build_in_own_bits or self.build)()
+
 
 class StoredArray(NamedTuple):
     shape: tuple[int, ...]

@@ -42,7 +42,7 @@ def read_matrix(
     weight: NamedWeight = QUANTIZED[end](parts)
     if len(weight.shape) != 2:
         raise UnsupportedLayer(f"its weight of shape {weight.shape} is not a matrix")
-    resource = weight.describe("OI", None).build()
+    resource = weight.describe("OI", None).build_smallest()
     return dataclasses.replace(resource, spec=resource.spec.with_layout(layout)), parts.input_order
 
 
@@ -61,7 +61,9 @@ def _on_one_grid(layers: Sequence[QuantResource]) -> list[QuantResource]:
             rows = layer._rows(start, stop)
             yield rows._replace(scale=rows.scale[:, owners], offset=rows.offset[:, owners])
 
-    return [QuantResource._from_rows(layer.spec, grid, chunks(layer)) for layer in layers]
+    return [
+        QuantResource._from_rows(layer.spec, grid, chunks(layer), storage_bits=grid.bits) for layer in layers
+    ]
 
 
 def stack_layers(values: Sequence[Any]) -> Any:
