@@ -36,7 +36,9 @@ def test_cached_steps_equal_the_whole_sequence(tiny_llama, scan):
 
 
 @pytest.mark.parametrize("accelerated", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_prompts_of_different_lengths_decode_as_they_do_alone(tiny_llama, accelerated):
+def test_prompts_of_different_lengths_decode_as_they_do_alone(tiny_llama, accelerated, request):
+    if accelerated:
+        request.getfixturevalue("kernels_ran")  # only attention can be one
     model, params = load_llama(tiny_llama(), scan=True)
     decode = jax.jit(mj.accelerate(model.decode, backend="opencl") if accelerated else model.decode)
     want, padding = jax.jit(model.apply)(params, TOKENS), np.array([0, 4])
