@@ -25,8 +25,9 @@ def call(
     layer: Any = None,
     stacked: Collection[int] = (),
     constant: Mapping[int, Callable[[], bool]] | None = None,
+    compared: Collection[int] = (),
     jax_platform: str | None = None,
-) -> jax.Array:
+) -> Any:
     """Runs `plan` on `operands`, eagerly or inside `jit`. Programs are built now, not when it runs.
 
     Args:
@@ -37,6 +38,8 @@ def call(
         stacked: The indices of the operands of which kernels see only one layer.
         constant: By an operand's index, a function that says whether it is the same on every run of the
             calling executable. A device with its own memory asks at the first run, and uploads those once.
+        compared: The indices of operands that rarely change. For such a device, the host keeps a copy of
+            each, and uploads it again only if it differs from that.
         jax_platform: Where JAX runs the calling computation. The default is JAX's default back end.
 
     Raises:
@@ -54,5 +57,6 @@ def call(
     layer = None if layer is None else jnp.asarray(layer, jnp.int32)
     jax_on_cpu = (jax_platform or jax.default_backend()) == "cpu"
     with driver.device_errors(f"{device} cannot prepare a kernel"):
-        ready = Call(device, fitted(device, plan, specs), specs, arrays, layer, constant or {}, jax_on_cpu)
+        plan = fitted(device, plan, specs)
+        ready = Call(device, plan, specs, arrays, layer, constant or {}, compared, jax_on_cpu)
         return runner_for(ready).stage(ready)

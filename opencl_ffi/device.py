@@ -58,6 +58,18 @@ class Device:
     handle: Any = dataclasses.field(repr=False)  # the pyopencl device
     inline_handle: Any = dataclasses.field(repr=False)  # a twin that runs in the calling thread, or None
     runs_in_xla: bool = False  # whether JAX is on this GPU, so that kernels become part of its program
+    host_alignment: int = 0  # at which a GPU works on the host's memory, or 0 if it needs copies
+
+    @property
+    def divides_exactly(self) -> bool:
+        """Whether a build may ask for correctly rounded quotients and square roots."""
+        flag = driver.pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        return bool(self.handle.single_fp_config & flag)
+
+    @property
+    def part_alignment(self) -> int:
+        """In bytes, of a buffer that is part of another."""
+        return self.handle.mem_base_addr_align // 8
 
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"
@@ -69,6 +81,13 @@ def _is_type(handle: Any, name: str) -> bool:
 
 def _is_pocl_cpu(handle: Any) -> bool:
     return driver.is_pocl(handle) and _is_type(handle, "CPU")
+
+
+def _host_alignment(handle: Any) -> int:
+    """Intel's driver would quietly copy memory that does not start at a page."""
+    if not (_is_type(handle, "GPU") and handle.host_unified_memory):
+        return 0
+    return max(handle.mem_base_addr_align // 8, 4096 if "Intel" in handle.vendor else 1)
 
 
 def _describe(handle: Any, inline_handle: Any) -> Device:
@@ -90,6 +109,7 @@ def _describe(handle: Any, inline_handle: Any) -> Device:
         handle=handle,
         inline_handle=inline_handle if pocl_cpu else None,
         runs_in_xla=runs_in_xla,
+        host_alignment=_host_alignment(handle),
     )
 
 

@@ -3,12 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
-from opencl_ffi.plan import Constant, Derived, Image, Launch, Operand, OperandSpec, Plan, Result, Scratch
+from opencl_ffi.plan import (
+    Constant,
+    Derived,
+    Image,
+    Launch,
+    Loop,
+    Operand,
+    OperandSpec,
+    Part,
+    Plan,
+    Result,
+    Scratch,
+    arguments_of,
+)
 from opencl_ffi.queue import queue_for
 
 
@@ -16,11 +30,13 @@ def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) 
     for argument in plan.arguments():
         if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
             raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
-        if not isinstance(argument, Operand | Result | Scratch | Constant | Image | Derived | np.generic):
+        if not isinstance(
+            argument, Operand | Result | Scratch | Part | Constant | Image | Derived | np.generic
+        ):
             raise ValueError(
                 f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar, such as np.int32."
             )
-    sizes = [plan.result_bytes, *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
+    sizes = [*plan.result_sizes, *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
     sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]
     if min(sizes) == 0:
         raise ValueError("call: an operand or the result is empty, which OpenCL does not allow.")
@@ -56,17 +72,19 @@ def _fitted_group(device: Device, launch: Launch) -> tuple[int, ...]:
     return _shrunk(launch.local_size, limit)
 
 
-def _fitted_launches(device: Device, launches: Sequence[Launch]) -> tuple[Launch, ...]:
+def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
+    """With smaller work-groups where they need and allow them. This builds their programs."""
+
+    def inside(holder: Any) -> Any:
+        return dataclasses.replace(holder, launches=fitted_launches(device, holder.launches))
+
     return tuple(
-        dataclasses.replace(
+        inside(launch)
+        if isinstance(launch, Loop)
+        else dataclasses.replace(
             launch,
             local_size=_fitted_group(device, launch),
-            args=tuple(
-                Derived(_fitted_launches(device, each.launches), each.nbytes)
-                if isinstance(each, Derived)
-                else each
-                for each in launch.args
-            ),
+            args=tuple(inside(each) if isinstance(each, Derived) else each for each in launch.args),
         )
         for launch in launches
     )
@@ -74,7 +92,7 @@ def _fitted_launches(device: Device, launches: Sequence[Launch]) -> tuple[Launch
 
 def fitted(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> Plan:
     """`plan`, with smaller work-groups where it needs and allows them. Raises if it cannot run."""
-    if not any(isinstance(each, Result) for launch in plan.launches for each in launch.args):
+    if not any(isinstance(each, Result) for each in arguments_of(plan.launches, False)):
         raise ValueError("call: no launch of the plan takes Result(), so nothing would write it.")
     _check_buffers(device, plan, operands)
-    return dataclasses.replace(plan, launches=_fitted_launches(device, plan.launches))
+    return dataclasses.replace(plan, launches=fitted_launches(device, plan.launches))

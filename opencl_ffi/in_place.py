@@ -22,10 +22,12 @@ class InPlaceRunner:
         self.launches = [ReadyLaunch(self.queue, launch, scratch) for launch in plan.launches]
         self.operands = operands
 
-    def __call__(self, result: np.ndarray, operands: Sequence[np.ndarray], layer: np.ndarray | None) -> None:
+    def __call__(
+        self, results: Sequence[np.ndarray], operands: Sequence[np.ndarray], layer: np.ndarray | None
+    ) -> None:
         cl, queue = driver.pyopencl(), self.queue
         in_place = cl.mem_flags.USE_HOST_PTR
-        output = cl.Buffer(queue.context, in_place, hostbuf=result.reshape(-1).view(np.uint8))
+        output = cl.Buffer(queue.context, in_place, hostbuf=results[0].reshape(-1).view(np.uint8))
         inputs = []
         for array, spec in zip(operands, self.operands, strict=True):
             array = array[pick_layer(layer, spec.layers)] if layer is not None and spec.layers else array

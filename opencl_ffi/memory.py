@@ -17,6 +17,8 @@ _USABLE_SHARE = 0.9  # the driver, and perhaps a display, need the rest
 class Contents:
     """Stands for the bytes of a constant, as an `Allocation` stands for those of a pinned array."""
 
+    copy: bytearray | None = None  # for an operand that is compared on each call
+
 
 _contents: weakref.WeakValueDictionary[bytes, Contents] = weakref.WeakValueDictionary()
 
@@ -24,6 +26,16 @@ _contents: weakref.WeakValueDictionary[bytes, Contents] = weakref.WeakValueDicti
 def contents_of(array: np.ndarray) -> Contents:
     """One object for all constants with these bytes, so that executables share their device copy."""
     return _contents.setdefault(hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest(), Contents())
+
+
+def compared_contents(array: np.ndarray, earlier: Contents | None) -> Contents:
+    """`earlier` if it stands for these very bytes, which is much quicker to see than their hash."""
+    data = array.reshape(-1).view(np.uint8).data
+    if earlier is not None and earlier.copy == data:
+        return earlier
+    contents = contents_of(array)
+    contents.copy = contents.copy or bytearray(data)
+    return contents
 
 
 class FullError(Exception):
@@ -82,6 +94,13 @@ class DeviceMemory:
         self._entries[key] = entry = Entry(create(), nbytes, self._call, watchers)
         self.in_use.append(weakref.ref(entry))
         return entry.value
+
+    def part(self, key: Hashable, offset: int, nbytes: int) -> Any:
+        """Some bytes of the buffer under `key`, for as long as that is kept."""
+        whole = self._entries[key]
+        buffer, own_key = whole.value, (id(whole), offset, nbytes)
+        found = self.find(own_key, 0)
+        return found or self.add(own_key, 0, lambda: buffer.get_sub_region(offset, nbytes), [whole])
 
     def clear(self) -> None:
         self._entries.clear()

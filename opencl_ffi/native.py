@@ -175,6 +175,6 @@ def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: 
         raise DeviceError(
             f"There is no room for {arena.scratch_bytes:,} bytes of scratch. Use a smaller batch."
         )
-    header = [len(operands), len(plan.launches), plan.result_bytes, arena.scratch_bytes, len(arena.data)]
+    header = [len(operands), len(plan.launches), *plan.result_sizes, arena.scratch_bytes, len(arena.data)]
     laid_out = np.concatenate([np.array(header + words, np.int64), np.frombuffer(arena.data, np.int64)])
     return jax.ffi.ffi_call(TARGET, plan.result, vmap_method="sequential")(*buffers, words=laid_out)

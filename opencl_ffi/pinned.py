@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _ALIGNMENT = 128  # XLA adopts memory without a copy from 64 up; OpenCL prefers 128
+_PAGE = 4096  # for large arrays, which an integrated GPU can then read where they lie
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,8 +34,9 @@ _allocations: dict[int, Allocation] = {}
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Returns aligned zeros, to be filled and then handed to `freeze`."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    alignment = _PAGE if nbytes >= 16 * _PAGE else _ALIGNMENT
+    memory = np.zeros(nbytes + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
     return memory[start : start + nbytes].view(dtype).reshape(shape)
 
 

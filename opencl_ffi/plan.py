@@ -1,7 +1,7 @@
-"""A plan: the launches that compute one result, with every size decided."""
+"""A plan: the launches that compute some results, with every size decided."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,9 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The kernel argument that receives the call's result."""
+    """The kernel argument that receives the call's result, or of several, the one at `index`."""
+
+    index: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,15 @@ class Scratch:
 
     nbytes: int
     slot: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Some bytes of a buffer. In a result or scratch, `offset` is a multiple of `Device.part_alignment`."""
+
+    whole: Operand | Result | Scratch
+    offset: int
+    nbytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +91,13 @@ class Image:
     index: int
     width: int
     height: int
+    offset: int = 0  # of its first byte in the operand
+
+    @classmethod
+    def of(cls, source: Any, width: int, height: int) -> "Image":
+        """Of an operand, or a part of one."""
+        operand, offset = (source.whole, source.offset) if isinstance(source, Part) else (source, 0)
+        return cls(operand.index, width, height, offset)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,24 +111,48 @@ class Derived:
     nbytes: int
 
 
-def arguments_of(launches: tuple[Launch, ...]) -> Iterator[Any]:
-    """Every argument, with those of the launches inside a `Derived`."""
-    for argument in (argument for launch in launches for argument in launch.args):
-        yield argument
-        if isinstance(argument, Derived):
-            yield from arguments_of(argument.launches)
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Runs `launches` `count` times, or else for as long as the first byte of `condition` is not zero."""
+
+    launches: tuple["Launch | Loop", ...]
+    count: int = 0
+    condition: Scratch | None = None
+
+
+def arguments_of(launches: Sequence[Launch | Loop], enters_derived: bool = True) -> Iterator[Any]:
+    """Every argument, with those inside a `Derived` or a `Loop`, and the whole of each `Part`."""
+    for launch in launches:
+        if isinstance(launch, Loop):
+            yield from arguments_of(launch.launches, enters_derived)
+            continue
+        for argument in launch.args:
+            yield argument
+            if isinstance(argument, Derived) and enters_derived:
+                yield from arguments_of(argument.launches)
+            elif isinstance(argument, Part):
+                yield argument.whole
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Launches that run in order and together write all of `result`."""
+    """Launches that run in order and together write all of `result`, which may be a tuple of several."""
 
-    launches: tuple[Launch, ...]
-    result: jax.ShapeDtypeStruct
+    launches: tuple[Any, ...]  # each a `Launch` or a `Loop`
+    result: Any  # a `jax.ShapeDtypeStruct`, or the tuple
 
     @property
-    def result_bytes(self) -> int:
-        return self.result.size * self.result.dtype.itemsize
+    def result_sizes(self) -> list[int]:
+        return [each.size * each.dtype.itemsize for each in jax.tree.leaves(self.result)]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has one result, no loop and no part. Only the uploading runner takes the others."""
+        return not (
+            isinstance(self.result, tuple)
+            or any(isinstance(launch, Loop) for launch in self.launches)
+            or any(isinstance(argument, Part) for argument in self.arguments())
+        )
 
     def arguments(self) -> Iterator[Any]:
         return arguments_of(self.launches)

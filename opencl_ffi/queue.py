@@ -149,6 +149,9 @@ class ReadyLaunch:
             self.kernel.set_arg(position, value)
             self._fixed.append(value)
 
+    def set_arg(self, position: int, buffer: Any) -> None:
+        self.kernel.set_arg(position, buffer)
+
     def enqueue(self, commands: Any) -> Any:
         if not self._has_run:
             self._queue.check_cache()

@@ -1,7 +1,7 @@
 """The ways to run a plan. The first that the device and the plan allow is taken."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ class Call:
     arrays: Sequence[jax.Array]
     layer: jax.Array | None
     constant: Mapping[int, Callable[[], bool]]
+    compared: Collection[int]
     jax_on_cpu: bool
 
     @property
@@ -36,7 +37,7 @@ class Call:
     def is_in_place(self) -> bool:
         """Whether kernels can use the host's buffers as they are."""
         needs_copies = any(isinstance(each, Image | Derived) for each in self.plan.arguments())
-        return self.device.shares_memory and not needs_copies
+        return self.device.shares_memory and self.plan.is_plain and not needs_copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +46,20 @@ class Runner:
     stage: Callable[[Call], jax.Array]  # builds the programs, and adds the call to JAX's computation
 
 
-def _callback(call: Call, run: Callable[[np.ndarray, Sequence[np.ndarray], Any], None]) -> jax.Array:
+def _callback(call: Call, run: Callable[[Sequence[np.ndarray], Sequence[np.ndarray], Any], None]) -> Any:
     result_type, has_layer = call.plan.result, call.layer is not None  # `call` holds tracers, which must go
 
-    def run_on(result: np.ndarray, operands: list[np.ndarray]) -> None:
+    def run_on(result: Any, operands: list[np.ndarray]) -> None:
         driver.check_not_forked()
         layer = operands.pop() if has_layer else None
-        run(result, operands, layer)
+        results = result if isinstance(result, tuple) else (result,)
+        run([np.asarray(each) for each in results], operands, layer)
 
     def in_place(context: Any, result: Any, *buffers: Any) -> None:
-        run_on(np.asarray(result), [np.asarray(buffer) for buffer in buffers])
+        run_on(result, [np.asarray(buffer) for buffer in buffers])
 
-    def by_copy(*buffers: Any) -> np.ndarray:
-        result = np.empty(result_type.shape, result_type.dtype)
+    def by_copy(*buffers: Any) -> Any:
+        result = jax.tree.map(lambda each: np.empty(each.shape, each.dtype), result_type)
         run_on(result, [np.ascontiguousarray(buffer).reshape(buffer.shape) for buffer in buffers])
         return result
 
@@ -68,7 +70,7 @@ def _callback(call: Call, run: Callable[[np.ndarray, Sequence[np.ndarray], Any],
 
 RUNNERS = (
     Runner(
-        can_run=lambda call: call.device.runs_in_xla and not call.jax_on_cpu,
+        can_run=lambda call: call.device.runs_in_xla and not call.jax_on_cpu and call.plan.is_plain,
         stage=lambda call: cuda.stage(
             queue_for(call.device.handle).ptx, call.plan, call.specs, call.arrays, call.layer
         ),
@@ -85,7 +87,7 @@ RUNNERS = (
     Runner(
         can_run=lambda call: True,
         stage=lambda call: _callback(
-            call, UploadingRunner(call.device, call.plan, call.specs, call.constant)
+            call, UploadingRunner(call.device, call.plan, call.specs, call.constant, call.compared)
         ),
     ),
 )

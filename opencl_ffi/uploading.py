@@ -2,14 +2,13 @@
 
 An operand stays on the device only if it has an *owner*: an object that exists just as long as the
 operand's bytes are certain to be the same. That is the record of a pinned array, or the `Contents` of a
-constant of the calling executable. Everything else is uploaded on each call.
+constant of the calling executable or of a compared operand. Everything else is uploaded on each call.
 """
 
 import dataclasses
-import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,73 +17,52 @@ from opencl_ffi import driver, stopwatch
 from opencl_ffi.counters import count
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
-from opencl_ffi.memory import Contents, Entry, FullError, contents_of, memory_of
-from opencl_ffi.pinned import allocation_at
+from opencl_ffi.memory import Contents, Entry, FullError, compared_contents, contents_of, memory_of
+from opencl_ffi.pinned import Allocation, allocation_at
 from opencl_ffi.plan import (
     Derived,
     Image,
-    Launch,
     Operand,
     OperandSpec,
+    Part,
     Plan,
     Result,
     Scratch,
     arguments_of,
     pick_layer,
 )
-from opencl_ffi.queue import Queue, ReadyLaunch, queue_for
-
-_LANDING_BYTES = 1 << 18
-
-
-@functools.cache
-def _landing(queue: Queue) -> np.ndarray:
-    """Host memory that the device writes directly. A small result is back sooner through this."""
-    cl = driver.pyopencl()
-    buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, _LANDING_BYTES)
-    access = cl.map_flags.READ | cl.map_flags.WRITE
-    return cl.enqueue_map_buffer(queue.commands, buffer, access, 0, (_LANDING_BYTES,), np.uint8)[0]
+from opencl_ffi.queue import Queue, queue_for
+from opencl_ffi.steps import Download, Steps, as_bytes
 
 
 class _Source:
-    """An operand, image or derived buffer, and the operands that its contents depend on."""
+    """An operand, part of one, image or derived buffer, and the operands that its contents depend on."""
 
-    def __init__(self, runner: "UploadingRunner", argument: Operand | Image | Derived) -> None:
-        self.argument = argument
+    def __init__(self, runner: "UploadingRunner", argument: Any) -> None:
+        self.argument, self.offset = argument, getattr(argument, "offset", 0)
         self.may_stay = False  # what only a derived buffer needs passes through, or it would be held twice
-        self.form: Hashable  # what is made of those operands
+        self.form: Hashable = None  # what is made of those operands
         if isinstance(argument, Derived):
             inner = arguments_of(argument.launches)
             self.indices = sorted({each.index for each in inner if isinstance(each, Operand | Image)})
-            self.nbytes, self.steps = argument.nbytes, _Steps(runner, argument.launches)
+            self.nbytes, self.steps = argument.nbytes, runner.ready(argument.launches)
             recipe = (argument, [launch.program.source for launch in argument.launches])
             self.form = hashlib.sha256(repr(recipe).encode()).digest()
+        elif isinstance(argument, Image):
+            self.indices, self.form = [argument.index], (argument.width, argument.height)
+            self.nbytes = 16 * argument.width * argument.height
+        elif isinstance(argument, Part):
+            self.indices, self.nbytes = [argument.whole.index], argument.nbytes  # type: ignore[union-attr]
         else:
             self.indices, self.nbytes = [argument.index], runner.operands[argument.index].nbytes
-            self.form = (argument.width, argument.height) if isinstance(argument, Image) else None
         # Where it goes if it may not stay. Plans share these buffers, so a model needs few.
-        place = len(runner.sources) if isinstance(argument, Derived) else argument.index
-        self.slot: Hashable = (
-            type(argument).__name__,
-            place,
-            self.form if isinstance(argument, Image) else None,
-        )
-
-
-class _Steps:
-    """Ready launches, with a `_Source` in place of each argument that comes from operands."""
-
-    def __init__(self, runner: "UploadingRunner", launches: Sequence[Launch]) -> None:
-        self.launches = [ReadyLaunch(runner.queue, launch, {}) for launch in launches]
-        for launch in self.launches:
-            launch.per_call = [(position, runner.source(argument)) for position, argument in launch.per_call]
-
-    def enqueue(self, commands: Any) -> list[Any]:
-        return [launch.enqueue(commands) for launch in self.launches]
+        place = len(runner.sources) if isinstance(argument, Derived) else self.indices[0]
+        shape = self.form if isinstance(argument, Image) else None
+        self.slot: Hashable = (type(argument).__name__, place, self.offset, shape)
 
 
 class UploadingRunner:
-    """Uploads what the device lacks, launches, and reads the result back."""
+    """Uploads what the device lacks, launches, and reads the results back."""
 
     def __init__(
         self,
@@ -92,27 +70,36 @@ class UploadingRunner:
         plan: Plan,
         operands: Sequence[OperandSpec],
         constant: Mapping[int, Callable[[], bool]],
+        compared: Collection[int] = (),
     ) -> None:
         self.device, self.operands = device, operands
         self.queue: Queue = queue_for(device.handle)
         self.memory = memory_of(device)
         self.scratch_sizes = plan.scratch_sizes()
         self.sources: dict[Any, _Source] = {}
-        self.steps = _Steps(self, plan.launches)
-        for argument in (argument for launch in plan.launches for argument in launch.args):
-            if argument in self.sources:
-                self.sources[argument].may_stay = True
+        self.steps = self.ready(plan.launches)
+        for argument in (argument for step in self.steps.walk() for _, argument in step.per_call):
+            if isinstance(argument, _Source):
+                argument.may_stay = True
         self.constants: dict[int, Contents] = {}
+        self.compared: dict[int, Contents | None] = dict.fromkeys(compared)
         self._unasked = dict(constant)
         self.replay: _Replay | None = None
         self.last_owners: list[int] = []  # their ids, which only decide whether a replay is worth trying
-        self.needed = plan.result.size * plan.result.dtype.itemsize + sum(self.scratch_sizes.values())
+        self.needed = sum(plan.result_sizes) + sum(self.scratch_sizes.values())
         self.needed += sum(source.nbytes for source in self.sources.values())
         if self.needed > self.memory.capacity:
             raise self._too_full(f"it has room for {self.memory.capacity:,}")
 
-    def source(self, argument: Any) -> Any:
-        if isinstance(argument, Result | Scratch):
+    def ready(self, launches: Sequence[Any]) -> Steps:
+        """With a `_Source` in place of each argument that comes from operands."""
+        steps = Steps(self.queue, launches)
+        for step in steps.walk():
+            step.per_call = [(position, self._source(argument)) for position, argument in step.per_call]
+        return steps
+
+    def _source(self, argument: Any) -> Any:
+        if isinstance(getattr(argument, "whole", argument), Result | Scratch):
             return argument
         if argument not in self.sources:
             self.sources[argument] = _Source(self, argument)
@@ -122,15 +109,20 @@ class UploadingRunner:
         allocation = allocation_at(array.ctypes.data)
         if allocation is not None and allocation.nbytes == array.nbytes:
             return allocation
+        if index in self.compared and index not in self.constants:
+            self.compared[index] = compared_contents(array, self.compared[index])
+            return self.compared[index]
         return self.constants.get(index)
 
     def _too_full(self, cause: object) -> DeviceError:
         return DeviceError(
-            f"One op needs {self.needed:,} bytes of memory on {self.device}, but {cause}. Use a smaller "
+            f"One call needs {self.needed:,} bytes of memory on {self.device}, but {cause}. Use a smaller "
             'batch, split the weight, stop other programs on the device, or pass backend="reference".'
         )
 
-    def __call__(self, result: np.ndarray, operands: Sequence[np.ndarray], layer: np.ndarray | None) -> None:
+    def __call__(
+        self, results: Sequence[np.ndarray], operands: Sequence[np.ndarray], layer: np.ndarray | None
+    ) -> None:
         cl = driver.pyopencl()
         with self.queue.lock:
             while self._unasked:
@@ -141,9 +133,9 @@ class UploadingRunner:
             # try on an empty device. After any failure, a buffer might hold only half of its upload.
             for is_last_try in (False, True):
                 try:
-                    if self.replay is None or not self.replay.run(self, result, operands):
+                    if self.replay is None or not self.replay.run(self, results, operands):
                         self.replay = None
-                        _Call(self, operands, layer).run(result)
+                        _Call(self, operands, layer).run(results)
                     return
                 except BaseException as error:
                     self.replay = None
@@ -170,30 +162,40 @@ class _Replay:
     """
 
     entries: list[weakref.ref[Entry]]
-    output: int  # a position in `entries`
-    uploads: list[tuple[int, int]]  # an operand, and the position of its buffer
+    outputs: list[int]  # positions in `entries`
+    uploads: list[tuple[int, slice, int]]  # an operand, its bytes, and the position of their buffer
     owners: list[weakref.ref[Any] | None]
 
-    def run(self, runner: UploadingRunner, result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
+    def _has_same_owners(self, runner: UploadingRunner, operands: Sequence[np.ndarray]) -> bool:
+        owners = [runner.owner(index, array) for index, array in enumerate(operands)]
+        return all(
+            (owner and weakref.ref(owner)) is ref for owner, ref in zip(owners, self.owners, strict=True)
+        )
+
+    def run(
+        self, runner: UploadingRunner, results: Sequence[np.ndarray], operands: Sequence[np.ndarray]
+    ) -> bool:
         entries: list[Any] = [ref() for ref in self.entries]
-        if None in entries or stopwatch.running:
+        checks_first = runner.steps.has_loop  # which might not end on other weights
+        if (
+            None in entries
+            or stopwatch.running
+            or (checks_first and not self._has_same_owners(runner, operands))
+        ):
             return False
         write, queue = driver.pyopencl()._cl._enqueue_write_buffer, runner.queue
         events = [
-            write(queue.commands, entries[at].value, _bytes(operands[index]), is_blocking=False)
-            for index, at in self.uploads
+            write(queue.commands, entries[at].value, as_bytes(operands[index])[span], is_blocking=False)
+            for index, span, at in self.uploads
         ]
         events += runner.steps.enqueue(queue.commands)
-        reading = _start_read(queue, entries[self.output].value, result)
+        download = Download(queue, [entries[at].value for at in self.outputs], results)
         runner.memory.begin_call(entries)
-        owners = [runner.owner(index, array) for index, array in enumerate(operands)]
-        is_same = all(
-            (owner and weakref.ref(owner)) is ref for owner, ref in zip(owners, self.owners, strict=True)
-        )
+        is_same = checks_first or self._has_same_owners(runner, operands)
         if is_same:  # otherwise the ordinary call that follows counts this work
-            count("launches", len(runner.steps.launches))
-            count("uploaded_bytes", sum(operands[index].nbytes for index, _ in self.uploads))
-        _finish_read(reading, result)
+            count("launches", len(events) - len(self.uploads))
+            count("uploaded_bytes", sum(span.stop - span.start for _, span, _ in self.uploads))
+        download.finish()
         return is_same
 
 
@@ -207,42 +209,63 @@ class _Call:
         self.arrays, self.layer = arrays, layer
         self.owners = [runner.owner(index, array) for index, array in enumerate(arrays)]
         self.found: dict[_Source, Any] = {}
-        self.uploads: list[Any] = []  # pyopencl waits for an upload when its event is dropped
+        self.held: list[Any] = []  # parts of results, and uploads: pyopencl waits when an event is dropped
 
-    def run(self, result: np.ndarray) -> None:
+    def run(self, results: Sequence[np.ndarray]) -> None:
         runner = self.runner
         self.memory.begin_call()
-        output = self._working_buffer(Result, result.nbytes)
-        self._launch(runner.steps, output)
+        outputs = [
+            self._wrapped(as_bytes(result)) or self._working_buffer(Result(index), result.nbytes)
+            for index, result in enumerate(results)
+        ]
+        self._launch(runner.steps, outputs)
         ids, earlier = [id(owner) for owner in self.owners], runner.last_owners
         runner.last_owners = ids
-        if ids == earlier and self.layer is None:
-            self._prepare_replay(output)
-        _finish_read(_start_read(self.queue, output, result), result)
+        if ids == earlier and self.layer is None and not runner.device.host_alignment:
+            self._prepare_replay(outputs)
+        Download(self.queue, outputs, results).finish()
         if watch := stopwatch.running:
             watch.time(self.queue, runner.steps.enqueue)
 
-    def _prepare_replay(self, output: Any) -> None:
+    def _prepare_replay(self, outputs: Sequence[Any]) -> None:
         changing = [source for source in self.found if any(self.owners[i] is None for i in source.indices)]
-        if all(isinstance(source.argument, Operand) for source in changing):
-            place = {id(ref().value): position for position, ref in enumerate(self.memory.in_use)}  # type: ignore[union-attr]
-            uploads = [(source.indices[0], place[id(self.found[source])]) for source in changing]
+        if all(isinstance(source.argument, Operand | Part) for source in changing):
+            entries = list(dict.fromkeys(self.memory.in_use))
+            place = {id(ref().value): position for position, ref in enumerate(entries)}  # type: ignore[union-attr]
+            uploads = [(each.indices[0], self._span(each), place[id(self.found[each])]) for each in changing]
             owners = [owner and weakref.ref(owner) for owner in self.owners]
-            self.runner.replay = _Replay(self.memory.in_use, place[id(output)], uploads, owners)
+            self.runner.replay = _Replay(entries, [place[id(each)] for each in outputs], uploads, owners)
 
-    def _launch(self, steps: _Steps, output: Any) -> None:
-        for launch in steps.launches:
-            for position, argument in launch.per_call:
-                if isinstance(argument, _Source):
-                    if argument not in self.found:
-                        self.found[argument] = self._fetch(argument)
-                    value = self.found[argument]
-                elif isinstance(argument, Scratch):
-                    value = self._working_buffer(argument.slot, self.runner.scratch_sizes[argument.slot])
-                else:
-                    value = output
-                launch.kernel.set_arg(position, value)
+    def _launch(self, steps: Steps, outputs: Sequence[Any]) -> None:
+        for step in steps.walk():
+            for position, argument in step.per_call:
+                step.set_arg(position, self._buffer(argument, outputs))
         count("launches", len(steps.enqueue(self.queue.commands)))
+
+    def _buffer(self, argument: Any, outputs: Sequence[Any]) -> Any:
+        if isinstance(argument, _Source):
+            if argument not in self.found:
+                self.found[argument] = self._fetch(argument)
+            return self.found[argument]
+        if isinstance(argument, Scratch):
+            return self._working_buffer(argument.slot, self.runner.scratch_sizes[argument.slot])
+        if isinstance(argument, Result):
+            return outputs[argument.index]
+        whole = self._buffer(argument.whole, outputs)
+        if whole.hostbuf is None:
+            return self.memory.part(
+                getattr(argument.whole, "slot", argument.whole), argument.offset, argument.nbytes
+            )
+        self.held.append(whole.get_sub_region(argument.offset, argument.nbytes))
+        return self.held[-1]
+
+    def _wrapped(self, data: np.ndarray) -> Any:
+        """A buffer on this very memory, if the device can work there."""
+        cl, alignment = driver.pyopencl(), self.runner.device.host_alignment
+        if not alignment or data.ctypes.data % alignment:
+            return None
+        access = cl.mem_flags.READ_WRITE if data.flags.writeable else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self.queue.context, cl.mem_flags.USE_HOST_PTR | access, hostbuf=data)
 
     def _working_buffer(self, key: Hashable, nbytes: int) -> Any:
         buffer = self.memory.find(key, nbytes)
@@ -262,19 +285,24 @@ class _Call:
             spec.nbytes * pick_layer(self.layer, spec.layers) if self.layer is not None and spec.layers else 0
         )
 
+    def _span(self, source: _Source) -> slice:
+        start = self._start(source.indices[0]) + source.offset
+        return slice(start, start + source.nbytes)
+
     def _fetch(self, source: _Source) -> Any:
         owners = [self.owners[index] for index in source.indices]
         stays = None not in owners
         if stays:  # an id is not reused before its object's death has removed the entry
-            lasting_key: Hashable = (
-                source.form,
-                source.nbytes,
-                *map(id, owners),
-                *map(self._start, source.indices),
-            )
+            starts = map(self._start, source.indices)
+            lasting_key: Hashable = (source.form, source.offset, source.nbytes, *map(id, owners), *starts)
             if (value := self.memory.find(lasting_key, source.nbytes)) is not None:
                 return value
             stays = source.may_stay
+        if source.form is None and (wrapped := self._wrapped(self._data(source))):
+            is_pinned = stays and isinstance(owners[0], Allocation)  # other memory is XLA's after this call
+            return (
+                self.memory.add(lasting_key, source.nbytes, lambda: wrapped, owners) if is_pinned else wrapped
+            )
         key, owners = (lasting_key, owners) if stays else (source.slot, [])
         value = self.memory.find(key, source.nbytes)
         if value is None:
@@ -282,39 +310,21 @@ class _Call:
                 key, source.nbytes, lambda: self._create(source.argument, source.nbytes), owners
             )
         if isinstance(source.argument, Derived):
-            self._launch(source.steps, value)
+            self._launch(source.steps, [value])
         else:
-            self._upload(source.argument, value)
+            self._upload(source, value)
         return value
 
-    def _upload(self, argument: Operand | Image, value: Any) -> None:
-        cl, commands, start = driver.pyopencl(), self.queue.commands, self._start(argument.index)
-        data = _bytes(self.arrays[argument.index])[
-            start : start + self.runner.operands[argument.index].nbytes
-        ]
-        if isinstance(argument, Image):
+    def _data(self, source: _Source) -> np.ndarray:
+        return as_bytes(self.arrays[source.indices[0]])[self._span(source)]
+
+    def _upload(self, source: _Source, value: Any) -> None:
+        cl, commands, data = driver.pyopencl(), self.queue.commands, self._data(source)
+        if isinstance(source.argument, Image):
             event = cl.enqueue_copy(
                 commands, value, data, origin=(0, 0), region=value.shape, is_blocking=False
             )
         else:  # enqueue_copy would spend microseconds on choosing this function
             event = cl._cl._enqueue_write_buffer(commands, value, data, is_blocking=False)
-        self.uploads.append(event)
+        self.held.append(event)
         count("uploaded_bytes", data.nbytes)
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _start_read(queue: Queue, output: Any, result: np.ndarray) -> tuple[Any, np.ndarray]:
-    target = _landing(queue)[: result.nbytes] if result.nbytes <= _LANDING_BYTES else _bytes(result)
-    event = driver.pyopencl()._cl._enqueue_read_buffer(queue.commands, output, target, is_blocking=False)
-    queue.commands.flush()
-    return event, target
-
-
-def _finish_read(reading: tuple[Any, np.ndarray], result: np.ndarray) -> None:
-    event, target = reading
-    event.wait()
-    if result.nbytes <= _LANDING_BYTES:
-        _bytes(result)[:] = target

@@ -1,6 +1,9 @@
 """Chooses where an op runs, and says why."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
 import jax
@@ -18,6 +21,8 @@ _GPU_UNIT_WORK, _GPU_UNIT_BYTES = 30e9, 10e9  # a second, of one compute unit
 _CORE_LANE_WORK, _CORE_BYTES, _MOST_HOST_BYTES = 3e9, 10e9, 60e9  # likewise, of one SIMD lane or one core
 _XLA_WORK, _XLA_UNPACKED_BYTES = 40e9, 0.3e9  # a second, of the reference
 
+_is_left_open = contextvars.ContextVar("is_left_open", default=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Route:
@@ -26,6 +31,7 @@ class Route:
     device: Device | None  # None for the reference
     is_automatic: bool
     reason: str = dataclasses.field(compare=False)
+    is_open: bool = False  # whether "auto" has yet to choose, should the op run by itself
 
 
 def check_backend(op: str, backend: Any) -> None:
@@ -53,7 +59,7 @@ def _smallest_offload(op: Op, device: Device) -> int:
     return 1 << 8 if op.unpacks and native.is_available() else 1 << 13
 
 
-def _seconds(op: Op, device: Device | None) -> float:
+def seconds(op: Op, device: Device | None) -> float:
     """An estimate of one call from host to host, with the weights in place."""
     if device is None:
         return op.work / _XLA_WORK + op.weight_bytes / (_XLA_UNPACKED_BYTES if op.unpacks else _CORE_BYTES)
@@ -64,8 +70,15 @@ def _seconds(op: Op, device: Device | None) -> float:
             work / (units * device.vector_width * _CORE_LANE_WORK),
             (op.weight_bytes + op.activation_bytes) / bandwidth,
         )
-    on_device = max(work / _GPU_UNIT_WORK, op.weight_bytes / _GPU_UNIT_BYTES) / units
-    return _CALL_SECONDS + op.activation_bytes / _BUS_BYTES_A_SECOND + on_device
+    return transfer_seconds(op.activation_bytes) + gpu_seconds(work, op.weight_bytes, device)
+
+
+def transfer_seconds(nbytes: int) -> float:
+    return _CALL_SECONDS + nbytes / _BUS_BYTES_A_SECOND
+
+
+def gpu_seconds(work: float, nbytes: int, device: Device) -> float:
+    return max(work / _GPU_UNIT_WORK, nbytes / _GPU_UNIT_BYTES) / device.compute_units
 
 
 def _automatic(op: Op) -> tuple[Device | None, str]:
@@ -82,7 +95,7 @@ def _automatic(op: Op) -> tuple[Device | None, str]:
         reason += ", and run inside JAX's own program"
     elif device.is_gpu and not device.shares_memory and not is_chosen():
         host = host_device()
-        if _seconds(op, host) < _seconds(op, device):
+        if seconds(op, host) < seconds(op, device):
             reason = f"{op.activation_bytes:,} bytes would cross the bus to {device}, so the CPU is faster"
             if host is None:
                 return None, reason
@@ -98,7 +111,20 @@ def _automatic(op: Op) -> tuple[Device | None, str]:
     return device, reason
 
 
+@contextlib.contextmanager
+def left_open() -> Iterator[None]:
+    """While tracing ops that a caller may run together, "auto" takes the current device for now."""
+    token = _is_left_open.set(True)
+    try:
+        yield
+    finally:
+        _is_left_open.reset(token)
+
+
 def choose(op: Op, backend: str) -> Route:
+    if backend == "auto" and _is_left_open.get():
+        with contextlib.suppress(DeviceError):
+            return Route(_usable_device(op), True, "it may run in one call with its neighbours", is_open=True)
     if backend == "auto":
         device, reason = _automatic(op)
         return Route(device, True, reason)

@@ -26,7 +26,7 @@ from opencl_ffi.driver import check_not_forked
 
 Observer = Callable[[Op, Device, Operands], None]
 
-_primitive = Primitive("mnnjax_op")
+op_p = Primitive("mnnjax_op")
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
 
@@ -62,7 +62,7 @@ def _run_on(route: Route, op: Op, operands: Operands) -> jax.Array:
         leaf if own == union else jax.lax.pcast(leaf, tuple(sorted(union - own)), to="varying")
         for leaf, own in zip(leaves, axes, strict=True)
     ]
-    return _primitive.bind(*varying, op=op, route=route)
+    return op_p.bind(*varying, op=op, route=route)
 
 
 def _run_like(route: Route, op: Op, operands: Operands) -> jax.Array:
@@ -81,10 +81,10 @@ def observe(observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
-_compiled = jax.jit(_primitive.bind, static_argnames=("op", "route"))
+_compiled = jax.jit(op_p.bind, static_argnames=("op", "route"))
 
 
-@_primitive.def_impl
+@op_p.def_impl
 def _run_eagerly(*leaves: jax.Array, op: Op, route: Route) -> jax.Array:
     with jax.disable_jit(False):
         if (observer := _observer.get()) and route.device:
@@ -92,7 +92,7 @@ def _run_eagerly(*leaves: jax.Array, op: Op, route: Route) -> jax.Array:
         return _compiled(*leaves, op=op, route=route)
 
 
-@_primitive.def_abstract_eval
+@op_p.def_abstract_eval
 def _result_type(*leaves: Any, op: Op, route: Route) -> Any:
     like = leaves[op.batch_positions()[0]]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
@@ -102,6 +102,11 @@ def _result_type(*leaves: Any, op: Op, route: Route) -> Any:
 def _lower(context: Any, *values: Any, op: Op, route: Route, platform: str) -> Any:
     device, module = route.device, context.module_context
     assert device is not None
+    if route.is_open:
+        chosen = mlir.lower_fun(
+            lambda *leaves: _run_like(route, op, op.unflatten(leaves)), multiple_results=False
+        )
+        return chosen(context, *values)
     is_export = module.lowering_parameters.for_export
     if is_export and not route.is_automatic:
         raise DeviceError(
@@ -130,8 +135,8 @@ def _lower(context: Any, *values: Any, op: Op, route: Route, platform: str) -> A
 
 
 # A cached lowering is a shared function, in which constants could not be told from arguments.
-mlir.register_lowering(_primitive, functools.partial(_lower, platform="cpu"), platform="cpu", cacheable=False)
-mlir.register_lowering(_primitive, functools.partial(_lower, platform="accelerator"), cacheable=False)
+mlir.register_lowering(op_p, functools.partial(_lower, platform="cpu"), platform="cpu", cacheable=False)
+mlir.register_lowering(op_p, functools.partial(_lower, platform="accelerator"), cacheable=False)
 
 
 def _unfused(op: Op, route: Route, leaves: Sequence[Any]) -> jax.Array:
@@ -172,7 +177,7 @@ def _batch(
     return jax.lax.map(one, jnp.arange(size, dtype=jnp.int32)), 0
 
 
-batching.primitive_batchers[_primitive] = _batch
+batching.primitive_batchers[op_p] = _batch
 
 
 def _replaced(leaves: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -206,7 +211,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Op, route
         terms.append(op.linearized(functools.partial(_run_like, route), operands))
     if others or not linear:
         terms.append(differentiate(_reference_of(op, primals, others), others)[1])
-    return _primitive.bind(*primals, op=op, route=route), sum(terms[1:], terms[0])
+    return op_p.bind(*primals, op=op, route=route), sum(terms[1:], terms[0])
 
 
 def _transpose(cotangent: Any, *leaves: Any, op: Op, route: Route) -> list[Any]:
@@ -221,5 +226,5 @@ def _transpose(cotangent: Any, *leaves: Any, op: Op, route: Route) -> list[Any]:
     return _replaced(nothing, free, jax.vjp(_reference_of(op, leaves, free), *zeros)[1](cotangent))
 
 
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
+ad.primitive_jvps[op_p] = _jvp
+ad.primitive_transposes[op_p] = _transpose

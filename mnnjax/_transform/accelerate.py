@@ -12,6 +12,7 @@ from mnnjax._ops.backend import check_backend
 from mnnjax._ops.convolution.call import Kernels, check_compute_dtype
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_format import format_of
+from mnnjax._regions.primitive import in_regions, region_device
 from mnnjax._transform.arrays import array_convolution
 from mnnjax._transform.attention import find_attention
 from mnnjax._transform.calls import run_groups
@@ -58,7 +59,7 @@ def plan(body: Body, env: Env, kernels: Kernels) -> list[Group]:
 
 
 @dataclasses.dataclass
-class _Accelerator(Interpreter):
+class Accelerator(Interpreter):
     kernels: Kernels
 
     def run_nodes(self, body: Body, env: Env) -> None:
@@ -129,6 +130,10 @@ def accelerate(
                 "changes, pass it as another argument, and return it.",
                 stacklevel=2,
             )
-        return program.run(_Accelerator(Kernels(backend, compute_dtype=compute_dtype)))
+        run = functools.partial(program.arrays, Accelerator(Kernels(backend, compute_dtype=compute_dtype)))
+        device = region_device(backend)
+        return program.result.fill(
+            in_regions(run, program.weights, program.data, device) if device else run()
+        )
 
     return accelerated

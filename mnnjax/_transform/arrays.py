@@ -24,12 +24,13 @@ def pack_array(weight: jax.Array, use: Use) -> Resource:
     return _pack(weight, layout=use.spec.layout, groups=use.spec.groups)
 
 
-def works_in_place() -> bool:
-    """A device with its own memory would be sent the reordered weight on every call."""
+def _is_usable() -> bool:
+    """On an accelerator, XLA's own convolutions are good."""
     try:
-        return jax.default_backend() == "cpu" and opencl_ffi.current_device().shares_memory
+        device = opencl_ffi.current_device()
     except opencl_ffi.DeviceError:
         return False
+    return jax.default_backend() == "cpu" and (device.shares_memory or device.is_gpu)
 
 
 def array_convolution(graph: Neighbours, node: Node) -> Node | None:
@@ -46,4 +47,4 @@ def array_convolution(graph: Neighbours, node: Node) -> Node | None:
         return None
     pixels = math.prod(use.y_axes.shape) // use.spec.out_channels
     is_faster = use.spec.groups > 1 or is_symbolic(pixels) or pixels >= _FEWEST_PIXELS
-    return dataclasses.replace(node, use=use) if is_faster and works_in_place() else None
+    return dataclasses.replace(node, use=use) if is_faster and _is_usable() else None

@@ -36,6 +36,19 @@ def softmax_axes(eqn: Equation) -> list[int]:
     return list(sums[0].params["axes"]) if sums and name == "_softmax" and "/jax/_src/" in file else []
 
 
+def inner_call(eqn: Equation) -> Any:
+    """The jaxpr that gives the values of an equation which only wraps it, or None."""
+    is_wrapper = eqn.primitive.name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+    return (
+        eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if is_wrapper and is_plain_call(eqn) else None
+    )
+
+
+def only_calls_back(effects: Iterable[Any]) -> bool:
+    """Whether all effects are prints and callbacks, which name no input and no mapped axis."""
+    return all(type(each).__module__.endswith(("debugging", "callback")) for each in effects)
+
+
 def is_plain_call(eqn: Equation) -> bool:
     """Whether a `jit` only names its body, and sets no sharding that inlining would lose."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))

@@ -5,9 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
+import opencl_ffi
 from mnnjax._ops.convolution.call import Kernels, Window
 from mnnjax._ops.convolution.expansion import Stage, can_join
-from mnnjax._transform.arrays import pack_array, works_in_place
+from mnnjax._transform.arrays import pack_array
 from mnnjax._transform.axes import is_symbolic
 from mnnjax._transform.chains import Arithmetic, Call
 from mnnjax._transform.fusion import Group
@@ -46,6 +47,13 @@ def _feeds(first: Call, last: Call) -> bool:
     return first.use.y_shape == last.use.x_shape and first.axes.shuffle == last.use.x_axes.shuffle  # type: ignore[union-attr]
 
 
+def _runs_on_cpu() -> bool:
+    try:
+        return jax.default_backend() == "cpu" and opencl_ffi.current_device().shares_memory
+    except opencl_ffi.DeviceError:
+        return False
+
+
 def joined_layers(body: Body, groups: list[Group], env: Env, kernels: Kernels) -> dict[Group, Group]:
     """For each such depthwise layer, the layer that makes its input."""
     makers: dict[Operand, Call] = {group[0].output: group[0] for group in groups if _is_plain(group[0])}
@@ -54,7 +62,7 @@ def joined_layers(body: Body, groups: list[Group], env: Env, kernels: Kernels) -
         for last in makers.values()
         if last.use.kind == "depthwise" and last.use.x in makers
     ]
-    if not pairs or kernels.backend == "reference" or not works_in_place():
+    if not pairs or kernels.backend == "reference" or not _runs_on_cpu():
         return {}
     graph = Neighbours(body)
     return {

@@ -89,12 +89,16 @@ class Program:
             )
         ]
         self._paths = weights.paths
-        self._arguments = weights.values + arrays
+        self.weights, self.data = weights.values, arrays
         self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
         self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
 
+    def arrays(self, interpreter: Interpreter) -> list[Any]:
+        """Those of the result."""
+        return interpreter.run(self.body, self.env, self.weights + self.data)
+
     def run(self, interpreter: Interpreter) -> Any:
-        return self.result.fill(interpreter.run(self.body, self.env, self._arguments))
+        return self.result.fill(self.arrays(interpreter))
 
     def path_of(self, view: View) -> str | None:
         """Also for a plain array, if the function only moves or casts a parameter to get it."""

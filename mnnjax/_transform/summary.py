@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ import rich.cells
 from mnnjax._ops.convolution.call import Kernels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
-from mnnjax._transform.accelerate import PATTERNS, misfit, plan
+from mnnjax._regions.primitive import describe, region_device
+from mnnjax._transform.accelerate import PATTERNS, Accelerator, misfit, plan
 from mnnjax._transform.compress import describe_layer
 from mnnjax._transform.graph import Body
 from mnnjax._transform.joining import joined_layers
@@ -39,6 +41,7 @@ class Summary:
     nbytes: int  # of all parameters, vectors included
     dense_nbytes: int  # the same after `decompress`
     others: tuple[str, ...] = ()  # what else is replaced, such as attention: an entry for each place
+    regions: tuple[str, ...] = ()  # on a GPU with its own memory, a line for each
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -55,6 +58,7 @@ class Summary:
         widths = [max(map(rich.cells.cell_len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(rich.cells.set_cell_size, cells, widths)).rstrip() for cells in table]
         lines += [f"{count} x {label}" for label, count in collections.Counter(self.others).items()]
+        lines += self.regions
         return "\n".join(
             [*lines, f"{format_bytes(self.nbytes)} in all, from {format_bytes(self.dense_nbytes)}"]
         )
@@ -162,4 +166,6 @@ def summary(
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
     others = [node.substitute.label for body in program.body.walk() for node in body.nodes if node.substitute]
     sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
-    return Summary(tuple(rows), *sizes, (*ops[None], *others))
+    run, device = functools.partial(program.arrays, Accelerator(Kernels())), region_device("auto")
+    regions = tuple(describe(run, program.weights, program.data, device)) if device else ()
+    return Summary(tuple(rows), *sizes, (*ops[None], *others), regions)

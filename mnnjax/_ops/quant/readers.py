@@ -23,7 +23,7 @@ def scale_defines(resource: QuantResource) -> dict[str, Any]:
 
 def reader(resource: QuantResource, buffers: Any, family: str, image: bool = False) -> Group:
     half_scales, is_gpu = resource.scale.dtype == np.float16, family == "gpu"
-    codes = Image(buffers.codes.index, *image_size(resource)) if image else buffers.codes
+    codes = Image.of(buffers.codes, *image_size(resource)) if image else buffers.codes
     scale_type = "uint2" if is_gpu else "ushort" if half_scales else "float"
     arguments = {
         "codes": Buffer("uint4" if is_gpu else "uint", codes),

@@ -1,0 +1,228 @@
+"""Primitives that only move elements, as index arithmetic."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._regions.arrays import Array, Shape, Update, formula
+from mnnjax._regions.code import TYPES, Code, number
+from mnnjax._transform.jaxprs import Equation
+
+_MODES = jax.lax.GatherScatterMode
+
+
+def _moved(
+    x: Array, shape: Sequence[int], source: Callable[[Code, list[str]], Sequence[str]], *indices: Array
+) -> Array:
+    """`source` gives the coordinates in `x` of those in the result."""
+    return formula(
+        shape, x.dtype, lambda code, at: x.at(code, source(code, code.coordinates(at, shape))), x, *indices
+    )
+
+
+def broadcast_to(x: Array, shape: Shape, axes: Sequence[int] | None = None) -> Array:
+    axes = range(len(x.shape)) if axes is None else axes
+    if x.size == np.prod(shape) and list(axes) == sorted(axes):
+        return x.reshape(shape)
+    return _moved(x, shape, lambda code, own: [own[axis] for axis in axes])
+
+
+def transpose(x: Array, order: Sequence[int]) -> Array:
+    shape, long_axes = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
+    if long_axes == sorted(long_axes):
+        return x.reshape(shape)
+    return _moved(x, shape, lambda code, own: [own[axis] for axis in np.argsort(order)])
+
+
+def sliced(x: Array, shape: Shape, starts: Sequence[int], steps: Sequence[int] | None = None) -> Array:
+    if shape == x.shape and not any(starts):
+        return x
+    lines = list(zip(starts, steps or [1] * len(shape), strict=True))
+    return _moved(
+        x,
+        shape,
+        lambda code, own: [
+            f"{a} + ({at}) * {b}" if (a, b) != (0, 1) else at for at, (a, b) in zip(own, lines, strict=True)
+        ],
+    )
+
+
+def _clamped(code: Code, value: str, last: int) -> str:
+    """Before it is narrowed, since a large index would wrap around."""
+    return code.let(f"{value} < 0 ? 0 : (ulong){value} > {last} ? {last} : {value}")
+
+
+def _shifted(code: Code, own: list[str], starts: Sequence[Array], whole: Shape, part: Shape) -> list[str]:
+    return [
+        at if size == length else f"{at} + {_clamped(code, start.element(code, '0'), size - length)}"
+        for at, start, size, length in zip(own, starts, whole, part, strict=True)
+    ]
+
+
+def dynamic_slice(x: Array, shape: Shape, starts: Sequence[Array]) -> Array:
+    return _moved(x, shape, lambda code, own: _shifted(code, own, starts, x.shape, shape), *starts)
+
+
+def dynamic_update(x: Array, values: Array, *starts: Array) -> Update:
+    def where(code: Code, at: str) -> tuple[str, str]:
+        own = _shifted(code, code.coordinates(at, values.shape), starts, x.shape, values.shape)
+        return code.position(own, x.shape), "1"
+
+    return Update(x, values, starts, where)
+
+
+def unpadded(
+    code: Code, own: Sequence[str], shape: Shape, lows: Sequence[int], gaps: Sequence[int]
+) -> tuple[list[str], str]:
+    """The coordinates in an array of those in its padded form, and whether they are no padding."""
+    coordinates, conditions = [], []
+    for at, size, low, gap in zip(own, shape, lows, gaps, strict=True):
+        spread = code.let(f"{at} - ({low})")
+        coordinates.append(f"{spread} / {gap}" if gap > 1 else spread)
+        conditions += [f"(uint){spread} <= {(size - 1) * gap}u", *[f"{spread} % {gap} == 0"] * (gap > 1)]
+    return coordinates, " && ".join(conditions) or "1"
+
+
+def _pad(eqn: Equation, shape: Shape, x: Array, fill: Array) -> Array:
+    config = eqn.params["padding_config"]
+    lows, gaps = [low for low, _, _ in config], [gap + 1 for _, _, gap in config]
+
+    def element(code: Code, at: str) -> str:
+        own, is_inside = unpadded(code, code.coordinates(at, shape), x.shape, lows, gaps)
+        return code.choose(x.dtype, is_inside, lambda: x.at(code, own), lambda: fill.element(code, "0"))
+
+    return formula(shape, x.dtype, element, x, fill)
+
+
+def joined(first: Array, second: Array, axis: int) -> Array:
+    edge = first.shape[axis]
+    shape = (*first.shape[:axis], edge + second.shape[axis], *first.shape[axis + 1 :])
+
+    def element(code: Code, at: str) -> str:
+        own = code.coordinates(at, shape)
+        later = [*own[:axis], f"{own[axis]} - {edge}", *own[axis + 1 :]]
+        return code.choose(
+            first.dtype, f"{own[axis]} < {edge}", lambda: first.at(code, own), lambda: second.at(code, later)
+        )
+
+    return formula(shape, first.dtype, element, first, second)
+
+
+def _split(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
+    return [
+        sliced(
+            x,
+            (*x.shape[:axis], size, *x.shape[axis + 1 :]),
+            [start * (at == axis) for at in range(len(x.shape))],
+        )
+        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    ]
+
+
+def _indexed(
+    code: Code, own: list[str], indices: Array, whole: Shape, part: Sequence[int], numbers: Sequence[Any]
+) -> tuple[list[str], str]:
+    """The coordinates that a gather reads or a scatter writes, clamped, and whether they were inside.
+
+    `numbers` are the five dimension numbers of either, and `part` is the shape of one slice.
+    """
+    window_axes, collapsed, indexed, batch_axes, index_batch_axes = numbers
+    batch = [at for axis, at in enumerate(own) if axis not in window_axes]
+    coordinates, conditions = ["0"] * len(whole), []
+    kept = (axis for axis in range(len(whole)) if axis not in (*collapsed, *batch_axes))
+    for axis, window_axis in zip(kept, window_axes, strict=True):
+        coordinates[axis] = own[window_axis]
+    for axis, index_axis in zip(batch_axes, index_batch_axes, strict=True):
+        coordinates[axis] = batch[index_axis]
+    for column, axis in enumerate(indexed):
+        start = indices.at(code, [*batch, str(column)])
+        inside = _clamped(code, start, whole[axis] - part[axis])
+        coordinates[axis] += f" + {inside}"
+        conditions.append(f"{inside} == {start}")
+    return coordinates, " && ".join(conditions) or "1"
+
+
+def _gather(eqn: Equation, shape: Shape, x: Array, indices: Array) -> Array:
+    params = eqn.params
+
+    def element(code: Code, at: str) -> str:
+        own = code.coordinates(at, shape)
+        source, is_inside = _indexed(
+            code, own, indices, x.shape, params["slice_sizes"], params["dimension_numbers"]
+        )
+        value = x.at(code, source)
+        if params["mode"] != _MODES.FILL_OR_DROP:
+            return value
+        return code.let(f"{is_inside} ? {value} : {number(params['fill_value'], x.dtype)}", x.dtype)
+
+    return formula(shape, x.dtype, element, x, indices)
+
+
+def scatters_in_order(eqn: Equation) -> bool:
+    """Whether no two values can land in one place, where the last would have to win."""
+    batched, shape = eqn.params["dimension_numbers"].scatter_indices_batching_dims, eqn.invars[1].aval.shape
+    is_single = all(size == 1 or axis in batched for axis, size in enumerate(shape[:-1]))
+    return is_single or (eqn.params["unique_indices"] and eqn.params["mode"] != _MODES.CLIP)
+
+
+def _scatter(eqn: Equation, shape: Shape, x: Array, indices: Array, values: Array) -> Update:
+    numbers = eqn.params["dimension_numbers"]
+    sizes, single = (values.shape[axis] for axis in numbers[0]), (*numbers[1], *numbers[3])
+    part = [1 if axis in single else next(sizes) for axis in range(len(shape))]
+
+    def where(code: Code, at: str) -> tuple[str, str]:
+        own, is_inside = _indexed(code, code.coordinates(at, values.shape), indices, shape, part, numbers)
+        return code.position(own, shape), "1" if eqn.params["mode"] == _MODES.CLIP else is_inside
+
+    return Update(x, values, [indices], where)
+
+
+def _iota(eqn: Equation, shape: Shape) -> Array:
+    dtype, axis = np.dtype(eqn.params["dtype"]).name, eqn.params["dimension"]
+    return formula(
+        shape,
+        dtype,
+        lambda code, at: code.rounded(f"({TYPES[dtype].value})({code.coordinates(at, shape)[axis]})", dtype),
+    )
+
+
+def _reverse(eqn: Equation, shape: Shape, x: Array) -> Array:
+    is_reversed = [axis in eqn.params["dimensions"] for axis in range(len(shape))]
+    starts = [(size - 1) * each for size, each in zip(shape, is_reversed, strict=True)]
+    return sliced(x, shape, starts, [-1 if each else 1 for each in is_reversed])
+
+
+def _tile(eqn: Equation, shape: Shape, x: Array) -> Array:
+    return _moved(
+        x, shape, lambda code, own: [f"({at}) % {size}" for at, size in zip(own, x.shape, strict=True)]
+    )
+
+
+# Each takes the equation, its first result's shape, and its operands.
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("copy", "optimization_barrier", "stop_gradient", "name"), lambda eqn, shape, *xs: list(xs)
+    ),
+    "broadcast_in_dim": lambda eqn, shape, x: broadcast_to(x, shape, eqn.params["broadcast_dimensions"]),
+    "dynamic_slice": lambda eqn, shape, x, *starts: dynamic_slice(x, shape, starts),
+    "dynamic_update_slice": lambda eqn, shape, *operands: dynamic_update(*operands),
+    "gather": _gather,
+    "iota": _iota,
+    "pad": _pad,
+    "reshape": lambda eqn, shape, x: transpose(x, eqn.params["dimensions"] or range(len(x.shape))).reshape(
+        shape
+    ),
+    "rev": _reverse,
+    "scatter": _scatter,
+    "slice": lambda eqn, shape, x: sliced(x, shape, eqn.params["start_indices"], eqn.params["strides"]),
+    "split": lambda eqn, shape, x: _split(x, eqn.params["axis"], eqn.params["sizes"]),
+    "squeeze": lambda eqn, shape, x: x.reshape(shape),
+    "tile": _tile,
+    "transpose": lambda eqn, shape, x: transpose(x, eqn.params["permutation"]),
+    "unstack": lambda eqn, shape, x: [
+        each.reshape(shape) for each in _split(x, eqn.params["axis"], [1] * len(eqn.outvars))
+    ],
+}

@@ -1,0 +1,251 @@
+"""Turns a region's equations into launches. A value stays a formula until something needs it in memory."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Literal
+
+from mnnjax._ops.primitive import op_p
+from mnnjax._regions import elementwise, generators, moves, reductions
+from mnnjax._regions.arrays import Array, Memory, Reduction, Update, allocated, constant, is_supported, stored
+from mnnjax._regions.flatten import picks_layer
+from mnnjax._regions.function import (
+    LOOPS,
+    Function,
+    Variable,
+    has_bodies,
+    inner_jaxprs,
+    invariants,
+    variables,
+)
+from mnnjax._regions.ops import has_kernels, op_launches, part_of
+from mnnjax._regions.slots import with_slots
+from mnnjax._transform.jaxprs import Equation, open_jaxpr, scan_counts
+from opencl_ffi import Device, Plan
+from opencl_ffi.plan import Loop, pick_layer
+
+_CHEAP = 12  # steps of a formula that may be computed several times
+_LONGEST = 48  # steps of any, which also bounds a kernel's arguments
+_LONGEST_RUNNING_SUM = 4096  # its work is the square of that
+
+
+def lacks(eqn: Equation, device: Device) -> str | None:
+    """The name of what keeps an equation out of a region, or None."""
+    name = eqn.primitive.name
+    if name in LOOPS and has_bodies(eqn):
+        inner = (lacks(each, device) for body in inner_jaxprs(eqn) for each in open_jaxpr(body)[0].eqns)
+        if missing := next(filter(None, inner), None):
+            return missing
+    for aval in (each.aval for each in (*eqn.invars, *eqn.outvars)):
+        if not is_supported(aval):
+            return f"{name} on {aval.str_short()}"
+    if eqn.primitive is op_p:
+        is_picked = not picks_layer(eqn) or isinstance(eqn.invars[-1], Literal)
+        return None if is_picked and has_kernels(eqn, device) else "an op on a layer that is computed"
+    is_possible = {
+        "scatter": lambda: moves.scatters_in_order(eqn),
+        "cumsum": lambda: eqn.outvars[0].aval.shape[eqn.params["axis"]] <= _LONGEST_RUNNING_SUM,
+        "dot_general": lambda: eqn.outvars[0].aval.dtype != bool,
+        "optimization_barrier": lambda: device.divides_exactly,  # it guards the rounding to int8
+        "while": lambda: has_bodies(eqn),
+    }.get(name, lambda: True)
+    is_known = name in (*moves.RULES, *reductions.RULES, *LOOPS, "concatenate", "stack")
+    return None if (is_known and is_possible()) or elementwise.expression(eqn) else name
+
+
+class _Planner:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.launches: list[Any] = []
+        self._alive: list[dict[Variable, Array]] = []  # the values that will be read again, by function
+
+    def _write(self, job: Array | Reduction, result: Array) -> Array:
+        generate: Any = generators.reduction if isinstance(job, Reduction) else generators.elementwise
+        self.launches.append(generate(job, result.place, self.device))
+        return result
+
+    def copy(self, job: Array | Reduction) -> Array:
+        return self._write(job, allocated(job.shape, job.dtype))
+
+    def store(self, job: Array | Reduction) -> Array:
+        return job if isinstance(job, Array) and job.place is not None else self.copy(job)
+
+    def _is_free(self, array: Array) -> bool:
+        """Whether it lies in memory that nothing will read again."""
+        alive = (each for env in self._alive for each in env.values())
+        return isinstance(array.place, Memory) and not any(array.place in each.reads for each in alive)
+
+    def _update(self, job: Update) -> Array:
+        target, reads = job.target, [*job.values.reads, *(each for x in job.indices for each in x.reads)]
+        if not self._is_free(target) or target.place in reads:
+            target = self.copy(target)
+        self.launches.append(generators.update(job, target.place, self.device))
+        return target
+
+    def _join(self, arrays: Sequence[Array], axis: int) -> Array:
+        if len(arrays) > 2:
+            halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+            arrays = [self._bounded(self._join(half, axis), _LONGEST // 2) for half in halves]
+        return functools.reduce(functools.partial(moves.joined, axis=axis), arrays)
+
+    def _bounded(self, array: Array, cost: int) -> Array:
+        return self.store(array) if array.cost > cost else array
+
+    def _layer(self, stack: Array, layer: int) -> Array:
+        """Where it lies, if a buffer can start there."""
+        shape, index = stack.shape[1:], pick_layer(np.asarray(layer), stack.shape[0])
+        nbytes = stack.nbytes // stack.shape[0]
+        if part := part_of(stack.place, index * nbytes, nbytes, self.device):
+            return stored(shape, stack.dtype, part)
+        starts = [constant(index * (axis == 0), np.int32) for axis in range(len(stack.shape))]
+        return self.copy(moves.dynamic_slice(stack, (1, *shape), starts).reshape(shape))
+
+    def _op(self, eqn: Equation, operands: list[Array]) -> Array:
+        op = eqn.params["op"]
+        if picks_layer(eqn):
+            operands, stacked = operands[:-1], op.positions(op.STACKED)
+            operands = [
+                self._layer(x, eqn.invars[-1].val) if at in stacked else x for at, x in enumerate(operands)
+            ]
+        result = allocated(op.result.shape, op.result.dtype)
+        self.launches += op_launches(op, [each.place for each in operands], result.place, self.device)
+        return result
+
+    def _carry_on(self, carries: Sequence[Array], results: Sequence[Array]) -> None:
+        """Writes the next step's carries. One that reads a carry is computed first, before that changes."""
+        places = {each.place for each in carries}
+        pairs = [(old, new) for old, new in zip(carries, results, strict=True) if new.place is not old.place]
+        for old, new in [(old, self.copy(new) if new.reads & places else new) for old, new in pairs]:
+            self._write(new, old)
+
+    def _inner(self, closed: Any, arguments: Sequence[Array]) -> list[Array]:
+        function, constants = Function.of(closed)
+        known = [
+            constant(value, each.aval.dtype) for value, each in zip(constants, function.inputs, strict=False)
+        ]
+        return self.run(function, [*known, *arguments])
+
+    def _scan_step(
+        self,
+        eqn: Equation,
+        fixed: list[Array],
+        carries: list[Array],
+        stacks: list[Array],
+        outputs: list[Array],
+    ) -> None:
+        *carries, done = carries
+        index = (
+            elementwise.mapped(f"{eqn.params['length'] - 1} - {{0}}", (), np.int32, done)
+            if eqn.params["reverse"]
+            else done
+        )
+
+        def starts(stack: Array) -> list[Array]:
+            return [index, *[constant(0, np.int32)] * (len(stack.shape) - 1)]
+
+        slices = [moves.dynamic_slice(x, (1, *x.shape[1:]), starts(x)).reshape(x.shape[1:]) for x in stacks]
+        results = self._inner(eqn.params["jaxpr"], [*fixed, *carries, *slices])
+        for output, own in zip(outputs, results[len(carries) :], strict=True):
+            job = moves.dynamic_update(output, own.reshape((1, *own.shape)), *starts(output))
+            self.launches.append(generators.update(job, output.place, self.device))
+        self._carry_on(
+            [*carries, done], [*results[: len(carries)], elementwise.mapped("{0} + 1", (), np.int32, done)]
+        )
+
+    def _loop(self, eqn: Equation, operands: list[Array]) -> list[Array]:
+        """A carry has memory of its own, which a step may update in place."""
+        is_scan, first = eqn.primitive.name == "scan", sum(map(len, invariants(eqn)))
+        stop = first + scan_counts(eqn)[1] if is_scan else len(operands)
+        kept = {at: self._bounded(x, _CHEAP) for at, x in enumerate(operands) if not first <= at < stop}
+        self._alive.append(kept)
+        carries = [self.copy(each) for each in operands[first:stop]]
+        fixed, stacks = [[kept[at] for at in own] for own in invariants(eqn)], list(kept.values())[first:]
+        outputs = [allocated(each.aval.shape, each.aval.dtype) for each in eqn.outvars[len(carries) :]]
+        if is_scan:
+            done = self.copy(constant(0, np.int32))
+            start, ending = len(self.launches), {"count": eqn.params["length"]}
+            self._scan_step(eqn, fixed[0], [*carries, done], stacks, outputs)
+        else:
+            going = self.copy(self._test(eqn, fixed[0], carries))
+            start, ending = len(self.launches), {"condition": going.place}
+            self._carry_on(carries, self._inner(eqn.params["body_jaxpr"], [*fixed[1], *carries]))
+            self._write(self._test(eqn, fixed[0], carries), going)
+        self.launches[start:] = [Loop(tuple(self.launches[start:]), **ending)]
+        self._alive.pop()
+        return [*carries, *outputs]
+
+    def _test(self, eqn: Equation, fixed: list[Array], carries: list[Array]) -> Array:
+        self._alive.append(dict(enumerate(carries)))
+        (going,) = self._inner(eqn.params["cond_jaxpr"], [*fixed, *carries])
+        self._alive.pop()
+        return going
+
+    def _results(self, eqn: Equation, operands: list[Array]) -> list[Array]:
+        name, aval = eqn.primitive.name, eqn.outvars[0].aval
+        if eqn.primitive is op_p:
+            return [self._op(eqn, operands)]
+        if name in LOOPS:
+            return self._loop(eqn, operands)
+        if name in reductions.RULES:
+            return [self.copy(reductions.RULES[name](eqn, aval.shape, self.store, *operands))]
+        if name in ("concatenate", "stack"):
+            axis = eqn.params.get("dimension", eqn.params.get("axis"))
+            pieces = [
+                x.reshape(
+                    (
+                        *aval.shape[:axis],
+                        x.shape[axis] if name == "concatenate" else 1,
+                        *aval.shape[axis + 1 :],
+                    )
+                )
+                for x in operands
+            ]
+            return [self._join(pieces, axis)]
+        operands = [
+            self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands
+        ]  # read many times
+        if name not in moves.RULES:
+            return [elementwise.mapped(str(elementwise.expression(eqn)), aval.shape, aval.dtype, *operands)]
+        result = moves.RULES[name](eqn, aval.shape, *operands)
+        return (
+            result
+            if isinstance(result, list)
+            else [self._update(result) if isinstance(result, Update) else result]
+        )
+
+    def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
+        reads = (*(eqn.invars for eqn in function.equations), function.outputs)
+        left = collections.Counter(each for atoms in reads for each in variables(atoms))
+        env = {each: array for each, array in zip(function.inputs, arguments, strict=True) if left[each]}
+        self._alive.append(env)
+
+        def take(atom: Variable, in_memory: bool = False) -> Array:
+            if isinstance(atom, Literal):
+                return constant(atom.val, atom.aval.dtype)
+            left[atom] -= 1
+            env[atom] = self.store(env[atom]) if in_memory else env[atom]
+            return env[atom] if left[atom] else env.pop(atom)
+
+        for eqn in function.equations:
+            operands = [take(atom, eqn.primitive is op_p) for atom in eqn.invars]
+            for variable, result in zip(eqn.outvars, self._results(eqn, operands), strict=True):
+                if left[variable]:
+                    env[variable] = self._bounded(result, _CHEAP if left[variable] > 1 else _LONGEST // 2)
+        results = [take(atom) for atom in function.outputs]
+        self._alive.pop()
+        return results
+
+
+def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
+    """`places` has the argument of a launch that holds each input."""
+    planner, results = _Planner(device), []
+    inputs = [
+        stored(x.aval.shape, x.aval.dtype, place) for x, place in zip(region.inputs, places, strict=True)
+    ]
+    for output in planner.run(region, inputs):
+        is_own = isinstance(output.place, Memory) and all(output.place is not each.place for each in results)
+        results.append(output if is_own else planner.copy(output))
+    return with_slots(planner.launches, results)

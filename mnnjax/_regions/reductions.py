@@ -1,0 +1,122 @@
+"""Primitives whose every element combines many terms: reductions, windows and products of two arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._regions.arrays import Array, Reduction, Shape, formula
+from mnnjax._regions.code import TYPES, Code, is_float, number
+from mnnjax._regions.elementwise import mapped, template
+from mnnjax._regions.moves import broadcast_to, transpose, unpadded
+from mnnjax._transform.jaxprs import Equation
+
+Store = Callable[[Array | Reduction], Array]  # runs a kernel, unless the array is in memory already
+
+
+def _combining(name: str, dtype: str) -> dict[str, Any]:
+    """The `combine` and `start` of a `Reduction` by an element-wise primitive."""
+    if dtype == "bool":
+        low, high = 0, 1
+    else:
+        low, high = (-np.inf, np.inf) if is_float(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    start = {"add": 0, "mul": 1, "max": low, "min": high, "and": 1 if dtype == "bool" else -1, "or": 0}[name]
+    return {"combine": str(template(name, dtype)).format, "start": number(start, dtype)}
+
+
+def _reduced(name: str, x: Array, axes: Sequence[int]) -> Reduction:
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape, sizes = (tuple(x.shape[axis] for axis in each) for each in (kept, sorted(axes)))
+    ordered = transpose(x, [*kept, *sorted(axes)])
+
+    def term(code: Code, at: str, step: str) -> str:
+        return ordered.at(code, [*code.coordinates(at, shape), *code.coordinates(step, sizes)])
+
+    innermost = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    return Reduction(
+        shape, x.dtype, math.prod(sizes), term, is_contiguous=innermost in axes, **_combining(name, x.dtype)
+    )
+
+
+def _arg_extreme(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
+    """The first place of the extreme value, which is a NaN if there is one."""
+    (axis,), dtype, x = eqn.params["axes"], np.dtype(eqn.params["index_dtype"]).name, store(x)
+    extreme = store(_reduced(name, x, [axis])).reshape((*shape[:axis], 1, *shape[axis:]))
+    places = formula(x.shape, dtype, lambda code, at: code.coordinates(at, x.shape)[axis])
+    text = f"{{0}} == {{1}} || {{0}} != {{0}} ? {{2}} : {x.shape[axis] - 1}"
+    return _reduced("min", mapped(text, x.shape, dtype, x, broadcast_to(extreme, x.shape), places), [axis])
+
+
+def _window(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
+    params, x, combining = eqn.params, store(x), _combining(name, x.dtype)
+    window, lows = params["window_dimensions"], [low for low, _ in params["padding"]]
+
+    def term(code: Code, at: str, step: str) -> str:
+        lines = zip(
+            code.coordinates(at, shape),
+            params["window_strides"],
+            code.coordinates(step, window),
+            params["window_dilation"],
+            strict=True,
+        )
+        padded = [f"({own}) * {stride} + ({tap}) * {gap}" for own, stride, tap, gap in lines]
+        source, is_inside = unpadded(code, padded, x.shape, lows, params["base_dilation"])
+        return code.choose(x.dtype, is_inside, lambda: x.at(code, source), lambda: combining["start"])
+
+    return Reduction(shape, x.dtype, math.prod(window), term, is_contiguous=False, **combining)
+
+
+def _running_sum(eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
+    axis, x, sign = eqn.params["axis"], store(x), ">=" if eqn.params["reverse"] else "<="
+
+    def term(code: Code, at: str, step: str) -> str:
+        own = code.coordinates(at, shape)
+        value = x.at(code, [*own[:axis], step, *own[axis + 1 :]])
+        return code.let(f"{step} {sign} {own[axis]} ? {value} : 0", x.dtype)
+
+    return Reduction(shape, x.dtype, shape[axis], term, is_contiguous=False, **_combining("add", x.dtype))
+
+
+def _product(eqn: Equation, shape: Shape, store: Store, *operands: Array) -> Reduction:
+    """It keeps no tile in local memory, so it suits attention's leftovers and adapters, not large weights."""
+    (summed, batch), dtype = eqn.params["dimension_numbers"], eqn.outvars[0].aval.dtype.name
+    arrays, sizes = list(map(store, operands)), [operands[0].shape[axis] for axis in summed[0]]
+    free = [
+        [axis for axis in range(len(x.shape)) if axis not in (*summed[side], *batch[side])]
+        for side, x in enumerate(arrays)
+    ]
+
+    def term(code: Code, at: str, step: str) -> str:
+        own, inner, factors = code.coordinates(at, shape), code.coordinates(step, sizes), []
+        for side, x in enumerate(arrays):
+            first = len(batch[0]) + side * len(free[0])
+            values = [*own[: len(batch[0])], *own[first : first + len(free[side])], *inner]
+            by_axis = dict(zip((*batch[side], *free[side], *summed[side]), values, strict=True))
+            factors.append(f"({TYPES[dtype].value}){x.at(code, [by_axis[axis] for axis in sorted(by_axis)])}")
+        return code.let(str(template("mul", dtype)).format(*factors), dtype)
+
+    is_contiguous = len(arrays[1].shape) - 1 in summed[1]
+    return Reduction(
+        shape, dtype, math.prod(sizes), term, is_contiguous=is_contiguous, **_combining("add", dtype)
+    )
+
+
+def _over_axes(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
+    return _reduced(name, x, eqn.params["axes"])
+
+
+_STEPS = {"sum": "add", "max": "max", "min": "min"}
+# Each takes the equation, its result's shape, a `Store`, and its operands.
+RULES: dict[str, Callable[..., Reduction]] = {
+    **{
+        f"reduce_{name}": functools.partial(_over_axes, step)
+        for name, step in (_STEPS | {"prod": "mul", "and": "and", "or": "or"}).items()
+    },
+    **{f"reduce_window_{name}": functools.partial(_window, step) for name, step in _STEPS.items()},
+    **{f"arg{name}": functools.partial(_arg_extreme, name) for name in ("max", "min")},
+    "cumsum": _running_sum,
+    "dot_general": _product,
+}
