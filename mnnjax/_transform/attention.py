@@ -90,11 +90,12 @@ class _Search(Labels):
     def _before_softmax_call(self, weights: Term) -> Term | None:
         """The scores, if the weights come from `jax.nn.softmax` with its own derivative, and no `where`."""
         node = self.maker(weights.value, "custom_jvp_call")
-        if node is None or tuple(weights.axes.factors(softmax_axes(node.eqn))) != self._key_dim:
+        found = node and softmax_axes(node.eqn)
+        if not node or not found or tuple(weights.axes.factors(found[0])) != self._key_dim:
             return None
         scores, *others = values_of(node)
         is_plain = all(self.graph.number(each) == -math.inf for each in others)
-        return self.source(scores, weights.axes) if is_plain else None
+        return self.source(scores, weights.axes.transpose(found[1])) if is_plain else None
 
     def before_softmax(self, weights: Term) -> Term | None:
         """The scores, if the weights are exp(scores - max) / sum, in float32."""

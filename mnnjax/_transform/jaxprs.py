@@ -28,12 +28,25 @@ def bind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def softmax_axes(eqn: Equation) -> list[int]:
-    """The axes of a `custom_jvp_call` of `jax.nn.softmax`. A namesake, whose rule may differ, has none."""
+def softmax_axes(eqn: Equation) -> tuple[list[int], list[int]] | None:
+    """Of a `custom_jvp_call` of `jax.nn.softmax`: the result's axes that sum to 1, and its axis for each of
+    the input's, which `vmap` may have moved. None for a namesake, whose rule may differ."""
     jaxpr = open_jaxpr(eqn.params["call_jaxpr"])[0]
     name, file = jaxpr.debug_info.func_name, (jaxpr.debug_info.func_filename or "").replace("\\", "/")
     sums = [each for each in jaxpr.eqns if each.primitive.name == "reduce_sum"]
-    return list(sums[0].params["axes"]) if sums and name == "_softmax" and "/jax/_src/" in file else []
+    if not (sums and name == "_softmax" and "/jax/_src/" in file):
+        return None
+    value, order, summed = jaxpr.outvars[0], list(range(jaxpr.outvars[0].aval.ndim)), []
+    for step in reversed(jaxpr.eqns):
+        if value is sums[0].invars[0]:
+            summed = [order[axis] for axis in sums[0].params["axes"]]
+        if step.outvars[0] is value:
+            if step.primitive.name == "transpose":
+                order = [order[axis] for axis in np.argsort(step.params["permutation"])]
+            elif step.primitive.name not in ("div", "exp", "sub"):
+                return None
+            value = step.invars[0]
+    return (summed, order) if value is jaxpr.invars[0] else None
 
 
 def inner_call(eqn: Equation) -> Any:

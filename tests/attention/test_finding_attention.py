@@ -208,6 +208,15 @@ def test_bfloat16_is_no_further_from_float32_than_jax(kernels_ran):
     assert_close(got, jax.nn.dot_product_attention(*(each.astype(np.float32) for each in arrays)))
 
 
+def test_a_softmax_call_whose_axes_vmap_has_moved():
+    def function(q, k, v):  # every axis but the features' has one size, so a mix-up would fit
+        weights = jax.vmap(jax.nn.softmax, 1)(jnp.einsum("btd,bsd->bts", q, k))
+        return jnp.einsum("tbs,bsd->btd", weights, v)
+
+    with jax.softmax_custom_jvp(True):
+        assert accelerated(function, *(each[0, :4] for each in (Q, K, V))) == 1
+
+
 @pytest.mark.parametrize("index", [1, -1, 7])
 def test_a_layer_of_a_stack_is_read_in_place(index):
     def function(q, keys, values, layer):

@@ -95,7 +95,9 @@ def test_a_long_cache_is_updated_in_place(tiny_llama, scan, accelerated, batch, 
     copies = re.findall(r"= f32\[([\d,]+)\]\S* (?:copy|transpose)\(", text)
     sizes = [math.prod(map(int, shape.split(","))) for shape in copies]
     assert max(sizes, default=0) < batch * model.kv_heads * 4096 * model.head_size
-    assert text.count(" dynamic-update-slice(") == len(jax.tree.leaves(cache))  # none is computed twice
+    # None is written twice. XLA may repeat one inside the slice of a layer, which computes only that layer.
+    in_slices = re.findall(r" dynamic-update-slice\(.*\n *ROOT \S+ = \S+ dynamic-slice\(", text)
+    assert text.count(" dynamic-update-slice(") - len(in_slices) == len(jax.tree.leaves(cache))
 
 
 @pytest.mark.parametrize(
