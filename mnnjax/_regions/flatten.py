@@ -23,6 +23,11 @@ from mnnjax._transform.jaxprs import Equation, bind, inner_call, open_jaxpr, sca
 from opencl_ffi import Device
 
 _LONGEST_STACK = 512  # layers that are unrolled, and so the largest array of indices that is folded
+# Every layer computes the same positions and masks. Repeats of these are merged, as XLA would merge them.
+_REPEATED = (
+    *("add", "sub", "mul", "min", "max", "clamp", "and", "lt", "le", "gt", "ge", "select_n", "cos", "sin"),
+    *("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose"),
+)
 
 
 def walk(equations: Sequence[Equation]) -> Iterator[Equation]:
@@ -69,21 +74,21 @@ def _is_known(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and np.size(value) <= _LONGEST_STACK
 
 
-def _is_index_arithmetic(eqn: Equation, operands: Sequence[Any]) -> bool:
+def _folded(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Arithmetic on known indices is done now."""
     results = [each.aval for each in eqn.outvars]
-    return (
-        not eqn.effects
-        and all(map(_is_known, operands))
-        and all(
-            each.dtype in (np.int32, np.bool_) and math.prod(each.shape) <= _LONGEST_STACK for each in results
-        )
-    )
+    is_index = all(x.dtype in (np.int32, np.bool_) and math.prod(x.shape) <= _LONGEST_STACK for x in results)
+    if eqn.effects or not is_index or not all(map(_is_known, operands)):
+        return bind(eqn, operands)
+    with jax.ensure_compile_time_eval():
+        return [np.asarray(each) for each in bind(eqn, operands)]
 
 
 @dataclasses.dataclass
 class _Flattener:
     device: Device
     _opened: dict[int, Any] = dataclasses.field(default_factory=dict)
+    _results: dict[Any, Any] = dataclasses.field(default_factory=dict)  # of the function being traced
 
     def inline(self, closed: Any, *arguments: Any) -> list[Any]:
         if id(closed) not in self._opened:
@@ -102,13 +107,17 @@ class _Flattener:
         if eqn.primitive.name == "scan" and _is_over_layers(eqn, operands):
             return self._unrolled(eqn, operands)
         if has_bodies(eqn):
-            return rebuilt(
-                eqn, operands, [functools.partial(self.inline, each) for each in inner_jaxprs(eqn)]
-            )
-        if _is_index_arithmetic(eqn, operands):
-            with jax.ensure_compile_time_eval():
-                return [np.asarray(each) for each in bind(eqn, operands)]
-        return bind(eqn, operands)
+            return rebuilt(eqn, operands, [functools.partial(self._body, each) for each in inner_jaxprs(eqn)])
+        if eqn.effects or eqn.primitive.name not in _REPEATED:
+            return _folded(eqn, operands)
+        names = (np.asarray(x).tobytes() if _is_known(x) else id(x) for x in operands)
+        key = (eqn.primitive, repr(eqn.params), *(x.aval for x in eqn.invars), *names)
+        if key not in self._results:
+            self._results[key] = _folded(eqn, operands), operands  # which keep their ids
+        return self._results[key][0]
+
+    def _body(self, closed: Any, *arguments: Any) -> list[Any]:
+        return dataclasses.replace(self, _results={}).inline(closed, *arguments)
 
     def _op(self, route: Route, op: Op, operands: Operands) -> jax.Array:
         operands = as_kernels_read(operands)

@@ -1,7 +1,6 @@
 """Turns a region's equations into launches. A value stays a formula until something needs it in memory."""
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ from opencl_ffi import Device, Plan
 from opencl_ffi.plan import Loop, pick_layer
 
 _CHEAP = 12  # steps of a formula that may be computed several times
-_LONGEST = 48  # steps of any, which also bounds a kernel's arguments
+_LONGEST = 120  # steps of any, so that its arguments fit the 1,024 bytes that every device allows
 _LONGEST_RUNNING_SUM = 4096  # its work is the square of that
 
 
@@ -86,10 +85,11 @@ class _Planner:
         return target
 
     def _join(self, arrays: Sequence[Array], axis: int) -> Array:
-        if len(arrays) > 2:
-            halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
-            arrays = [self._bounded(self._join(half, axis), _LONGEST // 2) for half in halves]
-        return functools.reduce(functools.partial(moves.joined, axis=axis), arrays)
+        if len(arrays) == 1:
+            return arrays[0]
+        halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+        first, second = (self._bounded(self._join(half, axis), _LONGEST // 2 - 1) for half in halves)
+        return moves.joined(first, second, axis)
 
     def _bounded(self, array: Array, cost: int) -> Array:
         return self.store(array) if array.cost > cost else array
@@ -204,9 +204,12 @@ class _Planner:
                 for x in operands
             ]
             return [self._join(pieces, axis)]
-        operands = [
-            self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands
-        ]  # read many times
+        if name not in ("dynamic_update_slice", "scatter", "pad"):  # which read a small operand only once
+            operands = [self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands]
+        while sum(x.cost for x in operands) >= _LONGEST and any(x.place is None for x in operands):
+            longest = max(operands, key=lambda x: x.cost * (x.place is None))
+            short = self.store(longest)
+            operands = [short if x is longest else x for x in operands]
         if name not in moves.RULES:
             return [elementwise.mapped(str(elementwise.expression(eqn)), aval.shape, aval.dtype, *operands)]
         result = moves.RULES[name](eqn, aval.shape, *operands)
@@ -233,7 +236,7 @@ class _Planner:
             operands = [take(atom, eqn.primitive is op_p) for atom in eqn.invars]
             for variable, result in zip(eqn.outvars, self._results(eqn, operands), strict=True):
                 if left[variable]:
-                    env[variable] = self._bounded(result, _CHEAP if left[variable] > 1 else _LONGEST // 2)
+                    env[variable] = self._bounded(result, _CHEAP) if left[variable] > 1 else result
         results = [take(atom) for atom in function.outputs]
         self._alive.pop()
         return results

@@ -85,7 +85,7 @@ def _call(region: Function, values: Sequence[Any], roles: Roles, constancy: Cons
 def _bodies(
     eqn: Equation, roles: Roles, constancy: Constancy
 ) -> Iterator[tuple[Function, list[Any], Roles, Constancy]]:
-    """The inner functions of control flow that has ops, with their constants and what is known of their inputs."""
+    """The inner functions of control flow with ops, their constants, and what is known of their inputs."""
     if has_bodies(eqn) and any(each.primitive is op_p for each in walk([eqn])):
         for closed, fixed in zip(inner_jaxprs(eqn), invariants(eqn), strict=True):
             body, constants = Function.of(closed)
