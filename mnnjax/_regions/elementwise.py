@@ -54,7 +54,8 @@ def _conversion(source: str, target: str) -> str:
     if target == "bool":
         return "{0} != 0"
     kind = TYPES[target].value
-    return f"convert_{kind}_sat({{0}})" if is_float(source) and not is_float(target) else f"({kind}){{0}}"
+    saturated = f"{{0}} != {{0}} ? 0 : convert_{kind}_sat({{0}})"  # PoCL does not make a NaN zero
+    return saturated if is_float(source) and not is_float(target) else f"({kind}){{0}}"
 
 
 def _integer_power(exponent: int, dtype: str) -> str | None:

@@ -24,6 +24,8 @@ from mnnjax._transform.axes import is_symbolic
 from mnnjax._transform.jaxprs import only_calls_back
 from opencl_ffi import Device, DeviceError
 
+Run = Callable[[list[Any], list[Any]], list[Any]]  # of resources and arrays, and other arrays, to arrays
+
 _regions_p = Primitive("mnnjax_regions")
 _regions_p.multiple_results = True
 
@@ -54,24 +56,20 @@ def region_device(backend: str) -> Device | None:
     return device if device.is_gpu and not device.shares_memory else None
 
 
-def trace(
-    run: Callable[[], Any], params: Any, data: Sequence[Any], device: Device
-) -> tuple[Traced, list[Any]]:
-    """`run` closes over its inputs. Returns it, and their values."""
+def _trace(run: Run, weights: list[Any], data: list[Any], device: Device) -> tuple[Traced, list[Any]]:
+    """With the values of its inputs. What `run` closes over counts as plain parameters."""
     with left_open():
-        closed = jax.make_jaxpr(run)()
-    function, values = Function.of(closed)
-    resources = filter(is_resource, jax.tree.leaves(params, is_leaf=is_resource))
-    kinds = {id(each): "data" for each in data} | {
-        id(each): "leaf" for each in jax.tree.leaves(list(resources))
-    }
-    own = tuple(kinds.get(id(each), "plain") for each in values)
-    return Traced(function, own, frozenset(closed.effects), device), values
+        closed = jax.make_jaxpr(run)(weights, data)
+    function, constants = Function.of(closed)
+    own = ["leaf" if is_resource(each) else "plain" for each in weights for _ in jax.tree.leaves(each)]
+    kinds = (*["plain"] * len(constants), *own, *["data"] * len(data))
+    values = [*constants, *jax.tree.leaves(weights), *data]
+    return Traced(function, kinds, frozenset(closed.effects), device), values
 
 
-def describe(run: Callable[[], Any], params: Any, data: Sequence[Any], device: Device) -> Iterator[str]:
+def describe(run: Run, weights: list[Any], data: list[Any], device: Device) -> Iterator[str]:
     """A line for each region of `run`."""
-    function, _, roles = trace(run, params, data, device)[0].flat()
+    function, _, roles = _trace(run, weights, data, device)[0].flat()
     for number, (region, own) in enumerate(running.regions(function, roles, device), 1):
         (up, down), ops = map(format_bytes, region.crossing_bytes(own)), len(region.ops)
         line = f"region {number}: {ops} op{'s' * (ops != 1)}, {up} up, {down} down"
@@ -92,9 +90,8 @@ def _bind(traced: Traced, values: Sequence[Any]) -> list[Any]:
     return _regions_p.bind(*values, traced=traced)
 
 
-def in_regions(run: Callable[[], Any], params: Any, data: Sequence[Any], device: Device) -> Any:
-    """`run()`, which gives a list of arrays."""
-    return _bind(*trace(run, params, data, device))
+def in_regions(run: Run, weights: list[Any], data: list[Any], device: Device) -> Any:
+    return _bind(*_trace(run, weights, data, device))
 
 
 @_regions_p.def_impl

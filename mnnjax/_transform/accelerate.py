@@ -130,10 +130,10 @@ def accelerate(
                 "changes, pass it as another argument, and return it.",
                 stacklevel=2,
             )
-        run = functools.partial(program.arrays, Accelerator(Kernels(backend, compute_dtype=compute_dtype)))
-        device = region_device(backend)
-        return program.result.fill(
-            in_regions(run, program.weights, program.data, device) if device else run()
-        )
+        interpreter = Accelerator(Kernels(backend, compute_dtype=compute_dtype))
+        if device := region_device(backend):
+            run = functools.partial(program.arrays, interpreter)
+            return program.result.fill(in_regions(run, program.weights, program.data, device))
+        return program.run(interpreter)
 
     return accelerated

@@ -88,17 +88,18 @@ class Program:
                 weights.paths, weights.values, open_jaxpr(jaxpr)[0].invars, strict=False
             )
         ]
-        self._paths = weights.paths
+        self._paths, self._views = weights.paths, views
         self.weights, self.data = weights.values, arrays
         self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
         self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
 
-    def arrays(self, interpreter: Interpreter) -> list[Any]:
-        """Those of the result."""
-        return interpreter.run(self.body, self.env, self.weights + self.data)
+    def arrays(self, interpreter: Interpreter, weights: list[Any], data: list[Any]) -> list[Any]:
+        """Those of the result, for these values in place of `self.weights` and `self.data`."""
+        env = {view.weight: value for view, value in zip(self._views, weights, strict=True) if view}
+        return interpreter.run(self.body, env, weights + data)
 
     def run(self, interpreter: Interpreter) -> Any:
-        return self.result.fill(self.arrays(interpreter))
+        return self.result.fill(self.arrays(interpreter, self.weights, self.data))
 
     def path_of(self, view: View) -> str | None:
         """Also for a plain array, if the function only moves or casts a parameter to get it."""
