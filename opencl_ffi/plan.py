@@ -96,6 +96,7 @@ class Image:
     @classmethod
     def of(cls, source: Any, width: int, height: int) -> "Image":
         """Of an operand, or a part of one."""
+        operand: Any
         operand, offset = (source.whole, source.offset) if isinstance(source, Part) else (source, 0)
         return cls(operand.index, width, height, offset)
 

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._cli.decoding import Decoder, sampler
+from mnnjax._cli.decoding import Decoder
 from mnnjax._cli.layerwise import without_data
 from mnnjax._cli.prompts import Chat, Message, check_ids, load_tokenizer, text_stream
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
+from mnnjax._cli.sampling import Sampler
 from mnnjax._ops.resource import format_bytes
-from mnnjax._transform.accelerate import accelerate
 from mnnjax._weight_spec import whole_number
 from mnnjax.models._checkpoint import Checkpoint, assemble
 from mnnjax.models._llama import Llama
@@ -125,14 +125,14 @@ def run(args: argparse.Namespace) -> int:
                 print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
 
     small, weights = _load_small(source, args)
-    decode = accelerate(model.decode, backend=args.backend, compute_dtype=args.compute_dtype)
-    decoder = Decoder(model, decode, small)
-    choose = sampler(args.temperature, args.top_p, args.seed)
+    sampler = Sampler(args.temperature, args.top_p, args.seed)
+    options = {"backend": args.backend, "compute_dtype": args.compute_dtype}
+    decoder = Decoder(model, small, sampler, **options)
     stop_tokens = {*model.stop_tokens, chat and chat.end_token}
 
     def stream(prompt: list[int]) -> tuple[str, list[float]]:
         """Prints what follows a prompt. Returns that, and the times of the start and of each token."""
-        tokens = decoder.start(prompt, min(len(prompt) + args.max_tokens, model.context), choose)
+        tokens = decoder.start(prompt, min(len(prompt) + args.max_tokens, model.context))
         text_of, pieces = text_stream(tokenizer, [] if chat else prompt), []
         print("" if chat else args.prompt, end="", flush=True)
         times = [time.perf_counter()]

@@ -131,7 +131,8 @@ class _Flattener:
 
     def _unrolled(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         (constants, carries), order = scan_counts(eqn), slice(None, None, -1 if eqn.params["reverse"] else 1)
-        carry, results = operands[constants : constants + carries], []
+        carry = operands[constants : constants + carries]
+        results: list[list[Any]] = []
         for index in range(eqn.params["length"])[order]:
             slices = [stack[index] for stack in operands[constants + carries :]]
             step = self.inline(eqn.params["jaxpr"], *operands[:constants], *carry, *slices)

@@ -227,7 +227,7 @@ class _Planner:
 
         def take(atom: Variable, in_memory: bool = False) -> Array:
             if isinstance(atom, Literal):
-                return constant(atom.val, atom.aval.dtype)
+                return constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             left[atom] -= 1
             env[atom] = self.store(env[atom]) if in_memory else env[atom]
             return env[atom] if left[atom] else env.pop(atom)
@@ -244,7 +244,8 @@ class _Planner:
 
 def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     """`places` has the argument of a launch that holds each input."""
-    planner, results = _Planner(device), []
+    planner = _Planner(device)
+    results: list[Array] = []
     inputs = [
         stored(x.aval.shape, x.aval.dtype, place) for x, place in zip(region.inputs, places, strict=True)
     ]

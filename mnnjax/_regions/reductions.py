@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._regions.arrays import Array, Reduction, Shape, formula
-from mnnjax._regions.code import TYPES, Code, is_float, number
+from mnnjax._regions.code import TYPES, Code, number
 from mnnjax._regions.elementwise import mapped, template
 from mnnjax._regions.moves import broadcast_to, transpose, unpadded
 from mnnjax._transform.jaxprs import Equation
@@ -19,10 +19,9 @@ Store = Callable[[Array | Reduction], Array]  # runs a kernel, unless the array 
 
 def _combining(name: str, dtype: str) -> dict[str, Any]:
     """The `combine` and `start` of a `Reduction` by an element-wise primitive."""
-    if dtype == "bool":
-        low, high = 0, 1
-    else:
-        low, high = (-np.inf, np.inf) if is_float(dtype) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    low, high = (0.0, 1.0) if dtype == "bool" else (-np.inf, np.inf)
+    if "int" in dtype:
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     start = {"add": 0, "mul": 1, "max": low, "min": high, "and": 1 if dtype == "bool" else -1, "or": 0}[name]
     return {"combine": str(template(name, dtype)).format, "start": number(start, dtype)}
 

@@ -25,7 +25,7 @@ def _lives(launches: Sequence[Any], clock: Iterator[int], lives: Lives, loops: l
         if isinstance(launch, Loop):
             _lives(launch.launches, clock, lives, loops)
             loops.append((now, next(clock)))
-            used = [launch.condition]
+            used: list[Any] = [launch.condition]
         else:
             used = list(arguments_of([launch]))
         for memory in (each for each in used if isinstance(each, Memory)):

@@ -4,6 +4,7 @@ Each test runs this file as a script, in a process that Oclgrind has started.
 """
 
 import dataclasses
+import functools
 import os
 import pathlib
 import re
@@ -16,6 +17,8 @@ import numpy as np
 import pytest
 from attention_cases import run_small_cases
 from cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
+from regions.checks import check
+from regions.test_generated_kernels import IDS, LOOPS, MOVES, X
 
 import mnnjax as mj
 import opencl_ffi
@@ -134,6 +137,18 @@ def attention():
         run_small_cases()
 
 
+def regions():
+    def after_an_op(function, weight, x, *others):
+        return function(x + (x[0, 0, :4] @ weight)[0], *others)
+
+    weight = mj.pack_dense(np.ones((4, 4), np.float32))
+    for function, *others in [
+        *((each, IDS) for each in MOVES.values()),
+        *((each,) for each in LOOPS.values()),
+    ]:
+        check(functools.partial(after_an_op, function), weight, X, *others)
+
+
 def planted_race():
     program = Program("kernel void race(global int* y) { *y = get_local_id(0); }")
     plan = Plan((Launch(program, "race", (2,), (2,), (Result(),)),), jax.ShapeDtypeStruct((1,), np.int32))
@@ -148,6 +163,7 @@ FAMILIES = {
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
     attention: {"attention"},
+    regions: {"generated"},
 }
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import os
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-from mnnjax._cli.decoding import sampler
+import opencl_ffi
 from mnnjax._cli.main import main
 from mnnjax._cli.prompts import Chat, load_tokenizer
+from mnnjax._cli.sampling import Sampler
 from mnnjax.models import load_llama
 from mnnjax.models._llama_loading import open_checkpoint
+from opencl_ffi.uploading import UploadingRunner
 
 
 def generate(capsys, *arguments):
@@ -100,10 +103,23 @@ def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
         (1, 1, [0.05, 0.3, 0.15, 0.5]),
         (0.5, 0.6, [0, 0, 0, 1]),
     ]:
-        choose = sampler(temperature, top_p, seed=0)
+        choose = Sampler(temperature, top_p, seed=0)
         shares = np.bincount([choose(logits) for _ in range(2000)], minlength=4) / 2000
         np.testing.assert_allclose(shares, want, atol=0.04)
         np.testing.assert_array_equal(shares > 0, np.array(want) > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--temperature", 1.5, "--top-p", 0.8]], ids=["greedy", "top-p"])
+def test_a_gpu_decodes_the_same_tokens_several_a_call(tiny_llama, capsys, options):
+    arguments = tiny_llama(), "w1 w5", "--max-tokens", 20, *options
+    text = generate(capsys, *arguments)[1]
+    calls, run = [], UploadingRunner.__call__
+    gpu = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False)
+    with opencl_ffi.use_device(gpu), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(UploadingRunner, "__call__", lambda *each: calls.append(run(*each)))
+        assert generate(capsys, *arguments)[:2] == (0, text)
+    assert (len(text.split()), len(calls)) == (22, 3)  # the prompt, and two of 16 tokens
 
 
 TEMPLATE = """{{ bos_token }}{% for each in messages %}

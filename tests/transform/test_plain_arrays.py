@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from regions.checks import check
 from transform.checks import assert_close, normal
 
 import mnnjax as mj
@@ -58,7 +59,8 @@ def test_xla_keeps_a_large_weight_that_few_pixels_share():
     assert mj.summary(apply, w, normal(1, 64, 32, 32))[""].reason.endswith("; runs as conv")
 
 
+@pytest.mark.gpu_cases
 def test_no_array_is_uploaded_on_every_call():
     device = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False)
     with opencl_ffi.use_device(device):
-        assert "runs as" not in repr(mj.summary(depthwise, W, X))
+        assert check(depthwise, W, X)[1] == X.nbytes

@@ -1,0 +1,109 @@
+"""Whole models as regions, from host to host, with JAX on the CPU and a GPU behind OpenCL.
+
+    JAX_PLATFORMS=cpu python -m benchmarks.gpu.regions [WORK ...] [--output FILE]
+
+Each result is compared with that of the CPU's kernels, which also take turns with the GPU as its peer. The
+first call's time includes tracing and building, so give the driver an empty cache. For NVIDIA's, set
+CUDA_CACHE_DISABLE=1.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mnnjax as mj
+import opencl_ffi
+from benchmarks.gpu import decoder
+from benchmarks.models import flax_models
+from opencl_ffi.device import host_device
+
+ROUNDS, CACHE, TOKENS = 5, 256, 32
+EXACT, IN_BFLOAT16 = 1e-4, 0.1
+
+
+def _seconds(run):
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def _on_host(apply, *arguments):
+    with opencl_ffi.use_device(host_device()):
+        return jax.jit(mj.accelerate(apply)).lower(*arguments).compile()
+
+
+def _error(got, expected, bound):
+    got, expected = (np.asarray(each, np.float64) for each in (got, expected))
+    error = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+    assert error < bound, f"the results differ by {error}"
+    return error
+
+
+def _race(apply, *arguments, per=1):
+    ours, peer = jax.jit(mj.accelerate(apply)), _on_host(apply, *arguments)
+    row = {"first_call_s": round(_seconds(lambda: ours(*arguments)), 1)}
+    times, before = {"ms": [], "cpu_ms": []}, opencl_ffi.stats()
+    jax.block_until_ready(ours(*arguments))
+    row |= {name: opencl_ffi.stats()[name] - before[name] for name in ("launches", "uploaded_bytes")}
+    for _ in range(ROUNDS):
+        times["ms"].append(statistics.median(_seconds(lambda: ours(*arguments)) for _ in range(9)))
+        times["cpu_ms"].append(_seconds(lambda: peer(*arguments)))
+    row |= {name: round(statistics.median(each) / per * 1e3, 3) for name, each in times.items()}
+    return row | {"regions": mj.summary(apply, *arguments).regions}, ours, peer
+
+
+def _network(name, batch):
+    apply, x = flax_models.NETWORKS[name][0].apply, jnp.asarray(flax_models.example(name, batch))
+    small = jax.device_put(mj.compress(apply, flax_models.random_variables(name), x, scheme=mj.Dense()))
+    row, ours, peer = _race(apply, small, x)
+    return row | {"error": _error(ours(small, x), peer(small, x), EXACT)}
+
+
+def _decoder(model=decoder.Decoder()):  # noqa: B008
+    small, token = mj.pin(model.quantized()), jnp.ones((1, 1), jnp.int32)
+
+    def logits(params, token):
+        return model.step(params, token, model.new_cache(1, CACHE, scan=True), 128)[0]
+
+    def generate(params, token):
+        return model.generate(params, token, model.new_cache(1, CACHE, scan=True), 128, TOKENS)[0]
+
+    got, expected = jax.jit(mj.accelerate(logits))(small, token), _on_host(logits, small, token)(small, token)
+    return _race(generate, small, token, per=TOKENS)[0] | {"error": _error(got, expected, IN_BFLOAT16)}
+
+
+# name: (what it is, how it is measured, the target in ms)
+WORK = {
+    "resnet": ("ResNet-50, dense, batch 1", lambda: _network("resnet50", 1), 2),
+    "batch": ("ResNet-50, dense, batch 32", lambda: _network("resnet50", 32), 14),
+    "bert": ("BERT-base, 128 tokens", lambda: _network("bert_base", 1), 3),
+    "mobilenet": ("MobileNetV2, dense, batch 1", lambda: _network("mobilenet_v2", 1), None),
+    "decoder": ("an 8B decoder at 4 bits, a token of 32 in a loop", _decoder, 5),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_regions.json")
+    options, device = parser.parse_args(), opencl_ffi.current_device()
+    if not device.is_gpu or jax.default_backend() != "cpu":
+        parser.error(f"this needs JAX on the CPU and a GPU as the device, but the device is {device}")
+    result = {"device": device.name, "driver": device.driver, "jax": jax.__version__, "work": {}}
+    for name in options.work or WORK:
+        title, measure, target = WORK[name]
+        result["work"][title] = row = measure() | {"target_ms": target}
+        print(f"{title:52}{row}", flush=True)
+        options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
