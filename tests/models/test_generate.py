@@ -119,7 +119,7 @@ def test_a_gpu_decodes_the_same_tokens_several_a_call(tiny_llama, capsys, option
     with opencl_ffi.use_device(gpu), pytest.MonkeyPatch.context() as patch:
         patch.setattr(UploadingRunner, "__call__", lambda *each: calls.append(run(*each)))
         assert generate(capsys, *arguments)[:2] == (0, text)
-    assert (len(text.split()), len(calls)) == (22, 3)  # the prompt, and two of 16 tokens
+    assert (len(text.split()), len(calls)) == (22, 4)  # two for the prompt, and two of 16 tokens
 
 
 TEMPLATE = """{{ bos_token }}{% for each in messages %}
