@@ -23,7 +23,7 @@ jobs:
         step: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
           && '["lint", "tests", "gpu", "wheel"]'
-          || '["lint", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "models", "nnx", "newest"]') }}
+          || '["lint", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "llamacpp", "models", "nnx", "newest"]') }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -34,6 +34,8 @@ jobs:
           python-version: |
             3.12
             3.11
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.step == 'llamacpp'
       - run: bash .ci/run ${{ matrix.step }}
         env:
           CI_JAX: ${{ github.event_name == 'schedule' && 'newest' || 'oldest' }}
