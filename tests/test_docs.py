@@ -11,6 +11,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_PAGES = ("README.md", "models.md", "ops.md")
 
 
 def examples(page, fence="python"):
@@ -25,7 +26,14 @@ def run(blocks, page):
     return namespace
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name in QUICK_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if examples(page)
+    ],
+)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len(run([block for block in examples(page) if "nnx." not in block], page)) > 2
@@ -51,6 +59,7 @@ def test_the_examples_with_real_models_run(page, tmp_path, monkeypatch, kernels_
         assert np.isfinite(namespace["logits"]).all()
 
 
+@pytest.mark.slow
 def test_links_between_pages_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):

@@ -50,6 +50,7 @@ def test_scratch_full_of_nan_changes_no_bit(case, kernels_ran):
     assert np.isfinite(first).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FAMILIES, ids=str)
 def test_every_tuning_candidate_builds_and_is_right(case, kernels_ran):
     x, resource, bias = case.make()
@@ -60,6 +61,7 @@ def test_every_tuning_candidate_builds_and_is_right(case, kernels_ran):
         assert_within_bound(got.reshape(expected.shape), expected, largest, each.algorithm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vector_width", "cores"), [(4, 1), (8, 3), (16, 7)])
 @pytest.mark.parametrize(
     "case",

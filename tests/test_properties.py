@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from cases import PACKERS, assert_within_bound, oracle
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ def pair(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=150)
 @given(
     variant=st.sampled_from(["sparse", "dense", "int4", "winograd"]),

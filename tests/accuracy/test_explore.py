@@ -166,6 +166,7 @@ def test_function_without_a_gradient_is_pointed_to_swapping():
     assert report.layers.sensitivity["w"] == pytest.approx(report.kl, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

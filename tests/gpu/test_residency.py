@@ -12,6 +12,8 @@ import mnnjax as mj
 import opencl_ffi
 from opencl_ffi import driver, pinned
 
+pytestmark = pytest.mark.gpu_cases
+
 linear = functools.partial(mj.linear, backend="opencl")
 conv = functools.partial(mj.conv, backend="opencl")
 

@@ -56,6 +56,7 @@ def test_prompts_of_different_lengths_decode_as_they_do_alone(tiny_llama, accele
         model.decode(params, padded, cache, padding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_compressed_on_apply_serves_decode(tiny_llama, scan, kernels_ran):
     model, params = load_llama(tiny_llama(tie_word_embeddings=True), scan=scan)

@@ -116,6 +116,7 @@ def test_scan_step_reads_the_whole_stack_in_place():
     assert codes and all(f"u8[{stack_shape}]" in line and " copy(" not in line for line in codes)
 
 
+@pytest.mark.gpu_cases
 @pytest.mark.parametrize("stack_shape", [(), (3,)])
 def test_a_device_with_its_own_memory_gets_the_weights_once(stack_shape):
     def apply(w, x):
