@@ -130,7 +130,7 @@ def test_a_device_with_its_own_memory_gets_the_weights_once(stack_shape):
         assert_close(fast(small, x), apply(mj.decompress(small), x))
         before = opencl_ffi.stats().uploaded_bytes
         fast(small, x).block_until_ready()
-    assert 3 * x.nbytes <= opencl_ffi.stats().uploaded_bytes - before < 4 * x.nbytes
+    assert opencl_ffi.stats().uploaded_bytes - before == x.nbytes
 
 
 def test_stack_on_an_inner_axis_stays_an_array():
