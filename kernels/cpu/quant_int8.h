@@ -51,7 +51,11 @@ INLINE float input_at(global const Prepared* x, int slot) {
 
 // For one row and constant words, unrolled. With VNNI and a single sum, each instruction would wait for the one
 // before. So each code of a byte then has its own sum, and stays in place, where it counts a power of two times.
+#ifdef X86
 #define HAS_ONE_ROW_LOOP (BITS != 8 && (BITS != 4 || HAS_VNNI))
+#else  // Intel's runtime takes minutes to compile so many portable products
+#define HAS_ONE_ROW_LOOP 0
+#endif
 INLINE int16 one_row_loop(global const uint* codes, const int place, const int words, global const Prepared* x) {
   uint16 sum[PER_BYTE] = {(uint16)x->start};
   UNROLL for (int word = 0; word < words; word++) {

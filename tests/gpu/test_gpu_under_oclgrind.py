@@ -91,6 +91,8 @@ def quantized():
         Case("int4", (5, 45), (45, 19), {}, {"algorithm": "gemm"}),
         Case("int8", (5, 45), (45, 19), {}, {"algorithm": "dequant_gemm"}),
         Case("int4", (1, 4, 4, 5), (3, 3, 5, 7)),
+        Case("planes", (1, 192), (192, 19)),
+        Case("planes", (1, 80), (80, 19), {"bits": 5, "block_size": 16}),  # words joined as they are loaded
     )
     with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
     x = np.float32(np.where(meets_zeros, 1e4, 0.1))  # so that a work-group sums a second time
