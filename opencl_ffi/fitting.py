@@ -1,5 +1,6 @@
 """Checks a plan against its operands, and fits it to the limits of a device and of its built kernels."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -26,6 +27,20 @@ from opencl_ffi.plan import (
 from opencl_ffi.queue import queue_for
 
 
+def _operand_sizes(plan: Plan, operands: Sequence[OperandSpec]) -> list[int]:
+    """An operand that kernels take only in parts, as a stack by its layers, is never one buffer."""
+    uses = collections.Counter(each for each in plan.arguments() if isinstance(each, Operand))
+    parts = collections.Counter(each.whole for each in plan.arguments() if isinstance(each, Part))
+    images = [each for each in plan.arguments() if isinstance(each, Image)]
+    in_parts = {*parts, *(Operand(each.index) for each in images)}
+    whole = [
+        spec.nbytes
+        for index, spec in enumerate(operands)
+        if Operand(index) not in in_parts or uses[Operand(index)] > parts[Operand(index)]
+    ]
+    return whole + [16 * each.width * each.height for each in images]
+
+
 def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
     for argument in plan.arguments():
         if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
@@ -36,8 +51,8 @@ def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) 
             raise ValueError(
                 f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar, such as np.int32."
             )
-    sizes = [*plan.result_sizes, *(spec.nbytes for spec in operands), *plan.scratch_sizes().values()]
-    sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived)]
+    sizes = [*plan.result_sizes, *_operand_sizes(plan, operands), *plan.scratch_sizes().values()]
+    sizes += [argument.nbytes for argument in plan.arguments() if isinstance(argument, Derived | Part)]
     if min(sizes) == 0:
         raise ValueError("call: an operand or the result is empty, which OpenCL does not allow.")
     if max(sizes) > device.max_allocation:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._regions.code import TYPES, Code, number
+from mnnjax._regions.code import Code, number
 from opencl_ffi import Constant
 
 Shape = tuple[int, ...]
@@ -97,8 +97,3 @@ def constant(value: Any, dtype: Any) -> Array:
         return number(array.item(), whole.dtype)
 
     return dataclasses.replace(whole, element=element, reads=frozenset())
-
-
-def is_supported(aval: Any) -> bool:
-    """OpenCL has no empty buffer, and positions are ints, with room for a work-group beyond the last."""
-    return hasattr(aval, "dtype") and aval.dtype.name in TYPES and 0 < math.prod(aval.shape) <= 2**30

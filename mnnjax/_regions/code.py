@@ -33,7 +33,7 @@ def is_float(dtype: str) -> bool:
 
 def number(value: Any, dtype: str) -> str:
     if is_float(dtype):
-        return f"as_float({np.asarray(value, np.float32).view(np.uint32):#x}u)"
+        return f"as_float({np.asarray(value, dtype).astype(np.float32).view(np.uint32):#x}u)"
     return f"(({TYPES[dtype].value}){int(value) % 2**64:#x}ul)"
 
 

@@ -82,7 +82,7 @@ def expression(eqn: Equation) -> str | None:
         return _integer_power(params["y"], dtype)
     if name == "round":
         return "rint({0})" if params["rounding_method"].name == "TO_NEAREST_EVEN" else "round({0})"
-    return None if params.get("out_dtype") else template(name, dtype)
+    return None if params.get("out_dtype") else template("add" if name == "add_any" else name, dtype)
 
 
 def mapped(text: str, shape: tuple[int, ...], dtype: Any, *operands: Array) -> Array:

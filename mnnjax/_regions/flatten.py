@@ -6,7 +6,7 @@ A kernel's buffers are bound once, so a scan over stacked weights is unrolled, a
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -86,9 +86,11 @@ def _folded(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
 
 @dataclasses.dataclass
 class _Flattener:
+    """Of one trace, whose tracers it holds."""
+
     device: Device
     _opened: dict[int, Any] = dataclasses.field(default_factory=dict)
-    _results: dict[Any, Any] = dataclasses.field(default_factory=dict)  # of the function being traced
+    _results: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def inline(self, closed: Any, *arguments: Any) -> list[Any]:
         if id(closed) not in self._opened:
@@ -107,7 +109,8 @@ class _Flattener:
         if eqn.primitive.name == "scan" and _is_over_layers(eqn, operands):
             return self._unrolled(eqn, operands)
         if has_bodies(eqn):
-            return rebuilt(eqn, operands, [functools.partial(self._body, each) for each in inner_jaxprs(eqn)])
+            bodies = (Function.of(each) for each in inner_jaxprs(eqn))
+            return rebuilt(eqn, operands, [_flat(body, self.device, constants) for body, constants in bodies])
         if eqn.effects or eqn.primitive.name not in _REPEATED:
             return _folded(eqn, operands)
         names = (np.asarray(x).tobytes() if _is_known(x) else id(x) for x in operands)
@@ -115,9 +118,6 @@ class _Flattener:
         if key not in self._results:
             self._results[key] = _folded(eqn, operands), operands  # which keep their ids
         return self._results[key][0]
-
-    def _body(self, closed: Any, *arguments: Any) -> list[Any]:
-        return dataclasses.replace(self, _results={}).inline(closed, *arguments)
 
     def _op(self, route: Route, op: Op, operands: Operands) -> jax.Array:
         operands = as_kernels_read(operands)
@@ -140,11 +140,14 @@ class _Flattener:
         return [*carry, *(jnp.stack(each[order]) for each in zip(*results, strict=True))]
 
 
+def _flat(function: Function, device: Device, constants: Sequence[Any] = ()) -> Callable[..., list[Any]]:
+    return lambda *arguments: function.run(*constants, *arguments, step=_Flattener(device).step)
+
+
 def flattened(function: Function, device: Device) -> tuple[Function, list[Any]]:
     """The flat function, and the constants that it takes before the inputs."""
-    run = functools.partial(function.run, step=_Flattener(device).step)
     types = [
         jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype, weak_type=each.aval.weak_type)
         for each in function.inputs
     ]
-    return Function.of(jax.make_jaxpr(run)(*types))
+    return Function.of(jax.make_jaxpr(_flat(function, device))(*types))

@@ -2,19 +2,20 @@
 
 Stages take turns: even ones are XLA's, odd ones regions. An equation goes into the first stage of its kind
 that has its operands. One that a region could run, but that follows from XLA's values alone, is *loose*:
-each stage that needs it computes it, so that no mask or broadcast crosses the bus.
+each stage that needs it computes it, so that no mask or broadcast crosses the bus. But only one region
+computes a value that is no larger than its sources, or each would sum a residual stream from its start.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from mnnjax._ops.op import nbytes
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions.flatten import walk
 from mnnjax._regions.function import Function, Variable, variables
-from mnnjax._regions.planner import lacks
+from mnnjax._regions.limits import lacks
 from mnnjax._transform.jaxprs import Equation
 from opencl_ffi import Device
 
@@ -64,6 +65,7 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
     equations = function.equations
     stage_of: dict[Variable, int] = {}
     loose: dict[Variable, int] = {}  # the position of the equation that makes it
+    source_size: dict[Variable, int] = dict.fromkeys(roles.leaves, 0)  # the largest that would have to cross
     stages: dict[int, list[int]] = collections.defaultdict(list)
     missing, last_effect = [lacks(eqn, device) for eqn in equations], 0
     for position, eqn in enumerate(equations):
@@ -79,19 +81,19 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
             stages[stage].append(position)
         else:
             loose.update(dict.fromkeys(eqn.outvars, position))
+            sizes = (source_size.get(each, _size(each)) for each in operands if each not in roles.plain)
+            source_size.update(dict.fromkeys(eqn.outvars, max(sizes, default=0)))
         stage_of.update(dict.fromkeys(eqn.outvars, stage))
         last_effect = stage if eqn.effects else last_effect
 
-    def with_loose(positions: Iterable[int], in_region: bool, wanted: Sequence[Variable] = ()) -> list[int]:
+    def with_loose(
+        positions: Iterable[int], is_left_out: Callable[[int], bool], wanted: Sequence[Variable] = ()
+    ) -> list[int]:
         found = set(positions)
         pending = [*wanted, *(each for at in found for each in variables(equations[at].invars))]
         while pending:
             maker = loose.get(pending.pop())
-            if (
-                maker is not None
-                and maker not in found
-                and not (in_region and _is_better_on_host(equations[maker], roles))
-            ):
+            if maker is not None and maker not in found and not is_left_out(maker):
                 found.add(maker)
                 pending += variables(equations[maker].invars)
         return sorted(found)
@@ -102,9 +104,15 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
             readers[each].append(position)
     steps: list[Equation | Region] = []
     on_host: set[int] = set()
+    on_device: set[int] = set()
+
+    def is_for_host(at: int) -> bool:
+        result = equations[at].outvars[0]
+        is_repeat = at in on_device and source_size[result] >= _size(result)
+        return is_repeat or _is_better_on_host(equations[at], roles)
 
     def add_to_host(positions: Iterable[int], wanted: Sequence[Variable] = ()) -> None:
-        new = [at for at in with_loose(positions, False, wanted) if at not in on_host]
+        new = with_loose(positions, on_host.__contains__, wanted)
         steps.extend(equations[at] for at in new)
         on_host.update(new)
 
@@ -113,7 +121,9 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
         if stage % 2 == 0:
             add_to_host(positions)
             continue
-        own, inside = [equations[at] for at in with_loose(positions, True)], set(positions)
+        chosen, inside = with_loose(positions, is_for_host), set(positions)
+        own = [equations[at] for at in chosen]
+        on_device.update(chosen)
         made = {each for eqn in own for each in eqn.outvars}
         inputs = dict.fromkeys(each for eqn in own for each in variables(eqn.invars) if each not in made)
         anchored = (each for at in positions for each in equations[at].outvars)

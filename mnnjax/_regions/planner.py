@@ -9,50 +9,17 @@ from jax.extend.core import Literal
 
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions import elementwise, generators, moves, reductions
-from mnnjax._regions.arrays import Array, Memory, Reduction, Update, allocated, constant, is_supported, stored
+from mnnjax._regions.arrays import Array, Memory, Reduction, Update, allocated, constant, stored
 from mnnjax._regions.flatten import picks_layer
-from mnnjax._regions.function import (
-    LOOPS,
-    Function,
-    Variable,
-    has_bodies,
-    inner_jaxprs,
-    invariants,
-    variables,
-)
-from mnnjax._regions.ops import has_kernels, op_launches, part_of
+from mnnjax._regions.function import LOOPS, Function, Variable, invariants, variables
+from mnnjax._regions.ops import op_launches, part_of
 from mnnjax._regions.slots import with_slots
-from mnnjax._transform.jaxprs import Equation, open_jaxpr, scan_counts
+from mnnjax._transform.jaxprs import Equation, scan_counts
 from opencl_ffi import Device, Plan
 from opencl_ffi.plan import Loop, pick_layer
 
 _CHEAP = 12  # steps of a formula that may be computed several times
 _LONGEST = 120  # steps of any, so that its arguments fit the 1,024 bytes that every device allows
-_LONGEST_RUNNING_SUM = 4096  # its work is the square of that
-
-
-def lacks(eqn: Equation, device: Device) -> str | None:
-    """The name of what keeps an equation out of a region, or None."""
-    name = eqn.primitive.name
-    if name in LOOPS and has_bodies(eqn):
-        inner = (lacks(each, device) for body in inner_jaxprs(eqn) for each in open_jaxpr(body)[0].eqns)
-        if missing := next(filter(None, inner), None):
-            return missing
-    for aval in (each.aval for each in (*eqn.invars, *eqn.outvars)):
-        if not is_supported(aval):
-            return f"{name} on {aval.str_short()}"
-    if eqn.primitive is op_p:
-        is_picked = not picks_layer(eqn) or isinstance(eqn.invars[-1], Literal)
-        return None if is_picked and has_kernels(eqn, device) else "an op on a layer that is computed"
-    is_possible = {
-        "scatter": lambda: moves.scatters_in_order(eqn),
-        "cumsum": lambda: eqn.outvars[0].aval.shape[eqn.params["axis"]] <= _LONGEST_RUNNING_SUM,
-        "dot_general": lambda: eqn.outvars[0].aval.dtype != bool,
-        "optimization_barrier": lambda: device.divides_exactly,  # it guards the rounding to int8
-        "while": lambda: has_bodies(eqn),
-    }.get(name, lambda: True)
-    is_known = name in (*moves.RULES, *reductions.RULES, *LOOPS, "concatenate", "stack")
-    return None if (is_known and is_possible()) or elementwise.expression(eqn) else name
 
 
 class _Planner:
@@ -191,19 +158,11 @@ class _Planner:
             return self._loop(eqn, operands)
         if name in reductions.RULES:
             return [self.copy(reductions.RULES[name](eqn, aval.shape, self.store, *operands))]
-        if name in ("concatenate", "stack"):
-            axis = eqn.params.get("dimension", eqn.params.get("axis"))
-            pieces = [
-                x.reshape(
-                    (
-                        *aval.shape[:axis],
-                        x.shape[axis] if name == "concatenate" else 1,
-                        *aval.shape[axis + 1 :],
-                    )
-                )
-                for x in operands
-            ]
-            return [self._join(pieces, axis)]
+        if name == "concatenate":
+            return [self._join(operands, eqn.params["dimension"])]
+        if name == "stack":
+            axis = eqn.params["axis"]
+            return [self._join([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in operands], axis)]
         if name not in ("dynamic_update_slice", "scatter", "pad"):  # which read a small operand only once
             operands = [self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands]
         while sum(x.cost for x in operands) >= _LONGEST and any(x.place is None for x in operands):

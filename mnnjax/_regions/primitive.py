@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, Mesh
 
 import opencl_ffi
 from mnnjax._ops.backend import left_open
@@ -30,6 +31,22 @@ _regions_p = Primitive("mnnjax_regions")
 _regions_p.multiple_results = True
 
 
+def _is_local(variable: Any) -> bool:
+    """Whether it has known sizes, and is not spread over a mesh."""
+    aval = variable.aval
+    return not is_symbolic(*aval.shape) and aval.sharding.mesh.empty
+
+
+def _names_mesh(parameter: Any) -> bool:
+    """Of a parameter of an equation, or of an inner function's."""
+    if isinstance(parameter, tuple):
+        return any(map(_names_mesh, parameter))
+    if hasattr(parameter, "eqns"):
+        return any(_names_mesh(tuple(eqn.params.values())) for eqn in parameter.eqns)
+    mesh = getattr(parameter, "mesh", parameter)
+    return isinstance(mesh, Mesh | AbstractMesh) and not mesh.empty
+
+
 class Traced(NamedTuple):
     """The primitive's one parameter. Each input is a resource's "leaf", a "plain" parameter, or "data"."""
 
@@ -37,6 +54,15 @@ class Traced(NamedTuple):
     kinds: tuple[str, ...]
     effects: frozenset[Any]
     device: Device
+
+    @property
+    def has_regions(self) -> bool:
+        """JAX finds a program's devices and state in its equations, and cannot see those in our primitive."""
+        return (
+            only_calls_back(self.effects)
+            and all(map(_is_local, self.function.inputs))
+            and not any(_names_mesh(tuple(eqn.params.values())) for eqn in self.function.equations)
+        )
 
     def flat(self) -> tuple[Function, list[Any], Roles]:
         function, constants = flattened(self.function, self.device)
@@ -69,7 +95,10 @@ def _trace(run: Run, weights: list[Any], data: list[Any], device: Device) -> tup
 
 def describe(run: Run, weights: list[Any], data: list[Any], device: Device) -> Iterator[str]:
     """A line for each region of `run`."""
-    function, _, roles = _trace(run, weights, data, device)[0].flat()
+    traced = _trace(run, weights, data, device)[0]
+    if not traced.has_regions:
+        return
+    function, _, roles = traced.flat()
     for number, (region, own) in enumerate(running.regions(function, roles, device), 1):
         (up, down), ops = map(format_bytes, region.crossing_bytes(own)), len(region.ops)
         line = f"region {number}: {ops} op{'s' * (ops != 1)}, {up} up, {down} down"
@@ -78,16 +107,8 @@ def describe(run: Run, weights: list[Any], data: list[Any], device: Device) -> I
         yield f"{line}; not taken, since {refusal}" if refusal else line
 
 
-def _is_local(variable: Any) -> bool:
-    """Whether it has known sizes, and is not spread over a mesh."""
-    aval = variable.aval
-    return not is_symbolic(*aval.shape) and aval.sharding.mesh.empty
-
-
 def _bind(traced: Traced, values: Sequence[Any]) -> list[Any]:
-    if not (only_calls_back(traced.effects) and all(map(_is_local, traced.function.inputs))):
-        return traced.function.run(*values)
-    return _regions_p.bind(*values, traced=traced)
+    return _regions_p.bind(*values, traced=traced) if traced.has_regions else traced.function.run(*values)
 
 
 def in_regions(run: Run, weights: list[Any], data: list[Any], device: Device) -> Any:
@@ -140,7 +161,8 @@ def _of_some(traced: Traced, values: Sequence[Any], free: Sequence[int]) -> Call
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: Traced) -> tuple[Any, Any]:
-    free = [at for at, each in enumerate(tangents) if type(each) is not ad.Zero and each.dtype != jax.float0]
+    moving = {at: jax.typeof(each) for at, each in enumerate(tangents) if type(each) is not ad.Zero}
+    free = [at for at, aval in moving.items() if aval.dtype != jax.float0]
     results, moved = jax.jvp(
         _of_some(traced, primals, free), [primals[at] for at in free], [tangents[at] for at in free]
     )
