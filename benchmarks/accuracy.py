@@ -271,7 +271,7 @@ def half_resnet(options: argparse.Namespace) -> Result:
     judging = PHOTOS[2::6]
     fitted = photos(model, tuple(name for name in PHOTOS[::2] if name not in judging))
     held_back, unseen = photos(model, judging), photos(model, PHOTOS[1::2])
-    moments = mj.calibrate(model.apply, params, fitted)
+    moments = mj.calibrate(model.apply, params, fitted, held_back=held_back[:2])
     chosen = explore.allocate_sparsity(model.apply, params, held_back[:2], 0.5, moments=moments)
     del moments
     rows = {"allocated": (chosen.small, spent(start))}

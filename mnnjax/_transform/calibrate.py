@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.damping import damp
 from mnnjax._ops.convolution.geometry import make_geometry
 from mnnjax._progress import track
 from mnnjax._transform.fusion import input_key
@@ -177,6 +178,7 @@ def calibrate(
     params: Any,
     batches: Iterable[Any],
     *,
+    held_back: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> dict[str, np.ndarray]:
@@ -188,6 +190,8 @@ def calibrate(
         apply: Any JAX function. Leaves and arguments that are not arrays are static.
         params: Its parameters, before compression.
         batches: Any iterable of tuples of arguments. What is not a tuple is the only argument.
+        held_back: Batches from other sources, such as other photos. Each moment's diagonal is then raised
+            by what does best on them, so that narrow data does less harm. It doubles the memory.
         kwargs: Keyword arguments for `apply`.
         progress: Shows a bar, if standard error is a terminal.
 
@@ -204,11 +208,19 @@ def calibrate(
     check_function("calibrate", apply)
     weights = Weights.of("calibrate", params)
     weights.check_uncompressed("calibrate")
-    shown = track(batches, "Calibrating") if progress else batches
-    sums = sum_moments("calibrate", apply, weights, shown, kwargs, set(weights.paths))
-    if not sums.batches or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
-        raise ValueError(
-            "calibrate: batches is empty, or holds only empty arrays. Pass at least one batch of typical "
-            "inputs; a generator can be read only once."
-        )
-    return sums.means()
+
+    def measure(op: str, name: str, batches: Iterable[Any]) -> dict[str, np.ndarray]:
+        shown = track(batches, "Calibrating") if progress else batches
+        sums = sum_moments(op, apply, weights, shown, kwargs, set(weights.paths))
+        if not sums.batches or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
+            raise ValueError(
+                f"calibrate: {name} is empty, or holds only empty arrays. Pass at least one batch of typical "
+                "inputs; a generator can be read only once."
+            )
+        return sums.means()
+
+    others = {} if held_back is None else measure("calibrate: held_back", "held_back", held_back)
+    moments = measure("calibrate", "batches", batches)
+    for path in {id(moment): path for path, moment in moments.items() if path in others}.values():
+        damp("calibrate", moments[path], moments[path], others[path])
+    return moments

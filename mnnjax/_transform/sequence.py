@@ -7,12 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.damping import damp
 from mnnjax._compress.drift import Sums, corrected
 from mnnjax._progress import track
 from mnnjax._transform.calibrate import fitting, sum_moments
 from mnnjax._transform.jobs import Job, share_sparsity
 from mnnjax._transform.meter import Meter
 from mnnjax._transform.program import Program
+from mnnjax._transform.schemes import Sparse
 from mnnjax._transform.stages import Compiled, Place, Stage, find_roles
 from mnnjax._transform.streams import Batch, Layers, Route, Streams, Traveller
 from mnnjax._transform.unroll import unrolled
@@ -55,13 +57,15 @@ def _fit(
         parts.append(meter.finish())
         rows += meter.rows
     moment = (parts[0].moment + parts[1].moment) / np.float32(max(rows, 1))
+    if any(isinstance(jobs[path].scheme, Sparse) for path, _ in places):
+        damp("compress", damped := moment.copy(), parts[0].moment, parts[1].moment)
     for place in places:
         job = jobs[place[0]]
         weight = job.layer(place[1])
         if (own := matrices.get(place)) is not None:
             sums = parts if matrix is not None else [Sums(part.moment, own @ part.miss) for part in parts]
             weight = _weight(job, corrected(own, *sums))
-        job.pack_layer(place[1], weight, moment)
+        job.pack_layer(place[1], weight, damped if isinstance(job.scheme, Sparse) else moment)
 
 
 def _next_stage(travellers: list[Traveller], jobs: Mapping[str, Job]) -> list[Traveller]:

@@ -2,7 +2,7 @@
 
 import collections
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -66,6 +66,7 @@ def sweep(
     batches: Iterable[Any],
     *,
     moments: Mapping[str, Any] | None = None,
+    calibration: Iterable[Any] | None = None,
     metric: Metric | None = None,
     logits: bool = True,
     timed_batch: Any = None,
@@ -77,7 +78,7 @@ def sweep(
 
     Args:
         schemes: A list of what `compress` takes as `scheme`, or a dict of them by name.
-        moments: From `calibrate`, for `compress`.
+        moments, calibration: One or the other, for `compress`. `calibration` is run for every scheme.
         metric: As for `compare`, but its result must convert to a float.
         timed_batch: The batch to time, such as a single token or image. The default is the first.
         apply, params, batches, logits, backend, compute_dtype, kwargs: As for `compare`.
@@ -106,9 +107,11 @@ def sweep(
         seconds = _time_in_turns(calls, f"{description}, timing")
         return row | {"seconds": seconds[-1], "speedup": seconds[0] / seconds[-1]}
 
+    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+    options: dict[str, Any] = {"moments": moments, "calibration": calibration, "kwargs": kwargs}
     rows = {ORIGINAL: measure(ORIGINAL, apply, original.run, params)}
     for number, (name, scheme) in enumerate(schemes.items(), 1):
-        small = compress(apply, params, *original.batches[0], scheme=scheme, moments=moments, kwargs=kwargs)
+        small = compress(apply, params, *original.batches[0], scheme=scheme, **options)
         description = f"{number} of {len(schemes)}: {name}"
         rows[name] = measure(description, accelerated, Compiled(accelerated, kwargs), small)
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="scheme", tupleize_cols=False))
