@@ -99,7 +99,7 @@ CASES: dict[str, Callable[[Path], Path]] = {
 OPTIONS = {"safetensors-bfloat16-kept": {"storage_dtype": "file"}}
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -107,11 +107,11 @@ def _measure(path: Path, options: dict[str, str]) -> dict[str, float]:
     mj.pack_dense(np.ones((1, 1), np.float32))  # starts JAX, which any use of the result needs anyway
     size, before, start = (
         sum(file.stat().st_size for file in path.parent.iterdir()),
-        _resident("VmRSS"),
+        resident("VmRSS"),
         time.process_time(),
     )
     layers = mj.import_weights(path, **options)
-    seconds, peak = time.process_time() - start, _resident("VmHWM") - before
+    seconds, peak = time.process_time() - start, resident("VmHWM") - before
     assert len({id(layer.resource) for layer in layers.values()}) == LAYERS
     return {
         "file_bytes": size,

@@ -66,13 +66,16 @@ class Builder:
         return path
 
 
+def mnn_tool(name, *arguments, makes):
+    """The tool proper. The commands that wrap it install a package and upload usage data."""
+    command = [sys.executable, "-c", f"import sys, _tools; _tools.{name}(sys.argv)", *arguments]
+    done = subprocess.run(command, cwd=makes.parent, capture_output=True, text=True)
+    assert makes.exists(), done.stdout[-500:]
+
+
 def convert(source, *flags, name=None):
-    """The converter proper. Its `mnnconvert` wrapper installs a package and uploads usage data."""
     path = source.with_name(f"{name or source.stem}.mnn")
-    converter = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)", "-f", "ONNX"]
-    arguments = ["--modelFile", source, "--MNNModel", path, *flags]
-    done = subprocess.run([*converter, *arguments], cwd=path.parent, capture_output=True, text=True)
-    assert path.exists(), done.stdout[-500:]
+    mnn_tool("mnnconvert", "-f", "ONNX", "--modelFile", source, "--MNNModel", path, *flags, makes=path)
     return path
 
 

@@ -3,15 +3,29 @@
 import numpy as np
 
 
-def run_ort(path, inputs, optimize=True):
+def ort_runner(path, *, threads=1, optimize=True):
+    """A function of the inputs, in the file's order or by name."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True))
+    names, outputs = (
+        [each.name for each in values] for values in (session.get_inputs(), session.get_outputs())
+    )
+
+    def run(*inputs, **named):
+        return dict(
+            zip(outputs, session.run(None, dict(zip(names, inputs, strict=False)) | named), strict=True)
+        )
+
+    return run
+
+
+def run_ort(path, inputs, **options):
+    return ort_runner(path, **options)(**inputs)
 
 
 def mnn_runner(path, names, outputs, *, threads=1, low_memory=False, winograd=False):

@@ -1,13 +1,14 @@
 """Whole .mnn graphs against MNN, on files from its own converter and on some written here."""
 
 import functools
+import json
 
 import jax
 import numpy as np
 import onnx
 import pytest
 from formats.checks import MNN_CASES, assert_close, normal
-from formats.graphs import Builder, convert, text_model, vision_model
+from formats.graphs import Builder, convert, mnn_tool, text_model, vision_model
 from formats.runtimes import run_mnn
 from formats.writers import MnnGraph, mnn_conv
 
@@ -187,6 +188,8 @@ def test_operators_from_other_frameworks(tmp_path):
     g.op("Pack", g.op("Unpack", [x], 4, {0: 3}, outputs=4)[::-1], 28, {1: 1})
     g.op("Transpose", [g.op("ExpandDims", [x], 15, {2: 1}), g.constant(ints([0, 3, 2, 1, 4]))])
     g.op("BatchMatMul", [x, x], 73, {1: True})
+    rows = g.op("Reshape", [x, g.constant(ints([-1, 4]))], 55, {1: byte(1)})
+    g.op("MatMul", [rows, g.constant(normal(5, 4)), g.constant(normal(5))], 25, {2: True})
     g.op("Gather", [x, g.constant(ints([1, 1, 0]))])
     g.op("Flatten", [x], 17, {0: 1, 1: 3})
     g.op("Padding", [x, g.constant(ints([[0, 0], [1, 2], [2, 1], [0, 0]]))], 84, {0: byte(2)})
@@ -259,6 +262,25 @@ def test_int8_activations(tmp_path):
     assert np.abs(got - want).max() < 0.11 and np.isclose(got, want).mean() > 0.99 and want.max() > 5
     with pytest.raises(ValueError, match="'ConvInt8_2': the file runs it on int8 inputs"):
         mj.export_model(path, model, mj.decompress(params))
+
+
+@slow
+def test_what_mnns_quantizer_writes(tmp_path):
+    g = Builder()
+    x = g.Relu(g.conv(g.input("x", g.normal(1, 3, 8, 8, scale=1)), 16, 3, 3, 3))
+    source = convert(g.save(tmp_path / "a.onnx", {"y": g.conv(x, 16, 1, 3, 3, group=16)}))
+    (images := tmp_path / "images").mkdir()
+    for at in range(4):
+        (images / f"{at}.ppm").write_bytes(b"P6 8 8 255\n" + g.rng.bytes(8 * 8 * 3))
+    settings = {"format": "RGB", "mean": [128] * 3, "normal": [0.02] * 3, "width": 8, "height": 8}
+    (tmp_path / "settings.json").write_text(json.dumps(settings | {"path": f"{images}/"}))
+    mnn_tool("mnnquant", source, path := tmp_path / "small.mnn", tmp_path / "settings.json", makes=path)
+    model, params = mj.import_model(path)
+    mj.export_model(path, model, params)
+    got, want = jax.jit(model.apply)(params, **g.inputs)["y"], run_mnn(path, g.inputs, ["y"])["y"]
+    step = np.abs(want[want != 0]).min()
+    assert np.abs(got - want).max() < 1.01 * step  # a sum near a tie may round to the next code
+    assert np.isclose(got, want).mean() > 0.98 and want.max() > 30 * step
 
 
 def test_a_model_without_weights(tmp_path):

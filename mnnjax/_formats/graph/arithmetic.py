@@ -99,6 +99,14 @@ def gelu(x: Any, *, approximate: str = "none") -> Any:
     return jax.nn.gelu(x, approximate=approximate == "tanh")
 
 
+def _mean(x: Any, axis: Sequence[int], keepdims: bool = True) -> Any:
+    """Of rows, as a product: on a CPU, XLA's reductions cost a transformer a twentieth of its time."""
+    if is_known(x) or list(axis) != [x.ndim - 1] or x.dtype != np.float32:
+        return x.mean(tuple(axis), keepdims=keepdims)
+    sums = jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")
+    return (sums[..., None] if keepdims else sums) / x.shape[-1]
+
+
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "l1": lambda xp, x, **over: xp.sum(abs(x), **over),
     "l2": lambda xp, x, **over: xp.sqrt(xp.sum(x * x, **over)),
@@ -106,7 +114,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "log_sum_exp": lambda xp, x, **over: jax.nn.logsumexp(x, **over),
     "max": lambda xp, x, **over: xp.max(x, initial=None if x.size else _bounds(x.dtype)[0], **over),
     "min": lambda xp, x, **over: xp.min(x, initial=None if x.size else _bounds(x.dtype)[1], **over),
-    "mean": lambda xp, x, **over: xp.mean(x, **over),
+    "mean": lambda xp, x, **over: _mean(x, **over),
     "prod": lambda xp, x, **over: xp.prod(x, **over),
     "sum": lambda xp, x, **over: xp.sum(x, **over),
     "sum_square": lambda xp, x, **over: xp.sum(x * x, **over),
@@ -188,9 +196,9 @@ def moments(x: Any, axes: Sequence[int], epsilon: float, centred: bool = True) -
     """`x` with unit variance over the axes, its mean, and 1 over its deviation."""
     array, places, rebuild = as_held(x, *axes)
     wide = jnp.asarray(_widened(array))
-    mean = wide.mean(places, keepdims=True) if centred else None
+    mean = _mean(wide, places) if centred else None
     wide = wide if mean is None else wide - mean
-    inverse = jax.lax.rsqrt(jnp.square(wide).mean(places, keepdims=True) + epsilon)
+    inverse = jax.lax.rsqrt(_mean(jnp.square(wide), places) + epsilon)
     return rebuild((wide * inverse).astype(x.dtype)), rebuild(mean), rebuild(inverse)
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _LARGEST_KNOWN = 1 << 16  # elements; a larger result is XLA's to compute, not a constant in its program
-LARGEST = 2**31 - 1  # elements of any value
+_LARGEST = 2**31 - 1  # elements of any value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +52,16 @@ def narrowed(value: Any) -> Any:
     return np.asarray(value, dtype)
 
 
+def checked_size(*shape: int) -> int:
+    """Of a result, before anything is allocated for it."""
+    if (size := math.prod(shape)) > _LARGEST:
+        raise ValueError(f"its result would have {size} elements, over the limit of {_LARGEST}")
+    return size
+
+
 def library(*values: Any, shape: Iterable[int] = ()) -> Any:
     """NumPy if all values are known and a result of this shape is small, and otherwise `jax.numpy`."""
-    if (size := math.prod(shape)) > LARGEST:
-        raise ValueError(f"its result would have {size} elements, over the limit of {LARGEST}")
-    return np if size <= _LARGEST_KNOWN and all(map(is_known, values)) else jnp
+    return np if checked_size(*shape) <= _LARGEST_KNOWN and all(map(is_known, values)) else jnp
 
 
 def plain(value: Any) -> Any:

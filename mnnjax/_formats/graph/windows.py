@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.graph.arithmetic import reduce, scaled_channels
-from mnnjax._formats.graph.values import Image, as_held, channels_last, library
+from mnnjax._formats.graph.values import Image, as_held, channels_last, checked_size
 
 Padding = Sequence[tuple[int, int]]  # in front of and behind each spatial axis
 
@@ -83,7 +83,7 @@ def pool(
     A mean's divisor counts the taps inside the image, and those in the padding `counted`.
     """
     pixels = jnp.asarray(channels_last(x))
-    library(shape=(*x.shape[:2], *sizes))
+    checked_size(*x.shape[:2], *sizes)
     reaches = zip(x.shape[2:], spans(kernel, dilation), stride, fronts, sizes, strict=True)
     padding = [
         (front, (count - 1) * step + span - front - size) for size, span, step, front, count in reaches

@@ -13,7 +13,16 @@ import numpy as np
 
 from mnnjax._formats.graph import arithmetic, shapes, windows
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.values import Image, along, axis_of, channels_last, library, pixelwise, plain
+from mnnjax._formats.graph.values import (
+    Image,
+    along,
+    axis_of,
+    channels_last,
+    checked_size,
+    library,
+    pixelwise,
+    plain,
+)
 from mnnjax._formats.mnn.convolution import CAFFE, SAME, VALID
 from mnnjax._formats.mnn.schema import NC4HW4, NHWC, Record
 from mnnjax._ops.resource import ceil_div
@@ -78,12 +87,11 @@ def pool(x: Any, *, layout: int, parameter: Record, type: int = 0) -> Any:
     if parameter["isGlobal"]:
         return _as_image(x, layout, functools.partial(windows.global_pool, kind))
     kernel, stride, own = ([parameter[name + axis] for axis in "YX"] for name in ("kernel", "stride", "pad"))
-    totals = {0: [2 * each for each in own], 2: [sum(pads), 0], 4: [sum(pads[::2]), sum(pads[1::2])]}[
-        len(pads)
-    ]
-    counts_padding = parameter["countType"] == _INCLUDE_PADDING or not (
-        parameter["countType"] or mode or pads
-    )
+    totals = [sum(pads[::2]), sum(pads[1::2])] if len(pads) == 4 else [2 * each for each in own]
+    if len(pads) == 2:  # both ends of the first axis
+        totals = [sum(pads), 0]
+    counts_by_default = not parameter["countType"] and mode == CAFFE and not pads
+    counts_padding = parameter["countType"] == _INCLUDE_PADDING or counts_by_default
 
     def run(x: Any) -> Any:
         fronts, sizes = [], []
@@ -122,7 +130,7 @@ def interpolate(
         for axis, name in enumerate(("heightScale", "widthScale")):
             size, given = np.float32(x.shape[2 + axis]), wanted[axis] if wanted else parameter[name]
             count = int(given if wanted and not has_scales else size * np.float32(given))
-            library(shape=(count, math.prod(x.shape) // int(size)))
+            checked_size(count, math.prod(x.shape) // int(size))
             step = 1 / np.float32(given) if has_scales else size / np.float32(count)
             if is_aligned and (ctm or not has_scales):
                 step = (size - 1) / np.float32(max(count - 1, 1))
@@ -148,7 +156,9 @@ def prelu(x: Any, slope: Any, *, layout: int) -> Any:
 def layer_norm(
     x: Any, gamma: Any, beta: Any, *, axis: Sequence[int], epsilon: float, group: int, useRMSNorm: bool
 ) -> Any:
-    shape, (x, axis) = x.shape, (x.reshape(len(x), group, -1), [2]) if group > 1 else (x, axis)
+    shape = x.shape
+    if group > 1:
+        x, axis = x.reshape(len(x), group, -1), [2]
     if not (axes := sorted(axis_of(x, each) for each in axis or ())):
         raise ValueError("it names no axis")
     sizes = [size if at in axes else 1 for at, size in enumerate(x.shape)]
@@ -162,9 +172,10 @@ def shape(x: Any, *, layout: int, own_layout: int, parameter: Record | None) -> 
     if layout == NC4HW4 and own_layout == NHWC:
         sizes = [sizes[0], *[*sizes[2:], 1, 1][:2], sizes[1]]
     if parameter:
-        sizes = sizes[
-            parameter["start"] * parameter["hasStart"] : parameter["end"] if parameter["hasEnd"] else None
-        ]
+        start, end = (
+            parameter[name] if parameter[f"has{name.title()}"] else None for name in ("start", "end")
+        )
+        sizes = sizes[start:end]
     return np.array(sizes, np.int32)
 
 
@@ -198,10 +209,8 @@ def split(
 
 
 def slice_by_size(x: Any, starts: Any, sizes: Any) -> Any:
-    ends = [
-        None if size < 0 else start + size or None if start < 0 else start + size
-        for start, size in zip(starts, sizes, strict=True)
-    ]
+    starts = [start + length if start < 0 else start for start, length in zip(starts, x.shape, strict=False)]
+    ends = [None if size < 0 else start + size for start, size in zip(starts, sizes, strict=True)]
     return shapes.slices(x, starts, ends)
 
 
@@ -231,8 +240,8 @@ def strided_slice(
 
 
 def gather(x: Any, indices: Any, given: Any = None, *, parameter: Record | None) -> Any:
-    is_named = parameter is not None and parameter.kind == "Axis"
-    return shapes.gather(x, indices, axis=parameter["axis"] if is_named else listed(given or 0)[0])  # type: ignore[index]
+    axis = parameter["axis"] if parameter is not None and parameter.kind == "Axis" else listed(given or 0)[0]
+    return shapes.gather(x, indices, axis=axis)
 
 
 def scatter_nd(indices: Any, updates: Any, sizes: Any, x: Any = None, *, opType: int = -1) -> Any:
@@ -243,11 +252,11 @@ def scatter_nd(indices: Any, updates: Any, sizes: Any, x: Any = None, *, opType:
 
 
 def pad(x: Any, widths: Any, value: Any = 0, *, mode: int = 0) -> Any:
-    pairs = dict(enumerate(map(tuple, np.reshape(widths, (-1, 2)).tolist())))
-    return shapes.pad(x, pairs, ("constant", "reflect", "symmetric", "edge")[mode], value)  # type: ignore[arg-type]
+    pairs = dict(enumerate(np.reshape(widths, (-1, 2)).tolist()))
+    return shapes.pad(x, pairs, ("constant", "reflect", "symmetric", "edge")[mode], value)
 
 
-def arg_extreme(name: str, x: Any, *, layout: int, axis: int) -> Any:
+def arg_extreme(name: str, x: Any, *, axis: int) -> Any:
     return arithmetic.arg_extreme(name, x, axis=axis, keepdims=0).astype(np.int32)
 
 

@@ -84,8 +84,8 @@ def _reduce(x: Any, axes: Any = None, *, operation: int, dim: Any, keepDims: boo
     return arithmetic.reduce(_REDUCTIONS[operation], x, dim or axes, keepdims=keepDims)
 
 
-def _matmul(a: Any, b: Any, bias: Any = None, *, transposeA: bool = False, transposeB: bool = False) -> Any:
-    return arithmetic.gemm(a, b, bias, transA=transposeA, transB=transposeB)
+def _matmul(a: Any, b: Any, addend: Any = None, *, transposeA: bool = False, transposeB: bool = False) -> Any:
+    return arithmetic.gemm(a, b, addend, transA=transposeA, transB=transposeB)
 
 
 def _cast(x: Any, *, dstT: int) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mnnjax._formats.graph import arithmetic, shapes, windows
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.values import axis_of, is_known, library, plain
+from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, plain
 from mnnjax._ops.resource import ceil_div
 
 Numbers = Sequence[int] | None
@@ -155,7 +155,7 @@ def resize(
         count = given if sizes else int(scale * np.float32(size))
         if count == size and scale == 1:
             continue
-        library(shape=(count, *x.shape[:axis], *x.shape[axis:][1:]))
+        checked_size(count, *x.shape[:axis], *x.shape[axis:][1:])
         at = COORDINATES[coordinate_transformation_mode](
             np.arange(count, dtype=np.float32), scale, size, count
         )

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import DamagedError, Source
-from mnnjax._formats.contents import UnsupportedLayer, is_float
+from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
 from mnnjax._formats.graph.model import Graph, Stored, refuse_operators
 from mnnjax._formats.graph.steps import Operator, Step
 from mnnjax._formats.onnx import nodes, scale_search
@@ -100,6 +100,25 @@ def _declared(value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape if tensor.HasField("shape") else [...], dtype)
 
 
+def _quantized_layer(node: Node) -> tuple[int, Weight, StoredLayer, str]:
+    """The weight's place among the inputs, the weight, its layer without a bias, and its scale's name."""
+    layers = layers_of(node.domain, node.kind)
+    weight = node.weight(layers[0].weight) if len(layers) == 1 else None
+    if not weight or (is_float(weight.constant.data.dtype) and not weight.dequantize):
+        raise UnsupportedLayer("its weight is no quantized constant")
+    at, node.taken = layers[0]._replace(bias=None), {weight.name}
+    if weight.dequantize:
+        scale = weight.dequantize.input(1)
+    elif node.kind == "Gather":
+        kinds = {reader.kind for reader in node.graph.consumers[node.outputs[0]]}
+        if not weight.is_table or not kinds <= _DEQUANTIZING:
+            raise UnsupportedLayer("its rows are used as integers")
+        scale = scale_search.table_scale(node, weight.name)[0]
+    else:
+        scale = node.input(at.scale) or scale_search.product_scale(node, weight.name)
+    return at.weight, weight, at.read(node, at, weight), scale
+
+
 class _Reader:
     def __init__(self, source: Source, model: Any) -> None:
         self.source, self._opset = source, opset_of(model)
@@ -131,39 +150,22 @@ class _Reader:
             return value
         raise UnsupportedLayer("with an attribute of a type that is not covered")
 
-    def _resource(self, node: Node, inputs: list[Hashable], context: dict[str, Any]) -> None:
-        """Puts a resource in the place of the node's weight, if that is quantized."""
-        layers = layers_of(node.domain, node.kind)
-        weight = node.weight(layers[0].weight) if len(layers) == 1 else None
-        if not weight or (is_float(weight.constant.data.dtype) and not weight.dequantize):
-            raise UnsupportedLayer("its weight is no quantized constant")
-        is_lookup_of_codes = node.kind == "Gather" and not weight.dequantize
-        readers = self.graph.consumers[node.outputs[0]]
-        if is_lookup_of_codes and not (
-            weight.is_table and readers and {each.kind for each in readers} <= _DEQUANTIZING
-        ):
-            raise UnsupportedLayer("its rows are used as integers")
-        at, node.taken = layers[0]._replace(bias=None), {weight.name}
-        layer = at.read(node, at, weight)
-        scale = node.input(at.scale)
-        if weight.dequantize or is_lookup_of_codes:
-            scale = (weight.dequantize or readers[0]).input(1)
-        if node.kind.endswith("Integer"):
-            unit = node.required(scale := scale_search.product_scale(node, weight.name), "scale").read()
-            if not unit.all():
-                raise UnsupportedLayer("a scale is zero")
+    def _use_resource(self, node: Node, inputs: list[Hashable]) -> dict[str, Any]:
+        """Puts a resource in the place of the node's weight, and gives what its function then needs."""
+        place, weight, layer, scale = _quantized_layer(node)
         dtype = self.constants[scale].data.dtype if scale in self.constants else np.dtype("f4")
         if dtype != np.float32 and node.kind not in _ONLY_AS_RESOURCES:
             raise UnsupportedLayer("its weights are rounded to 16 bits")
-        context |= {"dtype": dtype} | ({"unit": unit} if node.kind.endswith("Integer") else {})
-        key: Hashable = (layer.spec, *sorted(node.taken))
+        unit = node.required(scale, "scale").read() if node.kind.endswith("Integer") else None
+        if unit is not None and not unit.all():
+            raise UnsupportedLayer("a scale is zero")
+        inputs[place] = key = (layer.spec, weight.dequantize, *sorted(node.taken))
         name = weight.name.removesuffix("_quantized").removesuffix("_Q4")
         self.stored.setdefault(key, Stored(name, layer.spec.shape, read_weight=layer.build))
         if weight.transposed:
-            self.steps.append(
-                Step(f"the transpose of {name!r}", Operator(np.transpose), [key], [key := (node,)])
-            )
-        inputs[at.weight] = key
+            inputs[place] = node
+            self.steps.append(Step(f"the transpose of {name!r}", Operator(np.transpose), [key], [node]))
+        return {"dtype": dtype, "unit": unit}
 
     def _operator(self, node: Node, inputs: list[Hashable]) -> Operator:
         if any(each.type in (_ATTRIBUTES.GRAPH, _ATTRIBUTES.GRAPHS) for each in node.proto.attribute):
@@ -178,7 +180,7 @@ class _Reader:
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
         context = {"opset": self._opset, "outputs": len(node.outputs)}
         try:
-            self._resource(node, inputs, context)
+            context |= self._use_resource(node, inputs)
         except (UnsupportedLayer, DamagedError) as reason:  # the others can run on their codes
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None

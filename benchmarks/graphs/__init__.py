@@ -1,0 +1,1 @@
+"""Imported .mnn and ONNX models beside their own runtimes."""
