@@ -19,6 +19,10 @@ def examples(page, fence="python"):
     return re.findall(rf"^```{fence}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def uses_nnx(block):
+    return re.search(r"\bnnx\.", block)
+
+
 def run(blocks, page):
     namespace = {"__name__": __name__}
     for block in blocks:
@@ -36,7 +40,7 @@ def run(blocks, page):
 )
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len(run([block for block in examples(page) if "nnx." not in block], page)) > 2
+    assert len(run([block for block in examples(page) if not uses_nnx(block)], page)) > 2
 
 
 def test_the_nnx_examples_run(tmp_path, monkeypatch):
@@ -44,8 +48,8 @@ def test_the_nnx_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs/models.md"
     first, *rest = examples(page)
-    blocks = [block for block in rest if "nnx." in block]
-    assert blocks == [block for each in PAGES for block in examples(each) if "nnx." in block]
+    blocks = [block for block in rest if uses_nnx(block)]
+    assert blocks == [block for each in PAGES for block in examples(each) if uses_nnx(block)]
     assert run([first, *blocks], page)["y"].shape[-1] == 128
 
 

@@ -24,7 +24,7 @@ def vision(tmp_path_factory):
 
 def test_sizes_follow_the_input(vision):
     path, model, params, _ = vision
-    assert model.inputs == {"x": jax.ShapeDtypeStruct((None, 3, None, None), jnp.float32)}
+    assert model.inputs == {"x": ((None, 3, None, None), jnp.float32)}
     assert model.outputs == ("y",) and params["stem"].shape == (32, 3, 3, 3)
     x = normal(3, 3, 8, 14)
     assert_close(jax.jit(model.apply)(params, x=x)["y"], run_ort(path, {"x": x})["y"])
@@ -167,7 +167,7 @@ def test_floats_that_decide_a_shape_stay_constants(tmp_path):
     y = g.Mul(g.Resize(x, "", g.Concat([1.0, 1], [2.0, 2], axis=0)), g.constant(normal(2, 1, 1), "gain"))
     model, params = mj.import_model(g.save(tmp_path / "a.onnx", {"y": y}))
     assert list(params) == ["gain"]
-    assert jax.eval_shape(model.apply, params, g.inputs["x"])["y"].shape == (1, 2, 6, 6)
+    assert jax.eval_shape(model.apply, params, **model.inputs)["y"].shape == (1, 2, 6, 6)
 
 
 def test_all_that_is_not_covered_is_named(tmp_path):

@@ -52,10 +52,27 @@ def _array(tensor: Tensor, dtype: Any) -> jax.Array:
     return pinned.freeze(array)
 
 
+class OpenInput(NamedTuple):
+    """What a `jax.ShapeDtypeStruct` cannot say: an open size is None, and an open rank is `(...,)`."""
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+
+
+Input = jax.ShapeDtypeStruct | OpenInput
+
+
+def declared_input(sizes: Sequence[int] | None, dtype: Any) -> Input:
+    """Both formats write an open size as a number below 1."""
+    shape = (...,) if sizes is None else tuple(size if size > 0 else None for size in sizes)
+    kind = OpenInput if sizes is None or None in shape else jax.ShapeDtypeStruct
+    return kind(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
 class Graph(NamedTuple):
     """What a format's reader finds. Steps are in order, and values are known by any hashable key."""
 
-    inputs: dict[str, tuple[Hashable, jax.ShapeDtypeStruct]]
+    inputs: dict[str, tuple[Hashable, Input]]
     outputs: dict[str, Hashable]
     steps: list[Step]
     stored: dict[Hashable, Stored]
@@ -89,7 +106,7 @@ class Model(abc.ABC):
     """A graph from `import_model`.
 
     Attributes:
-        inputs: A `jax.ShapeDtypeStruct` by name, in the order that `apply` takes them. An open size is None.
+        inputs: A `shape` and a `dtype` by name, in the order that `apply` takes them. An open size is None.
         outputs: The names of the outputs, in the file's order.
     """
 

@@ -7,11 +7,9 @@ import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import jax
-
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer
-from mnnjax._formats.graph.model import Graph, refuse_operators
+from mnnjax._formats.graph.model import Graph, declared_input, refuse_operators
 from mnnjax._formats.graph.steps import Step, on_images, parameters_of
 from mnnjax._formats.mnn import integer_functions
 from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, Record, fields_of
@@ -66,8 +64,8 @@ class GraphReader:
             )
         if name in self._graph.inputs:
             raise self._source.damaged(f"two of its inputs are named {name!r}")
-        shape = [size if size > 0 else None for size in declared.table.numbers(0)] or [...]
-        self._graph.inputs[name] = node.outputs[0], jax.ShapeDtypeStruct(shape, DATA_TYPES[declared["dtype"]])
+        sizes, dtype = declared.table.numbers(0) or None, DATA_TYPES[declared["dtype"]]
+        self._graph.inputs[name] = node.outputs[0], declared_input(sizes, dtype)
         self._variable.update(node.outputs)
 
     def _context(self, node: _Node) -> dict[str, Any]:

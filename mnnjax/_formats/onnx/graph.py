@@ -3,13 +3,12 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import DamagedError, Source
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
-from mnnjax._formats.graph.model import Graph, Stored, refuse_operators
+from mnnjax._formats.graph.model import Graph, Input, Stored, declared_input, refuse_operators
 from mnnjax._formats.graph.steps import Operator, Step
 from mnnjax._formats.onnx import nodes, scale_search
 from mnnjax._formats.onnx.constants import Constant, ConstantReader, dtype_of
@@ -93,11 +92,10 @@ def _type_name(number: int) -> str:
     return names.Name(number) if number in names.values() else f"number {number}"
 
 
-def _declared(value: Any) -> jax.ShapeDtypeStruct:
+def _declared(value: Any) -> Input:
     tensor = value.type.tensor_type
-    shape = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
-    dtype = jax.dtypes.canonicalize_dtype(dtype_of(tensor.elem_type))
-    return jax.ShapeDtypeStruct(shape if tensor.HasField("shape") else [...], dtype)
+    sizes = [dim.dim_value for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+    return declared_input(sizes, dtype_of(tensor.elem_type))
 
 
 def _quantized_layer(node: Node) -> tuple[int, Weight, StoredLayer, str]:

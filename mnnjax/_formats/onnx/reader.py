@@ -103,6 +103,8 @@ class _Reader:
         self.contents.skip(str(node.name or [*stored, *computed, node.kind][0]), reason)
 
     def _visit(self, node: Node) -> None:
+        if node.kind == "Gather" and node.outputs[0] in node.graph.derived and node.attributes == {"axis": 1}:
+            return  # it repeats scales, as `export_model` does for a short last block
         layers = layers_of(node.domain, node.kind)
         weights = [node.weight(at.weight) for at in layers]
         for part, (at, weight) in enumerate(zip(layers, weights, strict=True)):
