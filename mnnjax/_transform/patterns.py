@@ -49,6 +49,14 @@ class Neighbours:
         for value in reads(body.outputs):
             self.readers[value].append(None)
 
+    def replace(self, node: Node, replacement: Node) -> None:
+        """For a node with the same outputs."""
+        self.maker.update(dict.fromkeys(node.outputs, replacement))
+        for value in reads(node.inputs):
+            self.readers[value].remove(node)
+        for value in reads(replacement.inputs):
+            self.readers[value].append(replacement)
+
     def only_reader(self, value: Value) -> Node | None:
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 else None
@@ -90,4 +98,4 @@ def apply_pattern(body: Body, pattern: Pattern) -> None:
     for position, node in enumerate(body.nodes):
         if replacement := pattern(graph, node):
             body.nodes[position], body.is_rewritten = replacement, True
-            graph = Neighbours(body)
+            graph.replace(node, replacement)
