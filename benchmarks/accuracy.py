@@ -266,7 +266,6 @@ def resnet(options: argparse.Namespace) -> Result:
 
 def half_resnet(options: argparse.Namespace) -> Result:
     """ResNet-18 without half of its weights. A third of the calibration's photos judge the rest's fit."""
-    start = time.perf_counter()
     model, params = models.load_resnet(IMAGE_MODEL)
     judging = PHOTOS[2::6]
     fitted = photos(model, tuple(name for name in PHOTOS[::2] if name not in judging))
@@ -274,19 +273,20 @@ def half_resnet(options: argparse.Namespace) -> Result:
     moments = mj.calibrate(model.apply, params, fitted, held_back=held_back[:2])
     chosen = explore.allocate_sparsity(model.apply, params, held_back[:2], 0.5, moments=moments)
     del moments
-    rows = {"allocated": (chosen.small, spent(start))}
-    small = mj.compress(model.apply, params, scheme=chosen, calibration=fitted + held_back)
-    rows["allocated, in sequence"] = small, spent(start)
-    for small, row in rows.values():
+    last_quarter = jnp.split(jnp.concatenate(held_back), len(fitted) // 3)  # so that no photo is in both
+    sequenced = mj.compress(model.apply, params, scheme=chosen, calibration=fitted + last_quarter)
+    rows = {}
+    for name, small in (("allocated", chosen.small), ("allocated, in sequence", sequenced)):
         report = explore.compare(
             model.apply, params, small, unseen, sensitivity=None, backend=options.backend
         )
         matrices = [leaf.ravel() for leaf in jax.tree.leaves(mj.decompress(small)) if leaf.ndim > 1]
         zeros = float(np.mean(np.concatenate(matrices) == 0))
-        row |= {"bytes": report.nbytes, "zeros": zeros, "kl": report.kl, "top1": report.top1}
+        rows[name] = {"bytes": report.nbytes, "zeros": zeros, "kl": report.kl, "top1": report.top1}
+    row = rows["allocated, in sequence"]
     return {
         "sparsities": chosen.layers.sparsity.to_dict(),
-        "rows": {name: row for name, (_, row) in rows.items()},
+        "rows": rows,
         "targets": [target("zeros", row["zeros"], 0.5, at_least=True), target("kl", row["kl"], 0.45)],
     }
 
