@@ -13,6 +13,7 @@ import numpy as np
 from mnnjax._compress.moment import cholesky, correlation, importance
 
 _DAMPINGS = (0.04, 0.2, 1.0)
+_MOST_GAIN = 1.5  # a channel that needs more has little of its signal left
 
 
 class Sums(NamedTuple):
@@ -54,3 +55,17 @@ def corrected(matrix: np.ndarray, fitted: Sums, held_back: Sums) -> np.ndarray:
     if not share:
         return matrix
     return matrix + np.float32(share) * is_free * _regress(Sums(*map(np.add, fitted, held_back)), damping)
+
+
+def as_loud_as(matrix: np.ndarray, pruned: np.ndarray, moment: np.ndarray) -> np.ndarray:
+    """`pruned`, with each row scaled to the mean square output of that of `matrix`.
+
+    A least-squares fit is quieter than what it fits, and from layer to layer that compounds. Undoing it
+    costs the layer a little, and gains the model more.
+    """
+    largest, unit = np.abs(matrix).max() or 1, moment / (moment.max() or 1)  # so that no square overflows
+    wanted, left = (
+        np.einsum("gok,gok->go", rows @ unit, rows) for rows in (matrix / largest, pruned / largest)
+    )
+    ratio = np.divide(wanted, left, out=np.ones_like(left), where=left > 0)
+    return pruned * np.sqrt(ratio.clip(1, _MOST_GAIN**2))[..., None]

@@ -50,14 +50,14 @@ class Job:
     def layer_moment(self, index: Index) -> Any:
         return None if self.moment is None else np.asarray(self.moment)[index]
 
-    def pack_layer(self, index: Index, weight: np.ndarray, moment: Any) -> None:
+    def pack_layer(self, index: Index, weight: np.ndarray, moment: Any, **options: Any) -> None:
         pack = self.scheme._pack
         if isinstance(self.scheme, Sparse):
             own = dataclasses.replace(self.scheme, sparsity=self.sparsities.get(index, self.scheme.sparsity))
             height = next((layer.block_oc for layer in self.packed.values()), None)  # a stack has one
             pack = functools.partial(own._pack, height=height)
         try:
-            self.packed[index] = pack(weight, self.spec, moment)
+            self.packed[index] = pack(weight, self.spec, moment, **options)
         except ValueError as error:
             raise ValueError(f"compress: {self.path!r}{list(index) or ''}: {error}") from None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -139,7 +140,14 @@ class Sparse(Scheme):
     def for_layer(self, layer: Layer) -> Scheme | None:
         return None if "depthwise" in layer.uses else super().for_layer(layer)
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any, height: int | None = None) -> Resource:
+    def _pack(
+        self,
+        weight: Any,
+        spec: WeightSpec,
+        moment: Any,
+        height: int | None = None,
+        adjust: Callable[[Any], Any] = lambda pruned: pruned,
+    ) -> Resource:
         pruned = pruning.prune(
             weight,
             self.sparsity,
@@ -149,7 +157,9 @@ class Sparse(Scheme):
             method=self.method or ("magnitude" if moment is None else "reconstruct"),
             input_moment=moment,
         )
-        return pack_sparse(pruned, layout=spec.layout, groups=spec.groups, block_oc=height or self.block_oc)
+        return pack_sparse(
+            adjust(pruned), layout=spec.layout, groups=spec.groups, block_oc=height or self.block_oc
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Calibration in sequence: each layer is fitted to the inputs that the compressed layers before it give."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.damping import damp
-from mnnjax._compress.drift import Sums, corrected
+from mnnjax._compress.drift import Sums, as_loud_as, corrected
 from mnnjax._progress import track
 from mnnjax._transform.calibrate import fitting, sum_moments
 from mnnjax._transform.jobs import Job, share_sparsity
@@ -24,9 +25,9 @@ from mnnjax._weight_spec import check_finite
 _HELD_BACK = 4  # one batch in this many
 
 
-def _matrix(job: Job, place: Place) -> np.ndarray:
+def _matrix(job: Job, weight: Any) -> np.ndarray:
     """Float32 `[groups, O / groups, K]`."""
-    matrix = job.spec.to_matrix(job.layer(place[1])).astype(np.float32, copy=False)
+    matrix = job.spec.to_matrix(np.asarray(weight)).astype(np.float32, copy=False)
     return matrix.reshape(job.spec.groups, -1, job.spec.depth)
 
 
@@ -36,12 +37,20 @@ def _weight(job: Job, matrix: np.ndarray) -> np.ndarray:
     return job.spec.from_matrix(matrix.clip(-limit, limit).astype(job.weight.dtype))
 
 
+def _restored(job: Job, weight: np.ndarray, moment: np.ndarray, pruned: Any) -> np.ndarray:
+    return _weight(job, as_loud_as(_matrix(job, weight), _matrix(job, pruned), moment))
+
+
 def _fit(
     stage: Stage, waiting: list[Traveller], jobs: Mapping[str, Job], shared: set[str], compiled: Compiled
 ) -> None:
     """Packs the layers at the end of a stage. A `shared` weight has other uses, so it is not corrected."""
     places = [place for place in stage.places if place[1] not in jobs[place[0]].packed]
-    matrices = {place: _matrix(jobs[place[0]], place) for place in places if place[0] not in shared}
+    matrices = {
+        (path, index): _matrix(jobs[path], jobs[path].layer(index))
+        for path, index in places
+        if path not in shared
+    }
     # A narrow layer's miss is cheaper to sum than the drift of its input, and only a miss takes a residual.
     matrix = next(iter(matrices.values())) if len(stage.places) == len(matrices) == 1 else None
     if matrix is not None and not stage.residual and 2 * matrix.shape[1] > matrix.shape[2]:
@@ -65,7 +74,10 @@ def _fit(
         if (own := matrices.get(place)) is not None:
             sums = parts if matrix is not None else [Sums(part.moment, own @ part.miss) for part in parts]
             weight = _weight(job, corrected(own, *sums))
-        job.pack_layer(place[1], weight, damped if isinstance(job.scheme, Sparse) else moment)
+        if isinstance(job.scheme, Sparse):
+            job.pack_layer(place[1], weight, damped, adjust=functools.partial(_restored, job, weight, damped))
+        else:
+            job.pack_layer(place[1], weight, moment)
 
 
 def _next_stage(travellers: list[Traveller], jobs: Mapping[str, Job]) -> list[Traveller]:

@@ -121,6 +121,26 @@ def test_it_beats_moments_on_unseen_inputs(scheme):
     assert_close(jax.jit(mj.accelerate(scanned))(small, unseen), scanned(mj.decompress(small), unseen))
 
 
+@pytest.mark.parametrize("size", [1.0, 1e-25, 1e25])
+def test_a_pruned_layer_is_as_loud_as_before(size):
+    weight, batches = STACKS["up"][0] * np.float32(size), inputs(4, rows=1024)
+
+    def loudness(**data):
+        small = mj.compress(lambda weight, x: x @ weight, weight, batches[0], scheme=mj.Sparse(0.6), **data)
+        pruned, x = np.asarray(mj.decompress(small), np.float64), np.concatenate(batches, dtype=np.float64)
+        assert np.mean(pruned == 0) == pytest.approx(0.6, abs=0.01)
+        return np.square(x @ pruned).mean(axis=0) / np.square(x @ weight).mean(axis=0)
+
+    assert loudness(moments=mj.calibrate(lambda weight, x: x @ weight, weight, batches)).mean() < 0.8
+    np.testing.assert_allclose(np.median(loudness(calibration=batches)), 1, atol=0.01)
+
+
+def test_a_channel_that_lost_nearly_all_is_not_blown_up():
+    pruned = np.array([[[0, 0.01], [0, 0]]], np.float32)
+    restored = drift.as_loud_as(np.ones_like(pruned), pruned, np.eye(2, dtype="f")[None])
+    np.testing.assert_allclose(restored, pruned * drift._MOST_GAIN)
+
+
 def test_a_change_that_fails_on_held_back_inputs_is_not_taken():
     rng = np.random.default_rng(0)
     matrix, z = rng.standard_normal((1, 4, 8), "f"), rng.standard_normal((64, 8), "f")
