@@ -12,7 +12,11 @@ from safetensors.numpy import save_file
 
 import mnnjax as mj
 from mnnjax._formats.importing import iter_float_layers
-from mnnjax._formats.safetensors.checkpoint import locate, read_checkpoint
+from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, locate
+
+
+def read_checkpoint(name_or_path):
+    return {name: tensor.read() for name, tensor in checkpoint_tensors(locate(name_or_path)).items()}
 
 
 @pytest.fixture

@@ -3,10 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import numpy as np
 
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.safetensors.file_layout import read_header
@@ -106,25 +103,3 @@ def checkpoint_tensors(path: Path) -> dict[str, Tensor]:
         if name not in tensors:
             raise source.error(f"it lists {name!r} in {shard!r}, which lacks it. Download the model again.")
     return tensors
-
-
-class _Checkpoint(Mapping[str, np.ndarray]):
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._tensors[name].read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-
-def read_checkpoint(name_or_path: str | os.PathLike[str]) -> Mapping[str, np.ndarray]:
-    """Maps a checkpoint's names to read-only arrays in their stored dtype, each read when asked for."""
-    return _Checkpoint(checkpoint_tensors(locate(name_or_path)))
