@@ -16,9 +16,10 @@ import numpy as np
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import OUTPUT_LAST, Contents, StoredLayer, UnsupportedLayer, is_matrix
 from mnnjax._formats.gguf.reader import read_gguf
+from mnnjax._formats.locating import all_shards, locate
 from mnnjax._formats.mnn.reader import read_mnn
 from mnnjax._formats.native.save_load import SavedFile, is_saved
-from mnnjax._formats.safetensors.checkpoint import all_shards, checkpoint_tensors, locate, pick_checkpoint
+from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, pick_checkpoint
 from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reader import read_safetensors
 from mnnjax._ops.op import FLOAT_TYPES, dtype_name

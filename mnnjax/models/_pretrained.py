@@ -9,7 +9,8 @@ import numpy as np
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import UnsupportedLayer, is_float
 from mnnjax._formats.json_settings import Settings
-from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, locate
+from mnnjax._formats.locating import locate
+from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors
 from mnnjax._formats.safetensors.matrices import codes_name, read_matrix
 
 

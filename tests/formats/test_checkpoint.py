@@ -12,7 +12,8 @@ from safetensors.numpy import save_file
 
 import mnnjax as mj
 from mnnjax._formats.importing import iter_float_layers
-from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors, locate
+from mnnjax._formats.locating import locate
+from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors
 
 
 def read_checkpoint(name_or_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-from mnnjax._formats.safetensors.checkpoint import locate
+from mnnjax._formats.locating import locate
 from mnnjax.models import load_llama, load_resnet
 
 pytestmark = pytest.mark.real_model

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.checked_file import Source, Tensor
-from mnnjax._formats.safetensors.checkpoint import all_shards
+from mnnjax._formats.locating import all_shards
 from mnnjax._ops.resource import round_up
 
 PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}
