@@ -1,18 +1,12 @@
 """Calibrate and compress a model, write it out, and report its size and what it lost."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
 from mnnjax._cli import compress_graph, compress_llama
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments
 from mnnjax._formats.atomic_write import check_writable
 from mnnjax._weight_spec import whole_number
-
-# By MODEL's suffix. Each gets checked options, with None for those not given, and a file to write.
-_BY_SUFFIX: dict[str, Callable[[argparse.Namespace], int]] = dict.fromkeys(
-    (".mnn", ".onnx"), compress_graph.run
-)
 
 
 def _path(text: str) -> Path:
@@ -66,9 +60,9 @@ def _check_options(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    if compress_file := _BY_SUFFIX.get(Path(args.model).suffix.lower()):
+    if Path(args.model).suffix.lower() in (".mnn", ".onnx"):
         if args.tokens is not None:
             raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
         check_writable("--output", args.output)
-        return compress_file(args)
+        return compress_graph.run(args)
     return compress_llama.run(args)

@@ -1,16 +1,12 @@
 """Hands a compressed model to another runtime."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mnnjax._formats.gguf.llama_writer import write_llama
 from mnnjax._formats.graph.model import Model, write_model
 from mnnjax.models._llama import Llama
-
-# By the model's class. A writer refuses what it cannot hold, and then writes through `atomic_write`.
-_WRITERS: dict[type, Callable[[Path, Any, Any], None]] = {Llama: write_llama, Model: write_model}
 
 
 def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:
@@ -27,9 +23,10 @@ def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:
     Raises:
         ValueError: The format cannot hold a layer exactly. The message names a scheme that it can hold.
     """
-    for kind, write in _WRITERS.items():
-        if isinstance(model, kind):
-            return write(Path(path).expanduser(), model, small)
+    if isinstance(model, Llama):
+        return write_llama(Path(path).expanduser(), model, small)
+    if isinstance(model, Model):
+        return write_model(Path(path).expanduser(), model, small)
     raise TypeError(
         f"export_model: model is a {type(model).__name__}, but must come from import_model or load_llama. "
         "Keep any other model's parameters with save."
