@@ -16,6 +16,7 @@ from mnnjax._transform.compress import compress
 from mnnjax._transform.schemes import Layer, Quant, Scheme
 from mnnjax._transform.weights import Weights
 from mnnjax.explore._agreement import Original
+from mnnjax.explore._frontier import undominated
 from mnnjax.explore._running import total_nbytes
 from mnnjax.explore._sensitivity import check_sensitivity, measure_sensitivity
 
@@ -57,16 +58,12 @@ def least_harm(sizes: Sequence[np.ndarray], harms: Sequence[np.ndarray], budget:
     spare = budget - sum(size.min() for size in sizes)
     used, harm, steps = np.zeros(1, np.int64), np.zeros(1), []
     for own_sizes, own_harms in zip(sizes, harms, strict=True):
-        used, harm = (
-            (used[:, None] + own_sizes - own_sizes.min()).ravel(),
-            (harm[:, None] + own_harms).ravel(),
-        )
-        order = np.lexsort((harm, used))
+        used = (used[:, None] + own_sizes - own_sizes.min()).ravel()
+        harm = (harm[:, None] + own_harms).ravel()
+        order = undominated(used, harm)
         order = order[used[order] <= spare]
-        order = order[np.append(True, harm[order][1:] < np.minimum.accumulate(harm[order])[:-1])]
-        order = order[
-            np.linspace(0, len(order) - 1, min(len(order), _MOST_PARTIAL_CHOICES)).round().astype(int)
-        ]
+        thinned = np.linspace(0, len(order) - 1, min(len(order), _MOST_PARTIAL_CHOICES))
+        order = order[thinned.round().astype(int)]
         used, harm = used[order], harm[order]
         steps.append(np.divmod(order, len(own_sizes)))
     chosen, at = [], len(used) - 1

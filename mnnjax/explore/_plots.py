@@ -14,6 +14,7 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import check_single, unpack
 from mnnjax._ops.resource import ceil_div, is_resource
 from mnnjax._weight_spec import host_matrix, whole_number
+from mnnjax.explore._frontier import undominated
 
 _AXIS_LABELS = {
     "kl": "KL divergence from the original (nats)",
@@ -27,12 +28,6 @@ _MOST_PIXELS = 512  # along a side of a sparsity pattern
 
 def _axes(ax: Axes | None, height: float = 4.2) -> Axes:
     return plt.subplots(figsize=(7.5, height), layout="constrained")[1] if ax is None else ax
-
-
-def _undominated(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The points that no other beats in both, by rising x, where less is better."""
-    order = np.lexsort((y, x))
-    return order[np.append(True, y[order][1:] < np.minimum.accumulate(y[order])[:-1])]
 
 
 def _label_points(ax: Axes, names: Any, xs: np.ndarray, ys: np.ndarray) -> None:
@@ -93,7 +88,7 @@ def plot_frontier(
         raise ValueError(f'plot_frontier: {y!r} has no finite value. Without logits, pass y="snr_db".')
     ax, xs, ys = _axes(ax), table[x].to_numpy(float), table[y].to_numpy(float)
     rising = y in ("top1", "snr_db") if higher_is_better is None else higher_is_better
-    best = _undominated(-xs if x == "speedup" else xs, -ys if rising else ys)
+    best = undominated(-xs if x == "speedup" else xs, -ys if rising else ys)
     ax.plot(xs[best], ys[best], color="0.75", zorder=1)
     dots = ax.scatter(xs, ys, 60, table[shade], edgecolors="0.2", zorder=2)
     units = {"bytes": EngFormatter("B"), "seconds": EngFormatter("s"), "top1": PercentFormatter(1)}
