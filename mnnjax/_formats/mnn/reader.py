@@ -21,26 +21,16 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.mnn.convolution import convolution
 from mnnjax._formats.mnn.embeddings import add_embeddings
 from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._formats.mnn.schema import NCHW, OPERATORS
 from mnnjax._formats.mnn.weights import NO_WEIGHTS, SpecFor, stored_weight
 
-# Op types. The second of each pair of convolutions is for int8 inputs.
-_CONVOLUTIONS, _DEPTHWISE, _GATHERS = (12, 513), (13, 515), (30, 31)
-_MATMUL, _BATCH_MATMUL, _FUSED_LINEAR, _SHAPE = 39, 106, 307, 80
-_EXTENSIONS = (256, 512)
-_OTHER_LAYERS = {
-    17: "Deconvolution",
-    18: "DeconvolutionDepthwise",
-    33: "InnerProduct",
-    38: "LSTM",
-    55: "QuantizedDepthwiseConv2D",
-    75: "RNN",
-    96: "TfQuantizedConv2D",
-    105: "RNNSequenceGRU",
-    113: "Convolution3D",
-    141: "LSTMBlockCell",
-    268: "ConvTranspose3D",
-    515: "DepthwiseConvInt8 with TensorFlow Lite's parameters",
-}
+# The second of each pair of convolutions is for int8 inputs.
+_CONVOLUTIONS, _DEPTHWISE = ("Convolution", "ConvInt8"), ("ConvolutionDepthwise", "DepthwiseConvInt8")
+_GATHERS, _PRODUCTS, _EXTENSIONS = ("Gather", "GatherV2"), ("MatMul", "BatchMatMul"), ("Plugin", "Extra")
+_OTHER_LAYERS = (
+    *("Convolution3D", "ConvTranspose3D", "Deconvolution", "DeconvolutionDepthwise", "InnerProduct"),
+    *("LSTM", "LSTMBlockCell", "RNN", "RNNSequenceGRU", "QuantizedDepthwiseConv2D", "TfQuantizedConv2D"),
+)
 _AXIS, _BLOB, _CONVOLUTION_2D, _FUSED_LINEAR_PARAMETER = 4, 7, 9, 103  # parameter types
 BLOB_TYPES = {  # the slot and dtype for each data type
     1: (7, "<f4"),
@@ -51,7 +41,6 @@ BLOB_TYPES = {  # the slot and dtype for each data type
     14: (3, jnp.bfloat16),
     19: (3, "<f2"),
 }
-_NCHW = 0
 
 
 class _Constant(NamedTuple):
@@ -61,7 +50,7 @@ class _Constant(NamedTuple):
     is_table: bool  # whether it has, or comes from, a matrix of weights
     tensor: Tensor | None = None
     reason: str = "its weight is computed by the graph"
-    data_format: int = _NCHW
+    data_format: int = NCHW
 
     def floats(self) -> Tensor:
         if self.tensor is None:
@@ -74,6 +63,17 @@ class _Constant(NamedTuple):
 
 
 Inputs = list[_Constant | None]
+
+
+def _kind(op: Table) -> str | None:
+    return OPERATORS.get(op.number(5))
+
+
+def _unread(op: Table) -> str:
+    """What to call an operator that has weights but gives no layer."""
+    if (kind := _kind(op)) == "DepthwiseConvInt8":
+        return f"{kind} with TensorFlow Lite's parameters"
+    return kind if kind in _OTHER_LAYERS else f"operator {op.number(5)}"
 
 
 def _read_constant(name: str, blob: Table, open_weights: Callable[[], Source]) -> _Constant:
@@ -105,7 +105,7 @@ def _kernel_from_input(inputs: Inputs, spec_for: SpecFor) -> StoredLayer:
         raise UnsupportedLayer("its weight is an input of the graph, not a constant of the layer")
     weight = inputs[1].floats()
     spec = spec_for(weight.size)
-    if weight.shape != spec.shape or inputs[1].data_format != _NCHW:
+    if weight.shape != spec.shape or inputs[1].data_format != NCHW:
         raise UnsupportedLayer(f"its weight is a constant of shape {weight.shape} that is not marked as OIHW")
     return dense_layer(weight, spec.layout, _bias(inputs, spec.out_channels), spec.groups)
 
@@ -120,7 +120,7 @@ def _matrix(constant: _Constant) -> Tensor:
 def _matmul(op: Table, inputs: Inputs) -> StoredLayer:
     if len(inputs) < 2 or inputs[1] is None:
         raise UnsupportedLayer("its constant is the left factor of the product")
-    weight, first = _matrix(inputs[1]), 1 if op.number(5) == _MATMUL else 0
+    weight, first = _matrix(inputs[1]), 1 if _kind(op) == "MatMul" else 0
     turns_input, turns_weight = (op.has(2) and op.table(2).number(first + at, "?") for at in (0, 1))
     if turns_input:
         raise UnsupportedLayer("it transposes its input, which a resource cannot carry")
@@ -172,7 +172,7 @@ class _Reader:
 
     def _visit(self, name: str, op: Table, inputs: Inputs, open_weights: Callable[[], Source]) -> bool:
         """Adds an operator's layers or the reason against them, and says whether it has any."""
-        kind, parameter = op.number(5), op.number(1, "B")
+        kind, parameter = _kind(op), op.number(1, "B")
         has_table = any(each and each.is_table for each in inputs)
 
         def add_convolution(name: str, conv: Table) -> None:
@@ -188,19 +188,19 @@ class _Reader:
                 self._add_from_constants(
                     name, lambda: convolution(conv, kind in _DEPTHWISE, weight), inputs[1:]
                 )
-        elif kind == _FUSED_LINEAR and parameter == _FUSED_LINEAR_PARAMETER:
+        elif kind == "FusedLinear" and parameter == _FUSED_LINEAR_PARAMETER:
             for part, conv in enumerate(op.table(2).tables(0)):
                 add_convolution(f"{name}/{part}", conv)
-        elif kind in (_MATMUL, _BATCH_MATMUL) and (has_table or any(inputs[1:2])):
+        elif kind in _PRODUCTS and (has_table or any(inputs[1:2])):
             self._add_from_constants(name, lambda: _matmul(op, inputs), inputs[1:])
         elif kind in _GATHERS and inputs and inputs[0] and inputs[0].is_table:
             self._add_from_constants(name, lambda: _gather(op, inputs), inputs[:1])
         elif (
-            kind in (*_OTHER_LAYERS, *_CONVOLUTIONS, *_DEPTHWISE, _FUSED_LINEAR)
+            kind in (*_OTHER_LAYERS, *_CONVOLUTIONS, *_DEPTHWISE, "FusedLinear")
             or parameter == _CONVOLUTION_2D
             or (kind in _EXTENSIONS and has_table)
         ):
-            self.contents.skip(name, f"MNN's {_OTHER_LAYERS.get(kind, f'operator {kind}')} is not read")
+            self.contents.skip(name, f"MNN's {_unread(op)} is not read")
         else:
             return False
         return True
@@ -224,7 +224,7 @@ class _Reader:
                 if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):
                     self.contents.arrays[name] = StoredArray.of(result.tensor)
             elif not self._visit(name, op, inputs, open_weights) and inputs and all(inputs):
-                from_table = op.number(5) != _SHAPE and any(each and each.is_table for each in inputs)
+                from_table = _kind(op) != "Shape" and any(each and each.is_table for each in inputs)
                 result = _Constant(name, from_table)
             else:
                 continue
