@@ -12,7 +12,7 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.gguf import tokenizer
 from mnnjax._formats.gguf.header import PLAIN_TYPES, read_header
-from mnnjax._formats.gguf.llama_names import OUTER_NAMES, ROPE_DIVISORS, file_order, tensor_name
+from mnnjax._formats.gguf.llama_names import OUTER_NAMES, ROPE_DIVISORS, file_order, layout_of, tensor_name
 from mnnjax._formats.gguf.reader import read_parameter
 from mnnjax._formats.json_settings import Settings
 from mnnjax.models._checkpoint import Checkpoint, Shape, Shapes
@@ -88,7 +88,7 @@ class GgufCheckpoint(Checkpoint):
 
     def _read(self, tensor: str, shape: Shape, name: str = "") -> Any:
         """`name` is that of a layer's parameter."""
-        layout, entry = "IO" if name.endswith("_proj") else "OI", self._entries.get(tensor)
+        layout, entry = layout_of(name), self._entries.get(tensor)
         stored = shape[::-1] if layout == "IO" else shape
         if entry is None:
             raise self.refusal(f"has no tensor {tensor!r}, which its metadata calls for.")

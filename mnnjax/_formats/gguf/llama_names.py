@@ -21,9 +21,13 @@ _MODULES = {
 
 
 def tensor_name(layer: int, name: str) -> str:
-    return (
-        f"blk.{layer}.{_MODULES[name.removesuffix('_bias')]}.{'bias' if name.endswith('_bias') else 'weight'}"
-    )
+    module, kind = _MODULES[name.removesuffix("_bias")], "bias" if name.endswith("_bias") else "weight"
+    return f"blk.{layer}.{module}.{kind}"
+
+
+def layout_of(name: str) -> str:
+    """How `Llama` holds a parameter. The file has the outputs first in all."""
+    return "IO" if name.endswith("_proj") else "OI"
 
 
 def file_order(architecture: str, name: str, outputs: int, head_size: int) -> np.ndarray | None:

@@ -11,7 +11,7 @@ import numpy as np
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.gguf import tokenizer
 from mnnjax._formats.gguf.encoding import BLOCK, encode
-from mnnjax._formats.gguf.llama_names import OUTER_NAMES, ROPE_DIVISORS, file_order, tensor_name
+from mnnjax._formats.gguf.llama_names import OUTER_NAMES, ROPE_DIVISORS, file_order, layout_of, tensor_name
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax._formats.importing import summarize
 from mnnjax._transform.weights import Weights
@@ -106,7 +106,7 @@ def write_llama(path: Path, model: Llama, small: Any) -> None:
 
     def add(where: str, name: str, tensor: str, weight: Any) -> None:
         try:
-            shape, kind, data = encode(weight, "IO" if name.endswith("_proj") else "OI")
+            shape, kind, data = encode(weight, layout_of(name))
         except UnsupportedLayer as reason:
             refused[where] = f"it {reason}"
         else:

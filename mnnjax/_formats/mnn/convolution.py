@@ -5,11 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mnnjax._formats.contents import (
-    StoredLayer,
-    UnsupportedLayer,
-    stored_spec,
-)
+from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, stored_spec
+from mnnjax._formats.graph import windows
 from mnnjax._formats.mnn.flatbuffer import Table
 from mnnjax._formats.mnn.weights import SpecFor, counts_in_codes
 from mnnjax._weight_spec import WeightSpec
@@ -34,7 +31,7 @@ def window_options(common: Table) -> dict[str, Any]:
         )
     padding: Any = "SAME"
     if mode == SAME:
-        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+        spans = windows.spans(kernel, dilation)
         if any(step - span > 1 for step, span in zip(stride, spans, strict=True)):
             raise UnsupportedLayer(
                 f"with kernel {kernel} and stride {stride}, MNN's SAME padding is negative for some input "

@@ -27,6 +27,7 @@ from mnnjax._formats.mnn.convolution import CAFFE, SAME, VALID
 from mnnjax._formats.mnn.schema import NC4HW4, NHWC, Record
 from mnnjax._ops.resource import ceil_div
 
+SCATTER_REDUCTIONS = {-1: "none", 0: "add", 2: "mul"}  # by opType
 _INCLUDE_PADDING = 1
 _FROM_CAFFE, _FROM_TORCH = 0, 4  # the frameworks that a Slice may have come from
 
@@ -248,7 +249,7 @@ def scatter_nd(indices: Any, updates: Any, sizes: Any, x: Any = None, *, opType:
     x = shapes.expand(np.zeros((), updates.dtype), sizes) if x is None else x
     slice_shape = (*indices.shape[:-1], *x.shape[indices.shape[-1] :])
     updates = updates.reshape(-1)[: math.prod(slice_shape)].reshape(slice_shape)
-    return shapes.scatter_nd(x, indices, updates, reduction={-1: "none", 0: "add", 2: "mul"}[opType])
+    return shapes.scatter_nd(x, indices, updates, reduction=SCATTER_REDUCTIONS[opType])
 
 
 def pad(x: Any, widths: Any, value: Any = 0, *, mode: int = 0) -> Any:

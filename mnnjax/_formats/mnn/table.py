@@ -93,7 +93,7 @@ def _cast(x: Any, *, dstT: int) -> Any:
 
 
 def _scatter_elements(x: Any, indices: Any, updates: Any, axis: Any = 0, *, opType: int = -1) -> Any:
-    reduction = {-1: "none", 0: "add", 2: "mul"}[opType]
+    reduction = functions.SCATTER_REDUCTIONS[opType]
     return shapes.scatter_elements(x, indices, updates, axis=listed(axis)[0], reduction=reduction)
 
 
@@ -102,7 +102,7 @@ def _top_k(x: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> Any:
 
 
 _LAYOUTS = (NCHW, NHWC, NC4HW4)
-_SCATTERS = {"opType": (-1, 0, 2)}
+_SCATTERS = {"opType": functions.SCATTER_REDUCTIONS}
 _NOT_CAFFE = {"layout": (NCHW, NHWC)}  # whose ArgMax is another operator
 
 ROWS = {

@@ -13,7 +13,7 @@ from mnnjax._formats.graph.model import Model, check_file_size
 from mnnjax._formats.graph.steps import MOST_NODES
 from mnnjax._formats.onnx.constants import read_model, varint
 from mnnjax._formats.onnx.graph import opset_of, read_graph, tidy
-from mnnjax._formats.onnx.table import RUNTIME
+from mnnjax._formats.onnx.nodes import RUNTIME
 from mnnjax._formats.onnx.weight_nodes import Initializer, WeightNodes, runs_on_kernels
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource

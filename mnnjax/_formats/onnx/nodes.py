@@ -12,8 +12,9 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import UnsupportedLayer, is_float, is_matrix
 from mnnjax._formats.onnx.constants import Constant
 
-STANDARD = ("", "ai.onnx")
+STANDARD, RUNTIME = ("", "ai.onnx"), "com.microsoft"  # the domains of ONNX and of ONNX Runtime
 COMPUTED = "its weight is computed by the graph; export the model with constant folding"
+QUANTIZED_BY_GRAPH = "its weight is quantized by the graph; export the model with constant folding"
 _MOST_SCALE_STEPS = 3  # a product, a gather and a reshape, as `export_model` writes them
 
 

@@ -17,9 +17,10 @@ from mnnjax._formats.contents import (
     is_float,
     stored_spec,
 )
+from mnnjax._formats.graph import windows
 from mnnjax._formats.onnx import quantized, scale_search
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import STANDARD, Node, Weight
+from mnnjax._formats.onnx.nodes import QUANTIZED_BY_GRAPH, RUNTIME, STANDARD, Node, Weight
 from mnnjax._formats.onnx.quantized import Codes
 
 
@@ -54,7 +55,7 @@ def _codes(node: Node, at: Operands, weight: Weight, layout: str) -> Codes | Non
     if weight.dequantize:
         return _dequantized(node, weight)
     if weight.quantize:
-        raise UnsupportedLayer("its weight is quantized by the graph; export the model with constant folding")
+        raise UnsupportedLayer(QUANTIZED_BY_GRAPH)
     zero = node.input(at.zero)
     if at.scale is not None:
         scale = node.input(at.scale)
@@ -153,7 +154,7 @@ def _conv(node: Node, at: Operands, weight: Weight) -> StoredLayer:
     if len(kernel) not in (1, 2):
         raise UnsupportedLayer(f"it convolves {len(kernel)} spatial axes, but conv takes 1 or 2")
     stride, dilation = (node.integers(name, [1] * len(kernel), 1) for name in ("strides", "dilations"))
-    spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+    spans = windows.spans(kernel, dilation)
     options = {"stride": stride, "padding": _padding(node, stride, spans), "dilation": dilation}
     layer = _layer(node, at, weight, OUTPUT_FIRST[2 + len(kernel)], *node.integers("group", [1], 1))
     return dataclasses.replace(layer, options=options)
@@ -227,5 +228,5 @@ _RUNTIME_LAYERS = {
 
 
 def layers_of(domain: str, kind: str) -> list[Operands]:
-    table = _STANDARD_LAYERS if domain in STANDARD else _RUNTIME_LAYERS if domain == "com.microsoft" else {}
+    table = _STANDARD_LAYERS if domain in STANDARD else _RUNTIME_LAYERS if domain == RUNTIME else {}
     return table.get(kind, [])

@@ -21,7 +21,7 @@ from mnnjax._formats.contents import (
     stored_spec,
 )
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import COMPUTED
+from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._weight_spec import WeightSpec
 
@@ -163,7 +163,7 @@ def quantize_linear(parts: Codes) -> Constant:
     """The codes that a QuantizeLinear node makes of a float constant."""
     values, scale, zero, axis, block = parts
     if block or {values.type, scale.type} != {"FLOAT"} or not zero or zero.type not in ("INT8", "UINT8"):
-        raise UnsupportedLayer("its weight is quantized by the graph; export the model with constant folding")
+        raise UnsupportedLayer(QUANTIZED_BY_GRAPH)
     shape = [
         size if scale.data.size > 1 and axis in (at, at - len(values.shape)) else 1
         for at, size in enumerate(values.shape)

@@ -15,9 +15,7 @@ from mnnjax._formats.graph.values import pixelwise
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import integer_functions as integers
 from mnnjax._formats.onnx.constants import dtype_of
-from mnnjax._formats.onnx.nodes import STANDARD
-
-RUNTIME = "com.microsoft"
+from mnnjax._formats.onnx.nodes import RUNTIME, STANDARD
 
 _INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 WHOLE_BYTE_TYPES = [

@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto
 
 from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
-from mnnjax._formats.onnx.table import RUNTIME
+from mnnjax._formats.onnx.nodes import RUNTIME
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div
 
