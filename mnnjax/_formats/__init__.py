@@ -1,1 +1,1 @@
-"""Saving, loading and importing: a file per format."""
+"""Saving, loading and importing: a folder for each file format."""

@@ -110,7 +110,7 @@ def plot_frontier(
 
 
 def plot_sensitivity(report: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
-    """Plots the `top` most sensitive layers of a `Report` or a `BitAllocation`."""
+    """Plots the `top` most sensitive layers of a `Report`, a `BitAllocation` or a `SparsityAllocation`."""
     values = report.layers.sensitivity.dropna()
     if values.empty:
         raise ValueError(

@@ -119,9 +119,8 @@ def _load_block(source: Pretrained, prefix: str, convs: int) -> Params:
 
 
 def _describe(config: Settings, channels: int) -> ResNet:
-    training = (
-        config.section("pretrained_cfg") if "pretrained_cfg" in config else config
-    )  # older ones are flat
+    # Older configurations are flat.
+    training = config.section("pretrained_cfg") if "pretrained_cfg" in config else config
     size = training.indices("input_size", (channels, ResNet.image_size, ResNet.image_size))
     if len(size) != 3 or not all(size):
         raise training.refusal("input_size", "it must be [channels, height, width]")

@@ -1,4 +1,4 @@
-"""Reads the graph of a .mnn file, as MNN 3.6 writes it. Bare numbers are the slots of its schema."""
+"""Finds the layers of a .mnn file, as MNN 3.6 writes it. Bare numbers are the slots of its schema."""
 
 import dataclasses
 import functools
