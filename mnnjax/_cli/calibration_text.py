@@ -90,10 +90,8 @@ def sampled_windows(
     rounds = ceil_div(count, max(1, _CACHE_BYTES // sequence))
     windows = np.empty((rounds, ceil_div(count, rounds), length), np.int32)
     windows[..., 0] = random.integers(model.vocabulary, size=windows.shape[:2]) if first is None else first
-    decode, cache = (
-        jax.jit(accelerate(model.decode), donate_argnums=2),
-        model.new_cache(windows.shape[1], length),
-    )
+    decode = jax.jit(accelerate(model.decode), donate_argnums=2)
+    cache = model.new_cache(windows.shape[1], length)
     for batch, position in track(list(np.ndindex(rounds, length - 1)), "Sampling text"):
         logits, cache = decode(params, windows[batch, :, position, None], cache, position)
         if not np.isfinite(logits := np.asarray(logits)).all():

@@ -19,7 +19,7 @@ from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.graph.model import Model
 from mnnjax._ops.resource import is_resource
 from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Scheme, Sparse
+from mnnjax._transform.schemes import Quant, Scheme, Sparse
 
 _HELD_BACK = 5  # one batch in so many
 _FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on
@@ -87,7 +87,8 @@ def run(args: argparse.Namespace) -> int:
         title = f"On {len(held_back)} held-back batches, of {len(held_back) + len(calibration)}:"
     else:
         calibration, held_back = None, random_batches(model, rng)
-        scheme = dataclasses.replace(quant_scheme(args), method="search") if args.sparsity is None else scheme
+        if isinstance(scheme, Quant):
+            scheme = dataclasses.replace(scheme, method="search")
         title = "On random inputs, which say little. With --calibration, less is lost:"
     small = compress(
         model.apply, params, *held_back[0], scheme=model.exportable(scheme), calibration=calibration

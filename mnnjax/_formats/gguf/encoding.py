@@ -34,10 +34,8 @@ def _halves(values: np.ndarray, what: str) -> np.ndarray:
 def _blocks(rows: QuantRows, block_size: int, width: int, has_minimum: bool) -> np.ndarray:
     """The bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0."""
     codes: np.ndarray = rows.codes.reshape(len(rows.codes), -1, BLOCK).view(np.uint8)
-    owners, unit = (
-        np.arange(codes.shape[1]) * BLOCK // block_size,
-        rows.coefficient[:, None].astype(np.float64),
-    )
+    owners = np.arange(codes.shape[1]) * BLOCK // block_size
+    unit = rows.coefficient[:, None].astype(np.float64)
     scale, middle = rows.scale[:, owners] * unit, 2 ** (width - 1)
     parts = [_halves(scale, "scale")]
     if has_minimum:

@@ -78,9 +78,8 @@ def _quantized(entry: Entry) -> NamedWeight:
         spec = stored_spec(source, entry.name, shape, layout)
         if spec.taps > 1 or spec.depth % kind.weights or layout[0] != "O":  # blocks cross channels or taps
             compute = functools.partial(_dequantized, entry)
-            return computed_weight(source, shape, (entry.name,), kind.name, data.nbytes, compute).describe(
-                layout, bias
-            )
+            floats = computed_weight(source, shape, (entry.name,), kind.name, data.nbytes, compute)
+            return floats.describe(layout, bias)
         rows = data.reshape(spec.out_channels, spec.depth // kind.weights, kind.nbytes)
 
         def read(start: int, stop: int) -> Blocks:

@@ -85,10 +85,8 @@ def _checked(indices: Any, size: Any) -> Any:
 
 def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
     axis = axis_of(x, axis)
-    indices, result = (
-        _checked(plain(indices), x.shape[axis]),
-        (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]),
-    )
+    indices = _checked(plain(indices), x.shape[axis])
+    result = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if is_known(indices) and not indices.ndim and not is_known(x):
         return jax.lax.index_in_dim(plain(x), int(indices), axis, keepdims=False)
     array, (place,), rebuild = as_held(x if indices.ndim == 1 else plain(x), axis)

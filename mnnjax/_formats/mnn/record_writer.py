@@ -36,13 +36,11 @@ class _Writer:
         self._stream.seek(self._end)
 
     def _numbers(self, value: Any, dtype: np.dtype) -> int:
-        pieces = (
-            value.chunks()
-            if isinstance(value, Tensor)
-            else value.pieces
-            if isinstance(value, Chunks)
-            else [value]
-        )
+        pieces: Iterable[Any]
+        if isinstance(value, Tensor):
+            pieces = value.chunks()
+        else:
+            pieces = value.pieces if isinstance(value, Chunks) else [value]
         start = self.add(bytes(4), max(4, dtype.itemsize), before=4)
         for piece in pieces:
             self.add(np.ravel(np.asarray(piece, dtype)).view(np.uint8).data)

@@ -58,18 +58,13 @@ class _Writer:
     def _array(self, value: Any, name: str) -> Node:
         if isinstance(value, jax.core.Tracer):
             raise ValueError(f"save: {name!r} is traced, but its values are needed. Call save outside jit.")
-        fields = {
-            "kind": "jax"
-            if isinstance(value, jax.Array)
-            else "numpy"
-            if isinstance(value, np.ndarray)
-            else "scalar"
-        }
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            fields, value = (
-                {"kind": "key", "impl": str(jax.random.key_impl(value))},
-                jax.random.key_data(value),
-            )
+        if not isinstance(value, jax.Array):
+            fields = {"kind": "numpy" if isinstance(value, np.ndarray) else "scalar"}
+        elif jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            fields = {"kind": "key", "impl": str(jax.random.key_impl(value))}
+            value = jax.random.key_data(value)
+        else:
+            fields = {"kind": "jax"}
         if not _is_numeric(value.dtype) or isinstance(value, np.ma.MaskedArray):
             raise TypeError(
                 f"save: {name!r} is a {type(value).__name__} of {value.dtype}, but must be a plain array of "
@@ -171,9 +166,8 @@ class SavedFile:
                 f"this file has format version {version}, but this mnnjax reads up to version {VERSION}. "
                 "Upgrade mnnjax."
             )
-        if version not in map(str, range(1, VERSION + 1)) or metadata[_CRC_KEY] != str(
-            zlib.crc32(text.encode())
-        ):
+        checksum = str(zlib.crc32(text.encode()))
+        if version not in map(str, range(1, VERSION + 1)) or metadata[_CRC_KEY] != checksum:
             raise self._source.damaged("its manifest fails its checksum")
         return text
 

@@ -47,9 +47,8 @@ def _branches(value: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]] |
     pairs, structure = _flatten_once(value)
     if pairs and not pairs[0][0]:
         return None
-    return {_plain_key(path[0]): child for path, child in pairs}, functools.partial(
-        jax.tree.unflatten, structure
-    )
+    children = {_plain_key(path[0]): child for path, child in pairs}
+    return children, functools.partial(jax.tree.unflatten, structure)
 
 
 def _is_variable(value: Any, children: dict[Any, Any]) -> bool:

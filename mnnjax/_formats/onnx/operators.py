@@ -176,10 +176,8 @@ def _gather(node: Node, at: Operands, weight: Weight) -> StoredLayer:
 
 
 def _blocks(node: Node, at: Operands) -> Codes:
-    codes, scale = (
-        node.required(node.input(at.weight), "weight"),
-        node.required(node.input(at.scale), "scale"),
-    )
+    codes = node.required(node.input(at.weight), "weight")
+    scale = node.required(node.input(at.scale), "scale")
     if not codes.data.size:
         raise UnsupportedLayer(f"its weight of shape {codes.shape} is empty")
     return Codes(codes, scale, node.stored(node.input(at.zero), "zero point"))

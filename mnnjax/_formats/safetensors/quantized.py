@@ -187,10 +187,8 @@ def _gptq(module: Module, settings: Settings) -> NamedWeight:
 def _awq(module: Module, settings: Settings) -> NamedWeight:
     """`qweight`, `[I, O / 8]`, and `qzeros` both pack along the outputs, interleaved."""
     words, zeros = module.need("qweight", "int32", 2), module.need("qzeros", "int32", 2)
-    scales, version = (
-        module.need("scales", "float", 2),
-        settings.text("version", settings.text("format", "gemm")),
-    )
+    scales = module.need("scales", "float", 2)
+    version = settings.text("version", settings.text("format", "gemm"))
     if version.lower() != "gemm" or settings.size("bits", settings.size("w_bit", 4)) != 4:
         raise UnsupportedLayer(f"it is in AWQ's format {version!r}, and only 4-bit GEMM is read")
     inputs, outputs, blocks = words.shape[0], 8 * words.shape[1], scales.shape[0]
