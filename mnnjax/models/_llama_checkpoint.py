@@ -30,7 +30,7 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, source: Pretrained) -> None:
         super().__init__(source.op, source.name)
         self.folder, self._source = source.folder, source
-        model = dataclasses.replace(describe(source, scan=False), origin=os.path.abspath(source.folder))
+        model = dataclasses.replace(describe(source), origin=os.path.abspath(source.folder))
         self.shapes = Shapes(
             model, source.config.size("hidden_size"), source.config.size("intermediate_size")
         )

@@ -68,7 +68,7 @@ def _check_quantization(config: Settings) -> None:
         raise quantization.refusal("transform_config", "rotations of the activations are not supported")
 
 
-def describe(source: Pretrained, scan: bool) -> Llama:
+def describe(source: Pretrained) -> Llama:
     """The model that a configuration stands for. No weight is read."""
     architecture = source.config.text("model_type", "") or source.config.text("architecture", "")
     if architecture not in _DEFAULTS:
@@ -104,5 +104,4 @@ def describe(source: Pretrained, scan: bool) -> Llama:
         rope_theta=theta,
         rope_divisors=divisors,
         windows=_windows(config, architecture, layers, context),
-        scan=scan,
     )

@@ -281,7 +281,7 @@ def test_a_quantized_checkpoint_keeps_its_codes(tiny_llama, method, is_shuffled,
     ],
 )
 def test_sliding_windows(tiny_llama, changes, windows):
-    assert describe(Pretrained("test", tiny_llama(**changes)), scan=False).windows == windows
+    assert describe(Pretrained("test", tiny_llama(**changes))).windows == windows
 
 
 def test_llama3_slows_the_long_wavelengths(tiny_llama):
