@@ -31,8 +31,8 @@ def unfold(use: Use, x: jax.Array) -> jax.Array:
     spec, x = use.spec, use.op_input(x).astype(jnp.float32)
     if not use.is_conv:
         return x.reshape(-1, 1, spec.depth)
-    image, options = x.shape[1:-1], [use.options[name] for name in ("stride", "padding", "dilation")]
-    geometry = make_geometry("calibrate", len(x), image, spec.kernel or (1,) * len(image), *options)
+    image = x.shape[1:-1]
+    geometry = make_geometry("calibrate", len(x), image, spec.kernel or (1,) * len(image), *use.window)
     x = x.reshape(len(x), *geometry.image, spec.groups, spec.group_inputs)
     padding = [(0, 0), *geometry.padding, (0, 0), (0, 0)]
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(low, high, 0) for low, high in padding])
@@ -78,12 +78,9 @@ class _Sums(Interpreter):
         for uses in by_input.values():
             use, readers = uses[0], tuple(sorted({use.view.path for use in uses}))
             if readers not in self.totals:
-                stack_shape = use.view.weight.aval.shape[: len(use.view.layer)]
-                shape = (*stack_shape, use.spec.groups, use.spec.depth, use.spec.depth)
-                self.totals[readers], self.rows[readers] = (
-                    np.zeros(shape, np.float32),
-                    np.zeros(stack_shape, int),
-                )
+                shape = (*use.view.stack_shape, use.spec.groups, use.spec.depth, use.spec.depth)
+                self.totals[readers] = np.zeros(shape, np.float32)
+                self.rows[readers] = np.zeros(use.view.stack_shape, int)
             rows, total = with_free_sharding(functools.partial(_measure, use), [use.x], env, [None, None])
             jax.debug.callback(
                 functools.partial(self._add, readers), rows, total, layer_indices(use.view, env)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops import epilogue
-from mnnjax._ops.convolution.call import Kernels, Window, fused_conv, fused_linear
+from mnnjax._ops.convolution.call import Kernels, fused_conv, fused_linear
 from mnnjax._ops.convolution.expansion import Stage, joined_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
@@ -71,8 +71,7 @@ def _epilogue(group: Group, env: Env) -> list[epilogue.Step]:
 
 
 def _stage(call: Call, env: Env) -> Stage:
-    window = Window(*(call.use.options[name] for name in Window._fields))
-    return Stage(_resource(call.use, env), _epilogue((call,), env), window)
+    return Stage(_resource(call.use, env), _epilogue((call,), env), call.use.window)
 
 
 def _run_op(groups: Sequence[Group], env: Env, kernels: Kernels) -> list[jax.Array]:

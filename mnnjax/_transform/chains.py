@@ -67,6 +67,11 @@ class Call:
         return self.last.outputs[0]
 
     @property
+    def has_whole_operand(self) -> bool:
+        """Whether a step reads an array as large as the result."""
+        return any(isinstance(step, Arithmetic) and step.is_whole for step in self.steps)
+
+    @property
     def gates(self) -> list[Value]:
         """The arrays that multiply the whole result."""
         steps = (step for step in self.steps if isinstance(step, Arithmetic))

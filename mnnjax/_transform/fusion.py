@@ -17,14 +17,13 @@ def input_key(use: Use) -> Hashable:
     """Equal for products that read the same rows of the same input, in the same layer of their stacks."""
     if use.kind != "linear" or use.x_axes is None:
         return object()
-    stack_shape = use.view.weight.aval.shape[: len(use.view.layer)]
     x = use.x if isinstance(use.x, Value) else object()
-    return (x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, stack_shape)
+    return (x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, use.view.stack_shape)
 
 
 def _merge_key(call: Call, family: Callable[[Use], Any]) -> Hashable:
     """Equal for calls that become one when their weights and per-channel operands lie side by side."""
-    if any(isinstance(step, Arithmetic) and step.is_whole for step in call.steps):
+    if call.has_whole_operand:
         return object()
     steps = tuple(step.kind if isinstance(step, Arithmetic) else step for step in call.steps)
     return input_key(call.use), steps, family(call.use)
@@ -49,9 +48,8 @@ def _unfuse_gates_of_few_rows(calls: dict[int, Call], family: Callable[[Use], An
     for position, call in list(calls.items()):
         for other in (positions[gate] for gate in call.gates if gate in positions):
             pair = call.affine_part(), calls[other].affine_part()
-            if call.use.y_shape[0] <= most_rows and _merge_key(pair[0], family) == _merge_key(
-                pair[1], family
-            ):
+            has_few_rows = call.use.y_shape[0] <= most_rows
+            if has_few_rows and _merge_key(pair[0], family) == _merge_key(pair[1], family):
                 calls[position], calls[other] = pair
 
 

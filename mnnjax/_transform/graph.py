@@ -31,13 +31,23 @@ class View:
     is_array: bool = False  # whether `weight` is just a value of the graph, with no path, that an op reads
 
     @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that have been picked from."""
+        return tuple(self.weight.aval.shape[: len(self.layer)])
+
+    @property
     def layer_shape(self) -> tuple[int, ...]:
         """The stored shape of the part of the weight that is in view."""
         return tuple(self.weight.aval.shape[len(self.layer) :])
 
     @property
+    def computed_indices(self) -> list[Value]:
+        """Those of `layer` that are not numbers."""
+        return [index for index in self.layer if isinstance(index, Value)]
+
+    @property
     def reads(self) -> list[Value]:
-        return [self.weight, *(index for index in self.layer if isinstance(index, Value))]
+        return [self.weight, *self.computed_indices]
 
 
 Operand = Value | View

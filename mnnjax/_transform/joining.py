@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 import opencl_ffi
-from mnnjax._ops.convolution.call import Kernels, Window
+from mnnjax._ops.convolution.call import Kernels
 from mnnjax._ops.convolution.expansion import Stage, can_join
 from mnnjax._transform.arrays import pack_array
 from mnnjax._transform.axes import is_symbolic
-from mnnjax._transform.chains import Arithmetic, Call
+from mnnjax._transform.chains import Call
 from mnnjax._transform.fusion import Group
 from mnnjax._transform.graph import Body, Operand
 from mnnjax._transform.interpreter import Env
@@ -28,7 +28,7 @@ def _is_plain(call: Call) -> bool:
         and use.dtype == jnp.float32
         and not use.view.layer
         and max(use.options["input_dilation"]) == 1
-        and not any(isinstance(step, Arithmetic) and step.is_whole for step in call.steps)
+        and not call.has_whole_operand
     )
 
 
@@ -39,7 +39,7 @@ def _outline(call: Call, env: Env) -> Stage:
         resource = jax.eval_shape(functools.partial(pack_array, use=use), array)
     else:
         resource = env[weight]
-    return Stage(resource, (), Window(*(use.options[name] for name in Window._fields)))
+    return Stage(resource, (), use.window)
 
 
 def _feeds(first: Call, last: Call) -> bool:

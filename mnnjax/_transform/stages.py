@@ -21,7 +21,7 @@ Compiled = dict[Hashable, Callable[..., Any]]
 
 
 def _is_settled(view: View) -> bool:
-    return not view.reads[1:]
+    return not view.computed_indices
 
 
 def _place(view: View) -> Place:

@@ -193,7 +193,7 @@ class Traveller:
     def read(self, operand: Operand, is_lossy: bool) -> Any:
         if isinstance(operand, Value):
             return self._get(operand, is_lossy)
-        env: Env = {value: self._get(value, is_lossy) for value in operand.reads[1:]}
+        env: Env = {value: self._get(value, is_lossy) for value in operand.computed_indices}
         return read(operand, env | {operand.weight: self._get((operand.path, ()), is_lossy)})
 
     def results(self) -> tuple[Any, Any]:

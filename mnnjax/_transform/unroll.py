@@ -80,8 +80,9 @@ def _settle_layers(body: Body) -> None:
     views = {
         view: None
         for node in body.nodes
+        if not node.bodies
         for view in node.inputs
-        if isinstance(view, View) and view.reads[1:] and is_known(view.reads[1:]) and not node.bodies
+        if isinstance(view, View) and view.computed_indices and is_known(view.computed_indices)
     }
     if not views:
         return
@@ -109,7 +110,7 @@ def unrolled(
     program = Program(apply, weights, args, kwargs, is_matrix)
     passes: dict[str, float] = collections.defaultdict(float)  # through all layers of the weight
     for use, times in _products(program.body.nodes):
-        passes[use.view.path] += times / math.prod(use.view.weight.aval.shape[: len(use.view.layer)])
+        passes[use.view.path] += times / math.prod(use.view.stack_shape)
     paths = {path for path, count in passes.items() if count < 2}
 
     def inlined(params: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.convolution.call import Window
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes, Factor
 from mnnjax._transform.graph import Operand, View
@@ -46,6 +47,11 @@ class Use:
     def is_transposed(self) -> bool:
         """Whether `conv_transpose` can run it, and so skip the zeros between the input's pixels."""
         return self.is_conv and max(self.options["input_dilation"]) > max(self.options["stride"]) == 1
+
+    @property
+    def window(self) -> Window:
+        """Of a convolution."""
+        return Window(*(self.options[name] for name in Window._fields))
 
     @property
     def y_shape(self) -> tuple[int, ...]:
