@@ -8,14 +8,20 @@ import numpy as np
 
 from mnnjax._transform.expansions import expand
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
-from mnnjax._transform.jaxprs import Equation, Literal, is_plain_call, open_jaxpr, scan_counts
+from mnnjax._transform.jaxprs import (
+    CALLS,
+    WRAPPERS,
+    Equation,
+    Literal,
+    is_plain_call,
+    open_jaxpr,
+    scan_counts,
+)
 from mnnjax._transform.patterns import Neighbours, Pattern, apply_pattern
 from mnnjax._transform.uses import Unmappable, match
 from mnnjax._transform.views import follow, pick_layer
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
-_WRAPPERS = {"remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_HAVE_BODIES = (*_WRAPPERS, "cond", "scan", "shard_map", "while")
+_HAVE_BODIES = (*WRAPPERS, "cond", "scan", "shard_map", "while")
 
 # Repeats of these are merged, so that layers which each cast one input, or each wrap one negative
 # index, are seen to share it.
@@ -54,8 +60,8 @@ class _Scope:
 
     def _add(self, eqn: Equation, inputs: list[Operand]) -> list[Operand]:
         name, has_view = eqn.primitive.name, any(isinstance(each, View) for each in inputs)
-        if name in _CALLS and (has_view or is_plain_call(eqn)):
-            return self.inline(eqn.params[_CALLS[name]], inputs)
+        if name in CALLS and (has_view or is_plain_call(eqn)):
+            return self.inline(eqn.params[CALLS[name]], inputs)
         if has_view and isinstance(inputs[0], View) and len(eqn.outvars) == 1:
             view = follow(eqn, inputs[0], inputs[1:])
             if view is not None:
@@ -95,8 +101,8 @@ def _forward_views(node: Node) -> list[Operand]:
 def _enter(node: Node, patterns: Sequence[Pattern]) -> None:
     """Gives a node its bodies, its use, or the reason why it has neither."""
     params, views = node.eqn.params, _views(node.inputs)
-    if node.name in _WRAPPERS:
-        node.bodies = (build(params[_WRAPPERS[node.name]], views, patterns),)
+    if node.name in WRAPPERS:
+        node.bodies = (build(params[WRAPPERS[node.name]], views, patterns),)
     elif node.name == "cond":
         node.bodies = tuple(build(branch, views[1:], patterns) for branch in params["branches"])
     elif node.name == "while":

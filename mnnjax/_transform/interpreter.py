@@ -45,6 +45,11 @@ def read(operand: Operand, env: Env) -> Any:
     return array
 
 
+def read_arguments(node: Node, env: Env) -> list[Any]:
+    """A node's inputs as arrays, with None for the views that enter its bodies."""
+    return [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
+
+
 def _variables(operands: list[Operand], env: Env) -> Env:
     """What reading these operands takes, for a function that may not close over tracers."""
     return {
@@ -107,7 +112,7 @@ class Interpreter:
             self.run_node(node, env)
 
     def run_node(self, node: Node, env: Env) -> None:
-        arguments = [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
+        arguments = read_arguments(node, env)
         if node.bodies:
             results = _CONTROL[node.name](self, node, env, arguments)
         else:
@@ -189,8 +194,7 @@ def _custom_derivative(interpreter: Interpreter, node: Node, env: Env, arguments
     """Runs the body for values, and the user's own rule, on unpacked weights, for derivatives."""
 
     def call(env: Env) -> list[Any]:
-        own = [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
-        return interpreter.run(node.bodies[0], env, own)
+        return interpreter.run(node.bodies[0], env, read_arguments(node, env))
 
     def original(env: Env) -> list[Any]:
         return bind(node.eqn, [read(each, env) for each in node.inputs])

@@ -12,6 +12,9 @@ from jax.extend import core
 Equation: TypeAlias = Any  # a core.JaxprEqn, whose annotations leave out that values have shapes
 Literal = core.Literal
 
+# Primitives that only run an inner jaxpr, and the parameter that holds it. Wrappers change its derivative.
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+WRAPPERS = {"remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _MOVES = ("broadcast_in_dim", "copy", "pvary", "reshape", "sharding_constraint", "transpose")
 _INNER_FUNCTIONS = ("jaxpr", "call_jaxpr", "body_jaxpr")  # whose outputs are those of their equation
 
@@ -51,10 +54,8 @@ def softmax_axes(eqn: Equation) -> tuple[list[int], list[int]] | None:
 
 def inner_call(eqn: Equation) -> Any:
     """The jaxpr that gives the values of an equation which only wraps it, or None."""
-    is_wrapper = eqn.primitive.name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
-    return (
-        eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if is_wrapper and is_plain_call(eqn) else None
-    )
+    parameter = (CALLS | WRAPPERS).get(eqn.primitive.name)
+    return eqn.params[parameter] if parameter and is_plain_call(eqn) else None
 
 
 def only_calls_back(effects: Iterable[Any]) -> bool:

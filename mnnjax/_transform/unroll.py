@@ -11,13 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._transform.graph import Body, Node, Value, View, reads
-from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read
-from mnnjax._transform.jaxprs import scan_counts
+from mnnjax._transform.interpreter import Env, Interpreter, layer_indices, read_arguments
+from mnnjax._transform.jaxprs import WRAPPERS, scan_counts
 from mnnjax._transform.program import Program
 from mnnjax._transform.uses import Use
 from mnnjax._transform.weights import Weights, is_matrix
-
-_WRAPPERS = ("remat2", "custom_jvp_call", "custom_vjp_call")  # which change only derivatives
 
 
 def _products(nodes: Sequence[Node], times: float = 1) -> Iterator[tuple[Use, float]]:
@@ -27,11 +25,11 @@ def _products(nodes: Sequence[Node], times: float = 1) -> Iterator[tuple[Use, fl
             yield node.use, times
         repeats = node.eqn.params["length"] if node.name == "scan" else math.inf
         for body in node.bodies:
-            yield from _products(body.nodes, times if node.name in _WRAPPERS else times * repeats)
+            yield from _products(body.nodes, times if node.name in WRAPPERS else times * repeats)
 
 
 def _is_opened(node: Node, paths: set[str]) -> bool:
-    can_open = bool(node.bodies) and node.name in ("scan", *_WRAPPERS)
+    can_open = bool(node.bodies) and node.name in ("scan", *WRAPPERS)
     return can_open and any(use.view.path in paths and 0 < n < math.inf for use, n in _products([node]))
 
 
@@ -44,7 +42,7 @@ class _Unroller(Interpreter):
     def run_node(self, node: Node, env: Env) -> None:
         if not _is_opened(node, self._paths):
             return super().run_node(node, env)
-        arguments = [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
+        arguments = read_arguments(node, env)
         is_scan = node.name == "scan"
         results = self._scan(node, env, arguments) if is_scan else self.run(node.bodies[0], env, arguments)
         env.update(zip(node.outputs, results, strict=True))
