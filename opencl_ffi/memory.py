@@ -1,41 +1,14 @@
 """What is kept in the memory of a device: weights while their owners live, and buffers for reuse."""
 
 import dataclasses
-import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from opencl_ffi.device import Device
 
 _USABLE_SHARE = 0.9  # the driver, and perhaps a display, need the rest
-
-
-class Contents:
-    """Stands for the bytes of a constant, as an `Allocation` stands for those of a pinned array."""
-
-    copy: bytearray | None = None  # for an operand that is compared on each call
-
-
-_contents: weakref.WeakValueDictionary[bytes, Contents] = weakref.WeakValueDictionary()
-
-
-def contents_of(array: np.ndarray) -> Contents:
-    """One object for all constants with these bytes, so that executables share their device copy."""
-    return _contents.setdefault(hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest(), Contents())
-
-
-def compared_contents(array: np.ndarray, earlier: Contents | None) -> Contents:
-    """`earlier` if it stands for these very bytes, which is much quicker to see than their hash."""
-    data = array.reshape(-1).view(np.uint8).data
-    if earlier is not None and earlier.copy == data:
-        return earlier
-    contents = contents_of(array)
-    contents.copy = contents.copy or bytearray(data)
-    return contents
 
 
 class FullError(Exception):

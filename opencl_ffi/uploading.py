@@ -1,11 +1,5 @@
-"""Runs a plan on a device that has its own memory, and keeps there whatever cannot change.
+"""Runs a plan on a device that has its own memory, and keeps there whatever cannot change."""
 
-An operand stays on the device only if it has an *owner*: an object that exists just as long as the
-operand's bytes are certain to be the same. That is the record of a pinned array, or the `Contents` of a
-constant of the calling executable or of a compared operand. Everything else is uploaded on each call.
-"""
-
-import dataclasses
 import hashlib
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -17,8 +11,9 @@ from opencl_ffi import driver, stopwatch
 from opencl_ffi.counters import count
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
-from opencl_ffi.memory import Contents, Entry, FullError, compared_contents, contents_of, memory_of
-from opencl_ffi.pinned import Allocation, allocation_at
+from opencl_ffi.memory import FullError, memory_of
+from opencl_ffi.owners import Owners
+from opencl_ffi.pinned import Allocation
 from opencl_ffi.plan import (
     Derived,
     Image,
@@ -32,6 +27,7 @@ from opencl_ffi.plan import (
     pick_layer,
 )
 from opencl_ffi.queue import Queue, queue_for
+from opencl_ffi.replay import Replay
 from opencl_ffi.steps import Download, Steps, as_bytes
 
 
@@ -81,10 +77,8 @@ class UploadingRunner:
         for argument in (argument for step in self.steps.walk() for _, argument in step.per_call):
             if isinstance(argument, _Source):
                 argument.may_stay = True
-        self.constants: dict[int, Contents] = {}
-        self.compared: dict[int, Contents | None] = dict.fromkeys(compared)
-        self._unasked = dict(constant)
-        self.replay: _Replay | None = None
+        self.owners = Owners(constant, compared)
+        self.replay: Replay | None = None
         self.last_owners: list[int] = []  # their ids, which only decide whether a replay is worth trying
         self.needed = sum(plan.result_sizes) + sum(self.scratch_sizes.values())
         self.needed += sum(source.nbytes for source in self.sources.values())
@@ -105,15 +99,6 @@ class UploadingRunner:
             self.sources[argument] = _Source(self, argument)
         return self.sources[argument]
 
-    def owner(self, index: int, array: np.ndarray) -> Any:
-        allocation = allocation_at(array.ctypes.data)
-        if allocation is not None and allocation.nbytes == array.nbytes:
-            return allocation
-        if index in self.compared and index not in self.constants:
-            self.compared[index] = compared_contents(array, self.compared[index])
-            return self.compared[index]
-        return self.constants.get(index)
-
     def _too_full(self, cause: object) -> DeviceError:
         return DeviceError(
             f"One call needs {self.needed:,} bytes of memory on {self.device}, but {cause}. Use a smaller "
@@ -125,15 +110,13 @@ class UploadingRunner:
     ) -> None:
         cl = driver.pyopencl()
         with self.queue.lock:
-            while self._unasked:
-                index, is_constant = self._unasked.popitem()
-                if is_constant():
-                    self.constants[index] = contents_of(operands[index])
+            if self.owners.unasked:
+                self.owners.ask(operands)
             # Other programs may hold memory that our count knows nothing of, so a failure gets a second
             # try on an empty device. After any failure, a buffer might hold only half of its upload.
             for is_last_try in (False, True):
                 try:
-                    if self.replay is None or not self.replay.run(self, results, operands):
+                    if self.replay is None or not self.replay.run(results, operands):
                         self.replay = None
                         _Call(self, operands, layer).run(results)
                     return
@@ -152,53 +135,6 @@ class UploadingRunner:
                         ) from error
 
 
-@dataclasses.dataclass
-class _Replay:
-    """Repeats a call whose kernels still have their arguments. It refers to nothing strongly.
-
-    Looking up weights takes as long as a small kernel. So once two calls in a row have had the same ones,
-    the next launches at once, checks while the device works, and drops its result if they have changed.
-    That saves more than a tenth of a one-row call.
-    """
-
-    entries: list[weakref.ref[Entry]]
-    outputs: list[int]  # positions in `entries`
-    uploads: list[tuple[int, slice, int]]  # an operand, its bytes, and the position of their buffer
-    owners: list[weakref.ref[Any] | None]
-
-    def _has_same_owners(self, runner: UploadingRunner, operands: Sequence[np.ndarray]) -> bool:
-        owners = [runner.owner(index, array) for index, array in enumerate(operands)]
-        return all(
-            (owner and weakref.ref(owner)) is ref for owner, ref in zip(owners, self.owners, strict=True)
-        )
-
-    def run(
-        self, runner: UploadingRunner, results: Sequence[np.ndarray], operands: Sequence[np.ndarray]
-    ) -> bool:
-        entries: list[Any] = [ref() for ref in self.entries]
-        checks_first = runner.steps.has_loop  # which might not end on other weights
-        if (
-            None in entries
-            or stopwatch.running
-            or (checks_first and not self._has_same_owners(runner, operands))
-        ):
-            return False
-        write, queue = driver.pyopencl()._cl._enqueue_write_buffer, runner.queue
-        events = [
-            write(queue.commands, entries[at].value, as_bytes(operands[index])[span], is_blocking=False)
-            for index, span, at in self.uploads
-        ]
-        events += runner.steps.enqueue(queue.commands)
-        download = Download(queue, [entries[at].value for at in self.outputs], results)
-        runner.memory.begin_call(entries)
-        is_same = checks_first or self._has_same_owners(runner, operands)
-        if is_same:  # otherwise the ordinary call that follows counts this work
-            count("launches", len(events) - len(self.uploads))
-            count("uploaded_bytes", sum(span.stop - span.start for _, span, _ in self.uploads))
-        download.finish()
-        return is_same
-
-
 class _Call:
     """One run of a plan, under the queue's lock."""
 
@@ -207,7 +143,7 @@ class _Call:
     ) -> None:
         self.runner, self.memory, self.queue = runner, runner.memory, runner.queue
         self.arrays, self.layer = arrays, layer
-        self.owners = [runner.owner(index, array) for index, array in enumerate(arrays)]
+        self.owners = [runner.owners.owner(index, array) for index, array in enumerate(arrays)]
         self.found: dict[_Source, Any] = {}
         self.held: list[Any] = []  # parts of results, and uploads: pyopencl waits when an event is dropped
 
@@ -234,7 +170,10 @@ class _Call:
             place = {id(ref().value): position for position, ref in enumerate(entries)}  # type: ignore[union-attr]
             uploads = [(each.indices[0], self._span(each), place[id(self.found[each])]) for each in changing]
             owners = [owner and weakref.ref(owner) for owner in self.owners]
-            self.runner.replay = _Replay(entries, [place[id(each)] for each in outputs], uploads, owners)
+            runner, output_places = self.runner, [place[id(each)] for each in outputs]
+            runner.replay = Replay(
+                self.queue, runner.steps, self.memory, runner.owners, entries, output_places, uploads, owners
+            )
 
     def _launch(self, steps: Steps, outputs: Sequence[Any]) -> None:
         for step in steps.walk():
