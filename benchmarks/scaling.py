@@ -19,9 +19,8 @@ LAYERS = {
 def measure():
     cores, seconds = sorted(os.sched_getaffinity(0)), {name: {} for name in LAYERS}
     for count in (2**power for power in range(len(cores).bit_length())):
-        os.sched_setaffinity(
-            0, cores[:count]
-        )  # the engines' processes inherit it, and size their pools by it
+        # The engines' processes inherit this, and size their pools by it.
+        os.sched_setaffinity(0, cores[:count])
         with Engines() as engines:
             for name, work in LAYERS.items():
                 seconds[name][str(count)] = engines.race(work, ("mnnjax", "xla"), turns=5)["seconds"]

@@ -52,7 +52,7 @@ def call(
     layers = [len(array) if index in stacked else 0 for index, array in enumerate(arrays)]
     specs = tuple(
         OperandSpec(_nbytes(array) // max(1, count), count)
-        for index, (array, count) in enumerate(zip(arrays, layers, strict=True))
+        for array, count in zip(arrays, layers, strict=True)
     )
     layer = None if layer is None else jnp.asarray(layer, jnp.int32)
     jax_on_cpu = (jax_platform or jax.default_backend()) == "cpu"

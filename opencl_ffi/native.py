@@ -155,10 +155,8 @@ def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: 
     is_inline = device.inline_handle is not None and all(
         launch.anonymous or math.prod(launch.global_size) == 1 for launch in plan.launches
     )
-    queue, arena = (
-        queue_for(device.inline_handle if is_inline else device.handle),
-        _Arena(plan, len(operands)),
-    )
+    queue = queue_for(device.inline_handle if is_inline else device.handle)
+    arena = _Arena(plan, len(operands))
     words = [word for spec in operands for word in (spec.nbytes, spec.layers)]
     with _lock:
         library = _library()

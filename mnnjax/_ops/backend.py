@@ -102,10 +102,8 @@ def _automatic(op: Op) -> tuple[Device | None, str]:
             device = host
     if op.algorithm == "auto" and op.work < _smallest_offload(op, device):
         return None, f"XLA does {op.work} multiply-adds sooner than a kernel can be launched"
-    activations = [
-        op.result,
-        *(op.types.leaves[at] for at in op.batch_positions()),
-    ]  # may pass through float32
+    # These may pass through float32.
+    activations = [op.result, *(op.types.leaves[at] for at in op.batch_positions())]
     if max(*(4 * each.size for each in activations), *map(nbytes, op.types.leaves)) > device.max_allocation:
         return None, f"an operand or the result is larger than the largest buffer of {device}"
     return device, reason

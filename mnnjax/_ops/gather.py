@@ -130,8 +130,7 @@ def shared_gather(
 
     def run(ids: jax.Array, table: Resource, layer: Any) -> jax.Array:
         operands = {"ids": ids.reshape(ids.size), "table": table, "layer": layer}
-        return primitive.run(op, Gather.of(operands, dtype=dtype_name(dtype)), operands, backend).reshape(
-            shape
-        )
+        rows = primitive.run(op, Gather.of(operands, dtype=dtype_name(dtype)), operands, backend)
+        return rows.reshape(shape)
 
     return keeping_row_sharding(run, shape, ids, resource, layer)

@@ -86,9 +86,7 @@ class Signature:
     """
 
     def __init__(self, arguments: Mapping[str, Any], *, restrict: bool, ints_apart: bool = False) -> None:
-        self.ints: dict[
-            str, int
-        ] = {}  # with `ints_apart`, these are no parameters, and the caller passes them
+        self.ints: dict[str, int] = {}  # with `ints_apart`: no parameters, so the caller passes them
         self.headers: list[str] = []
         self.macros: dict[str, Any] = {}
         self._restrict, self._ints_apart = " restrict" if restrict else "", ints_apart

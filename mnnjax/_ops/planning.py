@@ -47,9 +47,8 @@ def run_candidate(chosen: Candidate, op: Op, device: Device, operands: Operands,
     layer, leaves = operands.get(LAYER), planned.flatten(operands)[: len(planned.types.leaves)]
     stacked = () if layer is None else planned.positions(op.STACKED)
     launches = plan(chosen, planned, device)
-    return opencl_ffi.call(launches, *leaves, device=device, layer=layer, stacked=stacked, **options).astype(
-        op.result.dtype
-    )
+    result = opencl_ffi.call(launches, *leaves, device=device, layer=layer, stacked=stacked, **options)
+    return result.astype(op.result.dtype)
 
 
 def run_kernels(op: Op, device: Device, operands: Operands, **options: Any) -> jax.Array:

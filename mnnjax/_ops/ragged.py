@@ -105,10 +105,8 @@ def ragged_linear(
     group_sizes = jnp.asarray(group_sizes) if is_traced else np.asarray(group_sizes)
     _check(x, stack, group_sizes)
     check_backend(_NAME, backend)
-    shape, kernels = (
-        (x.shape[0], stack.spec.out_channels),
-        Kernels(backend, "auto", input_rounding(_NAME, stack, compute_dtype)),
-    )
+    shape = (x.shape[0], stack.spec.out_channels)
+    kernels = Kernels(backend, "auto", input_rounding(_NAME, stack, compute_dtype))
     steps = public_steps(_NAME, residual, activation, jax.ShapeDtypeStruct(shape, x.dtype))
     if x.shape[0] == 0:
         return jnp.zeros(shape, x.dtype)

@@ -42,9 +42,8 @@ _BOOL = {name: _INTEGER[name] for name in ("and", "or", "xor")} | {"not": "!{0}"
 
 def template(name: str, dtype: str) -> str | None:
     """For `str.format`, with the operands."""
-    found = (_FLOAT if is_float(dtype) else _BOOL if dtype == "bool" else _INTEGER).get(name) or _ANY.get(
-        name
-    )
+    table = _FLOAT if is_float(dtype) else _BOOL if dtype == "bool" else _INTEGER
+    found = table.get(name) or _ANY.get(name)
     signed, bits = TYPES[dtype].value.removeprefix("u"), 8 * np.dtype(dtype).itemsize
     words = {"U": "ulong" if bits == 64 else "uint", "S": signed, "N": f"u{signed}", "BITS": bits}
     return found and found.format("{0}", "{1}", **words)

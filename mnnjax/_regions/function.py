@@ -37,9 +37,8 @@ class Function:
             if eqn.effects or needed.intersection(eqn.outvars):
                 needed.update(variables(eqn.invars))
                 live.append(eqn)
-        return cls((*jaxpr.constvars, *jaxpr.invars), tuple(live[::-1]), tuple(jaxpr.outvars)), list(
-            constants
-        )
+        function = cls((*jaxpr.constvars, *jaxpr.invars), tuple(live[::-1]), tuple(jaxpr.outvars))
+        return function, list(constants)
 
     def run(self, *arguments: Any, step: Callable[[Equation, list[Any]], Sequence[Any]] = bind) -> list[Any]:
         env = dict(zip(self.inputs, arguments, strict=True))

@@ -172,11 +172,9 @@ class _Planner:
         if name not in moves.RULES:
             return [elementwise.mapped(str(elementwise.expression(eqn)), aval.shape, aval.dtype, *operands)]
         result = moves.RULES[name](eqn, aval.shape, *operands)
-        return (
-            result
-            if isinstance(result, list)
-            else [self._update(result) if isinstance(result, Update) else result]
-        )
+        if isinstance(result, Update):
+            return [self._update(result)]
+        return result if isinstance(result, list) else [result]
 
     def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
         reads = (*(eqn.invars for eqn in function.equations), function.outputs)

@@ -128,9 +128,6 @@ def run(function: Function, roles: Roles, constancy: Constancy, device: Device, 
             for body, constants, own, known in _bodies(step, roles, constancy)
         ]
         operands = read(step.invars, env)
-        env.update(
-            zip(
-                step.outvars, rebuilt(step, operands, bodies) if bodies else bind(step, operands), strict=True
-            )
-        )
+        results = rebuilt(step, operands, bodies) if bodies else bind(step, operands)
+        env.update(zip(step.outvars, results, strict=True))
     return read(function.outputs, env)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.drift import Sums
+from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._transform.calibrate import not_finite, unfold
 from mnnjax._transform.chains import Arithmetic
@@ -22,7 +23,7 @@ _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def _bands(depth: int) -> list[tuple[int, int]]:
-    height = _BAND * -(-depth // (_BAND * _MOST_BANDS))
+    height = _BAND * ceil_div(depth, _BAND * _MOST_BANDS)
     return [(start, min(start + height, depth)) for start in range(0, depth, height)]
 
 

@@ -22,9 +22,8 @@ def max_pooling(graph: Neighbours, node: Node) -> Node | None:
         return None
     params, result = node.eqn.params, node.outputs[0].aval
     window, strides, padding = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
-    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {
-        1
-    } and result.dtype.name in FLOAT_TYPES
+    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
+    is_plain = is_plain and result.dtype.name in FLOAT_TYPES
     pooled = [dim for dim in range(result.ndim) if window[dim] > 1 or strides[dim] > 1 or any(padding[dim])]
     others = [dim for dim in range(result.ndim) if dim not in pooled]
     if not (

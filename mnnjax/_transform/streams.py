@@ -182,9 +182,8 @@ class Traveller:
             exact, lossy = ([self._get(each, stream) for each in piece.sources] for stream in (False, True))
             first = piece.function(exact) if piece.results else []
             is_same = all(a is b for a, b in zip(exact, lossy, strict=True)) or not first
-            for env, results in zip(
-                self._envs, (first, first if is_same else piece.function(lossy)), strict=True
-            ):
+            second = first if is_same else piece.function(lossy)
+            for env, results in zip(self._envs, (first, second), strict=True):
                 env.update(zip(piece.results, results, strict=True))
                 for value in env.keys() - live:
                     del env[value]

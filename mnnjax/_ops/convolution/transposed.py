@@ -16,7 +16,7 @@ from mnnjax._ops.convolution.views import Spreading, spread_product
 from mnnjax._ops.epilogue import ActivationOption
 from mnnjax._ops.op import Op, Operands, float_array
 from mnnjax._ops.rearrange import check_layer
-from mnnjax._ops.resource import Resource
+from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sharding import keeping_row_sharding
 from mnnjax._ops.weight_format import format_of
 
@@ -28,7 +28,7 @@ def _named_padding(padding: str, span: int, stride: int) -> tuple[int, int]:
     if padding == "VALID":
         return span - 1, max(span, stride) - 1
     total = span + stride - 2
-    low = span - 1 if stride >= span else -(-total // 2)
+    low = span - 1 if stride >= span else ceil_div(total, 2)
     return low, total - low
 
 
@@ -77,10 +77,8 @@ def conv_transpose(
     """
     check_backend(_NAME, backend)
     layer, x = check_layer(_NAME, resource, layer), float_array(_NAME, "x", x)
-    axis, rounding = (
-        channel_axis(_NAME, x, resource, data_format),
-        input_rounding(_NAME, resource, compute_dtype),
-    )
+    axis = channel_axis(_NAME, x, resource, data_format)
+    rounding = input_rounding(_NAME, resource, compute_dtype)
     x = jnp.moveaxis(x, axis, -1)
     geometry, strides = _spread_geometry(x, resource, Window(stride, padding, dilation))
     batch, pixels, channels = x.shape[0], geometry.output[2 - x.ndim :], resource.spec.out_channels

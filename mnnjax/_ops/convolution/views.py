@@ -107,10 +107,8 @@ class _Phase(NamedTuple):
 
 
 def _phases(axis: Spreading, size: int, taps: int, is_flipped: bool) -> Iterator[_Phase]:
-    dilation, outputs = (
-        axis.dilation // math.gcd(axis.stride, axis.dilation),
-        ceil_div(axis.outputs, axis.stride),
-    )
+    dilation = axis.dilation // math.gcd(axis.stride, axis.dilation)
+    outputs = ceil_div(axis.outputs, axis.stride)
     for phase in range(axis.stride):
         real = [tap for tap in range(taps) if (phase + tap * axis.dilation - axis.low) % axis.stride == 0]
         first = (phase + real[0] * axis.dilation - axis.low) // axis.stride if real else 0

@@ -89,10 +89,8 @@ class DenseFormat(TiledFormat[DenseResource]):
     }
 
     def algorithms(self, op: Convolution[DenseResource]) -> list[str]:
-        spec, is_plain_3x3 = (
-            op.resource.spec,
-            op.geometry.kernel == (3, 3) and op.stride == op.dilation == (1, 1),
-        )
+        spec = op.resource.spec
+        is_plain_3x3 = op.geometry.kernel == (3, 3) and op.stride == op.dilation == (1, 1)
         streams = (
             op.resource.storage_dtype != np.float32 and spec.is_pointwise and op.geometry.is_plain_product
         )
