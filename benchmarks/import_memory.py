@@ -9,7 +9,6 @@ import argparse
 import functools
 import json
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ import safetensors.numpy
 from onnx.helper import make_node
 
 import mnnjax as mj
+from benchmarks import resident
 from tests.formats import writers
 
 RESULTS = Path(__file__).with_name("results") / "import_memory.json"
@@ -99,19 +99,12 @@ CASES: dict[str, Callable[[Path], Path]] = {
 OPTIONS = {"safetensors-bfloat16-kept": {"storage_dtype": "file"}}
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _measure(path: Path, options: dict[str, str]) -> dict[str, float]:
     mj.pack_dense(np.ones((1, 1), np.float32))  # starts JAX, which any use of the result needs anyway
-    size, before, start = (
-        sum(file.stat().st_size for file in path.parent.iterdir()),
-        resident("VmRSS"),
-        time.process_time(),
-    )
+    size = sum(file.stat().st_size for file in path.parent.iterdir())
+    before, start = resident.now(), time.process_time()
     layers = mj.import_weights(path, **options)
-    seconds, peak = time.process_time() - start, resident("VmHWM") - before
+    seconds, peak = time.process_time() - start, resident.peak() - before
     assert len({id(layer.resource) for layer in layers.values()}) == LAYERS
     return {
         "file_bytes": size,

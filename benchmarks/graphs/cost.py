@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import mnnjax as mj
+from benchmarks import resident
 from benchmarks.accuracy import target
-from benchmarks.import_memory import resident
 from tests.formats.graphs import Builder
 from tests.formats.writers import MnnGraph, mnn_conv
 
@@ -37,10 +37,10 @@ def _write(path, layers, width):
 def _measured(work):
     """The result, the CPU time, and the growth of the resident memory to its peak."""
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident("VmRSS"), time.process_time()
+    resident.reset_peak()
+    before, start = resident.now(), time.process_time()
     result = work()
-    return result, time.process_time() - start, resident("VmHWM") - before
+    return result, time.process_time() - start, resident.peak() - before
 
 
 def _in_and_out(path, quantize):

@@ -8,8 +8,6 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-import pathlib
-import re
 import time
 
 import jax
@@ -17,6 +15,7 @@ import numpy as np
 
 import mnnjax as mj
 import opencl_ffi
+from benchmarks import resident
 from benchmarks.layers.engines import mnnjax_op, pack
 from benchmarks.layers.machine import seconds_a_call
 from benchmarks.layers.work import WORK, Work
@@ -71,16 +70,12 @@ def overhead():
     }
 
 
-def _status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-
-
 def _peak_growth(run):
     """The result of `run`, and how far resident memory rose meanwhile."""
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status_bytes("VmRSS")
+    resident.reset_peak()
+    before = resident.now()
     result = jax.block_until_ready(run())
-    return result, _status_bytes("VmHWM") - before
+    return result, resident.peak() - before
 
 
 MEMORY_WORK = [

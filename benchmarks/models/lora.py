@@ -3,8 +3,6 @@
 import ctypes
 import functools
 import gc
-import pathlib
-import re
 from typing import NamedTuple
 
 import jax
@@ -12,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from benchmarks import resident
 from benchmarks.models import cache
 from benchmarks.models.generation import load, random_tokens
 from benchmarks.models.jax_engines import NO_YNNPACK, nbytes, profile
@@ -63,9 +62,9 @@ def _peak_bytes(run):
     """The whole process's resident memory during `run`, after freeing what loading and compiling left."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    resident.reset_peak()
     run()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+    return resident.peak()
 
 
 def _prepare(engine, with_profile):
