@@ -65,7 +65,9 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """One kernel run. `args` are `Operand`, `Image`, `Derived`, `Result`, `Scratch`, `Constant` or scalars.
+    """One kernel run.
+
+    `args` are `Operand`, `Image`, `Derived`, `Result`, `Scratch`, `Part`, `Constant` or NumPy scalars.
 
     `anonymous` promises that work-groups have one item, and that items share out the work through atomics and
     know of the grid only their global id modulo its size. A CPU can then start them much sooner, and mostly

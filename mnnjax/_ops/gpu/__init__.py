@@ -1,1 +1,1 @@
-"""What the GPU plans of all variants share."""
+"""What the GPU plans of all ops and weight formats share."""
