@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,8 @@ def run(args: argparse.Namespace) -> int:
         check_ids(model, int(windows.max()))
     write = _writer(checkpoint, output, is_gguf)
 
+    # A log gets no progress bar, and its silence would look like a hang.
+    print(f"Compressing {model.layers} layers, which can take many minutes.", file=sys.stderr)
     if not args.calibration:
         windows = sampled_windows(checkpoint, _first_token(checkpoint, tokenizer), shape, random)
     scored = max(1, len(windows) // _SCORED_SHARE)

@@ -47,8 +47,8 @@ def not_a_moment(op: str, fault: str) -> ValueError:
 
 def missing_moment(op: str, method: str, instead: str) -> ValueError:
     return ValueError(
-        f'{op}: method="{method}" needs input_moment. Get it from calibrate, or use method="{instead}", '
-        "which needs no data."
+        f'{op}: method="{method}" needs input_moment, which calibrate gives. With compress, pass '
+        f'calibration= or moments=. Or use method="{instead}", which needs no data.'
     )
 
 

@@ -52,9 +52,10 @@ def kl(want, got):
     ("output", "options"), [("out", ["--bits", 3]), ("out.gguf", []), ("pruned", ["--sparsity", 0.25])]
 )
 def test_the_output_is_what_was_scored_and_generate_runs_it(folder, capsys, output, options):
-    status, report, _ = command(
+    status, report, notice = command(
         capsys, "compress", folder, "-o", output, "--calibration", "../text", *options
     )
+    assert notice.startswith("Compressing 2 layers")
     assert status == 0 and re.match(rf"Wrote {output}: [\d.]+ kB, from", report)
     model, params = load_llama(folder)
     small_model, small = load_llama(output, scan=True)

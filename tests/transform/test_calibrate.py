@@ -88,6 +88,12 @@ def test_moments_lower_the_error(scheme):
     assert error(mj.calibrate(apply, params, [(ids,)])) < error(None) / 2
 
 
+@pytest.mark.parametrize("scheme", [mj.Quant(method="gptq"), mj.Sparse(0.5, method="weighted")])
+def test_a_method_without_data_names_the_keywords_of_compress(scheme):
+    with pytest.raises(ValueError, match="pass calibration= or moments="):
+        mj.compress(lambda w, x: x @ w, normal(64, 32), normal(2, 64), scheme=scheme)
+
+
 def test_batches_are_streamed_and_traced_once():
     alive, traces = [], []
 
