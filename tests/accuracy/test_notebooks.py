@@ -15,7 +15,7 @@ def plots(notebook):
 
 
 def test_notebooks_are_saved_with_the_outputs_of_one_clean_run():
-    assert len(NOTEBOOKS) >= 4
+    assert len(NOTEBOOKS) >= 5
     for path in NOTEBOOKS:
         notebook = json.loads(path.read_text(encoding="utf-8"))
         counts = [cell["execution_count"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
