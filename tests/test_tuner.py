@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import shutil
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import planning, winners
+from mnnjax._ops import kernel_source, planning, winners
 from mnnjax._ops.epilogue import Clamp
 from opencl_ffi import tuning
 
@@ -38,6 +39,17 @@ def test_it_runs_only_when_called_and_remembers_by_device_and_source(tuned_folde
         assert not is_tuned()
     monkeypatch.setattr(winners, "sources_digest", lambda family: "of edited kernels")
     assert not is_tuned()
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"), [("cpu/direct.cl", True), ("epilogue.h", True), ("gpu/gemv.cl", False)]
+)
+def test_a_result_goes_with_the_sources_that_its_device_compiles(tmp_path, monkeypatch, name, counts):
+    before = kernel_source.sources_digest("cpu")
+    edited = shutil.copytree(kernel_source._kernel_folder(), tmp_path / "kernels")
+    (edited / name).write_text("// edited")
+    monkeypatch.setattr(kernel_source, "_kernel_folder", lambda: edited)
+    assert (kernel_source.sources_digest.__wrapped__("cpu") != before) == counts
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"depthwise: depthwise(pixels=999)"])
