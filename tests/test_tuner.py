@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import shutil
 
 import jax
 import numpy as np
@@ -44,11 +43,9 @@ def test_it_runs_only_when_called_and_remembers_by_device_and_source(tuned_folde
 @pytest.mark.parametrize(
     ("name", "counts"), [("cpu/direct.cl", True), ("epilogue.h", True), ("gpu/gemv.cl", False)]
 )
-def test_a_result_goes_with_the_sources_that_its_device_compiles(tmp_path, monkeypatch, name, counts):
-    before = kernel_source.sources_digest("cpu")
-    edited = shutil.copytree(kernel_source._kernel_folder(), tmp_path / "kernels")
-    (edited / name).write_text("// edited")
-    monkeypatch.setattr(kernel_source, "_kernel_folder", lambda: edited)
+def test_a_result_goes_with_the_sources_that_its_device_compiles(monkeypatch, name, counts):
+    before, source = kernel_source.sources_digest("cpu"), kernel_source._source
+    monkeypatch.setattr(kernel_source, "_source", lambda each: "// edited" if each == name else source(each))
     assert (kernel_source.sources_digest.__wrapped__("cpu") != before) == counts
 
 

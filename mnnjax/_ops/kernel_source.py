@@ -75,9 +75,9 @@ def _source(name: str) -> str:
 @functools.cache
 def sources_digest(family: str) -> str:
     """A hash of every kernel in "cpu" or "gpu" and of the headers they share, which keys tuning results."""
-    paths = [*_kernel_folder().iterdir(), *(_kernel_folder() / family).iterdir()]
-    sources = sorted(path.read_bytes() for path in paths if path.is_file())
-    return hashlib.sha256(b"".join(sources)).hexdigest()
+    shared = [path.name for path in _kernel_folder().iterdir() if path.name.endswith(".h")]
+    own = [f"{family}/{path.name}" for path in (_kernel_folder() / family).iterdir()]
+    return hashlib.sha256("".join(map(_source, sorted(shared + own))).encode()).hexdigest()
 
 
 class Signature:
