@@ -23,16 +23,25 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
+    """A formula may use the totals of `reductions`, which its kernel then computes first. They all have as
+    many elements as the array has *rows*, stretches of equal length, and a row uses only its own totals.
+    """
+
     shape: Shape
     dtype: str
     element: Element
     reads: frozenset[Any] = frozenset()  # the places that the formula loads from
     cost: int = 1  # its steps
     place: Any = None  # where it lies whole and in order, if it does: `Memory`, or an argument of a launch
+    reductions: tuple["Reduction", ...] = ()  # each after those that it uses
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def whole_cost(self) -> int:
+        return self.cost + sum(x.cost for job in self.reductions for x in job.operands)
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +54,7 @@ class Array:
         return dataclasses.replace(self, shape=tuple(shape))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Reduction:
     """Each element combines `count` terms. `term` takes the element's position and the term's."""
 
@@ -53,9 +62,18 @@ class Reduction:
     dtype: str
     count: int
     term: Callable[[Code, str, str], str]
+    operands: Sequence[Array]  # which `term` reads
     combine: Callable[[str, str], str]
     start: str
     is_contiguous: bool  # whether neighbouring terms lie side by side, rather than neighbouring elements
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def as_array(self) -> Array:
+        own = formula(self.shape, self.dtype, lambda code, at: code.totals[self], *self.operands)
+        return dataclasses.replace(own, cost=1, reductions=(*own.reductions, self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +82,22 @@ class Update:
 
     target: Array
     values: Array
-    indices: Sequence[Array]  # which `where` reads
-    where: Callable[[Code, str], tuple[str, str]]
+    indices: Sequence[Array] = ()  # which `where` reads
+    where: Callable[[Code, str], tuple[str, str]] = lambda code, at: (at, "1")
+
+    @property
+    def reads(self) -> frozenset[Any]:
+        return self.values.reads.union(*(each.reads for each in self.indices))
+
+
+def reductions_of(arrays: Sequence[Array]) -> tuple[Reduction, ...]:
+    return tuple(dict.fromkeys(job for each in arrays for job in each.reductions))
 
 
 def formula(shape: Sequence[int], dtype: Any, element: Element, *operands: Array) -> Array:
     reads = frozenset().union(*(each.reads for each in operands))
-    return Array(tuple(shape), np.dtype(dtype).name, element, reads, 1 + sum(each.cost for each in operands))
+    cost, jobs = 1 + sum(each.cost for each in operands), reductions_of(operands)
+    return Array(tuple(shape), np.dtype(dtype).name, element, reads, cost, reductions=jobs)
 
 
 def stored(shape: Sequence[int], dtype: Any, place: Any) -> Array:

@@ -46,6 +46,7 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.arguments: dict[str, Any] = {}
+        self.totals: dict[Any, str] = {}  # of the item's row, by reduction
         self._names: dict[Any, str] = {}
         self._known: dict[Any, Any] = {}  # in the open blocks
 
@@ -114,7 +115,7 @@ class Code:
         return self.let(narrow.get(dtype, f"{name}[{at}]"), dtype)
 
     def store(self, place: Any, dtype: str, at: str, value: str) -> None:
-        name = self.argument("result", Buffer(TYPES[dtype].stored, place, is_written=True))
+        name = self.argument(place, Buffer(TYPES[dtype].stored, place, is_written=True))
         narrow = {
             "float16": f"vstore_half_rte({value}, {at}, (global half*){name});",
             "bfloat16": f"{name}[{at}] = as_uint({value}) >> 16;",

@@ -11,6 +11,7 @@ from mnnjax._regions.arrays import Array, Shape, Update, formula
 from mnnjax._regions.code import TYPES, Code, number
 from mnnjax._transform.jaxprs import Equation
 
+IDENTITIES = ("copy", "optimization_barrier", "stop_gradient", "name")
 _MODES = jax.lax.GatherScatterMode
 
 
@@ -203,9 +204,7 @@ def _tile(eqn: Equation, shape: Shape, x: Array) -> Array:
 
 # Each takes the equation, its first result's shape, and its operands.
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ("copy", "optimization_barrier", "stop_gradient", "name"), lambda eqn, shape, *xs: list(xs)
-    ),
+    **dict.fromkeys(IDENTITIES, lambda eqn, shape, *xs: list(xs)),
     "broadcast_in_dim": lambda eqn, shape, x: broadcast_to(x, shape, eqn.params["broadcast_dimensions"]),
     "dynamic_slice": lambda eqn, shape, x, *starts: dynamic_slice(x, shape, starts),
     "dynamic_update_slice": lambda eqn, shape, *operands: dynamic_update(*operands),

@@ -1,6 +1,7 @@
 """Turns a region's equations into launches. A value stays a formula until something needs it in memory."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from jax.extend.core import Literal
 
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions import elementwise, generators, moves, reductions
-from mnnjax._regions.arrays import Array, Memory, Reduction, Update, allocated, constant, stored
+from mnnjax._regions.arrays import Array, Memory, Update, allocated, constant, stored
 from mnnjax._regions.flatten import picks_layer
 from mnnjax._regions.function import LOOPS, Function, Variable, invariants, variables
 from mnnjax._regions.ops import op_launches, part_of
+from mnnjax._regions.rows import keeps_rows
 from mnnjax._regions.slots import with_slots
 from mnnjax._transform.jaxprs import Equation, scan_counts
 from opencl_ffi import Device, Plan
@@ -25,19 +27,18 @@ _LONGEST = 120  # steps of any, so that its arguments fit the 1,024 bytes that e
 class _Planner:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.launches: list[Any] = []
+        self.steps: list[Any] = []  # each a `Launch`, a `Loop` or an `Update`
         self._alive: list[dict[Variable, Array]] = []  # the values that will be read again, by function
 
-    def _write(self, job: Array | Reduction, result: Array) -> Array:
-        generate: Any = generators.reduction if isinstance(job, Reduction) else generators.elementwise
-        self.launches.append(generate(job, result.place, self.device))
-        return result
+    def _write(self, array: Array, target: Array) -> Array:
+        self.steps.append(Update(target, array))
+        return target
 
-    def copy(self, job: Array | Reduction) -> Array:
-        return self._write(job, allocated(job.shape, job.dtype))
+    def copy(self, array: Array) -> Array:
+        return self._write(array, allocated(array.shape, array.dtype))
 
-    def store(self, job: Array | Reduction) -> Array:
-        return job if isinstance(job, Array) and job.place is not None else self.copy(job)
+    def store(self, array: Array) -> Array:
+        return array if array.place is not None else self.copy(array)
 
     def _is_free(self, array: Array) -> bool:
         """Whether it lies in memory that nothing will read again."""
@@ -45,11 +46,10 @@ class _Planner:
         return isinstance(array.place, Memory) and not any(array.place in each.reads for each in alive)
 
     def _update(self, job: Update) -> Array:
-        target, reads = job.target, [*job.values.reads, *(each for x in job.indices for each in x.reads)]
-        if not self._is_free(target) or target.place in reads:
-            target = self.copy(target)
-        self.launches.append(generators.update(job, target.place, self.device))
-        return target
+        if not self._is_free(job.target) or job.target.place in job.reads:
+            job = dataclasses.replace(job, target=self.copy(job.target))
+        self.steps.append(job)
+        return job.target
 
     def _join(self, arrays: Sequence[Array], axis: int) -> Array:
         if len(arrays) == 1:
@@ -59,7 +59,9 @@ class _Planner:
         return moves.joined(first, second, axis)
 
     def _bounded(self, array: Array, cost: int) -> Array:
-        return self.store(array) if array.cost > cost else array
+        """Steps on a reduction's totals do not count: a row's lanes share them."""
+        is_total = bool(array.reductions) and array.size == array.reductions[0].size
+        return self.store(array) if array.cost > cost and not is_total else array
 
     def _layer(self, stack: Array, layer: int) -> Array:
         """Where it lies, if a buffer can start there."""
@@ -78,7 +80,7 @@ class _Planner:
                 self._layer(x, eqn.invars[-1].val) if at in stacked else x for at, x in enumerate(operands)
             ]
         result = allocated(op.result.shape, op.result.dtype)
-        self.launches += op_launches(op, [each.place for each in operands], result.place, self.device)
+        self.steps += op_launches(op, [each.place for each in operands], result.place, self.device)
         return result
 
     def _carry_on(self, carries: Sequence[Array], results: Sequence[Array]) -> None:
@@ -116,8 +118,7 @@ class _Planner:
         slices = [moves.dynamic_slice(x, (1, *x.shape[1:]), starts(x)).reshape(x.shape[1:]) for x in stacks]
         results = self._inner(eqn.params["jaxpr"], [*fixed, *carries, *slices])
         for output, own in zip(outputs, results[len(carries) :], strict=True):
-            job = moves.dynamic_update(output, own.reshape((1, *own.shape)), *starts(output))
-            self.launches.append(generators.update(job, output.place, self.device))
+            self.steps.append(moves.dynamic_update(output, own.reshape((1, *own.shape)), *starts(output)))
         self._carry_on(
             [*carries, done], [*results[: len(carries)], elementwise.mapped("{0} + 1", (), np.int32, done)]
         )
@@ -133,14 +134,14 @@ class _Planner:
         outputs = [allocated(each.aval.shape, each.aval.dtype) for each in eqn.outvars[len(carries) :]]
         if is_scan:
             done = self.copy(constant(0, np.int32))
-            start, ending = len(self.launches), {"count": eqn.params["length"]}
+            start, ending = len(self.steps), {"count": eqn.params["length"]}
             self._scan_step(eqn, fixed[0], [*carries, done], stacks, outputs)
         else:
             going = self.copy(self._test(eqn, fixed[0], carries))
-            start, ending = len(self.launches), {"condition": going.place}
+            start, ending = len(self.steps), {"condition": going.place}
             self._carry_on(carries, self._inner(eqn.params["body_jaxpr"], [*fixed[1], *carries]))
             self._write(self._test(eqn, fixed[0], carries), going)
-        self.launches[start:] = [Loop(tuple(self.launches[start:]), **ending)]
+        self.steps[start:] = [Loop(tuple(generators.launches(self.steps[start:], self.device)), **ending)]
         self._alive.pop()
         return [*carries, *outputs]
 
@@ -157,7 +158,7 @@ class _Planner:
         if name in LOOPS:
             return self._loop(eqn, operands)
         if name in reductions.RULES:
-            return [self.copy(reductions.RULES[name](eqn, aval.shape, self.store, *operands))]
+            return [reductions.result_of(eqn, operands, self.store)]
         if name == "concatenate":
             return [self._join(operands, eqn.params["dimension"])]
         if name == "stack":
@@ -165,8 +166,8 @@ class _Planner:
             return [self._join([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in operands], axis)]
         if name not in ("dynamic_update_slice", "scatter", "pad"):  # which read a small operand only once
             operands = [self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands]
-        while sum(x.cost for x in operands) >= _LONGEST and any(x.place is None for x in operands):
-            longest = max(operands, key=lambda x: x.cost * (x.place is None))
+        while sum(x.whole_cost for x in operands) >= _LONGEST and any(x.place is None for x in operands):
+            longest = max(operands, key=lambda x: x.whole_cost * (x.place is None))
             short = self.store(longest)
             operands = [short if x is longest else x for x in operands]
         if name not in moves.RULES:
@@ -182,15 +183,17 @@ class _Planner:
         env = {each: array for each, array in zip(function.inputs, arguments, strict=True) if left[each]}
         self._alive.append(env)
 
-        def take(atom: Variable, in_memory: bool = False) -> Array:
+        def take(atom: Variable, in_memory: bool = False, by_rows: bool = False) -> Array:
             if isinstance(atom, Literal):
                 return constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             left[atom] -= 1
-            env[atom] = self.store(env[atom]) if in_memory else env[atom]
+            if in_memory or (env[atom].reductions and not by_rows):
+                env[atom] = self.store(env[atom])
             return env[atom] if left[atom] else env.pop(atom)
 
         for eqn in function.equations:
-            operands = [take(atom, eqn.primitive is op_p) for atom in eqn.invars]
+            by_rows = keeps_rows(eqn, [env[each] for each in variables(eqn.invars)])
+            operands = [take(atom, eqn.primitive is op_p, by_rows) for atom in eqn.invars]
             for variable, result in zip(eqn.outvars, self._results(eqn, operands), strict=True):
                 if left[variable]:
                     env[variable] = self._bounded(result, _CHEAP) if left[variable] > 1 else result
@@ -209,4 +212,4 @@ def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     for output in planner.run(region, inputs):
         is_own = isinstance(output.place, Memory) and all(output.place is not each.place for each in results)
         results.append(output if is_own else planner.copy(output))
-    return with_slots(planner.launches, results)
+    return with_slots(list(generators.launches(planner.steps, device)), results)

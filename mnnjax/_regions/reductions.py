@@ -1,5 +1,6 @@
 """Primitives whose every element combines many terms: reductions, windows and products of two arrays."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -8,13 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._regions.arrays import Array, Reduction, Shape, formula
-from mnnjax._regions.code import TYPES, Code, number
+from mnnjax._ops.resource import ceil_div
+from mnnjax._regions.arrays import Array, Reduction, Shape, formula, reductions_of
+from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.elementwise import mapped, template
 from mnnjax._regions.moves import broadcast_to, transpose, unpadded
 from mnnjax._transform.jaxprs import Equation
 
-Store = Callable[[Array | Reduction], Array]  # runs a kernel, unless the array is in memory already
+_FEW, _STRETCH = 32, 1024  # elements that leave a device idle, and the terms that a work-group then takes
+Store = Callable[[Array], Array]  # runs a kernel, unless the array is in memory already
 
 
 def _combining(name: str, dtype: str) -> dict[str, Any]:
@@ -34,16 +37,37 @@ def _reduced(name: str, x: Array, axes: Sequence[int]) -> Reduction:
     def term(code: Code, at: str, step: str) -> str:
         return ordered.at(code, [*code.coordinates(at, shape), *code.coordinates(step, sizes)])
 
-    innermost = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    is_contiguous = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0) in axes
     return Reduction(
-        shape, x.dtype, math.prod(sizes), term, is_contiguous=innermost in axes, **_combining(name, x.dtype)
+        shape, x.dtype, math.prod(sizes), term, [x], is_contiguous=is_contiguous, **_combining(name, x.dtype)
+    )
+
+
+def _spread(job: Reduction, store: Store) -> Reduction:
+    """One work-group combines an element's terms. So of a few long elements, stretches are combined first."""
+    if job.size >= _FEW or job.count < _FEW * _STRETCH or reductions_of(job.operands):
+        return job
+    stretches, wide = ceil_div(job.count, _STRETCH), "float32" if is_float(job.dtype) else job.dtype
+
+    def term(code: Code, at: str, step: str) -> str:
+        element, stretch = code.coordinates(at, (job.size, stretches))
+        own = code.let(f"{stretch} * {_STRETCH} + {step}")
+        return code.choose(
+            wide, f"{own} < {job.count}", lambda: job.term(code, element, own), lambda: job.start
+        )
+
+    first = dataclasses.replace(job, shape=(job.size, stretches), dtype=wide, count=_STRETCH, term=term)
+    parts = store(first.as_array())
+    return dataclasses.replace(
+        job, count=stretches, term=lambda code, at, step: parts.at(code, [at, step]), operands=[parts]
     )
 
 
 def _arg_extreme(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
     """The first place of the extreme value, which is a NaN if there is one."""
     (axis,), dtype, x = eqn.params["axes"], np.dtype(eqn.params["index_dtype"]).name, store(x)
-    extreme = store(_reduced(name, x, [axis])).reshape((*shape[:axis], 1, *shape[axis:]))
+    extreme = store(_spread(_reduced(name, x, [axis]), store).as_array())
+    extreme = extreme.reshape((*shape[:axis], 1, *shape[axis:]))
     places = formula(x.shape, dtype, lambda code, at: code.coordinates(at, x.shape)[axis])
     text = f"{{0}} == {{1}} || {{0}} != {{0}} ? {{2}} : {x.shape[axis] - 1}"
     return _reduced("min", mapped(text, x.shape, dtype, x, broadcast_to(extreme, x.shape), places), [axis])
@@ -65,7 +89,7 @@ def _window(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> R
         source, is_inside = unpadded(code, padded, x.shape, lows, params["base_dilation"])
         return code.choose(x.dtype, is_inside, lambda: x.at(code, source), lambda: combining["start"])
 
-    return Reduction(shape, x.dtype, math.prod(window), term, is_contiguous=False, **combining)
+    return Reduction(shape, x.dtype, math.prod(window), term, [x], is_contiguous=False, **combining)
 
 
 def _running_sum(eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
@@ -76,7 +100,9 @@ def _running_sum(eqn: Equation, shape: Shape, store: Store, x: Array) -> Reducti
         value = x.at(code, [*own[:axis], step, *own[axis + 1 :]])
         return code.let(f"{step} {sign} {own[axis]} ? {value} : 0", x.dtype)
 
-    return Reduction(shape, x.dtype, shape[axis], term, is_contiguous=False, **_combining("add", x.dtype))
+    return Reduction(
+        shape, x.dtype, shape[axis], term, [x], is_contiguous=False, **_combining("add", x.dtype)
+    )
 
 
 def _product(eqn: Equation, shape: Shape, store: Store, *operands: Array) -> Reduction:
@@ -99,7 +125,7 @@ def _product(eqn: Equation, shape: Shape, store: Store, *operands: Array) -> Red
 
     is_contiguous = len(arrays[1].shape) - 1 in summed[1]
     return Reduction(
-        shape, dtype, math.prod(sizes), term, is_contiguous=is_contiguous, **_combining("add", dtype)
+        shape, dtype, math.prod(sizes), term, arrays, is_contiguous=is_contiguous, **_combining("add", dtype)
     )
 
 
@@ -108,14 +134,22 @@ def _over_axes(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -
 
 
 _STEPS = {"sum": "add", "max": "max", "min": "min"}
+OVER_AXES = {
+    f"reduce_{name}": functools.partial(_over_axes, step)
+    for name, step in (_STEPS | {"prod": "mul", "and": "and", "or": "or"}).items()
+}
 # Each takes the equation, its result's shape, a `Store`, and its operands.
 RULES: dict[str, Callable[..., Reduction]] = {
-    **{
-        f"reduce_{name}": functools.partial(_over_axes, step)
-        for name, step in (_STEPS | {"prod": "mul", "and": "and", "or": "or"}).items()
-    },
+    **OVER_AXES,
     **{f"reduce_window_{name}": functools.partial(_window, step) for name, step in _STEPS.items()},
     **{f"arg{name}": functools.partial(_arg_extreme, name) for name in ("max", "min")},
     "cumsum": _running_sum,
     "dot_general": _product,
 }
+
+
+def result_of(eqn: Equation, operands: Sequence[Array], store: Store) -> Array:
+    """One over axes stays a formula, so that a norm or a softmax is one kernel. It is cheap to repeat."""
+    job = RULES[eqn.primitive.name](eqn, eqn.outvars[0].aval.shape, store, *operands)
+    result = _spread(job, store).as_array()
+    return result if eqn.primitive.name in OVER_AXES else store(result)

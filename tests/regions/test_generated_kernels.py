@@ -109,6 +109,21 @@ MOVES = {
         flat(jnp.floor(x).argmax(1), jnp.log(x).argmin(2), ids.sum(0), ids.max(1)),
         flat((x > 2).any(0), (x > -2).all(2)),
     ),
+    "totals of the same row": lambda x, ids: (
+        jax.nn.log_softmax(jax.nn.standardize(x, (1, 2)).reshape(3, 20)),
+        x / x.sum() - x.max(),
+        jnp.tanh(x.sum(0)) * x[0],
+    ),
+    "totals of other rows": lambda x, ids: flat(
+        x - x.mean(1, keepdims=True),
+        x[0, :, :4] - x[0].sum(1),
+        x[0, :, :4].sum(0)[:, None] * x[0, :, :4].max(1),
+        x - x.sum(2, keepdims=True) * x.max((1, 2), keepdims=True),
+        (x - x.max(2, keepdims=True)).sum(1),
+        (x - x.max(2, keepdims=True)).sum((1, 2)),
+        lax.reshape(x.sum(2), (12,), (1, 0)) + x.min(2).ravel(),
+        functools.reduce(lambda y, _: jax.nn.softmax(y), range(4), x),
+    ),
     "windows": lambda x, ids: flat(
         lax.reduce_window(x, 0.0, lax.add, (1, 3, 2), (1, 2, 1), "SAME"),
         lax.reduce_window(
@@ -133,6 +148,14 @@ def test_a_long_flat_sum_keeps_the_bound():
     check_on_device(lambda x: (x.sum(0) / 49_000 - 1 < 2e-5) & (x.sum() / 1_960_000 - 1 > -2e-5), x)
 
 
+def test_few_long_rows_are_combined_in_stretches():
+    x = normal(2, 40_001)
+    x[0, -1], x[1, [17, 39_000]] = 9, 9
+    check_on_device(
+        lambda x: (x.argmax(1), jax.nn.softmax(x), x.astype(jnp.bfloat16).min(1), (x < 9).all()), x
+    )
+
+
 def test_a_formula_of_many_inputs_is_cut():
     check_on_device(
         lambda *arrays: (sum(arrays), jnp.stack(arrays)), *(normal(3, seed=n) for n in range(150))
@@ -149,6 +172,7 @@ LOOPS = {
     "nested": lambda x: lax.fori_loop(
         0, 3, lambda i, y: lax.fori_loop(0, i, lambda j, z: z.at[i, j].set(z[j, i] + x[j, j]), y), x
     ),
+    "totals of the carry": lambda x: lax.scan(lambda y, _: (y / y.sum(), y.max(2)), x * x, length=3),
     "no step": lambda x: lax.while_loop(lambda y: y.sum() > 1e9, lambda y: y / 2, x),
     "old value read later": lambda x: lax.fori_loop(0, 3, lambda i, y: y.at[i].set(1.0) + y[::-1], x),
     "invariant updated": lambda x: lax.map(lambda i: (2 * x).at[i].set(0.0).sum(0), jnp.arange(3)),

@@ -24,6 +24,8 @@ STEPS = [
     lambda p, a, b: a.T * p["gain"] - b,
     lambda p, a, b: jax.nn.standardize(a + jnp.eye(WIDTH), 0),
     lambda p, a, b: jax.nn.softmax(a) @ b,
+    lambda p, a, b: b - a.mean(1, keepdims=True),
+    lambda p, a, b: a.max(1) + b.min(0)[:, None],
     lambda p, a, b: jnp.concatenate([a[:, 3:], b[::-1, :3]], 1),
     lambda p, a, b: a.reshape(2, 4, 4, 2).transpose(2, 0, 3, 1).reshape(a.shape),
     lambda p, a, b: a.at[2].set(b[:, 1]),

@@ -136,6 +136,20 @@ def plans(monkeypatch):
     return found
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        jax.nn.standardize,
+        jax.nn.softmax,
+        lambda x: (jnp.sin(x[:, :3]), x.T, x[::-1] + 1),
+    ],
+    ids=["norm", "softmax", "independent steps"],
+)
+def test_one_launch_follows_an_op(plans, between):
+    check(lambda params, x: between(x @ params["w"]), SMALL, X)
+    assert [launch.kernel for launch in plans[0].launches[1:]] == ["generated"]
+
+
 def test_working_memory_does_not_grow_with_depth(plans):
     for depth in (3, 12):
         deep = mj.accelerate(
