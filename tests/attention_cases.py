@@ -101,6 +101,8 @@ THOROUGH = [
     ),
     *(AttentionCase(rows, 70, (1, 1), (40, 40), mask="bts", pattern="window") for rows in (1, 2, 4, 5, 8)),
     AttentionCase(1, 4500, (3, 1), (64, 64), batch=1, mask="s", pattern="window"),
+    AttentionCase(2, 1100, (4, 1), (36, 12), mask="bnts", bias="ns", pattern="holes", lengths=(700, 1100)),
+    AttentionCase(1, 300, (3, 1), (6, 10), mask="bs", pattern="window"),
     AttentionCase(1, 64, (3, 1), (12, 12), is_causal=True),
     AttentionCase(300, 300, (3, 1), (64, 64), batch=1, is_causal=True),
     AttentionCase(50, 20, is_causal=True, lengths=(-3, 99)),
@@ -119,6 +121,7 @@ def run_small_cases():
     for case in (
         AttentionCase(17, 21, (1, 1), (5, 3), batch=1, bias="ts", mask="ts", pattern="holes"),
         AttentionCase(1, 261, (3, 1), (8, 40), batch=1, bias="s", mask="ns", pattern="holes"),
+        AttentionCase(1, 530, (2, 1), (36, 12), lengths=(0, 400), mask="ns", pattern="holes"),
         AttentionCase(9, 11, (2, 1), (9, 9), is_causal=True, lengths=(0, 99), dtype="bfloat16"),
     ):
         arrays, options = case.make()

@@ -164,7 +164,7 @@ FAMILIES = {
     sparse: {"sparse", "sparse_order"},
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
-    attention: {"attention"},
+    attention: {"attention", "attention_stream"},
     regions: {"generated"},
 }
 

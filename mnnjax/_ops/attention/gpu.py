@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from mnnjax._ops.attention.arguments import attention_group
 from mnnjax._ops.gpu.launch import fits, kernel
 from mnnjax._ops.kernel_source import Buffer
+from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div
 from opencl_ffi import Device, Launch, Scratch
@@ -16,25 +17,50 @@ if TYPE_CHECKING:
 _COLUMNS, _KEY_BLOCK, _CHUNK = 16, 64, 32  # as in attention.cl
 
 
-def tiles(op: "Attention", device: Device, buffers: Buffers, items: int, item_rows: int) -> list[Launch]:
-    units, rows = op.count(op.unit_axes), op.count(op.row_axes)
-    groups = units * ceil_div(rows, items // _COLUMNS * item_rows)
-    splits = max(1, min(2 * device.compute_units // groups, op.sizes["s"] // (2 * _KEY_BLOCK)))
-    states = Scratch(4 * units * rows * splits * (op.sizes["d"] + 2) if splits > 1 else 4)
+def _launches(
+    op: "Attention", buffers: Buffers, file: str, defines: dict[str, int], groups: int, splits: int
+) -> list[Launch]:
+    """With several splits of the keys, a second launch merges their states."""
+    count = op.count(op.unit_axes + op.row_axes)
+    states = Scratch(4 * count * splits * (op.sizes["d"] + 2) if splits > 1 else 4)
 
     def launch(merges: bool) -> Launch:
         arguments = {
             "attention": attention_group(op, buffers),
             **{"splits": splits, "merges": merges, "states": Buffer("float", states, is_written=True)},
         }
-        defines = {"ITEMS": items, "ROWS": item_rows, "CHUNKS": ceil_div(op.sizes["d"], _CHUNK)}
-        built = kernel(("attention.cl",), arguments, dtype=op.result.dtype, defines=defines)
-        return built.launch(groups * (1 if merges else splits), items)
+        built = kernel([file], arguments, dtype=op.result.dtype, defines=defines)
+        return built.launch(groups * (1 if merges else splits), defines["ITEMS"])
 
     return [launch(False), launch(True)] if splits > 1 else [launch(False)]
 
 
+def tiles(op: "Attention", device: Device, buffers: Buffers, items: int, item_rows: int) -> list[Launch]:
+    groups = op.count(op.unit_axes) * ceil_div(op.count(op.row_axes), items // _COLUMNS * item_rows)
+    splits = max(1, min(2 * device.compute_units // groups, op.sizes["s"] // (2 * _KEY_BLOCK)))
+    defines = {"ITEMS": items, "ROWS": item_rows, "CHUNKS": ceil_div(op.sizes["d"], _CHUNK)}
+    return _launches(op, buffers, "attention.cl", defines, groups, splits)
+
+
+def stream(op: "Attention", device: Device, buffers: Buffers, items: int) -> list[Launch]:
+    groups, blocks = op.count(op.unit_axes + op.row_axes), ceil_div(op.sizes["s"], items)
+    splits = min(blocks, 4 * device.compute_units // groups) if blocks > 2 else 1
+    defines = {"ITEMS": items, "QUADS": op.sizes["h"] // 4, "VALUE_QUADS": op.sizes["d"] // 4}
+    return _launches(
+        op, buffers, "attention_stream.cl", defines, groups, max(splits, ceil_div(blocks, CHAIN))
+    )
+
+
+def _can_stream(op: "Attention") -> bool:
+    """Each row reads all keys for itself, four features at a time."""
+    are_quads = all(op.sizes[axis] % 4 == 0 and op.sizes[axis] <= 256 for axis in "hd")
+    return are_quads and op.stride("key", "h") == op.stride("value", "d") == 1 and op.count(op.row_axes) <= 8
+
+
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
+    for items in (256, 64) if _can_stream(op) else ():
+        if fits(device, items, 64 * items + 4 * op.sizes["h"] + 64):
+            yield candidate("streamed", stream, items=items)
     is_tall = op.count(op.row_axes) > 16 and op.sizes["d"] <= 256
     for items, item_rows in [*[(128, 4)] * is_tall, (128, 1), (32, 1)]:
         row_bytes = 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 3) + 72
