@@ -13,6 +13,7 @@ kernel GROUP_OF(4 * SLICES) void dense_rows(PARAMETERS) {
   const int quad = get_local_id(0) % 4, slice = get_local_id(0) / 4;
   uint tile = get_group_id(0);
   const int first_row = peel(&tile, CEIL_DIV(rows, ROWS)) * ROWS, channel = tile * TILE + quad * 4;
+  TAKE_WEIGHT_OF(tile * TILE)
   float4 sums[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0;
 

@@ -3,11 +3,14 @@
 // Buffers  partial float[slabs, rows, channels]
 // Grid     an item for four channels of one row
 
+#define TAKE_LATER_WEIGHT(n)  // only the biases are left
+
 kernel void finish(PARAMETERS) {
   const int quads = CEIL_DIV(channels, 4);
   const size_t row = get_global_id(0) / quads;
   const int channel = (get_global_id(0) - row * quads) * 4;
   if (row >= rows) return;
+  TAKE_WEIGHT_OF(channel)
   float4 sum = 0;
   for (int slab = 0; slab < slabs; slab++) {
     global const float* p = partial + ((size_t)slab * rows + row) * channels + channel;

@@ -47,6 +47,7 @@ kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
   weight += (size_t)slab * depth * step_stride;
   const int start = 0, stop = depth;
 #else
+  TAKE_WEIGHT_OF(first_column)
   const int start = slab * slab_depth, stop = min(depth, start + slab_depth);
 #endif
   x += part * part_inputs;

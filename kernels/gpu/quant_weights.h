@@ -9,6 +9,16 @@ constant sampler_t EXACT = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_
 #define CODES global const uint4 *restrict codes
 #endif
 
+#ifndef HALF_SCALES  // which the fastest kernels have as a constant
+#define HALF_SCALES half_scales
+#endif
+#define TAKE_LATER_WEIGHT(n)                                                           \
+  const long tiles = first##n / TILE, scales = tiles * blocks * (HALF_SCALES ? 4 : 8); \
+  codes = codes##n - tiles * words * 4;                                                \
+  scale = scale##n - scales;                                                           \
+  offset = offset##n - scales;                                                         \
+  coefficient = coefficient##n - first##n;
+
 INLINE uint4 load_stored(CODES, int words, int word, uint channel) {
 #if IMAGE
   return read_imageui(codes, EXACT, (int2)(word * 4 + channel % TILE / 4, channel / TILE));

@@ -100,6 +100,28 @@ def test_products_of_one_input_are_one_launch(use_gpu, rows, channels, dtype):
     assert_within_bound(got, expected, np.abs(expected).max())
 
 
+@pytest.mark.parametrize(
+    ("rows", "pack"),
+    [
+        (40, mj.pack_dense),
+        (2, functools.partial(mj.pack_dense, storage_dtype=jnp.bfloat16)),
+        (40, mj.pack_quant),
+    ],
+    ids=["float32", "bfloat16", "int4"],
+)
+@pytest.mark.parametrize(("compute_units", "launches"), [(1, 1), (500, 2)], ids=["whole", "split sums"])
+def test_tiled_products_of_one_input_share_their_launches(use_gpu, rows, pack, compute_units, launches):
+    use_gpu(compute_units=compute_units)
+    rng = np.random.default_rng(0)
+    x, biases = rng.standard_normal((rows, 768), np.float32), [rng.standard_normal(n) for n in (64, 192, 37)]
+    parts = [pack(rng.standard_normal((768, len(bias)), np.float32), bias) for bias in biases]
+    before = opencl_ffi.stats().launches
+    got = fused_linear(x, parts, [], Kernels("opencl")).block_until_ready()
+    assert 1 <= opencl_ffi.stats().launches - before <= launches
+    expected = np.concatenate([oracle(x, *each)[0] for each in zip(parts, biases, strict=True)], 1)
+    assert_within_bound(got, expected, np.abs(expected).max())
+
+
 def test_sparse_blocks_are_sorted_in_several_rounds_and_from_any_order(use_gpu):
     use_gpu(max_group_size=16, local_memory=4096)  # far fewer items than chunks, or than a band has blocks
     x, resource, bias = Case("sparse", (1, 4, 5, 70), (3, 3, 70, 21)).make()

@@ -52,7 +52,7 @@ class TiledFormat(WeightFormat[TiledT]):
 
     def candidates(self, op: Convolution[TiledT], device: Device) -> Iterator[Candidate]:
         if len(op.resources) > 1:
-            return iter(())
+            return gpu.merged_candidates(op, device) if device.is_gpu else iter(())
         return strassen_candidates(op, device) or (gpu if device.is_gpu else cpu).candidates(op, device)
 
     def reader(self, resource: TiledT, buffers: Any, family: str, image: bool = False) -> Group:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch, product
+from mnnjax._ops.gpu.merged import can_merge, later_weights
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
@@ -96,6 +97,7 @@ def few_rows(op: Convolution[Any], device: Device, buffers: Buffers, slices: int
         "weight": op.weight_group(device, buffers),
         "output": launch.layer_output(op, device, buffers),
         "depth": op.resource.spec.depth,
+        "later": later_weights(op, device, buffers),
     }
     kernel = launch.kernel(
         ["dense_rows.cl"], arguments, dtype=op.dtype, defines={"ROWS": rows, "SLICES": slices}
@@ -110,6 +112,11 @@ def _streaming(device: Device) -> list[Candidate]:
         for name in ("gemv", "batched_gemv")
         for slices in fitting[:2]
     ]
+
+
+def merged_candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
+    if can_merge(op, lambda one: one.storage_dtype) and not op.strassen_depth(device):
+        yield from (each for each in candidates(op, device) if each.algorithm != "depthwise")
 
 
 def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:

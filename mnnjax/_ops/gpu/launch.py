@@ -8,6 +8,7 @@ import numpy as np
 from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.kernel_source import Buffer, Group, Signature
 from mnnjax._ops.op import Buffers
 from mnnjax._ops.resource import TILE, Resource, ceil_div
@@ -140,9 +141,9 @@ def reduced(
     if slabs == 1:
         return [summing(output)]
     sums = Scratch(4 * slabs * rows * op.out_channels, _PARTIAL_SLOT)
-    finish = kernel(
-        ["finish.cl"], {"partial": Buffer("float", sums), "slabs": slabs, "output": output}, dtype=op.dtype
-    )
+    arguments = {"partial": Buffer("float", sums), "slabs": slabs, "output": output}
+    arguments["later"] = later_weights(op, device, buffers, only_biases=True)
+    finish = kernel(["finish.cl"], arguments, dtype=op.dtype)
     return [
         summing(partial_output(sums, rows, op.out_channels)),
         finish.elementwise(rows * ceil_div(op.out_channels, 4), device),

@@ -7,6 +7,7 @@ from typing import Any
 from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
+from mnnjax._ops.gpu.merged import later_starts, later_weights
 from mnnjax._ops.kernel_source import Config, Group
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers
@@ -89,8 +90,9 @@ def ranked_tiles(
 
 def tiles_for(op: Convolution[Any], device: Device) -> list[tuple[Tile, int]]:
     spec = op.resource.spec
-    sizes = (op.geometry.rows, spec.depth, spec.group_outputs, spec.groups)
-    return ranked_tiles(device, *sizes, launch.most_slabs(op, device))
+    sizes = (op.geometry.rows, spec.depth, op.out_channels // spec.groups, spec.groups)
+    ranked = ranked_tiles(device, *sizes, launch.most_slabs(op, device))
+    return [each for each in ranked if all(start % each[0].columns == 0 for start in later_starts(op))]
 
 
 def _product(
@@ -109,7 +111,7 @@ def convolution(
     slabs = ceil_div(spec.depth, slab_depth)
     # A channel group's columns start at the multiple of 4 below its first channel.
     lead = 0 if spec.groups == 1 else 4 - math.gcd(spec.group_outputs, 4)
-    column_blocks = ceil_div(lead + spec.group_outputs, tile.columns)
+    column_blocks = ceil_div(lead + op.out_channels // spec.groups, tile.columns)
     groups = column_blocks * ceil_div(geometry.rows, tile.rows) * spec.groups * slabs
     sizes = {
         "parts": spec.groups,
@@ -120,6 +122,7 @@ def convolution(
 
     def summing(output: Group) -> Launch:
         arguments = {"input": launch.layer_input(op, buffers), "weight": weight, "output": output, **sizes}
+        arguments["later"] = later_weights(op, device, buffers)
         unfolds = not geometry.is_plain_product
         return _product(tile, op.dtype, arguments, groups, spec.group_inputs, UNFOLD=unfolds, BATCHED=False)
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.gpu import launch, product
+from mnnjax._ops.gpu.merged import can_merge
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant import gpu_gemv, gpu_tensor
-from mnnjax._ops.quant.gpu_merged import can_merge
 from mnnjax._ops.quant.readers import reader
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div, round_up
@@ -58,7 +58,8 @@ def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Can
 def _tiled(
     op: Convolution[QuantResource], device: Device, algorithm: str, planner: Callable[..., list[Launch]]
 ) -> list[Candidate]:
-    image = launch.storages(op.resource, device)[0]  # these spend little of their time on reading it
+    # These spend little of their time on reading the weight. Merged ones are no images.
+    image = len(op.resources) == 1 and launch.storages(op.resource, device)[0]
     return [
         candidate(algorithm, planner, tile=tile, slabs=slabs, image=image)
         for tile, slabs in product.tiles_for(op, device)
@@ -87,10 +88,12 @@ def _product_candidates(op: Convolution[QuantResource], device: Device) -> Itera
 
 
 def _merged_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    if op.resource.spec.is_pointwise and can_merge(op):
+    if can_merge(op, lambda x: (x.bits, x.storage_bits, x.block_size, x.symmetric, x.scale.dtype)):
         yield from gpu_tensor.candidates(op, device)
         if op.geometry.rows <= _MOST_GEMV_ROWS:
             yield from gpu_gemv.candidates(op, device, "gemv" if op.geometry.rows == 1 else "batched_gemv")
+        elif op.geometry.rows < _FEWEST_DEQUANTIZING_ROWS:
+            yield from _tiled(op, device, "gemm", product.tiled)
 
 
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
+from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.quant.gpu_merged import later_weights
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up

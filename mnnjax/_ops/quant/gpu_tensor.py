@@ -9,10 +9,10 @@ from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import launch
+from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.planning import plan
-from mnnjax._ops.quant.gpu_merged import later_weights
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div
@@ -143,8 +143,6 @@ def _many_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
     for shape in [Warps(warps=4, row_tiles=2 if rows <= 16 else 4)] if rows <= _MOST_GEMV_ROWS else large:
         wanted = 2 * device.compute_units // _gemm_groups(op, shape)
         slabs = max(1, min(wanted, launch.most_slabs(op, device) // 4))
-        if slabs > 1 and len(op.resources) > 1:  # each weight then splits its own sum
-            return
         if launch.fits(device, 32 * shape.warps, 2 * _stage_bytes(op, shape)):
             yield candidate("gemm", tensor_gemm, rounds_input=True, shape=shape, slabs=slabs)
 
