@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.attention.gpu import can_stream
 from mnnjax._ops.attention.op import FREE_LETTERS, arrange, attend
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes
@@ -30,6 +31,7 @@ from mnnjax._transform.scores import (
     one_axis,
     placed,
 )
+from opencl_ffi.device import why_not_in_xla
 
 _MOVES = ("reshape", "transpose")
 _JOINS = {"scale": operator.mul, "bias": operator.add, "mask": operator.and_}
@@ -41,6 +43,16 @@ class _Part(NamedTuple):
     name: str
     sizes: dict[str, int]
     convert: Callable[[Any], Any]
+
+
+def _beats_xla_on_gpu(parts: list[_Part], result: str) -> bool:
+    """For many rows, the model's own products run on tensor cores."""
+    layout = {part.name: "".join(part.sizes) for part in parts} | {"result": result}
+    return can_stream(layout, _sizes(parts)) and why_not_in_xla() is None
+
+
+def _sizes(parts: list[_Part]) -> dict[str, int]:
+    return {axis: size for part in parts for axis, size in part.sizes.items()}
 
 
 def _replacement(search: Search, product: Node, side: int, moves: list[Node]) -> Node | None:
@@ -76,6 +88,8 @@ def _replacement(search: Search, product: Node, side: int, moves: list[Node]) ->
     result = "".join(search.layout(axes, FREE_LETTERS))
     if not all(any(axis in part.sizes for part in parts) for axis in result):
         return None  # the result is a broadcast
+    if jax.default_backend() != "cpu" and not _beats_xla_on_gpu(parts, result):
+        return None
 
     def run(*arrays: Any, backend: str) -> jax.Array:
         index = arrays[-1] if isinstance(layer, Value) else layer
@@ -101,13 +115,12 @@ def _attend(
         operands[name] = array, layout
     operands.setdefault("scale", (jnp.float32(1), ""))
     layer = None if layer is None else clamped(layer, len(operands["key"][0]))
-    sizes = {axis: size for part in parts for axis, size in part.sizes.items()}
-    return attend(operands, result, sizes, fill=fill, layer=layer, backend=backend)
+    return attend(operands, result, _sizes(parts), fill=fill, layer=layer, backend=backend)
 
 
 def find_attention(graph: Neighbours, node: Node) -> Node | None:
     """Matches at the last of the moves that follow the second product, so that the kernels do those too."""
-    if node.name not in ("dot_general", *_MOVES) or jax.default_backend() != "cpu":
+    if node.name not in ("dot_general", *_MOVES):
         return None
     if (reader := graph.only_reader(node.outputs[0])) and reader.name in _MOVES:
         return None

@@ -13,6 +13,7 @@ import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import backend
 from mnnjax._ops.planning import run_kernels
+from mnnjax._transform import attention
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
 
@@ -40,7 +41,8 @@ def on_cuda(monkeypatch):
     """Enough of it to trace."""
     gpu = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False, runs_in_xla=True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(backend, "why_not_in_xla", lambda: None)
+    for module in (backend, attention):
+        monkeypatch.setattr(module, "why_not_in_xla", lambda: None)
     monkeypatch.setattr(opencl_ffi, "current_device", lambda: gpu)
 
 
@@ -76,3 +78,11 @@ def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dt
     assert str(jax.make_jaxpr(mj.accelerate(apply, **options))(small, x)).count("mnnjax_op") == ops
     if not options:
         assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)
+
+
+@pytest.mark.parametrize(("queries", "ops"), [(1, 1), (64, 0)])
+def test_only_the_attention_of_a_decoding_step_takes_the_kernels(on_cuda, queries, ops):
+    query, cache = jnp.zeros((2, queries, 8, 64)), jnp.zeros((2, 100, 2, 64))
+    run = mj.accelerate(lambda params, query, cache: jax.nn.dot_product_attention(query, cache, cache))
+    assert str(jax.make_jaxpr(run)({}, query, cache)).count("mnnjax_op") == ops
+    assert mj.explain(mj.attention, query, cache, cache).backend == ("opencl" if ops else "reference")

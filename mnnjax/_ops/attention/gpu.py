@@ -1,6 +1,7 @@
 """Plans attention on a GPU."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mnnjax._ops.attention.arguments import attention_group
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from mnnjax._ops.attention.op import Attention
 
 _COLUMNS, _KEY_BLOCK, _CHUNK = 16, 64, 32  # as in attention.cl
+_MOST_STREAMED_ROWS, _MOST_STREAMED_FEATURES = 8, 256
 
 
 def _launches(
@@ -51,14 +53,16 @@ def stream(op: "Attention", device: Device, buffers: Buffers, items: int) -> lis
     )
 
 
-def _can_stream(op: "Attention") -> bool:
-    """Each row reads all keys for itself, four features at a time."""
-    are_quads = all(op.sizes[axis] % 4 == 0 and op.sizes[axis] <= 256 for axis in "hd")
-    return are_quads and op.stride("key", "h") == op.stride("value", "d") == 1 and op.count(op.row_axes) <= 8
+def can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+    """Whether few rows share the keys, since each reads them for itself, four features at a time."""
+    rows = math.prod(sizes[axis] for axis in layout["result"] if axis not in layout["key"] + layout["value"])
+    are_quads = all(sizes[axis] % 4 == 0 and sizes[axis] <= _MOST_STREAMED_FEATURES for axis in "hd")
+    are_last = layout["key"].endswith("h") and layout["value"].endswith("d")
+    return are_last and are_quads and rows <= _MOST_STREAMED_ROWS
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
-    for items in (256, 64) if _can_stream(op) else ():
+    for items in (256, 64) if can_stream(op.layout, op.sizes) else ():
         if fits(device, items, 64 * items + 4 * op.sizes["h"] + 64):
             yield candidate("streamed", stream, items=items)
     is_tall = op.count(op.row_axes) > 16 and op.sizes["d"] <= 256

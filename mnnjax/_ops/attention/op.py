@@ -124,6 +124,10 @@ class Attention(Op):
     def work(self) -> int:
         return self.count(self.unit_axes + self.row_axes + "s") * (self.sizes["h"] + self.sizes["d"])
 
+    @property
+    def suits_cuda_libraries(self) -> bool:
+        return not gpu.can_stream(self.layout, self.sizes)
+
     def candidates(self, device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(self, device)
 
