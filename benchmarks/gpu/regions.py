@@ -45,16 +45,23 @@ def _error(got, expected, bound):
     return error
 
 
+def _turns(ours, peer, per):
+    times = {"ms": [], "cpu_ms": []}
+    for _ in range(ROUNDS):
+        times["ms"].append(statistics.median(_seconds(ours) for _ in range(25 if per == 1 else 3)))
+        times["cpu_ms"].append(_seconds(peer))
+    return {name: round(statistics.median(each) / per * 1e3, 3) for name, each in times.items()}
+
+
 def _race(apply, *arguments, per=1):
-    ours, peer = jax.jit(mj.accelerate(apply)), _on_host(apply, *arguments)
+    ours = jax.jit(mj.accelerate(apply))
     row = {"first_call_s": round(_seconds(lambda: ours(*arguments)), 1)}
-    times, before = {"ms": [], "cpu_ms": []}, opencl_ffi.stats()
+    before = opencl_ffi.stats()
     jax.block_until_ready(ours(*arguments))
     row |= {name: opencl_ffi.stats()[name] - before[name] for name in ("launches", "uploaded_bytes")}
-    for _ in range(ROUNDS):
-        times["ms"].append(statistics.median(_seconds(lambda: ours(*arguments)) for _ in range(9)))
-        times["cpu_ms"].append(_seconds(lambda: peer(*arguments)))
-    row |= {name: round(statistics.median(each) / per * 1e3, 3) for name, each in times.items()}
+    peer = _on_host(apply, *arguments)
+    jax.block_until_ready(peer(*arguments))
+    row |= _turns(lambda: ours(*arguments), lambda: peer(*arguments), per)
     return row | {"regions": mj.summary(apply, *arguments).regions}, ours, peer
 
 
