@@ -12,7 +12,8 @@
 #define SLICES (ITEMS / VALUE_QUADS)
 #define IN_FLIGHT 16  // values that an item asks for before it needs any
 
-// Keys are counted from the first that is seen, and on from key 0. Those past the block repeat its last.
+// Key i of the block of `count` at `begin`, which counts from the first key seen, span[0], and on from key 0.
+// Those past the block repeat its last.
 #define COUNTED(i) (span[0] + begin + min(i, count - 1))
 #define KEY_AT(i) (COUNTED(i) - (COUNTED(i) < keys ? 0 : keys))
 #define STATE(split) (states + ((size_t)place * splits + (split)) * (value_features + 2))
@@ -51,6 +52,7 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
   const int seen = max(span[1] - span[0], 0), blocks = CEIL_DIV(seen, ITEMS);
   int begin = merges ? seen : (long)split * blocks / splits * ITEMS;
   int end = merges ? seen : min((int)((split + 1L) * blocks / splits) * ITEMS, seen);
+  // Once all that are seen have been read, the top score tells whether the others must be too.
   if (is_last_launch && begin == seen && HIDDEN_KEYS_COUNT(top, fill)) end = keys;
   while (begin < end) {
     const int count = min(ITEMS, end - begin), own = KEY_AT(item);

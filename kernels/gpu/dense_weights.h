@@ -4,7 +4,7 @@
 //
 // Defines  WEIGHT_TYPE  optional: as IO_TYPE
 
-#define TAKE_LATER_WEIGHT(n) weight = weight##n - first##n / TILE * tile_stride;
+#define TAKE_LATER_WEIGHT(n) weight = weight_##n - first_##n / TILE * tile_stride;
 
 INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
   weight += channel / TILE * tile_stride + channel % TILE + (long)k * step_stride;

@@ -12,12 +12,12 @@ constant sampler_t EXACT = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_
 #ifndef HALF_SCALES  // which the fastest kernels have as a constant
 #define HALF_SCALES half_scales
 #endif
-#define TAKE_LATER_WEIGHT(n)                                                           \
-  const long tiles = first##n / TILE, scales = tiles * blocks * (HALF_SCALES ? 4 : 8); \
-  codes = codes##n - tiles * words * 4;                                                \
-  scale = scale##n - scales;                                                           \
-  offset = offset##n - scales;                                                         \
-  coefficient = coefficient##n - first##n;
+#define TAKE_LATER_WEIGHT(n)                                                            \
+  const long tiles = first_##n / TILE, scales = tiles * blocks * (HALF_SCALES ? 4 : 8); \
+  codes = codes_##n - tiles * words * 4;                                                \
+  scale = scale_##n - scales;                                                           \
+  offset = offset_##n - scales;                                                         \
+  coefficient = coefficient_##n - first_##n;
 
 INLINE uint4 load_stored(CODES, int words, int word, uint channel) {
 #if IMAGE

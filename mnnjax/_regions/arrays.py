@@ -23,8 +23,8 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """A formula may use the totals of `reductions`, which its kernel then computes first. They all have as
-    many elements as the array has *rows*, stretches of equal length, and a row uses only its own totals.
+    """A formula may use the totals of reductions that are `pending`, which its kernel then computes first.
+    They all have one total for each of its *rows*, stretches of equal length, and a row uses only its own.
     """
 
     shape: Shape
@@ -40,8 +40,12 @@ class Array:
         return math.prod(self.shape)
 
     @property
+    def pending(self) -> tuple["Reduction", ...]:
+        return tuple(job for job in self.reductions if not job.has_run)
+
+    @property
     def whole_cost(self) -> int:
-        return self.cost + sum(x.cost for job in self.reductions for x in job.operands)
+        return self.cost + sum(x.cost for job in self.pending for x in job.operands)
 
     @property
     def nbytes(self) -> int:
@@ -54,9 +58,12 @@ class Array:
         return dataclasses.replace(self, shape=tuple(shape))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Reduction:
-    """Each element combines `count` terms. `term` takes the element's position and the term's."""
+    """Each element, a *total*, combines `count` terms. `term` takes the element's position and the term's.
+
+    It runs in the first kernel that needs it. Later ones read its totals from `kept`, so all see the same.
+    """
 
     shape: Shape
     dtype: str
@@ -67,12 +74,18 @@ class Reduction:
     start: str
     is_contiguous: bool  # whether neighbouring terms lie side by side, rather than neighbouring elements
 
+    def __post_init__(self) -> None:
+        self.has_run, self.kept = False, allocated(self.shape, self.dtype)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def as_array(self) -> Array:
-        own = formula(self.shape, self.dtype, lambda code, at: code.totals[self], *self.operands)
+        def element(code: Code, at: str) -> str:
+            return code.totals.get(self) or self.kept.element(code, at)
+
+        own = formula(self.shape, self.dtype, element, self.kept, *self.operands)
         return dataclasses.replace(own, cost=1, reductions=(*own.reductions, self))
 
 
@@ -84,19 +97,20 @@ class Update:
     values: Array
     indices: Sequence[Array] = ()  # which `where` reads
     where: Callable[[Code, str], tuple[str, str]] = lambda code, at: (at, "1")
+    reductions: tuple[Reduction, ...] = ()  # that run first, in the same kernel
 
     @property
     def reads(self) -> frozenset[Any]:
         return self.values.reads.union(*(each.reads for each in self.indices))
 
 
-def reductions_of(arrays: Sequence[Array]) -> tuple[Reduction, ...]:
-    return tuple(dict.fromkeys(job for each in arrays for job in each.reductions))
+def pending_in(arrays: Sequence[Array]) -> tuple[Reduction, ...]:
+    return tuple(dict.fromkeys(job for each in arrays for job in each.pending))
 
 
 def formula(shape: Sequence[int], dtype: Any, element: Element, *operands: Array) -> Array:
     reads = frozenset().union(*(each.reads for each in operands))
-    cost, jobs = 1 + sum(each.cost for each in operands), reductions_of(operands)
+    cost, jobs = 1 + sum(each.cost for each in operands), pending_in(operands)
     return Array(tuple(shape), np.dtype(dtype).name, element, reads, cost, reductions=jobs)
 
 

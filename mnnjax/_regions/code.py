@@ -46,7 +46,7 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.arguments: dict[str, Any] = {}
-        self.totals: dict[Any, str] = {}  # of the item's row, by reduction
+        self.totals: dict[Any, str] = {}  # of the item's row, for each reduction that runs in this kernel
         self._names: dict[Any, str] = {}
         self._known: dict[Any, Any] = {}  # in the open blocks
 

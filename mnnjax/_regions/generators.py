@@ -1,16 +1,18 @@
 """The kernels between the ops: one for element-wise updates, and one for the rows of reductions."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from mnnjax._ops.gpu.launch import Kernel, kernel
 from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.resource import ceil_div, round_up
-from mnnjax._regions.arrays import Reduction, Update
+from mnnjax._regions.arrays import Memory, Reduction, Update
 from mnnjax._regions.code import TYPES, Code
 from opencl_ffi import Device, Launch
+from opencl_ffi.plan import arguments_of
 
+_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _GROUP = 256
 _ITEMS_A_UNIT = 1024  # that keep a compute unit busy
 _MOST_JOINED = 1 << 22  # elements; beyond them, a launch costs nothing in comparison
@@ -59,24 +61,25 @@ def _total(code: Code, job: Reduction, row: str, lane: str, lanes: int, group: i
         code.lines.append(f"{total} = {job.combine(total, chain)};")
     if lanes == 1:
         return code.rounded(total, job.dtype)
-    own, other, first = (f"{total}s[get_local_id(0){shift}]" for shift in ("", " + gap", f" - {lane}"))
-    code.lines += [f"local {kind} {total}s[{group}];", f"{own} = {total};", "barrier(CLK_LOCAL_MEM_FENCE);"]
+    shared = f"lanes_of_{total}"
+    own, other = f"{shared}[get_local_id(0)]", f"{shared}[get_local_id(0) + gap]"
+    code.lines += [f"local {kind} {shared}[{group}];", f"{own} = {total};", _BARRIER]
     with code.block(f"for (int gap = {lanes // 2}; gap; gap /= 2)"):
-        code.lines += [
-            f"if ({lane} < gap) {own} = {job.combine(own, other)};",
-            "barrier(CLK_LOCAL_MEM_FENCE);",
-        ]
-    return code.rounded(first, job.dtype)
+        code.lines += [f"if ({lane} < gap) {own} = {job.combine(own, other)};", _BARRIER]
+    return code.rounded(f"{shared}[get_local_id(0) - {lane}]", job.dtype)
 
 
-def _by_rows(job: Update, device: Device) -> Launch:
+def _by_rows(job: Update, read_later: Collection[Any], device: Device) -> Launch:
     """A row's lanes compute its totals, and then its values."""
-    code, reductions = Code(), job.values.reductions
-    rows, group = reductions[0].size, 1 << min(_GROUP, device.max_group_size).bit_length() - 1
-    lanes, width = max(_lanes(each, group, device) for each in reductions), job.values.size // rows
+    code, rows = Code(), job.reductions[0].size
+    group = 1 << min(_GROUP, device.max_group_size).bit_length() - 1
+    lanes, width = max(_lanes(each, group, device) for each in job.reductions), job.values.size // rows
     lane, row = code.let(f"get_global_id(0) % {lanes}"), code.let(f"get_global_id(0) / {lanes}")
-    for each in reductions:
+    for each in job.reductions:
         code.totals[each] = _total(code, each, row, lane, lanes, group)
+    for each in (each for each in job.reductions if each.kept.place in read_later):
+        with code.block(f"if ({lane} == 0 && {row} < {rows})"):
+            code.store(each.kept.place, each.dtype, row, code.totals[each])
     with code.block(f"for (int step = {lane}; {row} < {rows} && step < {width}; step += {lanes})"):
         _write(code, job, code.let(f"{row} * {width} + step"))
     built = _kernel(code, device)
@@ -96,17 +99,27 @@ def _can_join(earlier: Sequence[Update], job: Update) -> bool:
     return len(trial.arguments) <= _MOST_JOINED_ARGUMENTS and sum(x.values.size for x in jobs) <= _MOST_JOINED
 
 
-def launches(steps: Sequence[Any], device: Device) -> Iterator[Any]:
-    """With a launch for each `Update` of a target in memory, or for several in a row."""
-    waiting: list[Update] = []
+def _joined(steps: Sequence[Any]) -> list[Any]:
+    """With element-wise updates in lists, one for each kernel."""
+    found: list[Any] = []
     for step in steps:
-        is_elementwise = isinstance(step, Update) and not step.values.reductions
-        if waiting and not (is_elementwise and _can_join(waiting, step)):
-            yield _elementwise(waiting, device)
-            waiting = []
-        if is_elementwise:
-            waiting.append(step)
+        if not isinstance(step, Update) or step.reductions:
+            found.append(step)
+        elif found and isinstance(found[-1], list) and _can_join(found[-1], step):
+            found[-1].append(step)
         else:
-            yield _by_rows(step, device) if isinstance(step, Update) else step
-    if waiting:
-        yield _elementwise(waiting, device)
+            found.append([step])
+    return found
+
+
+def launches(steps: Sequence[Any], device: Device) -> tuple[Any, ...]:
+    """With launches in place of the updates. It goes backwards, to know which totals must be kept."""
+    found, read_later = [], set[Any]()
+    for step in reversed(_joined(steps)):
+        if isinstance(step, list):
+            step = _elementwise(step, device)
+        elif isinstance(step, Update):
+            step = _by_rows(step, read_later, device)
+        found.append(step)
+        read_later.update(each for each in arguments_of([step]) if isinstance(each, Memory))
+    return tuple(reversed(found))

@@ -31,7 +31,9 @@ class _Planner:
         self._alive: list[dict[Variable, Array]] = []  # the values that will be read again, by function
 
     def _write(self, array: Array, target: Array) -> Array:
-        self.steps.append(Update(target, array))
+        self.steps.append(Update(target, array, reductions=array.pending))
+        for job in array.pending:
+            job.has_run = True
         return target
 
     def copy(self, array: Array) -> Array:
@@ -59,9 +61,9 @@ class _Planner:
         return moves.joined(first, second, axis)
 
     def _bounded(self, array: Array, cost: int) -> Array:
-        """Steps on a reduction's totals do not count: a row's lanes share them."""
-        is_total = bool(array.reductions) and array.size == array.reductions[0].size
-        return self.store(array) if array.cost > cost and not is_total else array
+        """Stores a longer formula, unless it is computed only once for each row of a pending reduction."""
+        is_per_row = any(job.size == array.size for job in array.pending)
+        return self.store(array) if array.cost > cost and not is_per_row else array
 
     def _layer(self, stack: Array, layer: int) -> Array:
         """Where it lies, if a buffer can start there."""
@@ -141,7 +143,7 @@ class _Planner:
             start, ending = len(self.steps), {"condition": going.place}
             self._carry_on(carries, self._inner(eqn.params["body_jaxpr"], [*fixed[1], *carries]))
             self._write(self._test(eqn, fixed[0], carries), going)
-        self.steps[start:] = [Loop(tuple(generators.launches(self.steps[start:], self.device)), **ending)]
+        self.steps[start:] = [Loop(generators.launches(self.steps[start:], self.device), **ending)]
         self._alive.pop()
         return [*carries, *outputs]
 
@@ -183,21 +185,21 @@ class _Planner:
         env = {each: array for each, array in zip(function.inputs, arguments, strict=True) if left[each]}
         self._alive.append(env)
 
-        def take(atom: Variable, in_memory: bool = False, by_rows: bool = False) -> Array:
+        def take(atom: Variable, *, in_memory: bool, by_rows: bool) -> Array:
             if isinstance(atom, Literal):
                 return constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             left[atom] -= 1
-            if in_memory or (env[atom].reductions and not by_rows):
+            if in_memory or (env[atom].pending and not by_rows):
                 env[atom] = self.store(env[atom])
             return env[atom] if left[atom] else env.pop(atom)
 
         for eqn in function.equations:
             by_rows = keeps_rows(eqn, [env[each] for each in variables(eqn.invars)])
-            operands = [take(atom, eqn.primitive is op_p, by_rows) for atom in eqn.invars]
+            operands = [take(atom, in_memory=eqn.primitive is op_p, by_rows=by_rows) for atom in eqn.invars]
             for variable, result in zip(eqn.outvars, self._results(eqn, operands), strict=True):
                 if left[variable]:
                     env[variable] = self._bounded(result, _CHEAP) if left[variable] > 1 else result
-        results = [take(atom) for atom in function.outputs]
+        results = [take(atom, in_memory=False, by_rows=False) for atom in function.outputs]
         self._alive.pop()
         return results
 
@@ -212,4 +214,4 @@ def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     for output in planner.run(region, inputs):
         is_own = isinstance(output.place, Memory) and all(output.place is not each.place for each in results)
         results.append(output if is_own else planner.copy(output))
-    return with_slots(list(generators.launches(planner.steps, device)), results)
+    return with_slots(generators.launches(planner.steps, device), results)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.resource import ceil_div
-from mnnjax._regions.arrays import Array, Reduction, Shape, formula, reductions_of
+from mnnjax._regions.arrays import Array, Reduction, Shape, formula, pending_in
 from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.elementwise import mapped, template
 from mnnjax._regions.moves import broadcast_to, transpose, unpadded
@@ -45,7 +45,7 @@ def _reduced(name: str, x: Array, axes: Sequence[int]) -> Reduction:
 
 def _spread(job: Reduction, store: Store) -> Reduction:
     """One work-group combines an element's terms. So of a few long elements, stretches are combined first."""
-    if job.size >= _FEW or job.count < _FEW * _STRETCH or reductions_of(job.operands):
+    if job.size >= _FEW or job.count < _FEW * _STRETCH or pending_in(job.operands):
         return job
     stretches, wide = ceil_div(job.count, _STRETCH), "float32" if is_float(job.dtype) else job.dtype
 
@@ -149,7 +149,5 @@ RULES: dict[str, Callable[..., Reduction]] = {
 
 
 def result_of(eqn: Equation, operands: Sequence[Array], store: Store) -> Array:
-    """One over axes stays a formula, so that a norm or a softmax is one kernel. It is cheap to repeat."""
     job = RULES[eqn.primitive.name](eqn, eqn.outvars[0].aval.shape, store, *operands)
-    result = _spread(job, store).as_array()
-    return result if eqn.primitive.name in OVER_AXES else store(result)
+    return _spread(job, store).as_array()

@@ -113,7 +113,10 @@ def test_products_of_one_input_are_one_launch(use_gpu, rows, channels, dtype):
 def test_tiled_products_of_one_input_share_their_launches(use_gpu, rows, pack, compute_units, launches):
     use_gpu(compute_units=compute_units)
     rng = np.random.default_rng(0)
-    x, biases = rng.standard_normal((rows, 768), np.float32), [rng.standard_normal(n) for n in (64, 192, 37)]
+    x, biases = (
+        rng.standard_normal((rows, 768), np.float32),
+        [rng.standard_normal(n) for n in (192, *[64] * 6, 37)],
+    )
     parts = [pack(rng.standard_normal((768, len(bias)), np.float32), bias) for bias in biases]
     before = opencl_ffi.stats().launches
     got = fused_linear(x, parts, [], Kernels("opencl")).block_until_ready()

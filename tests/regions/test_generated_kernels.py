@@ -156,6 +156,14 @@ def test_few_long_rows_are_combined_in_stretches():
     )
 
 
+def test_a_total_is_the_same_wherever_it_is_used():
+    def function(a, b):
+        sums = a.sum(1)
+        return jnp.where(b.max(1) > 0, sums, 0) == jnp.flip(jnp.flip(2 * sums) / 2)
+
+    check_on_device(function, normal(64, 12), np.ones((64, 512), np.float32))
+
+
 def test_a_formula_of_many_inputs_is_cut():
     check_on_device(
         lambda *arrays: (sum(arrays), jnp.stack(arrays)), *(normal(3, seed=n) for n in range(150))
@@ -173,6 +181,9 @@ LOOPS = {
         0, 3, lambda i, y: lax.fori_loop(0, i, lambda j, z: z.at[i, j].set(z[j, i] + x[j, j]), y), x
     ),
     "totals of the carry": lambda x: lax.scan(lambda y, _: (y / y.sum(), y.max(2)), x * x, length=3),
+    "totals from outside": lambda x: (lambda top: (x - top, lax.fori_loop(0, 2, lambda _, y: y * top, x)))(
+        x.max(2, keepdims=True)
+    ),
     "no step": lambda x: lax.while_loop(lambda y: y.sum() > 1e9, lambda y: y / 2, x),
     "old value read later": lambda x: lax.fori_loop(0, 3, lambda i, y: y.at[i].set(1.0) + y[::-1], x),
     "invariant updated": lambda x: lax.map(lambda i: (2 * x).at[i].set(0.0).sum(0), jnp.arange(3)),

@@ -150,6 +150,15 @@ def test_one_launch_follows_an_op(plans, between):
     assert [launch.kernel for launch in plans[0].launches[1:]] == ["generated"]
 
 
+def test_a_reduction_runs_once(plans):
+    def apply(params, x):
+        sums = (x @ params["w"]).sum(1)
+        return [sums * factor for factor in (2, 3, 4, 5)]
+
+    check(apply, SMALL, X)
+    assert ["int first" in launch.program.source for launch in plans[0].launches[1:]] == [True, False]
+
+
 def test_working_memory_does_not_grow_with_depth(plans):
     for depth in (3, 12):
         deep = mj.accelerate(

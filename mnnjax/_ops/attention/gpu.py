@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mnnjax._ops.attention.op import Attention
 
 _COLUMNS, _KEY_BLOCK, _CHUNK = 16, 64, 32  # as in attention.cl
+_STREAM_FLOATS = 16  # in the local arrays of attention_stream.cl, for each item
 _MOST_STREAMED_ROWS, _MOST_STREAMED_FEATURES = 8, 256
 
 
@@ -46,11 +47,10 @@ def tiles(op: "Attention", device: Device, buffers: Buffers, items: int, item_ro
 
 def stream(op: "Attention", device: Device, buffers: Buffers, items: int) -> list[Launch]:
     groups, blocks = op.count(op.unit_axes + op.row_axes), ceil_div(op.sizes["s"], items)
-    splits = min(blocks, 4 * device.compute_units // groups) if blocks > 2 else 1
+    to_fill_device = min(blocks, 4 * device.compute_units // groups) if blocks > 2 else 1
+    splits = max(to_fill_device, ceil_div(blocks, CHAIN))
     defines = {"ITEMS": items, "QUADS": op.sizes["h"] // 4, "VALUE_QUADS": op.sizes["d"] // 4}
-    return _launches(
-        op, buffers, "attention_stream.cl", defines, groups, max(splits, ceil_div(blocks, CHAIN))
-    )
+    return _launches(op, buffers, "attention_stream.cl", defines, groups, splits)
 
 
 def can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
@@ -63,7 +63,7 @@ def can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     for items in (256, 64) if can_stream(op.layout, op.sizes) else ():
-        if fits(device, items, 64 * items + 4 * op.sizes["h"] + 64):
+        if fits(device, items, 4 * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
             yield candidate("streamed", stream, items=items)
     is_tall = op.count(op.row_axes) > 16 and op.sizes["d"] <= 256
     for items, item_rows in [*[(128, 4)] * is_tall, (128, 1), (32, 1)]:
