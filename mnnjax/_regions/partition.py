@@ -17,6 +17,7 @@ from mnnjax._regions.flatten import walk
 from mnnjax._regions.function import Function, Variable, variables
 from mnnjax._regions.limits import lacks
 from mnnjax._transform.jaxprs import Equation
+from mnnjax._transform.preparation import is_on_short_vectors, is_worth_one_kernel
 from opencl_ffi import Device
 
 SMALL = 1 << 16  # elements of a plain parameter that the host can prepare and compare in no time
@@ -60,8 +61,35 @@ def _is_better_on_host(eqn: Equation, roles: Roles) -> bool:
     return bool(variables([table])) and table in roles.plain and _size(table) > max(SMALL, _size(result))
 
 
-def partition(function: Function, roles: Roles, device: Device) -> list[Equation | Region]:
-    """The steps in order. This adds to `roles.plain`."""
+def _with_preparation(
+    equations: Sequence[Equation], roles: Roles, function: Function
+) -> Sequence[Equation | Function]:
+    """Some of the function's equations, with the arithmetic on small parameters gathered at the start."""
+    early: dict[int, Equation] = {}
+    late: set[Variable] = set()
+    for eqn in equations:
+        if (
+            is_on_short_vectors(eqn)
+            and eqn.outvars[0] in roles.plain
+            and late.isdisjoint(variables(eqn.invars))
+        ):
+            early[id(eqn)] = eqn
+        else:
+            late.update(eqn.outvars)
+    if not is_worth_one_kernel(early.values()):
+        return equations
+    made = [eqn.outvars[0] for eqn in early.values()]
+    inputs = dict.fromkeys(each for eqn in early.values() for each in variables(eqn.invars))
+    others = (each for eqn in function.equations if id(eqn) not in early for each in eqn.invars)
+    wanted = set(variables([*others, *function.outputs]))
+    for each in made:
+        inputs.pop(each, None)
+    gathered = Function(tuple(inputs), tuple(early.values()), tuple(filter(wanted.__contains__, made)))
+    return [gathered, *(eqn for eqn in equations if id(eqn) not in early)]
+
+
+def partition(function: Function, roles: Roles, device: Device) -> list[Equation | Function | Region]:
+    """The steps in order. A `Function` is for XLA to run as one kernel. This adds to `roles.plain`."""
     equations = function.equations
     stage_of: dict[Variable, int] = {}
     loose: dict[Variable, int] = {}  # the position of the equation that makes it
@@ -102,7 +130,7 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
     for position, eqn in enumerate(equations):
         for each in variables(eqn.invars):
             readers[each].append(position)
-    steps: list[Equation | Region] = []
+    steps: list[Equation | Function | Region] = []
     on_host: set[int] = set()
     on_device: set[int] = set()
 
@@ -113,7 +141,7 @@ def partition(function: Function, roles: Roles, device: Device) -> list[Equation
 
     def add_to_host(positions: Iterable[int], wanted: Sequence[Variable] = ()) -> None:
         new = with_loose(positions, on_host.__contains__, wanted)
-        steps.extend(equations[at] for at in new)
+        steps.extend(_with_preparation([equations[at] for at in new], roles, function))
         on_host.update(new)
 
     results = set(variables(function.outputs))

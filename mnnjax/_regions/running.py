@@ -25,7 +25,7 @@ from mnnjax._regions.function import (
 )
 from mnnjax._regions.partition import SMALL, Region, Roles, partition
 from mnnjax._regions.planner import plan
-from mnnjax._transform.jaxprs import Equation, bind, open_jaxpr
+from mnnjax._transform.jaxprs import Equation, as_one_kernel, bind, open_jaxpr
 from opencl_ffi import Device, DeviceError, Operand
 from opencl_ffi.device import host_device, is_chosen
 from opencl_ffi.plan import Part
@@ -101,7 +101,7 @@ def regions(function: Function, roles: Roles, device: Device) -> Iterator[tuple[
     for step in partition(function, roles, device):
         if isinstance(step, Region):
             yield step, roles
-        else:
+        elif not isinstance(step, Function):
             for body, _, own, _ in _bodies(step, roles, {}):
                 yield from regions(body, own, device)
 
@@ -122,6 +122,9 @@ def run(function: Function, roles: Roles, constancy: Constancy, device: Device, 
         if isinstance(step, Region):
             results = _run_region(step, read(step.function.inputs, env), roles, constancy, device)
             env.update(zip(step.function.outputs, results, strict=True))
+            continue
+        if isinstance(step, Function):
+            env.update(zip(step.outputs, as_one_kernel(step.run, *read(step.inputs, env)), strict=True))
             continue
         bodies = [
             functools.partial(run, body, own, known, device, *constants)

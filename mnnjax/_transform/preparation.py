@@ -5,8 +5,10 @@ hundred kernels that are all ready at once, so XLA wakes its threads for them, w
 """
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 
 from mnnjax._transform.arrays import pack_array
 from mnnjax._transform.axes import Axes, is_symbolic
@@ -14,7 +16,7 @@ from mnnjax._transform.chains import Arithmetic, Call, Step
 from mnnjax._transform.fusion import Group
 from mnnjax._transform.graph import Body, Operand, Value
 from mnnjax._transform.interpreter import Env, read
-from mnnjax._transform.jaxprs import as_one_kernel, bind
+from mnnjax._transform.jaxprs import Equation, as_one_kernel, bind
 
 _FEWEST = 8  # XLA keeps this many ready kernels on one thread
 _LARGEST = 1 << 15  # elements of an input; a larger one is worth threads
@@ -25,6 +27,18 @@ _ARITHMETIC = ("add", "convert_element_type", "div", "mul", "neg", "rsqrt", "sqr
 
 def _is_small(value: Value, limit: int = _LARGEST) -> bool:
     return not is_symbolic(value.aval.size) and value.aval.size <= limit
+
+
+def is_on_short_vectors(eqn: Equation) -> bool:
+    """Whether it is such a move or such arithmetic as one kernel can hold."""
+    avals = (each.aval for each in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name in (*_MOVES, *_ARITHMETIC, "stop_gradient") and all(
+        each.size <= _LONGEST_VECTOR and jnp.issubdtype(each.dtype, jnp.floating) for each in avals
+    )
+
+
+def is_worth_one_kernel(equations: Iterable[Equation]) -> bool:
+    return sum(eqn.primitive.name in _ARITHMETIC for eqn in equations) >= _FEWEST
 
 
 def _cheap_values(body: Body) -> dict[Operand, bool]:

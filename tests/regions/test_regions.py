@@ -58,6 +58,20 @@ def test_a_plain_parameter_stays_and_is_never_stale(rows):
         assert (uploaded >= X.nbytes + table.nbytes) if is_uploaded else (uploaded == X.nbytes)
 
 
+def test_the_host_prepares_small_parameters_in_one_kernel(monkeypatch):
+    def apply(params, x):
+        for variance in params["variances"]:
+            x = (x @ params["w"]) * lax.rsqrt(variance + 1) - jnp.sort(variance) / 2
+        return x, params["variances"][0] + 1
+
+    params = SMALL | {"variances": [normal(8, seed=seed) ** 2 for seed in range(5)]}
+    gathered, as_one_kernel = [], running.as_one_kernel
+    monkeypatch.setattr(running, "as_one_kernel", lambda *call: gathered.append(call) or as_one_kernel(*call))
+    assert check(apply, params, X)[1] == X.nbytes
+    (run, *arguments), *_ = gathered
+    assert str(jax.make_jaxpr(run)(*arguments)).count("rsqrt") == 5
+
+
 def test_closed_over_parameters_stay():
     fast = jax.jit(functools.partial(mj.accelerate(two_layers), PARAMS))
     assert [measured(fast, X)[2] for _ in range(2)][1] == X.nbytes
