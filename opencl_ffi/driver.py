@@ -1,6 +1,7 @@
 """Loads pyopencl and the OpenCL drivers, and guards against the ways that they end a process."""
 
 import contextlib
+import ctypes
 import functools
 import glob
 import os
@@ -53,6 +54,12 @@ def pyopencl() -> Any:
         import pyopencl
 
     return pyopencl
+
+
+@functools.cache
+def loader() -> ctypes.PyDLL:
+    """OpenCL's C functions, as pyopencl has them. They keep the GIL: a busy thread is slow to return it."""
+    return ctypes.PyDLL("OpenCL" if sys.platform == "win32" else pyopencl()._cl.__file__)
 
 
 def _has_pocl_for_gpus(prefixes: Sequence[str] = ("/usr", "/usr/local", sys.prefix)) -> bool:

@@ -70,7 +70,7 @@ def _library() -> ctypes.CDLL | str:
     compiler = os.environ.get("CC", "").strip() or "cc"
     try:
         library = ctypes.CDLL(str(_compiled(shlex.split(compiler))))
-        loader = ctypes.CDLL(driver.pyopencl()._cl.__file__)
+        loader = driver.loader()
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         if compiler == "cc" and not shutil.which(compiler):
             return "there is no C compiler. Install one, or name it in CC"

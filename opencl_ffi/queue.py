@@ -1,6 +1,7 @@
 """What all plans on one device share: its context, command queue, built programs and scratch memory."""
 
 import contextlib
+import ctypes
 import dataclasses
 import math
 import threading
@@ -135,6 +136,9 @@ class ReadyLaunch:
         self.kernel = queue.kernel(launch)
         self.per_call: list[tuple[int, Any]] = []
         self._queue, self._has_run = queue, False
+        sizes, handle = ctypes.c_size_t * len(launch.global_size), ctypes.c_void_p(self.kernel.int_ptr)
+        grid = (len(launch.global_size), None, sizes(*launch.global_size), sizes(*launch.local_size))
+        self._in_c = (handle, *grid, 0, None, None)  # for clEnqueueNDRangeKernel, after the queue
         self._fixed = []  # a kernel does not keep its buffers alive
         for position, argument in enumerate(launch.args):
             if isinstance(argument, Scratch) and argument.slot in scratch:
@@ -159,6 +163,12 @@ class ReadyLaunch:
         return driver.pyopencl().enqueue_nd_range_kernel(
             commands, self.kernel, self.global_size, self.local_size
         )
+
+    def enqueue_without_event(self, commands: Any) -> None:
+        """pyopencl always asks for an event, which costs an H100 2 µs between kernels."""
+        enqueue = driver.loader().clEnqueueNDRangeKernel
+        if not self._has_run or enqueue(ctypes.c_void_p(commands.int_ptr), *self._in_c):
+            self.enqueue(commands)  # which also turns a failure into an exception
 
 
 _queues: dict[Any, Queue] = {}

@@ -54,7 +54,7 @@ class Replay:
         self.memory.begin_call(entries)
         is_same = checks_first or self._has_same_owners(operands)
         if is_same:  # otherwise the ordinary call that follows counts this work
-            count("launches", len(events) - len(self.uploads))
+            count("launches", self.steps.launch_count)
             count("uploaded_bytes", sum(span.stop - span.start for _, span, _ in self.uploads))
         download.finish()
         return is_same

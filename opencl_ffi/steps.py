@@ -11,7 +11,7 @@ from opencl_ffi.counters import count
 from opencl_ffi.plan import Launch, Loop
 from opencl_ffi.queue import Queue, ReadyLaunch
 
-_LANDING_BYTES = 1 << 18
+_LANDING_BYTES = 1 << 20
 
 
 class Steps:
@@ -22,7 +22,8 @@ class Steps:
             ReadyLoop(queue, each) if isinstance(each, Loop) else ReadyLaunch(queue, each, {})
             for each in launches
         ]
-        self.has_loop = any(isinstance(each, Loop) for each in launches)
+        self.launch_count = sum(isinstance(each, Launch) for each in launches)  # a loop counts its own
+        self.has_loop = self.launch_count < len(launches)
 
     def walk(self) -> Iterator["ReadyLaunch | ReadyLoop"]:
         for step in self._steps:
@@ -31,8 +32,16 @@ class Steps:
                 yield from step.body.walk()
 
     def enqueue(self, commands: Any) -> list[Any]:
-        """The events of the launches outside loops. A loop counts its own launches."""
-        return [event for step in self._steps if (event := step.enqueue(commands)) is not None]
+        """The events of the first and the last launch outside loops."""
+        events, done = [], 0
+        for step in self._steps:
+            if isinstance(step, ReadyLoop):
+                step.enqueue(commands)
+            elif (done := done + 1) in (1, self.launch_count):
+                events.append(step.enqueue(commands))
+            else:
+                step.enqueue_without_event(commands)
+        return events
 
 
 class ReadyLoop:
@@ -57,7 +66,7 @@ class ReadyLoop:
         done, earlier = 0, None
         while self._goes_on(commands, done):
             events = self.body.enqueue(commands)
-            count("launches", len(events))
+            count("launches", self.body.launch_count)
             commands.flush()
             if earlier is not None:  # the host stays a step ahead, so the queue does not grow with the count
                 earlier.wait()

@@ -179,7 +179,8 @@ class _Call:
         for step in steps.walk():
             for position, argument in step.per_call:
                 step.set_arg(position, self._buffer(argument, outputs))
-        count("launches", len(steps.enqueue(self.queue.commands)))
+        steps.enqueue(self.queue.commands)
+        count("launches", steps.launch_count)
 
     def _buffer(self, argument: Any, outputs: Sequence[Any]) -> Any:
         if isinstance(argument, _Source):

@@ -11,6 +11,7 @@ from cases import PACKERS
 import mnnjax as mj
 import opencl_ffi
 from opencl_ffi import driver, pinned
+from opencl_ffi.queue import ReadyLaunch, queue_for
 
 pytestmark = pytest.mark.gpu_cases
 
@@ -88,6 +89,17 @@ def test_weights_stay_through_loops_and_nested_jits(use_gpu, uploaded, thrice, c
     run = jax.jit(lambda x, passed: thrice(x, one if closed_over else passed))
     assert_right(run(X, one), X, one, one, one)
     assert uploaded(run, X, one) == 3 * X.nbytes
+
+
+def test_a_failure_of_a_launch_without_an_event_is_not_lost(use_gpu):
+    queue = queue_for(use_gpu().handle)
+    program = opencl_ffi.Program("kernel void one(global float* y) { *y = 1; }")
+    launch = opencl_ffi.Launch(program, "one", (1,), (1,), (opencl_ffi.Result(),))
+    assert opencl_ffi.call(opencl_ffi.Plan((launch,) * 3, jax.ShapeDtypeStruct((1,), np.float32))) == 1
+    unbound = ReadyLaunch(queue, launch, {})
+    for _ in range(2):  # only the first launch checks the driver's cache
+        with pytest.raises(driver.pyopencl().Error, match="INVALID_KERNEL_ARGS"):
+            unbound.enqueue_without_event(queue.commands)
 
 
 def test_executables_share_one_copy_of_a_constant(use_gpu, uploaded):
