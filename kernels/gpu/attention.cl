@@ -6,7 +6,7 @@
 //
 // Grid     ITEMS * (splits, or 1 to merge) * row blocks * units
 // States   [units, rows, splits, value_features + 2]: the sums, the top score and the total weight
-// Defines  ITEMS   a multiple of COLUMNS
+// Defines  ITEMS   a power of two, from CHUNK to 1024
 //          ROWS    rows of an item
 //          CHUNKS  value_features / CHUNK, rounded up
 
@@ -14,6 +14,7 @@
 #define ROW_BLOCK (ITEMS / COLUMNS * ROWS)
 #define KEY_BLOCK (4 * COLUMNS)
 #define CHUNK (2 * COLUMNS)
+#define LINES (ITEMS / CHUNK)
 
 // Inlined, PoCL would put barriers into each loop and build for a minute. Static, it would crash on `group`.
 #if defined(__x86_64__) || defined(__aarch64__)
@@ -91,24 +92,28 @@ PHASE void resume(Item* it, global float* states, int splits) {
   }
 }
 
+// An item's share of `count` lines of a chunk. It asks for all of them before it stores any, so the waits overlap.
+#define FOR_LINES(count) UNROLL for (int n = 0, line = it->id / CHUNK; n < (count) / LINES; n++, line += LINES)
+
 // Copies the block's keys or values from the feature `start` on, and zeros where there are none.
 INLINE void stage(const Item* it, local Shared* group, global const io* from, long pitch, long step, int start,
                   int features) {
-  for (int i = it->id; i < KEY_BLOCK * CHUNK; i += ITEMS) {
-    const int key = i / CHUNK, feature = start + i % CHUNK;
-    const bool is_inside = key < it->count && feature < features;
-    group->tile[key][i % CHUNK] = is_inside ? load1(from + key_at(it, key) * pitch + feature * step) : 0;
-  }
+  const int feature = start + it->id % CHUNK;
+  float fetched[KEY_BLOCK / LINES];
+  from += min(feature, features - 1) * step;
+  FOR_LINES(KEY_BLOCK) fetched[n] = load1(from + (line < it->count ? key_at(it, line) : 0) * pitch);
+  FOR_LINES(KEY_BLOCK) group->tile[line][it->id % CHUNK] = line < it->count && feature < features ? fetched[n] : 0;
 }
 
 PHASE void stage_keys(const Item* it, local Shared* group, int start) {
-  stage(it, group, it->key + group->places[0].key, it->key_pitch, it->key_step, start, it->features);
-  for (int i = it->id; i < ROW_BLOCK * CHUNK; i += ITEMS) {
-    local const Place* at = group->places + i / CHUNK;
-    const int feature = start + i % CHUNK;
-    group->queries[i / CHUNK][i % CHUNK] =
-        feature < it->features ? load1(it->query + at->query + feature) * it->scale[at->scale] : 0;
+  const int feature = start + it->id % CHUNK;
+  float fetched[ROW_BLOCK / LINES];
+  FOR_LINES(ROW_BLOCK) {
+    local const Place* at = group->places + line;
+    fetched[n] = load1(it->query + at->query + min(feature, it->features - 1)) * it->scale[at->scale];
   }
+  stage(it, group, it->key + group->places[0].key, it->key_pitch, it->key_step, start, it->features);
+  FOR_LINES(ROW_BLOCK) group->queries[line][it->id % CHUNK] = feature < it->features ? fetched[n] : 0;
 }
 
 PHASE void score(Item* it, local Shared* group, int start) {
