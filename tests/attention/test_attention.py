@@ -46,7 +46,8 @@ def test_the_plans_of_other_devices(traits, kernels_ran):
 def test_is_what_jax_computes_also_where_a_row_sees_nothing(kernels_ran):
     case = AttentionCase(18, 40, (4, 2), bias="nts", mask="bts", lengths=(0, 30), is_causal=True)
     arrays, options = case.make()
-    want = jax.jit(functools.partial(jax.nn.dot_product_attention, **options))(*arrays)
+    with jax.default_matmul_precision("highest"):  # on a GPU, the default is TF32
+        want = jax.jit(functools.partial(jax.nn.dot_product_attention, **options))(*arrays)
     assert_close(on_kernels(*arrays, **options), want)
     assert_close(on_kernels(*(each[1] for each in arrays[:3])), oracle(*arrays[:3])[1])  # without a batch
 
@@ -118,7 +119,9 @@ def test_gradient(kernels_ran):
     def gradients(attend):
         return jax.jit(jax.grad(lambda *each: jnp.sin(attend(*each)).sum(), (0, 1, 2)))(*arrays)
 
-    jax.tree.map(assert_close, gradients(on_kernels), gradients(jax.nn.dot_product_attention))
+    with jax.default_matmul_precision("highest"):
+        want = gradients(jax.nn.dot_product_attention)
+    jax.tree.map(assert_close, gradients(on_kernels), want)
 
 
 @pytest.mark.slow

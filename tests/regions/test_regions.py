@@ -214,9 +214,8 @@ def test_auto_chooses_for_a_region_as_a_whole(gpu, monkeypatch):
 
     weight = mj.pack_dense(normal(256, 256))
     monkeypatch.setattr(running, "is_chosen", lambda: False)
-    monkeypatch.setattr(
-        running, "host_device", lambda: dataclasses.replace(gpu, shares_memory=True, compute_units=16)
-    )
+    host = dataclasses.replace(gpu, shares_memory=True, compute_units=16, vector_width=16)
+    monkeypatch.setattr(running, "host_device", lambda: host)
     with opencl_ffi.use_device(dataclasses.replace(gpu, compute_units=132)):
         assert line(1, 4096).endswith("not taken, since the CPU is faster")
         assert "not taken" not in line(40, 4096)
