@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mnnjax._ops.attention.gpu import can_stream
+from mnnjax._ops.attention.gpu import beats_xla
 from mnnjax._ops.attention.op import FREE_LETTERS, arrange, attend
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._transform.axes import Axes
@@ -46,9 +46,8 @@ class _Part(NamedTuple):
 
 
 def _beats_xla_on_gpu(parts: list[_Part], result: str) -> bool:
-    """For many rows, the model's own products run on tensor cores."""
     layout = {part.name: "".join(part.sizes) for part in parts} | {"result": result}
-    return can_stream(layout, _sizes(parts)) and why_not_in_xla() is None
+    return beats_xla(layout, _sizes(parts)) and why_not_in_xla() is None
 
 
 def _sizes(parts: list[_Part]) -> dict[str, int]:

@@ -33,6 +33,7 @@ def test_matches_float64(case, every_backend):
         {"vector_width": 4, "compute_units": 1},
         {"vector_width": 16, "compute_units": 5},
         {"is_gpu": True, "shares_memory": False, "max_group_size": 32, "compute_units": 64},
+        *({"is_gpu": True, "shares_memory": False, "compute_units": count} for count in (1, 4, 132)),
     ],
     ids=str,
 )

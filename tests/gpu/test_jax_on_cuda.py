@@ -80,9 +80,11 @@ def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dt
         assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)
 
 
-@pytest.mark.parametrize(("queries", "ops"), [(1, 1), (64, 0)])
-def test_only_the_attention_of_a_decoding_step_takes_the_kernels(on_cuda, queries, ops):
-    query, cache = jnp.zeros((2, queries, 8, 64)), jnp.zeros((2, 100, 2, 64))
+@pytest.mark.parametrize(
+    ("batch", "queries", "key_heads", "ops"), [(32, 1, 2, 1), (2, 1, 2, 0), (32, 1, 1, 0), (32, 64, 2, 0)]
+)
+def test_only_the_attention_of_decoding_a_batch_takes_the_kernels(on_cuda, batch, queries, key_heads, ops):
+    query, cache = jnp.zeros((batch, queries, 8, 64)), jnp.zeros((batch, 100, key_heads, 64))
     run = mj.accelerate(lambda params, query, cache: jax.nn.dot_product_attention(query, cache, cache))
     assert str(jax.make_jaxpr(run)({}, query, cache)).count("mnnjax_op") == ops
     assert mj.explain(mj.attention, query, cache, cache).backend == ("opencl" if ops else "reference")

@@ -1,7 +1,7 @@
 """Plans attention on a GPU."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mnnjax._ops.attention.arguments import attention_group
@@ -53,22 +53,36 @@ def stream(op: "Attention", device: Device, buffers: Buffers, items: int) -> lis
     return _launches(op, buffers, "attention_stream.cl", defines, groups, splits)
 
 
-def can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+def _count(axes: Iterable[str], sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def _rows_that_share_keys(layout: Mapping[str, str], sizes: Mapping[str, int]) -> int:
+    return _count(set(layout["result"]) - set(layout["key"] + layout["value"]), sizes)
+
+
+def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
     """Whether few rows share the keys, since each reads them for itself, four features at a time."""
-    rows = math.prod(sizes[axis] for axis in layout["result"] if axis not in layout["key"] + layout["value"])
     are_quads = all(sizes[axis] % 4 == 0 and sizes[axis] <= _MOST_STREAMED_FEATURES for axis in "hd")
     are_last = layout["key"].endswith("h") and layout["value"].endswith("d")
-    return are_last and are_quads and rows <= _MOST_STREAMED_ROWS
+    return are_last and are_quads and _rows_that_share_keys(layout, sizes) <= _MOST_STREAMED_ROWS
+
+
+def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+    """With JAX on CUDA, where a model's own products use tensor cores. Only decoding a batch does."""
+    rows = _count(set(layout["result"]) - {"d"}, sizes)
+    return _can_stream(layout, sizes) and _rows_that_share_keys(layout, sizes) <= 4 and rows >= 192
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
-    for items in (256, 64) if can_stream(op.layout, op.sizes) else ():
-        if fits(device, items, 4 * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
-            yield candidate("streamed", stream, items=items)
-    is_tall = op.count(op.row_axes) > 16 and op.sizes["d"] <= 256
-    for items, item_rows in [*[(128, 4)] * is_tall, (128, 1), (32, 1)]:
-        row_bytes = 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 3) + 72
-        if fits(
-            device, items, items // _COLUMNS * item_rows * row_bytes + 4 * _KEY_BLOCK * (_CHUNK + 1) + 12
-        ):
+    units, rows, enough_groups = op.count(op.unit_axes), op.count(op.row_axes), 2 * device.compute_units
+    if _can_stream(op.layout, op.sizes):
+        for items in (128 if units * rows >= enough_groups else 256, 64):
+            if fits(device, items, 4 * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
+                yield candidate("streamed", stream, items=items)
+    for items, item_rows in [(128, 4), (128, 2), (128, 1), (32, 1)]:
+        row_block, row_bytes = items // _COLUMNS * item_rows, 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 3) + 72
+        is_full = rows > row_block // 2 and units * ceil_div(rows, row_block) >= enough_groups
+        suits = item_rows == 1 or (is_full and op.sizes["d"] <= 256)
+        if suits and fits(device, items, row_block * row_bytes + 4 * _KEY_BLOCK * (_CHUNK + 1) + 12):
             yield candidate("tiled", tiles, items=items, item_rows=item_rows)

@@ -126,7 +126,7 @@ class Attention(Op):
 
     @property
     def suits_cuda_libraries(self) -> bool:
-        return not gpu.can_stream(self.layout, self.sizes)
+        return not gpu.beats_xla(self.layout, self.sizes)
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(self, device)
