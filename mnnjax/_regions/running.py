@@ -31,6 +31,7 @@ from opencl_ffi.device import host_device, is_chosen
 from opencl_ffi.plan import Part
 
 _LAUNCH_SECONDS = 15e-6  # of an op's kernels and those beside it
+_HOST_SLOWDOWN = 2  # of ops in a model, whose caches are cold and whose threads wait for each other
 Constancy = Mapping[Variable, Callable[[], bool]]
 
 
@@ -48,7 +49,7 @@ def why_not(region: Region, roles: Roles, device: Device) -> str | None:
     if is_chosen() or not all(eqn.params["route"].is_automatic for eqn in region.ops):
         return None
     ops, host = list(_repeats(region.function.equations)), host_device()
-    on_host = sum(times * seconds(op, host) for op, times in ops)
+    on_host = _HOST_SLOWDOWN * sum(times * seconds(op, host) for op, times in ops)
     on_device = transfer_seconds(sum(region.crossing_bytes(roles))) + sum(
         times
         * (_LAUNCH_SECONDS + gpu_seconds(op.work * op.density, op.weight_bytes + op.activation_bytes, device))

@@ -219,6 +219,7 @@ def test_auto_chooses_for_a_region_as_a_whole(gpu, monkeypatch):
     with opencl_ffi.use_device(dataclasses.replace(gpu, compute_units=132)):
         assert line(1, 4096).endswith("not taken, since the CPU is faster")
         assert "not taken" not in line(40, 4096)
+        assert "not taken" not in line(40, 192)  # layers as small as MobileNet's
         assert "not taken" in line(40, 1)
 
 
