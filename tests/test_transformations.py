@@ -85,7 +85,7 @@ def test_stacked_resources_under_vmap_scan_and_layer(linear, variant):
 def test_vmap_over_one_leaf(linear):
     x, resource, biases = random(2, 24), make("dense"), random(3, 32)
     got = jax.vmap(lambda bias: linear(x, dataclasses.replace(resource, bias=bias)))(biases)
-    assert_close(got, x @ mj.unpack(resource) + biases[:, None, :24])
+    assert_close(got, np.asarray(x) @ np.asarray(mj.unpack(resource)) + biases[:, None, :24])
 
 
 @each_variant
@@ -232,7 +232,7 @@ def test_new_resources_of_one_shape_cause_no_trace_or_build(linear):
 def test_weights_are_never_stale(every_backend):
     op = jax.jit(functools.partial(mj.linear, backend=every_backend))
     x, weight = random(2, 24), np.array(random(24, 24))
-    resource, before = mj.pack_dense(weight), x @ weight
+    resource, before = mj.pack_dense(weight), np.asarray(x) @ weight
     assert_close(op(x, resource), before)
     weight *= 2
     assert_close(op(x, resource), before)

@@ -47,7 +47,8 @@ def _compare_layer(
     x = layer.sample_input(args)
     plain = jax.device_put(np.ascontiguousarray(layer.spec.to_matrix(weight).transpose(1, 2, 0)))
     xla = functools.partial(jax.jit(functools.partial(_dense_xla, layer)), x, plain)
-    exact = np.asarray(xla(), np.float64).ravel()
+    with jax.default_matmul_precision("highest"):  # on a GPU, the default that is timed rounds to TF32
+        exact = np.asarray(xla(), np.float64).ravel()
     if not exact.size:
         raise ValueError(f"the kernel of {layer.name!r} does not fit an input of {x.shape}. Raise --image.")
     for variant, pack in layer.packers(args.sparsity).items():
