@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import threading
+import warnings
 from typing import Any
 
 import jax
@@ -177,9 +178,8 @@ def check_usable(device: Device) -> None:
             kernel.set_arg(0, memory)
             cl.enqueue_nd_range_kernel(queue.commands, kernel, (1,), (1,)).wait()
     except (cl.Error, DeviceError) as error:
-        raise DeviceError(
-            f"{device} cannot run a kernel: {error}. Reinstall or update its driver."
-        ) from error
+        remedy = "If its memory is full, free some and start again. Otherwise, reinstall or update its driver"
+        raise DeviceError(f"{device} cannot run a kernel: {error}. {remedy}.") from error
 
 
 @functools.cache
@@ -194,6 +194,8 @@ def _default() -> Device | str:
                 return device
             except DeviceError as error:
                 faults.append(str(error))
+                if device.is_gpu and not requested:  # or the only sign would be a slow program
+                    warnings.warn(f"opencl_ffi: a GPU is left unused. {error}", RuntimeWarning, stacklevel=1)
     except DeviceError as error:
         return str(error)
     return faults[0] if faults else driver.NO_DRIVER

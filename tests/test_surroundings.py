@@ -131,6 +131,21 @@ def test_a_compiler_that_cannot_build_real_kernels_is_refused(monkeypatch, optio
         opencl_ffi.use_device(working)
 
 
+def test_a_gpu_that_is_passed_over_gives_a_warning(monkeypatch):
+    working = opencl_ffi.current_device()
+    full = dataclasses.replace(working, is_gpu=True, name="Full")
+
+    def check(each):
+        if each is full:
+            raise DeviceError("Full cannot run a kernel")
+
+    monkeypatch.delenv("PYOPENCL_CTX", raising=False)
+    monkeypatch.setattr(device, "devices", lambda: [full, working])
+    monkeypatch.setattr(device, "check_usable", check)
+    with pytest.warns(RuntimeWarning, match="a GPU is left unused. Full cannot run"):
+        assert device._default.__wrapped__() is working
+
+
 def test_the_patch_of_pips_pocl_has_a_switch(monkeypatch):
     monkeypatch.setenv("OPENCL_FFI_CORRECT_TARGET", "0")
     monkeypatch.setattr(embedded_pocl, "_is_embedded", lambda _: True)
