@@ -94,7 +94,7 @@ def _run_eagerly(*leaves: jax.Array, op: Op, route: Route) -> jax.Array:
 
 @op_p.def_abstract_eval
 def _result_type(*leaves: Any, op: Op, route: Route) -> Any:
-    like = leaves[op.batch_positions()[0]]
+    like = leaves[next(iter(op.batch_positions()), 0)]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return like.update(shape=op.result.shape, dtype=op.result.dtype, weak_type=False, sharding=sharding)
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from mnnjax._ops.resource import is_resource
+from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
 from mnnjax._transform.jaxprs import bind, scan_counts
 from mnnjax._transform.weights import restore
 
 Env = dict[Value, Any]
+Restore = Callable[[Resource], jax.Array]
 
 
 def clamped(index: Any, count: int) -> jax.Array:
@@ -30,7 +31,7 @@ def layer_indices(view: View, env: Env) -> list[Any]:
     ]
 
 
-def read(operand: Operand, env: Env) -> Any:
+def read(operand: Operand, env: Env, restore: Restore = restore) -> Any:
     """An operand as an array. A view is unpacked."""
     if isinstance(operand, Value):
         return env[operand] if operand.constant is None else env.get(operand, operand.constant)
@@ -45,9 +46,9 @@ def read(operand: Operand, env: Env) -> Any:
     return array
 
 
-def read_arguments(node: Node, env: Env) -> list[Any]:
+def read_arguments(node: Node, env: Env, restore: Restore = restore) -> list[Any]:
     """A node's inputs as arrays, with None for the views that enter its bodies."""
-    return [None if at in node.entering else read(each, env) for at, each in enumerate(node.inputs)]
+    return [None if at in node.entering else read(each, env, restore) for at, each in enumerate(node.inputs)]
 
 
 def _variables(operands: list[Operand], env: Env) -> Env:
@@ -111,8 +112,11 @@ class Interpreter:
         for node in body.nodes:
             self.run_node(node, env)
 
+    def restore(self, resource: Resource) -> jax.Array:
+        return restore(resource)
+
     def run_node(self, node: Node, env: Env) -> None:
-        arguments = read_arguments(node, env)
+        arguments = read_arguments(node, env, self.restore)
         if node.bodies:
             results = _CONTROL[node.name](self, node, env, arguments)
         else:

@@ -15,7 +15,7 @@ from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.uses import Use
 
 _LEAST_WORK = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more
-_LEAST_DENSITY = 0.25  # the sparse kernels win below it
+_LEAST_DENSITY = 0.05  # the sparse kernels win below it
 _FEWEST_ROWS = 64  # that repay unpacking
 _FEWEST_ROWS_AGAINST_CODES = 512  # where the op's kernels use tensor cores too, on the exact codes
 

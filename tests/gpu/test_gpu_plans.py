@@ -20,6 +20,7 @@ from mnnjax._ops.epilogue import Add
 from mnnjax._ops.planning import candidates, run_candidate, select
 from mnnjax._ops.quant import gpu_tensor
 from mnnjax._ops.sparse.taps import axis_layout
+from mnnjax._ops.sparse.unpacking import unpacked
 
 pytestmark = pytest.mark.gpu_cases
 
@@ -133,6 +134,19 @@ def test_sparse_blocks_are_sorted_in_several_rounds_and_from_any_order(use_gpu):
     shuffled = {name: getattr(resource, name)[order] for name in ("values", "data_offset_map")}
     got = mj.conv(x, dataclasses.replace(resource, **shuffled), backend="opencl")
     assert_within_bound(got, *oracle(x, resource, bias))
+
+
+@pytest.mark.parametrize(("block_oc", "groups", "items"), [(1, 1, 512), (2, 3, 64), (4, 1, 1), (8, 3, 512)])
+def test_a_sparse_weight_is_unpacked_exactly_from_any_order(use_gpu, block_oc, groups, items):
+    use_gpu(max_group_size=items)
+    packing = {"block_oc": block_oc, "groups": groups}
+    resource = Case("sparse", (1, 4, 4, 70 * groups), (3, 3, 70, 75), packing).make()[1]
+    steps = np.random.default_rng(0).integers(-700, 700, resource.data_offset_map.shape, np.int32)
+    whole_numbers = jnp.round(resource.values * 100)  # whose sums are exact where steps repeat
+    mangled = dataclasses.replace(resource, values=whole_numbers, data_offset_map=jnp.asarray(steps))
+    padded = dataclasses.replace(resource, nnz_map=resource.nnz_map.at[-1].set(0))
+    for each in (resource, mangled, padded):
+        np.testing.assert_array_equal(unpacked(each, "opencl"), each._matrix())
 
 
 def test_limits_that_nothing_fits_are_named(use_gpu):

@@ -26,6 +26,7 @@ from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import Kernels, fused_linear
 from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_tensor
+from mnnjax._ops.sparse.unpacking import unpacked
 from opencl_ffi import Launch, Plan, Program, Result, queue
 
 pytestmark = pytest.mark.oclgrind
@@ -79,7 +80,10 @@ def sparse():
         garbage = {
             name: jnp.asarray(rng.integers(-size, size, shape, np.int32)) for name, shape in maps.items()
         }
-        assert np.isfinite(mj.conv(x, dataclasses.replace(resource, **garbage), backend="opencl")).all()
+        mangled = dataclasses.replace(resource, **garbage)
+        assert np.isfinite(mj.conv(x, mangled, backend="opencl")).all()
+        assert np.isfinite(unpacked(mangled, "opencl")).all()
+    np.testing.assert_array_equal(unpacked(resource, "opencl"), resource._matrix())
 
 
 def quantized():
@@ -161,7 +165,7 @@ FAMILIES = {
     dense: {"product", "finish", "depthwise", "dense_rows"},
     fast_algorithms: {"winograd_weight", "winograd_input", "winograd_output"}
     | {"split_input", "split_weight", "split", "merge", "merge_output"},
-    sparse: {"sparse", "sparse_order"},
+    sparse: {"sparse", "sparse_order", "sparse_unpack"},
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
     attention: {"attention", "attention_stream"},

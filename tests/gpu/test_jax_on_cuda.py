@@ -13,7 +13,7 @@ import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import backend
 from mnnjax._ops.planning import run_kernels
-from mnnjax._transform import attention
+from mnnjax._transform import attention, tensor_cores
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
 
@@ -78,6 +78,41 @@ def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dt
     assert str(jax.make_jaxpr(mj.accelerate(apply, **options))(small, x)).count("mnnjax_op") == ops
     if not options:
         assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)
+
+
+@pytest.mark.parametrize(("sparsity", "op"), [(0.9, "Unpacking"), (0.98, "Convolution")])
+def test_accelerate_unpacks_all_but_the_sparsest_weights_by_a_kernel(on_cuda, sparsity, op):
+    weight = np.random.default_rng(0).standard_normal((1024, 1024), np.float32)
+    small, x = mj.pack_sparse(mj.prune(weight, sparsity)), jnp.zeros((512, 1024))
+    for backend_name, ops in (("auto", 1), ("reference", 0)):
+        run = mj.accelerate(lambda weight, x: x @ weight, backend=backend_name)
+        assert str(jax.make_jaxpr(run)(small, x)).count(f"op={op}") == ops
+
+
+@pytest.mark.gpu_cases
+def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_ran, monkeypatch):
+    def apply(weights, x):
+        y = jax.lax.scan(lambda x, weight: (jnp.matmul(x, weight, precision="highest"), None), x, weights)[0]
+        return jnp.sin(y).sum()
+
+    monkeypatch.setattr(tensor_cores, "_LEAST_WORK", 0)
+    rng = np.random.default_rng(0)
+    layers = [
+        mj.pack_sparse(mj.prune(rng.normal(size=(24, 24)) / 3, each), block_oc=4) for each in (0.5, 0.8)
+    ]
+    small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((64, 24), np.float32))
+    both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), small)
+    assert "op=Unpacking" in str(jax.make_jaxpr(mj.accelerate(apply))(small, x))
+
+    def results(run):
+        by_weight, by_x = jax.jit(jax.grad(run, (0, 1), allow_int=True))(small, x)
+        found = [by_weight.values, by_x, jax.jit(jax.vmap(run, (0, None)))(both, x)]
+        with jax.set_mesh(jax.make_mesh((len(jax.devices()),), ("x",), (jax.sharding.AxisType.Explicit,))):
+            return [*found, jax.jit(run)(jax.device_put(small, jax.P()), jax.device_put(x, jax.P("x")))]
+
+    pairs = results(mj.accelerate(apply)), results(lambda weights, x: apply(mj.unpack(weights), x))
+    for got, expected in zip(*pairs, strict=True):
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

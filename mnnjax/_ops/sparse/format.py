@@ -16,6 +16,7 @@ from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sparse import cpu, gpu, moved
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.sparse.transposed import TransposedProduct, swapped_product
+from mnnjax._ops.sparse.unpacking import unpacked
 from mnnjax._ops.weight_format import IMAGE, NOT_A_WEIGHT, Arrays, Sample, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
@@ -93,6 +94,9 @@ class SparseFormat(WeightFormat[SparseResource]):
 
     def density(self, resource: SparseResource) -> float:
         return resource._density
+
+    def matrix_on_gpu(self, resource: SparseResource, backend: str) -> jax.Array:
+        return unpacked(resource, backend)
 
     def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
         for height in BLOCK_HEIGHTS:
