@@ -15,7 +15,9 @@ from mnnjax._ops.weight_format import format_of
 from mnnjax._transform.uses import Use
 
 _LEAST_WORK = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more
-_LEAST_DENSITY = 0.05  # the sparse kernels win below it
+_EVEN_DENSITY = 0.25  # at which the sparse kernels take as long as the dense ones
+_LEAST_DENSITY = 0.04  # they win below it at any size
+_FEWEST_INPUTS = 16  # and with fewer input channels, which leave tensor cores mostly idle
 _FEWEST_ROWS = 64  # that repay unpacking
 _FEWEST_ROWS_AGAINST_CODES = 512  # where the op's kernels use tensor cores too, on the exact codes
 
@@ -24,10 +26,13 @@ def stays_with_xla(use: Use, resource: Resource, kernels: Kernels) -> bool:
     if jax.default_backend() != "gpu" or kernels.backend != "auto" or use.kind not in ("linear", "conv"):
         return False
     weight_format, spec = format_of(resource), use.spec
-    is_coded = weight_format.is_table
-    if weight_format.density(resource) < _LEAST_DENSITY or (is_coded and kernels.compute_dtype is not None):
+    is_coded, density = weight_format.is_table, weight_format.density(resource)
+    if is_coded and kernels.compute_dtype is not None:
+        return False
+    if density < (_EVEN_DENSITY if spec.group_inputs < _FEWEST_INPUTS else _LEAST_DENSITY):
         return False
     is_short = jnp.dtype(use.dtype).itemsize == 2
-    rows = math.prod(use.y_axes.shape) // spec.out_channels
+    # Sparse rows count for less, as they cost the kernels less.
+    rows = math.prod(use.y_axes.shape) // spec.out_channels * min(1, density / _EVEN_DENSITY)
     fewest = _FEWEST_ROWS_AGAINST_CODES if is_coded and is_short and spec.is_pointwise else _FEWEST_ROWS
     return rows >= fewest and rows * spec.depth * spec.out_channels >= _LEAST_WORK

@@ -80,10 +80,18 @@ def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dt
         assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)
 
 
-@pytest.mark.parametrize(("sparsity", "op"), [(0.9, "Unpacking"), (0.98, "Convolution")])
-def test_accelerate_unpacks_all_but_the_sparsest_weights_by_a_kernel(on_cuda, sparsity, op):
-    weight = np.random.default_rng(0).standard_normal((1024, 1024), np.float32)
-    small, x = mj.pack_sparse(mj.prune(weight, sparsity)), jnp.zeros((512, 1024))
+@pytest.mark.parametrize(
+    ("rows", "inputs", "sparsity", "op"),
+    [
+        (1024, 1024, 0.9, "Unpacking"),
+        (512, 1024, 0.9, "Convolution"),
+        (8192, 1024, 0.98, "Convolution"),
+        (1 << 17, 8, 0.9, "Convolution"),
+    ],
+)
+def test_accelerate_unpacks_a_sparse_weight_where_tensor_cores_win(on_cuda, rows, inputs, sparsity, op):
+    weight = np.random.default_rng(0).standard_normal((inputs, 1024), np.float32)
+    small, x = mj.pack_sparse(mj.prune(weight, sparsity)), jnp.zeros((rows, inputs))
     for backend_name, ops in (("auto", 1), ("reference", 0)):
         run = mj.accelerate(lambda weight, x: x @ weight, backend=backend_name)
         assert str(jax.make_jaxpr(run)(small, x)).count(f"op={op}") == ops
@@ -100,7 +108,7 @@ def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_r
     layers = [
         mj.pack_sparse(mj.prune(rng.normal(size=(24, 24)) / 3, each), block_oc=4) for each in (0.5, 0.8)
     ]
-    small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((64, 24), np.float32))
+    small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((128, 24), np.float32))
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), small)
     assert "op=Unpacking" in str(jax.make_jaxpr(mj.accelerate(apply))(small, x))
 
