@@ -29,7 +29,7 @@ class Tuned:
 
 def _describe(op: Op) -> str:
     weights = filter(is_resource, jax.tree.leaves(op.operands, is_leaf=is_resource))
-    return ", ".join([f"input {op.operands[op.BATCHED[0]].shape}", *map(str, weights)])
+    return ", ".join([*(f"input {op.operands[name].shape}" for name in op.BATCHED[:1]), *map(str, weights)])
 
 
 def _tune_op(op: Op, device: Device, operands: Operands) -> Tuned:

@@ -119,9 +119,9 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
         """The share of the weights that the kernels multiply."""
         return 1.0
 
-    def matrix_on_gpu(self, resource: ResourceT, backend: str) -> jax.Array:
-        """The resource's `_matrix()`, by a kernel if XLA is slow at it."""
-        return resource._matrix()
+    def matrix_on_gpu(self, resource: ResourceT, backend: str) -> jax.Array | None:
+        """The resource's `_matrix()` by a kernel, where XLA is slow at it. None leaves it to XLA."""
+        return None
 
     def int8_block_size(self, resource: ResourceT) -> int | None:
         """The input channels that share a step when they are rounded to int8. None refuses that."""

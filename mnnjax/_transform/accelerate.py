@@ -10,7 +10,7 @@ import jax
 
 from mnnjax._ops.backend import check_backend
 from mnnjax._ops.convolution.call import Kernels, check_compute_dtype
-from mnnjax._ops.resource import Resource, check_resource, is_resource
+from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._regions.primitive import in_regions, region_device
 from mnnjax._transform.arrays import array_convolution
@@ -74,10 +74,10 @@ class Accelerator(Interpreter):
                 env.update(run_groups(joined, prepared, env, self.kernels))
 
     def restore(self, resource: Resource) -> jax.Array:
-        if jax.default_backend() != "gpu" or resource.stack_shape:
+        may_launch = jax.default_backend() == "gpu" and not resource.stack_shape
+        matrix = format_of(resource).matrix_on_gpu(resource, self.kernels.backend) if may_launch else None
+        if matrix is None:
             return super().restore(resource)
-        check_resource("accelerate", resource)
-        matrix = format_of(resource).matrix_on_gpu(resource, self.kernels.backend)
         return resource.spec.from_matrix(matrix).astype(jax.dtypes.canonicalize_dtype(resource.dtype))
 
     def run_node(self, node: Node, env: Env) -> None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from mnnjax._ops.convolution.call import Kernels
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.weight_format import format_of
+from mnnjax._transform.axes import is_symbolic
 from mnnjax._transform.uses import Use
 
 _LEAST_WORK = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more
@@ -27,7 +28,7 @@ def stays_with_xla(use: Use, resource: Resource, kernels: Kernels) -> bool:
         return False
     weight_format, spec = format_of(resource), use.spec
     is_coded, density = weight_format.is_table, weight_format.density(resource)
-    if is_coded and kernels.compute_dtype is not None:
+    if is_symbolic(*use.y_axes.shape) or (is_coded and kernels.compute_dtype is not None):
         return False
     if density < (_EVEN_DENSITY if spec.group_inputs < _FEWEST_INPUTS else _LEAST_DENSITY):
         return False

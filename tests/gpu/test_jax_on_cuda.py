@@ -97,6 +97,26 @@ def test_accelerate_unpacks_a_sparse_weight_where_tensor_cores_win(on_cuda, rows
         assert str(jax.make_jaxpr(run)(small, x)).count(f"op={op}") == ops
 
 
+@pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
+def test_a_symbolic_batch_is_exported_on_cuda(on_cuda, variant):
+    x, resource, _ = Case(variant, (3, 64), (64, 48)).make()
+    resource, rows = dataclasses.replace(resource, bias=None), jax.export.symbolic_shape("rows, 64")
+    run = jax.jit(mj.accelerate(lambda weight, x: x @ weight))
+    exported = jax.export.export(run, platforms=["cpu"])(resource, jax.ShapeDtypeStruct(rows, x.dtype))
+    assert_within_bound(exported.call(resource, x), *oracle(x, resource, np.zeros(48)))
+
+
+@pytest.mark.gpu_cases
+def test_the_unpacking_kernel_is_tuned(use_gpu, tuned_folder, monkeypatch):
+    use_gpu()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    resource, run = (
+        mj.pack_sparse(np.eye(16, dtype=np.float32)),
+        mj.accelerate(jnp.negative, backend="opencl"),
+    )
+    assert [each.layer for each in mj.tune(run, resource)] == [str(resource)]
+
+
 @pytest.mark.gpu_cases
 def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_ran, monkeypatch):
     def apply(weights, x):

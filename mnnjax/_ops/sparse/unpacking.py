@@ -11,6 +11,7 @@ from mnnjax._ops import primitive
 from mnnjax._ops.gpu import launch
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, Op, Operands, candidate
+from mnnjax._ops.resource import check_resource
 from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._ops.sparse.resource import SparseResource
 from opencl_ffi import Device, Launch
@@ -69,5 +70,6 @@ def unpacked(resource: SparseResource, backend: str) -> jax.Array:
     def run(weight: SparseResource) -> jax.Array:
         return primitive.run("unpack", Unpacking.of({"weight": weight}), {"weight": weight}, backend)
 
+    check_resource("unpack", resource)
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(resource)]
     return on_automatic_axes(run, shardings, jax.P())(dataclasses.replace(resource, bias=None))
