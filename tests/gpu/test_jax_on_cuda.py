@@ -102,7 +102,9 @@ def test_a_symbolic_batch_is_exported_on_cuda(on_cuda, variant):
     x, resource, _ = Case(variant, (3, 64), (64, 48)).make()
     resource, rows = dataclasses.replace(resource, bias=None), jax.export.symbolic_shape("rows, 64")
     run = jax.jit(mj.accelerate(lambda weight, x: x @ weight))
-    exported = jax.export.export(run, platforms=["cpu"])(resource, jax.ShapeDtypeStruct(rows, x.dtype))
+    exported = jax.export.export(run, platforms=["cpu", "cuda"])(
+        resource, jax.ShapeDtypeStruct(rows, x.dtype)
+    )
     assert_within_bound(exported.call(resource, x), *oracle(x, resource, np.zeros(48)))
 
 
