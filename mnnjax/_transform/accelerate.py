@@ -62,6 +62,10 @@ def plan(body: Body, env: Env, kernels: Kernels) -> list[Group]:
 class Accelerator(Interpreter):
     kernels: Kernels
 
+    @property
+    def backend(self) -> str:
+        return self.kernels.backend
+
     def run_nodes(self, body: Body, env: Env) -> None:
         groups = plan(body, env, self.kernels)
         prepared, sources = prepare(body, groups, env), joined_layers(body, groups, env, self.kernels)
@@ -73,17 +77,10 @@ class Accelerator(Interpreter):
                 joined = [sources[item], item] if item in sources else [item]
                 env.update(run_groups(joined, prepared, env, self.kernels))
 
-    def restore(self, resource: Resource) -> jax.Array:
-        may_launch = jax.default_backend() == "gpu" and not resource.stack_shape
-        matrix = format_of(resource).matrix_on_gpu(resource, self.kernels.backend) if may_launch else None
-        if matrix is None:
-            return super().restore(resource)
-        return resource.spec.from_matrix(matrix).astype(jax.dtypes.canonicalize_dtype(resource.dtype))
-
     def run_node(self, node: Node, env: Env) -> None:
         if node.substitute is None:
             return super().run_node(node, env)
-        function = functools.partial(node.substitute.function, backend=self.kernels.backend)
+        function = functools.partial(node.substitute.function, backend=self.backend)
 
         def run(env: Env) -> list[jax.Array]:
             return jax.tree.leaves(function(*(read(each, env) for each in node.inputs)))

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.resource import is_resource
 from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._transform.graph import Body, Node, Operand, Value, View, reads
 from mnnjax._transform.jaxprs import bind, scan_counts
 from mnnjax._transform.weights import restore
 
 Env = dict[Value, Any]
-Restore = Callable[[Resource], jax.Array]
 
 
 def clamped(index: Any, count: int) -> jax.Array:
@@ -31,24 +30,24 @@ def layer_indices(view: View, env: Env) -> list[Any]:
     ]
 
 
-def read(operand: Operand, env: Env, restore: Restore = restore) -> Any:
+def read(operand: Operand, env: Env, backend: str = "reference") -> Any:
     """An operand as an array. A view is unpacked."""
     if isinstance(operand, Value):
         return env[operand] if operand.constant is None else env.get(operand, operand.constant)
     weight = read(operand.weight, env)
     for index in layer_indices(operand, env):
         if is_resource(weight) and not weight.stack_shape:
-            weight = restore(weight)
+            weight = restore(weight, backend)
         weight = jax.tree.map(lambda leaf, index=index: jnp.asarray(leaf)[index], weight)
-    array = operand.axes.apply(restore(weight) if is_resource(weight) else jnp.asarray(weight))
+    array = operand.axes.apply(restore(weight, backend) if is_resource(weight) else jnp.asarray(weight))
     for cast in operand.casts:
         (array,) = bind(cast, [array])
     return array
 
 
-def read_arguments(node: Node, env: Env, restore: Restore = restore) -> list[Any]:
+def read_arguments(node: Node, env: Env, backend: str = "reference") -> list[Any]:
     """A node's inputs as arrays, with None for the views that enter its bodies."""
-    return [None if at in node.entering else read(each, env, restore) for at, each in enumerate(node.inputs)]
+    return [None if at in node.entering else read(each, env, backend) for at, each in enumerate(node.inputs)]
 
 
 def _variables(operands: list[Operand], env: Env) -> Env:
@@ -102,6 +101,11 @@ def with_derivative_of(
 class Interpreter:
     """Computes what the traced function does. Subclasses take over the nodes that use weights."""
 
+    @property
+    def backend(self) -> str:
+        """What unpacks the weights of the other nodes."""
+        return "reference"
+
     def run(self, body: Body, env: Env, arguments: Sequence[Any]) -> list[Any]:
         """`env` holds what the body's views need, and `arguments` has an entry for each input."""
         env = env | {value: each for value, each in zip(body.inputs, arguments, strict=True) if value}
@@ -112,11 +116,8 @@ class Interpreter:
         for node in body.nodes:
             self.run_node(node, env)
 
-    def restore(self, resource: Resource) -> jax.Array:
-        return restore(resource)
-
     def run_node(self, node: Node, env: Env) -> None:
-        arguments = read_arguments(node, env, self.restore)
+        arguments = read_arguments(node, env, self.backend)
         if node.bodies:
             results = _CONTROL[node.name](self, node, env, arguments)
         else:
