@@ -21,7 +21,7 @@ from onnx.helper import make_node
 
 import mnnjax as mj
 from benchmarks import resident
-from tests.formats import writers
+from tests.support import writers
 
 RESULTS = Path(__file__).with_name("results") / "import_memory.json"
 SIZE, WIDTH = 10**9, 4096

@@ -1,8 +1,13 @@
 """MNN's convolution variants for JAX: dense, Strassen, block-sparse and quantized, on OpenCL kernels."""
 
 from mnnjax import testing
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._accelerate.summary import summary
+from mnnjax._compress.calibration.calibrate import calibrate
+from mnnjax._compress.compress import compress, decompress
 from mnnjax._compress.fake_quant import fake_quant
-from mnnjax._compress.prune import prune, prune_mask
+from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
+from mnnjax._compress.solvers.prune import prune, prune_mask
 from mnnjax._formats.exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
@@ -19,11 +24,6 @@ from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
 from mnnjax._ops.tune import tune
-from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.calibrate import calibrate
-from mnnjax._transform.compress import compress, decompress
-from mnnjax._transform.schemes import Dense, Layer, Quant, Sparse, Strassen
-from mnnjax._transform.summary import summary
 
 __all__ = [
     "Dense",

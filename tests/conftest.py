@@ -8,6 +8,8 @@ import pytest
 import opencl_ffi
 from mnnjax._ops import planning
 
+pytest_plugins = ["support.correlated_inputs", "support.tiny_decoders"]
+
 jax.config.update("jax_num_cpu_devices", 2)  # for shard_map
 
 

@@ -10,8 +10,8 @@ import mnnjax as mj
 from benchmarks.accuracy import IMAGE_MODEL, PHOTOS, photos, target
 from mnnjax import models
 from mnnjax._divergence import row_sums
-from tests.formats.graphs import Builder, convert
-from tests.formats.runtimes import mnn_runner, ort_runner
+from tests.support.graphs import Builder, convert
+from tests.support.runtimes import mnn_runner, ort_runner
 
 
 def _write_resnet(path, params):

@@ -11,8 +11,8 @@ import numpy as np
 import mnnjax as mj
 from benchmarks import resident
 from benchmarks.accuracy import target
-from tests.formats.graphs import Builder
-from tests.formats.writers import MnnGraph, mnn_conv
+from tests.support.graphs import Builder
+from tests.support.writers import MnnGraph, mnn_conv
 
 LARGE = (4, 4096)  # layers and their width: few and large, so that a second copy of one would show
 USUAL_NODES = 1000  # MiniLM has 780

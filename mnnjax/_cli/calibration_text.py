@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._cli.layerwise import without_data
+from mnnjax._compress.schemes import Quant
 from mnnjax._ops.resource import ceil_div
 from mnnjax._progress import track
-from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.schemes import Quant
 from mnnjax.models._checkpoint import Checkpoint, assemble
 
 FEWEST_WINDOWS = 4  # some to fit, one to choose the fit's settings, and one to score

@@ -13,13 +13,13 @@ import numpy as np
 from mnnjax._cli.graph_inputs import Batch, random_batches, read_batches
 from mnnjax._cli.output import print_compressed
 from mnnjax._cli.quant_options import quant_scheme
+from mnnjax._compress.compress import compress
+from mnnjax._compress.schemes import Quant, Scheme, Sparse
 from mnnjax._divergence import decibels, row_sums
 from mnnjax._formats.exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.graph.model import Model
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Quant, Scheme, Sparse
 
 _HELD_BACK = 5  # one batch in so many
 _FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on

@@ -16,12 +16,12 @@ from mnnjax._cli.calibration_text import FEWEST_WINDOWS, sampled_windows, text_w
 from mnnjax._cli.output import print_compressed
 from mnnjax._cli.prompts import check_ids, load_tokenizer
 from mnnjax._cli.quant_options import quant_scheme
+from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.atomic_write import check_writable, replacing
 from mnnjax._formats.exporting import export_model
 from mnnjax._formats.gguf.encoding import BLOCK, WIDTHS
 from mnnjax._formats.gguf.llama_writer import architecture_of, tokenizer_metadata
 from mnnjax._formats.native.save_load import save
-from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._weight_spec import check_finite, whole_number
 from mnnjax.models._checkpoint import Checkpoint
 from mnnjax.models._llama import Params

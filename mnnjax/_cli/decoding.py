@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._cli.sampling import Sampler
 from mnnjax._regions.primitive import region_device
-from mnnjax._transform.accelerate import accelerate
 from mnnjax.models._llama import Llama
 from opencl_ffi import cache
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.calibration.streams import Streams
+from mnnjax._compress.compress import compress
+from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._divergence import row_sums
 from mnnjax._progress import track
-from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Layer, Quant, Scheme
-from mnnjax._transform.streams import Streams
 from mnnjax.models._checkpoint import Checkpoint
 from mnnjax.models._llama import Llama, Params
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from mnnjax._transform.schemes import Quant
+from mnnjax._compress.schemes import Quant
 from mnnjax._weight_spec import whole_number
 
 

@@ -1,1 +1,1 @@
-"""Pruners and quantizers: arrays in, arrays out."""
+"""Compresses whole models: the schemes, calibration, and the solvers behind them."""

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._regions.arrays import Array, formula
 from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.moves import broadcast_to
-from mnnjax._transform.jaxprs import Equation
 
 _BUILT_IN = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log1p"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._jaxpr.jaxprs import Equation, bind, inner_call, open_jaxpr, scan_counts
 from mnnjax._ops.backend import Route
 from mnnjax._ops.op import Op, Operands
 from mnnjax._ops.planning import select
 from mnnjax._ops.primitive import op_p
 from mnnjax._ops.resource import as_kernels_read
 from mnnjax._regions.function import Function, Variable, has_bodies, inner_jaxprs, rebuilt, variables
-from mnnjax._transform.jaxprs import Equation, bind, inner_call, open_jaxpr, scan_counts
 from opencl_ffi import Device
 
 _LONGEST_STACK = 512  # layers that are unrolled, and so the largest array of indices that is folded

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from mnnjax._transform.jaxprs import Equation, bind, open_jaxpr, scan_counts
+from mnnjax._jaxpr.jaxprs import Equation, bind, open_jaxpr, scan_counts
 
 Variable = Any  # or in a list of operands, a `Literal`
 LOOPS = ("scan", "while")

@@ -4,13 +4,13 @@ import math
 
 from jax.extend.core import Literal
 
+from mnnjax._jaxpr.jaxprs import Equation, open_jaxpr
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions import elementwise, moves, reductions
 from mnnjax._regions.code import TYPES
 from mnnjax._regions.flatten import picks_layer
 from mnnjax._regions.function import LOOPS, has_bodies, inner_jaxprs, invariants
 from mnnjax._regions.ops import has_kernels
-from mnnjax._transform.jaxprs import Equation, open_jaxpr
 from opencl_ffi import Device
 
 _LARGEST = 2**30  # elements: positions are ints, with room for a work-group beyond the last

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._regions.arrays import Array, Shape, Update, formula
 from mnnjax._regions.code import TYPES, Code, number
-from mnnjax._transform.jaxprs import Equation
 
 IDENTITIES = ("copy", "optimization_barrier", "stop_gradient", "name")
 _MODES = jax.lax.GatherScatterMode

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._ops.op import Buffers, Candidate, Op
 from mnnjax._ops.planning import candidates, select
 from mnnjax._regions.arrays import Memory
-from mnnjax._transform.jaxprs import Equation
 from opencl_ffi import Derived, Device, DeviceError, Launch, Operand, Result, Scratch
 from opencl_ffi.fitting import fitted_launches
 from opencl_ffi.plan import Part, arguments_of

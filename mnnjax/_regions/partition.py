@@ -11,13 +11,13 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from mnnjax._graph.preparation import is_on_short_vectors, is_worth_one_kernel
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._ops.op import nbytes
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions.flatten import walk
 from mnnjax._regions.function import Function, Variable, variables
 from mnnjax._regions.limits import lacks
-from mnnjax._transform.jaxprs import Equation
-from mnnjax._transform.preparation import is_on_short_vectors, is_worth_one_kernel
 from opencl_ffi import Device
 
 SMALL = 1 << 16  # elements of a plain parameter that the host can prepare and compare in no time

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
+from mnnjax._jaxpr.jaxprs import Equation, scan_counts
 from mnnjax._ops.primitive import op_p
 from mnnjax._regions import elementwise, generators, moves, reductions
 from mnnjax._regions.arrays import Array, Memory, Update, allocated, constant, stored
@@ -16,7 +17,6 @@ from mnnjax._regions.function import LOOPS, Function, Variable, invariants, vari
 from mnnjax._regions.ops import op_launches, part_of
 from mnnjax._regions.rows import keeps_rows
 from mnnjax._regions.slots import with_slots
-from mnnjax._transform.jaxprs import Equation, scan_counts
 from opencl_ffi import Device, Plan
 from opencl_ffi.plan import Loop, pick_layer
 

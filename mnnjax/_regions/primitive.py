@@ -14,6 +14,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 
 import opencl_ffi
+from mnnjax._graph.axes import is_symbolic
+from mnnjax._jaxpr.jaxprs import only_calls_back
 from mnnjax._ops.backend import left_open
 from mnnjax._ops.constant_operands import constancy
 from mnnjax._ops.resource import format_bytes, is_resource
@@ -21,8 +23,6 @@ from mnnjax._regions import running
 from mnnjax._regions.flatten import flattened
 from mnnjax._regions.function import Function
 from mnnjax._regions.partition import Roles
-from mnnjax._transform.axes import is_symbolic
-from mnnjax._transform.jaxprs import only_calls_back
 from opencl_ffi import Device, DeviceError
 
 Run = Callable[[list[Any], list[Any]], list[Any]]  # of resources and arrays, and other arrays, to arrays

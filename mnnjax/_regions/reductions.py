@@ -9,12 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._ops.resource import ceil_div
 from mnnjax._regions.arrays import Array, Reduction, Shape, formula, pending_in
 from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.elementwise import mapped, template
 from mnnjax._regions.moves import broadcast_to, transpose, unpadded
-from mnnjax._transform.jaxprs import Equation
 
 _FEW, _STRETCH = 32, 1024  # elements that leave a device idle, and the terms that a work-group then takes
 Store = Callable[[Array], Array]  # runs a kernel, unless the array is in memory already

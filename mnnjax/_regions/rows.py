@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._regions import elementwise
 from mnnjax._regions.arrays import Array, Shape, pending_in
 from mnnjax._regions.moves import IDENTITIES
 from mnnjax._regions.reductions import OVER_AXES
-from mnnjax._transform.jaxprs import Equation
 
 _MOST_REDUCTIONS = 4  # in one kernel
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 import opencl_ffi
+from mnnjax._jaxpr.jaxprs import Equation, as_one_kernel, bind, open_jaxpr
 from mnnjax._ops.backend import gpu_seconds, seconds, transfer_seconds
 from mnnjax._ops.op import nbytes
 from mnnjax._ops.primitive import op_p
@@ -25,7 +26,6 @@ from mnnjax._regions.function import (
 )
 from mnnjax._regions.partition import SMALL, Region, Roles, partition
 from mnnjax._regions.planner import plan
-from mnnjax._transform.jaxprs import Equation, as_one_kernel, bind, open_jaxpr
 from opencl_ffi import Device, DeviceError, Operand
 from opencl_ffi.device import host_device, is_chosen
 from opencl_ffi.plan import Part

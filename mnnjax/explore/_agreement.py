@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._divergence import decibels, row_sums, without_masked
+from mnnjax._graph.program import check_function
+from mnnjax._jaxpr.jaxprs import is_array
+from mnnjax._params.weights import Weights
 from mnnjax._progress import track
-from mnnjax._transform.jaxprs import is_array
-from mnnjax._transform.program import check_function
-from mnnjax._transform.weights import Weights
 from mnnjax.explore._running import Batch, Compiled, check_batches
 
 _KEPT_BYTES = 1 << 30  # of the original's outputs; the rest are computed again for every comparison

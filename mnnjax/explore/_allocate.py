@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mnnjax._compress.compress import compress
+from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import format_bytes, is_resource
-from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Layer, Quant, Scheme
-from mnnjax._transform.weights import Weights
+from mnnjax._params.weights import Weights
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._frontier import undominated
 from mnnjax.explore._running import total_nbytes

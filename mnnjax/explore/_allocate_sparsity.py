@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mnnjax._compress.prune import check_sparsity, sorted_energy
+from mnnjax._compress.compress import check_moments, compress
+from mnnjax._compress.schemes import Dense, Layer, Scheme, Sparse
+from mnnjax._compress.solvers.prune import check_sparsity, sorted_energy
 from mnnjax._ops.resource import Resource, format_bytes
-from mnnjax._transform.compress import check_moments, compress
-from mnnjax._transform.schemes import Dense, Layer, Scheme, Sparse
-from mnnjax._transform.weights import Weights
+from mnnjax._params.weights import Weights
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._allocate import least_harm
 from mnnjax.explore._running import total_nbytes

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mnnjax._compress.moment import host_moment
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._accelerate.summary import describe_form
+from mnnjax._compress.compress import check_moments
+from mnnjax._compress.solvers.moment import host_moment
 from mnnjax._divergence import decibels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
-from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.compress import check_moments
-from mnnjax._transform.summary import describe_form
-from mnnjax._transform.weights import Weights, restore
+from mnnjax._params.weights import Weights, restore
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._running import Compiled, Metric, total_nbytes
 from mnnjax.explore._sensitivity import Candidate, check_sensitivity, measure_sensitivity

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._jaxpr.jaxprs import Skeleton, is_array
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform.jaxprs import Skeleton, is_array
-from mnnjax._transform.weights import Weights
+from mnnjax._params.weights import Weights
 
 Batch = tuple[Any, ...]
 Metric = Callable[[Callable[..., Any], Any], Any]

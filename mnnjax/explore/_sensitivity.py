@@ -10,8 +10,8 @@ import numpy as np
 
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
+from mnnjax._params.weights import restore
 from mnnjax._progress import track
-from mnnjax._transform.weights import restore
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._running import Compiled, only_output
 

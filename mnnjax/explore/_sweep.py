@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import pandas as pd
 
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.compress import compress
+from mnnjax._compress.schemes import Scheme
 from mnnjax._progress import track
-from mnnjax._transform.accelerate import accelerate
-from mnnjax._transform.compress import compress
-from mnnjax._transform.schemes import Scheme
 from mnnjax.explore._agreement import Original
 from mnnjax.explore._running import Compiled, Metric, check_batches, total_nbytes
 from opencl_ffi.tuning import median_seconds

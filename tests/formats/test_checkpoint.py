@@ -6,14 +6,14 @@ import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import normal, quietly, skipped
-from formats.samples import every_kind, ramp
 from safetensors.numpy import save_file
 
 import mnnjax as mj
 from mnnjax._formats.importing import iter_float_layers
 from mnnjax._formats.locating import locate
 from mnnjax._formats.safetensors.checkpoint import checkpoint_tensors
+from support.file_checks import normal, quietly, skipped
+from support.samples import every_kind, ramp
 
 
 def read_checkpoint(name_or_path):

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from formats.checks import MNN_CASES, assert_same, normal
-from formats.writers import gguf_blocks, mnn_conv, mnn_op, mutations, write_gguf, write_mnn, write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
+from support.file_checks import assert_same, normal
+from support.paths import DATA, MNN_CASES
+from support.writers import gguf_blocks, mnn_conv, mnn_op, mutations, write_gguf, write_mnn, write_onnx
 
 MNN = ["f32_1x1_odd", "f16_3x3", "f32_external", "q5_sym", "q4_llm_layout", "sparse_b4_3x3", "sparse_q4_asym"]
 FORMATS = ["q5_sym", "gguf", "onnx", "safetensors", "saved"]
@@ -68,9 +69,7 @@ def valid_file(kind, folder):
         safetensors.numpy.save_file({"a.weight": normal(2, 3), "a.bias": normal(2)}, folder / "a.safetensors")
         return folder / "a.safetensors"
     if kind == "saved":
-        return Path(
-            shutil.copyfile(Path(__file__).with_name("version1.safetensors"), folder / "a.safetensors")
-        )
+        return Path(shutil.copyfile(DATA / "version1.safetensors", folder / "a.safetensors"))
     for source in MNN_CASES.glob(f"{kind}.mnn*"):
         shutil.copyfile(source, folder / source.name)
     return folder / f"{kind}.mnn"

@@ -2,11 +2,11 @@ import gguf
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import assert_close, normal, only_layer, quietly, skipped
-from formats.writers import gguf_blocks, write_gguf
 from gguf import GGMLQuantizationType as Type
 
 import mnnjax as mj
+from support.file_checks import assert_close, normal, only_layer, quietly, skipped
+from support.writers import gguf_blocks, write_gguf
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from formats.checks import normal
-from formats.graphs import Builder
-from formats.writers import MnnGraph, mnn_conv, mutations, write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
+from support.file_checks import normal
+from support.graphs import Builder
+from support.writers import MnnGraph, mnn_conv, mutations, write_onnx
 
 
 def onnx_graph(path):

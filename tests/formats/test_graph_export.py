@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from formats.checks import assert_close, normal
-from formats.graphs import Builder, convert, text_model, vision_model
-from formats.runtimes import run_mnn, run_ort
-from formats.writers import MnnGraph, mnn_conv
 
 import mnnjax as mj
+from support.file_checks import assert_close, normal
+from support.graphs import Builder, convert, text_model, vision_model
+from support.runtimes import run_mnn, run_ort
+from support.writers import MnnGraph, mnn_conv
 
 slow = pytest.mark.slow
 

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from formats.checks import assert_same
-from formats.samples import documented_words, every_kind, quant, quant_arrays, ramp
 
 import mnnjax as mj
 from mnnjax._weight_spec import WeightSpec
+from support.file_checks import assert_same
+from support.samples import documented_words, every_kind, quant, quant_arrays, ramp
 
 
 def raw(resource):

@@ -4,11 +4,12 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import MNN_CASES, assert_close, assert_reasons, normal, only_layer, quietly, skipped
-from formats.writers import bit_stream, mnn_buffer, mnn_conv, mnn_op, write_mnn
 
 import mnnjax as mj
 import opencl_ffi
+from support.file_checks import assert_close, assert_reasons, normal, only_layer, quietly, skipped
+from support.paths import MNN_CASES
+from support.writers import bit_stream, mnn_buffer, mnn_conv, mnn_op, write_mnn
 
 CASES = json.loads((MNN_CASES / "cases.json").read_text())["cases"]
 

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 import onnx
 import pytest
-from formats.checks import MNN_CASES, assert_close, normal
-from formats.graphs import Builder, convert, mnn_tool, text_model, vision_model
-from formats.runtimes import run_mnn
-from formats.writers import MnnGraph, mnn_conv
 
 import mnnjax as mj
 from mnnjax._formats.mnn.schema import OPERATORS
 from mnnjax._formats.mnn.table import ROWS
+from support.file_checks import assert_close, normal
+from support.graphs import Builder, convert, mnn_tool, text_model, vision_model
+from support.paths import MNN_CASES
+from support.runtimes import run_mnn
+from support.writers import MnnGraph, mnn_conv
 
 slow = pytest.mark.slow
 

@@ -6,11 +6,11 @@ import onnx
 import onnx.inliner
 import onnxruntime
 import pytest
-from formats.checks import assert_close, normal, only_layer, skipped
-from formats.writers import write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
+from support.file_checks import assert_close, normal, only_layer, skipped
+from support.writers import write_onnx
 
 RNG = np.random.default_rng
 INT64, FLOAT16 = onnx.TensorProto.INT64, onnx.TensorProto.FLOAT16

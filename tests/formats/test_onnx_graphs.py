@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from formats.checks import assert_close, normal
-from formats.graphs import Builder, text_model, vision_model
-from formats.runtimes import run_ort
-from formats.writers import write_onnx
 from onnx.helper import make_node
 
 import mnnjax as mj
+from support.file_checks import assert_close, normal
+from support.graphs import Builder, text_model, vision_model
+from support.runtimes import run_ort
+from support.writers import write_onnx
 
 slow = pytest.mark.slow
 

@@ -5,12 +5,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from formats.checks import assert_close, assert_reasons, normal, only_layer, quietly
-from formats.writers import write_onnx
 from onnx.helper import make_node
 from onnxruntime import quantization
 
 import mnnjax as mj
+from support.file_checks import assert_close, assert_reasons, normal, only_layer, quietly
+from support.writers import write_onnx
 
 FLOATS = {"table": normal(9, 6), "dense": normal(6, 4), "gemm": normal(12, 4), "conv": normal(5, 3, 2, 2)}
 BIASES = {"gemm": normal(12, seed=1), "conv": normal(5, seed=1)}

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import onnx
 import pytest
-from formats.runtimes import run_ort
 
 import mnnjax as mj
 from mnnjax._formats.onnx import table
+from support.runtimes import run_ort
 
 pytestmark = pytest.mark.slow
 

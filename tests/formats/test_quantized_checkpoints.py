@@ -4,11 +4,11 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.checks import assert_close, assert_reasons, normal, only_layer, quietly, skipped
-from formats.writers import quantization_config, quantized_module
 from safetensors.numpy import save_file
 
 import mnnjax as mj
+from support.file_checks import assert_close, assert_reasons, normal, only_layer, quietly, skipped
+from support.writers import quantization_config, quantized_module
 
 WIDTHS = {"gptq": (2, 3, 4, 8), "gptq_v2": (3, 4), "awq": (4,), "compressed-tensors": (3, 4, 8)}
 

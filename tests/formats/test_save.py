@@ -16,16 +16,17 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from formats.checks import assert_same, normal
-from formats.samples import sparse_ramp
 
 import mnnjax as mj
 from mnnjax._formats.atomic_write import replacing
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform.alias import Alias
+from mnnjax._params.alias import Alias
 from opencl_ffi import pinned
+from support.file_checks import assert_same, normal
+from support.paths import DATA
+from support.samples import sparse_ramp
 
-VERSION_1 = Path(__file__).with_name("version1.safetensors")
+VERSION_1 = DATA / "version1.safetensors"
 
 
 @pytest.fixture

@@ -2,14 +2,16 @@
 
 import json
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from formats.checks import assert_same
-from formats.samples import (
+
+import mnnjax as mj
+from support.file_checks import assert_same
+from support.paths import DATA
+from support.samples import (
     documented_words,
     every_kind,
     kinds_in_planes,
@@ -19,11 +21,9 @@ from formats.samples import (
     sparse_ramp,
 )
 
-import mnnjax as mj
-
-VERSION_1 = Path(__file__).with_name("version1.safetensors")
-VERSION_2 = Path(__file__).with_name("version2.safetensors")
-VERSION_3 = Path(__file__).with_name("version3.safetensors")
+VERSION_1 = DATA / "version1.safetensors"
+VERSION_2 = DATA / "version2.safetensors"
+VERSION_3 = DATA / "version3.safetensors"
 
 
 @pytest.fixture

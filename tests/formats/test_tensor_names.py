@@ -4,12 +4,12 @@ import argparse
 
 import numpy as np
 import pytest
-from formats.checks import assert_close, assert_reasons, normal, quietly
 from safetensors.numpy import save_file
 
 import mnnjax as mj
 from mnnjax._cli.layers import sample_layers, with_weights
 from mnnjax._cli.main import main
+from support.file_checks import assert_close, assert_reasons, normal, quietly
 
 
 @pytest.fixture

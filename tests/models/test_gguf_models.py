@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from models.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 import mnnjax as mj
 from mnnjax._cli.prompts import load_tokenizer
@@ -19,6 +18,7 @@ from mnnjax._formats.gguf.header import read_header
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax.models import load_llama
 from mnnjax.models._llama_loading import open_checkpoint
+from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TOKENS = np.zeros((1, 1), np.int32)
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from formats.writers import quantization_config, quantized_module
 from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
 from mnnjax.models._llama_config import describe
 from mnnjax.models._pretrained import Pretrained
+from support.writers import quantization_config, quantized_module
 
 TOKENS = np.random.default_rng(0).integers(0, 32, (2, 9), np.int32)
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from transform.checks import assert_close, normal
 
 from mnnjax.models import ResNet, load_resnet
+from support.model_checks import assert_close, normal
 
 PARAMS = {
     "conv1": {"kernel": normal(3, 3, 3, 4), "bias": normal(4)},

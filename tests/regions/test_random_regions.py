@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from regions.checks import assert_equal_or_close, measured
-from transform.checks import normal
 
 import mnnjax as mj
+from support.model_checks import normal
+from support.region_checks import assert_equal_or_close, measured
 
 SEED, WIDTH = int(os.environ.get("RANDOM_TEST_SEED", 0)), 8
 WEIGHTS = {"dense": mj.pack_dense(normal(WIDTH, WIDTH)), "gain": normal(WIDTH) + 1}

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from regions.checks import SMALL, assert_equal_or_close, check, measured
-from transform.checks import normal
 
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._regions import running
 from opencl_ffi import pinned
+from support.model_checks import normal
+from support.region_checks import SMALL, assert_equal_or_close, check, measured
 
 pytestmark = pytest.mark.gpu_cases
 

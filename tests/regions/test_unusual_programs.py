@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from regions.checks import SMALL, assert_equal_or_close, check, check_on_device, measured
-from transform.checks import normal
 
 import mnnjax as mj
 import opencl_ffi
+from support.model_checks import normal
+from support.region_checks import SMALL, assert_equal_or_close, check, check_on_device, measured
 
 pytestmark = pytest.mark.slow
 

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from regions.checks import check
-from transform.checks import normal
 
 import mnnjax as mj
 from mnnjax.models import Llama
+from support.model_checks import normal
+from support.region_checks import check
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.grid import Grid
+from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.contents import Blocks, signed
 
 

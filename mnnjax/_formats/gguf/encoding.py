@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._compress.grid import QuantRows
+from mnnjax._compress.solvers.grid import QuantRows
 from mnnjax._formats.checked_file import row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, exact_float32
 from mnnjax._formats.gguf.blocks import BLOCK_TYPES

@@ -14,7 +14,7 @@ from mnnjax._formats.gguf.encoding import BLOCK, encode
 from mnnjax._formats.gguf.llama_names import OUTER_NAMES, ROPE_DIVISORS, file_order, layout_of, tensor_name
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax._formats.importing import summarize
-from mnnjax._transform.weights import Weights
+from mnnjax._params.weights import Weights
 from mnnjax.models._checkpoint import Checkpoint, Shapes
 from mnnjax.models._llama import Llama, Params
 from mnnjax.models._llama_loading import open_checkpoint

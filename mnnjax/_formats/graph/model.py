@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.schemes import Layer, Scheme
 from mnnjax._formats.atomic_write import replacing
 from mnnjax._formats.checked_file import CHUNK, Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer, is_float
@@ -18,8 +19,7 @@ from mnnjax._formats.graph.steps import Step, deciding_shapes, live_steps
 from mnnjax._formats.graph.values import narrowed, plain
 from mnnjax._ops.rearrange import check_single
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform.schemes import Layer, Scheme
-from mnnjax._transform.weights import Weights, restore
+from mnnjax._params.weights import Weights, restore
 from opencl_ffi import pinned
 
 LARGEST_FILE = 2**31 - 1  # bytes; FlatBuffers and protobuf both end there

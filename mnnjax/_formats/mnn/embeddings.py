@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.grid import Grid
+from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import (
     Blocks,

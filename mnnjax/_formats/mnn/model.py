@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
 from mnnjax._formats.graph.model import Model
@@ -19,7 +20,6 @@ from mnnjax._formats.mnn.schema import OPERATORS, Record, RecordReader
 from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, weight_fields
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
 
 
 def _fitting_block(inputs: int, wanted: int | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.grid import Grid, round_half_away
+from mnnjax._compress.solvers.grid import Grid, round_half_away
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import (
     Blocks,

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from mnnjax._ops.resource import is_resource
-from mnnjax._transform.alias import Alias
+from mnnjax._params.alias import Alias
 
 Node = dict[str, Any]
 Keys = tuple[Any, ...]

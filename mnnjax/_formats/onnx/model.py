@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx
 
+from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.model import Model, check_file_size
 from mnnjax._formats.graph.steps import MOST_NODES
@@ -17,7 +18,6 @@ from mnnjax._formats.onnx.nodes import RUNTIME
 from mnnjax._formats.onnx.weight_nodes import Initializer, WeightNodes, runs_on_kernels
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._transform.schemes import Layer, Quant, Scheme, Sparse
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
 _IR_FOR_INITIALIZERS, _IR_FOR_INT4 = 4, 10  # before the first, every initializer had to be an input

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._compress.grid import Grid, QuantRows
+from mnnjax._compress.solvers.grid import Grid, QuantRows
 from mnnjax._formats.checked_file import Tensor, row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, is_float
 from mnnjax._formats.named_weights import NamedWeight

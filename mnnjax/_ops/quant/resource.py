@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.grid import Grid, QuantRows, make_grid
-from mnnjax._compress.quantize import quantize
+from mnnjax._compress.solvers.grid import Grid, QuantRows, make_grid
+from mnnjax._compress.solvers.quantize import quantize
 from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.resource import TILE, Leaf, Resource, ceil_div, from_tiles, pack_bias, resource_class
 from mnnjax._weight_spec import WeightSpec, host_matrix, whole_number

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from mnnjax._compress.blocks import BLOCK_HEIGHTS, check_block_oc
-from mnnjax._compress.prune import prune
+from mnnjax._compress.solvers.blocks import BLOCK_HEIGHTS, check_block_oc
+from mnnjax._compress.solvers.prune import prune
 from mnnjax._ops.convolution.geometry import Pair
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.op import Candidate, Run, picked_layer

@@ -1,0 +1,1 @@
+"""Runs a model on compressed parameters, and says how it runs."""

@@ -1,0 +1,223 @@
+"""Measures the second moment of each layer's inputs, for the quantizers and pruners that use data."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.solvers.damping import damp
+from mnnjax._graph.fusion import input_key
+from mnnjax._graph.graph import Body
+from mnnjax._graph.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
+from mnnjax._graph.program import Program, check_function
+from mnnjax._graph.uses import Use
+from mnnjax._jaxpr.jaxprs import Skeleton
+from mnnjax._ops.convolution.geometry import make_geometry
+from mnnjax._params.weights import Weights, is_matrix
+from mnnjax._progress import track
+
+Readers = tuple[str, ...]  # the paths of the weights that read one input
+
+
+def unfold(use: Use, x: jax.Array) -> jax.Array:
+    """The inputs of each output pixel, as `[pixels, groups, K]` with K in H, W, I order."""
+    spec, x = use.spec, use.op_input(x).astype(jnp.float32)
+    if not use.is_conv:
+        return x.reshape(-1, 1, spec.depth)
+    image = x.shape[1:-1]
+    geometry = make_geometry("calibrate", len(x), image, spec.kernel or (1,) * len(image), *use.window)
+    x = x.reshape(len(x), *geometry.image, spec.groups, spec.group_inputs)
+    padding = [(0, 0), *geometry.padding, (0, 0), (0, 0)]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(low, high, 0) for low, high in padding])
+
+    def window(axis: int, tap: int) -> slice:
+        start, stride = tap * geometry.dilation[axis], geometry.stride[axis]
+        return slice(start, start + geometry.output[axis] * stride, stride)
+
+    taps = [x[:, window(0, row), window(1, column)] for row, column in np.ndindex(geometry.kernel)]
+    return jnp.concatenate(taps, axis=-1).reshape(-1, spec.groups, spec.depth)
+
+
+def _measure(use: Use, env: Env) -> list[jax.Array]:
+    """The number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
+    x = unfold(use, read(use.x, env))
+    return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
+
+
+class _Sums(Interpreter):
+    """Runs a function, and adds up `x xᵀ` on the host, which reaches into every loop and branch."""
+
+    def __init__(self, paths: Container[str]) -> None:
+        self._paths = paths
+        self.totals: dict[Readers, np.ndarray] = {}  # float32[*stack, groups, K, K]
+        self.rows: dict[Readers, np.ndarray] = {}  # int64[*stack]
+        self.not_finite: list[str] = []
+        self.batches = 0
+        self._main: dict[str, Use] = {}
+        self._lock = threading.Lock()
+
+    def observe(self, program: Program) -> None:
+        self._main = {path: usage.main for path, usage in program.usage().items() if usage.uses}
+        program.run(self)
+
+    def run_nodes(self, body: Body, env: Env) -> None:
+        super().run_nodes(body, env)
+        by_input: dict[Hashable, list[Use]] = collections.defaultdict(list)
+        for use in (node.use for node in body.nodes):
+            if not use or use.kind == "lookup" or use.view.path not in self._paths:
+                continue
+            if use.fits(self._main[use.view.path].spec):
+                by_input[input_key(use)].append(use)
+        for uses in by_input.values():
+            use, readers = uses[0], tuple(sorted({use.view.path for use in uses}))
+            if readers not in self.totals:
+                shape = (*use.view.stack_shape, use.spec.groups, use.spec.depth, use.spec.depth)
+                self.totals[readers] = np.zeros(shape, np.float32)
+                self.rows[readers] = np.zeros(use.view.stack_shape, int)
+            rows, total = with_free_sharding(functools.partial(_measure, use), [use.x], env, [None, None])
+            jax.debug.callback(
+                functools.partial(self._add, readers), rows, total, layer_indices(use.view, env)
+            )
+
+    def _add(self, readers: Readers, rows: Any, total: Any, layer: list[Any]) -> None:
+        index, total = tuple(int(np.asarray(each)) for each in layer), np.asarray(total)
+        with self._lock:
+            if np.isfinite(total.diagonal(axis1=1, axis2=2)).all():
+                self.totals[readers][index] += total
+                self.rows[readers][index] += int(np.asarray(rows))
+            else:
+                self.not_finite.append(readers[0])
+
+    def means(self) -> dict[str, np.ndarray]:
+        """By path. Weights that read the same inputs share one array."""
+        sources = collections.defaultdict(list)
+        for readers in self.totals:
+            for path in readers:
+                sources[path].append(readers)
+        users = collections.Counter(itertools.chain(*set(map(tuple, sources.values()))))
+
+        @functools.cache
+        def mean(first: Readers, *rest: Readers) -> np.ndarray:
+            total = self.totals[first] if users[first] == 1 else self.totals[first].copy()
+            for readers in rest:
+                total += self.totals[readers]
+            rows = sum(self.rows[readers] for readers in (first, *rest))
+            total /= np.maximum(rows, 1).astype(np.float32)[..., None, None, None]
+            return total[..., 0, :, :] if total.shape[-3] == 1 else total
+
+        return {path: mean(*readers) for path, readers in sources.items()}
+
+
+def batch_name(op: str, number: int, arrays: list[Any]) -> str:
+    shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
+    return f"{op}: batch {number} ({shapes})"
+
+
+@contextlib.contextmanager
+def fitting(name: str) -> Iterator[None]:
+    """Blames the named batch for what tracing the function raises."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"{name} does not fit the function. A batch is a tuple of the arguments after the parameters, "
+            f"with NumPy or JAX arrays. {type(error).__name__}: {error}"
+        ) from error
+
+
+def not_finite(name: str, path: str) -> ValueError:
+    return ValueError(
+        f"{name} gives {path!r} an input that is not finite, or whose square is not. "
+        "Remove NaN, infinity and ids outside the table from the batch."
+    )
+
+
+def sum_moments(
+    op: str,
+    apply: Callable[..., Any],
+    weights: Weights,
+    batches: Iterable[Any],
+    kwargs: Mapping[str, Any] | None,
+    paths: Container[str],
+) -> _Sums:
+    """Runs the float model on each batch, for the moments of the weights at `paths`."""
+    sums = _Sums(paths)
+
+    def observe(skeleton: Skeleton, values: list[Any], arrays: list[Any]) -> None:
+        args, kwargs = skeleton.fill(arrays)
+        sums.observe(Program(apply, Weights.of(op, weights.fill(values)), args, kwargs, is_matrix))
+
+    values = jax.device_put(weights.values)
+    compiled_for, step = None, None
+    for number, batch in enumerate(batches):
+        args = batch if isinstance(batch, tuple) else (batch,)
+        skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
+        if step is None or compiled_for is None or not skeleton.matches(compiled_for):
+            compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
+        with fitting(name := batch_name(op, number, arrays)):
+            step(values, arrays)
+        jax.effects_barrier()
+        if sums.not_finite:
+            raise not_finite(name, sums.not_finite[0])
+        sums.batches += 1
+    return sums
+
+
+def calibrate(
+    apply: Callable[..., Any],
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    held_back: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> dict[str, np.ndarray]:
+    """Runs `apply(params, *batch, **kwargs)` on each batch, and returns `moments` for `compress`.
+
+    Memory holds one batch and one sum for each distinct input, however many batches there are.
+
+    Args:
+        apply: Any JAX function. Leaves and arguments that are not arrays are static.
+        params: Its parameters, before compression.
+        batches: Any iterable of tuples of arguments. What is not a tuple is the only argument.
+        held_back: Batches from other sources, such as other photos. Each moment's diagonal is then raised
+            by what does best on them, so that narrow data does less harm. It doubles the memory.
+        kwargs: Keyword arguments for `apply`.
+        progress: Shows a bar, if standard error is a terminal.
+
+    Returns:
+        By path, each weight's `input_moment`: the float32 `[K, K]` mean of `x xᵀ` over its unfolded
+        inputs, with leading axes for a stack of layers and for groups. Weights that read the same input
+        share one array. A table that is only looked up has none, and a layer that never ran has zeros.
+
+    Example:
+        >>> params, x = {"w": jnp.ones((2, 8))}, jnp.array([[1.0, 2.0]])
+        >>> calibrate(lambda params, x: x @ params["w"], params, [(x,)])["w"].tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+    """
+    check_function("calibrate", apply)
+    weights = Weights.of("calibrate", params)
+    weights.check_uncompressed("calibrate")
+
+    def measure(op: str, name: str, batches: Iterable[Any]) -> dict[str, np.ndarray]:
+        shown = track(batches, "Calibrating") if progress else batches
+        sums = sum_moments(op, apply, weights, shown, kwargs, set(weights.paths))
+        if not sums.batches or (sums.rows and not any(rows.any() for rows in sums.rows.values())):
+            raise ValueError(
+                f"calibrate: {name} is empty, or holds only empty arrays. Pass at least one batch of typical "
+                "inputs; a generator can be read only once."
+            )
+        return sums.means()
+
+    others = {} if held_back is None else measure("calibrate: held_back", "held_back", held_back)
+    moments = measure("calibrate", "batches", batches)
+    for path in {id(moment): path for path, moment in moments.items() if path in others}.values():
+        damp("calibrate", moments[path], moments[path], others[path])
+    return moments

@@ -1,0 +1,160 @@
+"""Replaces the weights in a parameter tree with resources, and back."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._compress.calibration.calibrate import fitting
+from mnnjax._compress.calibration.sequence import pack_in_sequence
+from mnnjax._compress.calibration.streams import Streams, read_calibration
+from mnnjax._compress.jobs import Job, share_sparsity
+from mnnjax._compress.schemes import Layer, Quant, Scheme
+from mnnjax._graph.program import Program, Usage, check_function
+from mnnjax._ops.resource import is_resource
+from mnnjax._params.weights import Weights, is_matrix, restore
+from mnnjax._progress import track
+from mnnjax._weight_spec import WeightSpec
+
+
+def describe_layer(path: str, usage: Usage) -> Layer:
+    main, kinds = usage.main, tuple(sorted({use.kind for use in usage.uses}))
+    return Layer(path, tuple(main.view.weight.aval.shape), kinds, main.spec.layout, main.spec.groups)
+
+
+def _choose(scheme: Any, layer: Layer) -> Scheme | None:
+    chosen = scheme.for_layer(layer) if isinstance(scheme, Scheme) else scheme(layer)
+    if chosen is not None and not isinstance(chosen, Scheme):
+        raise TypeError(
+            f"compress: the scheme function gave {chosen!r} for {layer.path!r}. Return None or a scheme, "
+            "such as Quant(bits=4)."
+        )
+    return chosen
+
+
+def check_moments(op: str, moments: Any) -> None:
+    if not isinstance(moments, Mapping | None):
+        raise TypeError(f"{op}: moments is a {type(moments).__name__}. Pass the result of calibrate.")
+
+
+def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -> Any:
+    if moments is None or (layer.uses == ("lookup",) and layer.path not in moments):
+        return None
+    if layer.path not in moments:
+        raise ValueError(
+            f"compress: moments has no entry for {layer.path!r}. Calibrate with the same parameters, or set "
+            "that entry to None to pack the layer without data."
+        )
+    moment, stack_shape = moments[layer.path], layer.shape[: -len(spec.shape)]
+    if moment is not None and np.shape(moment)[: len(stack_shape)] != stack_shape:
+        raise ValueError(
+            f"compress: moments[{layer.path!r}] has shape {np.shape(moment)}, but a stack of layers needs "
+            f"one for each, on leading axes {stack_shape}. Pass the result of calibrate."
+        )
+    return moment
+
+
+def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
+    pairs = zip(weights.paths, weights.values, strict=True)
+    sizes = {path: value.size * value.dtype.itemsize for path, value in pairs if is_matrix(value)}
+    left = {path: size for path, size in sizes.items() if path not in packed}
+    if not packed:
+        warnings.warn("compress: no weight was packed. mnnjax.summary says why.", stacklevel=3)
+    elif (share := sum(left.values()) / sum(sizes.values())) > 0.5:
+        warnings.warn(
+            f"compress: {share:.0%} of the weights' bytes stay arrays, of which the largest is "
+            f"{max(left, key=left.__getitem__)!r}. mnnjax.summary says why.",
+            stacklevel=3,
+        )
+
+
+def compress(
+    apply: Callable[..., Any],
+    params: Any,
+    *example_args: Any,
+    scheme: Scheme | Callable[[Layer], Scheme | None] = Quant(),  # noqa: B008
+    moments: Mapping[str, Any] | None = None,
+    calibration: Iterable[Any] | Streams | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Any:
+    """Returns `params` with resources in place of its weights, for `accelerate(apply)`.
+
+    It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used, and runs it only on
+    `calibration`. An array found at several paths is packed once, with a leafless alias at the other paths.
+
+    Args:
+        apply: Any JAX function. Leaves and arguments that are not arrays are static.
+        params: Any pytree, such as a dict, a Flax state or an Equinox module. It is not changed.
+        example_args: Arrays or `jax.ShapeDtypeStruct`s. The result also serves other batch and image sizes.
+            With `calibration`, the default is its first batch.
+        scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)` or `Quant()`, each of which leaves some layers
+            alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
+        moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
+        calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
+            each layer is fitted to the inputs that the compressed layers before it give, and makes up
+            for their errors. The last quarter of the batches decides how far. Memory holds a few
+            layers' inputs for all batches, twice.
+        kwargs: Keyword arguments for `apply`.
+        progress: Shows a bar, if standard error is a terminal.
+
+    Example:
+        >>> params, x = {"w": np.ones((64, 32), np.float32)}, np.ones((1, 32), np.float32)
+        >>> compress(lambda params, x: x @ params["w"].T, params, x, scheme=Quant(bits=8))["w"].layout
+        'OI'
+    """
+    check_function("compress", apply)
+    for argument in example_args:
+        if isinstance(argument, Scheme):  # the model could take it for a flag, and the default would apply
+            raise TypeError(f"compress: {argument} is among the example arguments. Pass it as scheme=.")
+    if isinstance(scheme, type) or not (isinstance(scheme, Scheme) or callable(scheme)):
+        raise TypeError(
+            f"compress: scheme={scheme!r} must be a scheme, such as Quant(bits=4), or a function from a "
+            "Layer to one."
+        )
+    check_moments("compress", moments)
+    if moments is not None and calibration is not None:
+        raise ValueError(
+            "compress: got both moments= and calibration=. Pass only calibration=, which measures its own "
+            "moments and loses less accuracy, or only moments=, which is faster."
+        )
+    weights = Weights.of("compress", params)
+    weights.check_uncompressed("compress")
+    batches = None if calibration is None else read_calibration(calibration, kwargs)
+    if batches and not example_args:
+        with fitting(batches[0].name):
+            usages = Program(apply, weights, batches[0].args, kwargs, is_matrix).usage()
+    else:
+        usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()
+    jobs = []
+    for path, weight in zip(weights.paths, weights.values, strict=True):
+        if path not in usages or not usages[path].uses:
+            continue
+        if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
+        layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
+        if (chosen := _choose(scheme, layer)) is not None:
+            moment = _moment(moments, layer, spec) if chosen._takes_moments else None
+            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
+            jobs.append(Job(path, weight, spec, chosen, takes_moment, moment))
+    if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
+        _warn_of_arrays(weights, {job.path for job in jobs})
+    if batches:
+        streams = calibration if isinstance(calibration, Streams) else None
+        pack_in_sequence(apply, weights, jobs, batches, streams, progress)
+    else:
+        share_sparsity(jobs)
+    resources = {}
+    # A comprehension would keep the bar up after an error.
+    for job in track(jobs, "Packing") if progress else jobs:
+        resources[job.path] = job.pack()
+        job.packed.clear()  # a stack has copied them
+    return weights.replace(resources)
+
+
+def decompress(small: Any) -> Any:
+    """Returns the parameters that the result of `compress` stands for, in their shapes and dtypes."""
+    weights = Weights.of("decompress", small)
+    return weights.fill([restore(value) if is_resource(value) else value for value in weights.values])

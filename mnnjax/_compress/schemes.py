@@ -1,0 +1,218 @@
+"""What to turn a weight into. A scheme holds the keywords of a packer, and of the pruner."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from mnnjax._compress.solvers import prune as pruning
+from mnnjax._compress.solvers import quantize
+from mnnjax._compress.solvers.blocks import check_block_oc
+from mnnjax._compress.solvers.grid import make_grid
+from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
+from mnnjax._ops.quant.resource import check_storage_bits, pack_quant
+from mnnjax._ops.resource import Resource
+from mnnjax._ops.sparse.resource import pack_sparse
+from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
+from mnnjax._weight_spec import WeightSpec, whole_number
+
+TINY = 1024  # a layer with fewer weights costs more to call than it could save
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A weight, as a scheme function sees it.
+
+    Attributes:
+        path: Its keys in the parameters, joined with "/".
+        shape: As it is stored, with the leading axes of a stack of layers.
+        uses: Those of "linear", "conv", "depthwise" and "lookup" that the function applies it in.
+        layout: The roles of the last `len(layout)` axes, as the packers name them.
+        groups: The channel groups of its convolution.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    uses: tuple[str, ...]
+    layout: str = "IO"
+    groups: int = 1
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether one layer has fewer than 1024 weights."""
+        return math.prod(self.shape[-len(self.layout) :]) < TINY
+
+
+class Scheme:
+    """The base of `Dense`, `Strassen`, `Sparse` and `Quant`."""
+
+    _takes_moments = False
+
+    def for_layer(self, layer: Layer) -> "Scheme | None":
+        """What `compress` does with a layer when given this scheme. A scheme function can defer to it."""
+        return None if layer.is_tiny or "lookup" in layer.uses else self
+
+    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+        raise NotImplementedError
+
+
+def _check_method(scheme: str, method: Any, methods: tuple[str, ...]) -> None:
+    if method is not None and method not in methods:
+        raise ValueError(f"{scheme}: method={method!r} must be None or one of {methods}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dense(Scheme):
+    """Packs weights, by default without loss. Tiny layers and lookup tables stay arrays.
+
+    Attributes:
+        winograd: Lets 3x3 convolutions use Winograd's algorithm where it is faster, as in `pack_dense`.
+        storage_dtype: `jnp.bfloat16` or `jnp.float16` rounds the weights to that type, as in `pack_dense`.
+    """
+
+    winograd: bool = True
+    storage_dtype: Any = jnp.float32
+
+    def __post_init__(self) -> None:
+        check_storage_dtype("Dense", self.storage_dtype)
+
+    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+        winograd = self.winograd and spec.kernel == (3, 3) and spec.groups == 1
+        return pack_dense(
+            weight,
+            layout=spec.layout,
+            groups=spec.groups,
+            winograd=winograd,
+            storage_dtype=self.storage_dtype,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Strassen(Scheme):
+    """Packs matrices and 1x1 kernels with `pack_strassen`, and treats other layers as `Dense` does."""
+
+    max_depth: int = DEEPEST
+    min_depth: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("Strassen", "max_depth", self.max_depth, 0, DEEPEST)
+        whole_number("Strassen", "min_depth", self.min_depth, 0, self.max_depth)
+
+    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+        if not spec.is_pointwise:
+            return Dense()._pack(weight, spec, moment)
+        return pack_strassen(weight, layout=spec.layout, max_depth=self.max_depth, min_depth=self.min_depth)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparse(Scheme):
+    """Prunes weights and packs what is left. Tiny and depthwise layers and lookup tables stay arrays.
+
+    Attributes:
+        sparsity: The share of blocks to remove, from 0 to 1. At 0, only existing zeros are skipped.
+        block_oc: Output channels in a block: 1, 2, 4 or 8. None prunes in blocks of 4, and packs in
+            whichever height runs fastest.
+        method: As in `prune`. None is "reconstruct" when `compress` has `moments`, else "magnitude".
+        scope: "layer" removes that share of each layer. "global" removes it from all layers with this
+            scheme together, and more from those that can spare it.
+    """
+
+    sparsity: float
+    _: dataclasses.KW_ONLY
+    block_oc: int | None = 4
+    method: str | None = None
+    scope: str = "layer"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sparsity", pruning.check_sparsity("Sparse", self.sparsity))
+        if self.block_oc is not None:
+            check_block_oc("Sparse", self.block_oc)
+        _check_method("Sparse", self.method, pruning.METHODS)
+        if self.scope not in ("layer", "global"):
+            raise ValueError(f'Sparse: scope={self.scope!r} must be "layer" or "global".')
+
+    @property
+    def _takes_moments(self) -> bool:  # type: ignore[override]
+        return self.method != "magnitude"
+
+    def for_layer(self, layer: Layer) -> Scheme | None:
+        return None if "depthwise" in layer.uses else super().for_layer(layer)
+
+    def _pack(
+        self,
+        weight: Any,
+        spec: WeightSpec,
+        moment: Any,
+        height: int | None = None,
+        adjust: Callable[[Any], Any] = lambda pruned: pruned,
+    ) -> Resource:
+        pruned = pruning.prune(
+            weight,
+            self.sparsity,
+            layout=spec.layout,
+            groups=spec.groups,
+            block_oc=self.block_oc or 4,
+            method=self.method or ("magnitude" if moment is None else "reconstruct"),
+            input_moment=moment,
+        )
+        return pack_sparse(
+            adjust(pruned), layout=spec.layout, groups=spec.groups, block_oc=height or self.block_oc
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Quant(Scheme):
+    """Quantizes weights with `pack_quant`, whose keywords these are.
+
+    Tiny and depthwise layers stay arrays. A table that is both looked up and used as the output head
+    gets 8 bits, because fewer can ruin a language model.
+
+    Attributes:
+        method: None is "gptq" for the layers that `compress` has `moments` for, else "minmax".
+    """
+
+    bits: int = 4
+    _: dataclasses.KW_ONLY
+    storage_bits: int | None = None
+    block_size: int | None = 64
+    symmetric: bool = False
+    scale_dtype: Any = jnp.float16
+    coefficient: bool = True
+    method: str | None = None
+
+    def __post_init__(self) -> None:
+        make_grid(
+            "Quant",
+            1,
+            self.bits,
+            self.block_size,
+            self.symmetric,
+            self.scale_dtype,
+            coefficient=self.coefficient,
+        )
+        check_storage_bits("Quant", self.bits, self.storage_bits)
+        _check_method("Quant", self.method, quantize.METHODS)
+
+    @property
+    def _takes_moments(self) -> bool:  # type: ignore[override]
+        return self.method not in ("minmax", "hqq")
+
+    def for_layer(self, layer: Layer) -> Scheme | None:
+        if layer.is_tiny or "depthwise" in layer.uses:
+            return None
+        if layer.uses == ("lookup",):  # it has no inputs to feed errors back through
+            return dataclasses.replace(self, method="search") if self.method == "gptq" else self
+        return self._with_bits(8) if "lookup" in layer.uses else self
+
+    def _with_bits(self, bits: int) -> "Quant":
+        """A `storage_bits` that equals `bits` follows them."""
+        return dataclasses.replace(
+            self, bits=bits, storage_bits=bits if self.storage_bits == self.bits else None
+        )
+
+    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+        method = self.method or ("minmax" if moment is None else "gptq")
+        options: dict[str, Any] = vars(self) | {"method": method}
+        return pack_quant(weight, layout=spec.layout, groups=spec.groups, input_moment=moment, **options)

@@ -1,0 +1,1 @@
+"""Pruners and quantizers. They take and return arrays, and know no resource."""

@@ -1,0 +1,57 @@
+"""MNN's default quantizer: each block's grid runs from its least weight to its greatest."""
+
+import numpy as np
+
+from mnnjax._compress.solvers.grid import Grid, QuantRows, coefficient_for, round_half_away
+
+LARGEST_WEIGHT = 1e37
+
+Ends = tuple[np.ndarray, np.ndarray]  # the least and greatest value of each block, [rows, blocks]
+
+
+def block_range(rows: np.ndarray, grid: Grid) -> Ends:
+    """The ends `[rows, blocks]` of each block's grid."""
+    starts = np.arange(0, rows.shape[2], grid.block_size)
+    low = np.minimum.reduceat(rows, starts, axis=2).min(axis=1)
+    high = np.maximum.reduceat(rows, starts, axis=2).max(axis=1)
+    largest = max(high.max(), -low.min())
+    if largest > LARGEST_WEIGHT:
+        raise ValueError(
+            f"pack_quant: a weight of size {largest:g} is over the limit of {LARGEST_WEIGHT:g}, where a "
+            "grid would overflow float32. Scale the weight down, or use pack_dense."
+        )
+    if grid.symmetric:
+        high = np.maximum(high, -low)
+        low = -high
+    return low, high
+
+
+def _half_precision(
+    grid: Grid, low: np.ndarray, high: np.ndarray, scale: np.ndarray, offset: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds to float16, widening the scale where an end would fall over half a step off the grid."""
+    offset = offset.astype(np.float16)
+    needed = np.maximum((high - offset) / (grid.highest + 0.5), (low - offset) / (grid.lowest - 0.5))
+    scale = np.maximum(scale, needed).astype(np.float16)
+    return np.where(scale < needed, np.nextafter(scale, np.float16(np.inf)), scale), offset
+
+
+def round_to_grid(rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarray, ends: Ends) -> QuantRows:
+    """Quantizes to the grids that start at `low`. With float16 scales, they must still reach `ends`."""
+    coefficient = coefficient_for(grid, np.maximum(ends[1], -ends[0]).max(axis=1))
+    offset = np.zeros_like(scale) if grid.symmetric else low - np.float32(grid.lowest) * scale
+    origin, first_code, step = (offset, 0, scale) if grid.symmetric else (low, grid.lowest, scale)
+    if grid.scale_dtype == np.float16:
+        unit = coefficient[:, None]
+        scale, offset = _half_precision(grid, ends[0] / unit, ends[1] / unit, scale / unit, offset / unit)
+        origin, first_code, step = offset * unit, 0, scale * unit
+    inputs = rows.shape[2]
+    steps = (rows - grid.spread(origin, inputs)) / grid.spread(np.where(step > 0, step, np.inf), inputs)
+    codes = np.clip(round_half_away(steps) + first_code, grid.lowest, grid.highest).astype(np.int8)
+    return QuantRows(codes, scale, offset, coefficient)
+
+
+def minmax(rows: np.ndarray, grid: Grid) -> QuantRows:
+    """Quantizes float32 `[rows, taps, I]`. With float32 scales, the arithmetic is MNN's."""
+    low, high = block_range(rows, grid)
+    return round_to_grid(rows, grid, low, (high - low) / np.float32(grid.highest - grid.lowest), (low, high))

@@ -1,0 +1,1 @@
+"""A model's graph, which is built once from a trace, and the passes that rewrite it."""

@@ -1,0 +1,1 @@
+"""Tools for jaxprs. This package imports nothing else of ours."""

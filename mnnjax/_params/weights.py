@@ -1,0 +1,95 @@
+"""A parameter tree taken apart into its distinct arrays and resources, with ties resolved."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mnnjax._jaxpr.jaxprs import is_array
+from mnnjax._ops.rearrange import unpack
+from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.weight_format import format_of
+from mnnjax._params.alias import Alias
+from mnnjax._params.paths import flatten
+
+
+def restore(resource: Resource, backend: str = "reference") -> jax.Array:
+    """The weight that a resource replaced, in its shape and dtype. On a GPU, `backend` may allow a kernel."""
+    may_launch = backend != "reference" and jax.default_backend() == "gpu" and not resource.stack_shape
+    matrix = format_of(resource).matrix_on_gpu(resource, backend) if may_launch else None
+    weight = unpack(resource) if matrix is None else resource.spec.from_matrix(matrix)
+    return weight.astype(jax.dtypes.canonicalize_dtype(resource.dtype))
+
+
+def is_matrix(value: Any) -> bool:
+    """Whether an array could be a layer's weight."""
+    return (
+        is_array(value) and value.ndim >= 2 and value.size > 0 and jnp.issubdtype(value.dtype, jnp.floating)
+    )
+
+
+@dataclasses.dataclass
+class Weights:
+    """`values[n]` is found at `paths[n]`, and again wherever `slots` repeats `n`."""
+
+    structure: Any
+    names: list[str]  # of every leaf
+    leaves: list[Any]
+    slots: list[int | None]  # for each leaf, its place in `values`; None if it is static
+    paths: list[str]
+    values: list[Any]
+
+    @classmethod
+    def of(cls, op: str, params: Any) -> "Weights":
+        entries, structure = flatten(params, lambda node: is_resource(node) or isinstance(node, Alias))
+        names, leaves = [entry.path for entry in entries], [entry.leaf for entry in entries]
+        weights = cls(structure, names, leaves, [], [], [])
+        places: dict[int, int] = {}
+        for name, leaf in zip(names, leaves, strict=True):
+            if (is_array(leaf) or is_resource(leaf)) and id(leaf) not in places:
+                places[id(leaf)] = len(places)
+                weights.paths.append(name)
+                weights.values.append(leaf)
+            if is_resource(leaf) and leaf.bias is not None:
+                raise ValueError(
+                    f"{op}: {name!r} is {leaf} with a bias, but it stands for a weight alone. Pack it "
+                    "without one, and keep the bias where the model reads it."
+                )
+        for name, count in collections.Counter(weights.paths).items():
+            if count > 1:
+                raise ValueError(
+                    f'{op}: {count} parameters have the path {name!r}. Rename the keys with "/".'
+                )
+        by_name = dict(zip(names, leaves, strict=True))
+        for name, leaf in zip(names, leaves, strict=True):
+            target = by_name.get(leaf.target(name)) if isinstance(leaf, Alias) else leaf
+            if isinstance(leaf, Alias) and id(target) not in places:
+                raise ValueError(
+                    f"{op}: {name!r} is tied to {leaf.target(name)!r}, but the parameters have no weight "
+                    "there. Pass the whole tree that compress returned."
+                )
+            weights.slots.append(places.get(id(target)))
+        return weights
+
+    def fill(self, values: Sequence[Any]) -> Any:
+        """The tree with these values, each at all of its paths."""
+        pairs = zip(self.leaves, self.slots, strict=True)
+        return self.structure.unflatten(leaf if slot is None else values[slot] for leaf, slot in pairs)
+
+    def replace(self, resources: Mapping[str, Resource]) -> Any:
+        """The tree with a resource at each of these paths, and an alias wherever one is tied."""
+        leaves = list(self.leaves)
+        for index, (name, slot) in enumerate(zip(self.names, self.slots, strict=True)):
+            if slot is not None and (path := self.paths[slot]) in resources:
+                leaves[index] = resources[path] if name == path else Alias.between(name, path)
+        return self.structure.unflatten(leaves)
+
+    def check_uncompressed(self, op: str) -> None:
+        for path, value in zip(self.paths, self.values, strict=True):
+            if is_resource(value):
+                raise ValueError(
+                    f"{op}: {path!r} is already {value}. Pass the original parameters, or decompress(params)."
+                )

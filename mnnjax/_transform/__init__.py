@@ -1,1 +1,0 @@
-"""Whole models: compress, calibrate and accelerate."""

@@ -1,0 +1,223 @@
+"""Every GPU kernel in Oclgrind, which reports data races, divergent barriers and stray accesses.
+
+Each test runs this file as a script, in a process that Oclgrind has started.
+"""
+
+import dataclasses
+import functools
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mnnjax as mj
+import opencl_ffi
+from mnnjax._ops import kernel_source
+from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.planning import run_candidate
+from mnnjax._ops.quant import gpu_tensor
+from mnnjax._ops.sparse.unpacking import unpacked
+from opencl_ffi import Launch, Plan, Program, Result, queue
+from support.attention_cases import run_small_cases
+from support.cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
+from support.paths import DATA, ROOT, TESTS
+from support.region_checks import check
+from support.region_programs import IDS, LOOPS, MOVES, X
+
+pytestmark = pytest.mark.oclgrind
+
+LARGE = {"platform": "NVIDIA CUDA", "compute_units": 132, "local_memory": 49152}
+
+
+def run_cases(*cases):
+    """With the plans of a small GPU, which reads images, and of a large one."""
+    for traits in ({"compute_units": 1}, LARGE):
+        with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **traits)):
+            for case in cases:
+                x, resource, bias = case.make()
+                got = case.op(x, resource, backend="opencl", **case.call)
+                algorithm = case.call.get("algorithm", case.variant)
+                assert_within_bound(got, *oracle(x, resource, bias, **case.call), algorithm)
+
+
+def dense():
+    run_cases(
+        Case("dense", (1, 5, 6, 3), (3, 3, 3, 9), {}, {"stride": 2}, "float16"),
+        Case("dense", (1, 4, 5, 8), (2, 2, 4, 10), {"groups": 2}),
+        Case("dense", (5, 260), (260, 7), dtype="bfloat16"),
+        Case("dense", (5, 70), (70, 19), {"storage_dtype": jnp.bfloat16}),
+        Case("dense", (1, 5, 7, 5), (3, 3, 1, 10), {"groups": 5}),
+        Case("dense", (1, 5, 7, 8), (3, 3, 1, 8), {"groups": 8}, dtype="float16"),
+    )
+
+
+def fast_algorithms():
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), max_group_size=16)):
+        run_cases(
+            Case("winograd", (1, 5, 6, 3), (3, 3, 3, 5), {}, {"algorithm": "winograd"}),
+            Case("strassen", (9, 13), (13, 11), {"min_depth": 2}),
+            Case("int4", (1, 3, 4, 13), (1, 1, 13, 11), {}, {"algorithm": "strassen", "padding": 1}),
+        )
+
+
+def sparse():
+    run_cases(
+        Case("sparse", (2, 6, 7, 20), (3, 3, 20, 37), {}, {"stride": 2}),
+        Case("sparse", (1, 4, 5, 6), (2, 3, 3, 10), {"groups": 2, "block_oc": 2}, dtype="float16"),
+        Case("sparse", (9, 300), (300, 40), {"block_oc": 1, "sparsity": 0.1}),
+        Case("sparse", (9, 37), (37, 9), {"block_oc": 8}),
+    )
+    x, resource, _ = Case("sparse", (1, 4, 5, 6), (3, 3, 6, 40)).make()
+    rng = np.random.default_rng(0)
+    for size in (60, 2**31):
+        maps = {name: getattr(resource, name).shape for name in ("nnz_map", "data_offset_map")}
+        garbage = {
+            name: jnp.asarray(rng.integers(-size, size, shape, np.int32)) for name, shape in maps.items()
+        }
+        mangled = dataclasses.replace(resource, **garbage)
+        assert np.isfinite(mj.conv(x, mangled, backend="opencl")).all()
+        assert np.isfinite(unpacked(mangled, "opencl")).all()
+    np.testing.assert_array_equal(unpacked(resource, "opencl"), resource._matrix())
+
+
+def quantized():
+    run_cases(
+        Case("int4", (1, 1152), (1152, 19), {"block_size": 128}),
+        Case("int8", (1, 8192), (8192, 3), {"symmetric": True, "scale_dtype": jnp.float32}),
+        Case("int4", (5, 320), (320, 19), {"block_size": 20}),
+        Case("int8", (1, 3, 3, 64), (1, 1, 64, 19), {}, {"stride": 2}),
+        Case("int4", (5, 45), (45, 19), {}, {"algorithm": "gemm"}),
+        Case("int8", (5, 45), (45, 19), {}, {"algorithm": "dequant_gemm"}),
+        Case("int4", (1, 4, 4, 5), (3, 3, 5, 7)),
+        Case("planes", (1, 192), (192, 19)),
+        Case("planes", (1, 80), (80, 19), {"bits": 5, "block_size": 16}),  # words joined as they are loaded
+    )
+    with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
+    x = np.float32(np.where(meets_zeros, 1e4, 0.1))  # so that a work-group sums a second time
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **LARGE)):
+        assert_within_bound(mj.linear(x, with_zeros, backend="opencl"), *oracle(x, with_zeros, 0))
+    x, parts = jnp.linspace(-1, 1, 64)[None], [Case("int4", (1, 64), (64, n)).make()[1] for n in (64, 19)]
+    expected = np.concatenate([mj.linear(x, part, backend="reference") for part in parts], axis=1)
+    np.testing.assert_allclose(fused_linear(x, parts, (), Kernels("opencl")), expected, atol=1e-4)
+    table, ids = Case("int4", (1, 45), (45, 19)).make()[1], jnp.array([18, -19, 19, -20, 2**31 - 1, -(2**31)])
+    for max_image in ((0, 0), (99, 99)):
+        with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), max_image=max_image)):
+            got = mj.shared_gather(ids, table, backend="opencl")
+        np.testing.assert_allclose(got, jnp.take(mj.unpack(table).T, ids, axis=0), atol=1e-6)
+
+
+def _with_emulated_ptx(name, read=kernel_source._source):
+    if name == "gpu/ptx.h":
+        return (DATA / "emulated_ptx.h").read_text()
+    source = read(name).replace("void multiply_step(", "void multiply_step(local float4* exchange, ")
+    source = source.replace(" multiply_step(d, ", " multiply_step(exchange, d, ")
+    return re.sub(r"(local \w+ (warp_sums|staged\[2\]))", r"local float4 exchange[ITEMS * 3]; \1", source)
+
+
+def tensor_cores():
+    kernel_source._source, gpu_tensor._TO_SM_90A = _with_emulated_ptx, ()
+    device = dataclasses.replace(opencl_ffi.current_device(), **LARGE)
+    with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
+    huge = np.random.default_rng(0).standard_normal((2, 512)) * np.where(meets_zeros, 1e4, 1e-2)
+    for x, resource, bias in (
+        Case("int4", (5, 256), (256, 21), dtype="bfloat16").make(),
+        Case("int8", (35, 64), (64, 21), dtype="float16").make(),
+        (jnp.asarray(huge, jnp.float16), with_zeros, 0),
+    ):
+        op, operands = op_of(x, resource)
+        found = list(gpu_tensor.candidates(op, device))
+        assert len(found) == 3
+        for each in found:
+            got = run_candidate(each, op, device, operands)
+            assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
+
+
+def attention():
+    with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), **LARGE)):
+        run_small_cases()
+
+
+def regions():
+    def after_an_op(function, weight, x, *others):
+        return function(x + (x[0, 0, :4] @ weight)[0], *others)
+
+    weight = mj.pack_dense(np.ones((4, 4), np.float32))
+    for function, *others in [
+        *((each, IDS) for each in MOVES.values()),
+        *((each,) for each in LOOPS.values()),
+    ]:
+        check(functools.partial(after_an_op, function), weight, X, *others)
+
+
+def planted_race():
+    program = Program("kernel void race(global int* y) { *y = get_local_id(0); }")
+    plan = Plan((Launch(program, "race", (2,), (2,), (Result(),)),), jax.ShapeDtypeStruct((1,), np.int32))
+    opencl_ffi.call(plan, jnp.ones(1)).block_until_ready()
+
+
+FAMILIES = {
+    dense: {"product", "finish", "depthwise", "dense_rows"},
+    fast_algorithms: {"winograd_weight", "winograd_input", "winograd_output"}
+    | {"split_input", "split_weight", "split", "merge", "merge_output"},
+    sparse: {"sparse", "sparse_order", "sparse_unpack"},
+    quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
+    tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
+    attention: {"attention", "attention_stream"},
+    regions: {"generated"},
+}
+
+
+def under_oclgrind(family, log):
+    """The kernels that were launched, and what Oclgrind reported."""
+    paths = os.pathsep.join([str(TESTS), str(ROOT)])
+    command = [
+        "oclgrind",
+        "--data-races",
+        "--uniform-writes",
+        "--check-api",
+        "--local-mem-size",
+        "65536",
+        "--log",
+        log,
+    ]
+    done = subprocess.run(
+        [*command, sys.executable, __file__, family.__name__],
+        env=os.environ | {"PYOPENCL_CTX": "oclgrind", "PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return set(done.stdout.split()), log.read_text()
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_oclgrind_finds_nothing(family, tmp_path):
+    kernels, report = under_oclgrind(family, tmp_path / "log")
+    assert report[:3000] == ""
+    assert kernels >= FAMILIES[family]
+
+
+def test_it_would_find_a_race(tmp_path):
+    assert "data race" in under_oclgrind(planted_race, tmp_path / "log")[1]
+
+
+def test_the_families_hold_every_kernel():
+    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.cl"))
+    assert set(re.findall(r"^kernel .*?void (\w+)", sources, re.MULTILINE)) == set().union(*FAMILIES.values())
+
+
+if __name__ == "__main__":
+    prepare = queue.ReadyLaunch.__init__
+
+    def announcing(self, queue, launch, scratch):
+        print(launch.kernel)
+        prepare(self, queue, launch, scratch)
+
+    queue.ReadyLaunch.__init__ = announcing
+    opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False))
+    globals()[sys.argv[1]]()
