@@ -7,8 +7,10 @@ from mnnjax._weight_spec import whole_number
 
 
 def add_quant_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--bits", type=int, help="bits a weight, 2 to 8 (default: 4)")
-    parser.add_argument("--block-size", type=int, help="weights a scale (default: 64; GGUF has 32)")
+    parser.add_argument(
+        "--bits", type=int, help="bits per weight, 2 to 8 (default: 8; `compress` gives a language model 4)"
+    )
+    parser.add_argument("--block-size", type=int, help="weights per scale (default: 64; GGUF has 32)")
 
 
 def check_quant_arguments(args: argparse.Namespace) -> None:
@@ -18,6 +20,6 @@ def check_quant_arguments(args: argparse.Namespace) -> None:
         whole_number("options", "--block-size", args.block_size)
 
 
-def quant_scheme(args: argparse.Namespace) -> Quant:
-    bits = args.bits or 4
+def quant_scheme(args: argparse.Namespace, default_bits: int = 4) -> Quant:
+    bits = args.bits or default_bits
     return Quant(bits, storage_bits=bits, block_size=args.block_size or 64)
