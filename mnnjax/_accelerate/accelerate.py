@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 
 from mnnjax._graph.arrays import array_convolution
 from mnnjax._graph.attention import find_attention
+from mnnjax._graph.axes import is_symbolic
 from mnnjax._graph.calls import run_groups
 from mnnjax._graph.fusion import Group, plan_calls, schedule
 from mnnjax._graph.graph import Body, Node
@@ -19,31 +21,33 @@ from mnnjax._graph.patterns import Pattern
 from mnnjax._graph.pooling import max_pooling
 from mnnjax._graph.preparation import prepare
 from mnnjax._graph.program import Program, check_function
-from mnnjax._graph.tensor_cores import stays_with_xla
 from mnnjax._graph.uses import Use
+from mnnjax._ops import policy
 from mnnjax._ops.backend import check_backend
-from mnnjax._ops.convolution.call import Kernels, check_compute_dtype
+from mnnjax._ops.convolution.call import RunOptions, check_compute_dtype
 from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.weights import Weights
-from mnnjax._regions.primitive import in_regions, region_device
+from mnnjax._regions.primitive import in_regions
 
 # Each sees what those before it have left.
 PATTERNS: tuple[Pattern, ...] = (find_attention, array_convolution, max_pooling)
 
 
-def misfit(use: Use, resource: Resource, kernels: Kernels) -> str | None:
+def misfit(use: Use, resource: Resource, kernels: RunOptions) -> str | None:
     """Why the resource's op does not take this use, or None if it does."""
     if not use.fits(resource.spec):
         return f"a {use.kind} reads it as {use.spec.layout}, but it is packed as {resource.layout}"
-    if use.kind == "lookup" and not format_of(resource).is_table:
+    if use.kind == "lookup" and not format_of(resource).has_lookup:
         return "only a quantized table has a lookup op"
-    if stays_with_xla(use, resource, kernels):
-        return "XLA's product on tensor cores is faster at this many rows"
-    return None
+    if kernels.backend != "auto" or use.kind not in ("linear", "conv") or is_symbolic(*use.y_axes.shape):
+        return None
+    rows = math.prod(use.y_axes.shape) // use.spec.out_channels
+    return policy.why_unpack(current_target(), resource, rows, use.dtype, kernels.compute_dtype)
 
 
-def plan(body: Body, env: Env, kernels: Kernels) -> list[Group]:
+def plan(body: Body, env: Env, kernels: RunOptions) -> list[Group]:
     """The ops that run a body's uses of plain arrays, and of the resources in `env`."""
 
     def takes(use: Use) -> bool:
@@ -60,7 +64,7 @@ def plan(body: Body, env: Env, kernels: Kernels) -> list[Group]:
 
 @dataclasses.dataclass
 class Accelerator(Interpreter):
-    kernels: Kernels
+    kernels: RunOptions
 
     @property
     def backend(self) -> str:
@@ -134,8 +138,8 @@ def accelerate(
                 "changes, pass it as another argument, and return it.",
                 stacklevel=2,
             )
-        interpreter = Accelerator(Kernels(backend, compute_dtype=compute_dtype))
-        if device := region_device(backend):
+        interpreter = Accelerator(RunOptions(backend, compute_dtype=compute_dtype))
+        if device := policy.region_device(current_target(backend)):
             run = functools.partial(program.arrays, interpreter)
             return program.result.fill(in_regions(run, program.weights, program.data, device))
         return program.run(interpreter)

@@ -15,11 +15,13 @@ from mnnjax._compress.schemes import TINY
 from mnnjax._graph.graph import Body
 from mnnjax._graph.joining import joined_layers
 from mnnjax._graph.program import Program, Usage, check_function
-from mnnjax._ops.convolution.call import Kernels
+from mnnjax._ops import policy
+from mnnjax._ops.convolution.call import RunOptions
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
+from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.weights import Weights, is_matrix
-from mnnjax._regions.primitive import describe, region_device
+from mnnjax._regions.primitive import describe
 
 
 class Row(NamedTuple):
@@ -82,8 +84,8 @@ def describe_form(resource: Resource) -> str:
 
 def _describe_calls(program: Program, body: Body) -> Iterator[tuple[str | None, str]]:
     """Each call's path, and what its op does."""
-    groups = plan(body, program.env, Kernels())
-    joined = joined_layers(body, groups, program.env, Kernels())
+    groups = plan(body, program.env, RunOptions())
+    joined = joined_layers(body, groups, program.env, RunOptions())
     joined |= {first: last for last, first in joined.items()}
     for group in groups:
         for call in group:
@@ -156,7 +158,10 @@ def summary(
             rows.append(Row(name, _shape(value), "alias", 0, f"tied to {path}", False))
         elif is_resource(value):
             usage = usages.get(path, Usage())
-            refusals = [*usage.refusals, *filter(None, (misfit(use, value, Kernels()) for use in usage.uses))]
+            refusals = [
+                *usage.refusals,
+                *filter(None, (misfit(use, value, RunOptions()) for use in usage.uses)),
+            ]
             reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
             reason = "; ".join(reasons) or _why_array(path, None)
             rows.append(Row(path, _shape(value), describe_form(value), value.nbytes, reason, bool(refusals)))
@@ -166,6 +171,9 @@ def summary(
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
     others = [node.substitute.label for body in program.body.walk() for node in body.nodes if node.substitute]
     sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
-    run, device = functools.partial(program.arrays, Accelerator(Kernels())), region_device("auto")
+    run, device = (
+        functools.partial(program.arrays, Accelerator(RunOptions())),
+        policy.region_device(current_target()),
+    )
     regions = tuple(describe(run, program.weights, program.data, device)) if device else ()
     return Summary(tuple(rows), *sizes, (*ops[None], *others), regions)

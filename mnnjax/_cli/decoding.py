@@ -11,7 +11,8 @@ import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._cli.sampling import Sampler
-from mnnjax._regions.primitive import region_device
+from mnnjax._ops import policy
+from mnnjax._ops.target import current_target
 from mnnjax.models._llama import Llama
 from opencl_ffi import cache
 
@@ -34,7 +35,10 @@ class Decoder:
     def __init__(self, model: Llama, params: Any, sampler: Sampler, **options: Any) -> None:
         """`options` are those of `accelerate`."""
         self._model, self._params = model, params
-        self._sampler, self._has_bursts = sampler, region_device(options["backend"]) is not None
+        self._sampler, self._has_bursts = (
+            sampler,
+            policy.region_device(current_target(options["backend"])) is not None,
+        )
         self._decode = jax.jit(accelerate(model.decode, **options), donate_argnums=2)
         self._burst = jax.jit(accelerate(self._several, **options), donate_argnums=2)
         self._capacity, self._cache = 0, None

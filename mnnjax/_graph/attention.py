@@ -28,10 +28,11 @@ from mnnjax._graph.scores import (
     placed,
 )
 from mnnjax._jaxpr.jaxprs import bind
+from mnnjax._ops import policy
 from mnnjax._ops.attention.gpu import beats_xla
 from mnnjax._ops.attention.op import FREE_LETTERS, arrange, attend
 from mnnjax._ops.op import FLOAT_TYPES
-from opencl_ffi.device import why_not_in_xla
+from mnnjax._ops.target import current_target
 
 _MOVES = ("reshape", "transpose")
 _JOINS = {"scale": operator.mul, "bias": operator.add, "mask": operator.and_}
@@ -43,11 +44,6 @@ class _Part(NamedTuple):
     name: str
     sizes: dict[str, int]
     convert: Callable[[Any], Any]
-
-
-def _beats_xla_on_gpu(parts: list[_Part], result: str) -> bool:
-    layout = {part.name: "".join(part.sizes) for part in parts} | {"result": result}
-    return beats_xla(layout, _sizes(parts)) and why_not_in_xla() is None
 
 
 def _sizes(parts: list[_Part]) -> dict[str, int]:
@@ -87,7 +83,8 @@ def _replacement(search: Search, product: Node, side: int, moves: list[Node]) ->
     result = "".join(search.layout(axes, FREE_LETTERS))
     if not all(any(axis in part.sizes for part in parts) for axis in result):
         return None  # the result is a broadcast
-    if jax.default_backend() != "cpu" and not _beats_xla_on_gpu(parts, result):
+    target, layout = current_target(), {part.name: "".join(part.sizes) for part in parts} | {"result": result}
+    if not policy.takes_attention(target, not beats_xla(layout, _sizes(parts), target.crossovers)):
         return None
 
     def run(*arrays: Any, backend: str) -> jax.Array:

@@ -16,7 +16,7 @@ from mnnjax._graph.interpreter import Env, layer_indices, read, with_derivative_
 from mnnjax._graph.uses import Use
 from mnnjax._jaxpr.jaxprs import bind
 from mnnjax._ops import epilogue
-from mnnjax._ops.convolution.call import Kernels, fused_conv, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
 from mnnjax._ops.convolution.expansion import Stage, joined_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
@@ -44,7 +44,7 @@ def _flat_layer(use: Use, env: Env) -> Any:
     return sum(index * math.prod(shape[axis + 1 : len(indices)]) for axis, index in enumerate(indices))
 
 
-def _look_up(use: Use, ids: jax.Array, table: Any, kernels: Kernels) -> jax.Array:
+def _look_up(use: Use, ids: jax.Array, table: Any, kernels: RunOptions) -> jax.Array:
     """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
     ids = ids[..., use.options["column"]] if "column" in use.options else ids
     inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
@@ -74,7 +74,7 @@ def _stage(call: Call, env: Env) -> Stage:
     return Stage(_resource(call.use, env), _epilogue((call,), env), call.use.window)
 
 
-def _run_op(groups: Sequence[Group], env: Env, kernels: Kernels) -> list[jax.Array]:
+def _run_op(groups: Sequence[Group], env: Env, kernels: RunOptions) -> list[jax.Array]:
     group = groups[0]
     use, resources = group[0].use, [_resource(call.use, env) for call in group]
     x, kernels = read(use.x, env), kernels._replace(layer=_flat_layer(use, env))
@@ -107,7 +107,7 @@ def _operands(groups: Sequence[Group]) -> list[Operand]:
     return [each for group in groups for call in group for each in call.operands if each not in inner]
 
 
-def _run(groups: Sequence[Group], env: Env, kernels: Kernels) -> list[jax.Array]:
+def _run(groups: Sequence[Group], env: Env, kernels: RunOptions) -> list[jax.Array]:
     def run(env: Env) -> list[jax.Array]:
         results = zip(groups[-1], _run_op(groups, env, kernels), strict=True)
         return [call.axes.apply(y).astype(call.output.aval.dtype) for call, y in results]
@@ -131,7 +131,7 @@ def _run_steps(group: Group, env: Env) -> Env:
     return dict(zip((call.output for call in group), run([env[each] for each in products]), strict=True))
 
 
-def run_groups(groups: Sequence[Group], prepared: Mapping[Call, Call], env: Env, kernels: Kernels) -> Env:
+def run_groups(groups: Sequence[Group], prepared: Mapping[Call, Call], env: Env, kernels: RunOptions) -> Env:
     """Runs one group, or two that are joined, as the equal calls that are `prepared`.
 
     Derivatives come from the bare products and the function's own equations.

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import jax
-
 from mnnjax._graph.chains import Arithmetic, Call, follow_result
 from mnnjax._graph.graph import Body, Node, Operand, Value, reads
 from mnnjax._graph.patterns import Neighbours
 from mnnjax._graph.uses import Use
+from mnnjax._ops import policy
+from mnnjax._ops.target import current_target
 
 Group = tuple[Call, ...]  # runs as one op
 
@@ -43,7 +43,7 @@ def _last_products(body: Body) -> dict[Operand, int]:
 
 def _unfuse_gates_of_few_rows(calls: dict[int, Call], family: Callable[[Use], Any]) -> None:
     """For few rows a launch costs more than XLA's gating does, so a gated pair is left free to merge."""
-    most_rows = 32 if jax.default_backend() == "gpu" else 1
+    most_rows = policy.merged_gate_rows(current_target("reference"))
     positions = {call.output: position for position, call in calls.items()}
     for position, call in list(calls.items()):
         for other in (positions[gate] for gate in call.gates if gate in positions):

@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 
-import opencl_ffi
 from mnnjax._graph.arrays import pack_array
 from mnnjax._graph.axes import is_symbolic
 from mnnjax._graph.chains import Call
@@ -13,8 +12,10 @@ from mnnjax._graph.fusion import Group
 from mnnjax._graph.graph import Body, Operand
 from mnnjax._graph.interpreter import Env
 from mnnjax._graph.patterns import Neighbours
-from mnnjax._ops.convolution.call import Kernels
+from mnnjax._ops import policy
+from mnnjax._ops.convolution.call import RunOptions
 from mnnjax._ops.convolution.expansion import Stage, can_join
+from mnnjax._ops.target import current_target
 
 
 def _is_plain(call: Call) -> bool:
@@ -47,14 +48,7 @@ def _feeds(first: Call, last: Call) -> bool:
     return first.use.y_shape == last.use.x_shape and first.axes.shuffle == last.use.x_axes.shuffle  # type: ignore[union-attr]
 
 
-def _runs_on_cpu() -> bool:
-    try:
-        return jax.default_backend() == "cpu" and opencl_ffi.current_device().shares_memory
-    except opencl_ffi.DeviceError:
-        return False
-
-
-def joined_layers(body: Body, groups: list[Group], env: Env, kernels: Kernels) -> dict[Group, Group]:
+def joined_layers(body: Body, groups: list[Group], env: Env, kernels: RunOptions) -> dict[Group, Group]:
     """For each such depthwise layer, the layer that makes its input."""
     makers: dict[Operand, Call] = {group[0].output: group[0] for group in groups if _is_plain(group[0])}
     pairs = [
@@ -62,7 +56,7 @@ def joined_layers(body: Body, groups: list[Group], env: Env, kernels: Kernels) -
         for last in makers.values()
         if last.use.kind == "depthwise" and last.use.x in makers
     ]
-    if not pairs or kernels.backend == "reference" or not _runs_on_cpu():
+    if not pairs or not policy.joins_depthwise(current_target(kernels.backend)):
         return {}
     graph = Neighbours(body)
     return {

@@ -12,13 +12,15 @@ from mnnjax._graph.axes import is_symbolic
 from mnnjax._graph.graph import Node
 from mnnjax._graph.patterns import Neighbours, substitute
 from mnnjax._jaxpr.jaxprs import bind
+from mnnjax._ops import policy
 from mnnjax._ops.op import FLOAT_TYPES
+from mnnjax._ops.target import current_target
 
 _MOST_TAPS = 25  # each is a term of one loop body
 
 
 def max_pooling(graph: Neighbours, node: Node) -> Node | None:
-    if node.name != "reduce_window_max" or jax.default_backend() != "cpu":
+    if node.name != "reduce_window_max" or not policy.restates_pooling(current_target("reference")):
         return None
     params, result = node.eqn.params, node.outputs[0].aval
     window, strides, padding = (params[name] for name in ("window_dimensions", "window_strides", "padding"))

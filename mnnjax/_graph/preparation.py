@@ -17,6 +17,8 @@ from mnnjax._graph.fusion import Group
 from mnnjax._graph.graph import Body, Operand, Value
 from mnnjax._graph.interpreter import Env, read
 from mnnjax._jaxpr.jaxprs import Equation, as_one_kernel, bind
+from mnnjax._ops import policy
+from mnnjax._ops.target import current_target
 
 _FEWEST = 8  # XLA keeps this many ready kernels on one thread
 _LARGEST = 1 << 15  # elements of an input; a larger one is worth threads
@@ -94,7 +96,9 @@ def prepare(body: Body, groups: list[Group], env: Env) -> dict[Call, Call]:
         return vectors, [pack_array(read(weight, own), use) for weight, use in weights.items()]
 
     # No derivative passes through here: those come from the unfused equations.
-    vectors, resources = as_one_kernel(compute, *(jax.lax.stop_gradient(read(each, env)) for each in sources))
+    arrays = [jax.lax.stop_gradient(read(source, env)) for source in sources]
+    is_gathered = policy.gathers_small_steps(current_target("reference"))
+    vectors, resources = as_one_kernel(compute, *arrays) if is_gathered else compute(*arrays)
     new_steps: dict[Step, Step] = {}
     for step, vector in zip(steps, vectors, strict=True):
         value, name = Value(jax.typeof(vector)), {"sub": "add", "div": "mul"}.get(step.name, step.name)

@@ -71,8 +71,6 @@ def is_plain_call(eqn: Equation) -> bool:
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, which XLA on a CPU compiles whole and runs on the calling thread."""
-    if jax.default_backend() != "cpu":
-        return function(*arguments)
     shapes: list[tuple[int, ...]] = []
 
     def flat(*arguments: Any) -> Any:  # XLA would leave a transpose to a copy after the call

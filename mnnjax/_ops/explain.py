@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from mnnjax._ops.backend import Route
 from mnnjax._ops.op import Op
 from mnnjax._ops.planning import nothing_fits, select
+from mnnjax._ops.policy import Placement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +27,22 @@ _explanations: contextvars.ContextVar[list[Explanation] | None] = contextvars.Co
 )
 
 
-def _explanation(op: Op, route: Route) -> Explanation:
-    algorithm, remark = op.outline(route.device)
-    reason = f"{route.reason}; {remark}" if remark else route.reason
-    if route.device is None or 0 in op.result.shape:
-        return Explanation("reference" if route.device is None else "opencl", algorithm, reason)
-    chosen, tuned = select(op, route.device)
+def _explanation(op: Op, placement: Placement) -> Explanation:
+    algorithm, remark = op.outline(placement.device)
+    reason = f"{placement.reason}; {remark}" if remark else placement.reason
+    if placement.device is None or 0 in op.result.shape:
+        return Explanation("reference" if placement.device is None else "opencl", algorithm, reason)
+    chosen, tuned = select(op, placement.device)
     if chosen is None:
-        raise nothing_fits(op, route.device)
+        raise nothing_fits(op, placement.device)
     return Explanation(
-        "opencl", chosen.algorithm, f"{reason}; {'tuned' if tuned else 'default'} plan on {route.device}"
+        "opencl", chosen.algorithm, f"{reason}; {'tuned' if tuned else 'default'} plan on {placement.device}"
     )
 
 
-def record(op: Op, route: Route) -> None:
+def record(op: Op, placement: Placement) -> None:
     if (explanations := _explanations.get()) is not None:
-        explanations.append(_explanation(op, route))
+        explanations.append(_explanation(op, placement))
 
 
 def recorded_explanations(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Explanation]:

@@ -15,6 +15,7 @@ from mnnjax._ops.op import FLOAT_TYPES, Candidate, Op, Operands, dtype_name
 from mnnjax._ops.rearrange import check_layer
 from mnnjax._ops.resource import Resource, ResourceT
 from mnnjax._ops.sharding import keeping_row_sharding
+from mnnjax._ops.target import Crossovers
 from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Device, DeviceError
 
@@ -46,8 +47,7 @@ class Gather(Op, Generic[ResourceT]):
     def work(self) -> int:
         return self.result.size
 
-    @property
-    def suits_cuda_libraries(self) -> bool:
+    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         return False
 
     @property
@@ -117,7 +117,7 @@ def shared_gather(
     """
     op = "shared_gather"
     layer = check_layer(op, resource, layer)
-    if not format_of(resource).is_table:
+    if not format_of(resource).has_lookup:
         raise TypeError(
             f'{op}: expected a QuantResource, but got {resource}. Use pack_quant(table, layout="OI").'
         )

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, Self
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.target import Crossovers
 from opencl_ffi import Device, Launch
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # of inputs and results
@@ -185,8 +186,7 @@ class Op(abc.ABC):
         """Whether the reference must first decode a weight, which makes kernels worth launching sooner."""
         return False
 
-    @property
-    def suits_cuda_libraries(self) -> bool:
+    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         """Whether, with JAX on CUDA, the reference is faster than the kernels."""
         return True
 

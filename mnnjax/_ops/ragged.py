@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mnnjax._ops.backend import Backend, check_backend
-from mnnjax._ops.convolution.call import Kernels, fused_linear, input_rounding
+from mnnjax._ops.convolution.call import RunOptions, fused_linear, input_rounding
 from mnnjax._ops.epilogue import ActivationOption, apply, public_steps
 from mnnjax._ops.op import float_array
 from mnnjax._ops.resource import Resource, check_resource, round_up
@@ -106,7 +106,7 @@ def ragged_linear(
     _check(x, stack, group_sizes)
     check_backend(_NAME, backend)
     shape = (x.shape[0], stack.spec.out_channels)
-    kernels = Kernels(backend, "auto", input_rounding(_NAME, stack, compute_dtype))
+    kernels = RunOptions(backend, "auto", input_rounding(_NAME, stack, compute_dtype))
     steps = public_steps(_NAME, residual, activation, jax.ShapeDtypeStruct(shape, x.dtype))
     if x.shape[0] == 0:
         return jnp.zeros(shape, x.dtype)

@@ -87,7 +87,8 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
     ALGORITHMS: ClassVar[dict[str, str]] = {}
     unpacks: ClassVar[bool] = True  # whether the reference decodes the weight, rather than reorders it
     has_reader: ClassVar[bool] = True
-    is_table: ClassVar[bool] = False  # whether it has `rows` and `gather_candidates`
+    is_quantized: ClassVar[bool] = False  # whether its weights are integer codes with scales
+    has_lookup: ClassVar[bool] = False  # whether it has `rows` and `gather_candidates`
     prefers_strassen: ClassVar[bool] = False  # whether "auto" may recurse
 
     @abc.abstractmethod

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from mnnjax._jaxpr.jaxprs import is_array
+from mnnjax._ops import policy
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.alias import Alias
 from mnnjax._params.paths import flatten
@@ -18,7 +20,7 @@ from mnnjax._params.paths import flatten
 
 def restore(resource: Resource, backend: str = "reference") -> jax.Array:
     """The weight that a resource replaced, in its shape and dtype. On a GPU, `backend` may allow a kernel."""
-    may_launch = backend != "reference" and jax.default_backend() == "gpu" and not resource.stack_shape
+    may_launch = policy.unpacks_by_kernel(current_target(backend)) and not resource.stack_shape
     matrix = format_of(resource).matrix_on_gpu(resource, backend) if may_launch else None
     weight = unpack(resource) if matrix is None else resource.spec.from_matrix(matrix)
     return weight.astype(jax.dtypes.canonicalize_dtype(resource.dtype))

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._jaxpr.jaxprs import Equation, bind, inner_call, open_jaxpr, scan_counts
-from mnnjax._ops.backend import Route
 from mnnjax._ops.op import Op, Operands
 from mnnjax._ops.planning import select
+from mnnjax._ops.policy import Placement
 from mnnjax._ops.primitive import op_p
 from mnnjax._ops.resource import as_kernels_read
 from mnnjax._regions.function import Function, Variable, has_bodies, inner_jaxprs, rebuilt, variables
@@ -102,10 +102,10 @@ class _Flattener:
         if called := inner_call(eqn):
             return self.inline(called, *operands)
         if eqn.primitive is op_p:
-            op, route = eqn.params["op"], eqn.params["route"]
-            if route.is_automatic:
-                route = dataclasses.replace(route, device=self.device, is_open=True)
-            return [self._op(route, op, op.unflatten(operands))]
+            op, placement = eqn.params["op"], eqn.params["placement"]
+            if placement.is_automatic:
+                placement = dataclasses.replace(placement, device=self.device, is_open=True)
+            return [self._op(placement, op, op.unflatten(operands))]
         if eqn.primitive.name == "scan" and _is_over_layers(eqn, operands):
             return self._unrolled(eqn, operands)
         if has_bodies(eqn):
@@ -119,15 +119,15 @@ class _Flattener:
             self._results[key] = _folded(eqn, operands), operands  # which keep their ids
         return self._results[key][0]
 
-    def _op(self, route: Route, op: Op, operands: Operands) -> jax.Array:
+    def _op(self, placement: Placement, op: Op, operands: Operands) -> jax.Array:
         operands = as_kernels_read(operands)
         op = planned = op.on(operands)
         if 0 not in op.result.shape:
             if chosen := select(op, self.device)[0]:
                 planned, operands = op.adapted(chosen, operands)
-            elif (joined := op.in_parts(functools.partial(self._op, route), operands)) is not None:
+            elif (joined := op.in_parts(functools.partial(self._op, placement), operands)) is not None:
                 return joined
-        return op_p.bind(*planned.flatten(operands), op=planned, route=route).astype(op.result.dtype)
+        return op_p.bind(*planned.flatten(operands), op=planned, placement=placement).astype(op.result.dtype)
 
     def _unrolled(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         (constants, carries), order = scan_counts(eqn), slice(None, None, -1 if eqn.params["reverse"] else 1)

@@ -14,7 +14,7 @@ from opencl_ffi.plan import Part, arguments_of
 
 
 def has_kernels(eqn: Equation, device: Device) -> bool:
-    return eqn.params["route"].device == device and select(eqn.params["op"], device)[0] is not None
+    return eqn.params["placement"].device == device and select(eqn.params["op"], device)[0] is not None
 
 
 def part_of(place: Any, offset: int, nbytes: int, device: Device) -> Part | None:

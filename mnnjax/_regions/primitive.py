@@ -13,7 +13,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 
-import opencl_ffi
 from mnnjax._graph.axes import is_symbolic
 from mnnjax._jaxpr.jaxprs import only_calls_back
 from mnnjax._ops.backend import left_open
@@ -23,7 +22,7 @@ from mnnjax._regions import running
 from mnnjax._regions.flatten import flattened
 from mnnjax._regions.function import Function
 from mnnjax._regions.partition import Roles
-from opencl_ffi import Device, DeviceError
+from opencl_ffi import Device
 
 Run = Callable[[list[Any], list[Any]], list[Any]]  # of resources and arrays, and other arrays, to arrays
 
@@ -69,17 +68,6 @@ class Traced(NamedTuple):
         kinds = dict(zip(function.inputs, ("plain",) * len(constants) + self.kinds, strict=True))
         plain = {each: each.aval.size for each, kind in kinds.items() if kind == "plain"}
         return function, constants, Roles({each for each, kind in kinds.items() if kind == "leaf"}, plain)
-
-
-def region_device(backend: str) -> Device | None:
-    """The current device, if its results would otherwise cross a bus after every op."""
-    if backend == "reference" or jax.default_backend() != "cpu":
-        return None
-    try:
-        device = opencl_ffi.current_device()
-    except DeviceError:
-        return None
-    return device if device.is_gpu and not device.shares_memory else None
 
 
 def _trace(run: Run, weights: list[Any], data: list[Any], device: Device) -> tuple[Traced, list[Any]]:

@@ -1,6 +1,7 @@
 """Runs a partitioned function while JAX lowers it: each region as one plan, if that is worth it."""
 
 import collections
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 
 import opencl_ffi
 from mnnjax._jaxpr.jaxprs import Equation, as_one_kernel, bind, open_jaxpr
-from mnnjax._ops.backend import gpu_seconds, seconds, transfer_seconds
+from mnnjax._ops import policy
 from mnnjax._ops.op import nbytes
 from mnnjax._ops.primitive import op_p
+from mnnjax._ops.target import current_target
 from mnnjax._regions.flatten import walk
 from mnnjax._regions.function import (
     Function,
@@ -27,11 +29,8 @@ from mnnjax._regions.function import (
 from mnnjax._regions.partition import SMALL, Region, Roles, partition
 from mnnjax._regions.planner import plan
 from opencl_ffi import Device, DeviceError, Operand
-from opencl_ffi.device import host_device, is_chosen
 from opencl_ffi.plan import Part
 
-_LAUNCH_SECONDS = 15e-6  # of an op's kernels and those beside it
-_HOST_SLOWDOWN = 2  # of ops in a model, whose caches are cold and whose threads wait for each other
 Constancy = Mapping[Variable, Callable[[], bool]]
 
 
@@ -46,16 +45,13 @@ def _repeats(equations: Sequence[Equation], times: int = 1) -> Iterator[tuple[An
 
 def why_not(region: Region, roles: Roles, device: Device) -> str | None:
     """Why the region's ops are left to run one by one, or None."""
-    if is_chosen() or not all(eqn.params["route"].is_automatic for eqn in region.ops):
+    if not all(eqn.params["placement"].is_automatic for eqn in region.ops):
         return None
-    ops, host = list(_repeats(region.function.equations)), host_device()
-    on_host = _HOST_SLOWDOWN * sum(times * seconds(op, host) for op, times in ops)
-    on_device = transfer_seconds(sum(region.crossing_bytes(roles))) + sum(
-        times
-        * (_LAUNCH_SECONDS + gpu_seconds(op.work * op.density, op.weight_bytes + op.activation_bytes, device))
-        for op, times in ops
+    ops, target = (
+        list(_repeats(region.function.equations)),
+        dataclasses.replace(current_target(), device=device),
     )
-    return None if on_device < on_host else "the CPU is faster"
+    return policy.why_no_region(target, ops, sum(region.crossing_bytes(roles)))
 
 
 def _call(region: Function, values: Sequence[Any], roles: Roles, constancy: Constancy, device: Device) -> Any:

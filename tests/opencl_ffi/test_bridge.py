@@ -11,7 +11,7 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from opencl_ffi import Constant, DeviceError, Launch, Operand, Plan, Program, Result, device, driver, native
 from opencl_ffi.queue import Queue
 
@@ -131,7 +131,7 @@ def test_projections_of_one_input_equal_their_parts(every_backend, rows, bits):
         for n, b in zip((530, 33, 200), bits, strict=False)
     ]
     expected = np.concatenate([x @ np.asarray(mj.unpack(part), np.float64) + 1 for part in parts], axis=1)
-    got = fused_linear(jnp.asarray(x), parts, (), Kernels(every_backend))
+    got = fused_linear(jnp.asarray(x), parts, (), RunOptions(every_backend))
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 

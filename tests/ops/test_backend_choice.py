@@ -10,20 +10,20 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import backend, planning
+from mnnjax._ops import planning
+from mnnjax._ops.target import Target, use_target
 from support.cases import PACKERS, Case, assert_within_bound, oracle
 
 each_variant = pytest.mark.parametrize("variant", ["dense", "strassen", "sparse", "int4"])
 
 
 @pytest.fixture
-def beside_a_gpu(monkeypatch):
+def beside_a_gpu():
     """The default device is a large GPU with its own memory, and the host has 16 cores."""
     host = dataclasses.replace(opencl_ffi.device.host_device(), compute_units=16, vector_width=16)
     gpu = dataclasses.replace(host, name="Large", is_gpu=True, shares_memory=False, compute_units=132)
-    monkeypatch.setattr(opencl_ffi, "current_device", lambda: gpu)
-    monkeypatch.setattr(backend, "host_device", lambda: host)
-    monkeypatch.setattr(backend, "is_chosen", lambda: False)
+    with use_target(target := Target(device=gpu, alternative=host)):
+        yield target
 
 
 def reason(op, shape, resource, **options):
@@ -34,7 +34,7 @@ def reason(op, shape, resource, **options):
     return f"{found[0].backend}: {found[0].reason}"
 
 
-def test_auto_counts_the_bytes_that_would_cross_the_bus(beside_a_gpu, monkeypatch):
+def test_auto_counts_the_bytes_that_would_cross_the_bus(beside_a_gpu):
     thin, images = mj.pack_dense(np.ones((1, 1, 64, 256), np.float32)), (32, 56, 56, 64)
     heavy = mj.pack_dense(np.ones((4096, 4096), np.float32))
     on_the_host = reason(mj.conv, images, thin)
@@ -42,10 +42,10 @@ def test_auto_counts_the_bytes_that_would_cross_the_bus(beside_a_gpu, monkeypatc
     assert "plan on Large" not in on_the_host
     assert "plan on Large" in reason(mj.linear, (1, 4096), heavy)
     assert "plan on Large" in reason(mj.conv, images, thin, backend="opencl")
-    monkeypatch.setattr(backend, "host_device", lambda: None)
-    assert reason(mj.conv, images, thin).startswith("reference: 128,450,560 bytes")
-    monkeypatch.setattr(backend, "is_chosen", lambda: True)
-    assert "plan on Large" in reason(mj.conv, images, thin)
+    with use_target(dataclasses.replace(beside_a_gpu, alternative=None)):
+        assert reason(mj.conv, images, thin).startswith("reference: 128,450,560 bytes")
+    with use_target(dataclasses.replace(beside_a_gpu, is_chosen=True)):
+        assert "plan on Large" in reason(mj.conv, images, thin)
 
 
 def test_a_build_that_fails_leaves_auto_the_reference(monkeypatch):

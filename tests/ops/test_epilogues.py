@@ -11,7 +11,7 @@ import scipy.special
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import epilogue
-from mnnjax._ops.convolution.call import Kernels, Window, fused_conv, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, Window, fused_conv, fused_linear
 from mnnjax._ops.weight_format import FORMATS, format_of
 from support.cases import PACKERS, Case, assert_within_bound, oracle
 
@@ -72,7 +72,7 @@ def test_each_kind_of_step_in_each_kernel(every_backend, case):
     product, largest = oracle(x, resource, bias, **case.call)
     scale, residual = random(product.shape[-1], seed=1).clip(-1, 1), random(*product.shape, dtype=case.dtype)
     steps = (epilogue.Multiply(scale), epilogue.Add(residual), epilogue.Activation("silu"))
-    kernels = Kernels(every_backend, case.call.get("algorithm", "auto"), case.call.get("compute_dtype"))
+    kernels = RunOptions(every_backend, case.call.get("algorithm", "auto"), case.call.get("compute_dtype"))
 
     if x.ndim == 2:
         got = fused_linear(x, [resource], steps, kernels)
@@ -91,7 +91,7 @@ def test_merged_products_share_one_epilogue(backend):
     expected = EXACT["silu"](product * np.float64(scale) + np.float64(residual))
     for resources in (parts, [mj.pack_dense(mj.unpack(part)) for part in parts]):
         assert_within_bound(
-            fused_linear(x, resources, steps, Kernels(backend)), expected, np.abs(product).max()
+            fused_linear(x, resources, steps, RunOptions(backend)), expected, np.abs(product).max()
         )
 
 

@@ -11,7 +11,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source
-from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from support.cases import Case, assert_within_bound, oracle, weight_with_zeros
 from support.emulated_vnni import EMULATED_VNNI
 from support.guard_pages import guard_pages
@@ -110,7 +110,7 @@ def test_merged_weights_take_one_launch(vector_width):
     device = dataclasses.replace(opencl_ffi.current_device(), vector_width=vector_width, compute_units=3)
     before = opencl_ffi.stats().launches
     with opencl_ffi.use_device(device), guard_pages():
-        got = np.asarray(jax.jit(lambda x: fused_linear(x, resources, (), Kernels(**INT8)))(x))
+        got = np.asarray(jax.jit(lambda x: fused_linear(x, resources, (), RunOptions(**INT8)))(x))
     assert opencl_ffi.stats().launches == before + 1
     expected = np.hstack([oracle(x, one, bias, compute_dtype=jnp.int8)[0] for _, one, bias in made])
     assert_within_bound(got, expected, np.abs(expected).max())

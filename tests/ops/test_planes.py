@@ -11,7 +11,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source, planning
-from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.quant import gpu_tensor
 from support.cases import Case, assert_within_bound, op_of, oracle, pack_planes, weight_with_zeros
 from support.emulated_vnni import EMULATED_VNNI
@@ -188,7 +188,7 @@ def test_stacked_weights_merge_only_with_the_same_storage(every_backend, storage
     parts = [mj.pack_quant(w, bits=3, storage_bits=bits) for w, bits in zip(weights, storage, strict=True)]
     stacks = [mj.stack([jax.tree.map(jnp.zeros_like, part), part]) for part in parts]
     before = opencl_ffi.stats().launches
-    got = np.asarray(fused_linear(jnp.asarray(x), stacks, (), Kernels(every_backend, layer=1)))
+    got = np.asarray(fused_linear(jnp.asarray(x), stacks, (), RunOptions(every_backend, layer=1)))
     assert opencl_ffi.stats().launches == before + launches
     expected = np.hstack([oracle(x, part, 0)[0] for part in parts])
     assert_within_bound(got, expected, np.abs(expected).max())

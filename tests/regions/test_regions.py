@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import mnnjax as mj
 import opencl_ffi
+from mnnjax._ops.target import Target, use_target
 from mnnjax._regions import running
 from opencl_ffi import pinned
 from support.model_checks import normal
@@ -205,7 +206,7 @@ def test_a_region_that_cannot_fit_is_split_with_the_sizes(gpu):
         assert_equal_or_close(got, apply(mj.decompress(params), normal(1, 64)))
 
 
-def test_auto_chooses_for_a_region_as_a_whole(gpu, monkeypatch):
+def test_auto_chooses_for_a_region_as_a_whole(gpu):
     def line(depth, rows):
         def apply(params, x):
             return functools.reduce(jnp.matmul, [params] * depth, x)
@@ -213,10 +214,8 @@ def test_auto_chooses_for_a_region_as_a_whole(gpu, monkeypatch):
         return mj.summary(apply, weight, jnp.zeros((rows, 256))).regions[0]
 
     weight = mj.pack_dense(normal(256, 256))
-    monkeypatch.setattr(running, "is_chosen", lambda: False)
     host = dataclasses.replace(gpu, shares_memory=True, compute_units=16, vector_width=16)
-    monkeypatch.setattr(running, "host_device", lambda: host)
-    with opencl_ffi.use_device(dataclasses.replace(gpu, compute_units=132)):
+    with use_target(Target(device=dataclasses.replace(gpu, compute_units=132), alternative=host)):
         assert line(1, 4096).endswith("not taken, since the CPU is faster")
         assert "not taken" not in line(40, 4096)
         assert "not taken" not in line(40, 192)  # layers as small as MobileNet's

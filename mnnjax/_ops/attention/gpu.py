@@ -10,6 +10,7 @@ from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div
+from mnnjax._ops.target import Crossovers
 from opencl_ffi import Device, Launch, Scratch
 
 if TYPE_CHECKING:
@@ -68,10 +69,11 @@ def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
     return are_last and are_quads and _rows_that_share_keys(layout, sizes) <= _MOST_STREAMED_ROWS
 
 
-def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int], crossovers: Crossovers) -> bool:
     """With JAX on CUDA, where a model's own products use tensor cores. Only decoding a batch does."""
     rows = _count(set(layout["result"]) - {"d"}, sizes)
-    return _can_stream(layout, sizes) and _rows_that_share_keys(layout, sizes) <= 4 and rows >= 192
+    few_share_keys = _rows_that_share_keys(layout, sizes) <= crossovers.attention_rows_per_key
+    return _can_stream(layout, sizes) and few_share_keys and rows >= crossovers.attention_rows
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:

@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from mnnjax._ops.backend import Backend
-from mnnjax._ops.convolution.call import Kernels, Window, checked_conv, checked_linear
+from mnnjax._ops.convolution.call import RunOptions, Window, checked_conv, checked_linear
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.epilogue import ActivationOption
 from mnnjax._ops.quant.resource import QuantResource
@@ -58,7 +58,7 @@ def conv(
     Returns:
         Images in the format and dtype of `x`.
     """
-    window, kernels = Window(stride, padding, dilation), Kernels(backend, algorithm, compute_dtype, layer)
+    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
     return checked_conv("conv", x, resource, window, activation, residual, data_format, kernels)
 
 
@@ -79,7 +79,7 @@ def dense_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_dense` and no other."""
     check_resource("dense_conv", resource, DenseResource)
-    window, kernels = Window(stride, padding, dilation), Kernels(backend, algorithm, compute_dtype, layer)
+    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
     return checked_conv("dense_conv", x, resource, window, activation, residual, data_format, kernels)
 
 
@@ -100,7 +100,7 @@ def strassen_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_strassen` and no other."""
     check_resource("strassen_conv", resource, StrassenResource)
-    window, kernels = Window(stride, padding, dilation), Kernels(backend, algorithm, compute_dtype, layer)
+    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
     return checked_conv("strassen_conv", x, resource, window, activation, residual, data_format, kernels)
 
 
@@ -121,7 +121,7 @@ def sparse_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_sparse` and no other."""
     check_resource("sparse_conv", resource, SparseResource)
-    window, kernels = Window(stride, padding, dilation), Kernels(backend, algorithm, compute_dtype, layer)
+    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
     return checked_conv("sparse_conv", x, resource, window, activation, residual, data_format, kernels)
 
 
@@ -142,7 +142,7 @@ def quant_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_quant` and no other."""
     check_resource("quant_conv", resource, QuantResource)
-    window, kernels = Window(stride, padding, dilation), Kernels(backend, algorithm, compute_dtype, layer)
+    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
     return checked_conv("quant_conv", x, resource, window, activation, residual, data_format, kernels)
 
 
@@ -180,5 +180,5 @@ def linear(
         (2, 8)
     """
     return checked_linear(
-        x, resource, activation, residual, Kernels(backend, algorithm, compute_dtype, layer)
+        x, resource, activation, residual, RunOptions(backend, algorithm, compute_dtype, layer)
     )

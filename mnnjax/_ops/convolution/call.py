@@ -28,7 +28,7 @@ class Window(NamedTuple):
     dilation: Any = 1
 
 
-class Kernels(NamedTuple):
+class RunOptions(NamedTuple):
     """The options that say how a product runs, as the caller gave them."""
 
     backend: str = "auto"
@@ -92,7 +92,7 @@ def _run(
     resources: Sequence[Resource],
     steps: Sequence[Step],
     shape: tuple[int, ...],
-    kernels: Kernels,
+    kernels: RunOptions,
 ) -> jax.Array:
     """An operand of a step is like the result, which has `shape`, or else has a value per channel."""
     for resource in resources:
@@ -131,7 +131,7 @@ def _image_sizes(
 
 
 def fused_conv(
-    x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, kernels: Kernels
+    x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, kernels: RunOptions
 ) -> jax.Array:
     """A convolution of channels-last images with any epilogue."""
     geometry, shape = _image_sizes("conv", x, resource, window)
@@ -146,7 +146,7 @@ def checked_conv(
     activation: Any,
     residual: Any,
     data_format: str | None,
-    kernels: Kernels,
+    kernels: RunOptions,
 ) -> jax.Array:
     check_layer(caller, resource, kernels.layer)
     x = float_array(caller, "x", x)
@@ -160,14 +160,16 @@ def checked_conv(
 
 
 def fused_linear(
-    x: jax.Array, resources: Sequence[Resource], steps: Sequence[Step], kernels: Kernels
+    x: jax.Array, resources: Sequence[Resource], steps: Sequence[Step], kernels: RunOptions
 ) -> jax.Array:
     """The products with each resource side by side, then any epilogue: in one launch where a kernel can."""
     shape = (*x.shape[:-1], sum(resource.spec.out_channels for resource in resources))
     return _run("linear", Geometry(math.prod(x.shape[:-1])), x, resources, steps, shape, kernels)
 
 
-def checked_linear(x: Any, resource: Resource, activation: Any, residual: Any, kernels: Kernels) -> jax.Array:
+def checked_linear(
+    x: Any, resource: Resource, activation: Any, residual: Any, kernels: RunOptions
+) -> jax.Array:
     check_layer("linear", resource, kernels.layer)
     x, spec = float_array("linear", "x", x), resource.spec
     if spec.taps != 1:

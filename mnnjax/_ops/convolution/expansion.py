@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from mnnjax._ops import epilogue, primitive
-from mnnjax._ops.convolution.call import Kernels, Window, check_compute_dtype, input_rounding
+from mnnjax._ops.convolution.call import RunOptions, Window, check_compute_dtype, input_rounding
 from mnnjax._ops.convolution.geometry import Geometry, Pair, make_geometry
 from mnnjax._ops.convolution.op import Convolution, convolution_operands
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
@@ -142,7 +142,7 @@ def _geometries(shape: Sequence[int], first: Stage, last: Stage) -> tuple[Geomet
     )
 
 
-def can_join(shape: Sequence[int], first: Stage, last: Stage, kernels: Kernels) -> bool:
+def can_join(shape: Sequence[int], first: Stage, last: Stage, kernels: RunOptions) -> bool:
     """Whether the kernel takes these layers on NHWC images of `shape`, and is faster than two."""
     spec, (_, geometry) = first.resource.spec, _geometries(shape, first, last)
     rounds = check_compute_dtype("conv", kernels.compute_dtype) == "int8"
@@ -165,7 +165,7 @@ def can_join(shape: Sequence[int], first: Stage, last: Stage, kernels: Kernels) 
     )
 
 
-def joined_conv(x: jax.Array, first: Stage, last: Stage, kernels: Kernels) -> jax.Array:
+def joined_conv(x: jax.Array, first: Stage, last: Stage, kernels: RunOptions) -> jax.Array:
     """`compute_dtype` applies to the first layer."""
     inner, geometry = _geometries(x.shape, first, last)
 

@@ -19,6 +19,7 @@ from mnnjax._ops.kernel_source import Buffer, Group, family_of
 from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run
 from mnnjax._ops.resource import TILE, ResourceT, round_up
 from mnnjax._ops.strassen.reference import worthwhile_depth
+from mnnjax._ops.target import Crossovers
 from mnnjax._ops.weight_format import FORMATS, WeightFormat, format_of
 from opencl_ffi import Constant, Device, DeviceError
 
@@ -119,15 +120,14 @@ class Convolution(Op, Generic[ResourceT]):
     def unpacks(self) -> bool:
         return self.format.unpacks
 
-    @property
-    def suits_cuda_libraries(self) -> bool:
+    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         """cuBLAS wins the widest float32 products. Sparsity and tensor cores beat it even there."""
         is_float32 = self.density == 1 and (self.compute_dtype or self.dtype) == "float32"
         return (
             is_float32
             and self.resource.spec.is_pointwise
-            and self.out_channels >= 2048
-            and self.work >= 2**30
+            and self.out_channels >= crossovers.float32_outputs
+            and self.work >= crossovers.float32_work
         )
 
     def algorithms(self) -> list[str]:

@@ -25,7 +25,8 @@ class QuantFormat(WeightFormat[QuantResource]):
     name = "quant"
     resource_type = QuantResource
     saved_form = SavedQuant
-    is_table = True
+    is_quantized = True
+    has_lookup = True
     ALGORITHMS: ClassVar[dict[str, str]] = {
         "gemv": "a 1x1 QuantResource without groups, and one row of input",
         **dict.fromkeys(("batched_gemv", "gemm", "dequant_gemm"), "a 1x1 QuantResource without groups"),

@@ -14,6 +14,7 @@ from mnnjax._ops.op import Buffers, Candidate, Op, Operands, candidate
 from mnnjax._ops.resource import check_resource
 from mnnjax._ops.sharding import on_automatic_axes
 from mnnjax._ops.sparse.resource import SparseResource
+from mnnjax._ops.target import Crossovers
 from opencl_ffi import Device, Launch
 
 
@@ -39,8 +40,7 @@ class Unpacking(Op):
     def work(self) -> int:
         return math.prod(self.result.shape)
 
-    @property
-    def suits_cuda_libraries(self) -> bool:
+    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         return False
 
     def candidates(self, device: Device) -> Iterator[Candidate]:

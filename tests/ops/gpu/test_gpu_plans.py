@@ -13,7 +13,7 @@ import mnnjax as mj
 import opencl_ffi
 from benchmarks.shapes import RESNET50
 from mnnjax._ops import planning, primitive, winners
-from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
 from mnnjax._ops.epilogue import Add
 from mnnjax._ops.planning import candidates, run_candidate, select
@@ -95,7 +95,7 @@ def test_products_of_one_input_are_one_launch(use_gpu, rows, channels, dtype):
     ]
     stacks = [mj.stack([jax.tree.map(jnp.zeros_like, part), part]) for part in parts]
     before = opencl_ffi.stats().launches
-    got = fused_linear(x, stacks, [Add(residual)], Kernels("opencl", layer=1)).block_until_ready()
+    got = fused_linear(x, stacks, [Add(residual)], RunOptions("opencl", layer=1)).block_until_ready()
     assert opencl_ffi.stats().launches == before + 1
     expected = np.concatenate([oracle(x, *each)[0] for each in zip(parts, biases, strict=True)], 1) + residual
     assert_within_bound(got, expected, np.abs(expected).max())
@@ -120,7 +120,7 @@ def test_tiled_products_of_one_input_share_their_launches(use_gpu, rows, pack, c
     )
     parts = [pack(rng.standard_normal((768, len(bias)), np.float32), bias) for bias in biases]
     before = opencl_ffi.stats().launches
-    got = fused_linear(x, parts, [], Kernels("opencl")).block_until_ready()
+    got = fused_linear(x, parts, [], RunOptions("opencl")).block_until_ready()
     assert 1 <= opencl_ffi.stats().launches - before <= launches
     expected = np.concatenate([oracle(x, *each)[0] for each in zip(parts, biases, strict=True)], 1)
     assert_within_bound(got, expected, np.abs(expected).max())

@@ -18,7 +18,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source
-from mnnjax._ops.convolution.call import Kernels, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_tensor
 from mnnjax._ops.sparse.unpacking import unpacked
@@ -103,7 +103,7 @@ def quantized():
         assert_within_bound(mj.linear(x, with_zeros, backend="opencl"), *oracle(x, with_zeros, 0))
     x, parts = jnp.linspace(-1, 1, 64)[None], [Case("int4", (1, 64), (64, n)).make()[1] for n in (64, 19)]
     expected = np.concatenate([mj.linear(x, part, backend="reference") for part in parts], axis=1)
-    np.testing.assert_allclose(fused_linear(x, parts, (), Kernels("opencl")), expected, atol=1e-4)
+    np.testing.assert_allclose(fused_linear(x, parts, (), RunOptions("opencl")), expected, atol=1e-4)
     table, ids = Case("int4", (1, 45), (45, 19)).make()[1], jnp.array([18, -19, 19, -20, 2**31 - 1, -(2**31)])
     for max_image in ((0, 0), (99, 99)):
         with opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), max_image=max_image)):

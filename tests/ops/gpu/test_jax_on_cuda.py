@@ -10,9 +10,8 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._graph import attention, tensor_cores
-from mnnjax._ops import backend
 from mnnjax._ops.planning import run_kernels
+from mnnjax._ops.target import Crossovers, Target, current_target, use_target
 from support.cases import Case, assert_within_bound, op_of, oracle
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
@@ -27,23 +26,21 @@ def test_the_copying_callback_is_right(use_gpu, case):
     assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
 
 
-def test_auto_takes_the_reference(monkeypatch):
+def test_auto_takes_the_reference():
     x, resource, bias = Case("int4", (64, 1024), (1024, 512)).make()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     before = opencl_ffi.stats().launches
-    assert_within_bound(jax.jit(functools.partial(mj.linear))(x, resource), *oracle(x, resource, bias))
+    with use_target(Target("tpu", opencl_ffi.current_device())):
+        assert_within_bound(jax.jit(mj.linear)(x, resource), *oracle(x, resource, bias))
+        assert "only through the host" in mj.explain(mj.linear, x, resource).reason
     assert opencl_ffi.stats().launches == before
-    assert "JAX runs on a gpu" in mj.explain(mj.linear, x, resource).reason
 
 
 @pytest.fixture
-def on_cuda(monkeypatch):
+def on_cuda():
     """Enough of it to trace."""
     gpu = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False, runs_in_xla=True)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    for module in (backend, attention):
-        monkeypatch.setattr(module, "why_not_in_xla", lambda: None)
-    monkeypatch.setattr(opencl_ffi, "current_device", lambda: gpu)
+    with use_target(Target("gpu", gpu)):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -109,30 +106,29 @@ def test_a_symbolic_batch_is_exported_on_cuda(on_cuda, variant):
 
 
 @pytest.mark.gpu_cases
-def test_the_unpacking_kernel_is_tuned(use_gpu, tuned_folder, monkeypatch):
-    use_gpu()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_the_unpacking_kernel_is_tuned(use_gpu, tuned_folder):
+    target = Target("gpu", use_gpu())
     resource, run = (
         mj.pack_sparse(np.eye(16, dtype=np.float32)),
         mj.accelerate(jnp.negative, backend="opencl"),
     )
-    assert [each.layer for each in mj.tune(run, resource)] == [str(resource)]
+    with use_target(target):
+        assert [each.layer for each in mj.tune(run, resource)] == [str(resource)]
 
 
 @pytest.mark.gpu_cases
-def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_ran, monkeypatch):
+def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_ran):
     def apply(weights, x):
         y = jax.lax.scan(lambda x, weight: (jnp.matmul(x, weight, precision="highest"), None), x, weights)[0]
         return jnp.sin(y).sum()
 
-    monkeypatch.setattr(tensor_cores, "_LEAST_WORK", 0)
+    eager_to_unpack = dataclasses.replace(current_target(), crossovers=Crossovers(unpacking_work=0))
     rng = np.random.default_rng(0)
     layers = [
         mj.pack_sparse(mj.prune(rng.normal(size=(24, 24)) / 3, each), block_oc=4) for each in (0.5, 0.8)
     ]
     small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((128, 24), np.float32))
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), small)
-    assert "op=Unpacking" in str(jax.make_jaxpr(mj.accelerate(apply))(small, x))
 
     def results(run):
         by_weight, by_x = jax.jit(jax.grad(run, (0, 1), allow_int=True))(small, x)
@@ -140,7 +136,9 @@ def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_r
         with jax.set_mesh(jax.make_mesh((len(jax.devices()),), ("x",), (jax.sharding.AxisType.Explicit,))):
             return [*found, jax.jit(run)(jax.device_put(small, jax.P()), jax.device_put(x, jax.P("x")))]
 
-    pairs = results(mj.accelerate(apply)), results(lambda weights, x: apply(mj.unpack(weights), x))
+    with use_target(eager_to_unpack):
+        assert "op=Unpacking" in str(jax.make_jaxpr(mj.accelerate(apply))(small, x))
+        pairs = results(mj.accelerate(apply)), results(lambda weights, x: apply(mj.unpack(weights), x))
     for got, expected in zip(*pairs, strict=True):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
