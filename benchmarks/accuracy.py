@@ -297,9 +297,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
     "four_bits": functools.partial(
         in_sequence, {"bits": 4}, {"rise": 0.035, "kl": 0.04, "seconds": 900, "peak_bytes": 6e9}
     ),
-    "three_bits": functools.partial(
-        in_sequence, {"bits": 3, "storage_bits": 3}, {"rise": 0.18, "kl": 0.175, "bytes": 78e6}
-    ),
+    "three_bits": functools.partial(in_sequence, {"bits": 3}, {"rise": 0.18, "kl": 0.175, "bytes": 78e6}),
     "own_text": functools.partial(in_sequence, {"bits": 4}, {"rise": 0.07}, own_text=True),
     "q4_0": functools.partial(  # the weights that a GGUF file of that type holds exactly
         in_sequence, {"bits": 4, "block_size": 32, "symmetric": True, "coefficient": False}, {"kl": 0.07}

@@ -24,7 +24,9 @@ def random_tokens(count):
 
 def load(*, scan, quantized):
     model, params = load_llama(MODEL, scan=scan)
-    return model, mj.compress(model.apply, params, random_tokens(SHORT)) if quantized else params
+    return model, mj.compress(
+        model.apply, params, random_tokens(SHORT), scheme=mj.Quant(4)
+    ) if quantized else params
 
 
 def _jax_engine(length, engine, with_profile):

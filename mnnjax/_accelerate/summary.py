@@ -133,8 +133,8 @@ def summary(
         >>> summary(apply, compress(apply, params, x), x)
         weight  shape  form           size    use
         head    64x2   array          512 B   tiny: under 1024 weights
-        hidden  64x64  Quant, 4 bits  2.6 kB  linear + relu
-        3.1 kB in all, from 16.9 kB
+        hidden  64x64  Quant, 8 bits  4.6 kB  linear + relu
+        5.1 kB in all, from 16.9 kB
     """
     check_function("summary", apply)
     weights = Weights.of("summary", small)

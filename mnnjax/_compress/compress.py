@@ -74,7 +74,7 @@ def compress(
     apply: Callable[..., Any],
     params: Any,
     *example_args: Any,
-    scheme: Scheme | Callable[[Layer], Scheme | None] = Quant(),  # noqa: B008
+    scheme: Scheme | Callable[[Layer], Scheme | None] = Quant(8),  # noqa: B008
     moments: Mapping[str, Any] | None = None,
     calibration: Iterable[Any] | Streams | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -92,6 +92,7 @@ def compress(
             With `calibration`, the default is its first batch.
         scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)` or `Quant()`, each of which leaves some layers
             alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
+            The default, 8 bits, loses little with data or without. What loses more must be named.
         moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
         calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
             each layer is fitted to the inputs that the compressed layers before it give, and makes up
@@ -102,7 +103,7 @@ def compress(
 
     Example:
         >>> params, x = {"w": np.ones((64, 32), np.float32)}, np.ones((1, 32), np.float32)
-        >>> compress(lambda params, x: x @ params["w"].T, params, x, scheme=Quant(bits=8))["w"].layout
+        >>> compress(lambda params, x: x @ params["w"].T, params, x)["w"].layout
         'OI'
     """
     check_function("compress", apply)

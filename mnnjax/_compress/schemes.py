@@ -12,7 +12,7 @@ from mnnjax._compress.solvers import quantize
 from mnnjax._compress.solvers.blocks import check_block_oc
 from mnnjax._compress.solvers.grid import make_grid
 from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
-from mnnjax._ops.quant.resource import check_storage_bits, pack_quant
+from mnnjax._ops.quant.resource import check_storage_bits, pack_quant, widened_bits
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
@@ -207,10 +207,9 @@ class Quant(Scheme):
         return self._with_bits(8) if "lookup" in layer.uses else self
 
     def _with_bits(self, bits: int) -> "Quant":
-        """A `storage_bits` that equals `bits` follows them."""
-        return dataclasses.replace(
-            self, bits=bits, storage_bits=bits if self.storage_bits == self.bits else None
-        )
+        """Returns this scheme at another width. Codes that were held in wider fields still are."""
+        is_widened = self.storage_bits not in (None, self.bits)
+        return dataclasses.replace(self, bits=bits, storage_bits=widened_bits(bits) if is_widened else None)
 
     def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
         method = self.method or ("minmax" if moment is None else "gptq")

@@ -124,9 +124,8 @@ def allocate_bits(
 
     Args:
         budget: The most bytes for all parameters, as `Report.nbytes` counts them.
-        bits: The widths to choose from. Other than 4 and 8, they save bytes only with `storage_bits`.
-        scheme: The other options of the quantizer. If its `storage_bits` equal its `bits`, as in
-            `Quant(storage_bits=4)`, every width is held in just its own bits.
+        bits: The widths to choose from.
+        scheme: The other options of the quantizer.
         moments: From `calibrate`, for `compress`. Sensitivity is truest on other batches than theirs.
         sensitivity: "gradient" or "swap".
         apply, params, batches, logits, kwargs: As for `compare`.

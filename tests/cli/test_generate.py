@@ -31,7 +31,9 @@ def test_streams_the_likeliest_tokens_until_the_context_ends(tiny_llama, capsys)
     tokens = np.array([re.findall(r"\d+", text)], np.int32)
     assert (status, tokens.size) == (0, 300)
     model, params = load_llama(folder)
-    logits = jax.jit(model.apply)(mj.decompress(mj.compress(model.apply, params, tokens)), tokens)
+    logits = jax.jit(model.apply)(
+        mj.decompress(mj.compress(model.apply, params, tokens, scheme=mj.Quant(4))), tokens
+    )
     np.testing.assert_array_equal(tokens[0, 294:], logits[0, 293:-1].argmax(-1))
     assert re.search(r"output: 6 tokens, [\d.]+ tokens/s\nweights: [\d.]+ kB, from", report)
 
@@ -180,7 +182,10 @@ def test_a_conversation_remembers_the_turns_that_fit(instruct, capsys, monkeypat
     assert (status, list(map(len, answers)), error.count("forgotten")) == (0, [4, 4, 4], 1)
 
     model, params = load_llama(folder, scan=True)
-    small, apply = mj.decompress(mj.compress(model.apply, params, np.int32([[0]]))), jax.jit(model.apply)
+    small, apply = (
+        mj.decompress(mj.compress(model.apply, params, np.int32([[0]]), scheme=mj.Quant(4))),
+        jax.jit(model.apply),
+    )
     for kept in ([0], [0, 1], [1, 2]):
         tokens = [1, *(token for at in kept for token in [2, *turns[at], 3, *answers[at]])]
         logits = apply(small, np.int32([tokens + [0] * (100 - len(tokens))]))

@@ -1,5 +1,7 @@
 """Orbax and its like store leaves raw, so the order inside leaves is a file format too."""
 
+import pathlib
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -89,6 +91,20 @@ def test_orbax_round_trip(tmp_path):
         checkpointer.save(tmp_path / "step", tree)
         checkpointer.wait_until_finished()
         assert_same(checkpointer.restore(tmp_path / "step", tree), tree)
+
+
+def test_a_checkpoint_of_codes_in_nibbles_and_bytes_restores_into_a_target_that_asks_for_them():
+    """The checkpoint was written when 3 and 6 bits were held in 4 and 8 by default."""
+
+    def packed(weight):
+        scheme = mj.Quant(3, storage_bits=4, method="minmax")
+        small = mj.compress(lambda p, x: x @ p["three"], {"three": weight}, ramp(64), scheme=scheme)
+        return small | {"six": mj.pack_quant(weight, bits=6, storage_bits=8)}
+
+    checkpoint = pathlib.Path(__file__).parents[1] / "data" / "orbax_widened_codes"
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(checkpoint, packed(np.zeros((64, 16), np.float32)))
+    assert_same(restored, packed(ramp(64, 16)))
 
 
 def test_orbax_refuses_another_leaf_order(tmp_path):

@@ -128,7 +128,9 @@ def test_an_accelerated_model_runs_from_its_file(path):
 def test_a_saved_alias_starts_at_its_own_container(path):
     table = normal(64, 64)
     params = {"embed": {"table": table}, "head": {"w": table}}
-    small = mj.compress(lambda p, ids: p["embed"]["table"][ids] @ p["head"]["w"].T, params, np.arange(2))
+    small = mj.compress(
+        lambda p, ids: p["embed"]["table"][ids] @ p["head"]["w"].T, params, np.arange(2), scheme=mj.Quant(4)
+    )
 
     loaded = round_trip(path, {"model": small})
 
@@ -219,7 +221,7 @@ def test_an_offset_wider_than_its_scale_is_not_rounded(path):
 
 
 def test_what_cannot_be_saved_leaves_the_old_file(path):
-    sparse, quant = mj.pack_sparse(sparse_ramp(4, 4)), mj.pack_quant(normal(4, 4), bits=3)
+    sparse, quant = mj.pack_sparse(sparse_ramp(4, 4)), mj.pack_quant(normal(4, 4), bits=3, storage_bits=4)
     cycle = []
     cycle.append(cycle)
     mj.save(path, 1)

@@ -38,16 +38,17 @@ def check(case):
 
 
 @each_width
-def test_the_codes_are_those_of_the_default_storage_in_fewer_bytes(bits):
+def test_the_codes_are_those_of_nibbles_or_bytes_in_fewer_bytes(bits):
     for inputs in (1, 12, 13, 21, 25, 32, 33, 63, 256):
         wide, tight = (
-            mj.pack_quant(normal(inputs, 32), bits=bits, storage_bits=each) for each in (None, bits)
+            mj.pack_quant(normal(inputs, 32), bits=bits, storage_bits=each)
+            for each in (4 if bits < 4 else 8, None)
         )
         np.testing.assert_equal(mj.canonical(tight), mj.canonical(wide))
         assert tight.codes.nbytes <= wide.codes.nbytes
     assert (wide.storage_bits, tight.storage_bits) == (4 if bits < 4 else 8, bits)
     assert tight.codes.nbytes == 256 * 32 * bits // 8
-    assert f"storage_bits={bits}" in repr(tight)
+    assert f"storage_bits={wide.storage_bits}" in repr(wide)
     codes = mj.canonical(wide)["codes"][:, 0].T
     ones = jnp.ones_like(tight.scale)
     plain = dataclasses.replace(tight, scale=ones, offset=0 * ones, coefficient=jnp.ones(32))
@@ -81,8 +82,8 @@ def test_a_lookup_exports_with_a_symbolic_batch(storage_bits):
 
 
 def test_a_stack_has_one_storage():
-    with pytest.raises(ValueError, match="storage_bits=3"):
-        mj.stack([pack_planes(normal(8, 8)), mj.pack_quant(normal(8, 8), bits=3)])
+    with pytest.raises(ValueError, match="storage_bits=4"):
+        mj.stack([pack_planes(normal(8, 8)), mj.pack_quant(normal(8, 8), bits=3, storage_bits=4)])
 
 
 def test_a_tied_table_keeps_8_bits():
@@ -90,7 +91,7 @@ def test_a_tied_table_keeps_8_bits():
         return params["table"][ids] @ params["inner"] @ params["table"].T
 
     params = {"table": jnp.asarray(normal(40, 32)), "inner": jnp.asarray(normal(32, 32))}
-    small = mj.compress(apply, params, jnp.arange(3), scheme=mj.Quant(3, storage_bits=3))
+    small = mj.compress(apply, params, jnp.arange(3), scheme=mj.Quant(3))
     assert {name: each.storage_bits for name, each in small.items()} == {"table": 8, "inner": 3}
 
 
@@ -102,8 +103,7 @@ def test_allocate_bits_holds_every_width_in_its_own_bits():
         return x @ params["loud"] / 10 + x @ params["quiet"] / 100
 
     params, batches = {name: normal(64, 32) for name in ("loud", "quiet")}, [normal(50, 64)]
-    scheme = mj.Quant(storage_bits=4)
-    chosen = explore.allocate_bits(apply, params, batches, 2600, bits=(2, 3, 6), scheme=scheme)
+    chosen = explore.allocate_bits(apply, params, batches, 2600, bits=(2, 3, 6))
     for small in (chosen.small, mj.compress(apply, params, batches[0], scheme=chosen)):
         assert {name: each.storage_bits for name, each in small.items()} == {"loud": 6, "quiet": 2}
 

@@ -103,7 +103,12 @@ class Draw:
             return {"bits": bits, "storage_bits": bits, "scale_dtype": self.pick(jnp.float16, jnp.float32)}
         if kind.variant.startswith("int"):
             bits = self.pick(4, 4, 4, 3, 2) if kind.variant == "int4" else self.pick(8, 8, 8, 6, 5)
-            return {"bits": bits, "scale_dtype": self.pick(jnp.float16, jnp.float32)}
+            storage_bits = 4 if bits <= 4 else 8
+            return {
+                "bits": bits,
+                "storage_bits": storage_bits,
+                "scale_dtype": self.pick(jnp.float16, jnp.float32),
+            }
         if kind.variant == "strassen":
             return {"min_depth": self.pick(1, 2)}
         return {"winograd": kind.algorithm == "winograd", "storage_dtype": self.pick("float32", *DTYPES)}

@@ -91,6 +91,6 @@ def test_a_decoding_loop_is_one_region(scan, capacity):
 
         return jax.lax.scan(step, (token, model.new_cache(1, capacity)), jnp.arange(5))[1]
 
-    (line,), uploaded = check(generate, mj.compress(model.apply, params, token), token)
+    (line,), uploaded = check(generate, mj.compress(model.apply, params, token, scheme=mj.Quant(4)), token)
     assert "ended by" not in line
     assert uploaded == token.nbytes

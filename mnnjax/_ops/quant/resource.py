@@ -47,9 +47,9 @@ class QuantResource(Resource):
         return Planes(self.storage_bits)
 
     def _options(self) -> dict[str, Any]:
-        """Without a default `storage_bits`, which files and tuning keys do not name."""
+        """Files and tuning keys name `storage_bits` only where it is neither 4 nor 8."""
         options = super()._options()
-        if self.storage_bits == default_storage_bits(self.bits):
+        if self.storage_bits == widened_bits(self.bits):
             del options["storage_bits"]
         return options
 
@@ -134,7 +134,7 @@ class QuantResource(Resource):
     ) -> Self:
         """Packs consecutive chunks of output channels, holding one chunk at a time."""
         bias = pack_bias("pack_quant", bias, spec)
-        planes = Planes(check_storage_bits("pack_quant", grid.bits, storage_bits))
+        planes = Planes(storage_bits or widened_bits(grid.bits))
         tiles = ceil_div(spec.out_channels, TILE)
         codes = pinned.allocate((tiles, planes.stored_words(spec.depth), TILE), np.uint32)
         scale = pinned.allocate((tiles, ceil_div(spec.group_inputs, grid.block_size), TILE), grid.scale_dtype)
@@ -166,7 +166,7 @@ class QuantResource(Resource):
 
     def _details(self) -> list[str]:
         kind = "symmetric" if self.symmetric else "asymmetric"
-        storage = [f"storage_bits={self.storage_bits}"] if "storage_bits" in self._options() else []
+        storage = [f"storage_bits={self.storage_bits}"] if self.storage_bits != self.bits else []
         return [
             f"{self.bits} bits",
             *storage,
@@ -176,19 +176,19 @@ class QuantResource(Resource):
         ]
 
 
-def default_storage_bits(bits: int) -> int:
+def widened_bits(bits: int) -> int:
+    """Returns the width of the nibble or byte that a code of `bits` fits in."""
     return 4 if bits <= 4 else 8
 
 
 def check_storage_bits(op: str, bits: int, storage_bits: Any) -> int:
     """The bits that hold a code of `bits`, which are checked already."""
-    default = default_storage_bits(bits)
     if storage_bits is None:
-        return default
-    if whole_number(op, "storage_bits", storage_bits, 2, 8) not in (bits, default):
+        return bits
+    if whole_number(op, "storage_bits", storage_bits, 2, 8) not in (bits, widened_bits(bits)):
         raise ValueError(
-            f"{op}: storage_bits={storage_bits} does not suit bits={bits}. Pass {bits} to hold codes in just "
-            f"their own bits, or None to hold them in {default}."
+            f"{op}: storage_bits={storage_bits} does not suit bits={bits}. Pass None to hold codes in just "
+            f"their own bits, or {widened_bits(bits)} to hold them in that many."
         )
     return int(storage_bits)
 
@@ -216,8 +216,8 @@ def pack_quant(
         layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
         groups: The number of channel groups.
         bits: 2 to 8.
-        storage_bits: The bits that hold a code. None is 4, or 8 from 5 `bits` up. Pass `bits` to hold
-            it in just that many.
+        storage_bits: The bits that hold a code. None is `bits`. Pass 4, or 8 from 5 `bits` up, to
+            hold each code in a nibble or a byte, as a target must that restores raw leaves held so.
         block_size: Input channels that share a scale, with all their taps; the last block may be
             short. None gives each output channel one block.
         symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.

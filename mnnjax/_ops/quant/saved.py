@@ -7,7 +7,7 @@ import numpy as np
 
 from mnnjax._compress.solvers.grid import Grid, QuantRows
 from mnnjax._ops.quant.planes import Planes
-from mnnjax._ops.quant.resource import QuantResource, default_storage_bits
+from mnnjax._ops.quant.resource import QuantResource, widened_bits
 from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.weight_format import NOT_A_WEIGHT, Arrays, SavedForm, Shapes
 from mnnjax._weight_spec import whole_number
@@ -21,7 +21,7 @@ class SavedQuant(SavedForm[QuantResource]):
 
     @property
     def _planes(self) -> Planes:
-        return Planes(self.options.get("storage_bits", default_storage_bits(self.options["bits"])))
+        return Planes(self.options.get("storage_bits", widened_bits(self.options["bits"])))
 
     @property
     def _row_bytes(self) -> int:

@@ -68,7 +68,7 @@ def test_each_layer_of_a_scan_and_only_branches_that_ran():
     assert_moment(moments["stack"], np.stack([moment(x @ first), moment(x)]))
     assert_moment(moments["always"], moment(x @ first @ second))
     assert not moments["never"].any()
-    small = mj.compress(apply, params, x, moments=moments)
+    small = mj.compress(apply, params, x, moments=moments, scheme=mj.Quant(4))
     want = mj.pack_quant(first, method="gptq", input_moment=moments["stack"][1])
     np.testing.assert_array_equal(mj.unpack(small["stack"])[1], mj.unpack(want))
     assert np.isfinite(mj.unpack(small["never"])).all()
