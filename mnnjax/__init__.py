@@ -8,6 +8,7 @@ from mnnjax._compress.compress import compress, decompress
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
 from mnnjax._compress.solvers.prune import prune, prune_mask
+from mnnjax._compress.solvers.quantize import pack_quant
 from mnnjax._formats.exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
@@ -18,7 +19,7 @@ from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.explain import explain
 from mnnjax._ops.gather import shared_gather
-from mnnjax._ops.quant.resource import QuantResource, pack_quant
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.ragged import ragged_linear
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse

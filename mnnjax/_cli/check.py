@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-from mnnjax._ops.weight_format import FORMATS, Sample
+from mnnjax._cli import check_samples
+from mnnjax._cli.check_samples import Sample
 from mnnjax._progress import track
 
 
@@ -32,7 +33,7 @@ def _families() -> dict[str, Callable[[], None]]:
         query, key, value = random(1, rows // 3, 3, 8), random(1, 20, 1, 8), random(1, 20, 1, 8)
         mj.testing.assert_backends_close(mj.attention, query, key, value, mask=np.arange(20) < 15)
 
-    samples = [sample for each in FORMATS.values() for sample in each.samples(random)]
+    samples = check_samples.samples(random)
     checks = {sample.name: functools.partial(check, sample) for sample in samples}
     return checks | {f"attention, {rows} rows": functools.partial(check_attention, rows) for rows in (3, 18)}
 

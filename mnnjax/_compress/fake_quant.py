@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, make_grid
+from mnnjax._ops.quant.grid import Grid, make_grid
 from mnnjax._weight_spec import WeightSpec, make_spec
 
 

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from mnnjax._compress.solvers import prune as pruning
 from mnnjax._compress.solvers import quantize
-from mnnjax._compress.solvers.blocks import check_block_oc
-from mnnjax._compress.solvers.grid import make_grid
+from mnnjax._compress.solvers.quantize import pack_quant
 from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
-from mnnjax._ops.quant.resource import check_storage_bits, pack_quant, widened_bits
+from mnnjax._ops.quant.grid import make_grid
+from mnnjax._ops.quant.resource import check_storage_bits, widened_bits
 from mnnjax._ops.resource import Resource
+from mnnjax._ops.sparse.blocks import check_block_oc
 from mnnjax._ops.sparse.resource import pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
 from mnnjax._weight_spec import WeightSpec, whole_number

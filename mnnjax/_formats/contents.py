@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows
 from mnnjax._formats.checked_file import CHUNK, Source, Tensor, row_ranges
 from mnnjax._ops.dense.resource import DenseResource
+from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, Resource, round_up
 from mnnjax._weight_spec import WeightSpec

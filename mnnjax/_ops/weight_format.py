@@ -2,15 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 import jax
 import numpy as np
 
 from mnnjax._ops.kernel_source import Group
 from mnnjax._ops.op import Candidate, Run
-from mnnjax._ops.resource import Resource, ResourceT
+from mnnjax._ops.resource import ResourceT
 from mnnjax._weight_spec import WeightSpec
 from opencl_ffi import Device
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 NOT_A_WEIGHT = "Gradients and optimizer state are no weights; keep them with Orbax."
 
-IMAGE = (2, 13, 11, 37)  # the input of the samples that convolve
 
 Arrays = Mapping[str, np.ndarray]
 Shapes = dict[str, tuple[tuple[int, ...], str]]  # a shape and a dtype, by name
@@ -67,16 +66,6 @@ class SavedForm(abc.ABC, Generic[ResourceT]):
         return 1
 
 
-class Sample(NamedTuple):
-    """A small call that reaches one family of kernels."""
-
-    name: str
-    resource: Resource
-    input_shape: tuple[int, ...]  # of an image, of rows, or `()` for a lookup
-    options: Mapping[str, Any] = {}
-    dtype: str = "float32"
-
-
 class WeightFormat(abc.ABC, Generic[ResourceT]):
     """All that shared code knows of a kind of resource. Its class declares the leaves."""
 
@@ -95,10 +84,6 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
     def candidates(self, op: "Convolution[ResourceT]", device: Device) -> Iterator[Candidate]:
         """Best guess first, with at least one for each algorithm that applies. For several resources
         there may be none, and then each runs by itself."""
-
-    @abc.abstractmethod
-    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
-        """What `mnnjax devices --check` runs. Sizes are odd, so that the edges of tiles are reached."""
 
     def algorithms(self, op: "Convolution[ResourceT]") -> list[str]:
         """Those of `ALGORITHMS` that apply."""

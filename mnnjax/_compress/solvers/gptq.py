@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows, reciprocal
 from mnnjax._compress.solvers.minmax import minmax
 from mnnjax._compress.solvers.moment import cholesky, correlation
 from mnnjax._compress.solvers.search import search
+from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
 
 _DAMPING = 0.15  # far above GPTQ's 0.01, which fits the calibration data better and other data worse
 _LEAST_SIZE = 1e-3  # of an input, beside the loudest: lest one giant be served at any cost to the rest

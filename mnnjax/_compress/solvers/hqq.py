@@ -5,8 +5,8 @@ The scale stays that of min/max, and the grid slides to where the absolute error
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows, round_half_away
 from mnnjax._compress.solvers.minmax import block_range, round_to_grid
+from mnnjax._ops.quant.grid import Grid, QuantRows, round_half_away
 
 _ROUNDS = 20
 _SHRINK_POWER = np.float32(-0.3)  # p - 1, for the 0.7-norm

@@ -2,11 +2,23 @@
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows, coefficient_for, round_half_away
+from mnnjax._ops.quant.grid import Grid, QuantRows, round_half_away
 
 LARGEST_WEIGHT = 1e37
 
 Ends = tuple[np.ndarray, np.ndarray]  # the least and greatest value of each block, [rows, blocks]
+
+
+def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
+    """The power of two that brings each row's `largest` weight near the top of float16's range."""
+    if not grid.coefficient and grid.scale_dtype == np.float16 and largest.max() >= 2**14:
+        raise ValueError(
+            f"pack_quant: a weight of size {largest.max():g} is over the limit of {2**14} for float16 scales "
+            "without a coefficient. Leave out coefficient=False."
+        )
+    if grid.scale_dtype == np.float32 or not grid.coefficient:
+        return np.ones(len(largest), np.float32)
+    return np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 14, -100))
 
 
 def block_range(rows: np.ndarray, grid: Grid) -> Ends:

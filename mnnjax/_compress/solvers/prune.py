@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.blocks import check_block_oc, from_blocks, keep_strongest, to_blocks
 from mnnjax._compress.solvers.moment import host_moment, importance, missing_moment
+from mnnjax._compress.solvers.ranking import keep_strongest
 from mnnjax._compress.solvers.reconstruct import reconstruct
+from mnnjax._ops.sparse.blocks import check_block_oc, from_blocks, to_blocks
 from mnnjax._weight_spec import ArrayT, WeightSpec, host_matrix, make_spec
 
 KeyT = TypeVar("KeyT", bound=Hashable)

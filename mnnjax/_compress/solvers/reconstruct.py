@@ -7,8 +7,9 @@ of the whole layer with each other, again and again as the weights move.
 
 import numpy as np
 
-from mnnjax._compress.solvers.blocks import from_blocks, keep_strongest, to_blocks
 from mnnjax._compress.solvers.moment import cholesky, correlation
+from mnnjax._compress.solvers.ranking import keep_strongest
+from mnnjax._ops.sparse.blocks import from_blocks, to_blocks
 
 _DAMPING = 0.05
 _PULL = 1.0  # how hard the free solution is drawn to the sparse one; the moment's diagonal is 1

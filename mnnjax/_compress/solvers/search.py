@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows, reciprocal
 from mnnjax._compress.solvers.minmax import minmax
+from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
 
 _CUTS = (0.0, 0.35, 0.8, 1.4)  # how far inside its extreme weight an end of a grid starts, in steps
 _ROUNDS = 2  # of rounding and refitting, from each start

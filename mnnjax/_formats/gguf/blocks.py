@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.contents import Blocks, signed
+from mnnjax._ops.quant.grid import Grid
 
 
 def _half(data: np.ndarray, start: int) -> np.ndarray:

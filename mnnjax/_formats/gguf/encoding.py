@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import QuantRows
 from mnnjax._formats.checked_file import row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, exact_float32
 from mnnjax._formats.gguf.blocks import BLOCK_TYPES
 from mnnjax._formats.gguf.header import PLAIN_TYPES
 from mnnjax._formats.gguf.writer import Encoded
 from mnnjax._ops.dense.resource import DenseResource
+from mnnjax._ops.quant.grid import QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import canonical, unpack
 from mnnjax._ops.resource import is_resource

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import (
     Blocks,
@@ -16,6 +15,7 @@ from mnnjax._formats.contents import (
     stored_spec,
 )
 from mnnjax._formats.json_settings import Settings
+from mnnjax._ops.quant.grid import Grid
 
 _TIE_KEYS = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block", "alpha_dtype")
 

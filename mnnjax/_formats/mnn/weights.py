@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, round_half_away
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import (
     Blocks,
@@ -19,6 +18,7 @@ from mnnjax._formats.contents import (
     read_bias,
 )
 from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._ops.quant.grid import Grid, round_half_away
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._weight_spec import WeightSpec

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
@@ -22,6 +21,7 @@ from mnnjax._formats.contents import (
 )
 from mnnjax._formats.onnx.constants import Constant
 from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH
+from mnnjax._ops.quant.grid import Grid
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._weight_spec import WeightSpec
 

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows
 from mnnjax._formats.checked_file import Tensor, row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, is_float
 from mnnjax._formats.named_weights import NamedWeight
 from mnnjax._formats.safetensors import quantized
 from mnnjax._formats.safetensors.reader import QUANTIZED, quantization_settings
+from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unpack
 from mnnjax._ops.resource import Resource, is_resource

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
@@ -22,6 +21,7 @@ from mnnjax._formats.contents import (
 )
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.named_weights import NamedWeight, computed_weight
+from mnnjax._ops.quant.grid import Grid
 from mnnjax._ops.resource import ceil_div
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the field of a word that holds each of its eight columns

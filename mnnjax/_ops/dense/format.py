@@ -1,23 +1,22 @@
 """The dense format, and what the Strassen format shares with it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.convolution.views import input_cotangent
 from mnnjax._ops.dense import cpu, gpu
-from mnnjax._ops.dense.resource import DenseResource, TiledResource, pack_dense
+from mnnjax._ops.dense.resource import DenseResource, TiledResource
 from mnnjax._ops.gpu.launch import float_weight
 from mnnjax._ops.kernel_source import Buffer, Group
 from mnnjax._ops.op import FLOAT_TYPES, Candidate, Run
 from mnnjax._ops.resource import TILE
 from mnnjax._ops.strassen.plans import strassen_candidates
 from mnnjax._ops.strassen.resource import DEEPEST
-from mnnjax._ops.weight_format import IMAGE, Arrays, Sample, SavedForm, Shapes, WeightFormat
+from mnnjax._ops.weight_format import Arrays, SavedForm, Shapes, WeightFormat
 from opencl_ffi import Device
 
 TiledT = TypeVar("TiledT", bound=TiledResource)
@@ -104,15 +103,3 @@ class DenseFormat(TiledFormat[DenseResource]):
 
     def strassen_depths(self, resource: DenseResource) -> tuple[int, int]:
         return 0, DEEPEST
-
-    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
-        dense = pack_dense(random(3, 3, 37, 45), random(45), winograd=True)
-        yield Sample("dense direct", dense, IMAGE, {"algorithm": "direct", "stride": 2, "activation": "relu"})
-        yield Sample("dense winograd", dense, IMAGE, {"algorithm": "winograd"})
-        yield Sample(
-            "dense depthwise", pack_dense(random(3, 3, 1, 37), groups=37), IMAGE, {"algorithm": "depthwise"}
-        )
-        for dtype in (jnp.bfloat16, jnp.float16):
-            narrow = pack_dense(random(259, 45), random(45), storage_dtype=dtype)
-            yield Sample(f"dense {narrow.storage_dtype} gemv", narrow, (1, 259), {"algorithm": "gemv"})
-            yield Sample(f"dense {narrow.storage_dtype} direct", narrow, (39, 259), {"algorithm": "direct"})

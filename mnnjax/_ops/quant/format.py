@@ -1,11 +1,9 @@
 """The quantized format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.convolution.views import input_cotangent
@@ -13,11 +11,11 @@ from mnnjax._ops.gather import Gather
 from mnnjax._ops.kernel_source import Group
 from mnnjax._ops.op import Candidate, Run
 from mnnjax._ops.quant import cpu, cpu_integer, gpu, readers
-from mnnjax._ops.quant.resource import QuantResource, pack_quant
+from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.quant.saved import SavedQuant
 from mnnjax._ops.strassen.plans import strassen_candidates
 from mnnjax._ops.strassen.resource import DEEPEST
-from mnnjax._ops.weight_format import IMAGE, Sample, WeightFormat
+from mnnjax._ops.weight_format import WeightFormat
 from opencl_ffi import Device
 
 
@@ -76,23 +74,3 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def image_size(self, resource: QuantResource) -> tuple[int, int] | None:
         return readers.image_size(resource) if resource.spec.is_pointwise else None
-
-    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
-        rows = {"gemv": 1, "batched_gemv": 7, "gemm": 39, "dequant_gemm": 39, "strassen": 39}
-        for bits in (4, 8):
-            name, matrix = f"int{bits}", pack_quant(random(256, 45), random(45), bits=bits)
-            for algorithm, count in rows.items():
-                yield Sample(f"{name} {algorithm}", matrix, (count, 256), {"algorithm": algorithm})
-            yield Sample(f"{name} direct", pack_quant(random(3, 3, 37, 45), random(45), bits=bits), IMAGE)
-            yield Sample(f"{name} gather", matrix, ())
-            yield Sample(f"{name}, int8 input", matrix, (7, 256), {"compute_dtype": jnp.int8})
-            for layer, inputs in (("3x3", 40), ("RGB", 3)):
-                kernel, options = pack_quant(random(3, 3, inputs, 21), bits=bits), {"compute_dtype": jnp.int8}
-                yield Sample(f"{name} {layer}, int8 input", kernel, (1, 5, 6, inputs), options)
-            for dtype in ("float16", "bfloat16"):
-                yield Sample(f"{name}, {dtype} input", matrix, (16, 256), dtype=dtype)
-        for bits in (3, 5):  # with one word of a group in the spare planes, and with several
-            matrix = pack_quant(random(256, 45), random(45), bits=bits, storage_bits=bits)
-            yield Sample(f"int{bits} planes gemv", matrix, (1, 256), {"algorithm": "gemv"})
-            yield Sample(f"int{bits} planes gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})
-            yield Sample(f"int{bits} planes, int8 input", matrix, (1, 256), {"compute_dtype": jnp.int8})

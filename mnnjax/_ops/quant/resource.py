@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows, make_grid
-from mnnjax._compress.solvers.quantize import quantize
+from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.resource import TILE, Leaf, Resource, ceil_div, from_tiles, pack_bias, resource_class
-from mnnjax._weight_spec import WeightSpec, host_matrix, whole_number
+from mnnjax._weight_spec import WeightSpec, whole_number
 from opencl_ffi import pinned
 
 
@@ -191,51 +190,3 @@ def check_storage_bits(op: str, bits: int, storage_bits: Any) -> int:
             f"their own bits, or {widened_bits(bits)} to hold them in that many."
         )
     return int(storage_bits)
-
-
-def pack_quant(
-    weight: Any,
-    bias: Any = None,
-    *,
-    layout: str | None = None,
-    groups: int = 1,
-    bits: int = 4,
-    storage_bits: int | None = None,
-    block_size: int | None = 64,
-    symmetric: bool = False,
-    scale_dtype: Any = jnp.float16,
-    coefficient: bool = True,
-    method: str = "minmax",
-    input_moment: Any = None,
-) -> QuantResource:
-    """Quantizes a weight so that `w = code * scale + offset`. The float weight is not kept.
-
-    Args:
-        weight: A convolution kernel, a matrix, or an embedding table with `layout="OI"`.
-        bias: `[O]`, or None. It stays float32.
-        layout: The weight's axes. The default follows the rank: "IO", "WIO" or "HWIO".
-        groups: The number of channel groups.
-        bits: 2 to 8.
-        storage_bits: The bits that hold a code. None is `bits`. Pass 4, or 8 from 5 `bits` up, to
-            hold each code in a nibble or a byte, as a target must that restores raw leaves held so.
-        block_size: Input channels that share a scale, with all their taps; the last block may be
-            short. None gives each output channel one block.
-        symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.
-        scale_dtype: `jnp.float16`, or `jnp.float32` for scales that are to be trained.
-        coefficient: False makes every channel's coefficient 1, so that the scales are plain float16
-            numbers, as in GGUF. Those below 6e-5 then have fewer digits.
-        method: "minmax" (MNN's default), "hqq", "search" or "gptq".
-        input_moment: The `[K, K]` mean of `x xᵀ` over the layer's unfolded inputs, as `calibrate`
-            gives it; `[groups, K, K]` with groups. "search" can use it, and "gptq" needs it.
-
-    Example:
-        >>> pack_quant(np.ones((128, 32), np.float32))
-        QuantResource(128x32 IO, 4 bits, block_size=64, asymmetric, float16 scales, 2.4 kB)
-    """
-    spec, matrix = host_matrix("pack_quant", weight, layout, groups)
-    grid = make_grid(
-        "pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, coefficient=coefficient
-    )
-    storage_bits = check_storage_bits("pack_quant", grid.bits, storage_bits)
-    chunks = quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
-    return QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mnnjax._compress.solvers.grid import Grid, QuantRows
+from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.quant.resource import QuantResource, widened_bits
 from mnnjax._ops.resource import ceil_div

@@ -1,23 +1,22 @@
 """The block-sparse format."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from mnnjax._compress.solvers.blocks import BLOCK_HEIGHTS, check_block_oc
-from mnnjax._compress.solvers.prune import prune
 from mnnjax._ops.convolution.geometry import Pair
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.op import Candidate, Run, picked_layer
 from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sparse import cpu, gpu, moved
-from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
+from mnnjax._ops.sparse.blocks import check_block_oc
+from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.sparse.transposed import TransposedProduct, swapped_product
 from mnnjax._ops.sparse.unpacking import unpacked
-from mnnjax._ops.weight_format import IMAGE, NOT_A_WEIGHT, Arrays, Sample, SavedForm, Shapes, WeightFormat
+from mnnjax._ops.weight_format import NOT_A_WEIGHT, Arrays, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
 
@@ -97,10 +96,3 @@ class SparseFormat(WeightFormat[SparseResource]):
 
     def matrix_on_gpu(self, resource: SparseResource, backend: str) -> jax.Array:
         return unpacked(resource, backend)
-
-    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
-        for height in BLOCK_HEIGHTS:
-            pruned = prune(random(3, 3, 37, 45), 0.7, block_oc=height)
-            yield Sample(
-                f"sparse, blocks of {height}", pack_sparse(pruned, random(45), block_oc=height), IMAGE
-            )

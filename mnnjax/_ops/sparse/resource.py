@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.blocks import BLOCK_HEIGHTS, check_block_oc, to_blocks
 from mnnjax._ops.resource import Leaf, Resource, ceil_div, pack_bias, resource_class
+from mnnjax._ops.sparse.blocks import BLOCK_HEIGHTS, check_block_oc, to_blocks
 from mnnjax._weight_spec import WeightSpec, host_matrix
 from opencl_ffi.pinned import pinned_copy
 

@@ -1,13 +1,9 @@
 """The Strassen format: dense leaves, and limits on the recursion."""
 
-from collections.abc import Callable, Iterator
 from typing import ClassVar
 
-import numpy as np
-
 from mnnjax._ops.dense.format import SavedTiles, TiledFormat
-from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource, pack_strassen
-from mnnjax._ops.weight_format import Sample
+from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource
 from mnnjax._weight_spec import whole_number
 
 
@@ -32,6 +28,3 @@ class StrassenFormat(TiledFormat[StrassenResource]):
 
     def strassen_depths(self, resource: StrassenResource) -> tuple[int, int]:
         return resource.min_depth, resource.max_depth
-
-    def samples(self, random: Callable[..., np.ndarray]) -> Iterator[Sample]:
-        yield Sample("strassen", pack_strassen(random(256, 45), random(45), min_depth=2), (39, 256))

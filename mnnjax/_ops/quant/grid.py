@@ -89,18 +89,6 @@ def make_grid(
     )
 
 
-def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
-    """The power of two that brings each row's `largest` weight near the top of float16's range."""
-    if not grid.coefficient and grid.scale_dtype == np.float16 and largest.max() >= 2**14:
-        raise ValueError(
-            f"pack_quant: a weight of size {largest.max():g} is over the limit of {2**14} for float16 scales "
-            "without a coefficient. Leave out coefficient=False."
-        )
-    if grid.scale_dtype == np.float32 or not grid.coefficient:
-        return np.ones(len(largest), np.float32)
-    return np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1] - 14, -100))
-
-
 def round_half_away(values: np.ndarray) -> np.ndarray:
     """Rounds as C's `roundf` and MNN do. Adding a full half would round 0.49999997 up."""
     return np.trunc(values + np.copysign(np.float32(0.49999997), values))

@@ -29,13 +29,3 @@ def to_blocks(matrix: ArrayT, groups: int, block_oc: int) -> ArrayT:
 def from_blocks(blocks: ArrayT, groups: int, shape: tuple[int, ...]) -> ArrayT:
     """The inverse of `to_blocks`, for a matrix of `shape`."""
     return blocks.reshape(groups, -1, blocks.shape[2])[:, : shape[0] // groups].reshape(shape)
-
-
-def keep_strongest(energy: ArrayT, sparsity: Any) -> ArrayT:
-    """A mask without the weakest share `sparsity` of `energy`. Among equals, the first go first."""
-    xp: Any = energy.__array_namespace__()
-    flat = energy.ravel()
-    count = round(sparsity * flat.size) if isinstance(sparsity, float) else xp.round(sparsity * flat.size)
-    threshold = xp.sort(flat)[xp.clip(xp.asarray(count, int) - 1, 0, flat.size - 1)]
-    weaker, tied = flat < threshold, flat == threshold
-    return ~(weaker | (tied & (xp.cumsum(tied) <= count - weaker.sum()))).reshape(energy.shape)
