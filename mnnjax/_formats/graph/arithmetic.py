@@ -46,11 +46,6 @@ def cast(x: Any, dtype: Any) -> Any:
     return x.astype(dtype if is_known(x) else jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _widened(x: Any) -> Any:
-    """Sums of 16-bit floats would overflow."""
-    return x.astype(np.float32) if x.dtype.name in ("float16", "bfloat16") else x
-
-
 def divide(a: Any, b: Any) -> Any:
     """Integers round toward zero."""
     xp = library(a, b)
@@ -130,7 +125,6 @@ def _bounds(dtype: np.dtype) -> tuple[Any, Any]:
 def reduce(kind: str, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
     axes = listed([] if axes is None else axes) or ([] if noop_with_empty_axes else range(x.ndim))
     array, places, rebuild = as_held(x, *axes)
-    array = _widened(array)
     result = rebuild(
         cast(_REDUCTIONS[kind](library(array), array, axis=tuple(places), keepdims=True), x.dtype)
     )
@@ -195,11 +189,11 @@ def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon:
 def moments(x: Any, axes: Sequence[int], epsilon: float, centred: bool = True) -> tuple[Any, Any, Any]:
     """`x` with unit variance over the axes, its mean, and 1 over its deviation."""
     array, places, rebuild = as_held(x, *axes)
-    wide = jnp.asarray(_widened(array))
-    mean = _mean(wide, places) if centred else None
-    wide = wide if mean is None else wide - mean
-    inverse = jax.lax.rsqrt(_mean(jnp.square(wide), places) + epsilon)
-    return rebuild((wide * inverse).astype(x.dtype)), rebuild(mean), rebuild(inverse)
+    array = jnp.asarray(array)
+    mean = _mean(array, places) if centred else None
+    array = array if mean is None else array - mean
+    inverse = jax.lax.rsqrt(_mean(jnp.square(array), places) + epsilon)
+    return rebuild(array * inverse), rebuild(mean), rebuild(inverse)
 
 
 def normalized_groups(x: Any, groups: int, epsilon: float) -> Any:
@@ -215,5 +209,5 @@ def local_response_norm(
     array, (channel,), rebuild = as_held(x, 1)
     window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
     window[channel], padding[channel] = size, ((size - 1) // 2, math.ceil((size - 1) / 2))
-    sums = jax.lax.reduce_window(jnp.square(_widened(array)), 0.0, jax.lax.add, window, [1] * x.ndim, padding)
-    return rebuild((array / (bias + alpha / size * sums) ** beta).astype(x.dtype))
+    sums = jax.lax.reduce_window(jnp.square(array), 0.0, jax.lax.add, window, [1] * x.ndim, padding)
+    return rebuild(array / (bias + alpha / size * sums) ** beta)

@@ -15,8 +15,8 @@ from mnnjax._compress.schemes import Layer, Scheme
 from mnnjax._formats.atomic_write import replacing
 from mnnjax._formats.checked_file import CHUNK, Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer, is_float
+from mnnjax._formats.graph.number_types import Typed, as_array, cast
 from mnnjax._formats.graph.steps import Step, deciding_shapes, live_steps
-from mnnjax._formats.graph.values import narrowed, plain
 from mnnjax._ops.rearrange import check_single
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, restore
@@ -32,15 +32,16 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Any] | None = None  # None if it cannot be a constant
     read_weight: Callable[[], Any] | None = None  # None if it cannot be a weight
+    dtype: np.dtype = np.dtype("f4")  # of a weight, to the graph
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, float_type: Any = None) -> "Stored":
         """Single numbers stay constants, since `accelerate` recognises activations by them."""
         if not is_float(tensor.dtype):
             return cls(name, tensor.shape, tensor.read)
-        dtype = float_type or tensor.dtype
+        dtype = np.dtype(float_type or tensor.dtype)
         read_weight = functools.partial(_array, tensor, dtype) if tensor.size > 1 else None
-        return cls(name, tensor.shape, lambda: tensor.read().astype(dtype, copy=False), read_weight)
+        return cls(name, tensor.shape, lambda: tensor.read().astype(dtype, copy=False), read_weight, dtype)
 
 
 def _array(tensor: Tensor, dtype: Any) -> jax.Array:
@@ -59,20 +60,21 @@ class OpenInput(NamedTuple):
     dtype: np.dtype
 
 
-Input = jax.ShapeDtypeStruct | OpenInput
-
-
-def declared_input(sizes: Sequence[int] | None, dtype: Any) -> Input:
+def declared_input(sizes: Sequence[int] | None, dtype: Any) -> OpenInput:
     """Both formats write an open size as a number below 1."""
     shape = (...,) if sizes is None else tuple(size if size > 0 else None for size in sizes)
-    kind = OpenInput if sizes is None or None in shape else jax.ShapeDtypeStruct
-    return kind(shape, jax.dtypes.canonicalize_dtype(dtype))
+    return OpenInput(shape, np.dtype(dtype))
+
+
+def _as_jax_has_it(declared: OpenInput) -> jax.ShapeDtypeStruct | OpenInput:
+    kind = OpenInput if {None, ...} & set(declared.shape) else jax.ShapeDtypeStruct
+    return kind(declared.shape, jax.dtypes.canonicalize_dtype(declared.dtype))
 
 
 class Graph(NamedTuple):
     """What a format's reader finds. Steps are in order, and values are known by any hashable key."""
 
-    inputs: dict[str, tuple[Hashable, Input]]
+    inputs: dict[str, tuple[Hashable, OpenInput]]
     outputs: dict[str, Hashable]
     steps: list[Step]
     stored: dict[Hashable, Stored]
@@ -115,7 +117,7 @@ class Model(abc.ABC):
     def __init__(self, source: Source, graph: Graph) -> None:
         if not graph.outputs:
             raise source.damaged("its graph has no outputs")
-        self.inputs = {name: declared for name, (_, declared) in graph.inputs.items()}
+        self.inputs = {name: _as_jax_has_it(declared) for name, (_, declared) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self._source, self._graph = source, graph
         self._steps = live_steps(graph.steps, graph.outputs.values())
@@ -126,7 +128,7 @@ class Model(abc.ABC):
         repeats: collections.Counter[str] = collections.Counter()
         for key, stored in graph.stored.items():
             if key in used and stored.read and (key in fixed or not stored.read_weight):
-                self._constants[key] = stored.read()
+                self._constants[key] = Typed.of(stored.read())
             elif key in used:
                 name = stored.name
                 while name in self._keys:
@@ -170,8 +172,8 @@ class Model(abc.ABC):
     def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether the format's own runtime takes this shape for the input."""
 
-    def _checked_input(self, name: str, value: Any) -> jax.Array:
-        declared = self.inputs[name]
+    def _checked_input(self, name: str, value: Any) -> Typed:
+        declared, dtype = self.inputs[name], self._graph.inputs[name][1].dtype
         value = value if isinstance(value, jax.Array) else np.asarray(value)
         kinds = [jnp.floating, jnp.integer, jnp.bool_]
         taken = kinds[next(at for at, kind in enumerate(kinds) if jnp.issubdtype(declared.dtype, kind)) :]
@@ -181,7 +183,17 @@ class Model(abc.ABC):
                 f"takes {declared.dtype}{list(declared.shape)}. Lay it out so; for more items than that, "
                 "use jax.vmap."
             )
-        return jnp.asarray(narrowed(value), declared.dtype)
+        converted = cast(Typed.of(value), dtype)
+        if (
+            isinstance(value, np.ndarray)
+            and dtype.kind in "iu"
+            and (changed := converted.held != value).any()
+        ):
+            raise ValueError(
+                f"apply: the input {name!r} holds {value[changed][0]}, but {self._source.path} takes "
+                f"{dtype}, which cannot, with or without jax_enable_x64. Pass numbers in its range."
+            )
+        return Typed(as_array(converted), dtype)
 
     def apply(self, params: Mapping[str, Any], /, *inputs: Any, **named: Any) -> dict[str, jax.Array]:
         """Runs the graph on inputs in the order of `self.inputs`, or by name, and gives outputs by name.
@@ -196,7 +208,8 @@ class Model(abc.ABC):
             )
         values = dict(self._constants)
         for name, value in self._checked_params("apply", params).items():
-            values[self._keys[name]] = restore(value) if is_resource(value) else jnp.asarray(value)
+            array = restore(value) if is_resource(value) else jnp.asarray(value)
+            values[self._keys[name]] = Typed(array, self._graph.stored[self._keys[name]].dtype)
         for name, (key, _) in self._graph.inputs.items():
             values[key] = self._checked_input(name, given[name])
         last_reader = {key: step for step in self._steps for key in step.inputs}
@@ -207,14 +220,14 @@ class Model(abc.ABC):
             for key in step.inputs:  # outside jit, this frees the memory
                 if last_reader.get(key) is step:
                     values.pop(key, None)
-        return {name: jnp.asarray(narrowed(plain(values[key]))) for name, key in self._graph.outputs.items()}
+        return {name: as_array(values[key]) for name, key in self._graph.outputs.items()}
 
     def _run(self, step: Step, operands: Sequence[Any]) -> dict[Hashable, Any]:
         try:
             results = step.run(operands)
             return {key: results[at] for at, key in enumerate(step.outputs) if key is not None}
         except Exception as error:  # NumPy and JAX have many ways to say that shapes do not fit
-            shapes = ", ".join(f"{each.dtype}{list(each.shape)}" for each in operands if each is not None)
+            shapes = ", ".join(f"{value.dtype}{list(value.held.shape)}" for value in operands if value)
             raise self._source.error(
                 f"{step.label} cannot run on ({shapes}): {error}. Check the inputs' shapes; if they are "
                 "right, the file is damaged or uses this operator in a way that is not covered."

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._formats.graph.number_types import allowing_64_bits
 from mnnjax._formats.graph.values import (
     Image,
     as_held,
@@ -16,7 +17,6 @@ from mnnjax._formats.graph.values import (
     channels_last,
     is_known,
     library,
-    narrowed,
     plain,
 )
 
@@ -65,7 +65,9 @@ def slices(x: Any, starts: Sequence[Any], ends: Sequence[Any], axes: Any = None,
     for place, start, end, step in zip(places, starts, listed(ends), steps, strict=True):
         size = array.shape[place]
         kept = range(size)[max(start, -size) : end : step]
-        index[place] = slice(kept[0], kept.stop if kept.stop >= 0 else None, kept.step) if kept else slice(0)
+        step = step if len(kept) > 1 else 1  # since XLA overflows on a huge one
+        stop = kept[-1] + step if kept else 0
+        index[place] = slice(kept[0] if kept else 0, stop if stop >= 0 else None, step)
     return rebuild(array[tuple(index)])
 
 
@@ -80,6 +82,8 @@ def _checked(indices: Any, size: Any) -> Any:
     """Known indices must lie inside. A traced one that does not picks NaN, or an integer's least value."""
     if is_known(indices) and ((indices < -size) | (indices >= size)).any():
         raise ValueError(f"an index lies outside an axis of size {size}")
+    if indices.dtype.itemsize == 8 and not is_known(indices):  # the ops look up by 32 bits
+        return indices.clip(-size - 1, size).astype(np.int32)
     return indices
 
 
@@ -146,12 +150,14 @@ def tile(x: Any, repeats: Sequence[int]) -> Any:
 
 
 def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> Any:
-    count = max(0, math.ceil((limit.item() - start.item()) / delta.item()))
-    xp, wide = library(shape=[count]), np.promote_types(start.dtype, np.int16)
-    if xp is jnp:
-        start, delta = narrowed(start), narrowed(delta)
-    steps = xp.arange(count, dtype=jax.dtypes.canonicalize_dtype(wide))
-    return (start.reshape(()) + steps * delta.reshape(())).astype(start.dtype)
+    if start.dtype.kind in "iu":
+        count = len(range(start.item(), limit.item(), delta.item()))
+    else:
+        count = max(0, math.ceil((limit.item() - start.item()) / delta.item()))
+    wide = np.dtype("f4") if start.dtype.itemsize < 4 else start.dtype
+    with allowing_64_bits(start.dtype == np.int64):
+        steps = library(shape=[count]).arange(count, dtype=wide)
+        return (start.reshape(()) + steps * delta.reshape(())).astype(start.dtype)
 
 
 def pad(x: Any, widths: dict[int, tuple[int, int]], mode: str = "constant", value: Any = 0) -> Any:
@@ -198,4 +204,4 @@ def one_hot(indices: Any, depth: Any, off: Any, on: Any, axis: int) -> Any:
     count, axis = int(*listed(depth)), axis % (indices.ndim + 1)
     xp = library(indices, off, on, shape=(indices.size, count))
     places = xp.arange(count).reshape(-1, *[1] * (indices.ndim - axis))
-    return xp.where(xp.expand_dims(indices.astype(np.int32), axis) == places, on, off)
+    return xp.where(xp.expand_dims(indices.clip(-1, count).astype(np.int32), axis) == places, on, off)

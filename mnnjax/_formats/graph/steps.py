@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from mnnjax._formats.contents import UnsupportedLayer
-from mnnjax._formats.graph.values import is_known, narrowed, pixelwise, plain
+from mnnjax._formats.graph import number_types
+from mnnjax._formats.graph.number_types import Typed
+from mnnjax._formats.graph.values import pixelwise, plain
 
 MOST_NODES = 100_000
 _MOST_KNOWN = 1 << 12  # numbers in a shape, a list of axes or the like
@@ -26,6 +28,10 @@ class Operator(NamedTuple):
     takes_images: bool = False
     reads_values: bool = True  # or only its input's shape
     results: int | None = 1  # the most that it gives; None for any number
+    can_grow: bool = False  # an integer result may need more bits than its operands
+    is_cast: bool = False  # takes and gives `Typed` values
+    # The type of each result in the file, or the input that has it. By default, see `typed_like`.
+    result_types: tuple[np.dtype | int, ...] = ()
     only: Mapping[str, Collection[Any]] = {}  # the values that it takes, of attributes that have others
 
     def bind(self, count: int, attributes: Mapping[str, Any], context: Mapping[str, Any]) -> "Operator":
@@ -63,20 +69,30 @@ class Step(NamedTuple):
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
 
-    def run(self, values: Sequence[Any]) -> Sequence[Any]:
+    def run(self, values: Sequence[Typed | None]) -> list[Typed]:
         operator = self.operator
-        is_traced = any(value is not None and not is_known(value) for value in values)
+        if operator.is_cast:
+            return [operator.function(*values)]
+        data = [value for position, value in enumerate(values) if value and position not in operator.known]
+        in_64_bits = number_types.needs_64_bits(data, operator.can_grow)
 
-        def operand(position: int, value: Any) -> Any:
-            if position in operator.known and value is not None:
-                array = _known(position, plain(value))
+        def operand(position: int, value: Typed | None) -> Any:
+            if value is None:
+                return None
+            if position in operator.known:
+                array = _known(position, plain(number_types.cast(value, value.dtype).held))
                 return array if operator.keeps_types else array.tolist()
-            value = narrowed(value) if is_traced else value
-            return value if operator.takes_images else plain(value)
+            held = number_types.for_computing(value, in_64_bits) if operator.reads_values else value.held
+            return held if operator.takes_images else plain(held)
 
-        with np.errstate(all="ignore"):
-            results = operator.function(*map(operand, range(len(values)), values))
-        return results if isinstance(results, list | tuple) else [results]
+        operands = [operand(position, value) for position, value in enumerate(values)]
+        with np.errstate(all="ignore"), number_types.allowing_64_bits(in_64_bits):
+            results = operator.function(*operands)
+        results = results if isinstance(results, list | tuple) else [results]
+        if not operator.result_types:
+            return [number_types.typed_like(result, data) for result in results]
+        types = [data[rule].dtype if isinstance(rule, int) else rule for rule in operator.result_types]
+        return list(map(Typed, results, types))
 
 
 def _known(position: int, value: Any) -> np.ndarray:

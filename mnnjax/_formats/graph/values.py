@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -41,15 +40,6 @@ class Image:
 
 def is_known(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic)
-
-
-def narrowed(value: Any) -> Any:
-    """A known value in a type that JAX has. Files write "no bound" as the largest int64, so it saturates."""
-    if not is_known(value) or (dtype := jax.dtypes.canonicalize_dtype(value.dtype)) == value.dtype:
-        return value
-    if dtype.kind in "iu":
-        value = np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.asarray(value, dtype)
 
 
 def checked_size(*shape: int) -> int:
@@ -105,7 +95,7 @@ def pixelwise(function: Callable[..., Any]) -> Callable[..., Any]:
         shape = np.broadcast_shapes(*(value.shape for value in given))
         if not any(isinstance(value, Image) and value.ndim == len(shape) for value in given):
             if library(*given, shape=shape) is jnp and all(map(is_known, given)):
-                values = tuple(value if value is None else jnp.asarray(narrowed(value)) for value in values)
+                values = tuple(value if value is None else jnp.asarray(value) for value in values)
             return function(*map(plain, values), **attributes)
 
         def pixels(value: Any) -> Any:

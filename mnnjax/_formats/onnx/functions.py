@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
+from mnnjax._formats.graph.number_types import Typed
 from mnnjax._formats.graph.shapes import listed
 from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, plain
 from mnnjax._ops.resource import ceil_div
@@ -186,10 +187,17 @@ def constant_of_shape(shape: Sequence[int], *, value: np.ndarray | None = None) 
     return shapes.expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
-def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "") -> Any:
+def slices(x: Any, starts: Any, ends: Any, axes: Numbers = None, steps: Numbers = None) -> Any:
+    """To ONNX Runtime, the largest integer of either width means "to the end" in both directions."""
+    bounds = zip(ends, steps or [1] * len(ends), strict=True)
+    ends = [-(2**63) if step < 0 and end in (2**31 - 1, 2**63 - 1) else end for end, step in bounds]
+    return shapes.slices(x, starts, ends, axes, steps)
+
+
+def cast_like(x: Typed, like: Typed, *, saturate: int = 1, round_mode: str = "") -> Typed:
     if like.dtype.name in ("int4", "uint4"):
         raise ValueError(f"a cast to the type {like.dtype.name.upper()} is not covered")
-    return arithmetic.cast(x, like.dtype)
+    return number_types.cast(x, like.dtype)
 
 
 def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:

@@ -8,7 +8,7 @@ import onnx
 
 from mnnjax._formats.checked_file import DamagedError, Source
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
-from mnnjax._formats.graph.model import Graph, Input, Stored, declared_input, refuse_operators
+from mnnjax._formats.graph.model import Graph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.graph.steps import Operator, Step
 from mnnjax._formats.onnx import nodes, scale_search
 from mnnjax._formats.onnx.constants import Constant, ConstantReader, dtype_of
@@ -92,7 +92,7 @@ def _type_name(number: int) -> str:
     return names.Name(number) if number in names.values() else f"number {number}"
 
 
-def _declared(value: Any) -> Input:
+def _declared(value: Any) -> OpenInput:
     tensor = value.type.tensor_type
     sizes = [dim.dim_value for dim in tensor.shape.dim] if tensor.HasField("shape") else None
     return declared_input(sizes, dtype_of(tensor.elem_type))
@@ -183,6 +183,8 @@ class _Reader:
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None
         attributes = {name: self._attribute(value) for name, value in node.attributes.items()}
+        if attributes.get("output_dtype") in TYPES:
+            operator = operator._replace(result_types=(dtype_of(attributes["output_dtype"]),))
         return operator.bind(len(inputs), attributes, context)
 
     def add_node(self, node: Node) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import TensorProto
 
-from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary, variadic
 from mnnjax._formats.graph.steps import Operator, elementwise, on_images
 from mnnjax._formats.graph.values import pixelwise
@@ -39,6 +39,11 @@ _REDUCTIONS = {
     **{name: name.lower() for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")},
     **{"LogSum": "log_sum", "LogSumExp": "log_sum_exp", "SumSquare": "sum_square"},
 }
+_INDEX, _STATISTIC = np.dtype("i8"), np.dtype("f4")
+_GROWING = [
+    *("Abs", "Add", "BitwiseNot", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg", "Pow", "PRelu"),
+    *("ScatterElements", "ScatterND", "Sub", "Sum", *(f"Reduce{name}" for name in _REDUCTIONS)),
+]
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 _SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
 _RESIZES = {
@@ -88,16 +93,17 @@ _ELEMENTWISE: dict[str, Any] = {
 _STANDARD = {
     **{name: elementwise(function) for name, function in _ELEMENTWISE.items()},
     **{f"Reduce{name}": on_images(partial(arithmetic.reduce, kind), 1) for name, kind in _REDUCTIONS.items()},
-    "ArgMax": Operator(partial(arithmetic.arg_extreme, "argmax")),
-    "ArgMin": Operator(partial(arithmetic.arg_extreme, "argmin")),
+    "ArgMax": Operator(partial(arithmetic.arg_extreme, "argmax"), result_types=(_INDEX,)),
+    "ArgMin": Operator(partial(arithmetic.arg_extreme, "argmin"), result_types=(_INDEX,)),
     "Attention": Operator(functions.attention),
     "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
     "BatchNormalization": on_images(functions.batch_norm, only={"spatial": (1,), "training_mode": (0,)}),
-    "Cast": elementwise(
-        lambda x, *, to, saturate=1, round_mode="": arithmetic.cast(x, dtype_of(to)),
+    "Cast": Operator(
+        lambda x, *, to, saturate=1, round_mode="": number_types.cast(x, dtype_of(to)),
+        is_cast=True,
         only={"to": WHOLE_BYTE_TYPES},
     ),
-    "CastLike": Operator(functions.cast_like),
+    "CastLike": Operator(functions.cast_like, is_cast=True),
     "Concat": on_images(shapes.concat),
     "ConstantOfShape": Operator(functions.constant_of_shape, (0,)),
     "Conv": on_images(functions.conv, only=_AUTO_PAD),
@@ -120,14 +126,14 @@ _STANDARD = {
     "GlobalMaxPool": on_images(partial(windows.global_pool, "max")),
     "GroupNormalization": on_images(functions.group_norm),
     "InstanceNormalization": on_images(functions.instance_norm),
-    "LayerNormalization": Operator(functions.layer_norm, results=3),
+    "LayerNormalization": Operator(functions.layer_norm, results=3, result_types=(0, _STATISTIC, _STATISTIC)),
     "LogSoftmax": on_images(partial(functions.softmax, jax.nn.log_softmax)),
     "LpNormalization": Operator(functions.lp_norm, only={"p": (1, 2)}),
     "LRN": on_images(arithmetic.local_response_norm),
     "MatMul": Operator(lambda a, b: jnp.matmul(a, b)),
     "MatMulInteger": Operator(integers.matmul_integer),
     "MaxPool": on_images(partial(functions.pool, "max"), only=_AUTO_PAD),
-    "OneHot": Operator(functions.one_hot, (1,)),
+    "OneHot": Operator(functions.one_hot, (1,), result_types=(-1,)),
     "Pad": on_images(functions.pad, 1, 3, only={"mode": ("constant", "reflect", "edge", "wrap")}),
     "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
     "QLinearMatMul": Operator(integers.linear_matmul),
@@ -135,23 +141,24 @@ _STANDARD = {
     "Range": Operator(lambda *bounds, stash_type=1: shapes.arange(*bounds), (0, 1, 2), keeps_types=True),
     "Reshape": Operator(shapes.reshape, (1,)),
     "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
-    "RMSNormalization": Operator(functions.rms_norm),
+    "RMSNormalization": Operator(functions.rms_norm, result_types=(1,)),
     "ScatterElements": Operator(shapes.scatter_elements, only=_SCATTERS),
     "ScatterND": Operator(shapes.scatter_nd, only=_SCATTERS),
     "Shape": on_images(shapes.shape, reads_values=False),
     "Size": on_images(lambda x: np.prod(x.shape, dtype=np.int64), reads_values=False),
-    "Slice": on_images(shapes.slices, 1, 2, 3, 4),
+    "Slice": on_images(functions.slices, 1, 2, 3, 4),
     "Softmax": on_images(partial(functions.softmax, jax.nn.softmax)),
     "SpaceToDepth": on_images(shapes.space_to_depth, only={"mode": ("DCR", "CRD")}),
     "Split": on_images(functions.split, 1, results=None),
     "Squeeze": Operator(shapes.squeeze, (1,)),
     "Tile": Operator(shapes.tile, (1,)),
-    "TopK": Operator(arithmetic.top_k, (1,), results=2),
+    "TopK": Operator(arithmetic.top_k, (1,), results=2, result_types=(0, _INDEX)),
     "Transpose": on_images(shapes.transpose),
     "Trilu": Operator(functions.triangle, (1,)),
     "Unsqueeze": Operator(shapes.unsqueeze, (1,)),
     "Upsample": on_images(functions.upsample, 1, only={"mode": ("nearest", "linear")}),
 }
+_STANDARD |= {name: _STANDARD[name]._replace(can_grow=True) for name in _GROWING}
 _STANDARD["SimplifiedLayerNormalization"] = _STANDARD["RMSNormalization"]  # ONNX Runtime's earlier name
 
 _CHANNELS_FIRST = _AUTO_PAD | {"channels_last": (0,)}
