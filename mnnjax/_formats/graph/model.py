@@ -1,4 +1,4 @@
-"""An imported model: its steps, and the tensors that the file stores for them."""
+"""An imported model: its instructions, and the tensors that the file stores for them."""
 
 import abc
 import collections
@@ -15,8 +15,14 @@ from mnnjax._compress.schemes import Layer, Scheme
 from mnnjax._formats.atomic_write import replacing
 from mnnjax._formats.checked_file import CHUNK, Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer, is_float
+from mnnjax._formats.graph.instructions import (
+    Instruction,
+    InstructionError,
+    deciding_shapes,
+    live_instructions,
+    run_all,
+)
 from mnnjax._formats.graph.number_types import Typed, as_array, cast
-from mnnjax._formats.graph.steps import Step, deciding_shapes, live_steps
 from mnnjax._ops.rearrange import check_single
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, restore
@@ -71,12 +77,12 @@ def _as_jax_has_it(declared: OpenInput) -> jax.ShapeDtypeStruct | OpenInput:
     return kind(declared.shape, jax.dtypes.canonicalize_dtype(declared.dtype))
 
 
-class Graph(NamedTuple):
-    """What a format's reader finds. Steps are in order, and values are known by any hashable key."""
+class ImportedGraph(NamedTuple):
+    """What a format's reader finds. Instructions are in order, and values are known by any hashable key."""
 
     inputs: dict[str, tuple[Hashable, OpenInput]]
     outputs: dict[str, Hashable]
-    steps: list[Step]
+    instructions: list[Instruction]
     stored: dict[Hashable, Stored]
 
 
@@ -114,16 +120,19 @@ class Model(abc.ABC):
 
     _SUFFIX: ClassVar[str]
 
-    def __init__(self, source: Source, graph: Graph) -> None:
+    def __init__(self, source: Source, graph: ImportedGraph) -> None:
         if not graph.outputs:
             raise source.damaged("its graph has no outputs")
         self.inputs = {name: _as_jax_has_it(declared) for name, (_, declared) in graph.inputs.items()}
         self.outputs = tuple(graph.outputs)
         self._source, self._graph = source, graph
-        self._steps = live_steps(graph.steps, graph.outputs.values())
-        used = {*graph.outputs.values(), *(key for step in self._steps for key in step.inputs)}
-        fixed = deciding_shapes(self._steps, [key for key, _ in graph.inputs.values()])
-        self._constants: dict[Hashable, Any] = {None: None}
+        self._instructions = live_instructions(graph.instructions, graph.outputs.values())
+        used = {
+            *graph.outputs.values(),
+            *(key for instruction in self._instructions for key in instruction.inputs),
+        }
+        fixed = deciding_shapes(self._instructions, [key for key, _ in graph.inputs.values()])
+        self._constants: dict[Hashable, Typed] = {}
         self._keys: dict[str, Hashable] = {}  # of the parameters, by name
         repeats: collections.Counter[str] = collections.Counter()
         for key, stored in graph.stored.items():
@@ -212,26 +221,14 @@ class Model(abc.ABC):
             values[self._keys[name]] = Typed(array, self._graph.stored[self._keys[name]].dtype)
         for name, (key, _) in self._graph.inputs.items():
             values[key] = self._checked_input(name, given[name])
-        last_reader = {key: step for step in self._steps for key in step.inputs}
-        for key in (None, *self._graph.outputs.values()):
-            last_reader.pop(key, None)
-        for step in self._steps:
-            values.update(self._run(step, [values[key] for key in step.inputs]))
-            for key in step.inputs:  # outside jit, this frees the memory
-                if last_reader.get(key) is step:
-                    values.pop(key, None)
-        return {name: as_array(values[key]) for name, key in self._graph.outputs.items()}
-
-    def _run(self, step: Step, operands: Sequence[Any]) -> dict[Hashable, Any]:
         try:
-            results = step.run(operands)
-            return {key: results[at] for at, key in enumerate(step.outputs) if key is not None}
-        except Exception as error:  # NumPy and JAX have many ways to say that shapes do not fit
-            shapes = ", ".join(f"{value.dtype}{list(value.held.shape)}" for value in operands if value)
+            results = run_all(self._instructions, values, list(self._graph.outputs.values()))
+        except InstructionError as error:
             raise self._source.error(
-                f"{step.label} cannot run on ({shapes}): {error}. Check the inputs' shapes; if they are "
-                "right, the file is damaged or uses this operator in a way that is not covered."
-            ) from error
+                f"{error}. Check the inputs' shapes; if they are right, the file is damaged or uses this "
+                "operator in a way that is not covered."
+            ) from error.__cause__
+        return dict(zip(self.outputs, map(as_array, results), strict=True))
 
     @abc.abstractmethod
     def _nearest_scheme(self, key: Hashable, layer: Layer, scheme: Scheme) -> Scheme | None:

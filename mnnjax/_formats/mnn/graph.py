@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer
-from mnnjax._formats.graph.model import Graph, declared_input, refuse_operators
-from mnnjax._formats.graph.steps import Step, on_images, parameters_of
+from mnnjax._formats.graph.instructions import Instruction, on_images, parameters_of
+from mnnjax._formats.graph.model import ImportedGraph, declared_input, refuse_operators
 from mnnjax._formats.mnn import integer_functions
 from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, Record, fields_of
 from mnnjax._formats.mnn.table import DATA_TYPES, ROWS
@@ -37,7 +37,7 @@ class GraphReader:
         self.rounded: set[int] = set()
         self.tensors = Tensors(source, random_weights)
         self._source, self._net = source, net
-        self._graph = Graph({}, {}, [], self.tensors.stored)
+        self._graph = ImportedGraph({}, {}, [], self.tensors.stored)
         self._latest: dict[int, Hashable] = {}  # by a tensor's number
         self._layouts: dict[Hashable, int] = {}
         self._variable: set[Hashable] = set()  # the values that follow from an input
@@ -83,7 +83,7 @@ class GraphReader:
             "outputs": len(node.outputs),
         }
 
-    def _step(self, node: _Node) -> Step:
+    def _step(self, node: _Node) -> Instruction:
         row, parameter, context = ROWS[node.kind], self.ops[-1]["main"], self._context(node)
         if len(node.outputs) > (row.results or len(node.outputs)):
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
@@ -95,9 +95,11 @@ class GraphReader:
             self.tensors.add_vectors(node.at, node.name, parameter)
         weights = [key if (key := (node.at, field)) in self.tensors.stored else None for field in fields]
         operator = row.bind(len(node.inputs) + len(weights), {}, context)
-        return Step(f"operator {node.name!r} ({node.kind})", operator, [*node.inputs, *weights], node.outputs)
+        return Instruction(
+            f"operator {node.name!r} ({node.kind})", operator, [*node.inputs, *weights], node.outputs
+        )
 
-    def _with_rounding(self, node: _Node, step: Step) -> list[Step]:
+    def _with_rounding(self, node: _Node, step: Instruction) -> list[Instruction]:
         """MNN runs a quantized convolution in int8 if the file gives its input and its result a grid."""
         ends = [*node.op.numbers("inputIndexes")[:1], *node.op.numbers("outputIndexes")]
         has_grids = node.kind.startswith("Convolution") and len(ends) == 2 and set(ends) <= self._grids.keys()
@@ -110,9 +112,9 @@ class GraphReader:
         )
         x, y = (node.at, "rounded input"), (node.at, "exact result")
         return [
-            Step(step.label, before, step.inputs[:1], [x]),
+            Instruction(step.label, before, step.inputs[:1], [x]),
             step._replace(inputs=[x, *step.inputs[1:]], outputs=[y]),
-            Step(step.label, after, [y], step.outputs),
+            Instruction(step.label, after, [y], step.outputs),
         ]
 
     def _add(self, node: _Node) -> None:
@@ -125,7 +127,7 @@ class GraphReader:
             parameter.table.what = f"operator {node.name!r}"
         self.ops.append(self.tensors.inlined(node.op))
         if node.kind in ROWS:
-            self._graph.steps.extend(self._with_rounding(node, self._step(node)))
+            self._graph.instructions.extend(self._with_rounding(node, self._step(node)))
         elif parameter is None or parameter.kind != _SOURCES[node.kind] or len(node.outputs) != 1:
             raise self._source.damaged(f"its {node.kind} {node.name!r} lacks its parameters or its output")
         elif node.kind == "Input":
@@ -151,7 +153,7 @@ class GraphReader:
                 raise self._source.damaged(f"its output {name!r} is missing")
             self._graph.outputs[name] = self._latest[numbers[name]]
 
-    def read(self) -> Graph:
+    def read(self) -> ImportedGraph:
         refusals = []
         unread: dict[int, None] = {}
         for at, op in enumerate(self._net["oplists"]):

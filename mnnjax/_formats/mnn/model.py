@@ -11,8 +11,8 @@ import numpy as np
 from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
+from mnnjax._formats.graph.instructions import MOST_NODES
 from mnnjax._formats.graph.model import Model
-from mnnjax._formats.graph.steps import MOST_NODES
 from mnnjax._formats.mnn.graph import GraphReader
 from mnnjax._formats.mnn.reader import open_net
 from mnnjax._formats.mnn.record_writer import Chunks, write_records

@@ -11,8 +11,8 @@ import numpy as np
 
 from mnnjax._formats.graph import arithmetic, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary
+from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.steps import Operator, elementwise, on_images
 from mnnjax._formats.graph.values import library
 from mnnjax._formats.mnn import functions
 from mnnjax._formats.mnn import integer_functions as integers

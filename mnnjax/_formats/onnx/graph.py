@@ -8,8 +8,8 @@ import onnx
 
 from mnnjax._formats.checked_file import DamagedError, Source
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
-from mnnjax._formats.graph.model import Graph, OpenInput, Stored, declared_input, refuse_operators
-from mnnjax._formats.graph.steps import Operator, Step
+from mnnjax._formats.graph.instructions import Instruction, Operator
+from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import nodes, scale_search
 from mnnjax._formats.onnx.constants import Constant, ConstantReader, dtype_of
 from mnnjax._formats.onnx.nodes import STANDARD, Node, Weight
@@ -126,7 +126,7 @@ class _Reader:
         self.refusals: list[str] = []
         self.constants: dict[str, Constant] = {}
         self.stored: dict[Hashable, Stored] = {}
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
 
     def add_constant(self, tensor: Any) -> None:
         if tensor.data_type not in TYPES:
@@ -162,7 +162,9 @@ class _Reader:
         self.stored.setdefault(key, Stored(name, layer.spec.shape, read_weight=layer.build))
         if weight.transposed:
             inputs[place] = node
-            self.steps.append(Step(f"the transpose of {name!r}", Operator(np.transpose), [key], [node]))
+            self.instructions.append(
+                Instruction(f"the transpose of {name!r}", Operator(np.transpose), [key], [node])
+            )
         return {"dtype": dtype, "unit": unit}
 
     def _operator(self, node: Node, inputs: list[Hashable]) -> Operator:
@@ -199,12 +201,12 @@ class _Reader:
             self.refusals.append(f"{kind} {reason}".rstrip())
         else:
             outputs = [name or None for name in node.outputs[: operator.results]]
-            self.steps.append(
-                Step(f"node {node.name or node.outputs[0]!r} ({kind})", operator, inputs, outputs)
+            self.instructions.append(
+                Instruction(f"node {node.name or node.outputs[0]!r} ({kind})", operator, inputs, outputs)
             )
 
 
-def read_graph(source: Source, model: Any) -> tuple[Graph, dict[str, Constant]]:
+def read_graph(source: Source, model: Any) -> tuple[ImportedGraph, dict[str, Constant]]:
     """The graph of a model that has been through `tidy`, and its constants by name."""
     proto, reader = model.graph, _Reader(source, model)
     for each in proto.output:
@@ -224,4 +226,4 @@ def read_graph(source: Source, model: Any) -> tuple[Graph, dict[str, Constant]]:
     refuse_operators(source, reader.refusals)
     inputs: dict[str, Any] = {each.name: (each.name, _declared(each)) for each in proto.input}
     outputs: dict[str, Hashable] = {each.name: each.name for each in proto.output}
-    return Graph(inputs, outputs, reader.steps, reader.stored), reader.constants
+    return ImportedGraph(inputs, outputs, reader.instructions, reader.stored), reader.constants

@@ -10,8 +10,8 @@ import onnx
 
 from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.graph.instructions import MOST_NODES
 from mnnjax._formats.graph.model import Model, check_file_size
-from mnnjax._formats.graph.steps import MOST_NODES
 from mnnjax._formats.onnx.constants import read_model, varint
 from mnnjax._formats.onnx.graph import opset_of, read_graph, tidy
 from mnnjax._formats.onnx.nodes import RUNTIME

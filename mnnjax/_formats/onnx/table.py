@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary, variadic
-from mnnjax._formats.graph.steps import Operator, elementwise, on_images
+from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
 from mnnjax._formats.graph.values import pixelwise
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import integer_functions as integers

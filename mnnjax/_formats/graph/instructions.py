@@ -1,4 +1,4 @@
-"""A graph as a list of steps, each an operator's JAX function with its attributes filled in."""
+"""A graph as a list of instructions, each an operator's JAX function with its attributes filled in."""
 
 import functools
 import inspect
@@ -61,7 +61,7 @@ def elementwise(function: Callable[..., Any], **options: Any) -> Operator:
     return on_images(pixelwise(function), **options)
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """`inputs` and `outputs` are the keys of values. None stands for one that is left out."""
 
     label: str  # for errors
@@ -95,6 +95,32 @@ class Step(NamedTuple):
         return list(map(Typed, results, types))
 
 
+class InstructionError(Exception):
+    """Says which instruction failed, on what, and why."""
+
+
+def run_all(
+    instructions: Sequence[Instruction], given: Mapping[Hashable, Typed], outputs: Sequence[Hashable]
+) -> list[Typed]:
+    """Runs the instructions in order, from the given values, and gives those whose keys are `outputs`."""
+    values = dict(given)
+    last_reader = {key: instruction for instruction in instructions for key in instruction.inputs}
+    for key in outputs:
+        last_reader.pop(key, None)
+    for instruction in instructions:
+        operands = [None if key is None else values[key] for key in instruction.inputs]
+        try:
+            results = instruction.run(operands)
+            values |= {key: results[at] for at, key in enumerate(instruction.outputs) if key is not None}
+        except Exception as error:  # NumPy and JAX have many ways to say that shapes do not fit
+            shapes = ", ".join(f"{value.dtype}{list(value.held.shape)}" for value in operands if value)
+            raise InstructionError(f"{instruction.label} cannot run on ({shapes}): {error}") from error
+        for key in instruction.inputs:  # outside jit, this frees the memory
+            if last_reader.get(key) is instruction:
+                values.pop(key, None)
+    return [values[key] for key in outputs]
+
+
 def _known(position: int, value: Any) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
@@ -106,25 +132,29 @@ def _known(position: int, value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def live_steps(steps: Sequence[Step], outputs: Collection[Hashable]) -> list[Step]:
+def live_instructions(
+    instructions: Sequence[Instruction], outputs: Collection[Hashable]
+) -> list[Instruction]:
     """Those that the outputs depend on."""
     needed, live = set(outputs), []
-    for step in reversed(steps):
-        if needed.intersection(step.outputs):
-            needed.update(key for key in step.inputs if key is not None)
-            live.append(step)
+    for instruction in reversed(instructions):
+        if needed.intersection(instruction.outputs):
+            needed.update(key for key in instruction.inputs if key is not None)
+            live.append(instruction)
     return live[::-1]
 
 
-def deciding_shapes(steps: Sequence[Step], inputs: Collection[Hashable]) -> set[Hashable]:
+def deciding_shapes(instructions: Sequence[Instruction], inputs: Collection[Hashable]) -> set[Hashable]:
     """The values that a shape is worked out from, which must therefore stay constants."""
     traced = set(inputs)
     found: set[Hashable] = set()
-    for step in steps:
-        if step.operator.reads_values and traced.intersection(step.inputs):
-            traced.update(key for key in step.outputs if key is not None)
-    for step in reversed(steps):
-        is_needed = step.operator.reads_values and any(key in found for key in step.outputs)
-        chosen = (key for at, key in enumerate(step.inputs) if is_needed or at in step.operator.known)
+    for instruction in instructions:
+        if instruction.operator.reads_values and traced.intersection(instruction.inputs):
+            traced.update(key for key in instruction.outputs if key is not None)
+    for instruction in reversed(instructions):
+        is_needed = instruction.operator.reads_values and any(key in found for key in instruction.outputs)
+        chosen = (
+            key for at, key in enumerate(instruction.inputs) if is_needed or at in instruction.operator.known
+        )
         found.update(key for key in chosen if key is not None and key not in traced)
     return found
