@@ -3,7 +3,7 @@
 // Read as a float, a masked field is the denormal field * 2^(shift - 149). Such fields are not counted from
 // their origin, so a large input that meets a weight of zero leaves two *parts* that cancel. A work-group
 // whose parts dwarf its outputs therefore sums again, the exact way. A part's size is the middle field's
-// weight times the root of the inputs' *energy*: sum(x^2), plus sum(x)^2 for each chain. Repeated
+// weight times the root of the inputs' *sum of squares*: sum(x^2), plus sum(x)^2 for each chain. Repeated
 // inputs round alike in every chain, so that the errors add up: in a long sum, the latter term counts for more.
 
 #define CHAIN 32  // the most products in a row before the middle field comes off them
@@ -22,10 +22,10 @@ INLINE float4 scaled_input(float4 x, int quad) {
   return x * as_float4((127 + 110 - CODE_SHIFT(4 * quad + (int4)(0, 1, 2, 3)) % 16) << 23);
 }
 
-INLINE void end_chain(Chain* chain, float4* code_sum, float* x_sum, float* energy, int inputs) {
+INLINE void end_chain(Chain* chain, float4* code_sum, float* x_sum, float* square_sum, int inputs) {
   *code_sum += chain->products * 0x1p39f - (1 << (BITS - 1)) * chain->x_sum;
   *x_sum += chain->x_sum;
-  *energy += chain->x_sum * chain->x_sum * (max(inputs, 4096) * 0x1p-12f);
+  *square_sum += chain->x_sum * chain->x_sum * (max(inputs, 4096) * 0x1p-12f);
   chain->products = 0, chain->x_sum = 0;
 }
 

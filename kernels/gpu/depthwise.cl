@@ -6,9 +6,9 @@
 
 kernel void depthwise(PARAMETERS) {
   const int quads = CEIL_DIV(channels, 4), multiplier = channels / in_channels;
-  const size_t strip = get_global_id(0) / quads;
-  const int channel = (get_global_id(0) - strip * quads) * 4;
-  uint line = strip;
+  const size_t pixel_block = get_global_id(0) / quads;
+  const int channel = (get_global_id(0) - pixel_block * quads) * 4;
+  uint line = pixel_block;
   const int first_column = peel(&line, CEIL_DIV(out_width, PIXELS)) * PIXELS;
   if (line >= rows / out_width) return;
   const int image = line / out_height, top = line % out_height * stride_y - pad_y;

@@ -1,6 +1,6 @@
 // Ends a split-K product: y = epilogue(sum of the parts + bias). The order of the sum is fixed.
 //
-// Buffers  partial float[slabs, rows, channels]
+// Buffers  partial float[splits, rows, channels]
 // Grid     an item for four channels of one row
 
 #define TAKE_LATER_WEIGHT(n)  // only the biases are left
@@ -12,8 +12,8 @@ kernel void finish(PARAMETERS) {
   if (row >= rows) return;
   TAKE_WEIGHT_OF(channel)
   float4 sum = 0;
-  for (int slab = 0; slab < slabs; slab++) {
-    global const float* p = partial + ((size_t)slab * rows + row) * channels + channel;
+  for (int split = 0; split < splits; split++) {
+    global const float* p = partial + ((size_t)split * rows + row) * channels + channel;
     const int last = channels - 1 - channel;
     sum += channels % 4 ? (float4)(p[0], p[min(1, last)], p[min(2, last)], p[min(3, last)]) : *(global const float4*)p;
   }

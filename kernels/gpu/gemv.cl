@@ -2,22 +2,22 @@
 //
 // A work-group takes TILES tiles of channels and ROWS rows, whose inputs it keeps in local memory, and cuts
 // the sum into SLICES. In one pass an item takes a run of RUN words of four channels, all in one block. It
-// works on BITE of them while the next BITE are on their way. SPREAD neighbouring slices interleave their
+// works on PREFETCH of them while the next PREFETCH are on their way. SPREAD neighbouring slices interleave their
 // words, so that their loads coalesce. The slices meet in local memory. Words are counted as in planes.h, stored or not.
 //
-// Grid     row blocks (one, if ROWS is 1), then channel blocks, then slabs of `slab_words` words
-// Defines  ROWS, TILES, SLICES, BITE
-//          RUN, SPREAD   RUN * SPREAD words divide a block, a slab and the inputs
+// Grid     row blocks (one, if ROWS is 1), then channel blocks, then splits of `split_words` words
+// Defines  ROWS, TILES, SLICES, PREFETCH
+//          RUN, SPREAD   RUN * SPREAD words divide a block, a split and the inputs
 //          PASSES        the passes whose inputs local memory holds at once
-//          ONE_STAGE     1 if those cover a slab, which frees registers
+//          ONE_STAGE     1 if those cover a split, which frees registers
 //          WHOLE_WORDS   0 if a block or the inputs end inside a word.
 //          BLOCK_WORDS   the words in a block, or 0 to work that out from `block_size`
 //          DENORMALS     1 to try a faster sum of one row first: see denormal_codes.h
-//          SPLIT         1 if there are several slabs
+//          SPLIT         1 if there are several splits
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
-#if SLICES < (DENORMALS ? 8 : 4) || SLICES % SPREAD || RUN % BITE
-#error "SLICES is at least 4, or 8 with DENORMALS; SPREAD divides SLICES, and BITE divides RUN"
+#if SLICES < (DENORMALS ? 8 : 4) || SLICES % SPREAD || RUN % PREFETCH
+#error "SLICES is at least 4, or 8 with DENORMALS; SPREAD divides SLICES, and PREFETCH divides RUN"
 #endif
 #if (!WHOLE_WORDS && (RUN > 1 || SPREAD > 1 || DENORMALS)) || (DENORMALS && ROWS > 1)
 #error "RUN, SPREAD and DENORMALS need WHOLE_WORDS, and DENORMALS one row"
@@ -32,9 +32,9 @@
 #define STAGE_LOADS CEIL_DIV(STAGED, ITEMS)
 #define CHANNELS (TILES * TILE)
 #define WORDS (GROUP_WORDS == 1 ? words : CEIL_DIV(inputs, PER_WORD))
-// A bite of whole groups is fetched as it is stored, and its other words are joined when they are needed.
-#define WHOLE_GROUPS (GROUP_WORDS > 1 && SPREAD == 1 && BITE % GROUP_WORDS == 0)
-#define FETCHED (WHOLE_GROUPS ? BITE / GROUP_WORDS * GROUP_STORED : BITE)
+// A prefetch of whole groups is fetched as it is stored, and its other words are joined when they are needed.
+#define WHOLE_GROUPS (GROUP_WORDS > 1 && SPREAD == 1 && PREFETCH % GROUP_WORDS == 0)
+#define FETCHED (WHOLE_GROUPS ? PREFETCH / GROUP_WORDS * GROUP_STORED : PREFETCH)
 #define MOVES_ORIGIN (ROWS == 1 && !SYMMETRIC)
 
 typedef struct {
@@ -55,10 +55,10 @@ INLINE float4 code_at(uint4 word, int position, const uint* exponents, float4 or
          (shift ? origin + ((1 << (23 - shift)) - 0x1p23f) : origin);
 }
 
-INLINE uint4 word_of_bite(const uint4* fetched, int word) {
+INLINE uint4 word_of_prefetch(const uint4* fetched, int word) {
   if (!WHOLE_GROUPS) return fetched[word];
-#define OF_BITE(stored) fetched[GROUP_START(word) + (stored)]
-  RETURN_WORD(uint4, OF_BITE, PLACE_OF(word))
+#define OF_PREFETCH(stored) fetched[GROUP_START(word) + (stored)]
+  RETURN_WORD(uint4, OF_PREFETCH, PLACE_OF(word))
 }
 
 #define FETCH_CODES(word)                                                                     \
@@ -76,7 +76,7 @@ INLINE uint4 word_of_bite(const uint4* fetched, int word) {
   }
 
 INLINE void multiply(local Shared* shared, bool denormals, global const io* restrict x, WEIGHT_PARAMETERS,
-                     OUTPUT_PARAMETERS, int slab_words) {
+                     OUTPUT_PARAMETERS, int split_words) {
   const uint item = get_local_id(0);
   // From fastest to slowest, an item's number holds its quad, its place in the spread, its tile and its run.
   const int quad = item % 4 + item / (4 * SPREAD) % TILES * 4, neighbour = item / 4 % SPREAD;
@@ -84,7 +84,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
   uint place = get_group_id(0);
   const int first_row = ROWS == 1 ? 0 : peel(&place, CEIL_DIV(rows, ROWS)) * ROWS;
   const int first_channel = (SPLIT ? peel(&place, CEIL_DIV(channels, CHANNELS)) : place) * CHANNELS;
-  const int slab = SPLIT ? place : 0, start = slab * slab_words, stop = min(WORDS, start + slab_words);
+  const int split = SPLIT ? place : 0, start = split * split_words, stop = min(WORDS, start + split_words);
   const int channel = min(first_channel + quad * 4, (channels - 1) & ~3);
   const int out_channel = min(first_channel + (int)(item % CHANNELS), channels - 1);
   const float own_bias = SPLIT ? 0 : bias[out_channel];
@@ -136,20 +136,20 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
       const float4 full_step = step * factor, full_shift = SYMMETRIC ? 0 : shift * factor;
       const float4 origin = MOVES_ORIGIN && !denormals ? origin_of(step, shift) : (float4)MIDDLE_ORIGIN;
       float4 code_sum = 0;
-      float x_sum = 0, energy = 0;
-      _Pragma("unroll 1") for (int done = 0; done < RUN * SPREAD; done += BITE * SPREAD) {
-        uint4 packed[BITE];
-        UNROLL for (int j = 0; j < BITE; j++) packed[j] = word_of_bite(next_packed, j);
-        if (done < (RUN - BITE) * SPREAD) {
-          FETCH_CODES(word + done + BITE * SPREAD)
+      float x_sum = 0, square_sum = 0;
+      _Pragma("unroll 1") for (int done = 0; done < RUN * SPREAD; done += PREFETCH * SPREAD) {
+        uint4 packed[PREFETCH];
+        UNROLL for (int j = 0; j < PREFETCH; j++) packed[j] = word_of_prefetch(next_packed, j);
+        if (done < (RUN - PREFETCH) * SPREAD) {
+          FETCH_CODES(word + done + PREFETCH * SPREAD)
         } else if (PASSES > 1 && word + PASS < end) {
           FETCH_RUN(word + PASS)
         }
         Chain chain = {0};
-        UNROLL for (int j = 0; j < BITE; j++) {
+        UNROLL for (int j = 0; j < PREFETCH; j++) {
           const int from = at + done + j * SPREAD;
           if (denormals)
-            chain.x_sum += shared->word_sums[from][0], energy += shared->word_sums[from][DENORMALS];
+            chain.x_sum += shared->word_sums[from][0], square_sum += shared->word_sums[from][DENORMALS];
           else if (MOVES_ORIGIN)
             x_sum += shared->word_sums[from][0];
           UNROLL for (int q = 0; q < X_QUADS; q++) {
@@ -166,11 +166,11 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
                 UNROLL for (int r = 0; r < ROWS; r++) sums[r] += (code * full_step + full_shift) * lane_of(values[r], i);
             }
           }
-          if (denormals && (j == BITE - 1 || (j + 1) * PER_WORD % CHAIN == 0))
-            end_chain(&chain, &code_sum, &x_sum, &energy, inputs);
+          if (denormals && (j == PREFETCH - 1 || (j + 1) * PER_WORD % CHAIN == 0))
+            end_chain(&chain, &code_sum, &x_sum, &square_sum, inputs);
         }
       }
-      if (denormals) parts += energy * full_step * full_step;
+      if (denormals) parts += square_sum * full_step * full_step;
       if (ROWS == 1) sums[0] += code_sum * full_step;
       if (MOVES_ORIGIN) sums[0] += x_sum * (denormals ? full_shift : weight_at_origin(origin, step, shift) * factor);
     }
@@ -196,7 +196,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
     UNROLL for (int slice = 0; slice < SLICES; slice++) chains[slice % 4] += column[slice * CHANNELS];
     const float sum = chains[0] + chains[1] + (chains[2] + chains[3]);
     if (item < CHANNELS && first_channel + item < channels && first_row + r < rows) {
-      const size_t at = ((size_t)slab * rows + first_row + r) * channels + out_channel;
+      const size_t at = ((size_t)split * rows + first_row + r) * channels + out_channel;
       if (SPLIT)
         ((global float*)y)[at] = sum;
       else
@@ -210,9 +210,9 @@ kernel GROUP_OF(ITEMS) void gemv(PARAMETERS) {
   local Shared shared;
   TAKE_WEIGHT_OF((uint)get_group_id(0) / CEIL_DIV(rows, ROWS) * CHANNELS)
 #if DENORMALS
-  multiply(&shared, true, x, WEIGHT, OUTPUT, slab_words);
+  multiply(&shared, true, x, WEIGHT, OUTPUT, split_words);
   barrier(CLK_LOCAL_MEM_FENCE);
   if (is_accurate(as_float(shared.largest[0]), as_float(shared.largest[1]), as_float(1 + (words >> 31)))) return;
 #endif
-  multiply(&shared, false, x, WEIGHT, OUTPUT, slab_words);
+  multiply(&shared, false, x, WEIGHT, OUTPUT, split_words);
 }

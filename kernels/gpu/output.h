@@ -1,5 +1,5 @@
 // Adds the bias to sums, runs the epilogue and writes y[rows, channels]. With `is_partial`, y is instead
-// float[slabs, rows, channels] and takes the bare split-K sums, for a later kernel to finish.
+// float[splits, rows, channels] and takes the bare split-K sums, for a later kernel to finish.
 //
 // Defines  WHOLE_QUADS  optional: 1 promises that the output channels of a group are a multiple of 4
 
@@ -15,8 +15,8 @@ INLINE float4 run_epilogue(OUTPUT_PARAMETERS, float4 value, size_t at, int chann
   }
 }
 
-INLINE void emit1(OUTPUT_PARAMETERS, int slab, int row, int channel, float sum) {
-  const size_t at = ((size_t)slab * rows + row) * channels + channel;
+INLINE void emit1(OUTPUT_PARAMETERS, int split, int row, int channel, float sum) {
+  const size_t at = ((size_t)split * rows + row) * channels + channel;
   if (is_partial)
     ((global float*)y)[at] = sum;
   else
@@ -24,17 +24,17 @@ INLINE void emit1(OUTPUT_PARAMETERS, int slab, int row, int channel, float sum) 
 }
 
 // Writes those of the four channels from `channel` on that lie in [first, end).
-INLINE void emit4(OUTPUT_PARAMETERS, int slab, int row, int channel, int first, int end, float4 sum) {
+INLINE void emit4(OUTPUT_PARAMETERS, int split, int row, int channel, int first, int end, float4 sum) {
 #if WHOLE_QUADS
   if (channel >= end) return;
 #else
   if (channel < first || channel + 4 > end || (channel | channels) & 3) {
     _Pragma("unroll 1") for (int c = channel; c < min(channel + 4, end); c++, sum = sum.yzwx)
-      if (c >= first) emit1(OUTPUT, slab, row, c, sum.x);
+      if (c >= first) emit1(OUTPUT, split, row, c, sum.x);
     return;
   }
 #endif
-  const size_t at = ((size_t)slab * rows + row) * channels + channel;
+  const size_t at = ((size_t)split * rows + row) * channels + channel;
   if (is_partial)
     *(global float4*)((global float*)y + at) = sum;
   else

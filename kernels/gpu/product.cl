@@ -3,14 +3,14 @@
 // A work-group computes ROWS x COLUMNS outputs. It unfolds the input and dequantizes the weight STEP
 // steps at a time into one half of its local memory, while it multiplies from the other half.
 //
-// Grid     column blocks, then row blocks, then `parts`, then `slabs`. Parts are channel groups. Slabs
-//          are stretches of `slab_depth` steps of one sum, or, with BATCHED, separate products.
+// Grid     column blocks, then row blocks, then `parts`, then `splits`. Parts are channel groups. Splits
+//          are stretches of `split_depth` steps of one sum, or, with BATCHED, separate products.
 // Defines  ROWS, COLUMNS            the group's tile
 //          ITEM_ROWS, ITEM_COLUMNS  an item's share of it
 //          STEP                     the k-tile
 //          VECTOR                   4 if it divides a part's input channels, else 1
 //          UNFOLD                   0 if output pixel m reads input pixel m alone
-//          BATCHED                  x is [slabs, rows, depth] and the weight [slabs, depth, step_stride]
+//          BATCHED                  x is [splits, rows, depth] and the weight [splits, depth, step_stride]
 //          LONG_SUM                 1 moves the sums to totals after every CHAIN steps
 
 #define ACROSS (COLUMNS / ITEM_COLUMNS)
@@ -37,18 +37,18 @@ kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
   uint place = get_group_id(0);
   const int column_block = peel(&place, column_blocks);
   const int first_row = peel(&place, CEIL_DIV(rows, ROWS)) * ROWS;
-  const int part = peel(&place, parts), slab = place;
+  const int part = peel(&place, parts), split = place;
   const int part_inputs = in_channels / parts;
   const int first = part * (channels / parts), end = first + channels / parts;
   // Weights are read four channels at a time, so a part may begin with channels that it does not write.
   const int first_column = (first & ~3) + column_block * COLUMNS;
 #if BATCHED
-  x += (size_t)slab * rows * depth;
-  weight += (size_t)slab * depth * step_stride;
+  x += (size_t)split * rows * depth;
+  weight += (size_t)split * depth * step_stride;
   const int start = 0, stop = depth;
 #else
   TAKE_WEIGHT_OF(first_column)
-  const int start = slab * slab_depth, stop = min(depth, start + slab_depth);
+  const int start = split * split_depth, stop = min(depth, start + split_depth);
 #endif
   x += part * part_inputs;
 
@@ -136,6 +136,6 @@ kernel GROUP_OF(ITEMS) void product(PARAMETERS) {
     const int row = first_row + (item / ACROSS + r / 4 * DOWN) * 4 + r % 4;
     if (row < rows)
       UNROLL for (int c = 0; c < ITEM_COLUMNS / 4; c++)
-        emit4(OUTPUT, slab, row, first_column + (item % ACROSS + c * ACROSS) * 4, first, end, sums[r][c]);
+        emit4(OUTPUT, split, row, first_column + (item % ACROSS + c * ACROSS) * 4, first, end, sums[r][c]);
   }
 }

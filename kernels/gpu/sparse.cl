@@ -4,7 +4,7 @@
 // of one phase in local memory, with the blocks that read them, while it fetches the next chunk. A *team* of LANES
 // items walks the blocks of BANDS bands, each item for PIXELS positions. Teams need not be warps.
 //
-// Grid     column blocks, then stretches of positions, then channel groups, then slabs of chunks
+// Grid     column blocks, then stretches of positions, then channel groups, then splits of chunks
 // Buffers  origins int2[]: each phase's first input pixel; values, offsets and ends from sparse_order.cl
 // Defines  BLOCK   output channels in a band
 //          LANES, TEAMS, BANDS, PIXELS
@@ -57,9 +57,9 @@ kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
   uint place = get_group_id(0);
   const int column_block = peel(&place, column_blocks);
   const uint first_position = peel(&place, stretches) * (uint)(PIXELS * LANES);
-  const int part = parts > 1 ? peel(&place, parts) : 0, slab = place;
+  const int part = parts > 1 ? peel(&place, parts) : 0, split = place;
   const int phase_chunks = CEIL_DIV((uint)part_inputs, CHUNK);
-  const int start = slab * slab_chunks, stop = min(chunks, start + slab_chunks);
+  const int start = split * split_chunks, stop = min(chunks, start + split_chunks);
   global const int* offsets = (global const int*)(values + block_count);
   global const int* ends = offsets + block_count + ((part * column_blocks + column_block) * chunks + start) * TEAMS * BANDS;
   const int x_input = item % X_ACROSS * VECTOR, x_position = item / X_ACROSS;
@@ -196,7 +196,7 @@ kernel GROUP_OF(ITEMS) void sparse(PARAMETERS) {
       const int row = first_position + p * LANES + position;
 #endif
       const int channel = first + column_block * COLUMNS + quad * 4;
-      if (row < rows) emit4(OUTPUT, slab, row, channel, first, first + part_channels, shared[position * OUT_PITCH + quad]);
+      if (row < rows) emit4(OUTPUT, split, row, channel, first, first + part_channels, shared[position * OUT_PITCH + quad]);
     }
   }
 }

@@ -162,14 +162,14 @@ INLINE void start_stage(local uint4* to, global const uint4* from) {
 }
 
 // The warps of a group take different channels of the same rows, which they read from local memory.
-// Grid  row blocks, then channel blocks, then slabs of `slab_units` units
+// Grid  row blocks, then channel blocks, then splits of `split_units` units
 kernel GROUP_OF(ITEMS) void tensor_gemm(PARAMETERS) {
   local uint4 staged[2][STAGE] __attribute__((aligned(128)));
   const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32, units = inputs / UNIT;
   uint place = get_group_id(0);
   const int row_block = peel(&place, CEIL_DIV(rows, ROWS));
   const int first_channel = (peel(&place, CEIL_DIV(channels, ITEMS * STRIPS)) * WARPS + warp) * STRIPS * 32;
-  const int slab = place, start = slab * slab_units, stop = min(units, start + slab_units);
+  const int split = place, start = split * split_units, stop = min(units, start + split_units);
   TAKE_WEIGHT_OF(first_channel)
   stages += (size_t)row_block * units * STAGE;
   float4 sums[STRIPS][ROW_TILES][2];
@@ -214,7 +214,7 @@ kernel GROUP_OF(ITEMS) void tensor_gemm(PARAMETERS) {
   FOR_EACH_SUM {
     const int row = row_block * ROWS + tile * 8 + lane % 4 * 2 + i, channel = first_channel + strip * 32 + lane / 4 * 4;
     if (row < rows && channel < channels)
-      emit4(OUTPUT, slab, row, channel, 0, channels, sums[strip][tile][i] * *(global const float4*)(coefficient + channel));
+      emit4(OUTPUT, split, row, channel, 0, channels, sums[strip][tile][i] * *(global const float4*)(coefficient + channel));
   }
 }
 

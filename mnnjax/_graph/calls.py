@@ -17,7 +17,7 @@ from mnnjax._graph.uses import Use
 from mnnjax._jaxpr.jaxprs import bind
 from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
-from mnnjax._ops.convolution.expansion import Stage, joined_conv
+from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import Resource, is_resource
@@ -70,8 +70,8 @@ def _epilogue(group: Group, env: Env) -> list[epilogue.Step]:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, group))
 
 
-def _stage(call: Call, env: Env) -> Stage:
-    return Stage(_resource(call.use, env), _epilogue((call,), env), call.use.window)
+def _stage(call: Call, env: Env) -> JoinedLayer:
+    return JoinedLayer(_resource(call.use, env), _epilogue((call,), env), call.use.window)
 
 
 def _run_op(groups: Sequence[Group], env: Env, kernels: RunOptions) -> list[jax.Array]:

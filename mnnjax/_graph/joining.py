@@ -14,7 +14,7 @@ from mnnjax._graph.interpreter import Env
 from mnnjax._graph.patterns import Neighbours
 from mnnjax._ops import policy
 from mnnjax._ops.convolution.call import RunOptions
-from mnnjax._ops.convolution.expansion import Stage, can_join
+from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, can_join
 from mnnjax._ops.target import current_target
 
 
@@ -33,14 +33,14 @@ def _is_plain(call: Call) -> bool:
     )
 
 
-def _outline(call: Call, env: Env) -> Stage:
+def _outline(call: Call, env: Env) -> JoinedLayer:
     use, weight = call.use, call.use.view.weight
     if use.view.is_array:
         array = jax.ShapeDtypeStruct(weight.aval.shape, weight.aval.dtype)
         resource = jax.eval_shape(functools.partial(pack_array, use=use), array)
     else:
         resource = env[weight]
-    return Stage(resource, (), use.window)
+    return JoinedLayer(resource, (), use.window)
 
 
 def _feeds(first: Call, last: Call) -> bool:

@@ -70,7 +70,7 @@ class _Module:
         return None
 
     def is_constant(self, mark: int) -> bool:
-        return self._common_origin([each.operands[0] for each in self._index.get(mark, [])]) is not None
+        return self._common_origin([user.operands[0] for user in self._index.get(mark, [])]) is not None
 
 
 _marks = itertools.count()

@@ -133,7 +133,7 @@ class Op(abc.ABC):
 
     @functools.cached_property
     def operands(self) -> Operands:
-        """With a shape and a dtype for each leaf."""
+        """The operands, with a shape and a dtype in place of each leaf."""
         return self.types.structure.unflatten(self.types.leaves)
 
     def flatten(self, operands: Operands) -> list[Any]:
@@ -197,7 +197,7 @@ class Op(abc.ABC):
 
     @property
     def weight_bytes(self) -> int:
-        """The other bytes that it reads."""
+        """The bytes that the op reads beside its activations."""
         return sum(map(nbytes, (*self.types.leaves, self.result))) - self.activation_bytes
 
     # Its kernels

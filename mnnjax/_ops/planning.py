@@ -16,16 +16,16 @@ from opencl_ffi import Device, DeviceError, Operand, Plan, Result
 def candidates(op: Op, device: Device) -> Iterator[Candidate]:
     """The ways to run `op`, with the shipped winner or else the best guess first."""
     found, winner = op.candidates(device), winners.shipped_winner(op, device)
-    return found if winner is None else iter(sorted(found, key=lambda each: each.name != winner))
+    return found if winner is None else iter(sorted(found, key=lambda candidate: candidate.name != winner))
 
 
 @functools.lru_cache(maxsize=4096)
 def select(op: Op, device: Device) -> tuple[Candidate | None, bool]:
     """The candidate to run, and whether the user's tuning chose it."""
     if (winner := winners.recall(op, device)) is not None:
-        for each in candidates(op, device):
-            if each.name.encode() == winner:
-                return each, True
+        for candidate in candidates(op, device):
+            if candidate.name.encode() == winner:
+                return candidate, True
     return next(candidates(op, device), None), False
 
 

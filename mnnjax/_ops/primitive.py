@@ -148,7 +148,7 @@ def _batch(
     leaves: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op, placement: Placement
 ) -> tuple[jax.Array, int]:
     moved = [
-        each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(leaves, axes, strict=True)
+        leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)
     ]
     mapped, batch = {at for at, axis in enumerate(axes) if axis is not None}, op.batch_positions()
     size = len(moved[min(mapped)])
@@ -161,7 +161,9 @@ def _batch(
             moved[at] = whole.reshape(size * whole.shape[1], *whole.shape[2:])
         return _run_like(placement, op.batched(), op.unflatten(moved)).reshape(size, *op.result.shape), 0
     if op.is_fused:
-        return jax.vmap(lambda *each: _unfused(op, placement, each), tuple(axes))(*leaves), 0
+        return jax.vmap(lambda *mapped_leaves: _unfused(op, placement, mapped_leaves), tuple(axes))(
+            *leaves
+        ), 0
     if size == 0:
         return jnp.zeros((0, *op.result.shape), op.result.dtype), 0
     stack = op.positions(op.STACKED)
@@ -170,8 +172,8 @@ def _batch(
     def one(index: jax.Array) -> jax.Array:
         # The kernels pick the layer of a stack themselves, so that no weight is copied.
         picked = [
-            each[index] if at in mapped and not (is_stack and at in stack) else each
-            for at, each in enumerate(moved)
+            leaf[index] if at in mapped and not (is_stack and at in stack) else leaf
+            for at, leaf in enumerate(moved)
         ]
         return _run_on(placement, op, op.unflatten(picked) | ({LAYER: index} if is_stack else {}))
 

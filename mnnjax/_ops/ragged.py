@@ -106,7 +106,7 @@ def ragged_linear(
     _check(x, stack, group_sizes)
     check_backend(_NAME, backend)
     shape = (x.shape[0], stack.spec.out_channels)
-    kernels = RunOptions(backend, "auto", input_rounding(_NAME, stack, compute_dtype))
+    options = RunOptions(backend, "auto", input_rounding(_NAME, stack, compute_dtype))
     steps = public_steps(_NAME, residual, activation, jax.ShapeDtypeStruct(shape, x.dtype))
     if x.shape[0] == 0:
         return jnp.zeros(shape, x.dtype)
@@ -114,7 +114,7 @@ def ragged_linear(
 
     def run(x: jax.Array, stack: Resource, group_sizes: jax.Array) -> jax.Array:
         def product(tile: jax.Array, expert: jax.Array) -> jax.Array:
-            return fused_linear(tile, [stack], (), kernels._replace(layer=expert))
+            return fused_linear(tile, [stack], (), options._replace(layer=expert))
 
         return by_tiles(product, x, group_sizes)
 

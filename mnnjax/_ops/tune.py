@@ -44,7 +44,7 @@ def _tune_op(op: Op, device: Device, operands: Operands) -> Tuned:
     def is_correct(outcome: tuple[jax.Array, str]) -> bool:
         return agrees(outcome[0], expected, outcome[1], terms)
 
-    trials = {each.name: trial(each) for each in candidates(op, device)}
+    trials = {candidate.name: trial(candidate) for candidate in candidates(op, device)}
     times = tuning.race(trials, is_correct, device)
     default, winner = next(iter(trials)), tuning.winner_of(times)
     if winner != default:  # the fastest of many was partly lucky, so it must beat the default once more

@@ -40,7 +40,7 @@ class SavedForm(abc.ABC, Generic[ResourceT]):
     options: dict[str, Any]
 
     def check_options(self) -> None:
-        """Their names and types are checked already."""
+        """Checks the values of the options, whose names and types are checked already."""
 
     @abc.abstractmethod
     def shapes(self, arrays: Mapping[str, Any]) -> Shapes:
@@ -86,7 +86,7 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
         there may be none, and then each runs by itself."""
 
     def algorithms(self, op: "Convolution[ResourceT]") -> list[str]:
-        """Those of `ALGORITHMS` that apply."""
+        """The names in `ALGORITHMS` that apply to this layer."""
         return []
 
     def options(self, resource: ResourceT) -> dict[str, Any]:
@@ -151,8 +151,8 @@ FORMATS: dict[str, WeightFormat[Any]] = {}
 
 
 def register(*formats: WeightFormat[Any]) -> None:
-    FORMATS.update({each.name: each for each in formats})
+    FORMATS.update({weight_format.name: weight_format for weight_format in formats})
 
 
 def format_of(resource: ResourceT) -> WeightFormat[ResourceT]:
-    return next(each for each in FORMATS.values() if isinstance(resource, each.resource_type))
+    return next(known for known in FORMATS.values() if isinstance(resource, known.resource_type))

@@ -94,7 +94,7 @@ def test_float_packers_lose_nothing(weight_and_layout, block_oc, sparsity):
     st.booleans(),
     st.sampled_from(["float16", "float32"]),
 )
-def test_quantized_weights_are_within_half_a_step(
+def test_quantized_weights_are_within_half_per_step(
     weight_and_layout, bits, block_size, symmetric, scale_dtype
 ):
     weight, layout = weight_and_layout

@@ -58,8 +58,8 @@ def conv(
     Returns:
         Images in the format and dtype of `x`.
     """
-    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
-    return checked_conv("conv", x, resource, window, activation, residual, data_format, kernels)
+    window, options = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
+    return checked_conv("conv", x, resource, window, activation, residual, data_format, options)
 
 
 def dense_conv(
@@ -79,8 +79,8 @@ def dense_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_dense` and no other."""
     check_resource("dense_conv", resource, DenseResource)
-    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
-    return checked_conv("dense_conv", x, resource, window, activation, residual, data_format, kernels)
+    window, options = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
+    return checked_conv("dense_conv", x, resource, window, activation, residual, data_format, options)
 
 
 def strassen_conv(
@@ -100,8 +100,8 @@ def strassen_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_strassen` and no other."""
     check_resource("strassen_conv", resource, StrassenResource)
-    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
-    return checked_conv("strassen_conv", x, resource, window, activation, residual, data_format, kernels)
+    window, options = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
+    return checked_conv("strassen_conv", x, resource, window, activation, residual, data_format, options)
 
 
 def sparse_conv(
@@ -121,8 +121,8 @@ def sparse_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_sparse` and no other."""
     check_resource("sparse_conv", resource, SparseResource)
-    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
-    return checked_conv("sparse_conv", x, resource, window, activation, residual, data_format, kernels)
+    window, options = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
+    return checked_conv("sparse_conv", x, resource, window, activation, residual, data_format, options)
 
 
 def quant_conv(
@@ -142,8 +142,8 @@ def quant_conv(
 ) -> jax.Array:
     """`conv`, for a weight from `pack_quant` and no other."""
     check_resource("quant_conv", resource, QuantResource)
-    window, kernels = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
-    return checked_conv("quant_conv", x, resource, window, activation, residual, data_format, kernels)
+    window, options = Window(stride, padding, dilation), RunOptions(backend, algorithm, compute_dtype, layer)
+    return checked_conv("quant_conv", x, resource, window, activation, residual, data_format, options)
 
 
 def linear(

@@ -60,7 +60,7 @@ def channel_axis(op: str, x: jax.Array, resource: Resource, data_format: str | N
     rank = len(resource.spec.kernel) or x.ndim - 2
     if rank not in _FORMATS or x.ndim != rank + 2:
         wanted = " or ".join(
-            f'"{_FORMATS[each][0]}"' for each in _FORMATS if each == rank or rank not in _FORMATS
+            f'"{_FORMATS[known][0]}"' for known in _FORMATS if known == rank or rank not in _FORMATS
         )
         raise ValueError(
             f"{op}: x has shape {x.shape}, but {resource} takes an input laid out as {wanted}. Add a "
@@ -92,12 +92,12 @@ def _run(
     resources: Sequence[Resource],
     steps: Sequence[Step],
     shape: tuple[int, ...],
-    kernels: RunOptions,
+    options: RunOptions,
 ) -> jax.Array:
     """An operand of a step is like the result, which has `shape`, or else has a value per channel."""
     for resource in resources:
-        layer = check_layer(caller, resource, kernels.layer)
-    rounding = input_rounding(caller, resources[0], kernels.compute_dtype)
+        layer = check_layer(caller, resource, options.layer)
+    rounding = input_rounding(caller, resources[0], options.compute_dtype)
 
     def as_operand(array: jax.Array) -> jax.Array:
         if array.shape == shape and array.dtype == x.dtype:
@@ -112,11 +112,11 @@ def _run(
             stride=geometry.stride,
             dilation=geometry.dilation,
             padding=geometry.padding,
-            algorithm=kernels.algorithm,
+            algorithm=options.algorithm,
             compute_dtype=None if rounding == x.dtype.name else rounding,
         )
         op.check_algorithm(caller)
-        return primitive.run(caller, op, operands, kernels.backend).reshape(shape)
+        return primitive.run(caller, op, operands, options.backend).reshape(shape)
 
     return keeping_row_sharding(run, shape, x, resources, tuple(steps), layer)
 
@@ -131,11 +131,11 @@ def _image_sizes(
 
 
 def fused_conv(
-    x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, kernels: RunOptions
+    x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, options: RunOptions
 ) -> jax.Array:
     """A convolution of channels-last images with any epilogue."""
     geometry, shape = _image_sizes("conv", x, resource, window)
-    return _run("conv", geometry, x, [resource], steps, shape, kernels)
+    return _run("conv", geometry, x, [resource], steps, shape, options)
 
 
 def checked_conv(
@@ -146,9 +146,9 @@ def checked_conv(
     activation: Any,
     residual: Any,
     data_format: str | None,
-    kernels: RunOptions,
+    options: RunOptions,
 ) -> jax.Array:
-    check_layer(caller, resource, kernels.layer)
+    check_layer(caller, resource, options.layer)
     x = float_array(caller, "x", x)
     axis = channel_axis(caller, x, resource, data_format)
     x = jnp.moveaxis(x, axis, -1)
@@ -156,21 +156,21 @@ def checked_conv(
     callers_shape = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])
     steps = public_steps(caller, residual, activation, jax.ShapeDtypeStruct(callers_shape, x.dtype))
     steps = jax.tree.map(lambda operand: jnp.moveaxis(operand, axis, -1), steps)
-    return jnp.moveaxis(_run(caller, geometry, x, [resource], steps, shape, kernels), -1, axis)
+    return jnp.moveaxis(_run(caller, geometry, x, [resource], steps, shape, options), -1, axis)
 
 
 def fused_linear(
-    x: jax.Array, resources: Sequence[Resource], steps: Sequence[Step], kernels: RunOptions
+    x: jax.Array, resources: Sequence[Resource], steps: Sequence[Step], options: RunOptions
 ) -> jax.Array:
     """The products with each resource side by side, then any epilogue: in one launch where a kernel can."""
     shape = (*x.shape[:-1], sum(resource.spec.out_channels for resource in resources))
-    return _run("linear", Geometry(math.prod(x.shape[:-1])), x, resources, steps, shape, kernels)
+    return _run("linear", Geometry(math.prod(x.shape[:-1])), x, resources, steps, shape, options)
 
 
 def checked_linear(
-    x: Any, resource: Resource, activation: Any, residual: Any, kernels: RunOptions
+    x: Any, resource: Resource, activation: Any, residual: Any, options: RunOptions
 ) -> jax.Array:
-    check_layer("linear", resource, kernels.layer)
+    check_layer("linear", resource, options.layer)
     x, spec = float_array("linear", "x", x), resource.spec
     if spec.taps != 1:
         raise ValueError(f"linear: {resource} has a kernel of {spec.kernel}, not a matrix. Use conv.")
@@ -180,4 +180,4 @@ def checked_linear(
             'last axis. A weight of shape [outputs, inputs] is packed with layout="OI".'
         )
     result = jax.ShapeDtypeStruct((*x.shape[:-1], spec.out_channels), x.dtype)
-    return fused_linear(x, [resource], public_steps("linear", residual, activation, result), kernels)
+    return fused_linear(x, [resource], public_steps("linear", residual, activation, result), options)

@@ -51,7 +51,7 @@ class Convolution(Op, Generic[ResourceT]):
 
     @property
     def resources(self) -> tuple[ResourceT, ...]:
-        """With shapes and dtypes for leaves."""
+        """The weights, with shapes and dtypes in place of their leaves."""
         return self.operands["weights"]
 
     @property
@@ -68,7 +68,7 @@ class Convolution(Op, Generic[ResourceT]):
 
     @property
     def dtype(self) -> str:
-        """Of the input and the result."""
+        """The type of the input and of the result."""
         return self.operands["x"].dtype.name
 
     @property
@@ -131,7 +131,7 @@ class Convolution(Op, Generic[ResourceT]):
         )
 
     def algorithms(self) -> list[str]:
-        """Those that may be named."""
+        """The algorithms that a caller may name for this layer."""
         recurses = self.resource.spec.is_pointwise and self.format.strassen_depths(self.resource)[1] > 0
         return ["direct", *(["strassen"] if recurses else []), *self.format.algorithms(self)]
 
@@ -139,8 +139,8 @@ class Convolution(Op, Generic[ResourceT]):
         if self.algorithm == "auto" or self.algorithm in self.algorithms():
             return
         choices = ", ".join(f'"{name}"' for name in ["auto", *self.algorithms()])
-        declared = [_SHARED_ALGORITHMS, *(each.ALGORITHMS for each in FORMATS.values())]
-        needs = [need for each in declared for name, need in each.items() if name == self.algorithm]
+        declared = [_SHARED_ALGORITHMS, *(weight_format.ALGORITHMS for weight_format in FORMATS.values())]
+        needs = [need for table in declared for name, need in table.items() if name == self.algorithm]
         if not needs:
             raise ValueError(f"{caller}: algorithm={self.algorithm!r} is unknown. Here it can be {choices}.")
         raise ValueError(
@@ -162,7 +162,9 @@ class Convolution(Op, Generic[ResourceT]):
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
         allowed = self.algorithms() if self.algorithm == "auto" else [self.algorithm]
-        return (each for each in self.format.candidates(self, device) if each.algorithm in allowed)
+        if len({format_of(resource).name for resource in self.resources}) > 1:
+            return iter(())  # No kernel reads two formats, so each weight runs by itself.
+        return (found for found in self.format.candidates(self, device) if found.algorithm in allowed)
 
     @property
     def tuning_key(self) -> str:

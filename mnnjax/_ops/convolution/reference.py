@@ -95,6 +95,6 @@ def biased_product(x: jax.Array, resource: Resource, geometry: Geometry, strasse
     if strassen_depth or resource.spec.depth <= LONGEST_PLAIN_SUM:
         y = convolve(x, resource._matrix(), **options, strassen_depth=strassen_depth)
     else:  # XLA's CPU adds thousands of products in a row. On an accelerator, a loop would cost too much.
-        in_chains, at_once = (functools.partial(each, **options) for each in (_in_chains, convolve))
+        in_chains, at_once = (functools.partial(function, **options) for function in (_in_chains, convolve))
         y = jax.lax.platform_dependent(x, resource._matrix(), cpu=in_chains, default=at_once)
     return y if resource.bias is None else y + resource.bias[: resource.spec.out_channels].astype(jnp.float32)

@@ -66,7 +66,7 @@ class ViewedConvolution(Convolution[DenseResource]):
         return format_of(self._stored).unpacks
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
-        return (each for each in super().candidates(device) if each.algorithm == "direct")
+        return (found for found in super().candidates(device) if found.algorithm == "direct")
 
     @property
     def tuning_key(self) -> str:
@@ -146,7 +146,7 @@ def spread_product(
         operands = convolution_operands(x, [moved])
         return run(Convolution.of(operands, **window), operands)
 
-    downs, acrosses = (list(_phases(*each, is_flipped)) for each in zip(axes, image, kernel, strict=True))
+    downs, acrosses = (list(_phases(*sizes, is_flipped)) for sizes in zip(axes, image, kernel, strict=True))
     y = jnp.stack(
         [jnp.stack([product(down, across) for across in acrosses], axis=3) for down in downs], axis=2
     )

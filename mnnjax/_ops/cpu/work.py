@@ -11,14 +11,14 @@ from opencl_ffi import Device, native
 
 # The cycles of work that make one more worker worth starting: with the compiled handler's team of
 # waiting threads, and with the driver's sleeping ones.
-_CYCLES_A_WORKER = {True: 12_000, False: 200_000}
+_CYCLES_PER_WORKER = {True: 12_000, False: 200_000}
 SCRATCH_BYTES = 24 << 20  # of all workers together, for quantized and sparse weights
 
 
 def worker_count(device: Device, cycles: float) -> int:
     """How many cores to use for work that would take one core about `cycles`."""
     has_team = device.shares_memory and device.inline_handle is not None and native.is_available()
-    return max(1, min(device.compute_units, int(cycles / _CYCLES_A_WORKER[has_team])))
+    return max(1, min(device.compute_units, int(cycles / _CYCLES_PER_WORKER[has_team])))
 
 
 def register_tile(device: Device) -> tuple[int, int]:
@@ -70,7 +70,11 @@ def split_work(
     def sizes(count: int, step: int, most: int) -> set[int]:
         fewest = ceil_div(count, max(most // step, 1) * step)
         parts = [*range(fewest, fewest + 2 * workers), *(workers << shift for shift in range(1, 5))]
-        return {min(count, round_up(ceil_div(count, each), step)) for each in parts if each >= fewest}
+        return {
+            min(count, round_up(ceil_div(count, part_count), step))
+            for part_count in parts
+            if part_count >= fewest
+        }
 
     def time(split: Split) -> float:
         product = (split.block_rows + tile_cost) * split.part_tiles + 2
@@ -89,5 +93,5 @@ def split_work(
 
 def product_cycles(op: Convolution[Any], device: Device) -> float:
     """About how long one core takes for the dense product."""
-    outputs = sum(round_up(each.spec.out_channels, TILE) for each in op.resources)
+    outputs = sum(round_up(resource.spec.out_channels, TILE) for resource in op.resources)
     return math.prod((op.geometry.rows + 2, op.resource.spec.depth, outputs)) / (2 * device.vector_width)

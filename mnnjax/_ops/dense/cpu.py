@@ -171,13 +171,15 @@ def _winograd_pays(op: Convolution[Any]) -> bool:
     return cycles < 9 * op.geometry.rows * pairs
 
 
-def few_rows(op: Convolution[Any], device: Device, buffers: Buffers, *, tasks_a_worker: int) -> list[Launch]:
+def few_rows(
+    op: Convolution[Any], device: Device, buffers: Buffers, *, tasks_per_worker: int
+) -> list[Launch]:
     workers, pitch = (
         worker_count(device, product_cycles(op, device)),
         round_up(op.resource.spec.depth, TILE) + TILE,
     )
     rows = min(op.geometry.rows, 4)
-    tasks = min(ceil_div(op.out_channels, TILE), tasks_a_worker * workers)
+    tasks = min(ceil_div(op.out_channels, TILE), tasks_per_worker * workers)
     own = {"weight": op.weight_group(device, buffers), "pitch": pitch, "tile_parts": tasks}
     return [
         task_launch(
@@ -200,7 +202,7 @@ def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     depthwises = depthwise_candidates("depthwise")
     directs = list(direct_candidates("direct"))
     streaming = [
-        candidate(name, few_rows, tasks_a_worker=count)
+        candidate(name, few_rows, tasks_per_worker=count)
         for name in ("gemv", "batched_gemv")
         for count in (8, 2)
     ]

@@ -116,7 +116,7 @@ def _streaming(device: Device) -> list[Candidate]:
 
 def merged_candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     if can_merge(op, lambda one: one.storage_dtype) and not op.strassen_depth(device):
-        yield from (each for each in candidates(op, device) if each.algorithm != "depthwise")
+        yield from (found for found in candidates(op, device) if found.algorithm != "depthwise")
 
 
 def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
@@ -124,8 +124,8 @@ def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     if "depthwise" in allowed:
         yield from (candidate("depthwise", depthwise, pixels=pixels) for pixels in (2, 1, 4))
     direct = [
-        candidate("direct", product.tiled, tile=tile, slabs=slabs)
-        for tile, slabs in product.tiles_for(op, device)
+        candidate("direct", product.tiled, tile=tile, splits=splits)
+        for tile, splits in product.tiles_for(op, device)
     ]
     if "winograd" not in allowed:
         yield from (

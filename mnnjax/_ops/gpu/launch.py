@@ -16,7 +16,7 @@ from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Constant, Device, Launch, Program, Scratch
 
 _ELEMENTWISE_GROUP = 128
-_SHORTEST_SLAB = 128  # steps of a sum; a shorter split-K part costs more to add up than to compute
+_SHORTEST_SPLIT = 128  # steps of a sum; a shorter split-K part costs more to add up than to compute
 _PARTIAL_SLOT = 9
 
 
@@ -127,21 +127,21 @@ def matrix_weight(matrix: Any, width: int) -> Group:
     return float_weight(matrix, TILE, width)
 
 
-def most_slabs(op: Convolution[Any], device: Device) -> int:
+def most_splits(op: Convolution[Any], device: Device) -> int:
     """The most split-K parts that a sum is worth, and that the device has room for."""
     room = min(device.max_allocation, device.memory // 8) // (4 * op.geometry.rows * op.out_channels)
-    return max(1, min(op.resource.spec.depth // _SHORTEST_SLAB, room))
+    return max(1, min(op.resource.spec.depth // _SHORTEST_SPLIT, room))
 
 
 def reduced(
-    op: Convolution[Any], device: Device, buffers: Buffers, slabs: int, summing: Callable[[Group], Launch]
+    op: Convolution[Any], device: Device, buffers: Buffers, splits: int, summing: Callable[[Group], Launch]
 ) -> list[Launch]:
     """The launch that `summing` makes for an output group, and with split-K, one that adds the parts."""
     output, rows = layer_output(op, device, buffers), op.geometry.rows
-    if slabs == 1:
+    if splits == 1:
         return [summing(output)]
-    sums = Scratch(4 * slabs * rows * op.out_channels, _PARTIAL_SLOT)
-    arguments = {"partial": Buffer("float", sums), "slabs": slabs, "output": output}
+    sums = Scratch(4 * splits * rows * op.out_channels, _PARTIAL_SLOT)
+    arguments = {"partial": Buffer("float", sums), "splits": splits, "output": output}
     arguments["later"] = later_weights(op, device, buffers, only_biases=True)
     finish = kernel(["finish.cl"], arguments, dtype=op.dtype)
     return [

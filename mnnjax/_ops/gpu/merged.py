@@ -33,5 +33,5 @@ def later_weights(op: Convolution[Any], device: Device, buffers: Buffers, only_b
         own = {name: value for name, value in own.items() if isinstance(value, Buffer)}
         own |= {"bias": op.bias_buffer(buffers, index), "first": first}
         arguments |= Group(own).renamed(f"_{index}").arguments
-    each = " ".join(f"f({index})" for index in range(1, len(op.resources)))
-    return Group(arguments, ("gpu/merged.h",), {"FOR_EACH_LATER_WEIGHT(f)": each})
+    calls = " ".join(f"f({index})" for index in range(1, len(op.resources)))
+    return Group(arguments, ("gpu/merged.h",), {"FOR_EACH_LATER_WEIGHT(f)": calls})

@@ -66,58 +66,59 @@ def _tiles(device: Device) -> dict[Tile, float]:
 
 
 def ranked_tiles(
-    device: Device, rows: int, depth: int, columns: int, products: int, most_slabs: int = 1
+    device: Device, rows: int, depth: int, columns: int, products: int, most_splits: int = 1
 ) -> list[tuple[Tile, int]]:
-    """Tiles and numbers of slabs for `products` products of one shape, by their estimated time."""
+    """Tiles and numbers of splits for `products` products of one shape, by their estimated time."""
 
-    def cost(tile: Tile, speed: float, slabs: int) -> float:
-        groups = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * products * slabs
-        groups_a_unit = max(ceil_div(groups, device.compute_units), _ITEMS_TO_FILL_A_UNIT / tile.items)
-        multiplying = groups_a_unit * tile.rows * tile.columns * (depth / slabs + 3 * tile.step) / speed
-        # In the same measure, the multiply-adds of one compute unit: a launch, and a pass over the slabs.
-        adding = 500_000 + 30 * rows * columns * products * slabs / device.compute_units
-        return multiplying + (adding if slabs > 1 else 0)
+    def cost(tile: Tile, speed: float, splits: int) -> float:
+        groups = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * products * splits
+        groups_per_unit = max(ceil_div(groups, device.compute_units), _ITEMS_TO_FILL_A_UNIT / tile.items)
+        multiplying = groups_per_unit * tile.rows * tile.columns * (depth / splits + 3 * tile.step) / speed
+        # In the same measure, the multiply-adds of one compute unit: a launch, and a pass over the splits.
+        adding = 500_000 + 30 * rows * columns * products * splits / device.compute_units
+        return multiplying + (adding if splits > 1 else 0)
 
     costs = {
-        (tile, slabs): cost(tile, speed, slabs)
+        (tile, splits): cost(tile, speed, splits)
         for tile, speed in _tiles(device).items()
-        for slabs in (1, 2, 3, 5, 8, 16)
-        if slabs <= most_slabs
+        for splits in (1, 2, 3, 5, 8, 16)
+        if splits <= most_splits
     }
-    best = min(costs.values(), default=0)
-    return [each for each in sorted(costs, key=costs.__getitem__) if each[1] == 1 or costs[each] < 1.3 * best]
+    best, ranked = min(costs.values(), default=0), sorted(costs, key=costs.__getitem__)
+    return [(tile, splits) for tile, splits in ranked if splits == 1 or costs[tile, splits] < 1.3 * best]
 
 
 def tiles_for(op: Convolution[Any], device: Device) -> list[tuple[Tile, int]]:
     spec = op.resource.spec
     sizes = (op.geometry.rows, spec.depth, op.out_channels // spec.groups, spec.groups)
-    ranked = ranked_tiles(device, *sizes, launch.most_slabs(op, device))
-    return [each for each in ranked if all(start % each[0].columns == 0 for start in later_starts(op))]
+    ranked = ranked_tiles(device, *sizes, launch.most_splits(op, device))
+    starts = later_starts(op)
+    return [(tile, splits) for tile, splits in ranked if all(start % tile.columns == 0 for start in starts)]
 
 
 def _product(
     tile: Tile, dtype: str, arguments: dict[str, Any], groups: int, part_inputs: int, **defines: Any
 ) -> Launch:
     defines |= tile.defines() | {"VECTOR": 4 if part_inputs % 4 == tile.step % 4 == 0 else 1}
-    defines |= long_sum_defines(arguments["slab_depth"])
+    defines |= long_sum_defines(arguments["split_depth"])
     return launch.kernel(["product.cl"], arguments, dtype=dtype, defines=defines).launch(groups, tile.items)
 
 
 def convolution(
-    op: Convolution[Any], device: Device, buffers: Buffers, weight: Group, tile: Tile, slabs: int
+    op: Convolution[Any], device: Device, buffers: Buffers, weight: Group, tile: Tile, splits: int
 ) -> list[Launch]:
     geometry, spec = op.geometry, op.resource.spec
-    slab_depth = round_up(ceil_div(spec.depth, slabs), tile.step)
-    slabs = ceil_div(spec.depth, slab_depth)
+    split_depth = round_up(ceil_div(spec.depth, splits), tile.step)
+    splits = ceil_div(spec.depth, split_depth)
     # A channel group's columns start at the multiple of 4 below its first channel.
     lead = 0 if spec.groups == 1 else 4 - math.gcd(spec.group_outputs, 4)
     column_blocks = ceil_div(lead + op.out_channels // spec.groups, tile.columns)
-    groups = column_blocks * ceil_div(geometry.rows, tile.rows) * spec.groups * slabs
+    groups = column_blocks * ceil_div(geometry.rows, tile.rows) * spec.groups * splits
     sizes = {
         "parts": spec.groups,
         "column_blocks": column_blocks,
         "depth": spec.depth,
-        "slab_depth": slab_depth,
+        "split_depth": split_depth,
     }
 
     def summing(output: Group) -> Launch:
@@ -126,14 +127,14 @@ def convolution(
         unfolds = not geometry.is_plain_product
         return _product(tile, op.dtype, arguments, groups, spec.group_inputs, UNFOLD=unfolds, BATCHED=False)
 
-    return launch.reduced(op, device, buffers, slabs, summing)
+    return launch.reduced(op, device, buffers, splits, summing)
 
 
 def tiled(
-    op: Convolution[Any], device: Device, buffers: Buffers, tile: Tile, slabs: int, image: bool = False
+    op: Convolution[Any], device: Device, buffers: Buffers, tile: Tile, splits: int, image: bool = False
 ) -> list[Launch]:
     """Any convolution, straight from the leaves of a format that has a reader."""
-    return convolution(op, device, buffers, op.weight_group(device, buffers, image=image), tile, slabs)
+    return convolution(op, device, buffers, op.weight_group(device, buffers, image=image), tile, splits)
 
 
 def batched(tile: Tile, left: Scratch, right: Any, sums: Scratch, shape: tuple[int, int, int, int]) -> Launch:
@@ -144,7 +145,7 @@ def batched(tile: Tile, left: Scratch, right: Any, sums: Scratch, shape: tuple[i
         "input": launch.input_group(left, Geometry(rows), depth),
         "weight": launch.matrix_weight(right, round_up(columns, 4)),
         "output": launch.partial_output(sums, rows, columns),
-        **{"parts": 1, "column_blocks": column_blocks, "depth": depth, "slab_depth": depth},
+        **{"parts": 1, "column_blocks": column_blocks, "depth": depth, "split_depth": depth},
     }
     groups = column_blocks * ceil_div(rows, tile.rows) * products
     return _product(tile, "float32", arguments, groups, depth, UNFOLD=False, BATCHED=True)

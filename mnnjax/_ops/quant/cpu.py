@@ -34,7 +34,7 @@ def in_registers(
     prepared_floats = (SEGMENT // 4 if is_int8 else SEGMENT) + 8  # the kernel checks it
     row_floats = len(segments) * prepared_floats
     workers = worker_count(device, product_cycles(op, device) / 2)
-    tiles = sum(ceil_div(each.spec.out_channels, TILE) for each in resources)
+    tiles = sum(ceil_div(resource.spec.out_channels, TILE) for resource in resources)
     split = split_work(
         op.geometry.rows,
         tiles,
@@ -50,7 +50,9 @@ def in_registers(
     group = op.resource._planes.group_words
     defines = {"ROWS": rows, "CODE_BITS": op.resource.bits, "PREPARED_FLOATS": prepared_floats}
     defines |= {"PORTABLE": portable, "SUBNORMAL": subnormal}
-    defines["WHOLE_GROUPS"] = all(each.first_word % group == each.words % group == 0 for each in segments)
+    defines["WHOLE_GROUPS"] = all(
+        segment.first_word % group == segment.words % group == 0 for segment in segments
+    )
     products = ["integer_sums.h", "quant_int8.h"] if is_int8 else ["quant_avx2.h", "quant_float.h"]
     return [
         task_launch(
@@ -66,7 +68,7 @@ def in_registers(
 
 
 def gather(
-    op: Gather[QuantResource], device: Device, buffers: Buffers, *, tasks_a_worker: int
+    op: Gather[QuantResource], device: Device, buffers: Buffers, *, tasks_per_worker: int
 ) -> list[Launch]:
     (rows, features), resource = op.result.shape, op.resource
     workers = worker_count(device, op.work)
@@ -83,14 +85,14 @@ def gather(
         },
     }
     defines = {"PAST_CACHE": is_aligned and 4 * op.work > _CACHED_BYTES}
-    tasks = min(rows, tasks_a_worker * workers)
+    tasks = min(rows, tasks_per_worker * workers)
     return [
         task_launch(["gather.cl"], arguments, dtype=op.dtype, defines=defines, tasks=tasks, workers=workers)
     ]
 
 
 def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Candidate]:
-    return (candidate("gather", gather, tasks_a_worker=count) for count in (4, 1, 16))
+    return (candidate("gather", gather, tasks_per_worker=count) for count in (4, 1, 16))
 
 
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
@@ -98,7 +100,7 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
 
     def family(algorithm: str, *block_rows: int) -> list[Candidate]:
         return [
-            candidate(algorithm, in_registers, rounds_input=is_int8, block_rows=each) for each in block_rows
+            candidate(algorithm, in_registers, rounds_input=is_int8, block_rows=rows) for rows in block_rows
         ]
 
     few = family("gemv", 1) + family("batched_gemv", _FEW_ROWS)
@@ -110,7 +112,7 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
         return
     in_floats = depthwise_candidates("direct") if suits_depthwise(op) else []
     in_floats += [*direct_candidates("dequant_gemm"), *direct_candidates("direct")]
-    in_floats = [cpu_integer.with_rounding(op, each) for each in in_floats]
+    in_floats = [cpu_integer.with_rounding(op, product) for product in in_floats]
     many += cpu_integer.candidates(op, device, "direct")
     others = many + in_floats if is_int8 and cpu_integer.pays(op, device) else in_floats + many
     yield from few + others if rows <= _FEW_ROWS and not suits_depthwise(op) else others + few

@@ -41,7 +41,7 @@ def integer(
     cached_rows = int(cached_bytes / (row_floats * own_share * (4 if is_wide else 2)))
     # A group that does not start on a tile's edge can reach into one tile more.
     straddles = spec.groups > 1 and spec.group_outputs % TILE != 0
-    all_tiles = sum(ceil_div(each.spec.group_outputs, TILE) for each in op.resources) + straddles
+    all_tiles = sum(ceil_div(resource.spec.group_outputs, TILE) for resource in op.resources) + straddles
     split = split_work(
         op.geometry.rows,
         all_tiles,

@@ -36,14 +36,12 @@ def segments_of(resource: QuantResource) -> list[Segment]:
     return segments
 
 
-def can_merge(resources: tuple[Any, ...]) -> bool:
+def can_merge(resources: tuple[QuantResource, ...]) -> bool:
+    """Whether the weights are matrices that differ only in their output channels."""
     kinds = {
-        isinstance(each, QuantResource)
-        and each.spec.is_pointwise
-        and (each.bits, each.storage_bits, each.block_size, each.symmetric, each.scale.dtype)
-        for each in resources
+        (one.bits, one.storage_bits, one.block_size, one.symmetric, one.scale.dtype) for one in resources
     }
-    return len(resources) <= _MOST_MERGED and len(kinds) == 1 and all(kinds)
+    return len(resources) <= _MOST_MERGED and len(kinds) == 1 and resources[0].spec.is_pointwise
 
 
 def segmented_weights(op: Convolution[QuantResource], device: Device, buffers: Buffers) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def dequant_gemm(
     device: Device,
     buffers: Buffers,
     tile: product.Tile,
-    slabs: int,
+    splits: int,
     image: bool,
 ) -> list[Launch]:
     """The float weight is scratch, so it costs the memory of one layer and not of all."""
@@ -36,7 +36,7 @@ def dequant_gemm(
     }
     return [
         launch.kernel(["dequantize.cl"], arguments).elementwise(depth * quads, device),
-        *product.convolution(op, device, buffers, launch.matrix_weight(matrix, 4 * quads), tile, slabs),
+        *product.convolution(op, device, buffers, launch.matrix_weight(matrix, 4 * quads), tile, splits),
     ]
 
 
@@ -61,8 +61,8 @@ def _tiled(
     # These spend little of their time on reading the weight. Merged ones are no images.
     image = len(op.resources) == 1 and launch.storages(op.resource, device)[0]
     return [
-        candidate(algorithm, planner, tile=tile, slabs=slabs, image=image)
-        for tile, slabs in product.tiles_for(op, device)
+        candidate(algorithm, planner, tile=tile, splits=splits, image=image)
+        for tile, splits in product.tiles_for(op, device)
     ]
 
 

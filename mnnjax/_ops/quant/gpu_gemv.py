@@ -18,12 +18,12 @@ from opencl_ffi import Device, Launch, Scratch
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Slicing(Config):
-    """The defines of gemv.cl. `run`, `bite` and `spread` shrink to fit a weight's blocks."""
+    """The defines of gemv.cl. `run`, `prefetch` and `spread` shrink to fit a weight's blocks."""
 
     tiles: int
     slices: int
     run: int
-    bite: int
+    prefetch: int
     spread: int
     staged: int = 4096  # inputs in local memory, of all rows together
 
@@ -32,29 +32,29 @@ class Slicing(Config):
         return self.tiles * TILE // 4 * self.slices
 
 
-_FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, bite=2, spread=2)
-_SHORT_SUM = Slicing(tiles=1, slices=32, run=2, bite=2, spread=4, staged=2048)
-_MORE_CHANNELS = Slicing(tiles=1, slices=32, run=8, bite=4, spread=2)
-_MANY_CHANNELS = Slicing(tiles=2, slices=16, run=8, bite=4, spread=2)
-_MOST_CHANNELS = Slicing(tiles=4, slices=8, run=8, bite=4, spread=2)
-_HUGE_WEIGHT = Slicing(tiles=2, slices=16, run=16, bite=8, spread=1)
-_MANY_ROWS = Slicing(tiles=4, slices=16, run=4, bite=4, spread=1)
+_FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, prefetch=2, spread=2)
+_SHORT_SUM = Slicing(tiles=1, slices=32, run=2, prefetch=2, spread=4, staged=2048)
+_MORE_CHANNELS = Slicing(tiles=1, slices=32, run=8, prefetch=4, spread=2)
+_MANY_CHANNELS = Slicing(tiles=2, slices=16, run=8, prefetch=4, spread=2)
+_MOST_CHANNELS = Slicing(tiles=4, slices=8, run=8, prefetch=4, spread=2)
+_HUGE_WEIGHT = Slicing(tiles=2, slices=16, run=16, prefetch=8, spread=1)
+_MANY_ROWS = Slicing(tiles=4, slices=16, run=4, prefetch=4, spread=1)
 _DESKTOP_SLICINGS = (
     *(_FEW_CHANNELS, _SHORT_SUM, _MORE_CHANNELS, _MANY_CHANNELS, _MOST_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
-    Slicing(tiles=1, slices=64, run=8, bite=4, spread=2),
-    Slicing(tiles=2, slices=64, run=4, bite=2, spread=4),
-    Slicing(tiles=2, slices=32, run=8, bite=4, spread=2),
-    Slicing(tiles=1, slices=32, run=8, bite=8, spread=2),
+    Slicing(tiles=1, slices=64, run=8, prefetch=4, spread=2),
+    Slicing(tiles=2, slices=64, run=4, prefetch=2, spread=4),
+    Slicing(tiles=2, slices=32, run=8, prefetch=4, spread=2),
+    Slicing(tiles=1, slices=32, run=8, prefetch=8, spread=2),
 )
 _MODEST_SLICINGS = (
-    Slicing(tiles=1, slices=16, run=4, bite=4, spread=2, staged=1024),
-    Slicing(tiles=2, slices=16, run=2, bite=2, spread=2, staged=1024),
-    Slicing(tiles=1, slices=4, run=1, bite=1, spread=1, staged=32),
+    Slicing(tiles=1, slices=16, run=4, prefetch=4, spread=2, staged=1024),
+    Slicing(tiles=2, slices=16, run=2, prefetch=2, spread=2, staged=1024),
+    Slicing(tiles=1, slices=4, run=1, prefetch=1, spread=1, staged=32),
 )
 
 
 def _words(op: Convolution[QuantResource]) -> int:
-    """Of one channel, with those that lie in the spare planes of others."""
+    """Counts the words of one channel, with those that lie in the spare planes of others."""
     return ceil_div(op.resource.spec.depth, op.resource._planes.per_word)
 
 
@@ -64,7 +64,7 @@ def _defines(op: Convolution[QuantResource], rows: int, slicing: Slicing) -> dic
     even_words, spare = divmod(math.gcd(resource.block_size, resource.spec.depth), per_word)
     if group > 1 and not spare and even_words % group == 0:  # whole groups load each stored word once
         slicing = dataclasses.replace(
-            slicing, run=max(slicing.run, group), bite=max(slicing.bite, group), spread=1
+            slicing, run=max(slicing.run, group), prefetch=max(slicing.prefetch, group), spread=1
         )
     spread = 1 if spare else math.gcd(slicing.spread, even_words)
     run = 1 if spare else math.gcd(slicing.run, even_words // spread)
@@ -73,7 +73,7 @@ def _defines(op: Convolution[QuantResource], rows: int, slicing: Slicing) -> dic
         "TILES": slicing.tiles,
         "SLICES": slicing.slices,
         "RUN": run,
-        "BITE": math.gcd(slicing.bite, run),
+        "PREFETCH": math.gcd(slicing.prefetch, run),
         "SPREAD": spread,
         "PASSES": max(1, slicing.staged // (rows * per_word * slicing.slices * run)),
         "WHOLE_WORDS": not spare,
@@ -116,25 +116,25 @@ def gemv(
     buffers: Buffers,
     rows: int,
     slicing: Slicing,
-    slabs: int,
+    splits: int,
     image: bool,
     denormals: bool,
 ) -> list[Launch]:
     words, defines = _words(op), _defines(op, rows, slicing)
-    slab_words = round_up(ceil_div(words, slabs), defines["RUN"] * defines["SPREAD"])
-    slabs = ceil_div(words, slab_words)
-    defines["ONE_STAGE"] = slab_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
-    defines |= {"SPLIT": slabs > 1, "DENORMALS": denormals}
-    groups = ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, slicing.tiles * TILE) * slabs
+    split_words = round_up(ceil_div(words, splits), defines["RUN"] * defines["SPREAD"])
+    splits = ceil_div(words, split_words)
+    defines["ONE_STAGE"] = split_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
+    defines |= {"SPLIT": splits > 1, "DENORMALS": denormals}
+    groups = ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, slicing.tiles * TILE) * splits
     (x, picking), weight = _plain_rows(op, device, buffers), op.weight_group(device, buffers, image=image)
 
     def summing(output: Group) -> Launch:
-        arguments = {"x": Buffer("io", x), "weight": weight, "output": output, "slab_words": slab_words}
+        arguments = {"x": Buffer("io", x), "weight": weight, "output": output, "split_words": split_words}
         arguments["later"] = later_weights(op, device, buffers)
         kernel = launch.kernel(["denormal_codes.h", "gemv.cl"], arguments, dtype=op.dtype, defines=defines)
         return kernel.launch(groups, slicing.items)
 
-    return [*picking, *launch.reduced(op, device, buffers, slabs, summing)]
+    return [*picking, *launch.reduced(op, device, buffers, splits, summing)]
 
 
 def _has_long_thin_sum(op: Convolution[QuantResource], device: Device) -> bool:
@@ -177,14 +177,16 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
     row_block = rows if rows <= 2 else 4
     # A weight with few channels and many inputs leaves compute units idle, unless groups share a sum.
     wanted = 2 * device.compute_units // (tiles * ceil_div(rows, row_block))
-    slabs = max(1, min(wanted, launch.most_slabs(op, device) // 32))
+    splits = max(1, min(wanted, launch.most_splits(op, device) // 32))
     if _has_long_thin_sum(op, device):
-        slabs = max(slabs, ceil_div(op.resource.spec.depth, _MANY_CHANNELS.staged))
+        splits = max(splits, ceil_div(op.resource.spec.depth, _MANY_CHANNELS.staged))
     is_merged = len(op.resources) > 1  # which takes neither images nor split-K
 
-    def splits(slicing: Slicing) -> list[int]:
+    def split_counts(slicing: Slicing) -> list[int]:
         fewest = ceil_div(op.resource.spec.depth, slicing.slices * LONGEST_PLAIN_SUM)
-        return [count for count in dict.fromkeys([max(slabs, fewest), fewest]) if count == 1 or not is_merged]
+        return [
+            count for count in dict.fromkeys([max(splits, fewest), fewest]) if count == 1 or not is_merged
+        ]
 
     return [
         candidate(
@@ -192,7 +194,7 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
             gemv,
             rows=row_block,
             slicing=slicing,
-            slabs=split,
+            splits=count,
             image=image,
             denormals=denormals,
         )
@@ -200,5 +202,5 @@ def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -
         for denormals in ([True, False] if _may_use_denormals(op, device) else [False])
         for slicing in _slicings(op, device)
         if _fits(op, device, row_block, slicing, denormals)
-        for split in splits(slicing)
+        for count in split_counts(slicing)
     ]

@@ -75,12 +75,12 @@ def _gemm_groups(op: Convolution[QuantResource], shape: Warps) -> int:
 
 
 def tensor_gemm(
-    op: Convolution[QuantResource], device: Device, buffers: Buffers, shape: Warps, slabs: int
+    op: Convolution[QuantResource], device: Device, buffers: Buffers, shape: Warps, splits: int
 ) -> list[Launch]:
     rows, inputs = op.geometry.rows, op.resource.spec.depth
     units = inputs // (32 * _steps(op))
-    stage_count, slab_units = ceil_div(rows, 8 * shape.row_tiles) * units, ceil_div(units, slabs)
-    stages, slabs = Scratch(stage_count * _stage_bytes(op, shape)), ceil_div(units, slab_units)
+    stage_count, split_units = ceil_div(rows, 8 * shape.row_tiles) * units, ceil_div(units, splits)
+    stages, splits = Scratch(stage_count * _stage_bytes(op, shape)), ceil_div(units, split_units)
     x, staged = Buffer("io", buffers["x"]), Buffer("uint4", stages, is_written=True)
     staging = _kernel(
         op, shape, "tensor_stages.cl", "tensor_stages", x=x, stages=staged, rows=rows, inputs=inputs
@@ -93,14 +93,14 @@ def tensor_gemm(
             "output": output,
             "later": later_weights(op, device, buffers),
         }
-        kernel = _kernel(op, shape, "tensor.cl", "tensor_gemm", **operands, slab_units=slab_units)
+        kernel = _kernel(op, shape, "tensor.cl", "tensor_gemm", **operands, split_units=split_units)
         if shape.warpgroups:
             kernel = kernel._replace(program=dataclasses.replace(kernel.program, edits=_TO_SM_90A))
-        return kernel.launch(_gemm_groups(op, shape) * slabs, 32 * shape.warps)
+        return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps)
 
     return [
         staging.elementwise(stage_count * 8 * shape.row_tiles, device),
-        *launch.reduced(op, device, buffers, slabs, summing),
+        *launch.reduced(op, device, buffers, splits, summing),
     ]
 
 
@@ -125,9 +125,11 @@ def _applies(op: Convolution[QuantResource], device: Device) -> bool:
 
 def _few_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     # A compute unit has registers for 16 warps, which its groups share.
-    groups_a_unit = op.out_channels / 32 / device.compute_units
+    groups_per_unit = op.out_channels / 32 / device.compute_units
     has_long_sum = op.resource.spec.depth >= 16 * 32 * _steps(op)
-    for warps in (4, 8) if groups_a_unit > 2 else (16, 8) if groups_a_unit <= 1 and has_long_sum else (8, 4):
+    for warps in (
+        (4, 8) if groups_per_unit > 2 else (16, 8) if groups_per_unit <= 1 and has_long_sum else (8, 4)
+    ):
         shape = Warps(warps=warps, row_tiles=1 if op.geometry.rows <= 8 else 2)
         if launch.fits(device, 32 * warps, 16 * warps * 8 * shape.row_tiles * (8 * shape.strips + 1)):
             yield candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape)
@@ -142,9 +144,9 @@ def _many_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
     ]
     for shape in [Warps(warps=4, row_tiles=2 if rows <= 16 else 4)] if rows <= _MOST_GEMV_ROWS else large:
         wanted = 2 * device.compute_units // _gemm_groups(op, shape)
-        slabs = max(1, min(wanted, launch.most_slabs(op, device) // 4))
+        splits = max(1, min(wanted, launch.most_splits(op, device) // 4))
         if launch.fits(device, 32 * shape.warps, 2 * _stage_bytes(op, shape)):
-            yield candidate("gemm", tensor_gemm, rounds_input=True, shape=shape, slabs=slabs)
+            yield candidate("gemm", tensor_gemm, rounds_input=True, shape=shape, splits=splits)
 
 
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:

@@ -64,7 +64,7 @@ def _best_packing(
             vectors = ceil_div(last_line * layout.grid[1] + out_width, lanes)
             for count in (1, 2, 3, 4, 6, 8, 12, 16) if passes is None else (passes,):
                 blocks = ceil_div(vectors, count * width)
-                for parts in {min(tiles, each) for each in (1, 2, 4, workers, 2 * workers, 4 * workers)}:
+                for parts in {min(tiles, count) for count in (1, 2, 4, workers, 2 * workers, 4 * workers)}:
                     slots = ceil_div(vectors, blocks) * lanes
                     yield _Packing(layout, lanes, vectors, blocks, slots, parts)
 

@@ -46,15 +46,15 @@ class _Tiling:
         self.stretches = ceil_div(layout.positions, shape.lanes * shape.pixels)
         self.groups = self.column_blocks * self.stretches * spec.groups
         self.chunks = len(layout.origins) * ceil_div(spec.group_inputs, shape.chunk)
-        taps_a_phase = collections.Counter(phase for phase, _ in layout.taps)
-        self.chunk_steps = max(taps_a_phase.values()) * min(shape.chunk, spec.group_inputs)
+        taps_per_phase = collections.Counter(phase for phase, _ in layout.taps)
+        self.chunk_steps = max(taps_per_phase.values()) * min(shape.chunk, spec.group_inputs)
         self.vector = 4 if spec.group_inputs % 4 == shape.chunk % 4 == 0 else 1
-        positions_a_load = self.items * self.vector // shape.chunk
-        self.loads = ceil_div(shape.lanes * shape.pixels + self.largest_shift, positions_a_load)
+        positions_per_load = self.items * self.vector // shape.chunk
+        self.loads = ceil_div(shape.lanes * shape.pixels + self.largest_shift, positions_per_load)
         bands = min(self.column_bands, resource._group_bands)
-        self.blocks_a_chunk = resource._density * bands * spec.depth / self.chunks
-        self.held = min(round_up(int(self.blocks_a_chunk * 1.25) + 16, 64), 2 * self.items)
-        x_floats = self.loads * positions_a_load * (shape.chunk + 1)
+        self.blocks_per_chunk = resource._density * bands * spec.depth / self.chunks
+        self.held = min(round_up(int(self.blocks_per_chunk * 1.25) + 16, 64), 2 * self.items)
+        x_floats = self.loads * positions_per_load * (shape.chunk + 1)
         out_floats = shape.lanes * (shape.teams * shape.channels + 4)
         held_floats = self.held * (resource.block_oc + 1)
         self.local_bytes = 4 * (max(x_floats, out_floats) + held_floats + shape.lanes * shape.pixels) + 64
@@ -92,17 +92,17 @@ def sparse(
     buffers: Buffers,
     shared_axes: int,
     shape: Shape,
-    slabs: int,
+    splits: int,
 ) -> list[Launch]:
     geometry, resource, spec = op.geometry, op.resource, op.resource.spec
     tiling = _Tiling(op, shared_axes, shape)
     defines = shape.defines() | {"BLOCK": resource.block_oc, "BANDS": tiling.bands, "VECTOR": tiling.vector}
     defines |= {"LOADS": tiling.loads, "HELD": tiling.held, "UNFOLD": not geometry.is_plain_product}
     defines["WHOLE_QUADS"] = spec.group_outputs % 4 == 0
-    slab_chunks = ceil_div(tiling.chunks, slabs)
-    slabs, (grid_height, grid_width) = ceil_div(tiling.chunks, slab_chunks), tiling.layout.grid
+    split_chunks = ceil_div(tiling.chunks, splits)
+    splits, (grid_height, grid_width) = ceil_div(tiling.chunks, split_chunks), tiling.layout.grid
     # The maps are not known here. In usual layers a band is taken to be as dense as the mean, else full.
-    steps = spec.depth / slabs
+    steps = spec.depth / splits
     defines |= long_sum_defines(
         steps * (resource._density if spec.depth <= _DEEPEST_USUAL else 1), tiling.chunk_steps
     )
@@ -119,12 +119,12 @@ def sparse(
             "output": output,
             **{"parts": spec.groups, "part_inputs": spec.group_inputs, "part_channels": spec.group_outputs},
             **{"column_blocks": tiling.column_blocks, "stretches": tiling.stretches},
-            **{"chunks": tiling.chunks, "slab_chunks": slab_chunks},
+            **{"chunks": tiling.chunks, "split_chunks": split_chunks},
         }
         kernel = launch.kernel(["sparse.cl"], arguments, dtype=op.dtype, defines=defines)
-        return kernel.launch(tiling.groups * slabs, tiling.items)
+        return kernel.launch(tiling.groups * splits, tiling.items)
 
-    return launch.reduced(op, device, buffers, slabs, summing)
+    return launch.reduced(op, device, buffers, splits, summing)
 
 
 _DESKTOP_SHAPES = [
@@ -159,17 +159,17 @@ def _fits(tiling: _Tiling, device: Device) -> bool:
 
 
 def _cost(
-    op: Convolution[SparseResource], device: Device, tiling: _Tiling, shape: Shape, slabs: int
+    op: Convolution[SparseResource], device: Device, tiling: _Tiling, shape: Shape, splits: int
 ) -> float:
     """An estimate of the cycles of one compute unit, with weights fitted to ResNet-50's layers on an H100."""
-    spills = tiling.blocks_a_chunk > tiling.held
-    walking = tiling.blocks_a_chunk * (2 * shape.pixels + 3) * (2 if spills else 1)
+    spills = tiling.blocks_per_chunk > tiling.held
+    walking = tiling.blocks_per_chunk * (2 * shape.pixels + 3) * (2 if spills else 1)
     staging = tiling.items * (0.07 * tiling.loads * tiling.vector + 0.6)
     writing = shape.pixels * shape.channels * tiling.items / 3
-    groups_a_unit = max(ceil_div(tiling.groups * slabs, device.compute_units), 512 / tiling.items)
+    groups_per_unit = max(ceil_div(tiling.groups * splits, device.compute_units), 512 / tiling.items)
     outputs = op.geometry.rows * op.resource.spec.out_channels
-    adding = 7600 + 0.36 * outputs * slabs / device.compute_units if slabs > 1 else 0
-    return groups_a_unit * (tiling.chunks / slabs * (walking + staging) + writing) + adding
+    adding = 7600 + 0.36 * outputs * splits / device.compute_units if splits > 1 else 0
+    return groups_per_unit * (tiling.chunks / splits * (walking + staging) + writing) + adding
 
 
 def candidates(op: Convolution[SparseResource], device: Device) -> Iterator[Candidate]:
@@ -180,10 +180,10 @@ def candidates(op: Convolution[SparseResource], device: Device) -> Iterator[Cand
     for shapes in (preferred, _MODEST_SHAPES, _LAST_RESORTS):
         for shared_axes, shape in itertools.product(layouts, shapes):
             tiling = _Tiling(op, shared_axes, shape)
-            for slabs in (1, 2, 3, 4, 6, 8) if tiling.bands and _fits(tiling, device) else ():
-                if slabs <= min(tiling.chunks, launch.most_slabs(op, device)):
-                    costs[shared_axes, shape, slabs] = _cost(op, device, tiling, shape, slabs)
+            for splits in (1, 2, 3, 4, 6, 8) if tiling.bands and _fits(tiling, device) else ():
+                if splits <= min(tiling.chunks, launch.most_splits(op, device)):
+                    costs[shared_axes, shape, splits] = _cost(op, device, tiling, shape, splits)
         if costs:
             break
-    for shared_axes, shape, slabs in sorted(costs, key=costs.__getitem__)[:_MOST_CANDIDATES]:
-        yield candidate("direct", sparse, shared_axes=shared_axes, shape=shape, slabs=slabs)
+    for shared_axes, shape, splits in sorted(costs, key=costs.__getitem__)[:_MOST_CANDIDATES]:
+        yield candidate("direct", sparse, shared_axes=shared_axes, shape=shape, splits=splits)

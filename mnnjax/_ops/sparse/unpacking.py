@@ -44,14 +44,14 @@ class Unpacking(Op):
         return False
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
-        return (candidate("direct", by_bands, items=n) for n in (512, 64, 1) if n <= device.max_group_size)
+        return (candidate("direct", unpack, items=n) for n in (512, 64, 1) if n <= device.max_group_size)
 
     @property
     def tuning_key(self) -> str:
         return f"unpack sparse {self.result.shape} {self.resource.block_oc}"
 
 
-def by_bands(op: Unpacking, device: Device, buffers: Buffers, items: int) -> list[Launch]:
+def unpack(op: Unpacking, device: Device, buffers: Buffers, items: int) -> list[Launch]:
     resource, leaves = op.resource, buffers["weight"]
     arguments = {
         "values": Buffer("float", leaves.values),

@@ -16,7 +16,7 @@ from mnnjax._ops.strassen.reference import INPUT_SIGNS, OUTPUT_SIGNS, WEIGHT_SIG
 from opencl_ffi import Device, Launch, Scratch
 
 _CHUNK = 256
-_SLAB_BYTES = 64 << 20  # of summed float weights
+_SUMMED_BYTES = 64 << 20  # of summed float weights
 _WORKER_BYTES = 16 << 20
 
 
@@ -52,16 +52,16 @@ def strassen(
     chunk = round_up(ceil_div(slice_steps, chunks), TILE)
     workers = worker_count(device, product_cycles(op, device))
     # A compressed weight is there to save memory, which its summed form must not undo.
-    slab_bytes = SCRATCH_BYTES // 2 if op.unpacks else _SLAB_BYTES
+    most_bytes = SCRATCH_BYTES // 2 if op.unpacks else _SUMMED_BYTES
     worker_bytes = SCRATCH_BYTES // 2 // workers if op.unpacks else _WORKER_BYTES
     leaf_bytes = 4 * chunks * products * tiles * chunk * TILE
-    slab = ceil_div(all_leaves, ceil_div(all_leaves, max(1, slab_bytes // leaf_bytes)))
-    summed = Scratch(slab * leaf_bytes, slot=1)
+    leaves_at_once = ceil_div(all_leaves, ceil_div(all_leaves, max(1, most_bytes // leaf_bytes)))
+    summed = Scratch(leaves_at_once * leaf_bytes, slot=1)
     row_floats = products * (chunks * pitch + tiles * TILE)
     most_rows = max(1, min(block_rows, worker_bytes // (4 * row_floats)))
     launches: list[Launch] = []
-    for first_leaf in range(0, all_leaves, slab):
-        leaves = min(slab, all_leaves - first_leaf)
+    for first_leaf in range(0, all_leaves, leaves_at_once):
+        leaves = min(leaves_at_once, all_leaves - first_leaf)
         split = split_work(
             ceil_div(op.geometry.rows, side),
             leaves,

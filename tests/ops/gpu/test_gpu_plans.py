@@ -176,7 +176,7 @@ def test_the_plans_of_a_large_gpu(use_gpu, case):
     use_gpu(**H100)
     settings = dict(check(case).settings)
     if case.x == (1, 16384):
-        assert settings["slabs"] > 1
+        assert settings["splits"] > 1
 
 
 @pytest.mark.parametrize("bits", [4, 8])

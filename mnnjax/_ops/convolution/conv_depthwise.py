@@ -30,7 +30,7 @@ _DEEPEST, _DEEPEST_IN_INT8 = 256, 28
 _NARROWEST, _WIDEST = 14, 1024  # of the image between the layers
 
 
-class Stage(NamedTuple):
+class JoinedLayer(NamedTuple):
     """One of the two layers. Its steps have only operands per channel."""
 
     resource: Resource
@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Expansion(Convolution[Any]):
+class ConvDepthwise(Convolution[Any]):
     """A float32 `Convolution` and then a depthwise one, whose weights and epilogue are the operand `last`."""
 
     last_stride: Pair
@@ -73,7 +73,9 @@ class Expansion(Convolution[Any]):
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
         for kilobytes in () if device.is_gpu else (512, 256, 1024):
-            yield self.format.in_floats(self, candidate("direct", by_bands, band_bytes=kilobytes << 10))
+            yield self.format.in_floats(
+                self, candidate("direct", by_line_blocks, block_bytes=kilobytes << 10)
+            )
 
     @property
     def tuning_key(self) -> str:
@@ -88,20 +90,20 @@ def _last(operands: Operands, x: Any) -> Operands:
     return convolution_operands(x, *operands["last"])
 
 
-def by_bands(op: Expansion, device: Device, buffers: Buffers, *, band_bytes: int) -> list[Launch]:
-    """A band's input and result, which every tile passes over, take about `band_bytes`."""
+def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block_bytes: int) -> list[Launch]:
+    """The input and result of a block of lines, which every tile passes over, take about `block_bytes`."""
     geometry, depth, (rows, tiles) = op.last.geometry, op.resource.spec.depth, register_tile(device)
     (inner_h, inner_w), (last_h, last_w), (step_h, step_w) = geometry.image, geometry.output, geometry.stride
     workers, all_tiles = worker_count(device, product_cycles(op, device)), op.out_channels // TILE
     unfolds = not op.geometry.is_plain_product
     pitch = round_up(depth, 8) if unfolds else depth
-    # Neighbouring bands both compute the lines that they share, so a band is at least six times as high.
-    most_bands = max(1, inner_h // max(1, 6 * (geometry.kernel[0] - step_h)))
-    bands = ceil_div(4 * (inner_h * inner_w * pitch + last_h * last_w * op.out_channels), band_bytes)
-    bands = min(round_up(bands, ceil_div(workers, geometry.batch)), most_bands, last_h)
-    parts = ceil_div(workers * (1 if unfolds else 8), geometry.batch * bands)  # each would unfold again
+    # Neighbouring blocks both compute the lines that they share, so a block is at least six times as high.
+    most_blocks = max(1, inner_h // max(1, 6 * (geometry.kernel[0] - step_h)))
+    line_blocks = ceil_div(4 * (inner_h * inner_w * pitch + last_h * last_w * op.out_channels), block_bytes)
+    line_blocks = min(round_up(line_blocks, ceil_div(workers, geometry.batch)), most_blocks, last_h)
+    parts = ceil_div(workers * (1 if unfolds else 8), geometry.batch * line_blocks)  # each would unfold again
     part_tiles = round_up(ceil_div(all_tiles, parts), tiles)
-    sizes = {"bands": bands, "part_tiles": part_tiles, "tile_parts": ceil_div(all_tiles, part_tiles)}
+    sizes = {"bands": line_blocks, "part_tiles": part_tiles, "tile_parts": ceil_div(all_tiles, part_tiles)}
     sizes |= {"inner_h": inner_h, "inner_w": inner_w, "last_h": last_h, "last_w": last_w, "pitch": pitch}
     sizes |= {"taps_h": geometry.kernel[0], "taps_w": geometry.kernel[1], "step_h": step_h}
     sizes |= {"margin_top": geometry.padding[0][0], "margin_left": geometry.padding[1][0]}
@@ -115,7 +117,7 @@ def by_bands(op: Expansion, device: Device, buffers: Buffers, *, band_bytes: int
             op.epilogue, buffers["epilogue"], "cpu", (op.last.epilogue, last["epilogue"])
         ),
     }
-    band_pixels = ((ceil_div(last_h, bands) - 1) * step_h + geometry.kernel[0]) * inner_w
+    block_pixels = ((ceil_div(last_h, line_blocks) - 1) * step_h + geometry.kernel[0]) * inner_w
     defines = {"ROWS": min(rows, 6), "TILES": tiles, "PITCH": 0, "IN_PLACE": True}
     return [
         task_launch(
@@ -123,18 +125,18 @@ def by_bands(op: Expansion, device: Device, buffers: Buffers, *, band_bytes: int
             layer_arguments(op, device, buffers) | sizes | own,
             dtype=op.dtype,
             defines=defines | {"UNFOLDS": unfolds, "PIXELS": _PIXELS, "STEP_W": step_w},
-            tasks=geometry.batch * bands * sizes["tile_parts"],
+            tasks=geometry.batch * line_blocks * sizes["tile_parts"],
             workers=workers,
             scratch={
                 "panels": tiles * (depth + 2) * TILE,
                 "ring": geometry.kernel[0] * sizes["ring_pixels"] * tiles * TILE,
-                "inputs": unfolds * (band_pixels * pitch + TILE),
+                "inputs": unfolds * (block_pixels * pitch + TILE),
             },
         )
     ]
 
 
-def _geometries(shape: Sequence[int], first: Stage, last: Stage) -> tuple[Geometry, Geometry]:
+def _geometries(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer) -> tuple[Geometry, Geometry]:
     batch, *image, _ = shape
     inner = make_geometry("conv", batch, image, first.resource.spec.kernel or (1, 1), *first.window)
     return inner, make_geometry(
@@ -142,10 +144,10 @@ def _geometries(shape: Sequence[int], first: Stage, last: Stage) -> tuple[Geomet
     )
 
 
-def can_join(shape: Sequence[int], first: Stage, last: Stage, kernels: RunOptions) -> bool:
+def can_join(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer, options: RunOptions) -> bool:
     """Whether the kernel takes these layers on NHWC images of `shape`, and is faster than two."""
     spec, (_, geometry) = first.resource.spec, _geometries(shape, first, last)
-    rounds = check_compute_dtype("conv", kernels.compute_dtype) == "int8"
+    rounds = check_compute_dtype("conv", options.compute_dtype) == "int8"
     is_integer = rounds and format_of(first.resource).int8_block_size(first.resource) is not None
     margins = zip(geometry.padding, geometry.kernel, strict=True)
     return (
@@ -165,21 +167,21 @@ def can_join(shape: Sequence[int], first: Stage, last: Stage, kernels: RunOption
     )
 
 
-def joined_conv(x: jax.Array, first: Stage, last: Stage, kernels: RunOptions) -> jax.Array:
+def joined_conv(x: jax.Array, first: JoinedLayer, last: JoinedLayer, options: RunOptions) -> jax.Array:
     """`compute_dtype` applies to the first layer."""
     inner, geometry = _geometries(x.shape, first, last)
 
     def run(x: jax.Array, resources: Sequence[Resource], steps: Sequence[epilogue.Epilogue]) -> jax.Array:
         steps = jax.tree.map(lambda vector: vector.astype(jnp.float32).reshape(-1), steps)
         operands = {**convolution_operands(x, resources[:1], steps[0]), "last": (resources[1:], steps[1])}
-        op = Expansion.of(
+        op = ConvDepthwise.of(
             operands,
             **{name: getattr(inner, name) for name in Window._fields},
-            compute_dtype=input_rounding("conv", first.resource, kernels.compute_dtype),
+            compute_dtype=input_rounding("conv", first.resource, options.compute_dtype),
             last_stride=geometry.stride,
             last_padding=geometry.padding,
         )
-        return primitive.run("conv", op, operands, kernels.backend)
+        return primitive.run("conv", op, operands, options.backend)
 
     shape = (geometry.batch, *geometry.output, last.resource.spec.out_channels)
     resources, steps = (first.resource, last.resource), (tuple(first.steps), tuple(last.steps))
