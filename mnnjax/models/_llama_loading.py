@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.locating import locate, only_gguf
 from mnnjax.models._checkpoint import Checkpoint, assemble
 from mnnjax.models._llama import Llama, Params
 from mnnjax.models._llama_checkpoint import COMPRESSED_WEIGHTS, CompressedCheckpoint, FolderCheckpoint
@@ -13,10 +13,12 @@ from mnnjax.models._pretrained import Pretrained
 
 
 def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
-    path = Path(name).expanduser()
+    path = locate(name)
+    if path.is_dir() and not any(path.glob("*.safetensors")):
+        path /= only_gguf(os.fspath(name), (file.name for file in path.glob("[!.]*"))) or ""
     if path.is_file() and (path.suffix.lower() == ".gguf" or Source(path).head().startswith(b"GGUF")):
         return GgufCheckpoint(op, name, path)
-    source = Pretrained(op, name)
+    source = Pretrained(op, name, path)
     is_compressed = (
         path.name == COMPRESSED_WEIGHTS if path.is_file() else (source.folder / COMPRESSED_WEIGHTS).is_file()
     )
@@ -28,7 +30,7 @@ def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Lla
 
     Args:
         name: A hub name, such as "HuggingFaceTB/SmolLM2-135M", a folder with the same files, a folder from
-            `mnnjax compress`, or a GGUF file.
+            `mnnjax compress`, or a GGUF file. One on the hub is named as "owner/model/file.gguf".
         scan: Stacks the layers' weights and runs them with `jax.lax.scan`, which compiles faster.
 
     Returns:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from mnnjax._formats.safetensors.matrices import codes_name, read_matrix
 class Pretrained:
     """A folder with `config.json` and safetensors files, given by its path or its hub name."""
 
-    def __init__(self, op: str, name: str | os.PathLike[str]) -> None:
+    def __init__(self, op: str, name: str | os.PathLike[str], location: Path | None = None) -> None:
         self.op, self.name = op, os.fspath(name)
-        self._location = locate(name)
+        self._location = location or locate(name)
         self.folder = self._location if self._location.is_dir() else self._location.parent
         if not (self.folder / "config.json").is_file():
             raise self.refusal("has no config.json beside its weights. Put the model's own there.")
