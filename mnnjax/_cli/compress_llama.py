@@ -7,14 +7,12 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mnnjax._cli import layerwise
 from mnnjax._cli.calibration_text import FEWEST_WINDOWS, sampled_windows, text_windows
 from mnnjax._cli.output import print_compressed
-from mnnjax._cli.prompts import check_ids, load_tokenizer
 from mnnjax._cli.quant_options import quant_scheme
 from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.atomic_write import check_writable, replacing
@@ -27,6 +25,7 @@ from mnnjax.models._checkpoint import Checkpoint
 from mnnjax.models._llama import Params
 from mnnjax.models._llama_checkpoint import COMPRESSED_WEIGHTS, FolderCheckpoint
 from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models._tokenizer import Tokenizer
 
 TOKENS = 65536
 
@@ -35,7 +34,7 @@ _SCORED_SHARE = 16  # one window in so many is kept out of the calibration
 # A folder is no model until it has the last of these.
 _COPIED = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("generation_config.json", "config.json"),
+    *("added_tokens.json", "generation_config.json", "config.json"),
 )
 
 
@@ -116,11 +115,10 @@ def _writer(checkpoint: Checkpoint, output: Path, is_gguf: bool) -> Callable[[Pa
     return lambda small: _write_folder(output, checkpoint.folder, small)
 
 
-def _first_token(checkpoint: Checkpoint, tokenizer: Any) -> int | None:
+def _first_token(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int | None:
     """One that comes before a text: its start, or else the end of the previous one."""
-    named = checkpoint.named_tokens()
-    spelled = [tokenizer.token_to_id(named[name]) for name in ("bos_token", "eos_token") if name in named]
-    tokens = (*tokenizer.encode("").ids, *spelled, *checkpoint.model.stop_tokens)
+    named = map(tokenizer.named_id, ("bos_token", "eos_token"))
+    tokens = (*tokenizer.encode(""), *named, *checkpoint.model.stop_tokens)
     return next((token for token in tokens if token in range(checkpoint.model.vocabulary)), None)
 
 
@@ -136,15 +134,15 @@ def run(args: argparse.Namespace) -> int:
         raise checkpoint.refusal(
             "is compressed already, and would lose accuracy twice. Start from the float model."
         )
-    model, tokenizer = checkpoint.model, load_tokenizer(checkpoint)
+    model, tokenizer = checkpoint.model, checkpoint.tokenizer()
     length, random = min(_WINDOW, model.context), np.random.default_rng(args.seed)
     tokens = whole_number(
         "options", "--tokens", TOKENS if args.tokens is None else args.tokens, FEWEST_WINDOWS * length
     )
     shape = (tokens // length, length)
     if args.calibration:
-        windows = text_windows(args.calibration, tokenizer, shape, random)
-        check_ids(model, int(windows.max()))
+        windows = text_windows(args.calibration, tokenizer.pipeline, shape, random)
+        checkpoint.check_ids(int(windows.max()))
     write = _writer(checkpoint, output, is_gguf)
 
     # A log gets no progress bar, and its silence would look like a hang.

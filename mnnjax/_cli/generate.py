@@ -1,7 +1,6 @@
 """Stream the text that a Llama-family model continues a prompt with, or chat with it."""
 
 import argparse
-import contextlib
 import dataclasses
 import sys
 import time
@@ -13,14 +12,13 @@ import numpy as np
 
 from mnnjax._cli.decoding import Decoder
 from mnnjax._cli.layerwise import without_data
-from mnnjax._cli.prompts import Chat, Message, check_ids, load_tokenizer, text_stream
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
 from mnnjax._cli.sampling import Sampler
 from mnnjax._ops.resource import format_bytes
 from mnnjax._weight_spec import whole_number
 from mnnjax.models._checkpoint import Checkpoint, assemble
-from mnnjax.models._llama import Llama
 from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models._tokenizer import Message, Tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +63,8 @@ def _settle_options(args: argparse.Namespace) -> None:
         raise ValueError("there is no prompt. Give some text to continue, or pass --chat to converse.")
 
 
-def _checked(model: Llama, prompt: list[int]) -> list[int]:
+def _checked(source: Checkpoint, prompt: list[int]) -> list[int]:
+    model = source.model
     if not prompt:
         raise ValueError("the prompt is empty. Give some text to continue.")
     if len(prompt) >= model.context:
@@ -73,7 +72,7 @@ def _checked(model: Llama, prompt: list[int]) -> list[int]:
             f"the prompt has {len(prompt)} tokens, but the model's context holds {model.context}, the answer "
             "included. Shorten the prompt."
         )
-    check_ids(model, max(prompt))
+    source.check_ids(max(prompt))
     return prompt
 
 
@@ -84,8 +83,8 @@ def _load_small(checkpoint: Checkpoint, args: argparse.Namespace) -> tuple[Any, 
             print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
         small, how = assemble(*checkpoint.read(), scan=True), "as the model's file has them"
     else:
-        small = assemble(*without_data(checkpoint, quant_scheme(args).for_layer), scan=True)
-        how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` loses less"
+        small = assemble(*without_data(checkpoint, quant_scheme(args, default_bits=8).for_layer), scan=True)
+        how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` makes it smaller"
     return small, f"weights: {format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(small)))}, {how}"
 
 
@@ -99,64 +98,69 @@ def _lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _latest_turns(chat: Chat, model: Llama, messages: list[Message], answer: int) -> list[int]:
+def _latest_turns(
+    source: Checkpoint, tokenizer: Tokenizer, messages: list[Message], answer: int
+) -> list[int]:
     """The conversation's tokens, after forgetting as many first turns as leaves room for the answer."""
+    context = source.model.context
     while (
-        len(prompt := chat.encode(messages)) + min(answer, model.context // 2) > model.context
-        and messages[1:]
+        len(prompt := tokenizer.encode_chat(messages)) + min(answer, context // 2) > context and messages[1:]
     ):
         del messages[:2]
         print("The context is full, so the earliest turn is forgotten.", file=sys.stderr)
-    return _checked(model, prompt)
+    return _checked(source, prompt)
 
 
 def run(args: argparse.Namespace) -> int:
     check_quant_arguments(args)
     _settle_options(args)
     source = open_checkpoint("model", args.model)
-    model, tokenizer = dataclasses.replace(source.model, scan=True), load_tokenizer(source)
-    chat = Chat(source, tokenizer) if args.chat else None
+    model, tokenizer, chat = dataclasses.replace(source.model, scan=True), source.tokenizer(), args.chat
     if chat:  # without a prompt, this only tries the template before the long work
-        prompt = _checked(model, chat.encode([{"role": "user", "content": args.prompt or ""}]))
+        prompt = _checked(source, tokenizer.encode_chat([{"role": "user", "content": args.prompt or ""}]))
     else:
-        prompt = _checked(model, tokenizer.encode(args.prompt).ids)
-        with contextlib.suppress(ValueError):  # nothing here depends on the template
-            if source.chat_template():
-                print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
+        prompt = _checked(source, tokenizer.encode(args.prompt))
+        if tokenizer.template:
+            print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
 
     small, weights = _load_small(source, args)
     sampler = Sampler(args.temperature, args.top_p, args.seed)
     options = {"backend": args.backend, "compute_dtype": args.compute_dtype}
     decoder = Decoder(model, small, sampler, **options)
-    stop_tokens = {*model.stop_tokens, chat and chat.end_token}
+    stop_tokens = {*model.stop_tokens, tokenizer.named_id("eos_token") if chat else None}
 
-    def stream(prompt: list[int]) -> tuple[str, list[float]]:
-        """Prints what follows a prompt. Returns that, and the times of the start and of each token."""
-        tokens = decoder.start(prompt, min(len(prompt) + args.max_tokens, model.context))
-        text_of, pieces = text_stream(tokenizer, [] if chat else prompt), []
+    def stream(prompt: list[int]) -> str:
+        """Prints what follows a prompt, and then the speed. Returns the text."""
+        tokens, pieces = decoder.start(prompt, min(len(prompt) + args.max_tokens, model.context)), []
         print("" if chat else args.prompt, end="", flush=True)
         times = [time.perf_counter()]
-        for token in tokens:
-            times.append(time.perf_counter())
-            if token in stop_tokens:
-                break
-            pieces.append(text_of(token))
-            print(pieces[-1], end="", flush=True)
+
+        def timed() -> Iterator[int]:
+            for token in tokens:
+                times.append(time.perf_counter())
+                if token in stop_tokens:
+                    return
+                yield token
+
+        for piece in tokenizer.pieces(timed(), [] if chat else prompt):
+            pieces.append(piece)
+            print(piece, end="", flush=True)
         print(flush=True)
-        return "".join(pieces), times
+        report = f"prompt: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.0f} tokens/s\n"
+        report += f"output: {len(times) - 1} tokens"
+        if len(times) > 2:
+            report += f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+        print(report, file=sys.stderr)
+        return "".join(pieces)
 
     if chat and args.prompt is None:
         print(f"{weights}\nEach line is a message. Ctrl-D ends the conversation.", file=sys.stderr)
         messages: list[Message] = []
         for line in _lines():
             messages.append({"role": "user", "content": line})
-            answer, _ = stream(_latest_turns(chat, model, messages, args.max_tokens))
+            answer = stream(_latest_turns(source, tokenizer, messages, args.max_tokens))
             messages.append({"role": "assistant", "content": answer})
         return 0
-    _, times = stream(prompt)
-    report = f"prompt: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.0f} tokens/s\n"
-    report += f"output: {len(times) - 1} tokens"
-    if len(times) > 2:
-        report += f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-    print(f"{report}\n{weights}", file=sys.stderr)
+    stream(prompt)
+    print(weights, file=sys.stderr)
     return 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from mnnjax._formats.safetensors.matrices import stack_layers
 from mnnjax.models._llama import Llama, Params
+from mnnjax.models._tokenizer import Tokenizer
 
 Shape = tuple[int, ...]
 
@@ -99,16 +100,15 @@ class Checkpoint(abc.ABC):
         """The parameters outside the layers, and those of one layer after another."""
 
     @abc.abstractmethod
-    def tokenizer_json(self) -> str:
-        """The tokenizer, as the `tokenizers` package saves one."""
+    def tokenizer(self) -> Tokenizer:
+        """Reads the tokenizer and the chat template."""
 
-    @abc.abstractmethod
-    def chat_template(self) -> str:
-        """The model's template, or "" if it has none."""
-
-    @abc.abstractmethod
-    def named_tokens(self) -> dict[str, str]:
-        """The spellings of "bos_token" and the like, which a template may use."""
+    def check_ids(self, largest: int) -> None:
+        if largest >= self.model.vocabulary:
+            raise ValueError(
+                f"the tokenizer gave id {largest}, but the model has {self.model.vocabulary} tokens. Use the "
+                "tokenizer.json that came with the model."
+            )
 
 
 def _on_device(params: Params) -> Params:

@@ -97,7 +97,8 @@ class Llama:
 
         Returns:
             The logits `[batch, vocabulary]` that follow the last token, and the new cache. The logits
-            are NaN if the tokens run past the end of the cache, and for a sequence that is all padding.
+            are NaN for a sequence that is all padding, and where a traced `position` runs past the end of
+            the cache. One that is not traced is refused there.
         """
         rows, capacity, _ = (1, *jax.tree.leaves(cache)[0].shape)[-3:]
         self._check_tokens("decode", tokens, capacity, "the cache")
@@ -113,6 +114,11 @@ class Llama:
             )
         end = position + tokens.shape[1]
         fits = (position >= 0) & (end <= capacity)
+        if not isinstance(fits, jax.core.Tracer) and not fits:
+            raise ValueError(
+                f"Llama.decode: {tokens.shape[1]} tokens at position={position} do not fit in a cache of "
+                f"{capacity}. Make a longer one with new_cache."
+            )
         if padding is not None:
             padding = jnp.asarray(padding)
             if padding.shape != (len(tokens),) or not jnp.issubdtype(padding.dtype, jnp.integer):

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.native.save_load import load
 from mnnjax._formats.safetensors.matrices import codes_name
 from mnnjax.models._checkpoint import Checkpoint, Shapes
 from mnnjax.models._llama import Params
 from mnnjax.models._llama_config import describe
 from mnnjax.models._pretrained import Pretrained
+from mnnjax.models._tokenizer import Tokenizer
 
 # Not "model.safetensors", in which Transformers would find no weight and so start from random ones.
 COMPRESSED_WEIGHTS = "mnnjax.safetensors"
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _TABLES = ("model.embed_tokens", "lm_head")
 
 
@@ -49,13 +48,17 @@ class FolderCheckpoint(Checkpoint):
         name, architecture = f"{module}.bias", source.config.text("model_type", "llama")
         if name not in source.tensors:
             return None
-        switch = "mlp_bias" if ".mlp." in module else "attention_bias"
+        switch, bias = "mlp_bias" if ".mlp." in module else "attention_bias", source.tensor(name, (outputs,))
         if architecture == "llama" or (architecture, switch) == ("qwen3", "attention_bias"):
-            if not source.config.flag(switch, True):
+            if source.config.flag(switch, bool(bias.any())):
+                return bias
+            if bias.any():
                 raise source.config.refusal(switch, f"the checkpoint has {name!r}")
-        elif architecture != "qwen2" or not module.endswith(("q_proj", "k_proj", "v_proj")):
+        elif architecture == "qwen2" and module.endswith(("q_proj", "k_proj", "v_proj")):
+            return bias
+        elif bias.any():
             raise source.refusal(f"has {name!r}, for which a {architecture} model has no place.")
-        return source.tensor(name, (outputs,))
+        return None  # AutoGPTQ saves a bias of zeros for every projection
 
     def _layer(self, index: int) -> Params:
         layer: Params = {}
@@ -80,28 +83,8 @@ class FolderCheckpoint(Checkpoint):
         outer = self._tables() | {"norm": self._source.tensor("model.norm.weight", (self.shapes.width,))}
         return outer, map(self._layer, range(self.model.layers))
 
-    def tokenizer_json(self) -> str:
-        try:
-            return (self.folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise self.refusal(f"has no readable tokenizer.json beside its weights ({error}).") from None
-
-    def chat_template(self) -> str:
-        if (file := self.folder / "chat_template.jinja").is_file():
-            return file.read_text(encoding="utf-8-sig", errors="replace")
-        settings = self._source.settings("tokenizer_config.json")
-        if isinstance(named := settings.values.get("chat_template"), list):
-            found = [each for each in named if isinstance(each, dict) and each.get("name") == "default"]
-            return Settings(settings.path, found[0] if found else {}, "chat_template.").text("template", "")
-        return settings.text("chat_template", "")
-
-    def named_tokens(self) -> dict[str, str]:
-        named = {}
-        for settings in map(self._source.settings, ("special_tokens_map.json", "tokenizer_config.json")):
-            for key in filter(settings.__contains__, _NAMED_TOKENS):
-                is_table = isinstance(settings.values[key], dict)
-                named[key] = settings.section(key).text("content") if is_table else settings.text(key)
-        return named
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_folder(f"{self.op}: {self.name}", self.folder)
 
 
 class CompressedCheckpoint(FolderCheckpoint):

@@ -17,6 +17,7 @@ from mnnjax._formats.gguf.reader import read_parameter
 from mnnjax._formats.json_settings import Settings
 from mnnjax.models._checkpoint import Checkpoint, Shape, Shapes
 from mnnjax.models._llama import Llama, Params
+from mnnjax.models._tokenizer import Tokenizer
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
@@ -61,7 +62,6 @@ class GgufCheckpoint(Checkpoint):
         settings.require(**plain)
         if (table := self._entries.get(OUTER_NAMES["embed_tokens"])) is None or not table.shape:
             raise self.refusal(f"has no table {OUTER_NAMES['embed_tokens']!r}.")
-        stops = (self._metadata.size(key, low=0) for key in tokenizer.STOP_KEYS if key in self._metadata)
         is_scaled = self._architecture == "llama" and ROPE_DIVISORS in self._entries
         model = Llama(
             layers=layers,
@@ -70,7 +70,7 @@ class GgufCheckpoint(Checkpoint):
             head_size=head_size,
             vocabulary=table.shape[0],
             context=settings.size("context_length"),
-            stop_tokens=tuple(dict.fromkeys(stops)),
+            stop_tokens=tokenizer.stop_tokens(self._metadata),
             norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
             rope_theta=settings.number("rope.freq_base", Llama.rope_theta),
             rope_divisors=tuple(self._read(ROPE_DIVISORS, (head_size // 2,)).tolist()) if is_scaled else (),
@@ -121,11 +121,7 @@ class GgufCheckpoint(Checkpoint):
         outer = {name: self._read(OUTER_NAMES[name], shape) for name, shape in shapes.items()}
         return outer, map(self._layer, range(self.model.layers))
 
-    def tokenizer_json(self) -> str:
-        return json.dumps(tokenizer.from_metadata(self._metadata))
-
-    def chat_template(self) -> str:
-        return self._metadata.text(tokenizer.TEMPLATE, "")
-
-    def named_tokens(self) -> dict[str, str]:
-        return tokenizer.named_tokens(self._metadata)
+    def tokenizer(self) -> Tokenizer:
+        pipeline, named_tokens = tokenizer.from_metadata(self._metadata)
+        template = self._metadata.text(tokenizer.TEMPLATE, "")
+        return Tokenizer.from_json(f"{self.op}: {self.name}", json.dumps(pipeline), named_tokens, template)

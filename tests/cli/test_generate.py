@@ -13,7 +13,6 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._cli.main import main
-from mnnjax._cli.prompts import Chat, load_tokenizer
 from mnnjax._cli.sampling import Sampler
 from mnnjax.models import load_llama
 from mnnjax.models._llama_loading import open_checkpoint
@@ -31,9 +30,7 @@ def test_streams_the_likeliest_tokens_until_the_context_ends(tiny_llama, capsys)
     tokens = np.array([re.findall(r"\d+", text)], np.int32)
     assert (status, tokens.size) == (0, 300)
     model, params = load_llama(folder)
-    logits = jax.jit(model.apply)(
-        mj.decompress(mj.compress(model.apply, params, tokens, scheme=mj.Quant(4))), tokens
-    )
+    logits = jax.jit(model.apply)(mj.decompress(mj.compress(model.apply, params, tokens)), tokens)
     np.testing.assert_array_equal(tokens[0, 294:], logits[0, 293:-1].argmax(-1))
     assert re.search(r"output: 6 tokens, [\d.]+ tokens/s\nweights: [\d.]+ kB, from", report)
 
@@ -94,7 +91,7 @@ def test_smollm2_continues_a_pattern(capsys):
     prompt = "The capital of France is Paris. The capital of Italy is"
     status, text, report = generate(capsys, "HuggingFaceTB/SmolLM2-135M", prompt, "--max-tokens", 4)
     assert status == 0 and text.startswith(f"{prompt} Rome")
-    assert float(re.search(r"weights: ([\d.]+) MB", report)[1]) <= 95
+    assert float(re.search(r"weights: ([\d.]+) MB", report)[1]) <= 150
 
 
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
@@ -133,7 +130,10 @@ TEMPLATE = """{{ bos_token }}{% for each in messages %}
 def instruct(tiny_llama):
     def write(template=TEMPLATE, **changes):
         folder = tiny_llama(**changes)
-        settings = {"chat_template": template, "bos_token": {"content": "w1"}}
+        settings = {
+            "chat_template": template,
+            "bos_token": {"__type": "AddedToken", "content": "w1", "single_word": True},
+        }
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         return folder
 
@@ -147,12 +147,10 @@ def test_the_template_writes_special_tokens_and_a_message_does_not(instruct, for
     )
     if form == "file":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-    source = open_checkpoint("model", folder)
-    tokenizer = load_tokenizer(source)
-    tokenizer.add_special_tokens(["w1", "<w9>"])
-    chat = Chat(source, tokenizer)
-    assert chat.encode([{"role": "user", "content": "w5 {{ w6"}]) == [1, 2, 5, 0, 6, 3]
-    assert chat.encode([{"role": "user", "content": "<w9>"}]) == [1, 2, 0, 9, 0, 3]
+    tokenizer = open_checkpoint("model", folder).tokenizer()
+    tokenizer.pipeline.add_special_tokens(["<w9>"])
+    assert tokenizer.encode_chat([{"role": "user", "content": "w5 {{ w6"}]) == [1, 2, 5, 0, 6, 3]
+    assert tokenizer.encode_chat([{"role": "user", "content": "<w9>"}]) == [1, 2, 0, 9, 0, 3]
 
 
 @pytest.mark.parametrize(
@@ -180,10 +178,11 @@ def test_a_conversation_remembers_the_turns_that_fit(instruct, capsys, monkeypat
     status, text, error = generate(capsys, folder, "--chat", "--max-tokens", 4, "--backend", "reference")
     answers = [list(map(int, re.findall(r"\d+", line))) for line in text.splitlines()]
     assert (status, list(map(len, answers)), error.count("forgotten")) == (0, [4, 4, 4], 1)
+    assert len(re.findall(r"output: 4 tokens, [\d.]+ tokens/s", error)) == 3
 
     model, params = load_llama(folder, scan=True)
     small, apply = (
-        mj.decompress(mj.compress(model.apply, params, np.int32([[0]]), scheme=mj.Quant(4))),
+        mj.decompress(mj.compress(model.apply, params, np.int32([[0]]))),
         jax.jit(model.apply),
     )
     for kept in ([0], [0, 1], [1, 2]):
@@ -204,5 +203,5 @@ def test_one_answer_and_the_hint_without_chat(instruct, capsys):
 @pytest.mark.real_model
 def test_smollm2_answers_a_question(capsys):
     question = "What is the capital of France?"
-    status, text, _ = generate(capsys, "HuggingFaceTB/SmolLM2-135M-Instruct", question, "--chat", "--bits", 8)
+    status, text, _ = generate(capsys, "HuggingFaceTB/SmolLM2-135M-Instruct", question, "--chat")
     assert status == 0 and text.startswith("The capital of France is Paris")

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-from mnnjax._cli.prompts import load_tokenizer
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.gguf.header import read_header
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
@@ -172,11 +171,11 @@ def test_a_window_limits_the_context(exported):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_tokenizer_and_template_come_back(exported, kind):
     original, checkpoint = tiny_tokenizer(kind), open_checkpoint("test", exported(kind, eos_token_id=5)[0])
-    tokenizer, ids = load_tokenizer(checkpoint), original.encode(TEXT).ids
-    assert tokenizer.encode(TEXT).ids == ids
-    assert tokenizer.decode(ids) == original.decode(ids)
+    tokenizer, ids = checkpoint.tokenizer(), original.encode(TEXT).ids
+    assert tokenizer.encode(TEXT) == ids
+    assert tokenizer.pipeline.decode(ids) == original.decode(ids)
     assert checkpoint.model.stop_tokens == (original.token_to_id("</s>"), 5)
-    assert (checkpoint.chat_template(), checkpoint.named_tokens()["bos_token"]) == ("{{ bos_token }}é", "<s>")
+    assert (tokenizer.template, tokenizer.named_tokens["bos_token"]) == ("{{ bos_token }}é", "<s>")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +203,20 @@ def test_what_is_not_supported_is_refused_by_name(exported, changes, tensors, me
     rewrite(path, changes, tensors)
     with pytest.raises(ValueError, match=message):
         load_llama(path)
-        load_tokenizer(open_checkpoint("test", path))
+        open_checkpoint("test", path).tokenizer()
+
+
+def test_a_file_stops_at_all_of_its_stop_tokens_or_is_refused(exported):
+    assert load_llama(exported(eos_token_id=[9, 8, 7, 6, 5])[0])[0].stop_tokens[1:] == (9, 8, 7, 6, 5)
+    with pytest.raises(ValueError, match=r"stop tokens .* keys for 6"):
+        exported(eos_token_id=[9, 8, 7, 6, 5, 4])
+
+
+def test_a_file_stops_at_the_tokens_that_llama_cpp_knows_by_name(exported):
+    path, model, _ = exported()
+    tokens = read_header(Source(path))[0]["tokenizer.ggml.tokens"]
+    rewrite(path, {"tokenizer.ggml.tokens": [*tokens[:-2], "<|im_start|>", "<|eot_id|>"]})
+    assert load_llama(path)[0].stop_tokens == (tokens.index("</s>"), model.vocabulary - 1)
 
 
 def llama_cpp(program, *arguments):

@@ -131,6 +131,8 @@ def test_lengths_are_checked(tiny_llama):
         model.apply(params, np.zeros((1, 301), np.int32))
     with pytest.raises(ValueError, match="9 tokens, but the cache"):
         model.decode(params, TOKENS, model.new_cache(2, 8), 0)
+    with pytest.raises(ValueError, match="9 tokens at position=2 do not fit in a cache of 10"):
+        model.decode(params, TOKENS, model.new_cache(2, 10), 2)
     with pytest.raises(ValueError, match="Add a batch axis"):
         model.apply(params, TOKENS[0])
 
@@ -209,6 +211,15 @@ def test_settings_take_precedence_as_in_transformers(tiny_llama):
     assert (model.stop_tokens, model.norm_epsilon, model.rope_theta) == ((2,), 1e-6, 7)
     (folder / "generation_config.json").write_text('{"eos_token_id": [3, 9]}', encoding="utf-8-sig")
     assert load_llama(folder)[0].stop_tokens == (3, 9)
+
+
+@pytest.mark.parametrize("changes", [{"attention_bias": False}, {}, {"model_type": "mistral"}])
+def test_biases_of_zeros_as_autogptq_saves_them_are_left_out(tiny_llama, changes):
+    file = tiny_llama(**changes) / "model.safetensors"
+    tensors = load_file(file)
+    weights = {name: array for name, array in tensors.items() if name.endswith("proj.weight")}
+    save_file(tensors | {name.replace("weight", "bias"): 0 * w[:, 0] for name, w in weights.items()}, file)
+    assert not [name for name in load_llama(file)[1]["layers"][0] if name.endswith("bias")]
 
 
 def test_tied_tables_are_one_unless_they_differ(tiny_llama):

@@ -28,8 +28,8 @@ def tiny_llama(tmp_path):
     """
 
     def write(tokenizer=None, **changes):
-        size = tokenizer.get_vocab_size() + 3 if tokenizer else 32
-        biased = {"qwen2": "qkv", "qwen3": ""}.get(changes.get("model_type"), "k")
+        size = tokenizer.get_vocab_size() + 4 if tokenizer else 32
+        biased = {"qwen2": "qkv", "qwen3": "", "mistral": ""}.get(changes.get("model_type"), "k")
         shapes = {
             "model.embed_tokens.weight": (size, 64),
             "lm_head.weight": (size, 64),

@@ -24,16 +24,15 @@ _QWEN2_BIASES = {"q_proj_bias", "k_proj_bias", "v_proj_bias"}
 
 
 def tokenizer_metadata(checkpoint: Checkpoint, model: Llama) -> dict[str, Any]:
-    text, named = checkpoint.tokenizer_json(), checkpoint.named_tokens()
+    source = checkpoint.tokenizer()
+    pipeline = json.loads(source.pipeline.to_str())
     try:
-        metadata = tokenizer.to_metadata(json.loads(text), model.vocabulary, named, model.stop_tokens)
+        metadata = tokenizer.to_metadata(pipeline, model.vocabulary, source.named_tokens, model.stop_tokens)
     except tokenizer.UnsupportedTokenizer as reason:
         raise checkpoint.refusal(
             f"has a tokenizer that GGUF cannot hold: {reason}. Keep the model in a folder instead."
         ) from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise checkpoint.refusal(f"has no readable tokenizer.json beside its weights ({error!r}).") from None
-    return metadata | ({tokenizer.TEMPLATE: template} if (template := checkpoint.chat_template()) else {})
+    return metadata | ({tokenizer.TEMPLATE: source.template} if source.template else {})
 
 
 def architecture_of(op: str, model: Llama, names: Collection[str]) -> str:

@@ -1,9 +1,12 @@
 """Translates between a `tokenizer.json` and GGUF's metadata.
 
 llama.cpp does not store how a text is cut into words. It names one of the ways that it has built in.
+Those leave out some details, such as whether a space follows a special token. So a written file also has the
+tokenizer's own steps, under a key that llama.cpp ignores, and gives the same ids here as its folder does.
 """
 
 import enum
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +19,22 @@ from mnnjax._formats.json_settings import Settings
 Json = dict[str, Any]
 
 TEMPLATE = "tokenizer.chat_template"
-STOP_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
 
 _PREFIX = "tokenizer.ggml."
+_DETAILS = "tokenizer.mnnjax.details"
+_STAGES = ("normalizer", "pre_tokenizer", "decoder", "added_tokens")
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_NAMED |= {"sep_token": "seperator", "mask_token": "mask"}  # as GGUF spells it
+
+# llama.cpp ends a text at the tokens that these keys give, and at any with one of these spellings.
+_STOP_KEYS = [f"{_PREFIX}{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")]
+_STOP_SPELLINGS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|return|>"),
+    *("<|call|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>"),
+    *("<REPO>", "<reponame>", "<|file_sep|>", "<|eot|>", "<eos>", "[EOT]", "[EOS]"),
+}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _SPACE = "▁"
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
@@ -158,7 +173,7 @@ def to_metadata(tokenizer: Json, size: int, named: Mapping[str, str], stop_token
     tokens, kinds = _vocabulary(tokenizer, size)
     ids = {text: index for index, text in enumerate(tokens)}
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
-    fields: Json = {"tokens": tokens, "token_type": kinds}
+    fields: Json = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, merges))}
     if model.get("byte_fallback"):
         if (kinds == _Kind.BYTE).sum() != 256:
             raise UnsupportedTokenizer("it lacks a token for some bytes")
@@ -167,13 +182,33 @@ def to_metadata(tokenizer: Json, size: int, named: Mapping[str, str], stop_token
         scores = np.array([-ranks.get(text, len(merges)) for text in tokens], np.float32)
         fields |= {"model": "llama", "scores": scores, "add_space_prefix": _adds_space(tokenizer)}
     else:
-        fields |= {"model": "gpt2", "pre": _words_name(tokenizer), "merges": list(map(" ".join, merges))}
+        fields |= {"model": "gpt2", "pre": _words_name(tokenizer)}
     fields |= {f"{key}_token_id": ids[named[name]] for name, key in _NAMED.items() if named.get(name) in ids}
     for key, added in zip(("bos", "eos"), _ends(tokenizer), strict=True):
         fields |= {f"add_{key}_token": bool(added)} | {f"{key}_token_id": index for index in added}
     metadata = {_PREFIX + key: value for key, value in fields.items()}
-    stops = dict.fromkeys([metadata.get(STOP_KEYS[0]), *stop_tokens])
-    return metadata | dict(zip(STOP_KEYS, (each for each in stops if each in range(size)), strict=False))
+    details = {stage: tokenizer[stage] for stage in _STAGES} | {"named_tokens": dict(named)}
+    stops = [
+        index for index in dict.fromkeys([metadata.get(_STOP_KEYS[0]), *stop_tokens]) if index in range(size)
+    ]
+    # The first is the end of a sequence. Of the others, those that llama.cpp knows by name need no key.
+    stops[1:] = [index for index in stops[1:] if tokens[index] not in _STOP_SPELLINGS]
+    if len(stops) > len(_STOP_KEYS):
+        raise UnsupportedTokenizer(
+            f"it has the stop tokens {stops}, but there are keys for {len(_STOP_KEYS)}"
+        )
+    return metadata | dict(zip(_STOP_KEYS, stops, strict=False)) | {_DETAILS: json.dumps(details)}
+
+
+def stop_tokens(metadata: Settings) -> tuple[int, ...]:
+    """The ids at which llama.cpp ends a text."""
+    stops = [metadata.size(key, low=0) for key in _STOP_KEYS if key in metadata]
+    if _STOP_KEYS[0] not in metadata and metadata.text(_PREFIX + "model", "") == "llama":
+        stops.append(_SENTENCEPIECE_IDS["eos"])
+    stops += [
+        index for index, text in enumerate(metadata.texts(_PREFIX + "tokens", ())) if text in _STOP_SPELLINGS
+    ]
+    return tuple(dict.fromkeys(stops))
 
 
 def _tokens(metadata: Settings) -> tuple[str, ...]:
@@ -189,21 +224,27 @@ def _per_token(metadata: Settings, key: str, count: int) -> list[Any]:
     return numbers.read().tolist()
 
 
-def named_tokens(metadata: Settings) -> dict[str, str]:
-    tokens = _tokens(metadata)
-    ids = {name: metadata.size(f"{_PREFIX}{key}_token_id", len(tokens), 0) for name, key in _NAMED.items()}
+def _named_tokens(metadata: Settings, tokens: Sequence[str], defaults: Mapping[str, int]) -> dict[str, str]:
+    ids = {
+        name: metadata.size(f"{_PREFIX}{key}_token_id", defaults.get(key, len(tokens)), low=0)
+        for name, key in _NAMED.items()
+    }
     return {name: tokens[index] for name, index in ids.items() if index < len(tokens)}
 
 
 def _sentencepiece(metadata: Settings, tokens: Sequence[str], kinds: Sequence[int]) -> Json:
     scored = zip(tokens, kinds, _per_token(metadata, "scores", len(tokens)), strict=True)
     scores = {text: score for text, kind, score in scored if kind == _Kind.NORMAL}
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(scores, key=lambda text: -scores[text])
-        for cut in range(1, len(text))
-        if text[:cut] in scores and text[cut:] in scores
-    ]
+    merges: Sequence[Any] = (
+        metadata.texts(_PREFIX + "merges", ())
+        if _DETAILS in metadata
+        else [
+            (text[:cut], text[cut:])
+            for text in sorted(scores, key=lambda text: -scores[text])
+            for cut in range(1, len(text))
+            if text[:cut] in scores and text[cut:] in scores
+        ]
+    )
     adds_space = metadata.flag(_PREFIX + "add_space_prefix", True)
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -240,12 +281,20 @@ def _post_processor(metadata: Settings, tokens: Sequence[str], adds_bos: bool) -
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special}
 
 
-def from_metadata(metadata: Settings) -> Json:
-    """The contents of a `tokenizer.json` that does what llama.cpp would."""
+def _details(metadata: Settings) -> Settings:
+    try:
+        return Settings(metadata.path, dict(json.loads(metadata.text(_DETAILS, "{}"))), f"{_DETAILS}.")
+    except (ValueError, TypeError, RecursionError):
+        raise metadata.refusal(_DETAILS, "it must be a JSON object") from None
+
+
+def from_metadata(metadata: Settings) -> tuple[Json, dict[str, str]]:
+    """The contents of a `tokenizer.json`, and the spellings of the named tokens."""
     tokens, model = _tokens(metadata), metadata.text(_PREFIX + "model")
     if model not in ("gpt2", "llama"):
         raise metadata.refusal(_PREFIX + "model", "only 'gpt2' and 'llama' are supported")
-    kinds = _per_token(metadata, "token_type", len(tokens))
+    stated = zip(tokens, _per_token(metadata, "token_type", len(tokens)), strict=True)
+    kinds = [_Kind.CONTROL if text in _STOP_SPELLINGS else kind for text, kind in stated]
     if model == "llama":
         tokenizer, adds_bos = _sentencepiece(metadata, tokens, kinds), True
     elif words := _WORDS.get(_SYNONYMS.get(name := metadata.text(_PREFIX + "pre", ""), name)):
@@ -255,7 +304,7 @@ def from_metadata(metadata: Settings) -> Json:
     unused, added = int(_Kind.UNUSED), {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
     vocabulary = {text: index for index, text in enumerate(tokens) if kinds[index] != unused}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return tokenizer | {
+    tokenizer |= {
         "version": "1.0",
         "model": {"type": "BPE", "vocab": vocabulary} | tokenizer["model"],
         "post_processor": _post_processor(metadata, tokens, adds_bos),
@@ -265,3 +314,8 @@ def from_metadata(metadata: Settings) -> Json:
             if kind in added
         ],
     }
+    if not (details := _details(metadata)).values:
+        return tokenizer, _named_tokens(metadata, tokens, _SENTENCEPIECE_IDS if model == "llama" else {})
+    return tokenizer | {stage: details.values.get(stage) for stage in _STAGES}, details.section(
+        "named_tokens"
+    ).values
