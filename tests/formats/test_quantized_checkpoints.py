@@ -62,6 +62,43 @@ def test_groups_in_activation_order_become_floats(write, method, is_shuffled):
     np.testing.assert_array_equal(mj.unpack(resource), weight)
 
 
+@pytest.mark.parametrize("release", ["1.0.9", "6.0.3", "6.1.0-dev", "7.0.0", "10.2.0"])
+def test_3_bit_zero_points_follow_gptqmodels_release(write, release):
+    is_old = release in ("1.0.9", "6.0.3")
+    tensors, weight = random_layer("gptq_v2" if is_old else "gptq", 3)
+    if is_old:
+        tensors["qzeros"] -= np.uint32([0x24924924, 0x92492492, 0x49249249]).view(np.int32)
+    meta = {"meta": {"quantizer": ["optimum:1.24.0", f"gptqmodel:{release}"]}}
+    path = write(tensors, quantization_config("gptq", 3, 64) | meta)
+    if release.endswith("dev"):  # the form changed during it
+        assert_reasons(skipped(path), {"fc.qweight": "either of two forms"})
+    else:
+        np.testing.assert_array_equal(mj.unpack(only_layer(path).resource), weight)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        (
+            "gptq",
+            {"damp_percent": 0.1, "desc_act": False, "static_groups": False, "model_name_or_path": None},
+        ),
+        ("gptq", {"exllama_config": {"version": 1}, "use_exllama": True, "dataset": "c4", "batch_size": 1}),
+        ("gptq", {"rotation": None, "pack_dtype": "int32", "lm_head": False, "dynamic": {"-:.*attn.*": {}}}),
+        ("gptq", {"provider": "auto-round", "autoround_version": "0.17.0", "data_type": "int", "iters": 200}),
+        (
+            "awq",
+            {"zero_point": True, "backend": "autoawq", "do_fuse": False, "modules_to_not_convert": ["a"]},
+        ),
+        ("compressed-tensors", {"format": "pack-quantized", "transform_config": {}, "ignore": ["lm_head"]}),
+    ],
+)
+def test_the_settings_of_published_checkpoints_are_harmless(write, method, settings):
+    tensors, weight = random_layer(method, 4)
+    path = write(tensors, quantization_config(method, 4, 64) | settings)
+    np.testing.assert_array_equal(mj.unpack(only_layer(path).resource), weight)
+
+
 def test_a_zero_point_of_0_borrows_in_gptqmodels_files(write):
     tensors, weight = random_layer("gptq_v2", 4)
     tensors["qzeros"] = tensors["qzeros"] - np.int32(0x11111111)
@@ -79,7 +116,20 @@ def test_a_zero_point_of_0_borrows_in_gptqmodels_files(write):
         ("gptq", {"checkpoint_format": 2}, "quantization_config.checkpoint_format=2"),
         ("gptq", {"quant_method": "awq"}, "shape"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("compressed-tensors", {"transform_config": {"config_groups": {}}}, "rotates"),
+        ("compressed-tensors", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("compressed-tensors", {"config_groups": {"a": {"weights": {"strategy": "block"}}}}, "strategy"),
+        (
+            "compressed-tensors",
+            {"config_groups": {"a": {"weights": {"codebook": "e8"}}}},
+            "a.weights.codebook",
+        ),
+        ("compressed-tensors", {"config_groups": {"a": {"transform": "hadamard"}}}, "a.transform"),
+        ("compressed-tensors", {"quant_method": "modelopt"}, "modelopt"),
+        ("gptq", {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ("gptq", {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
+        ("gptq", {"dynamic": {"+:fc": {"rotation": "random"}}}, "rotation"),
+        ("gptq", {"is_marlin_format": True}, "marlin"),
+        ("awq", {"krot": 8}, "krot"),
     ],
 )
 def test_packing_that_is_in_doubt_is_left_out(write, method, changes, reason):

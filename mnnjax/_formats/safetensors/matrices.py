@@ -10,9 +10,9 @@ import numpy as np
 
 from mnnjax._formats.checked_file import Tensor, row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, is_float
-from mnnjax._formats.named_weights import NamedWeight
 from mnnjax._formats.safetensors import quantized
-from mnnjax._formats.safetensors.reader import QUANTIZED, quantization_settings
+from mnnjax._formats.safetensors.reader import QUANTIZED
+from mnnjax._formats.safetensors.settings import quantization_settings
 from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unpack
@@ -39,7 +39,10 @@ def read_matrix(
     parts = quantized.Module(
         f"{module}.", tensors, lambda: quantization_settings(folder), may_sort=layout == "IO"
     )
-    weight: NamedWeight = QUANTIZED[end](parts)
+    try:
+        weight = QUANTIZED[end](parts)
+    except ValueError as reason:  # of the weight, or of the settings that it needs
+        raise UnsupportedLayer(str(reason).removesuffix(".")) from None
     if len(weight.shape) != 2:
         raise UnsupportedLayer(f"its weight of shape {weight.shape} is not a matrix")
     resource = weight.describe("OI", None).build_smallest()

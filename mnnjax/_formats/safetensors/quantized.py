@@ -3,6 +3,7 @@
 Packed codes are unsigned fields in little-endian 32-bit words, the first in the lowest bits.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from mnnjax._formats.contents import (
 )
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.named_weights import NamedWeight, computed_weight
+from mnnjax._formats.safetensors.settings import check_gptq_or_awq, integer_weight_settings
 from mnnjax._ops.quant.grid import Grid
 from mnnjax._ops.resource import ceil_div
 
@@ -146,31 +148,51 @@ def _group_size(settings: Settings, inputs: int, blocks: int) -> int | None:
     return size if type(size) is int and size > 0 and ceil_div(inputs, size) == blocks else None
 
 
+def _taken_from_words(settings: Settings, bits: int) -> list[int] | None:
+    """Returns what GPTQModel subtracted from each word of zero points in turn, or None if it did not.
+
+    GPTQ's first format stores each zero point less 1. GPTQModel subtracts from whole words, so a zero point
+    of 0 borrows from the next one. At 3 bits its constants do not even line up with the fields, and since its
+    release 7 it subtracts field by field there, as AutoGPTQ does.
+    """
+    quantizer = str(settings.section("meta").values.get("quantizer")).lower()
+    if "gptqmodel" not in quantizer:
+        return None
+    if bits != 3:
+        return [sum(1 << shift for shift in range(0, 32, bits))]
+    match = re.search(r"gptqmodel:v?(\d{1,9})\.(\d{1,9})", quantizer)
+    release = tuple(map(int, match.groups())) if match else None
+    if release is None or (6, 0) < release < (7, 0):
+        raise UnsupportedLayer(f"its 3-bit zero points may be in either of two forms, from {quantizer:.80}")
+    return [0x24924924, 0x92492492, 0x49249249] if release < (7, 0) else None
+
+
 def _gptq(module: Module, settings: Settings) -> NamedWeight:
     """`qweight` packs along the inputs, `[I * bits / 32, O]`; `qzeros` along the outputs."""
     words, zeros = module.need("qweight", "int32", 2), module.need("qzeros", "int32", 2)
     scales, order = module.need("scales", "float", 2), module.get("g_idx") and module.need("g_idx", "int", 1)
     version = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
-    if version not in ("gptq", "gptq_v2") or settings.flag("is_marlin_format", False):
+    if version not in ("gptq", "gptq_v2"):
         raise UnsupportedLayer(
             f"it is in GPTQ's format {version!r} for one kind of kernel, which is not read"
         )
     blocks, outputs = scales.shape
     bits = zeros.shape[1] * 32 // outputs
-    if not 2 <= bits <= 8:
-        raise UnsupportedLayer(f"its qzeros of shape {zeros.shape} are not 2 to 8 bits for {outputs} outputs")
+    if bits not in (2, 3, 4, 8):  # GPTQModel splits the other widths into planes
+        raise UnsupportedLayer(f"its qzeros {zeros.shape} are not 2, 3, 4 or 8 bits for {outputs} outputs")
     inputs = order.size if order else words.shape[0] * 32 // bits
     _check_shape(words, (ceil_div(inputs * bits, 32), outputs))
     _check_shape(zeros, (blocks, ceil_div(outputs * bits, 32)))
-    # The first format stores each zero point less 1. GPTQModel subtracts from whole words, so a 0 borrows.
-    borrows = "gptqmodel" in str(settings.section("meta").values.get("quantizer"))
+    from_words = _taken_from_words(settings, bits) if version == "gptq" else None
 
     def read_zeros() -> np.ndarray:
-        stored, missing = zeros.read().view("<u4"), int(version == "gptq")
-        if missing and borrows:
-            ones = np.packbits(np.arange(32 * stored.shape[1]) % bits == 0, bitorder="little").view("<u4")
-            stored, missing = stored + ones, 0
-        return signed(_fields(stored, bits, outputs) + missing & 2**bits - 1, bits).T
+        stored = zeros.read().view("<u4")
+        if from_words:
+            stored = stored + np.resize(np.array(from_words, "<u4"), stored.shape[1])
+        fields = _fields(stored, bits, outputs)
+        if version == "gptq" and not from_words:
+            fields = (fields + 1) & (2**bits - 1)
+        return signed(fields, bits).T
 
     stored = _Codes(
         (outputs, inputs),
@@ -217,16 +239,8 @@ def gptq_or_awq(module: Module) -> NamedWeight:
             if method
             else "GPTQ and AWQ weights need the quantization_config of their config.json, beside the file"
         )
+    check_gptq_or_awq(settings)
     return _gptq(module, settings) if method == "gptq" else _awq(module, settings)
-
-
-def _schemes(module: Module) -> list[Settings]:
-    """The ways in which compressed-tensors quantized the checkpoint's weights."""
-    settings = module.settings()
-    if settings.values.get("transform_config"):
-        raise UnsupportedLayer("its transform_config rotates the layers' inputs or outputs")
-    groups = settings.section("config_groups")
-    return [groups.section(name).section("weights") for name in groups.values]
 
 
 def _scaled(
@@ -250,7 +264,9 @@ def _scaled(
         return zero.read().reshape(rows, blocks)
 
     order: Any = module.get("weight_g_idx") and module.need("weight_g_idx", "int", 1).read().astype(np.int64)
-    sizes = {_group_size(scheme, shape[1], blocks) for scheme in _schemes(module)} - {None}
+    sizes = {
+        _group_size(scheme, shape[1], blocks) for scheme in integer_weight_settings(module.settings())
+    } - {None}
     stored = _Codes(
         shape,
         bits,
@@ -274,7 +290,9 @@ def packed(module: Module) -> NamedWeight:
         )
     words, shape = module.need("weight_packed", "int32", 2), module.need("weight_shape", "int", 1)
     outputs, inputs = shape.reshape(2).read().tolist()
-    widths = {scheme.size("num_bits", 0) for scheme in _schemes(module)} or set(range(2, 9))
+    widths = {scheme.size("num_bits", 0) for scheme in integer_weight_settings(module.settings())} or set(
+        range(2, 9)
+    )
     widths = {
         bits for bits in widths if 2 <= bits <= 8 and words.shape == (outputs, ceil_div(inputs * bits, 32))
     }

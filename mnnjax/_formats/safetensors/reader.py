@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import Contents, StoredLayer, dense_layer, is_float, is_matrix
@@ -12,6 +11,7 @@ from mnnjax._formats.named_weights import NamedWeight, add_named_tensors, float_
 from mnnjax._formats.safetensors import quantized
 from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reparametrized import reparametrized
+from mnnjax._formats.safetensors.settings import quantization_settings
 from mnnjax._formats.tensor_names import Names, is_weight_name, split_name
 
 # The readers of quantized weights, by the end of the name of the tensor that has the codes.
@@ -31,15 +31,6 @@ _UNREAD = {  # likewise, the formats that are only recognized
     "compressed": "compressed-tensors' sparse formats are not read",
 }
 _QUANTIZERS_DATA = re.compile(r"qzeros|g_idx|codes|bitmask|meta|(^|_)(ids|index|indices|idx)$")
-
-
-def quantization_settings(folder: Path) -> Settings:
-    config = Settings.if_present(folder / "config.json")
-    sections = [config.section(key) for key in ("quantization_config", "compression_config")]
-    sections.append(config.section("text_config").section("quantization_config"))
-    for name in ("quantize_config.json", "quant_config.json"):  # AutoGPTQ's and AutoAWQ's own
-        sections.append(Settings.if_present(folder / name))
-    return next((each for each in sections if each.values), sections[0])
 
 
 def _why_unread(name: str, tensors: Mapping[str, Tensor]) -> str | None:
