@@ -27,6 +27,8 @@ _TRANSPOSED = re.compile(
     r"|upconv|upscale_conv|(^|\.)(ups|upsampler)\.\d+\.$",
     re.IGNORECASE,
 )
+_ORDINARY = re.compile(r"conv|stem|patch|embed|down|shortcut|depthwise|pointwise", re.IGNORECASE)
+_UPSAMPLING = re.compile(r"(?<![a-z])(up|dec|gen)", re.IGNORECASE)  # as in "up1", "decoder" and "generator"
 _GPT2 = re.compile(r"(^|.*\.)(c_attn|q_attn|kv_attn|c_proj|c_fc)\.weight", re.DOTALL)
 _LARGEST_KERNEL = 32  # that of a vision transformer's patches; a longer axis is more likely channels
 
@@ -176,6 +178,29 @@ class Names:
                     return orders[up]
         raise _doubt(self._shapes[name], "an expert's matrix may have its inputs or its outputs first")
 
+    def _next_norm_shape(self, name: str) -> Shape | None:
+        """The shape of the norm that follows a layer in a sequence, as "main.1" follows "main.0"."""
+        match = re.fullmatch(r"(.*\.|)(\d{1,9})\.weight", name, re.DOTALL)
+        if not match:
+            return None
+        following = f"{match[1]}{int(match[2]) + 1}."
+        return self._shapes.get(following + "running_mean") or self._shapes.get(following + "weight")
+
+    def _may_be_transposed(self, name: str, layout: str) -> bool:
+        """Whether neither the name, the bias nor the next norm shows a kernel to be an ordinary one."""
+        shape, module = self._shapes[name], split_name(name)[0]
+        kernel = [size for size, role in zip(shape, layout, strict=True) if role in "HW"]
+        if math.prod(kernel) == 1 or _ORDINARY.search(module):
+            return False
+        is_upsampling = bool(_UPSAMPLING.search(module))
+        if not layout.startswith("OI"):  # Flax and MLX lay both kinds out alike
+            return is_upsampling
+        outputs, inputs = shape[:2]
+        if not self.bias(name):
+            return outputs == inputs or self._next_norm_shape(name) != (outputs,)
+        # PyTorch swaps a transposed kernel's channels, which `check_bias` notices unless they are equal.
+        return outputs == inputs and (is_upsampling or max(kernel) % 2 == 0)
+
     def layout(self, name: str) -> str:
         """A weight's layout. Raises `UnsupportedLayer` where the file leaves doubt."""
         shape, (module, leaf, _) = self._shapes[name], split_name(name)
@@ -189,7 +214,10 @@ class Names:
             raise UnsupportedLayer("its name is that of a transposed convolution, which is not read")
         if leaf in _TABLES:
             return "OI"
-        return self._pytorch_layout(name) if _PYTORCH.fullmatch(leaf) else self._flax_layout(name)
+        layout = self._pytorch_layout(name) if _PYTORCH.fullmatch(leaf) else self._flax_layout(name)
+        if self._may_be_transposed(name, layout):
+            raise _doubt(shape, "nothing shows whether it is an ordinary or a transposed convolution")
+        return layout
 
     def check_bias(self, name: str, layout: str) -> None:
         shape, bias = self._shapes[name], self._bias_shape(name)

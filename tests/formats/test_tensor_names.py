@@ -65,6 +65,13 @@ def test_conventions(read, name, shape, bias, layout, framework):
         ("scanned/kernel", (2, 4, 6), {}, "stack"),
         ("attn/out/kernel", (2, 4, 8), {"attn/out/bias": (8,)}, "heads"),
         ("up.weight", (8, 4, 2, 2), {"up.bias": (4,)}, "transposed"),
+        ("main.0.weight", (8, 4, 4, 4), {}, "transposed"),
+        ("main.0.weight", (8, 4, 3, 3), {"main.1.running_mean": (4,)}, "transposed"),
+        ("main.0.weight", (4, 4, 3, 3), {"main.1.running_mean": (4,)}, "transposed"),
+        ("layer.weight", (8, 4, 3), {}, "transposed"),
+        ("layer.weight", (4, 4, 2, 2), {"layer.bias": (4,)}, "transposed"),
+        ("decoder.2.weight", (4, 4, 3, 3), {"decoder.2.bias": (4,)}, "transposed"),
+        ("up/kernel", (3, 3, 8, 4), {"up/bias": (4,)}, "transposed"),
         ("deconv1.weight", (4, 4, 2, 2), {}, "transposed"),
         ("ups.0.weight", (8, 4, 16), {}, "transposed"),
         ("ConvTranspose_0/kernel", (2, 2, 4, 4), {}, "transposed"),
@@ -79,6 +86,13 @@ def test_doubt_is_reported_and_leaves_the_array(read, name, shape, bias, reason)
     assert not layers
     assert_reasons(layers.skipped, {name: reason})
     np.testing.assert_array_equal(layers.arrays[name], normal(*shape))
+
+
+def test_a_name_a_bias_or_the_next_norm_shows_an_ordinary_convolution(read):
+    weights = {"block.conv2.weight": (4, 4, 3, 3), "features.0.weight": (8, 3, 3, 3)}
+    weights |= {"head.weight": (4, 8, 1, 1), "vgg.2.weight": (4, 4, 3, 3)}
+    layers = read(weights | {"features.1.weight": (8,), "vgg.2.bias": (4,)})
+    assert (list(layers), layers.skipped) == (list(weights), {})
 
 
 def test_data_of_any_rank_is_no_layer(read):
