@@ -24,19 +24,24 @@ class UnsupportedLayer(ValueError):
     """No resource holds this layer exactly. The message says why."""
 
 
+class Storage(NamedTuple):
+    """How a resource is to hold a layer. By default it keeps the file's own type and bits."""
+
+    dtype: np.dtype | None = None  # of dense weights
+    widens_codes: bool = False  # to 4 or 8 bits
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredLayer:
+    """A layer of a file. `build` reads it in the file's own type and bits, and `build_as` in others."""
+
     spec: WeightSpec
     encoding: str
     nbytes: int  # in the file, without the bias
     build: Callable[[], Resource]
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     stack_shape: tuple[int, ...] = ()
-    build_as: Callable[[np.dtype], Resource] | None = None  # of a dense layer, for a storage type
-    build_in_own_bits: Callable[[], Resource] | None = None  # of a quantized one, with `storage_bits=bits`
-
-    def build_smallest(self) -> Resource:
-        return (self.build_in_own_bits or self.build)()
+    build_as: Callable[[Storage], Resource] | None = None  # None if it has only one form
 
 
 class StoredArray(NamedTuple):
@@ -162,11 +167,12 @@ def float_layer(
 ) -> StoredLayer:
     """A dense layer, whose `[O, taps, I]` weights in a storage type are `matrix(dtype)`."""
 
-    def build_as(dtype: np.dtype) -> Resource:
+    def build_as(storage: Storage) -> Resource:
+        dtype = jnp.dtype(spec.dtype) if storage.dtype is None else storage.dtype
         arrays: dict[str, Any] = {"weight": matrix(dtype), "bias": read_bias(bias, spec)}
         return DenseResource._from_canonical(spec, arrays, storage_dtype=dtype)
 
-    return StoredLayer(spec, encoding, nbytes, functools.partial(build_as, np.dtype("f4")), build_as=build_as)
+    return StoredLayer(spec, encoding, nbytes, functools.partial(build_as, Storage()), build_as=build_as)
 
 
 def dense_layer(weight: Tensor, layout: str, bias: Tensor | None = None, groups: int = 1) -> StoredLayer:
@@ -210,11 +216,12 @@ def quant_layer(
                 np.ones(stop - start, np.float32),
             )
 
-    def build(storage_bits: int | None = None) -> Resource:
+    def build_as(storage: Storage) -> Resource:
+        storage_bits = round_up(grid.bits, 4) if storage.widens_codes else grid.bits
         return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec), storage_bits)
 
-    in_own_bits = functools.partial(build, grid.bits)
-    return StoredLayer(spec, encoding or grid.description, nbytes, build, build_in_own_bits=in_own_bits)
+    build = functools.partial(build_as, Storage())
+    return StoredLayer(spec, encoding or grid.description, nbytes, build, build_as=build_as)
 
 
 def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import OUTPUT_LAST, Contents, StoredLayer, UnsupportedLayer, is_matrix
+from mnnjax._formats.contents import OUTPUT_LAST, Contents, Storage, UnsupportedLayer, is_matrix
 from mnnjax._formats.gguf.reader import read_gguf
 from mnnjax._formats.locating import all_shards, locate
 from mnnjax._formats.mnn.reader import read_mnn
@@ -92,26 +92,18 @@ def summarize(skipped: dict[str, str], most_lines: int) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _build(layer: StoredLayer, storage_dtype: np.dtype | None, in_own_bits: bool) -> Resource:
-    if in_own_bits and layer.build_in_own_bits:
-        return layer.build_in_own_bits()
-    if layer.build_as is None:
-        return layer.build()
-    return layer.build_as(jnp.dtype(layer.spec.dtype) if storage_dtype is None else storage_dtype)
-
-
 def import_weights(
-    path: str | os.PathLike[str], *, storage_dtype: Any = jnp.float32, storage_bits: str | None = None
+    path: str | os.PathLike[str], *, storage_dtype: Any = "file", storage_bits: str | None = "file"
 ) -> ImportedWeights:
     """Reads the layers of a model as resources, with their codes and scales unchanged.
 
     Args:
         path: A .mnn, GGUF, ONNX or safetensors file, or the folder or hub name of a safetensors checkpoint.
         storage_dtype: The type in which dense weights are held. "file" keeps each in the type that the
-            file has, so 16-bit ones take half the memory and stay exact. `jnp.bfloat16` and
-            `jnp.float16` round all of them, as `pack_dense` does.
-        storage_bits: None holds codes in 4 or 8 bits. "file" holds each in the bits that the file gives it,
-            as `storage_bits=bits` does in `pack_quant`.
+            file has. `jnp.float32` widens all of them, while `jnp.bfloat16` and `jnp.float16` round all of
+            them, as `pack_dense` does.
+        storage_bits: "file" holds each code in the bits that the file gives it. None widens codes to 4 or
+            8 bits.
 
     Returns:
         A dict of layers by name. `layer.resource` has the weight and bias, and `layer.options` the
@@ -134,14 +126,14 @@ def import_weights(
         )
     if not (storage_bits is None or (isinstance(storage_bits, str) and storage_bits == "file")):
         raise ValueError(f'import_weights: storage_bits={storage_bits!r} must be None or "file".')
-    contents = read_contents(path)
+    storage, contents = Storage(dtype, widens_codes=storage_bits is None), read_contents(path)
     weights = ImportedWeights()
     weights.skipped.update(contents.skipped)
     built: dict[Callable[[], Resource], Resource] = {}  # layers that share a weight share a builder
     for name, layer in contents.layers.items():
         try:
             if layer.build not in built:
-                built[layer.build] = _build(layer, dtype, storage_bits is not None)
+                built[layer.build] = layer.build_as(storage) if layer.build_as else layer.build()
             weights[name] = ImportedLayer(built[layer.build], dict(layer.options))
         except UnsupportedLayer as reason:
             weights.skipped[name] = str(reason)

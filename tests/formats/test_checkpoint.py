@@ -58,7 +58,7 @@ def test_sharded_bfloat16(sharded, has_index):
         read_checkpoint(sharded)
 
 
-@pytest.mark.parametrize("storage_dtype", ["file", jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("storage_dtype", [None, "file", jnp.float32, jnp.bfloat16, jnp.float16])
 def test_storage_dtype(tmp_path, storage_dtype):
     tensors = {
         "a.weight": normal(19, 4).astype(jnp.bfloat16),
@@ -67,9 +67,9 @@ def test_storage_dtype(tmp_path, storage_dtype):
         "d.weight": normal(19, 4),
     }
     save_file(tensors | {"a.bias": normal(19)}, tmp_path / "a.safetensors", {"format": "mlx"})
-    layers = mj.import_weights(tmp_path, storage_dtype=storage_dtype)
+    layers = mj.import_weights(tmp_path, **{"storage_dtype": storage_dtype} if storage_dtype else {})
     for name, tensor in tensors.items():
-        want = tensor if storage_dtype == "file" else tensor.astype(storage_dtype)
+        want = tensor if storage_dtype in (None, "file") else tensor.astype(storage_dtype)
         assert layers[name].resource.weight.dtype == want.dtype
         np.testing.assert_array_equal(mj.unpack(layers[name].resource), np.float32(want))
     np.testing.assert_array_equal(mj.canonical(layers["a.weight"].resource)["bias"], normal(19))

@@ -31,7 +31,9 @@ def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
 def test_codes_keep_the_bits_of_the_file_on_request(tmp_path, name):
     data = gguf_blocks(np.random.default_rng(0), Type[name], (19, 512))
     path = write_gguf(tmp_path / "a.gguf", {"w": (data, Type[name])})
-    wide, tight = (mj.import_weights(path, storage_bits=each)["w"].resource for each in (None, "file"))
+    wide, tight = (
+        mj.import_weights(path, **options)["w"].resource for options in ({"storage_bits": None}, {})
+    )
     assert wide.storage_bits in (4, 8)
     assert tight.storage_bits == int(name[1])
     np.testing.assert_equal(mj.canonical(tight), mj.canonical(wide))

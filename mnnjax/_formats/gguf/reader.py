@@ -125,7 +125,7 @@ def read_parameter(entry: Entry, layout: str, order: Callable[[], np.ndarray | N
     def read(start: int, stop: int) -> Blocks:
         return kind.decode(data[start:stop].reshape(-1, kind.nbytes))
 
-    return quant_layer(spec, kind.grid, data.nbytes, read, None).build_smallest()
+    return quant_layer(spec, kind.grid, data.nbytes, read, None).build()
 
 
 def read_gguf(source: Source) -> Contents:

@@ -45,7 +45,7 @@ def read_matrix(
         raise UnsupportedLayer(str(reason).removesuffix(".")) from None
     if len(weight.shape) != 2:
         raise UnsupportedLayer(f"its weight of shape {weight.shape} is not a matrix")
-    resource = weight.describe("OI", None).build_smallest()
+    resource = weight.describe("OI", None).build()
     return dataclasses.replace(resource, spec=resource.spec.with_layout(layout)), parts.input_order
 
 
