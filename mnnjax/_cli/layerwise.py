@@ -11,7 +11,7 @@ import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._compress.calibration.streams import Streams
-from mnnjax._compress.compress import compress
+from mnnjax._compress.compress import compress, compress_part
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._divergence import row_sums
 from mnnjax._progress import track
@@ -109,7 +109,7 @@ def calibrated(
     def fit(stage: Callable[..., Any], params: Params, *rest: Any) -> Params:
         """Compresses the next stage, on the outputs of the last."""
         streams.exact, streams.lossy = ([(pair[side], *rest) for pair in streams.outputs] for side in (0, 1))
-        return compress(stage, params, scheme=choose, calibration=streams, progress=False)
+        return compress_part(stage, params, streams, choose)
 
     run, run_small, done = jax.jit(stages.block), jax.jit(accelerate(stages.block)), []
     for index, layer in _numbered(checkpoint, layers, "Compressing"):

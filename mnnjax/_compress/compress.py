@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._compress.calibration.calibrate import fitting
-from mnnjax._compress.calibration.sequence import pack_in_sequence
-from mnnjax._compress.calibration.streams import Streams, read_calibration
-from mnnjax._compress.jobs import Job, share_sparsity
+from mnnjax._compress.batches import fitting, read_calibration
+from mnnjax._compress.calibration.sequence import SequentialCalibration
+from mnnjax._compress.calibration.streams import Streams
+from mnnjax._compress.packer import Packer, share_pools
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._graph.program import Program, Usage, check_function
 from mnnjax._ops.resource import is_resource
@@ -70,13 +70,39 @@ def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
         )
 
 
+def _packers(
+    weights: Weights, usages: Mapping[str, Usage], scheme: Any, moments: Mapping[str, Any] | None = None
+) -> list[Packer]:
+    """Returns a packer for each weight that the function uses and the scheme takes."""
+    packers = []
+    for path, weight in zip(weights.paths, weights.values, strict=True):
+        if path not in usages or not usages[path].uses:
+            continue
+        if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
+        layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
+        if (chosen := _choose(scheme, layer)) is not None:
+            moment = _moment(moments, layer, spec) if chosen._takes_moments else None
+            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
+            packers.append(Packer(path, weight, spec, chosen, takes_moment, moment))
+    return packers
+
+
+def _finish(weights: Weights, packers: Iterable[Packer]) -> Any:
+    resources = {}
+    for packer in packers:
+        resources[packer.path] = packer.pack()
+        packer.packed.clear()  # A stack has copied them.
+    return weights.replace(resources)
+
+
 def compress(
     apply: Callable[..., Any],
     params: Any,
     *example_args: Any,
     scheme: Scheme | Callable[[Layer], Scheme | None] = Quant(8),  # noqa: B008
     moments: Mapping[str, Any] | None = None,
-    calibration: Iterable[Any] | Streams | None = None,
+    calibration: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Any:
@@ -129,30 +155,25 @@ def compress(
             usages = Program(apply, weights, batches[0].args, kwargs, is_matrix).usage()
     else:
         usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()
-    jobs = []
-    for path, weight in zip(weights.paths, weights.values, strict=True):
-        if path not in usages or not usages[path].uses:
-            continue
-        if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
-            raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
-        layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
-        if (chosen := _choose(scheme, layer)) is not None:
-            moment = _moment(moments, layer, spec) if chosen._takes_moments else None
-            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
-            jobs.append(Job(path, weight, spec, chosen, takes_moment, moment))
+    packers = _packers(weights, usages, scheme, moments)
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
-        _warn_of_arrays(weights, {job.path for job in jobs})
+        _warn_of_arrays(weights, {packer.path for packer in packers})
     if batches:
-        streams = calibration if isinstance(calibration, Streams) else None
-        pack_in_sequence(apply, weights, jobs, batches, streams, progress)
+        SequentialCalibration(apply, weights, packers, batches, {}, progress).run()
     else:
-        share_sparsity(jobs)
-    resources = {}
-    # A comprehension would keep the bar up after an error.
-    for job in track(jobs, "Packing") if progress else jobs:
-        resources[job.path] = job.pack()
-        job.packed.clear()  # a stack has copied them
-    return weights.replace(resources)
+        share_pools(packers)
+    return _finish(weights, track(packers, "Packing") if progress else packers)
+
+
+def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, scheme: Any) -> Any:
+    """Calibrates one part of a model, whose earlier parts are compressed, and sets `streams.outputs`."""
+    weights, batches = Weights.of("compress", params), read_calibration(streams.exact, None)
+    for batch, lossy in zip(batches, read_calibration(streams.lossy, None), strict=True):
+        batch.lossy = lossy.exact
+    packers = _packers(weights, Program(apply, weights, batches[0].args, None, is_matrix).usage(), scheme)
+    runs = SequentialCalibration(apply, weights, packers, batches, streams.compiled, progress=False).run()
+    streams.outputs = [run.results() for run in runs]
+    return _finish(weights, packers)
 
 
 def decompress(small: Any) -> Any:

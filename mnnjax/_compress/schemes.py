@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from mnnjax._compress.solvers import prune as pruning
 from mnnjax._compress.solvers import quantize
+from mnnjax._compress.solvers.damping import SplitMoment
+from mnnjax._compress.solvers.drift import from_rows, match_output_power, to_rows
 from mnnjax._compress.solvers.quantize import pack_quant
 from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
 from mnnjax._ops.quant.grid import make_grid
@@ -46,16 +49,40 @@ class Layer:
         return math.prod(self.shape[-len(self.layout) :]) < TINY
 
 
+class LayerData(NamedTuple):
+    """All that a scheme may pack one layer from."""
+
+    weight: np.ndarray
+    spec: WeightSpec
+    moment: Any = None
+    split: SplitMoment | None = None  # The parts of the moment, if it was measured in sequence.
+    sibling: Any = None  # A layer of the same stack that is packed already, whose form this one must share.
+
+    @property
+    def axes(self) -> dict[str, Any]:
+        return {"layout": self.spec.layout, "groups": self.spec.groups}
+
+
 class Scheme:
     """The base of `Dense`, `Strassen`, `Sparse` and `Quant`."""
 
-    _takes_moments = False
+    @property
+    def _takes_moments(self) -> bool:
+        return False
+
+    @property
+    def _is_pooled(self) -> bool:
+        """Whether it must see all of its layers, in `_share`, before it packs any."""
+        return False
 
     def for_layer(self, layer: Layer) -> "Scheme | None":
-        """What `compress` does with a layer when given this scheme. A scheme function can defer to it."""
+        """Returns what `compress` does with a layer under this scheme. A scheme function can defer to it."""
         return None if layer.is_tiny or "lookup" in layer.uses else self
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
+    def _pack(self, layer: LayerData) -> Resource:
+        raise NotImplementedError
+
+    def _share(self, layers: Sequence[LayerData]) -> Sequence["Scheme"]:
         raise NotImplementedError
 
 
@@ -79,15 +106,9 @@ class Dense(Scheme):
     def __post_init__(self) -> None:
         check_storage_dtype("Dense", self.storage_dtype)
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
-        winograd = self.winograd and spec.kernel == (3, 3) and spec.groups == 1
-        return pack_dense(
-            weight,
-            layout=spec.layout,
-            groups=spec.groups,
-            winograd=winograd,
-            storage_dtype=self.storage_dtype,
-        )
+    def _pack(self, layer: LayerData) -> Resource:
+        winograd = self.winograd and layer.spec.kernel == (3, 3) and layer.spec.groups == 1
+        return pack_dense(layer.weight, **layer.axes, winograd=winograd, storage_dtype=self.storage_dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,10 +122,10 @@ class Strassen(Scheme):
         whole_number("Strassen", "max_depth", self.max_depth, 0, DEEPEST)
         whole_number("Strassen", "min_depth", self.min_depth, 0, self.max_depth)
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
-        if not spec.is_pointwise:
-            return Dense()._pack(weight, spec, moment)
-        return pack_strassen(weight, layout=spec.layout, max_depth=self.max_depth, min_depth=self.min_depth)
+    def _pack(self, layer: LayerData) -> Resource:
+        if not layer.spec.is_pointwise:
+            return Dense()._pack(layer)
+        return pack_strassen(layer.weight, layout=layer.spec.layout, **vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,32 +156,35 @@ class Sparse(Scheme):
             raise ValueError(f'Sparse: scope={self.scope!r} must be "layer" or "global".')
 
     @property
-    def _takes_moments(self) -> bool:  # type: ignore[override]
+    def _takes_moments(self) -> bool:
         return self.method != "magnitude"
 
     def for_layer(self, layer: Layer) -> Scheme | None:
         return None if "depthwise" in layer.uses else super().for_layer(layer)
 
-    def _pack(
-        self,
-        weight: Any,
-        spec: WeightSpec,
-        moment: Any,
-        height: int | None = None,
-        adjust: Callable[[Any], Any] = lambda pruned: pruned,
-    ) -> Resource:
-        pruned = pruning.prune(
-            weight,
+    @property
+    def _is_pooled(self) -> bool:
+        return self.scope == "global"
+
+    def _share(self, layers: Sequence[LayerData]) -> Sequence[Scheme]:
+        shares = pruning.global_sparsities(
+            {at: (layer.weight, layer.spec.layout, layer.spec.groups) for at, layer in enumerate(layers)},
             self.sparsity,
-            layout=spec.layout,
-            groups=spec.groups,
             block_oc=self.block_oc or 4,
-            method=self.method or ("magnitude" if moment is None else "reconstruct"),
-            input_moment=moment,
+            moments={at: layer.moment for at, layer in enumerate(layers)},
         )
-        return pack_sparse(
-            adjust(pruned), layout=spec.layout, groups=spec.groups, block_oc=height or self.block_oc
-        )
+        return [dataclasses.replace(self, sparsity=share, scope="layer") for share in shares.values()]
+
+    def _pack(self, layer: LayerData) -> Resource:
+        weight, spec, moment = layer.weight, layer.spec, layer.split.damped if layer.split else layer.moment
+        method = self.method or ("magnitude" if moment is None else "reconstruct")
+        options: dict[str, Any] = {"block_oc": self.block_oc or 4, "method": method, "input_moment": moment}
+        pruned: Any = pruning.prune(weight, self.sparsity, **layer.axes, **options)
+        if layer.split:
+            rows = match_output_power(to_rows(spec, weight), to_rows(spec, pruned), moment)
+            pruned = from_rows(spec, rows, weight.dtype)
+        height = self.block_oc if layer.sibling is None else layer.sibling.block_oc
+        return pack_sparse(pruned, **layer.axes, block_oc=height)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,20 +208,13 @@ class Quant(Scheme):
     method: str | None = None
 
     def __post_init__(self) -> None:
-        make_grid(
-            "Quant",
-            1,
-            self.bits,
-            self.block_size,
-            self.symmetric,
-            self.scale_dtype,
-            coefficient=self.coefficient,
-        )
+        options = self.bits, self.block_size, self.symmetric, self.scale_dtype
+        make_grid("Quant", 1, *options, coefficient=self.coefficient)
         check_storage_bits("Quant", self.bits, self.storage_bits)
         _check_method("Quant", self.method, quantize.METHODS)
 
     @property
-    def _takes_moments(self) -> bool:  # type: ignore[override]
+    def _takes_moments(self) -> bool:
         return self.method not in ("minmax", "hqq")
 
     def for_layer(self, layer: Layer) -> Scheme | None:
@@ -212,7 +229,7 @@ class Quant(Scheme):
         is_widened = self.storage_bits not in (None, self.bits)
         return dataclasses.replace(self, bits=bits, storage_bits=widened_bits(bits) if is_widened else None)
 
-    def _pack(self, weight: Any, spec: WeightSpec, moment: Any) -> Resource:
-        method = self.method or ("minmax" if moment is None else "gptq")
+    def _pack(self, layer: LayerData) -> Resource:
+        method = self.method or ("minmax" if layer.moment is None else "gptq")
         options: dict[str, Any] = vars(self) | {"method": method}
-        return pack_quant(weight, layout=spec.layout, groups=spec.groups, input_moment=moment, **options)
+        return pack_quant(layer.weight, **layer.axes, input_moment=layer.moment, **options)

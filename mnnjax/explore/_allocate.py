@@ -1,26 +1,24 @@
-"""Mixed precision: the bits of each layer that do the least harm within a size."""
+"""Mixed precision: chooses the bits of each layer that lose the least within a size."""
 
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mnnjax._compress.batches import total_nbytes
 from mnnjax._compress.compress import compress
+from mnnjax._compress.measuring.agreement import Original
+from mnnjax._compress.measuring.sensitivity import check_sensitivity, measure_sensitivity
 from mnnjax._compress.schemes import Layer, Quant, Scheme
+from mnnjax._compress.solvers.knapsack import least_cost
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._params.weights import Weights
-from mnnjax.explore._agreement import Original
-from mnnjax.explore._frontier import undominated
-from mnnjax.explore._running import total_nbytes
-from mnnjax.explore._sensitivity import check_sensitivity, measure_sensitivity
-
-_MOST_PARTIAL_CHOICES = 50_000  # past this many, the search thins them out and is no longer exact
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -48,29 +46,6 @@ class BitAllocation:
         counts = self.layers.bits.value_counts().sort_index()
         parts = [format_bytes(self.nbytes), *(f"{count} at {bits} bits" for bits, count in counts.items())]
         return f"BitAllocation({', '.join(parts)})"
-
-
-def least_harm(sizes: Sequence[np.ndarray], harms: Sequence[np.ndarray], budget: float) -> list[int]:
-    """Picks one option of each item, with the least total harm whose total size is within `budget`.
-
-    After each item it keeps only the partial choices that no other beats in both size and harm.
-    """
-    spare = budget - sum(size.min() for size in sizes)
-    used, harm, steps = np.zeros(1, np.int64), np.zeros(1), []
-    for own_sizes, own_harms in zip(sizes, harms, strict=True):
-        used = (used[:, None] + own_sizes - own_sizes.min()).ravel()
-        harm = (harm[:, None] + own_harms).ravel()
-        order = undominated(used, harm)
-        order = order[used[order] <= spare]
-        thinned = np.linspace(0, len(order) - 1, min(len(order), _MOST_PARTIAL_CHOICES))
-        order = order[thinned.round().astype(int)]
-        used, harm = used[order], harm[order]
-        steps.append(np.divmod(order, len(own_sizes)))
-    chosen, at = [], len(used) - 1
-    for before, option in reversed(steps):
-        chosen.append(int(option[at]))
-        at = before[at]
-    return chosen[::-1]
 
 
 def _pack_options(
@@ -132,11 +107,11 @@ def allocate_bits(
 
     Example:
         >>> rng = np.random.default_rng(0)
-        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("loud", "quiet")}
+        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("major", "minor")}
         >>> def apply(params, x):
-        ...     return x @ params["loud"] / 10 + x @ params["quiet"] / 100
+        ...     return x @ params["major"] / 10 + x @ params["minor"] / 100
         >>> allocate_bits(apply, params, [rng.standard_normal((50, 64), "f")], 4000).layers.bits.to_dict()
-        {'loud': 8, 'quiet': 4}
+        {'major': 8, 'minor': 4}
     """
     op = "allocate_bits"
     check_sensitivity(op, sensitivity, ("gradient", "swap"))
@@ -154,17 +129,17 @@ def allocate_bits(
     places = {path: place for place, path in enumerate(original.weights.paths)}
     candidates = [(places[path], resource) for path, own in options.items() for resource in own]
     measured = iter(measure_sensitivity(original, candidates, sensitivity))
-    harms = [np.array([next(measured) for _ in own]) for own in options.values()]
+    costs = [np.array([next(measured) for _ in own]) for own in options.values()]
     sizes = [np.array([resource.nbytes for resource in own]) for own in options.values()]
     fixed = total_nbytes(op, params) - sum(original.weights.values[places[path]].nbytes for path in options)
-    picks = least_harm(sizes, harms, budget - fixed)
+    picks = least_cost(sizes, costs, budget - fixed)
 
     chosen = {path: own[pick] for (path, own), pick in zip(options.items(), picks, strict=True)}
     layers = pd.DataFrame(
         {
             "bits": [resource.bits for resource in chosen.values()],
             "bytes": [resource.nbytes for resource in chosen.values()],
-            "sensitivity": [harm[pick] for harm, pick in zip(harms, picks, strict=True)],
+            "sensitivity": [cost[pick] for cost, pick in zip(costs, picks, strict=True)],
         },
         pd.Index(list(chosen), name="path"),
     )

@@ -1,4 +1,4 @@
-"""The sparsity of each layer that does the least harm, for a given share of all weights."""
+"""Chooses the sparsity of each layer that loses the least, for a given share of all weights."""
 
 import dataclasses
 import math
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mnnjax._compress.batches import total_nbytes
 from mnnjax._compress.compress import check_moments, compress
+from mnnjax._compress.measuring.agreement import Original
+from mnnjax._compress.measuring.sensitivity import check_sensitivity, measure_sensitivity
 from mnnjax._compress.schemes import Dense, Layer, Scheme, Sparse
-from mnnjax._compress.solvers.prune import check_sparsity, sorted_energy
+from mnnjax._compress.solvers.knapsack import least_cost
+from mnnjax._compress.solvers.prune import check_sparsity, sorted_saliency
 from mnnjax._ops.resource import Resource, format_bytes
 from mnnjax._params.weights import Weights
-from mnnjax.explore._agreement import Original
-from mnnjax.explore._allocate import least_harm
-from mnnjax.explore._running import total_nbytes
-from mnnjax.explore._sensitivity import check_sensitivity, measure_sensitivity
 
 _LEVELS = tuple(step / 20 for step in range(5, 19))  # less would gain nothing over a dense layer
 _REVISIONS = 2
@@ -58,20 +58,20 @@ class SparsityAllocation:
 
 
 class _Curve:
-    """A weight's harm at each level. Between measurements, it follows the energy of the removed blocks."""
+    """A weight's cost at each level. Between measurements, it follows the saliency of the removed blocks."""
 
     def __init__(self, layer: Layer, weight: Any, moment: Any, block_oc: int, levels: np.ndarray) -> None:
         self.levels, self.lost = levels, np.zeros(len(levels))
         self.measured: dict[int, tuple[Resource, float]] = {}  # by position among the levels
         for index in np.ndindex(layer.shape[: -len(layer.layout)]):
             own = None if moment is None else np.asarray(moment)[index]
-            energy = sorted_energy(np.asarray(weight)[index], layer.layout, layer.groups, block_oc, own)
-            removed = np.round(levels * len(energy)).astype(int)
-            self.lost += np.append(0, np.cumsum(energy))[removed] / (energy.sum() or 1)
+            saliency = sorted_saliency(np.asarray(weight)[index], layer.layout, layer.groups, block_oc, own)
+            removed = np.round(levels * len(saliency)).astype(int)
+            self.lost += np.append(0, np.cumsum(saliency))[removed] / (saliency.sum() or 1)
         self.size = math.prod(layer.shape)
-        self.kept = self.size - removed * self.size // len(energy)
+        self.kept = self.size - removed * self.size // len(saliency)
 
-    def harms(self) -> np.ndarray:
+    def costs(self) -> np.ndarray:
         telling = sorted(at for at in self.measured if self.lost[at] > 0)
         if not telling:  # it was as sparse already, and nothing says what more would cost
             return np.where(self.lost > 0, 1 + self.lost, 0)
@@ -125,12 +125,12 @@ def allocate_sparsity(
 
     Example:
         >>> rng = np.random.default_rng(0)
-        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("loud", "quiet")}
+        >>> params = {name: rng.standard_normal((64, 32), "f") for name in ("major", "minor")}
         >>> def apply(params, x):
-        ...     return x @ params["loud"] / 10 + x @ params["quiet"] / 1000
+        ...     return x @ params["major"] / 10 + x @ params["minor"] / 1000
         >>> chosen = allocate_sparsity(apply, params, [rng.standard_normal((50, 64), "f")], 0.375)
         >>> chosen.layers.sparsity.to_dict()
-        {'loud': 0.0, 'quiet': 0.75}
+        {'major': 0.0, 'minor': 0.75}
     """
     op = "allocate_sparsity"
     check_sensitivity(op, sensitivity, ("gradient", "swap"))
@@ -159,9 +159,9 @@ def allocate_sparsity(
         found = measure_sensitivity(
             original, [(places[path], resources[path]) for path in pruned], sensitivity
         )
-        harms = dict(zip(pruned, found.tolist(), strict=True))
+        costs = dict(zip(pruned, found.tolist(), strict=True))
         for path, pick in picks.items():
-            curves[path].measured[pick] = resources[path], harms.get(path, 0.0)
+            curves[path].measured[pick] = resources[path], costs.get(path, 0.0)
 
     uniform = int(np.searchsorted(choices, sparsity))
     resources = pack({}, uniform)
@@ -179,15 +179,15 @@ def allocate_sparsity(
     kept = [curve.kept for curve in curves.values()]
     budget = max((1 - sparsity) * sum(curve.size for curve in curves.values()), sum(map(min, kept)))
     for _ in range(_REVISIONS):
-        harms = [curve.harms() for curve in curves.values()]
-        picks = dict(zip(curves, least_harm(kept, harms, budget), strict=True))
+        costs = [curve.costs() for curve in curves.values()]
+        picks = dict(zip(curves, least_cost(kept, costs, budget), strict=True))
         if new := {path: pick for path, pick in picks.items() if pick not in curves[path].measured}:
             measure(new, pack(new))
 
     rows = {}
     for path, pick in picks.items():
-        resources[path], harm = curves[path].measured[pick]
-        rows[path] = choices[pick], curves[path].size, resources[path].nbytes, harm
+        resources[path], cost = curves[path].measured[pick]
+        rows[path] = choices[pick], curves[path].size, resources[path].nbytes, cost
     table = pd.DataFrame(
         list(rows.values()),
         pd.Index(list(rows), name="path"),

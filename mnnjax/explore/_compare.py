@@ -10,14 +10,14 @@ import pandas as pd
 
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._accelerate.summary import describe_form
+from mnnjax._compress.batches import Metric, StaticJit, total_nbytes
 from mnnjax._compress.compress import check_moments
+from mnnjax._compress.measuring.agreement import Original
+from mnnjax._compress.measuring.sensitivity import Candidate, check_sensitivity, measure_sensitivity
 from mnnjax._compress.solvers.moment import host_moment
 from mnnjax._divergence import decibels
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
 from mnnjax._params.weights import Weights, restore
-from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled, Metric, total_nbytes
-from mnnjax.explore._sensitivity import Candidate, check_sensitivity, measure_sensitivity
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -74,7 +74,7 @@ def _packed_weights(original: Original, small: Any) -> list[Candidate]:
     return found
 
 
-def _output_energy(path: str, weight: np.ndarray, resource: Resource, moment: Any) -> float:
+def _output_power(path: str, weight: np.ndarray, resource: Resource, moment: Any) -> float:
     """The mean square of the layer's output, summed over its channels and over a stack."""
     spec, total = resource.spec, 0.0
     for index in np.ndindex(resource.stack_shape):
@@ -95,7 +95,7 @@ def _describe(path: str, dense: Any, resource: Resource, moment: Any) -> dict[st
     }
     row["snr_db"] = decibels(*(np.square(each).sum(dtype=np.float64) for each in both))
     if moment is not None:
-        row["output_snr_db"] = decibels(*(_output_energy(path, each, resource, moment) for each in both))
+        row["output_snr_db"] = decibels(*(_output_power(path, each, resource, moment) for each in both))
     return row
 
 
@@ -147,7 +147,7 @@ def compare(
     accelerated = accelerate(apply, backend=backend, compute_dtype=compute_dtype)
     original = Original("compare", apply, params, batches, kwargs, logits)
     packed, weights = _packed_weights(original, small), original.weights
-    agreement = original.agreement(Compiled(accelerated, kwargs), small, "Comparing")
+    agreement = original.agreement(StaticJit(accelerated, kwargs), small, "Comparing")
     rows = [
         _describe(weights.paths[at], weights.values[at], resource, (moments or {}).get(weights.paths[at]))
         for at, resource in packed

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.batches import StaticJit
 from mnnjax._progress import track
-from mnnjax.explore._running import Compiled
 
 
 class Perplexity(NamedTuple):
@@ -67,7 +67,7 @@ def perplexity(
         logits = logits[0, :-1].astype(jnp.float32)
         return jax.nn.logsumexp(logits, axis=-1) - jnp.take_along_axis(logits, window[1:, None], -1)[:, 0]
 
-    run = Compiled(losses, kwargs)
+    run = StaticJit(losses, kwargs)
     found = [np.asarray(run(params, window)) for window in track(list(windows), "Scoring")]
     loss = np.concatenate(found, dtype=np.float64)
     with np.errstate(over="ignore", invalid="ignore"):

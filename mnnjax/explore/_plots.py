@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from mnnjax._compress.solvers.knapsack import undominated
 from mnnjax._divergence import decibels
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import check_single, unpack
 from mnnjax._ops.resource import ceil_div, is_resource
 from mnnjax._weight_spec import host_matrix, whole_number
-from mnnjax.explore._frontier import undominated
 
 _AXIS_LABELS = {
     "kl": "KL divergence from the original (nats)",
@@ -121,9 +121,11 @@ def plot_sensitivity(report: Any, *, top: int = 20, ax: Axes | None = None) -> A
     ax.barh(range(len(shown)), shown)
     ax.set_yticks(range(len(shown)), shown.index, fontsize="small", parse_math=False)
     ax.set_ylim(len(shown) - 0.4, -0.6)
-    ax.set_xlabel("harm to the output when only this layer is compressed")
+    ax.set_xlabel("loss in the output when only this layer is compressed")
     if len(shown) < len(values) and values.sum() > 0:
-        ax.set_title(f"{len(shown)} of {len(values)} layers do {shown.sum() / values.sum():.0%} of the harm")
+        ax.set_title(
+            f"{len(shown)} of {len(values)} layers cause {shown.sum() / values.sum():.0%} of the loss"
+        )
     return ax
 
 

@@ -9,11 +9,11 @@ import jax
 import pandas as pd
 
 from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.batches import Metric, StaticJit, check_batches, total_nbytes
 from mnnjax._compress.compress import compress
+from mnnjax._compress.measuring.agreement import Original
 from mnnjax._compress.schemes import Scheme
 from mnnjax._progress import track
-from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled, Metric, check_batches, total_nbytes
 from opencl_ffi.tuning import median_seconds
 
 ORIGINAL = "original"
@@ -99,7 +99,7 @@ def sweep(
     timed = original.batches[0] if timed_batch is None else check_batches("sweep", [timed_batch])[0]
     baseline = original.run.bind(params, *timed)
 
-    def measure(description: str, function: Callable[..., Any], run: Compiled, tree: Any) -> dict[str, Any]:
+    def measure(description: str, function: Callable[..., Any], run: StaticJit, tree: Any) -> dict[str, Any]:
         row = {"bytes": total_nbytes("sweep", tree), **original.agreement(run, tree, description)._asdict()}
         if metric is not None:
             row["metric"] = float(metric(function, tree))
@@ -113,5 +113,5 @@ def sweep(
     for number, (name, scheme) in enumerate(schemes.items(), 1):
         small = compress(apply, params, *original.batches[0], scheme=scheme, **options)
         description = f"{number} of {len(schemes)}: {name}"
-        rows[name] = measure(description, accelerated, Compiled(accelerated, kwargs), small)
+        rows[name] = measure(description, accelerated, StaticJit(accelerated, kwargs), small)
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="scheme", tupleize_cols=False))

@@ -11,7 +11,7 @@ import scipy.special
 
 import mnnjax as mj
 from mnnjax import explore
-from mnnjax.explore._allocate import least_harm
+from mnnjax._compress.solvers.knapsack import least_cost
 
 
 def normal(*shape, seed=0):
@@ -226,7 +226,7 @@ def test_sweep_refuses_bad_schemes(schemes, message):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_least_harm_equals_brute_force(seed):
+def test_least_cost_equals_brute_force(seed):
     rng = np.random.default_rng(seed)
     sizes = [rng.integers(1, 30, rng.integers(1, 4)) for _ in range(7)]
     harms = [rng.random(len(size)) for size in sizes]
@@ -236,7 +236,7 @@ def test_least_harm_equals_brute_force(seed):
         return sum(own[pick] for own, pick in zip(values, picks, strict=True))
 
     fitting = (p for p in itertools.product(*map(range, map(len, sizes))) if total(sizes, p) <= budget)
-    assert tuple(least_harm(sizes, harms, budget)) == min(fitting, key=functools.partial(total, harms))
+    assert tuple(least_cost(sizes, harms, budget)) == min(fitting, key=functools.partial(total, harms))
 
 
 @pytest.mark.parametrize(

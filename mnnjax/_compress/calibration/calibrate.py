@@ -1,24 +1,23 @@
 """Measures the second moment of each layer's inputs, for the quantizers and pruners that use data."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.batches import StaticJit, as_arguments, batch_name, fitting
 from mnnjax._compress.solvers.damping import damp
 from mnnjax._graph.fusion import input_key
 from mnnjax._graph.graph import Body
 from mnnjax._graph.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
 from mnnjax._graph.program import Program, check_function
 from mnnjax._graph.uses import Use
-from mnnjax._jaxpr.jaxprs import Skeleton
 from mnnjax._ops.convolution.geometry import make_geometry
 from mnnjax._params.weights import Weights, is_matrix
 from mnnjax._progress import track
@@ -27,7 +26,7 @@ Readers = tuple[str, ...]  # the paths of the weights that read one input
 
 
 def unfold(use: Use, x: jax.Array) -> jax.Array:
-    """The inputs of each output pixel, as `[pixels, groups, K]` with K in H, W, I order."""
+    """Returns the inputs of each output pixel, as `[pixels, groups, K]` with K in H, W, I order."""
     spec, x = use.spec, use.op_input(x).astype(jnp.float32)
     if not use.is_conv:
         return x.reshape(-1, 1, spec.depth)
@@ -46,12 +45,12 @@ def unfold(use: Use, x: jax.Array) -> jax.Array:
 
 
 def _measure(use: Use, env: Env) -> list[jax.Array]:
-    """The number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
+    """Returns the number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
     x = unfold(use, read(use.x, env))
     return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
 
 
-class _Sums(Interpreter):
+class _MomentRecorder(Interpreter):
     """Runs a function, and adds up `x xᵀ` on the host, which reaches into every loop and branch."""
 
     def __init__(self, paths: Container[str]) -> None:
@@ -87,7 +86,7 @@ class _Sums(Interpreter):
             )
 
     def _add(self, readers: Readers, rows: Any, total: Any, layer: list[Any]) -> None:
-        index, total = tuple(int(np.asarray(each)) for each in layer), np.asarray(total)
+        index, total = tuple(int(np.asarray(at)) for at in layer), np.asarray(total)
         with self._lock:
             if np.isfinite(total.diagonal(axis1=1, axis2=2)).all():
                 self.totals[readers][index] += total
@@ -96,7 +95,7 @@ class _Sums(Interpreter):
                 self.not_finite.append(readers[0])
 
     def means(self) -> dict[str, np.ndarray]:
-        """By path. Weights that read the same inputs share one array."""
+        """Returns the moments by path. Weights that read the same inputs share one array."""
         sources = collections.defaultdict(list)
         for readers in self.totals:
             for path in readers:
@@ -115,23 +114,6 @@ class _Sums(Interpreter):
         return {path: mean(*readers) for path, readers in sources.items()}
 
 
-def batch_name(op: str, number: int, arrays: list[Any]) -> str:
-    shapes = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays) or "no array"
-    return f"{op}: batch {number} ({shapes})"
-
-
-@contextlib.contextmanager
-def fitting(name: str) -> Iterator[None]:
-    """Blames the named batch for what tracing the function raises."""
-    try:
-        yield
-    except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(
-            f"{name} does not fit the function. A batch is a tuple of the arguments after the parameters, "
-            f"with NumPy or JAX arrays. {type(error).__name__}: {error}"
-        ) from error
-
-
 def not_finite(name: str, path: str) -> ValueError:
     return ValueError(
         f"{name} gives {path!r} an input that is not finite, or whose square is not. "
@@ -146,23 +128,17 @@ def sum_moments(
     batches: Iterable[Any],
     kwargs: Mapping[str, Any] | None,
     paths: Container[str],
-) -> _Sums:
+) -> _MomentRecorder:
     """Runs the float model on each batch, for the moments of the weights at `paths`."""
-    sums = _Sums(paths)
+    sums = _MomentRecorder(paths)
 
-    def observe(skeleton: Skeleton, values: list[Any], arrays: list[Any]) -> None:
-        args, kwargs = skeleton.fill(arrays)
+    def observe(values: list[Any], /, *args: Any, **kwargs: Any) -> None:
         sums.observe(Program(apply, Weights.of(op, weights.fill(values)), args, kwargs, is_matrix))
 
-    values = jax.device_put(weights.values)
-    compiled_for, step = None, None
+    values, step = jax.device_put(weights.values), StaticJit(observe, kwargs)
     for number, batch in enumerate(batches):
-        args = batch if isinstance(batch, tuple) else (batch,)
-        skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
-        if step is None or compiled_for is None or not skeleton.matches(compiled_for):
-            compiled_for, step = skeleton, jax.jit(functools.partial(observe, skeleton))
-        with fitting(name := batch_name(op, number, arrays)):
-            step(values, arrays)
+        with fitting(name := batch_name(op, number, batch)):
+            step(values, *as_arguments(batch))
         jax.effects_barrier()
         if sums.not_finite:
             raise not_finite(name, sums.not_finite[0])
@@ -188,7 +164,7 @@ def calibrate(
         params: Its parameters, before compression.
         batches: Any iterable of tuples of arguments. What is not a tuple is the only argument.
         held_back: Batches from other sources, such as other photos. Each moment's diagonal is then raised
-            by what does best on them, so that narrow data does less harm. It doubles the memory.
+            by what does best on them, so that narrow data is overfitted less. It doubles the memory.
         kwargs: Keyword arguments for `apply`.
         progress: Shows a bar, if standard error is a terminal.
 

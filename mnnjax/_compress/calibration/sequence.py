@@ -1,102 +1,65 @@
-"""Calibration in sequence: each layer is fitted to the inputs that the compressed layers before it give."""
+"""Calibration in sequence: each layer is fitted to the inputs that the compressed layers before it give.
+
+Every batch goes through the model in two streams: the exact one, with the float weights, and the lossy one,
+with the weights that are packed so far. Both stop before each layer, which is then corrected and packed.
+
+Take `y = b * (a * u)` with a = 1.25 and b = 4, and suppose that a is rounded to 1.
+
+1. The streams stop before a. Both hold u, so there is nothing to correct, and a is packed as 1.
+2. They run on, and stop before b. The exact stream holds x = 1.25 u, and the lossy one z = u.
+3. With z for x, the output lacks m = b (x - z) = u. Least squares finds the change of b that best supplies
+   it: mean(m z) / mean(z z) = 1. The last quarter of the batches, left out at first, confirms that it helps.
+4. So b + 1 = 5 is packed, against the moment of z. The model gives 5 * (1 * u), as the float one does.
+
+segments.py finds the stops, streams.py carries the batches, accumulator.py takes the means, and
+solvers/drift.py finds the change.
+"""
 
 import collections
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.calibration.calibrate import fitting, sum_moments
-from mnnjax._compress.calibration.meter import Meter
-from mnnjax._compress.calibration.stages import Compiled, Place, Stage, find_roles
-from mnnjax._compress.calibration.streams import Batch, Layers, Route, Streams, Traveller
-from mnnjax._compress.jobs import Job, share_sparsity
-from mnnjax._compress.schemes import Sparse
-from mnnjax._compress.solvers.damping import damp
-from mnnjax._compress.solvers.drift import Sums, as_loud_as, corrected
+from mnnjax._compress.batches import Batch, fitting
+from mnnjax._compress.calibration.accumulator import MomentAccumulator
+from mnnjax._compress.calibration.calibrate import sum_moments
+from mnnjax._compress.calibration.segments import JitCache, LayerKey, find_eligibility
+from mnnjax._compress.calibration.streams import BatchRun, DeviceWeights, Schedule
+from mnnjax._compress.packer import Packer, share_pools
+from mnnjax._compress.solvers.damping import SplitMoment
+from mnnjax._compress.solvers.drift import InputSums, corrected, from_rows, to_rows
 from mnnjax._graph.program import Program
 from mnnjax._graph.unroll import unrolled
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 from mnnjax._weight_spec import check_finite
 
-_HELD_BACK = 4  # one batch in this many
+_HELD_BACK = 4  # One batch in this many is held back.
 
 
-def _matrix(job: Job, weight: Any) -> np.ndarray:
-    """Float32 `[groups, O / groups, K]`."""
-    matrix = job.spec.to_matrix(np.asarray(weight)).astype(np.float32, copy=False)
-    return matrix.reshape(job.spec.groups, -1, job.spec.depth)
+def _next_runs(runs: list[BatchRun], packers: Mapping[str, Packer]) -> list[BatchRun]:
+    """Returns the runs that are bound for the next layers to fit.
 
+    Batches of different shapes may meet the layers in different orders. The next layers are then those that
+    the fewest runs will only reach later.
+    """
+    by_layers = collections.defaultdict(list)
+    for run in runs:
+        while run.segment.uses and all(at in packers[path].packed for path, at in run.segment.layer_keys):
+            run.position += 1
+        if run.segment.uses:
+            by_layers[run.segment.layer_keys].append(run)
 
-def _weight(job: Job, matrix: np.ndarray) -> np.ndarray:
-    """The inverse of `_matrix`."""
-    limit = np.float32(min(float(jnp.finfo(job.weight.dtype).max), float(np.finfo(np.float32).max)))
-    return job.spec.from_matrix(matrix.clip(-limit, limit).astype(job.weight.dtype))
+    def latecomers(keys: tuple[LayerKey, ...]) -> int:
+        return sum(run.schedule.positions.get(keys, -1) > run.position for run in runs)
 
-
-def _restored(job: Job, weight: np.ndarray, moment: np.ndarray, pruned: Any) -> np.ndarray:
-    return _weight(job, as_loud_as(_matrix(job, weight), _matrix(job, pruned), moment))
-
-
-def _fit(
-    stage: Stage, waiting: list[Traveller], jobs: Mapping[str, Job], shared: set[str], compiled: Compiled
-) -> None:
-    """Packs the layers at the end of a stage. A `shared` weight has other uses, so it is not corrected."""
-    places = [place for place in stage.places if place[1] not in jobs[place[0]].packed]
-    matrices = {
-        (path, index): _matrix(jobs[path], jobs[path].layer(index))
-        for path, index in places
-        if path not in shared
-    }
-    # A narrow layer's miss is cheaper to sum than the drift of its input, and only a miss takes a residual.
-    matrix = next(iter(matrices.values())) if len(stage.places) == len(matrices) == 1 else None
-    if matrix is not None and not stage.residual and 2 * matrix.shape[1] > matrix.shape[2]:
-        matrix = None
-    on_device = None if matrix is None else jnp.asarray(matrix)
-    first_held_back = len(waiting) - max(1, len(waiting) // _HELD_BACK)
-    parts, rows = [], 0
-    for travellers in (waiting[:first_held_back], waiting[first_held_back:]):
-        meter = Meter(stage.uses[0], on_device, bool(matrices), compiled)
-        for traveller in travellers:
-            traveller.arrive()
-            meter.add(traveller)
-        parts.append(meter.finish())
-        rows += meter.rows
-    moment = (parts[0].moment + parts[1].moment) / np.float32(max(rows, 1))
-    if any(isinstance(jobs[path].scheme, Sparse) for path, _ in places):
-        damp("compress", damped := moment.copy(), parts[0].moment, parts[1].moment)
-    for place in places:
-        job = jobs[place[0]]
-        weight = job.layer(place[1])
-        if (own := matrices.get(place)) is not None:
-            sums = parts if matrix is not None else [Sums(part.moment, own @ part.miss) for part in parts]
-            weight = _weight(job, corrected(own, *sums))
-        if isinstance(job.scheme, Sparse):
-            job.pack_layer(place[1], weight, damped, adjust=functools.partial(_restored, job, weight, damped))
-        else:
-            job.pack_layer(place[1], weight, moment)
-
-
-def _next_stage(travellers: list[Traveller], jobs: Mapping[str, Job]) -> list[Traveller]:
-    """Those bound for the layers that come next. If routes differ, all are waited for that can be."""
-    by_places = collections.defaultdict(list)
-    for each in travellers:
-        while each.stage.uses and all(index in jobs[path].packed for path, index in each.stage.places):
-            each.position += 1
-        if each.stage.uses:
-            by_places[each.stage.places].append(each)
-
-    def latecomers(places: tuple[Place, ...]) -> int:
-        return sum(each.route.positions.get(places, -1) > each.position for each in travellers)
-
-    return by_places[min(by_places, key=latecomers)] if by_places else []
+    return by_layers[min(by_layers, key=latecomers)] if by_layers else []
 
 
 def _trace(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) -> list[Program]:
-    """A program for each batch. Those of one shape share theirs."""
+    """Returns a program for each batch. Batches of one shape share theirs."""
     distinct: dict[Batch, Program] = {}
     programs = []
     for batch in batches:
@@ -108,70 +71,104 @@ def _trace(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) ->
     return programs
 
 
-def _check_weights(jobs: list[Job]) -> None:
-    """Before the long work, in which a NaN would be blamed on a batch."""
-    for job in jobs:
-        check_finite("compress", repr(job.path), np.asarray(job.weight))
+def _zero_moment(packer: Packer) -> np.ndarray | None:
+    """Returns the moment of a layer that no batch reaches."""
+    shape = (*packer.stack_shape, packer.spec.groups, packer.spec.depth, packer.spec.depth)
+    return np.broadcast_to(np.float32(0), shape) if packer.takes_moment else None
 
 
-def _no_inputs(job: Job) -> np.ndarray | None:
-    """The moment of a layer that no batch reaches."""
-    shape = (*job.stack_shape, job.spec.groups, job.spec.depth, job.spec.depth)
-    return np.broadcast_to(np.float32(0), shape) if job.takes_moment else None
+class SequentialCalibration:
+    """A function, cut into segments before the layers of some packers, and the batches to fit them to."""
 
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        weights: Weights,
+        packers: list[Packer],
+        batches: list[Batch],
+        cache: JitCache,
+        progress: bool,
+    ) -> None:
+        for packer in packers:  # Later on, a NaN would be blamed on a batch.
+            check_finite("compress", repr(packer.path), np.asarray(packer.weight))
+        self._apply, self._weights, self._batches = apply, weights, batches
+        self._cache, self._progress = cache, progress
+        self._packers = {packer.path: packer for packer in packers}
+        programs = _trace(apply, weights, batches)
+        fitted = {packer.path: packer for packer in packers if packer.takes_moment}
+        self._eligible = find_eligibility((program.body for program in set(programs)), fitted)
+        sequenced = {path: fitted[path] for path in self._eligible.sequenced}
+        schedules = {program: Schedule(program, weights, sequenced, cache) for program in set(programs)}
+        self._schedules = [schedules[program] for program in programs]
 
-def _pack_first(
-    apply: Callable[..., Any],
-    weights: Weights,
-    jobs: list[Job],
-    sequenced: set[str],
-    batches: list[Batch],
-    shown: Callable[..., Any],
-) -> None:
-    """Packs the weights that cannot wait for their turn, and shares out any global sparsity.
+    def _shown(self, items: Iterable[Any], description: str) -> Iterable[Any]:
+        return track(items, description) if self._progress else items
 
-    The inputs of a weight that is applied again depend on the weight itself, and a global sparsity is shared
-    out before any layer is pruned. Both make do with the float model's moments.
-    """
-    paths = {job.path for job in jobs if job.takes_moment and (job.path not in sequenced or job.is_global)}
-    moments = {}
-    if paths:
-        arguments = shown([batch.args for batch in batches], "Measuring moments")
-        moments = sum_moments("compress", apply, weights, arguments, batches[0].kwargs, paths).means()
-    for job in jobs:
-        job.moment = moments.pop(job.path, _no_inputs(job))
-    share_sparsity(jobs)
-    for job in shown(jobs, "Packing"):
-        if job.path not in sequenced:
-            job.pack()
-        job.moment = _no_inputs(job)
+    def _pack_first(self) -> None:
+        """Packs the weights that cannot wait for their turn, and shares out the pooled schemes.
 
+        The inputs of a weight that is applied again depend on the weight itself, and a global sparsity is
+        shared out before any layer is pruned. Both make do with the float model's moments.
+        """
+        packers, sequenced = self._packers.values(), self._eligible.sequenced
+        paths = {
+            packer.path
+            for packer in packers
+            if packer.takes_moment and (packer.path not in sequenced or packer.scheme._is_pooled)
+        }
+        moments = {}
+        if paths:
+            arguments = self._shown([batch.args for batch in self._batches], "Measuring moments")
+            kwargs = self._batches[0].kwargs
+            moments = sum_moments("compress", self._apply, self._weights, arguments, kwargs, paths).means()
+        for packer in packers:
+            packer.moment = moments.pop(packer.path, _zero_moment(packer))
+        share_pools(packers)
+        for packer in self._shown(packers, "Packing"):
+            if packer.path not in sequenced:
+                packer.pack()
+            packer.moment = _zero_moment(packer)
 
-def pack_in_sequence(
-    apply: Callable[..., Any],
-    weights: Weights,
-    all_jobs: list[Job],
-    batches: list[Batch],
-    streams: Streams | None,
-    progress: bool,
-) -> None:
-    """Packs the jobs' layers in the order of their use, and empties `batches`."""
-    shown: Callable[..., Any] = track if progress else lambda items, description: items
-    _check_weights(all_jobs)
-    programs = _trace(apply, weights, batches)
-    jobs = {job.path: job for job in all_jobs if job.takes_moment}
-    roles = find_roles((program.body for program in set(programs)), jobs)
-    sequenced = {path: job for path, job in jobs.items() if path in roles.sequenced}
-    _pack_first(apply, weights, all_jobs, roles.sequenced, batches, shown)
+    def _fit(self, runs: list[BatchRun]) -> None:
+        """Packs the layers that these runs are bound for. A weight with other uses too is not corrected."""
+        segment, packers = runs[0].segment, self._packers
+        keys = [(path, index) for path, index in segment.layer_keys if index not in packers[path].packed]
+        matrices = {
+            (path, index): to_rows(packers[path].spec, packers[path].layer(index).weight)
+            for path, index in keys
+            if path not in self._eligible.shared
+        }
+        # A narrow layer's output error is cheaper to sum than its input's, and only it takes a residual.
+        matrix = next(iter(matrices.values())) if len(segment.layer_keys) == len(matrices) == 1 else None
+        if matrix is not None and not segment.residual and 2 * matrix.shape[1] > matrix.shape[2]:
+            matrix = None
+        on_device = None if matrix is None else jnp.asarray(matrix)
+        first_held_back = len(runs) - max(1, len(runs) // _HELD_BACK)
+        parts, rows = [], 0
+        for some in (runs[:first_held_back], runs[first_held_back:]):
+            accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._cache)
+            for run in some:
+                run.advance()
+                accumulator.add(run)
+            parts.append(accumulator.finish())
+            rows += accumulator.rows
+        moment = (parts[0].moment + parts[1].moment) / np.float32(max(rows, 1))
+        split = SplitMoment(moment, parts[0].moment, parts[1].moment)
+        for path, index in keys:
+            weight = packers[path].layer(index).weight
+            if (own := matrices.get((path, index))) is not None:
+                sums = [InputSums(p.moment, own @ p.cross) for p in parts] if matrix is None else parts
+                weight = from_rows(packers[path].spec, corrected(own, *sums), weight.dtype)
+            packers[path].pack_layer(index, weight, moment, split)
 
-    compiled = streams.compiled if streams else {}
-    layers = Layers(weights, {job.path: job for job in all_jobs})
-    routes = {each: Route(each, weights, sequenced, bool(streams), compiled) for each in set(programs)}
-    travellers = [Traveller(batches.pop(0), routes[program], layers) for program in programs]
-    stops = {places for route in routes.values() for places in route.positions if places}
-    for _ in shown(range(len(stops)), "Calibrating"):
-        if waiting := _next_stage(travellers, sequenced):
-            _fit(waiting[0].stage, waiting, sequenced, roles.shared, compiled)
-            layers.forget()
-    if streams:
-        streams.outputs = [traveller.results() for traveller in travellers]
+    def run(self) -> list[BatchRun]:
+        """Packs the layers in the order of their use, and returns each batch's run, stopped at the last."""
+        self._pack_first()
+        on_device = DeviceWeights(self._weights, self._packers)
+        runs = [BatchRun(*pair, on_device) for pair in zip(self._batches, self._schedules, strict=True)]
+        stops = {keys for schedule in self._schedules for keys in schedule.positions if keys}
+        for _ in self._shown(range(len(stops)), "Calibrating"):
+            if waiting := _next_runs(runs, self._packers):
+                self._fit(waiting)
+                on_device.forget()
+        return runs

@@ -5,6 +5,9 @@ moment moves its error into just those directions. The errors that it leaves hav
 a fixed volume, so on inputs with the moment V they cost tr(H⁻¹ V) det(H)^(1/K).
 """
 
+import dataclasses
+import functools
+
 import numpy as np
 
 from mnnjax._compress.solvers.moment import cholesky, correlation, importance
@@ -41,3 +44,17 @@ def damp(op: str, moment: np.ndarray, fitted: np.ndarray, held_back: np.ndarray)
     for index in np.ndindex(moment.shape[:-2]):
         if extra := _extra_damping(op, fitted[index], held_back[index]):
             np.fill_diagonal(moment[index], (1 + extra) * importance(moment[index], extra))
+
+
+@dataclasses.dataclass(eq=False)
+class SplitMoment:
+    """The moment of all batches, and its sums over the earlier batches and over those held back."""
+
+    whole: np.ndarray
+    fitted: np.ndarray
+    held_back: np.ndarray
+
+    @functools.cached_property
+    def damped(self) -> np.ndarray:
+        damp("compress", moment := self.whole.copy(), self.fitted, self.held_back)
+        return moment

@@ -6,37 +6,51 @@ Qronos. The damping, and the share alpha of the change that is taken, are those 
 that the change was not fitted to.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.solvers.moment import cholesky, correlation, importance
+from mnnjax._weight_spec import WeightSpec
 
 _DAMPINGS = (0.04, 0.2, 1.0)
 _MOST_GAIN = 1.5  # a channel that needs more has little of its signal left
 
 
-class Sums(NamedTuple):
-    """Over some of a layer's unfolded inputs."""
+class InputSums(NamedTuple):
+    """Two sums over some of a layer's unfolded inputs."""
 
     moment: np.ndarray  # of z zᵀ, [groups, K, K]
-    miss: np.ndarray  # of m zᵀ, [groups, O / groups, K]
+    cross: np.ndarray  # of m zᵀ, [groups, O / groups, K]
 
 
-def _regress(sums: Sums, damping: float) -> np.ndarray:
+def to_rows(spec: WeightSpec, weight: Any) -> np.ndarray:
+    """Returns a weight as float32 `[groups, O / groups, K]`."""
+    matrix = spec.to_matrix(np.asarray(weight)).astype(np.float32, copy=False)
+    return matrix.reshape(spec.groups, -1, spec.depth)
+
+
+def from_rows(spec: WeightSpec, rows: np.ndarray, dtype: Any) -> np.ndarray:
+    """Undoes `to_rows`, clipping what `dtype` cannot hold."""
+    limit = np.float32(min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max)))
+    return spec.from_matrix(rows.clip(-limit, limit).astype(dtype))
+
+
+def _regress(sums: InputSums, damping: float) -> np.ndarray:
     import scipy.linalg
 
-    change = np.empty_like(sums.miss)
-    for group, (moment, miss) in enumerate(zip(*sums, strict=True)):
+    change = np.empty_like(sums.cross)
+    for group, (moment, cross) in enumerate(zip(*sums, strict=True)):
         size = np.sqrt(importance(moment, damping) * (1 + damping)).astype(np.float32)
         lower = cholesky("compress", correlation(moment, damping)[1])
-        change[group] = scipy.linalg.cho_solve((lower, True), (miss / size).T, check_finite=False).T / size
+        change[group] = scipy.linalg.cho_solve((lower, True), (cross / size).T, check_finite=False).T / size
     return change
 
 
-def _best_share(change: np.ndarray, held_back: Sums) -> tuple[float, float]:
-    """The most that the sum of |m - alpha change z|², a parabola, falls by, and that alpha from 0 to 1."""
-    slope = np.einsum("gok,gok->", change, held_back.miss, dtype=np.float64)
+def _best_share(change: np.ndarray, held_back: InputSums) -> tuple[float, float]:
+    """Returns the most that the sum of |m - alpha change z|² falls by, and that alpha, from 0 to 1."""
+    slope = np.einsum("gok,gok->", change, held_back.cross, dtype=np.float64)
     curvature = np.einsum("gok,gok->", change @ held_back.moment, change, dtype=np.float64)
     if not (slope > 0 and 0 < curvature < np.inf):
         return 0.0, 0.0
@@ -44,9 +58,9 @@ def _best_share(change: np.ndarray, held_back: Sums) -> tuple[float, float]:
     return share * (2 * slope - share * curvature), share
 
 
-def corrected(matrix: np.ndarray, fitted: Sums, held_back: Sums) -> np.ndarray:
-    """Float32 `[groups, O / groups, K]`, moved. Zeros stay, since the weight may have been pruned."""
-    if not fitted.miss.any():
+def corrected(matrix: np.ndarray, fitted: InputSums, held_back: InputSums) -> np.ndarray:
+    """Returns the rows of a weight, moved. Zeros stay, since the weight may have been pruned."""
+    if not fitted.cross.any():
         return matrix
     is_free = matrix != 0
     _, share, damping = max(
@@ -54,14 +68,16 @@ def corrected(matrix: np.ndarray, fitted: Sums, held_back: Sums) -> np.ndarray:
     )
     if not share:
         return matrix
-    return matrix + np.float32(share) * is_free * _regress(Sums(*map(np.add, fitted, held_back)), damping)
+    return matrix + np.float32(share) * is_free * _regress(
+        InputSums(*map(np.add, fitted, held_back)), damping
+    )
 
 
-def as_loud_as(matrix: np.ndarray, pruned: np.ndarray, moment: np.ndarray) -> np.ndarray:
-    """`pruned`, with each row scaled to the mean square output of that of `matrix`.
+def match_output_power(matrix: np.ndarray, pruned: np.ndarray, moment: np.ndarray) -> np.ndarray:
+    """Returns `pruned`, with each row scaled to the mean square output of that of `matrix`.
 
-    A least-squares fit is quieter than what it fits, and from layer to layer that compounds. Undoing it
-    costs the layer a little, and gains the model more.
+    A least-squares fit has less power than what it fits, and from layer to layer that compounds. Undoing
+    it costs the layer a little, and gains the model more.
     """
     largest, unit = np.abs(matrix).max() or 1, moment / (moment.max() or 1)  # so that no square overflows
     wanted, left = (

@@ -2,6 +2,14 @@
 
 Inputs that are correlated can stand in for each other, so the rounding error of one weight is handed
 to those not yet rounded. Then grids and codes take turns at lowering the output error e H eᵀ.
+
+Take the weights (0.4, 0.4), a grid of whole numbers, and two inputs that are nearly always equal:
+H = [[1, 0.9], [0.9, 1]]. Rounding each weight alone gives (0, 0), so e = (0.4, 0.4) and e H eᵀ = 0.61.
+With feedback, the first weight still becomes 0. The second input predicts the first with a slope of
+H[0, 1] / H[1, 1] = 0.9, so the second weight aims at 0.4 + 0.9 * 0.4 = 0.76, and becomes 1. Now
+e = (0.4, -0.6), and e H eᵀ = 0.09: the weights are further off, and the output is much closer.
+With more inputs, the slopes are the rows of a triangular factor of H.
+
 Inside, arrays are `[K, rows]`, since each step works on one input of all rows.
 """
 
@@ -15,7 +23,7 @@ from mnnjax._compress.solvers.search import search
 from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
 
 _DAMPING = 0.15  # far above GPTQ's 0.01, which fits the calibration data better and other data worse
-_LEAST_SIZE = 1e-3  # of an input, beside the loudest: lest one giant be served at any cost to the rest
+_LEAST_SIZE = 1e-3  # of an input, beside the largest: lest one giant be served at any cost to the rest
 _SWEEPS = 2
 _PANEL = 64  # inputs whose effect on the rest is gathered in one matrix product
 
@@ -38,7 +46,7 @@ class _Rows:
         self.codes, self.error = np.empty_like(self.weight), np.empty_like(self.weight)
 
     def snap(self, parameter: np.ndarray) -> np.ndarray:
-        """The nearest scale or offset that can be stored."""
+        """Returns the nearest scale or offset that can be stored."""
         return self.grid.stored(parameter * self.to_stored) / self.to_stored
 
     def round_panel(self, panel: slice, pull: np.ndarray, coupling: np.ndarray) -> None:
@@ -64,7 +72,7 @@ class ErrorFeedback:
 
     def __init__(self, op: str, moment: np.ndarray, grid: Grid) -> None:
         self.grid, self.moment = grid, moment
-        # Loud inputs go first, while many others are left to make up for them.
+        # Large inputs go first, while many others are left to make up for them.
         self.order = np.argsort(-np.diagonal(moment), kind="stable")
         size, damped = correlation(moment[np.ix_(self.order, self.order)], _DAMPING)
         # With H = Lᵀ L, the output error is the sum over k of (L[k, :k + 1] @ e[:k + 1])².

@@ -10,7 +10,7 @@ Ends = tuple[np.ndarray, np.ndarray]  # the least and greatest value of each blo
 
 
 def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
-    """The power of two that brings each row's `largest` weight near the top of float16's range."""
+    """Returns the power of two that brings each row's `largest` weight near the top of float16's range."""
     if not grid.coefficient and grid.scale_dtype == np.float16 and largest.max() >= 2**14:
         raise ValueError(
             f"pack_quant: a weight of size {largest.max():g} is over the limit of {2**14} for float16 scales "
@@ -22,7 +22,7 @@ def coefficient_for(grid: Grid, largest: np.ndarray) -> np.ndarray:
 
 
 def block_range(rows: np.ndarray, grid: Grid) -> Ends:
-    """The ends `[rows, blocks]` of each block's grid."""
+    """Returns the ends `[rows, blocks]` of each block's grid."""
     starts = np.arange(0, rows.shape[2], grid.block_size)
     low = np.minimum.reduceat(rows, starts, axis=2).min(axis=1)
     high = np.maximum.reduceat(rows, starts, axis=2).max(axis=1)

@@ -26,10 +26,10 @@ def host_moment(op: str, input_moment: Any, groups: int, depth: int) -> np.ndarr
         raise ValueError(f"{op}: input_moment is {moment.dtype}, but must be real. Cast it to float32.")
     check_finite(op, "input_moment", moment)
     moment = moment.astype(np.float32, copy=False).reshape(shape)
-    energy = np.diagonal(moment, axis1=1, axis2=2)
-    if energy.min() < 0:
-        raise not_a_moment(op, f"has {energy.min():g} on its diagonal")
-    size = np.sqrt(energy)
+    squares = np.diagonal(moment, axis1=1, axis2=2)
+    if squares.min() < 0:
+        raise not_a_moment(op, f"has {squares.min():g} on its diagonal")
+    size = np.sqrt(squares)
     for start in range(0, depth, 256):
         part = slice(start, start + 256)
         mismatch = np.abs(moment[:, part] - moment[:, :, part].swapaxes(1, 2))
@@ -53,17 +53,17 @@ def missing_moment(op: str, method: str, instead: str) -> ValueError:
 
 
 def importance(moment: np.ndarray, floor: float = 0.01) -> np.ndarray:
-    """The mean square of each input of `[K, K]`, plus `floor` times the typical one: none is worthless."""
-    energy = np.diagonal(moment).astype(np.float64)
-    seen = energy[energy > 0]
-    # The median, since a language model has a few inputs with a million times the energy of the rest.
-    return energy + floor * np.median(seen) if seen.size else np.ones_like(energy)
+    """Returns each input's mean square plus `floor` times the typical one, so that none is worthless."""
+    squares = np.diagonal(moment).astype(np.float64)
+    seen = squares[squares > 0]
+    # The mean would not do: a few of a language model's inputs have squares a million times the rest.
+    return squares + floor * np.median(seen) if seen.size else np.ones_like(squares)
 
 
 def correlation(moment: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
     """Splits `[K, K]` into each input's size, at most 1, and a positive definite matrix with a unit diagonal.
 
-    `damping` shrinks the correlations, which a finite sample overstates, and raises the quiet inputs.
+    `damping` shrinks the correlations, which a finite sample overstates, and raises the small inputs.
     """
     size = np.sqrt(importance(moment, damping))
     unit = moment / (size * (1 + damping)).astype(np.float32)
@@ -73,7 +73,7 @@ def correlation(moment: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndar
 
 
 def cholesky(op: str, unit: np.ndarray) -> np.ndarray:
-    """The lower factor of a matrix from `correlation`."""
+    """Returns the lower factor of a matrix from `correlation`."""
     import scipy.linalg
 
     try:

@@ -40,20 +40,20 @@ def _moment_for(op: str, spec: WeightSpec, method: str, input_moment: Any) -> np
     return None if method == "magnitude" else moment
 
 
-def _block_energy(matrix: ArrayT, groups: int, block_oc: int, moment: np.ndarray | None) -> ArrayT:
-    """The sum of squares `[bands, K]` of each block, times that of its input, in arbitrary units."""
+def _block_saliency(matrix: ArrayT, groups: int, block_oc: int, moment: np.ndarray | None) -> ArrayT:
+    """Returns each block's sum of squares times its input's, as `[bands, K]` in arbitrary units."""
     xp: Any = matrix.__array_namespace__()
     blocks = to_blocks(matrix.astype(np.float32), groups, block_oc)
     blocks = blocks * xp.ldexp(np.float32(1), xp.clip(-xp.frexp(xp.abs(blocks).max())[1], -120, 120))
-    energy = xp.square(blocks).sum(axis=1)
+    saliency = xp.square(blocks).sum(axis=1)
     if moment is None:
-        return energy
+        return saliency
     inputs = np.stack([importance(group) for group in moment])
-    return energy * np.repeat(inputs / inputs.max(), len(energy) // groups, axis=0).astype(np.float32)
+    return saliency * np.repeat(inputs / inputs.max(), len(saliency) // groups, axis=0).astype(np.float32)
 
 
 def _mask(matrix: ArrayT, groups: int, sparsity: Any, block_oc: int, moment: np.ndarray | None) -> ArrayT:
-    keep = keep_strongest(_block_energy(matrix, groups, block_oc, moment), sparsity)
+    keep = keep_strongest(_block_saliency(matrix, groups, block_oc, moment), sparsity)
     return from_blocks(keep[:, None].repeat(block_oc, axis=1), groups, matrix.shape)
 
 
@@ -148,11 +148,11 @@ def prune_mask(
     return jnp.asarray(spec.from_matrix(mask))
 
 
-def sorted_energy(weight: Any, layout: str | None, groups: int, block_oc: int, moment: Any) -> np.ndarray:
-    """The energy of each block, from the weakest up, in arbitrary units."""
+def sorted_saliency(weight: Any, layout: str | None, groups: int, block_oc: int, moment: Any) -> np.ndarray:
+    """Returns the saliency of each block, from the weakest up, in arbitrary units."""
     spec, matrix = host_matrix("prune", weight, layout, groups)
     moment = None if moment is None else host_moment("prune", moment, spec.groups, spec.depth)
-    return np.sort(_block_energy(matrix, spec.groups, block_oc, moment), axis=None).astype(np.float64)
+    return np.sort(_block_saliency(matrix, spec.groups, block_oc, moment), axis=None).astype(np.float64)
 
 
 def global_sparsities(
@@ -164,7 +164,7 @@ def global_sparsities(
 ) -> dict[KeyT, float]:
     """Shares one sparsity out over layers, and returns the sparsity to pass to `prune` for each.
 
-    A block's score is its energy over that of all the layer's blocks that are at least as strong
+    A block's score is its saliency over that of all the layer's blocks that are at least as strong
     (LAMP, Lee et al. 2021), and the lowest scores go. So a layer's scale, which a folded batch norm
     makes arbitrary, does not matter, and small layers keep more. One layer is in memory at a time.
 
@@ -185,11 +185,11 @@ def global_sparsities(
         return {}
     scores, counts, owners = [], [], []  # of runs of blocks, by rising score within a layer
     for index, (key, (weight, layout, groups)) in enumerate(weights.items()):
-        energy = sorted_energy(weight, layout, groups, block_oc, (moments or {}).get(key))
-        score = energy / np.maximum(np.cumsum(energy[::-1])[::-1], np.finfo(float).tiny)
-        edges = np.linspace(0, energy.size, min(energy.size, _CURVE_POINTS) + 1).astype(int)
+        saliency = sorted_saliency(weight, layout, groups, block_oc, (moments or {}).get(key))
+        score = saliency / np.maximum(np.cumsum(saliency[::-1])[::-1], np.finfo(float).tiny)
+        edges = np.linspace(0, saliency.size, min(saliency.size, _CURVE_POINTS) + 1).astype(int)
         scores.append(score[edges[1:] - 1])
-        counts.append(np.diff(edges) * np.size(weight) / energy.size)
+        counts.append(np.diff(edges) * np.size(weight) / saliency.size)
         owners.append(np.full(len(edges) - 1, index))
     order = np.argsort(np.concatenate(scores), kind="stable")
     count, owner = np.concatenate(counts)[order], np.concatenate(owners)[order]

@@ -5,11 +5,11 @@ from typing import Any
 from mnnjax._weight_spec import ArrayT
 
 
-def keep_strongest(energy: ArrayT, sparsity: Any) -> ArrayT:
-    """A mask without the weakest share `sparsity` of `energy`. Among equals, the first go first."""
-    xp: Any = energy.__array_namespace__()
-    flat = energy.ravel()
+def keep_strongest(saliency: ArrayT, sparsity: Any) -> ArrayT:
+    """Returns a mask without the share `sparsity` of least `saliency`. Among equals, the first go first."""
+    xp: Any = saliency.__array_namespace__()
+    flat = saliency.ravel()
     count = round(sparsity * flat.size) if isinstance(sparsity, float) else xp.round(sparsity * flat.size)
     threshold = xp.sort(flat)[xp.clip(xp.asarray(count, int) - 1, 0, flat.size - 1)]
     weaker, tied = flat < threshold, flat == threshold
-    return ~(weaker | (tied & (xp.cumsum(tied) <= count - weaker.sum()))).reshape(energy.shape)
+    return ~(weaker | (tied & (xp.cumsum(tied) <= count - weaker.sum()))).reshape(saliency.shape)

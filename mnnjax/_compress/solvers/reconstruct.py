@@ -18,7 +18,7 @@ _SETTLING_STEPS = 4  # with the pattern fixed
 
 
 def _step_matrix(op: str, unit: np.ndarray) -> np.ndarray:
-    """pull * (H + pull)⁻¹, overwriting H."""
+    """Returns pull * (H + pull)⁻¹, overwriting H."""
     import scipy.linalg
 
     cholesky(op, unit)
@@ -37,8 +37,8 @@ def reconstruct(
     for group in range(groups):
         sizes[group], unit = correlation(moment[group], _DAMPING)
         steps[group] = _step_matrix(op, unit)
-    loudness = np.sqrt(np.diagonal(moment, axis1=1, axis2=2).max(axis=1))
-    sizes *= np.maximum(loudness / (loudness.max() or 1), 1e-3)[:, None, None]  # so that groups compare
+    group_sizes = np.sqrt(np.diagonal(moment, axis1=1, axis2=2).max(axis=1))
+    sizes *= np.maximum(group_sizes / (group_sizes.max() or 1), 1e-3)[:, None, None]  # so that groups compare
 
     blocks = to_blocks(matrix.astype(np.float32), groups, block_oc)
     largest = np.abs(blocks).max() or np.float32(1)
@@ -49,8 +49,10 @@ def reconstruct(
         free = dense + (sparse - debt - dense) @ steps if step > 1 else dense
         wanted = (free + debt).reshape(blocks.shape)
         if step <= _PRUNING_STEPS:
-            energy = np.where(already_empty, -1, np.einsum("bok,bok->bk", wanted, wanted))
-            keep = keep_strongest(energy, sparsity * (1 - (1 - step / _PRUNING_STEPS) ** 3)) & ~already_empty
+            saliency = np.where(already_empty, -1, np.einsum("bok,bok->bk", wanted, wanted))
+            keep = (
+                keep_strongest(saliency, sparsity * (1 - (1 - step / _PRUNING_STEPS) ** 3)) & ~already_empty
+            )
         sparse = np.where(keep[:, None], wanted, 0).reshape(dense.shape)
         debt = wanted.reshape(dense.shape) - sparse
     blocks = np.where(keep[:, None], blocks + ((sparse - dense) / sizes * largest).reshape(blocks.shape), 0)

@@ -55,7 +55,7 @@ class _Search:
 
 
 def _best_grids(rows: np.ndarray, grid: Grid, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and offset `[rows, blocks]`, before rounding to their stored type."""
+    """Returns the scale and offset `[rows, blocks]`, before rounding to their stored type."""
     share = _by_block(importance[None] / importance.max(), grid.block_size, "constant").swapaxes(1, 2)
     real = _by_block(np.ones_like(importance)[None], grid.block_size, "constant").swapaxes(1, 2)
     share = np.maximum(share, real * (_LEAST_SHARE * share.max(axis=2, keepdims=True) + 1e-30))

@@ -2,18 +2,18 @@
 
 import pytest
 
-from mnnjax._compress.jobs import Job
+from mnnjax._compress.packer import Packer
 
 
 @pytest.fixture
 def fits(monkeypatch):
     """The weight and the moment that each layer was packed from, by path and index."""
-    found, pack_layer = {}, Job.pack_layer
+    found, pack_layer = {}, Packer.pack_layer
 
-    def record(job, index, weight, moment):
-        assert (job.path, *index) not in found
-        found[job.path, *index] = weight, moment
-        pack_layer(job, index, weight, moment)
+    def record(packer, index, weight, moment, split=None):
+        assert (packer.path, *index) not in found
+        found[packer.path, *index] = weight, moment
+        pack_layer(packer, index, weight, moment, split)
 
-    monkeypatch.setattr(Job, "pack_layer", record)
+    monkeypatch.setattr(Packer, "pack_layer", record)
     return found

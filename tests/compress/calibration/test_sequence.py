@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
-from mnnjax._compress.calibration import meter
-from mnnjax._compress.calibration.streams import Streams, Traveller
+from mnnjax._compress.calibration import accumulator
+from mnnjax._compress.calibration.streams import BatchRun, Streams
+from mnnjax._compress.compress import compress_part
 from mnnjax._compress.solvers import drift
 from support.layers import LAYERS
 from support.model_checks import normal
@@ -59,8 +60,8 @@ def fitted(weight, z, miss, held_back):
     z, miss = np.asarray(z, np.float64), np.asarray(miss, np.float64)
 
     def change(z, miss, damping):
-        energy = np.square(z).sum(axis=0)
-        ridge = damping * (energy + (1 + damping) * np.median(energy))
+        squares = np.square(z).sum(axis=0)
+        ridge = damping * (squares + (1 + damping) * np.median(squares))
         return np.linalg.solve(z.T @ z + np.diag(ridge), z.T @ miss)
 
     def trials():
@@ -122,22 +123,22 @@ def test_it_beats_moments_on_unseen_inputs(scheme):
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-25, 1e25])
-def test_a_pruned_layer_is_as_loud_as_before(size):
+def test_a_pruned_layer_keeps_its_output_power(size):
     weight, batches = STACKS["up"][0] * np.float32(size), inputs(4, rows=1024)
 
-    def loudness(**data):
+    def power(**data):
         small = mj.compress(lambda weight, x: x @ weight, weight, batches[0], scheme=mj.Sparse(0.6), **data)
         pruned, x = np.asarray(mj.decompress(small), np.float64), np.concatenate(batches, dtype=np.float64)
         assert np.mean(pruned == 0) == pytest.approx(0.6, abs=0.01)
         return np.square(x @ pruned).mean(axis=0) / np.square(x @ weight).mean(axis=0)
 
-    assert loudness(moments=mj.calibrate(lambda weight, x: x @ weight, weight, batches)).mean() < 0.8
-    np.testing.assert_allclose(np.median(loudness(calibration=batches)), 1, atol=0.01)
+    assert power(moments=mj.calibrate(lambda weight, x: x @ weight, weight, batches)).mean() < 0.8
+    np.testing.assert_allclose(np.median(power(calibration=batches)), 1, atol=0.01)
 
 
 def test_a_channel_that_lost_nearly_all_is_not_blown_up():
     pruned = np.array([[[0, 0.01], [0, 0]]], np.float32)
-    restored = drift.as_loud_as(np.ones_like(pruned), pruned, np.eye(2, dtype="f")[None])
+    restored = drift.match_output_power(np.ones_like(pruned), pruned, np.eye(2, dtype="f")[None])
     np.testing.assert_allclose(restored, pruned * drift._MOST_GAIN)
 
 
@@ -145,8 +146,8 @@ def test_a_change_that_fails_on_held_back_inputs_is_not_taken():
     rng = np.random.default_rng(0)
     matrix, z = rng.standard_normal((1, 4, 8), "f"), rng.standard_normal((64, 8), "f")
     matrix[0, :, 3] = 0
-    sums = drift.Sums((z.T @ z)[None], rng.standard_normal((1, 4, 8), "f"))
-    assert drift.corrected(matrix, sums, drift.Sums(sums.moment, -sums.miss)) is matrix
+    sums = drift.InputSums((z.T @ z)[None], rng.standard_normal((1, 4, 8), "f"))
+    assert drift.corrected(matrix, sums, drift.InputSums(sums.moment, -sums.cross)) is matrix
     moved = drift.corrected(matrix, sums, sums)
     np.testing.assert_array_equal(moved != matrix, matrix != 0)
 
@@ -160,15 +161,14 @@ def test_every_kind_of_layer_undoes_a_gain_before_it(name, fits):
     has_residual = name not in ("upsampling", "vector")  # one has no epilogue, and the other's is a bias
     exact = [(x, has_residual * layer(w, x)) for x in xs]
     streams = Streams(exact, jax.tree.map(lambda each: 0.9 * each, exact))
-    options = {"scheme": lambda layer: mj.Quant(8), "calibration": streams}
-    mj.compress(lambda w, x, skip: layer(w, x) + skip, w, **options)
+    compress_part(lambda w, x, skip: layer(w, x) + skip, w, streams, lambda layer: mj.Quant(8))
     assert_close(fits["",][1], mj.calibrate(layer, w, [0.9 * x for x in xs])[""])
     for want, got in streams.outputs:
         assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
 
 
-def test_a_wide_input_is_summed_in_bands(fits):
-    batches = [normal(4, 2 * meter._BAND + 8, seed=seed) for seed in range(2)]
+def test_a_wide_input_is_summed_in_panels(fits):
+    batches = [normal(4, 2 * accumulator._PANEL + 8, seed=seed) for seed in range(2)]
     scheme = mj.Quant(method="search")
     mj.compress(lambda w, x: x @ w, normal(batches[0].shape[1], 4), scheme=scheme, calibration=batches)
     assert_close(fits["",][1], moment(np.concatenate(batches)))
@@ -238,9 +238,7 @@ def test_blocks_in_turn_give_what_the_whole_model_does():
         mj.compress(looped, STACKS, scheme=COARSE, calibration=inputs(4)),
     )
     for index in range(3):
-        small = mj.compress(
-            lambda layer, x: block(x, layer), pick(STACKS, index), scheme=COARSE, calibration=streams
-        )
+        small = compress_part(lambda layer, x: block(x, layer), pick(STACKS, index), streams, COARSE)
         streams.exact, streams.lossy = map(list, zip(*streams.outputs, strict=True))
         assert_close(mj.unpack(small["down"]), mj.unpack(want["down"])[index])
     assert_close(streams.exact[0], looped(STACKS, inputs(1)[0]))
@@ -249,11 +247,11 @@ def test_blocks_in_turn_give_what_the_whole_model_does():
 @pytest.mark.slow
 def test_only_the_work_grows_with_depth(monkeypatch):
     def measure(depth):
-        streams, held, arrive = Streams(inputs(2), inputs(2)), [], Traveller.arrive
+        streams, held, advance = Streams(inputs(2), inputs(2)), [], BatchRun.advance
         params = {name: np.resize(stack, (depth, WIDTH, WIDTH)) for name, stack in STACKS.items()}
         with monkeypatch.context() as patch:
-            patch.setattr(Traveller, "arrive", lambda self: (arrive(self), held.append(len(self._envs[1]))))
-            mj.compress(scanned, params, calibration=streams)
+            patch.setattr(BatchRun, "advance", lambda self: (advance(self), held.append(len(self._lossy))))
+            compress_part(scanned, params, streams, COARSE)
         return len(held), max(held), len(streams.compiled)
 
     (shallow_work, *shallow), (deep_work, *deep) = measure(3), measure(12)

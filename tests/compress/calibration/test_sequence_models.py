@@ -7,6 +7,7 @@ import pytest
 
 import mnnjax as mj
 from mnnjax._compress.calibration.streams import Streams
+from mnnjax._compress.compress import compress_part
 from mnnjax.models import Llama
 from support.model_checks import assert_close, normal
 from support.random_programs import SHAPE, random_program
@@ -22,7 +23,7 @@ def untied(layer):
 
 def check(fits, apply, params, batches):
     streams = Streams(batches, batches)
-    lossy = mj.decompress(mj.compress(apply, params, scheme=untied, calibration=streams))
+    lossy = mj.decompress(compress_part(apply, params, streams, untied))
     moments = mj.calibrate(apply, lossy, batches)
     fitted = {place: moment for place, (_, moment) in fits.items() if moment is not None}
     assert fitted

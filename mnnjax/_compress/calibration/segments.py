@@ -1,4 +1,4 @@
-"""Cuts an unrolled program into stages, each of which ends at the input of the next layers to fit."""
+"""Cuts an unrolled program into segments, each of which ends at the input of the next layers to fit."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mnnjax._compress.jobs import Index, Job
+from mnnjax._compress.packer import Index, Packer
 from mnnjax._graph.chains import Arithmetic, Call
 from mnnjax._graph.fusion import plan_calls
 from mnnjax._graph.graph import Body, Node, Operand, Value, View, reads
@@ -16,54 +16,54 @@ from mnnjax._graph.interpreter import Interpreter
 from mnnjax._graph.uses import Use
 from mnnjax._ops.epilogue import Add
 
-Place = tuple[str, Index]  # a weight's path, and an index into its leading axes
-Compiled = dict[Hashable, Callable[..., Any]]
+LayerKey = tuple[str, Index]  # a weight's path, and an index into its leading axes
+JitCache = dict[Hashable, Callable[..., Any]]
 
 
 def _is_settled(view: View) -> bool:
     return not view.computed_indices
 
 
-def _place(view: View) -> Place:
+def _layer_key(view: View) -> LayerKey:
     return view.path, tuple(index for index in view.layer if isinstance(index, int))
 
 
-def _is_product(use: Use | None, jobs: Mapping[str, Job]) -> bool:
-    """Whether it multiplies by a job's weight as that is packed."""
+def _is_product(use: Use | None, packers: Mapping[str, Packer]) -> bool:
+    """Whether it multiplies by a packer's weight as that is packed."""
     if use is None or use.kind == "lookup":
         return False
-    return use.view.path in jobs and use.fits(jobs[use.view.path].spec)
+    return use.view.path in packers and use.fits(packers[use.view.path].spec)
 
 
-class Roles(NamedTuple):
-    """Paths of weights, by what some bodies do with them."""
+class Eligibility(NamedTuple):
+    """The paths of the weights that can be fitted in sequence, and of those that must not be corrected."""
 
-    sequenced: set[str]  # each of whose layers has one product, which a stage can stop before
+    sequenced: set[str]  # each of whose layers has one product, which a segment can stop before
     shared: set[str]  # that are also read in another way, such as a tied table
 
 
-def find_roles(bodies: Iterable[Body], jobs: Mapping[str, Job]) -> Roles:
+def find_eligibility(bodies: Iterable[Body], packers: Mapping[str, Packer]) -> Eligibility:
     multiplied, scattered, shared = set(), set(), set()
     for body in bodies:
-        places: collections.Counter[Place] = collections.Counter()
+        layer_keys: collections.Counter[LayerKey] = collections.Counter()
         values = (value for node in body.nodes for value in reads(node.inputs))
         can_stop = not any(isinstance(value.aval, jax.ref.AbstractRef) for value in values)
-        for inner, node in ((each, node) for each in body.walk() for node in each.nodes):
-            others = [each for at, each in enumerate(node.inputs) if at not in node.entering]
-            if node.use and _is_product(node.use, jobs):
+        for inner, node in ((nested, node) for nested in body.walk() for node in nested.nodes):
+            others = [operand for at, operand in enumerate(node.inputs) if at not in node.entering]
+            if node.use and _is_product(node.use, packers):
                 others.remove(view := node.use.view)
-                places[_place(view)] += 1
+                layer_keys[_layer_key(view)] += 1
                 if not (can_stop and inner is body and _is_settled(view) and isinstance(node.use.x, Value)):
                     scattered.add(view.path)
             shared |= {view.path for view in others if isinstance(view, View)}
         shared |= {view.path for inner in body.walk() for view in inner.outputs if isinstance(view, View)}
-        scattered |= {path for (path, _), count in places.items() if count > 1}
-        multiplied |= {path for path, _ in places}
-    return Roles(multiplied - scattered, shared)
+        scattered |= {path for (path, _), count in layer_keys.items() if count > 1}
+        multiplied |= {path for path, _ in layer_keys}
+    return Eligibility(multiplied - scattered, shared)
 
 
 def input_form(use: Use) -> Hashable:
-    """Equal for products that make the same rows of an input."""
+    """Returns a key that is equal for products that make the same rows of an input."""
     assert use.x_axes is not None
     window = use.spec.kernel, use.spec.groups, tuple(use.options.items())
     return use.x_axes.shuffle, use.x_shape, use.dtype, window
@@ -74,7 +74,7 @@ def _run(body: Body, arguments: list[Any]) -> list[Any]:
 
 
 @dataclasses.dataclass(eq=False)
-class Stage:
+class Segment:
     """Some nodes, and the products that can be fitted once they have run."""
 
     nodes: list[Node]
@@ -83,44 +83,44 @@ class Stage:
     live: set[Value] = dataclasses.field(default_factory=set)  # what is read after the nodes
 
     @property
-    def places(self) -> tuple[Place, ...]:
-        return tuple(_place(use.view) for use in self.uses)
+    def layer_keys(self) -> tuple[LayerKey, ...]:
+        return tuple(_layer_key(use.view) for use in self.uses)
 
     @property
     def measured(self) -> list[Operand]:
         return [use.x for use in self.uses[:1]] + ([self.residual.operand] if self.residual else [])
 
 
-class Piece:
-    """The nodes of a stage as a jitted function, which stages with the same equations share.
+class CompiledSegment:
+    """The nodes of a segment as a jitted function, which segments with the same equations share.
 
     Attributes:
         sources: Its arguments: values of the graph, constants among them, and layers of weights.
         results: The values that it computes for later.
     """
 
-    def __init__(self, stage: Stage, compiled: Compiled) -> None:
-        layers: dict[Place, Value] = {}
+    def __init__(self, segment: Segment, cache: JitCache) -> None:
+        layers: dict[LayerKey, Value] = {}
 
         def picked(operand: Operand) -> Operand:
             """A view of one layer gets a weight of its own, so that the rest of its stack stays put."""
             if isinstance(operand, Value) or not _is_settled(operand):
                 return operand
-            weight = layers.setdefault(_place(operand), Value(operand.weight.aval))
+            weight = layers.setdefault(_layer_key(operand), Value(operand.weight.aval))
             return dataclasses.replace(operand, weight=weight, layer=())
 
         nodes = [
             node if node.bodies else dataclasses.replace(node, inputs=list(map(picked, node.inputs)))
-            for node in stage.nodes
+            for node in segment.nodes
         ]
-        operands = [each for node in nodes for each in node.inputs]
+        operands = [operand for node in nodes for operand in node.inputs]
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         inputs = list(dict.fromkeys(value for value in reads(operands) if value not in made))
-        places: dict[Value, Place] = {
+        layer_keys: dict[Value, LayerKey] = {
             view.weight: (view.path, ()) for view in operands if isinstance(view, View)
-        } | {weight: place for place, weight in layers.items()}
-        self.sources = [places.get(value, value) for value in inputs]
-        self.results = [value for value in made if value in stage.live]
+        } | {weight: layer_key for layer_key, weight in layers.items()}
+        self.sources = [layer_keys.get(value, value) for value in inputs]
+        self.results = [value for value in made if value in segment.live]
 
         numbers = {value: number for number, value in enumerate([*inputs, *made])}
 
@@ -137,11 +137,11 @@ class Piece:
         )
         body = Body(list(inputs), nodes, list(self.results))
         key = equations, tuple(map(form, self.results))
-        self.function = compiled.setdefault(key, jax.jit(functools.partial(_run, body)))
+        self.function = cache.setdefault(key, jax.jit(functools.partial(_run, body)))
 
 
 def _residual(call: Call) -> Arithmetic | None:
-    """The array that is added to a product, with at most a bias before it."""
+    """Returns the array that is added to a product, with at most a bias before it."""
     for step in call.steps:
         if not isinstance(step, Arithmetic) or step.kind is not Add:
             break
@@ -150,16 +150,19 @@ def _residual(call: Call) -> Arithmetic | None:
     return None
 
 
-def plan_stages(
-    body: Body, jobs: Mapping[str, Job], arguments: Collection[Value], outputs: Collection[Operand]
-) -> list[Stage]:
-    """A stage for each input of these jobs' products, and a last one for `outputs`. No node runs twice."""
+def plan_segments(
+    body: Body, packers: Mapping[str, Packer], arguments: Collection[Value], outputs: Collection[Operand]
+) -> list[Segment]:
+    """Returns a segment for each input of the packers' products, and a last one for `outputs`.
+
+    A node is in the first segment that needs it, so none runs twice.
+    """
     by_input: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in body.nodes:
-        if node.use and _is_product(node.use, jobs):
+        if node.use and _is_product(node.use, packers):
             by_input[node.use.x, input_form(node.use)].append(node)
     unfitted = {node for group in by_input.values() for node in group}
-    calls = plan_calls(body, lambda use: _is_product(use, jobs), lambda use: None)
+    calls = plan_calls(body, lambda use: _is_product(use, packers), lambda use: None)
     residuals = {call.node: _residual(call) for group in calls for call in group}
     positions = {node: position for position, node in enumerate(body.nodes)}
     makers = {value: node for node in body.nodes for value in node.outputs}  # of the values yet to come
@@ -172,21 +175,21 @@ def plan_stages(
                 pending += reads(node.inputs)
         return sorted(found, key=positions.__getitem__)
 
-    stages = []
+    segments = []
     for group in by_input.values():
         residual = residuals[group[0]] if len(group) == 1 else None
         if residual and not unfitted.isdisjoint(needed([residual.operand])):
             residual = None
-        stage = Stage([], [node.use for node in group if node.use], residual)
-        stage.nodes = needed(stage.measured)
-        stages.append(stage)
+        segment = Segment([], [node.use for node in group if node.use], residual)
+        segment.nodes = needed(segment.measured)
+        segments.append(segment)
         unfitted.difference_update(group)
-        for value in (value for node in stage.nodes for value in node.outputs):
+        for value in (value for node in segment.nodes for value in node.outputs):
             del makers[value]
-    stages.append(Stage(needed(outputs), []))
+    segments.append(Segment(needed(outputs), []))
     live, varying = set(reads(list(outputs))), {*arguments}.union(*(node.outputs for node in body.nodes))
-    for stage in reversed(stages):
-        stage.live = live = live | set(reads(stage.measured))
-        live = live.union(*(reads(node.inputs) for node in stage.nodes))
-        live = live.difference(*(node.outputs for node in stage.nodes)) & varying
-    return stages
+    for segment in reversed(segments):
+        segment.live = live = live | set(reads(segment.measured))
+        live = live.union(*(reads(node.inputs) for node in segment.nodes))
+        live = live.difference(*(node.outputs for node in segment.nodes)) & varying
+    return segments

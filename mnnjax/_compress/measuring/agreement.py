@@ -1,4 +1,4 @@
-"""How far a model's outputs are from those of the original."""
+"""Measures how far a model's outputs are from those of the original."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.batches import Arguments, StaticJit, batch_name, check_batches, fitting
 from mnnjax._divergence import decibels, row_sums, without_masked
 from mnnjax._graph.program import check_function
 from mnnjax._jaxpr.jaxprs import is_array
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
-from mnnjax.explore._running import Batch, Compiled, check_batches
 
 _KEPT_BYTES = 1 << 30  # of the original's outputs; the rest are computed again for every comparison
 
@@ -37,27 +37,20 @@ class Original:
     ) -> None:
         check_function(op, apply)
         self.op, self.apply, self.params, self.kwargs, self.logits = op, apply, params, kwargs, logits
-        self.batches: list[Batch] = check_batches(op, batches)
+        self.batches: list[Arguments] = check_batches(op, batches)
         self.weights = Weights.of(op, params)
         self.weights.check_uncompressed(op)
-        self.run = Compiled(apply, kwargs)
+        self.run = StaticJit(apply, kwargs)
         self._kept: dict[int, jax.Array] = {}
         self.output(0)  # so that a mistake shows before any packing
 
     def output(self, index: int) -> jax.Array:
-        """The original's checked output for a batch."""
+        """Returns the original's checked output for a batch."""
         if index in self._kept:
             return self._kept[index]
         batch = self.batches[index]
-        shapes = [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(batch) if is_array(leaf)]
-        name = f"{self.op}: batch {index} ({', '.join(shapes) or 'no array'})"
-        try:
+        with fitting(name := batch_name(self.op, index, batch)):
             output = self.run(self.params, *batch)
-        except (TypeError, ValueError, IndexError) as error:
-            raise ValueError(
-                f"{name} does not fit the function. A batch is a tuple of the arguments after the "
-                f"parameters. {type(error).__name__}: {error}"
-            ) from error
         if not is_array(output) or not jnp.issubdtype(output.dtype, jnp.floating):
             raise TypeError(
                 f"{name} gives {output.dtype if is_array(output) else type(output).__name__}, but one float "
@@ -72,11 +65,11 @@ class Original:
                 f"{name} gives shape {output.shape}, but logits need two classes or more on the last axis. "
                 "For other outputs, pass logits=False."
             )
-        if output.nbytes + sum(each.nbytes for each in self._kept.values()) <= _KEPT_BYTES:
+        if output.nbytes + sum(kept.nbytes for kept in self._kept.values()) <= _KEPT_BYTES:
             self._kept[index] = output
         return output
 
-    def agreement(self, run: Compiled, params: Any, description: str | None = None) -> Agreement:
+    def agreement(self, run: StaticJit, params: Any, description: str | None = None) -> Agreement:
         """Compares `run(params, *batch)` with the original, each row of logits counting once."""
         indices, totals, rows = range(len(self.batches)), np.zeros(4), 0
         for index in indices if description is None else track(indices, description):

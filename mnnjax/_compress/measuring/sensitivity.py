@@ -1,4 +1,4 @@
-"""The harm that each compressed weight does when it is the only one."""
+"""Measures how far the output moves when one weight alone is compressed."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.batches import StaticJit, only_output
+from mnnjax._compress.measuring.agreement import Original
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
 from mnnjax._params.weights import restore
 from mnnjax._progress import track
-from mnnjax.explore._agreement import Original
-from mnnjax.explore._running import Compiled, only_output
 
 Candidate = tuple[int, Resource]  # a place in the original's `weights.values`, and what would replace it
 
@@ -26,7 +26,7 @@ def check_sensitivity(op: str, method: Any, allowed: tuple[str | None, ...]) -> 
 
 
 def measure_sensitivity(original: Original, candidates: Sequence[Candidate], method: str) -> np.ndarray:
-    """For each candidate the KL divergence, or without logits the output's relative squared error."""
+    """Returns each candidate's KL divergence, or without logits the output's relative squared error."""
     if not candidates:
         return np.zeros(0)
     return (_by_swapping if method == "swap" else _by_gradient)(original, candidates)
@@ -43,7 +43,7 @@ def _by_swapping(original: Original, candidates: Sequence[Candidate]) -> np.ndar
 
 
 def _probe(output: jax.Array, key: jax.Array, logits: bool) -> tuple[jax.Array, Any]:
-    """A random v for which the mean of (v · d)², over the count returned, is the harm of adding d."""
+    """Returns a random v and a count, such that adding d to the output costs mean((v · d)²) / count."""
     signs, output = jax.random.rademacher(key, output.shape, jnp.float32), output.astype(jnp.float32)
     if not logits:
         return signs, jnp.square(output).sum()
@@ -55,7 +55,7 @@ def _probe(output: jax.Array, key: jax.Array, logits: bool) -> tuple[jax.Array, 
 
 @jax.jit
 def _projected_error(gradient: jax.Array, weight: jax.Array, resource: Resource) -> jax.Array:
-    """(gradient · error)² without the products of different output channels, which are mostly noise."""
+    """Returns (gradient · error)², without the products of different channels, which are mostly noise."""
     summed = [axis - len(resource.layout) for axis, role in enumerate(resource.layout) if role != "O"]
     error = unpack(resource) - weight.astype(jnp.float32)
     return jnp.square((gradient * error).sum(axis=summed)).sum()
@@ -73,7 +73,7 @@ def _by_gradient(original: Original, candidates: Sequence[Candidate]) -> np.ndar
         probe, count = _probe(output, key, original.logits)
         return backward(probe.astype(output.dtype))[0], count
 
-    compiled, totals, counts = Compiled(gradients, original.kwargs), np.zeros(len(candidates)), 0.0
+    compiled, totals, counts = StaticJit(gradients, original.kwargs), np.zeros(len(candidates)), 0.0
     for index in range(len(original.batches)):
         original.output(index)
     batches = original.batches * math.ceil(_LEAST_PROBES / len(original.batches))

@@ -1,0 +1,1 @@
+"""Measures what compression does to the outputs of a model."""

@@ -1,0 +1,84 @@
+"""Packs one weight by its scheme, one layer of its stack at a time."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._compress.schemes import LayerData, Scheme
+from mnnjax._compress.solvers.damping import SplitMoment
+from mnnjax._ops.rearrange import pin, stack
+from mnnjax._ops.resource import Resource
+from mnnjax._weight_spec import WeightSpec
+
+Index = tuple[int, ...]  # into the leading axes of a stack of layers, and empty for a single layer
+
+
+@dataclasses.dataclass(eq=False)
+class Packer:
+    """A weight, its scheme, and those of its layers that are packed so far.
+
+    Attributes:
+        takes_moment: Whether the weight has inputs, and its scheme can use them.
+        moment: The moment of each layer's inputs, for the layers that are not given one of their own.
+        layer_schemes: What a pooled scheme gave each layer.
+    """
+
+    path: str
+    weight: Any
+    spec: WeightSpec
+    scheme: Scheme
+    takes_moment: bool
+    moment: Any = None
+    layer_schemes: dict[Index, Scheme] = dataclasses.field(default_factory=dict)
+    packed: dict[Index, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.weight.shape[: -len(self.spec.shape)]
+
+    @property
+    def is_packed(self) -> bool:
+        return len(self.packed) == math.prod(self.stack_shape)
+
+    def layer(self, index: Index) -> LayerData:
+        moment = None if self.moment is None else np.asarray(self.moment)[index]
+        return LayerData(np.asarray(self.weight)[index], self.spec, moment)
+
+    def pack_layer(
+        self, index: Index, weight: np.ndarray, moment: Any, split: SplitMoment | None = None
+    ) -> None:
+        layer = LayerData(weight, self.spec, moment, split, next(iter(self.packed.values()), None))
+        try:
+            self.packed[index] = self.layer_schemes.get(index, self.scheme)._pack(layer)
+        except ValueError as error:
+            raise ValueError(f"compress: {self.path!r}{list(index) or ''}: {error}") from None
+
+    def pack(self) -> Resource:
+        """Packs the layers that are left, and returns all as one resource."""
+        for index in np.ndindex(self.stack_shape):
+            if index not in self.packed:
+                layer = self.layer(index)
+                self.pack_layer(index, layer.weight, layer.moment)
+        if not self.stack_shape:
+            return self.packed[()]
+        stacked = stack([self.packed[index] for index in np.ndindex(self.stack_shape)])
+        if len(self.stack_shape) == 1:
+            return stacked
+        return pin(jax.tree.map(lambda leaf: leaf.reshape(*self.stack_shape, *leaf.shape[1:]), stacked))
+
+
+def share_pools(packers: Iterable[Packer]) -> None:
+    """Lets each pooled scheme, such as a global sparsity, give each of its layers a scheme of its own."""
+    pools: dict[Scheme, list[tuple[Packer, Index]]] = collections.defaultdict(list)
+    for packer in packers:
+        if packer.scheme._is_pooled:
+            pools[packer.scheme] += [(packer, index) for index in np.ndindex(packer.stack_shape)]
+    for scheme, pool in pools.items():
+        shares = scheme._share([packer.layer(index) for packer, index in pool])
+        for (packer, index), share in zip(pool, shares, strict=True):
+            packer.layer_schemes[index] = share
