@@ -10,21 +10,29 @@
 #define AS __builtin_astype
 typedef ushort shorts __attribute__((ext_vector_type(32)));
 
-// X86 applies an instruction to two whole tiles, read as `element`s, and X86_3 to three tiles of ints.
+// Up to version 21, clang declares the bytes that vpdpbusd multiplies as ints.
+#if __clang_major__ >= 22
+typedef uchar dot_unsigned;
+typedef char dot_signed;
+#else
+typedef int dot_unsigned, dot_signed;
+#endif
+
+// X86 applies an instruction to two whole tiles, read as `element`s. DOT_BYTES adds to each lane of `sums` the four
+// products of the unsigned bytes in `a` with the signed ones in `b`.
 #if defined(__AVX512BW__) && !PORTABLE
 #define REGISTER(element, value) AS(value, element __attribute__((vector_size(64))))
 #define X86(name, element, a, b) AS(__builtin_ia32_##name##512(REGISTER(element, a), REGISTER(element, b)), uint16)
-#define X86_3(name, a, b, c) \
-  AS(__builtin_ia32_##name##512(REGISTER(int, a), REGISTER(int, b), REGISTER(int, c)), uint16)
+#define DOT_BYTES(sums, a, b) \
+  AS(__builtin_ia32_vpdpbusd512(REGISTER(int, sums), REGISTER(dot_unsigned, a), REGISTER(dot_signed, b)), uint16)
 #elif defined(__AVX2__) && !PORTABLE
 #define REGISTER(element, value) AS(value, element __attribute__((vector_size(32))))
 #define HALF(name, ...) AS(__builtin_ia32_##name##256(__VA_ARGS__), uint8)
 #define X86(name, element, a, b)                                                 \
   (uint16)(HALF(name, REGISTER(element, (a).lo), REGISTER(element, (b).lo)), \
            HALF(name, REGISTER(element, (a).hi), REGISTER(element, (b).hi)))
-#define X86_3(name, a, b, c)                                                                   \
-  (uint16)(HALF(name, REGISTER(int, (a).lo), REGISTER(int, (b).lo), REGISTER(int, (c).lo)), \
-           HALF(name, REGISTER(int, (a).hi), REGISTER(int, (b).hi), REGISTER(int, (c).hi)))
+#define DOT_HALF(sums, a, b) HALF(vpdpbusd, REGISTER(int, sums), REGISTER(dot_unsigned, a), REGISTER(dot_signed, b))
+#define DOT_BYTES(sums, a, b) (uint16)(DOT_HALF((sums).lo, (a).lo, (b).lo), DOT_HALF((sums).hi, (a).hi, (b).hi))
 #endif
 #if defined(X86) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
 #define HAS_VNNI 1
@@ -70,7 +78,7 @@ INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001);
 INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * (low + high)); }
 INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) {
 #if HAS_VNNI
-  return X86_3(vpdpbusd, sums, codes, (uint16)inputs);
+  return DOT_BYTES(sums, codes, (uint16)inputs);
 #else
   return sums + add_halves(multiply_bytes(codes, inputs));
 #endif

@@ -107,6 +107,7 @@ OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, globa
 }
 
 kernel void quant_rows(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;
@@ -114,7 +115,7 @@ kernel void quant_rows(PARAMETERS) {
   global Prepared* prepared = (global Prepared*)SCRATCH(prepared);
 #if SUBNORMAL
   const uint mode = __builtin_ia32_stmxcsr();
-  __builtin_ia32_ldmxcsr(mode & ~0x40);  // XLA's threads read subnormals as zero
+  __builtin_ia32_ldmxcsr(mode & ~0x8040);  // XLA's threads read subnormals as zero, and flush them to zero.
 #endif
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     const int first_row = task / s.tile_parts * s.block_rows, rows = MIN(s.block_rows, s.rows - first_row);
