@@ -18,12 +18,12 @@ from opencl_ffi.errors import DeviceError
 from opencl_ffi.queue import queue_for
 
 # A machine's speed drifts within tens of milliseconds, so turns are short and many.
-_SECONDS_A_TURN = 0.002
+_SECONDS_PER_TURN = 0.002
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
-_SECONDS_A_RIVAL = 0.15  # after which no round beyond the fewest starts
+_SECONDS_PER_RIVAL = 0.15  # after which no round beyond the fewest starts
 _DEVICE_REPEATS = 3
 _PROFILED_REPEATS = 15  # starting JAX's profiler is slow, so it times each rival in a single turn
-_SWEEP_BYTES_A_UNIT = 2 << 20  # several times a compute unit's share of any cache
+_SWEEP_BYTES_PER_UNIT = 2 << 20  # several times a compute unit's share of any cache
 _NOISE = 0.03  # a rival must beat the first candidate by this much
 
 
@@ -51,25 +51,49 @@ def remember(device: Device, source: str, problem: str, winner: str) -> None:
     os.replace(file.name, folder / _file_name(device, source, problem))
 
 
-def median_seconds(run: Callable[[], Any], duration: float) -> float:
-    """Repeats `run` for `duration` seconds, and at least once. It must wait for its own result."""
+def _call_times(run: Callable[[], Any], duration: float) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
 
 
-def _seconds_a_call(run: Callable[[], Any]) -> float:
-    jax.block_until_ready(run())  # the caches hold the last rival's data
-    return median_seconds(lambda: jax.block_until_ready(run()), _SECONDS_A_TURN)
+def median_seconds(run: Callable[[], Any], duration: float) -> float:
+    """Repeats `run` for `duration` seconds, and at least once. It must wait for its own result."""
+    return statistics.median(_call_times(run, duration))
+
+
+def _turn(run: Callable[[], Any]) -> list[float]:
+    jax.block_until_ready(run())  # The caches hold the last rival's data.
+    return _call_times(lambda: jax.block_until_ready(run()), _SECONDS_PER_TURN)
+
+
+def _host_clock(run: Callable[[], Any]) -> float:
+    return statistics.median(_turn(run))
+
+
+def best_times(runs: Mapping[str, Callable[[], Any]], seconds_per_run: float = 0.4) -> dict[str, float]:
+    """The seconds of each run's fastest call, from the host's side, after all have taken many turns.
+
+    Other processes and the placing of threads can triple a call's time, but nothing shortens it. So the
+    fastest of many calls repeats from one measurement to the next, where a median does not.
+    """
+    best, names, order = dict.fromkeys(runs, math.inf), list(runs), random.Random(0)
+    deadline, rounds = time.perf_counter() + seconds_per_run * len(runs), 0
+    while rounds < _FEWEST_ROUNDS or (rounds < _MOST_ROUNDS and time.perf_counter() < deadline):
+        order.shuffle(names)
+        for name in names:
+            best[name] = min(best[name], *_turn(runs[name]))
+        rounds += 1
+    return best
 
 
 def _device_clock(device: Device) -> Callable[[Callable[[], Any]], float]:
     """Times the kernels alone, with a cold cache. Transfers would drown the differences."""
-    nbytes = min(device.compute_units * _SWEEP_BYTES_A_UNIT, device.max_allocation, device.memory // 8)
+    nbytes = min(device.compute_units * _SWEEP_BYTES_PER_UNIT, device.max_allocation, device.memory // 8)
     if device.runs_in_xla:
         return cuda_clock.cold_clock(device, nbytes, _PROFILED_REPEATS)
     sweep = stopwatch.sweeper(queue_for(device.handle), nbytes // 16 * 16)
@@ -89,7 +113,7 @@ def race(
 
     On a `device` with its own memory, these are the seconds that its kernels take.
     """
-    clock = _seconds_a_call if device is None or device.shares_memory else _device_clock(device)
+    clock = _host_clock if device is None or device.shares_memory else _device_clock(device)
     times: dict[str, list[float]] = {}
     for name, run in runs.items():
         try:
@@ -98,7 +122,7 @@ def race(
         except (DeviceError, jax.errors.JaxRuntimeError):
             continue
     racing, order = list(times), random.Random(0)
-    deadline = time.perf_counter() + _SECONDS_A_RIVAL * len(racing)
+    deadline = time.perf_counter() + _SECONDS_PER_RIVAL * len(racing)
     for finished in range(1 if device is not None and device.runs_in_xla else _MOST_ROUNDS):
         if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import opencl_ffi
 from mnnjax._cli.main import main
 from mnnjax._ops import primitive
 from support.paths import MNN_CASES
@@ -38,6 +39,7 @@ def test_compare_runs_its_built_in_layers(capsys, kernels_ran):
     assert {row["variant"] for row in rows} == {"dense", "strassen", "sparse 90%", "int8", "int4"}
     for row in rows:
         assert row["backend_difference"] < 1e-4
+        assert (row["variant"] == "strassen") == (row["algorithm"] == "strassen")
         assert row["error"] < {"int8": 0.01, "int4": 0.15, "sparse 90%": 1}.get(row["variant"], 1e-4)
 
 
@@ -45,6 +47,22 @@ def test_compare_prints_each_shape_once_with_its_name_as_text(checkpoint, capsys
     assert main(["compare", checkpoint]) == 0
     assert f"{NAME.removesuffix('.weight')}" in (output := capsys.readouterr().out)
     assert "and 1 like it" in output
+    assert "kernel error" in output and "compression loss" in output
+
+
+def test_compare_times_the_kernels_that_it_names_against_one_time_for_xla(checkpoint, capsys, monkeypatch):
+    kernels, call = [], opencl_ffi.call
+
+    def noting(plan, *operands, **options):
+        kernels.append(plan.launches[-1].kernel)
+        return call(plan, *operands, **options)
+
+    monkeypatch.setattr(opencl_ffi, "call", noting)
+    assert main(["compare", checkpoint, "--batch", "2", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["algorithm"] for row in rows] == ["direct", "strassen", "direct", *["batched_gemv"] * 2]
+    assert kernels == ["direct", "strassen", "sparse", "quant_rows", "quant_rows"]
+    assert len({row["xla_seconds"] for row in rows}) == 1
 
 
 def test_compare_takes_the_geometry_of_an_mnn_file(capsys):
@@ -56,7 +74,7 @@ def test_compare_fails_when_the_back_ends_disagree(checkpoint, capsys, monkeypat
     evaluate = primitive.evaluate
     monkeypatch.setattr(primitive, "evaluate", lambda *arguments: evaluate(*arguments) * 1.001)
     assert main(["compare", checkpoint]) != 0
-    assert "DIFFER" in capsys.readouterr().out
+    assert "WRONG" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
