@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import os
 
 import jax
@@ -25,6 +26,12 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     if config.getoption("numprocesses", None):  # a worker's idle BLAS threads would spin on another's core
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_sessionfinish():
+    """pytest ends with several full collections. Over all that JAX has cached, they can take longer than the
+    five seconds after which a worker of xdist interrupts itself."""
+    gc.freeze()
 
 
 def pytest_itemcollected(item):

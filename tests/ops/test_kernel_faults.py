@@ -16,6 +16,7 @@ from mnnjax._ops.op import candidate
 from mnnjax._ops.planning import candidates, run_candidate
 from mnnjax._ops.quant.cpu import in_registers
 from support.cases import PACKERS, Case, assert_within_bound, oracle, weight_with_zeros
+from support.guard_pages import guard_pages
 
 FAMILIES = [
     Case("dense", (2, 9, 10, 19), (3, 3, 19, 21)),
@@ -337,7 +338,9 @@ def test_sparse_weights_with_nothing_in_them(every_backend, block_oc):
 def test_mangled_sparse_maps_read_nothing_outside_their_buffers(kernels_ran):
     x, resource, _ = FAMILIES[4].make()
     mangled = jax.tree.map(lambda leaf: leaf * -(2**20) if leaf.dtype == jnp.int32 else leaf, resource)
-    assert mj.conv(x, mangled, backend="opencl").block_until_ready().shape == (2, 9, 10, 21)
+    with guard_pages():  # A stray read ends the process, or shows as a NaN or a changed bit.
+        result = jax.jit(lambda x, weight: mj.conv(x, weight, backend="opencl"))(x, mangled)
+        assert np.isfinite(result).all()
 
 
 def test_repr_shows_that_scattered_zeros_leave_blocks_full():
