@@ -45,6 +45,7 @@ def call(
     Raises:
         DeviceError: A program does not build, or the plan does not fit the device.
     """
+    driver.check_not_forked()
     device = device or current_device()
     arrays = [jnp.asarray(operand) for operand in operands]
     if bool(stacked) != (layer is not None):

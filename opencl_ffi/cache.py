@@ -35,7 +35,9 @@ def _fault(path: pathlib.Path, for_code: bool) -> str | None:
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=path, buffering=0) as file:
             file.write(b"a quota shows only in a write")
-        disk = os.statvfs(path) if for_code else None
+            if for_code:
+                file.truncate(LEAST_FREE_BYTES)  # This fails under a limit on the size of files.
+        disk = os.statvfs(path) if for_code and hasattr(os, "statvfs") else None
     except OSError as error:
         return f"cannot be written ({error.strerror})"
     if disk and disk.f_flag & getattr(os, "ST_NOEXEC", 0):

@@ -164,6 +164,7 @@ def _listing() -> str:
 
 def check_usable(device: Device) -> None:
     """Raises `DeviceError` if kernels cannot run on `device`."""
+    driver.check_not_forked()
     cl, is_pocl_cpu = driver.pyopencl(), _is_pocl_cpu(device.handle)
     if is_pocl_cpu:
         cache.check_pocl_folder()
@@ -173,7 +174,7 @@ def check_usable(device: Device) -> None:
         program = queue.build(_PROBE)
         if device.runs_in_xla:
             cuda.check_route(queue.ptx)
-        elif not is_pocl_cpu:  # which can only fail to link, and would wait forever after a fork
+        elif not is_pocl_cpu:  # PoCL can only fail to link, which is checked above.
             kernel, memory = cl.Kernel(program, "probe"), cl.Buffer(queue.context, 0, 16)
             kernel.set_arg(0, memory)
             cl.enqueue_nd_range_kernel(queue.commands, kernel, (1,), (1,)).wait()

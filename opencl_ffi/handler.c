@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
@@ -42,29 +43,40 @@ typedef struct Kernel {
   struct Kernel* next;
   int64_t key;
   Team* team;
-  int has_run, copies;
+  int is_compiled, copies;
   void* handles[];  // one for each copy, so that threads share nothing
 } Kernel;
 
 static Kernel* _Atomic kernels[BUCKETS];
 static atomic_long launches;
-static int forked;
+static atomic_int forked, closed;
 static char* cache_folder;
 static size_t least_free_bytes;
 
 static void note_fork(void) { forked = 1; }
+
+// The driver takes itself apart when the process exits, while XLA's threads may go on. So this runs first. It waits
+// for the running plans, and lets no other start.
+static void close_teams(void) {
+  closed = 1;
+  for (Team* team = teams; team && !forked; team = team->next) {
+    pthread_mutex_lock(&team->in_use);
+    pthread_mutex_unlock(&team->in_use);
+  }
+}
 
 void set_up(void** entry_points, const char* folder, size_t free_bytes) {
   memcpy(&cl, entry_points, sizeof cl);
   cache_folder = strdup(folder);
   least_free_bytes = free_bytes;
   pthread_atfork(NULL, NULL, note_fork);
+  atexit(close_teams);
 }
 
 // One thread adds kernels at a time. They are never removed, so readers need no lock.
-void add_kernel(int64_t key, Team* team, void** handles, int copies) {
+void add_kernel(int64_t key, Team* team, void** handles, int copies, _Bool is_compiled) {
   Kernel* kernel = malloc(sizeof *kernel + copies * sizeof *handles);
-  *kernel = (Kernel){.next = kernels[key % BUCKETS], .key = key, .team = team, .copies = copies};
+  *kernel = (Kernel){kernels[key % BUCKETS], key, team, is_compiled, copies};
   memcpy(kernel->handles, handles, copies * sizeof *handles);
   kernels[key % BUCKETS] = kernel;
 }
@@ -119,14 +131,16 @@ static int mend_cache(void) {
       mkdir(path, 0700);
     }
   }
+  struct rlimit file_bytes;
+  if (!getrlimit(RLIMIT_FSIZE, &file_bytes) && file_bytes.rlim_cur < least_free_bytes) return 0;
   return !statvfs(cache_folder, &disk) && (!disk.f_blocks || disk.f_bavail * disk.f_frsize >= least_free_bytes);
 }
 
 static int may_launch(const Kernel* kernel) {
   const int64_t now = nanoseconds();
-  if (kernel->has_run && now < kernel->team->next_cache_check) return 1;
+  if (kernel->is_compiled && now < kernel->team->next_cache_check) return 1;
   kernel->team->next_cache_check = now + CACHE_CHECK_NANOSECONDS;
-  return mend_cache() || kernel->has_run;
+  return mend_cache() || kernel->is_compiled;
 }
 
 static XLA_FFI_Error* fail(XLA_FFI_CallFrame* frame, const char* message) {
@@ -171,6 +185,7 @@ static int run_copy(const void* pointer, int copy, void* queue) {
 
 // The caller holds the team's `in_use`.
 static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char* data, Team* team) {
+  if (closed) return fail(frame, "The process is exiting.");
   if (!grow_arena(team, plan->scratch_bytes + plan->data_bytes))
     return fail(frame, "There is not enough memory for an OpenCL kernel's scratch.");
   memcpy(team->arena + plan->scratch_bytes, data, plan->data_bytes);
@@ -197,7 +212,7 @@ static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char
       snprintf(message, sizeof message, "An OpenCL launch failed with status %d.", status);
       return fail(frame, message);
     }
-    if (!kernel->has_run) kernel->has_run = 1;
+    if (!kernel->is_compiled) kernel->is_compiled = 1;
     launches++;
   }
   return NULL;

@@ -68,12 +68,12 @@ class DeviceMemory:
         self.in_use.append(weakref.ref(entry))
         return entry.value
 
-    def part(self, key: Hashable, offset: int, nbytes: int) -> Any:
-        """Some bytes of the buffer under `key`, for as long as that is kept."""
+    def part(self, key: Hashable, offset: int, nbytes: int, user: object) -> Any:
+        """Some bytes of the buffer under `key`, for as long as that is kept and `user` lives."""
         whole = self._entries[key]
-        buffer, own_key = whole.value, (id(whole), offset, nbytes)
+        buffer, own_key = whole.value, (id(whole), id(user), offset, nbytes)
         found = self.find(own_key, 0)
-        return found or self.add(own_key, 0, lambda: buffer.get_sub_region(offset, nbytes), [whole])
+        return found or self.add(own_key, 0, lambda: buffer.get_sub_region(offset, nbytes), [whole, user])
 
     def clear(self) -> None:
         self._entries.clear()

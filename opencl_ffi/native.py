@@ -27,6 +27,7 @@ import numpy as np
 from opencl_ffi import cache, counters, driver
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
+from opencl_ffi.exiting import wait_for_jax_at_exit
 from opencl_ffi.plan import Constant, Launch, Operand, OperandSpec, Plan, Result, Scratch
 from opencl_ffi.queue import Queue, queue_for
 
@@ -43,7 +44,7 @@ _ENTRY_POINTS = (
 _PAGE, _ALIGNMENT = 4096, 128
 
 _lock = threading.Lock()
-_kernels: dict[int, list[Any]] = {}  # by key, the copies that the handler points at
+_kernels: set[int] = set()  # the keys of those that the handler has
 
 
 def _compiled(compiler: Sequence[str]) -> pathlib.Path:
@@ -81,7 +82,7 @@ def _library() -> ctypes.CDLL | str:
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     library.set_up.argtypes = [pointer, ctypes.c_char_p, size]
     library.new_team.argtypes, library.new_team.restype = [pointer] * 3, pointer
-    library.add_kernel.argtypes = [ctypes.c_int64, pointer, pointer, ctypes.c_int]
+    library.add_kernel.argtypes = [ctypes.c_int64, pointer, pointer, ctypes.c_int, ctypes.c_bool]
     library.reserve.argtypes = [pointer, size]
     library.launch_count.restype = ctypes.c_long
     addresses = [ctypes.cast(getattr(loader, name), pointer) for name in _ENTRY_POINTS]
@@ -102,8 +103,14 @@ def is_available() -> bool:
     return absence() is None
 
 
+def _keep_forever(value: object) -> None:
+    """The interpreter frees even globals when it ends, while the handler may still be using them."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 @functools.cache
 def _team_of(queue: Queue, library: ctypes.CDLL) -> int:
+    _keep_forever(queue)
     return library.new_team(queue.context.int_ptr, queue.handle.int_ptr, queue.commands.int_ptr)
 
 
@@ -122,9 +129,11 @@ def _kernel_key(library: ctypes.CDLL, queue: Queue, launch: Launch, copies: int)
     )
     key = int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1
     if key not in _kernels:
-        _kernels[key] = [queue.kernel(launch) for _ in range(copies)]
-        handles = (ctypes.c_void_p * copies)(*(kernel.int_ptr for kernel in _kernels[key]))
-        library.add_kernel(key, _team_of(queue, library), handles, copies)
+        kernels = [queue.kernel(launch) for _ in range(copies)]
+        _keep_forever((kernels, program))
+        handles = (ctypes.c_void_p * copies)(*(kernel.int_ptr for kernel in kernels))
+        library.add_kernel(key, _team_of(queue, library), handles, copies, launch.can_idle)
+        _kernels.add(key)
     return key
 
 
@@ -164,8 +173,11 @@ def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: 
         for launch in plan.launches:
             copies = math.prod(launch.global_size) if is_inline else 1
             grid, group = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
-            words += [_kernel_key(library, queue, launch, copies), len(launch.args)]
-            words += [copies * (is_inline and launch.anonymous), len(grid)]
+            first_id = copies if is_inline and launch.anonymous else 0
+            queue.finish_build(launch, grid, offset=min(first_id, 1))
+            if not launch.can_idle:
+                wait_for_jax_at_exit()
+            words += [_kernel_key(library, queue, launch, copies), len(launch.args), first_id, len(grid)]
             words += [*(*grid, 1, 1)[:3], *(*group, 1, 1)[:3]]
             words += [word for argument in launch.args for word in arena.place(argument)]
         team = _team_of(queue, library)

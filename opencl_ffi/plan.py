@@ -10,7 +10,9 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """OpenCL C source and its build options. Each is built once a device.
+    """OpenCL C source and its build options.
+
+    Equal programs share one build per device, which is freed with the last of them.
 
     `edits` are for drivers whose binary is assembly text: pairs of old and new, applied to that text
     before a second build.
@@ -19,6 +21,7 @@ class Program:
     source: str
     options: tuple[str, ...] = ()
     edits: tuple[tuple[bytes, bytes], ...] = ()
+    _builds: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)  # by queue
 
     def __repr__(self) -> str:
         return f"Program({len(self.source)} characters, options={self.options})"
@@ -75,6 +78,9 @@ class Launch:
 
     `independent` promises that items do not cooperate, and ask only for their global id and size. The
     work-groups then shrink if the device cannot run this kernel in groups of `local_size`.
+
+    `can_idle` promises that the kernel does nothing if all its buffers are null. It is launched so while
+    tracing, since PoCL compiles machine code only in a first launch, where a failure ends the process.
     """
 
     program: Program
@@ -84,6 +90,7 @@ class Launch:
     args: tuple[Any, ...]
     anonymous: bool = False
     independent: bool = False
+    can_idle: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

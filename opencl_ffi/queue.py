@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import math
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,12 @@ def _huge_pages(nbytes: int) -> np.ndarray:
     return memory[-memory.ctypes.data % page :][:nbytes]
 
 
+@dataclasses.dataclass
+class _Build:
+    program: Any  # pyopencl's
+    idled: set[Any] = dataclasses.field(default_factory=set)  # the kernels and grids that are compiled
+
+
 class Queue:
     """An in-order queue. A runner holds `lock` from binding its arguments until its kernels finish."""
 
@@ -31,8 +39,9 @@ class Queue:
         self.context = cl.Context([handle])
         self.commands = cl.CommandQueue(self.context)
         self.lock = threading.Lock()
-        self._programs: dict[Program, Any] = {}
-        self._ptx: dict[Program, str] = {}
+        self._builds: weakref.WeakValueDictionary[Any, _Build] = weakref.WeakValueDictionary()
+        # XLA keeps only a kernel's text, so nothing else would hold a build from one layer to the next.
+        self.ptx = functools.lru_cache(maxsize=256)(self._ptx)
         self._scratch: dict[int, Any] = {}
         self._preparing = threading.RLock()
         # PoCL keys its cache by the options, but not by a corrected target. Machines may share a home.
@@ -45,11 +54,34 @@ class Queue:
             cache.check_pocl_folder()
 
     def build(self, program: Program) -> Any:
+        """pyopencl's program, which is kept for as long as `program` is."""
+        key = (program.source, program.options, program.edits)
         with self._preparing:
-            if program not in self._programs:
-                self._programs[program] = self._build_with_retries(program)
+            build = self._builds.get(key)
+            if build is None:
+                build = self._builds[key] = _Build(self._build_with_retries(program))
                 count("builds")
-            return self._programs[program]
+            program._builds[self] = build
+            return build.program
+
+    def finish_build(self, launch: Launch, grid: tuple[int, ...], offset: int = 0) -> None:
+        """Makes PoCL compile the machine code now, if the kernel can idle. See `Launch.can_idle`.
+
+        PoCL compiles a kernel once for each local size, and apart for grids with and without an offset.
+        """
+        if not (launch.can_idle and driver.is_pocl(self.handle)):
+            return
+        self.build(launch.program)
+        idled, form = launch.program._builds[self].idled, (launch.kernel, launch.local_size, offset)
+        if form not in idled:
+            self.check_cache()
+            kernel = self.kernel(launch)
+            for position, argument in enumerate(launch.args):
+                kernel.set_arg(position, argument if isinstance(argument, np.generic) else None)
+            cl, offsets = driver.pyopencl(), (offset,) * len(grid)
+            commands = cl.CommandQueue(self.context)  # Another thread may be running a plan.
+            cl.enqueue_nd_range_kernel(commands, kernel, grid, launch.local_size, offsets).wait()
+            idled.add(form)
 
     def _build_with_retries(self, program: Program) -> Any:
         self.check_cache()
@@ -76,7 +108,7 @@ class Queue:
         return built
 
     def _binary(self, program: Program) -> bytes:
-        built = self.build(dataclasses.replace(program, edits=()))
+        built = self.build(dataclasses.replace(program, edits=()) if program.edits else program)
         text = built.get_info(driver.pyopencl().program_info.BINARIES)[0]
         for old, new in program.edits:
             if old not in text:
@@ -84,12 +116,9 @@ class Queue:
             text = text.replace(old, new)
         return text
 
-    def ptx(self, program: Program) -> str:
+    def _ptx(self, program: Program) -> str:
         """The program's binary on NVIDIA's driver."""
-        with self._preparing:
-            if program not in self._ptx:
-                self._ptx[program] = self._binary(program).decode(errors="replace")
-            return self._ptx[program]
+        return self._binary(program).decode(errors="replace")
 
     def kernel(self, launch: Launch) -> Any:
         kernel = driver.pyopencl().Kernel(self.build(launch.program), launch.kernel)
@@ -133,9 +162,10 @@ class ReadyLaunch:
     def __init__(self, queue: Queue, launch: Launch, scratch: dict[int, Any]) -> None:
         cl = driver.pyopencl()
         self.global_size, self.local_size = launch.global_size, launch.local_size
-        self.kernel = queue.kernel(launch)
+        self.kernel, self._program = queue.kernel(launch), launch.program  # which keeps its build
+        queue.finish_build(launch, launch.global_size)
         self.per_call: list[tuple[int, Any]] = []
-        self._queue, self._has_run = queue, False
+        self._queue, self._is_compiled = queue, launch.can_idle
         sizes, handle = ctypes.c_size_t * len(launch.global_size), ctypes.c_void_p(self.kernel.int_ptr)
         grid = (len(launch.global_size), None, sizes(*launch.global_size), sizes(*launch.local_size))
         self._in_c = (handle, *grid, 0, None, None)  # for clEnqueueNDRangeKernel, after the queue
@@ -157,9 +187,9 @@ class ReadyLaunch:
         self.kernel.set_arg(position, buffer)
 
     def enqueue(self, commands: Any) -> Any:
-        if not self._has_run:
+        if not self._is_compiled:
             self._queue.check_cache()
-            self._has_run = True
+            self._is_compiled = True
         return driver.pyopencl().enqueue_nd_range_kernel(
             commands, self.kernel, self.global_size, self.local_size
         )
@@ -167,7 +197,7 @@ class ReadyLaunch:
     def enqueue_without_event(self, commands: Any) -> None:
         """pyopencl always asks for an event, which costs an H100 2 µs between kernels."""
         enqueue = driver.loader().clEnqueueNDRangeKernel
-        if not self._has_run or enqueue(ctypes.c_void_p(commands.int_ptr), *self._in_c):
+        if not self._is_compiled or enqueue(ctypes.c_void_p(commands.int_ptr), *self._in_c):
             self.enqueue(commands)  # which also turns a failure into an exception
 
 

@@ -10,6 +10,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from opencl_ffi import cuda, driver, native
 from opencl_ffi.device import Device
+from opencl_ffi.exiting import wait_for_jax_at_exit
 from opencl_ffi.in_place import InPlaceRunner
 from opencl_ffi.plan import Derived, Image, OperandSpec, Plan
 from opencl_ffi.queue import queue_for
@@ -63,6 +64,7 @@ def _callback(call: Call, run: Callable[[Sequence[np.ndarray], Sequence[np.ndarr
         run_on(result, [np.ascontiguousarray(buffer).reshape(buffer.shape) for buffer in buffers])
         return result
 
+    wait_for_jax_at_exit()
     if call.jax_on_cpu:
         return buffer_callback(in_place, result_type, vmap_method="sequential")(*call.buffers)
     return jax.pure_callback(by_copy, result_type, *call.buffers, vmap_method="sequential")

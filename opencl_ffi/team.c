@@ -39,6 +39,7 @@ typedef struct Helper {
 } Helper;
 
 typedef struct Team {
+  struct Team* next;
   void *context, *device, *queue;
   pthread_mutex_t in_use;  // held by the caller for a whole plan, since plans share the arena
   char* arena;             // the running plan's scratch, constants and scalars
@@ -56,13 +57,16 @@ typedef struct Team {
   pthread_cond_t wake;
 } Team;
 
+static Team* _Atomic teams;
+
+// One thread adds teams at a time.
 Team* new_team(void* context, void* device, void* queue) {
   Team* team = malloc(sizeof *team);
-  *team = (Team){.context = context, .device = device, .queue = queue};
+  *team = (Team){.next = teams, .context = context, .device = device, .queue = queue};
   pthread_mutex_init(&team->in_use, NULL);
   pthread_mutex_init(&team->sleep, NULL);
   pthread_cond_init(&team->wake, NULL);
-  return team;
+  return teams = team;
 }
 
 static int64_t nanoseconds(void) {

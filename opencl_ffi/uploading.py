@@ -194,7 +194,7 @@ class _Call:
         whole = self._buffer(argument.whole, outputs)
         if whole.hostbuf is None:
             return self.memory.part(
-                getattr(argument.whole, "slot", argument.whole), argument.offset, argument.nbytes
+                getattr(argument.whole, "slot", argument.whole), argument.offset, argument.nbytes, self.runner
             )
         self.held.append(whole.get_sub_region(argument.offset, argument.nbytes))
         return self.held[-1]

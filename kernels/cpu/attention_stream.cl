@@ -169,6 +169,7 @@ OUT_OF_LINE void finish(const Operands* o, const Sizes* s, const Job* job, globa
 }
 
 kernel void attention_stream(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   Operands o = {ATTENTION, 0, {0, s.keys, 0}};
   Job job;

@@ -212,6 +212,7 @@ INLINE Span keys_of(global Tile* tile, int keys, float fill, int pass) {
 }
 
 kernel void attention_tiles(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   Operands o = {ATTENTION, 0, {0, s.keys, 0}};
   global float* own = own_scratch(scratch, &s);

@@ -5,6 +5,8 @@
 // Sizes arrive at run time, so one build serves every layer. Clang's vector extensions stand in for the built-in
 // functions, which PoCL does not always inline. A float16 holds one tile of channels in one, two or four registers.
 //
+// A kernel returns at once if `sizes` is null. Such a launch makes the driver finish compiling it while JAX traces.
+//
 // Defines  IO_TYPE  of the input and the result: 0 float32, 1 float16, 2 bfloat16
 
 typedef struct {

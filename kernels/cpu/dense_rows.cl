@@ -53,6 +53,7 @@ OUT_OF_LINE void multiply_tile(global const weight_type* w, global const float* 
 }
 
 kernel void dense_rows(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;

@@ -56,6 +56,7 @@ INLINE void convolve(const Sizes s, global const io* image, global const float* 
 }
 
 kernel void depthwise(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;

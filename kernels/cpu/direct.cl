@@ -8,6 +8,7 @@
 // Defines  IN_PLACE  x is float32 and its own im2col, and is read where it lies
 
 kernel void direct(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;

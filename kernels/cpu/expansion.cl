@@ -45,6 +45,7 @@ OUT_OF_LINE void depthwise_line(const Sizes* s, global const float* ring, global
 }
 
 kernel void expansion(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;

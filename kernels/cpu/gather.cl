@@ -29,6 +29,7 @@ INLINE float8 eight_codes(global const uint* words, uint i) {
 }
 
 kernel void gather(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   for (int task; draw_task(queue, &s, &task);)

@@ -179,6 +179,7 @@ INLINE void multiply_tiles(const Sizes* s, const Part* part, int tile, int tiles
 }
 
 kernel void integer(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;

@@ -171,6 +171,7 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
 }
 
 kernel void sparse(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const int bands = s.groups * s.group_bands;
   const Epilogue e = NEW_EPILOGUE;

@@ -9,6 +9,7 @@
 #define BANDS_A_LEVEL 256
 
 kernel void sparse_transposed(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   global float* own = own_scratch(scratch, &s);
   global float *partial = SCRATCH(partial), *sums = SCRATCH(sums);

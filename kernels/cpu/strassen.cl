@@ -52,6 +52,7 @@ OUT_OF_LINE void finish_row(const Sizes* s, global const int* lists, global cons
 }
 
 kernel void strassen(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const int side = s.side, leaf_rows = (s.rows + side - 1) / side, panel_floats = s.chunk * TILE;
   const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;

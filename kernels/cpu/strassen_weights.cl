@@ -15,6 +15,7 @@ INLINE global const float* padded_panel(const Weights* w, const Sizes* s, int ti
 
 // A task is one chunk of one leaf.
 kernel void strassen_weights(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const Weights w = {WEIGHT};
   const int side = s.side, panel_floats = s.chunk * TILE;

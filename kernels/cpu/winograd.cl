@@ -109,6 +109,7 @@ OUT_OF_LINE void finish_patch(const Sizes* s, global const float* sums, size_t p
 }
 
 kernel void winograd(PARAMETERS) {
+  if (!sizes) return;
   const Sizes s = *sizes;
   const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
   const size_t tap = (size_t)s.in_channels * TILE;

@@ -182,3 +182,53 @@ for _ in range(2):  # before the handler is loaded, and after
 """
     for code in (save, load):
         run(imports + code, FILE=str(tmp_path / "executable"))
+
+
+RUNNERS = {
+    "handler": ("", {}),
+    "callback": ("", {"OPENCL_FFI_NATIVE": "0"}),
+    "uploading": (
+        "import dataclasses\n"
+        "opencl_ffi.use_device(dataclasses.replace(opencl_ffi.current_device(), shares_memory=False))\n",
+        {},
+    ),
+}
+OUR_KERNEL = 'step = lambda h: mj.linear(h, resource, backend="opencl") / 512'
+USERS_KERNEL = """
+from opencl_ffi import Launch, Operand, Plan, Program, Result
+source = "kernel void copy(global const float* x, global float* y) { y[get_global_id(0)] = x[0]; }"
+launch = Launch(Program(source), "copy", (x.size,), (64,), (Operand(0), Result()))
+step = lambda h: opencl_ffi.call(Plan((launch,), jax.ShapeDtypeStruct(x.shape, x.dtype)), h)
+"""
+
+
+@pytest.mark.parametrize("kernel", [OUR_KERNEL, USERS_KERNEL], ids=["ours", "a user's"])
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_script_may_end_during_its_first_call(tmp_path, runner, kernel):
+    choice, environment = RUNNERS[runner]
+    code = """
+loop = jax.jit(lambda h: jax.lax.fori_loop(0, 500, lambda _, h: step(h), h)).lower(x).compile()
+# JAX waits for a call with callbacks unless its input is still being computed.
+pending = jax.jit(lambda h: jax.lax.fori_loop(0, 50, lambda _, h: h @ h.T @ h / h.size, h))
+loop(pending(x))
+"""
+    run(choice + kernel + code, OPENCL_FFI_CACHE=str(tmp_path), **environment)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_cache_that_cannot_grow_stops_no_traced_call_and_ends_no_process(tmp_path, runner):
+    choice, environment = RUNNERS[runner]
+    code = f"""
+import resource as limits
+{OUR_KERNEL}
+ours = jax.jit(step).lower(x).compile()
+{USERS_KERNEL}
+users = jax.jit(step).lower(x).compile()
+limits.setrlimit(limits.RLIMIT_FSIZE, (2000, 2000))
+assert (np.asarray(ours(x)) == 1).all()
+with pytest.raises(Exception, match="OPENCL_FFI_CACHE"):
+    users(x).block_until_ready()
+with pytest.raises(opencl_ffi.DeviceError, match="OPENCL_FFI_CACHE"):
+    check(backend="opencl", activation="gelu")
+"""
+    run(choice + code, OPENCL_FFI_CACHE=str(tmp_path), **environment)

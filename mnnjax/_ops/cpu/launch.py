@@ -55,7 +55,9 @@ def task_launch(
     }
     sizes = Constant(np.array(list(signature.ints.values()), np.int32).tobytes())
     program, kernel = signature.program("cpu", files, dtype, macros), files[-1].removesuffix(".cl")
-    return Launch(program, kernel, (workers,), (1,), (sizes, *signature.values), anonymous=True)
+    return Launch(
+        program, kernel, (workers,), (1,), (sizes, *signature.values), anonymous=True, can_idle=True
+    )
 
 
 def walked_geometry(op: Convolution[Any]) -> Geometry:
