@@ -13,6 +13,7 @@ import jax
 from opencl_ffi import cache, cuda, driver, embedded_pocl
 from opencl_ffi.cores import usable_cores
 from opencl_ffi.errors import DeviceError
+from opencl_ffi.features import cpu_features, gpu_features
 from opencl_ffi.plan import Program
 from opencl_ffi.queue import queue_for
 
@@ -60,6 +61,7 @@ class Device:
     inline_handle: Any = dataclasses.field(repr=False)  # a twin that runs in the calling thread, or None
     runs_in_xla: bool = False  # whether JAX is on this GPU, so that kernels become part of its program
     host_alignment: int = 0  # at which a GPU works on the host's memory, or 0 if it needs copies
+    features: frozenset[str] = frozenset()  # as features.py names them
 
     @property
     def divides_exactly(self) -> bool:
@@ -111,6 +113,7 @@ def _describe(handle: Any, inline_handle: Any) -> Device:
         inline_handle=inline_handle if pocl_cpu else None,
         runs_in_xla=runs_in_xla,
         host_alignment=_host_alignment(handle),
+        features=cpu_features() if _is_type(handle, "CPU") else gpu_features(handle),
     )
 
 

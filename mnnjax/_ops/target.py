@@ -62,7 +62,8 @@ class Target:
 
     Attributes:
         jax_platform: What JAX computes on: "cpu", "gpu" or "tpu".
-        device: What runs the kernels, or None if nothing does.
+        device: What runs the kernels, or None if nothing does. Its `features` and `vector_width` tell
+            planners about the hardware.
         why_no_device: The reason for that, with the way out.
         alternative: For a GPU that the user did not choose, the CPU device that "auto" may prefer.
         is_chosen: Whether the user picked the device.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import platform
 from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
@@ -25,7 +24,7 @@ def register_tile(device: Device) -> tuple[int, int]:
     """The rows and channel tiles of float32 sums that the device's registers hold."""
     if device.vector_width >= 16:
         return 12, 2
-    has_32_registers = platform.machine() in ("aarch64", "arm64")  # NEON has twice the registers of SSE
+    has_32_registers = "arm" in device.features  # NEON has twice the registers of SSE
     return (6, 1) if device.vector_width >= 8 or has_32_registers else (2, 1)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import platform
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
@@ -116,7 +115,7 @@ def pays(op: Convolution[QuantResource], device: Device) -> bool:
 
 def _applies(op: Convolution[QuantResource], device: Device) -> bool:
     spec = op.resource.spec
-    has_instructions = platform.machine() in ("x86_64", "AMD64") and device.vector_width >= 8
+    has_instructions = "x86" in device.features and device.vector_width >= 8
     taps_start_at_words = spec.taps == 1 or spec.group_inputs % op.resource._planes.per_word == 0
     fits = 4 * _row_floats(op) * 16 * device.compute_units <= SCRATCH_BYTES
     return op.compute_dtype == "int8" and has_instructions and taps_start_at_words and fits
