@@ -40,8 +40,6 @@ class Queue:
         self.commands = cl.CommandQueue(self.context)
         self.lock = threading.Lock()
         self._builds: weakref.WeakValueDictionary[Any, _Build] = weakref.WeakValueDictionary()
-        # XLA keeps only a kernel's text, so nothing else would hold a build from one layer to the next.
-        self.ptx = functools.lru_cache(maxsize=256)(self._ptx)
         self._scratch: dict[int, Any] = {}
         self._preparing = threading.RLock()
         # PoCL keys its cache by the options, but not by a corrected target. Machines may share a home.
@@ -116,7 +114,9 @@ class Queue:
             text = text.replace(old, new)
         return text
 
-    def _ptx(self, program: Program) -> str:
+    # XLA keeps only a kernel's text, so nothing else would hold a build from one layer to the next.
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a queue lasts as long as the process)
+    def ptx(self, program: Program) -> str:
         """The program's binary on NVIDIA's driver."""
         return self._binary(program).decode(errors="replace")
 
