@@ -1,21 +1,18 @@
 """Runs a plan from inside a JAX computation."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from opencl_ffi import driver
+from opencl_ffi import callback, cuda, driver, native
 from opencl_ffi.device import Device, current_device
 from opencl_ffi.fitting import fitted
-from opencl_ffi.plan import OperandSpec, Plan
-from opencl_ffi.runners import Call, runner_for
-
-
-def _nbytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+from opencl_ffi.in_place import InPlaceRunner
+from opencl_ffi.plan import Derived, Image, OperandSpec, Plan
+from opencl_ffi.queue import queue_for
+from opencl_ffi.uploading import UploadingRunner
 
 
 def call(
@@ -50,14 +47,19 @@ def call(
     arrays = [jnp.asarray(operand) for operand in operands]
     if bool(stacked) != (layer is not None):
         raise ValueError("call: layer= and stacked= go together. Pass both or neither.")
-    layers = [len(array) if index in stacked else 0 for index, array in enumerate(arrays)]
-    specs = tuple(
-        OperandSpec(_nbytes(array) // max(1, count), count)
-        for array, count in zip(arrays, layers, strict=True)
-    )
+    specs = [OperandSpec.of(array, is_stacked=index in stacked) for index, array in enumerate(arrays)]
     layer = None if layer is None else jnp.asarray(layer, jnp.int32)
     jax_on_cpu = (jax_platform or jax.default_backend()) == "cpu"
     with driver.device_errors(f"{device} cannot prepare a kernel"):
         plan = fitted(device, plan, specs)
-        ready = Call(device, plan, specs, arrays, layer, constant or {}, compared, jax_on_cpu)
-        return runner_for(ready).stage(ready)
+        if device.runs_in_xla and not jax_on_cpu and plan.is_plain:
+            return cuda.stage(queue_for(device.handle).ptx, plan, specs, arrays, layer)
+        needs_copies = any(isinstance(argument, Image | Derived) for argument in plan.arguments())
+        runner: callback.Runner
+        if needs_copies or not (device.shares_memory and plan.is_plain):
+            runner = UploadingRunner(device, plan, specs, constant or {}, compared)
+        elif native.why_no_handler():  # The two have separate locks, so a process uses only one of them.
+            runner = InPlaceRunner(device, plan, specs)
+        else:
+            return native.stage(device, plan, specs, arrays if layer is None else [*arrays, layer])
+        return callback.stage(runner, plan.result, arrays, layer, jax_on_cpu)

@@ -93,18 +93,18 @@ class _Stager:
         return written[Result()]
 
     def _launch(self, launch: Launch, types: dict[Any, Any], written: dict[Any, jax.Array]) -> dict[Any, Any]:
-        args = [Scratch(0, each.slot) if isinstance(each, Scratch) else each for each in launch.args]
-        buffers = list(dict.fromkeys(each for each in args if not isinstance(each, np.generic)))
+        args = [Scratch(0, arg.slot) if isinstance(arg, Scratch) else arg for arg in launch.args]
+        buffers = list(dict.fromkeys(arg for arg in args if not isinstance(arg, np.generic)))
         inputs, outputs = (
-            [each for each in buffers if each not in types],
-            [each for each in buffers if each in types],
+            [arg for arg in buffers if arg not in types],
+            [arg for arg in buffers if arg in types],
         )
-        operands = [self._read(each) for each in inputs]
-        layer_buffer = len(operands) if any(each in self.stacks for each in inputs) else None
+        operands = [self._read(arg) for arg in inputs]
+        layer_buffer = len(operands) if any(arg in self.stacks for arg in inputs) else None
         operands += [] if layer_buffer is None else [self.layer]
-        updated = [each for each in outputs if each in written]
-        aliases = {len(operands) + index: outputs.index(each) for index, each in enumerate(updated)}
-        operands += [written[each] for each in updated]
+        updated = [arg for arg in outputs if arg in written]
+        aliases = {len(operands) + index: outputs.index(arg) for index, arg in enumerate(updated)}
+        operands += [written[arg] for arg in updated]
 
         def packed(argument: Any) -> ptx.Pointer | bytes:
             if isinstance(argument, np.generic):
@@ -128,7 +128,7 @@ class _Stager:
         )
         count("launches")
         results = _ptx_call(
-            text, launch.kernel, grid, block, operands, [types[each] for each in outputs], aliases
+            text, launch.kernel, grid, block, operands, [types[arg] for arg in outputs], aliases
         )
         return dict(zip(outputs, results, strict=True))
 

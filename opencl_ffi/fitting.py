@@ -20,6 +20,7 @@ from opencl_ffi.plan import (
     OperandSpec,
     Part,
     Plan,
+    Program,
     Result,
     Scratch,
     arguments_of,
@@ -29,16 +30,16 @@ from opencl_ffi.queue import queue_for
 
 def _operand_sizes(plan: Plan, operands: Sequence[OperandSpec]) -> list[int]:
     """An operand that kernels take only in parts, as a stack by its layers, is never one buffer."""
-    uses = collections.Counter(each for each in plan.arguments() if isinstance(each, Operand))
-    parts = collections.Counter(each.whole for each in plan.arguments() if isinstance(each, Part))
-    images = [each for each in plan.arguments() if isinstance(each, Image)]
-    in_parts = {*parts, *(Operand(each.index) for each in images)}
+    uses = collections.Counter(arg for arg in plan.arguments() if isinstance(arg, Operand))
+    parts = collections.Counter(arg.whole for arg in plan.arguments() if isinstance(arg, Part))
+    images = [arg for arg in plan.arguments() if isinstance(arg, Image)]
+    in_parts = {*parts, *(Operand(image.index) for image in images)}
     whole = [
         spec.nbytes
         for index, spec in enumerate(operands)
         if Operand(index) not in in_parts or uses[Operand(index)] > parts[Operand(index)]
     ]
-    return whole + [16 * each.width * each.height for each in images]
+    return whole + [16 * image.width * image.height for image in images]
 
 
 def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> None:
@@ -87,6 +88,15 @@ def _fitted_group(device: Device, launch: Launch) -> tuple[int, ...]:
     return _shrunk(launch.local_size, limit)
 
 
+def can_build(device: Device, program: Program) -> bool:
+    """Whether the device's compiler takes `program`."""
+    try:
+        queue_for(device.handle).build(program)
+    except DeviceError:
+        return False
+    return True
+
+
 def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
     """With smaller work-groups where they need and allow them. This builds their programs."""
 
@@ -99,7 +109,7 @@ def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
         else dataclasses.replace(
             launch,
             local_size=_fitted_group(device, launch),
-            args=tuple(inside(each) if isinstance(each, Derived) else each for each in launch.args),
+            args=tuple(inside(arg) if isinstance(arg, Derived) else arg for arg in launch.args),
         )
         for launch in launches
     )
@@ -107,7 +117,7 @@ def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
 
 def fitted(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> Plan:
     """`plan`, with smaller work-groups where it needs and allows them. Raises if it cannot run."""
-    if not any(isinstance(each, Result) for each in arguments_of(plan.launches, False)):
+    if not any(isinstance(arg, Result) for arg in arguments_of(plan.launches, False)):
         raise ValueError("call: no launch of the plan takes Result(), so nothing would write it.")
     _check_buffers(device, plan, operands)
     return dataclasses.replace(plan, launches=fitted_launches(device, plan.launches))

@@ -10,6 +10,7 @@ from opencl_ffi.counters import count
 from opencl_ffi.device import Device
 from opencl_ffi.plan import Operand, OperandSpec, Plan, pick_layer
 from opencl_ffi.queue import ReadyLaunch, queue_for
+from opencl_ffi.sequence import as_bytes
 
 
 class InPlaceRunner:
@@ -27,12 +28,13 @@ class InPlaceRunner:
     ) -> None:
         cl, queue = driver.pyopencl(), self.queue
         in_place = cl.mem_flags.USE_HOST_PTR
-        output = cl.Buffer(queue.context, in_place, hostbuf=results[0].reshape(-1).view(np.uint8))
+        output = cl.Buffer(queue.context, in_place, hostbuf=as_bytes(results[0]))
         inputs = []
         for array, spec in zip(operands, self.operands, strict=True):
             array = array[pick_layer(layer, spec.layers)] if layer is not None and spec.layers else array
-            memory = array.reshape(-1).view(np.uint8)
-            inputs.append(cl.Buffer(queue.context, in_place | cl.mem_flags.READ_ONLY, hostbuf=memory))
+            inputs.append(
+                cl.Buffer(queue.context, in_place | cl.mem_flags.READ_ONLY, hostbuf=as_bytes(array))
+            )
         with queue.lock:
             try:
                 for launch in self.launches:

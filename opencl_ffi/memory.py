@@ -16,7 +16,7 @@ class FullError(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class KeptBuffer:
     value: Any  # a pyopencl buffer or image, which the driver frees when this is dropped
     nbytes: int
     last_call: int
@@ -32,11 +32,11 @@ class DeviceMemory:
 
     def __init__(self, device: Device) -> None:
         self.capacity = int(device.memory * _USABLE_SHARE)
-        self._entries: dict[Hashable, Entry] = {}
+        self._entries: dict[Hashable, KeptBuffer] = {}
         self._call = 0
-        self.in_use: list[weakref.ref[Entry]] = []  # by the latest call
+        self.in_use: list[weakref.ref[KeptBuffer]] = []  # by the latest call
 
-    def begin_call(self, reused: Sequence[Entry] = ()) -> None:
+    def begin_call(self, reused: Sequence[KeptBuffer] = ()) -> None:
         """Lets the buffers of earlier calls be evicted, but for those that this one has `reused`."""
         self._call += 1
         self.in_use = []
@@ -64,7 +64,7 @@ class DeviceMemory:
         if excess > 0:
             raise FullError(f"{excess:,} bytes too few")
         watchers = [weakref.ref(owner, lambda _: self._entries.pop(key, None)) for owner in owners]
-        self._entries[key] = entry = Entry(create(), nbytes, self._call, watchers)
+        self._entries[key] = entry = KeptBuffer(create(), nbytes, self._call, watchers)
         self.in_use.append(weakref.ref(entry))
         return entry.value
 

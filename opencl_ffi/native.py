@@ -92,15 +92,16 @@ def _library() -> ctypes.CDLL | str:
     return library
 
 
-def absence() -> str | None:
+def why_no_handler() -> str | None:
     """Why there is no handler, or None if there is one."""
     with _lock:
         library = _library()
     return library if isinstance(library, str) else None
 
 
-def is_available() -> bool:
-    return absence() is None
+def has_team(device: Device) -> bool:
+    """Whether anonymous launches run on the handler's threads, which start much sooner than a driver's."""
+    return device.shares_memory and device.inline_handle is not None and not why_no_handler()
 
 
 def _keep_forever(value: object) -> None:

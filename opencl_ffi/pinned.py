@@ -16,6 +16,8 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+__all__ = ["allocate", "allocation_at", "freeze", "pinned_copy"]
+
 _ALIGNMENT = 128  # XLA adopts memory without a copy from 64 up; OpenCL prefers 128
 _PAGE = 4096  # for large arrays, which an integrated GPU can then read where they lie
 

@@ -153,7 +153,7 @@ class Plan:
 
     @property
     def result_sizes(self) -> list[int]:
-        return [each.size * each.dtype.itemsize for each in jax.tree.leaves(self.result)]
+        return [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.result)]
 
     @property
     def is_plain(self) -> bool:
@@ -182,6 +182,11 @@ class OperandSpec:
 
     nbytes: int  # of what a kernel sees: for a stacked operand, one layer
     layers: int = 0  # the length of a stacked operand's leading axis; 0 if it is not stacked
+
+    @classmethod
+    def of(cls, array: jax.Array, is_stacked: bool) -> "OperandSpec":
+        layers = len(array) if is_stacked else 0
+        return cls(array.size * array.dtype.itemsize // max(1, layers), layers)
 
 
 def pick_layer(layer: np.ndarray, layers: int) -> int:

@@ -14,10 +14,10 @@ import numpy as np
 
 from opencl_ffi import driver, stopwatch
 from opencl_ffi.counters import count
-from opencl_ffi.memory import DeviceMemory, Entry
+from opencl_ffi.memory import DeviceMemory, KeptBuffer
 from opencl_ffi.owners import Owners
 from opencl_ffi.queue import Queue
-from opencl_ffi.steps import Download, Steps, as_bytes
+from opencl_ffi.sequence import Download, ReadySequence, as_bytes
 
 
 @dataclasses.dataclass
@@ -25,10 +25,10 @@ class Replay:
     """It keeps no buffer and no owner alive."""
 
     queue: Queue
-    steps: Steps
+    sequence: ReadySequence
     memory: DeviceMemory
     owners: Owners
-    entries: list[weakref.ref[Entry]]
+    entries: list[weakref.ref[KeptBuffer]]
     outputs: list[int]  # positions in `entries`
     uploads: list[tuple[int, slice, int]]  # an operand, its bytes, and the position of their buffer
     earlier_owners: list[weakref.ref[Any] | None]
@@ -41,7 +41,7 @@ class Replay:
     def run(self, results: Sequence[np.ndarray], operands: Sequence[np.ndarray]) -> bool:
         """Whether `results` now hold the call's. If not, an ordinary call must follow."""
         entries: list[Any] = [ref() for ref in self.entries]
-        checks_first = self.steps.has_loop  # which might not end on other weights
+        checks_first = self.sequence.has_loop  # which might not end on other weights
         if None in entries or stopwatch.running or (checks_first and not self._has_same_owners(operands)):
             return False
         write, queue = driver.pyopencl()._cl._enqueue_write_buffer, self.queue
@@ -49,12 +49,12 @@ class Replay:
             write(queue.commands, entries[at].value, as_bytes(operands[index])[span], is_blocking=False)
             for index, span, at in self.uploads
         ]
-        events += self.steps.enqueue(queue.commands)
+        events += self.sequence.enqueue(queue.commands)
         download = Download(queue, [entries[at].value for at in self.outputs], results)
         self.memory.begin_call(entries)
         is_same = checks_first or self._has_same_owners(operands)
         if is_same:  # otherwise the ordinary call that follows counts this work
-            count("launches", self.steps.launch_count)
+            count("launches", self.sequence.launch_count)
             count("uploaded_bytes", sum(span.stop - span.start for _, span, _ in self.uploads))
         download.finish()
         return is_same

@@ -17,6 +17,8 @@ from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.queue import queue_for
 
+__all__ = ["best_times", "median_seconds", "race", "recall", "remember", "winner_of"]
+
 # A machine's speed drifts within tens of milliseconds, so turns are short and many.
 _SECONDS_PER_TURN = 0.002
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50

@@ -28,7 +28,7 @@ from opencl_ffi.plan import (
 )
 from opencl_ffi.queue import Queue, queue_for
 from opencl_ffi.replay import Replay
-from opencl_ffi.steps import Download, Steps, as_bytes
+from opencl_ffi.sequence import Download, ReadySequence, as_bytes
 
 
 class _Source:
@@ -40,8 +40,8 @@ class _Source:
         self.form: Hashable = None  # what is made of those operands
         if isinstance(argument, Derived):
             inner = arguments_of(argument.launches)
-            self.indices = sorted({each.index for each in inner if isinstance(each, Operand | Image)})
-            self.nbytes, self.steps = argument.nbytes, runner.ready(argument.launches)
+            self.indices = sorted({arg.index for arg in inner if isinstance(arg, Operand | Image)})
+            self.nbytes, self.sequence = argument.nbytes, runner.ready(argument.launches)
             recipe = (argument, [launch.program.source for launch in argument.launches])
             self.form = hashlib.sha256(repr(recipe).encode()).digest()
         elif isinstance(argument, Image):
@@ -73,8 +73,8 @@ class UploadingRunner:
         self.memory = memory_of(device)
         self.scratch_sizes = plan.scratch_sizes()
         self.sources: dict[Any, _Source] = {}
-        self.steps = self.ready(plan.launches)
-        for argument in (argument for step in self.steps.walk() for _, argument in step.per_call):
+        self.sequence = self.ready(plan.launches)
+        for argument in (argument for item in self.sequence.walk() for _, argument in item.per_call):
             if isinstance(argument, _Source):
                 argument.may_stay = True
         self.owners = Owners(constant, compared)
@@ -85,12 +85,12 @@ class UploadingRunner:
         if self.needed > self.memory.capacity:
             raise self._too_full(f"it has room for {self.memory.capacity:,}")
 
-    def ready(self, launches: Sequence[Any]) -> Steps:
+    def ready(self, launches: Sequence[Any]) -> ReadySequence:
         """With a `_Source` in place of each argument that comes from operands."""
-        steps = Steps(self.queue, launches)
-        for step in steps.walk():
-            step.per_call = [(position, self._source(argument)) for position, argument in step.per_call]
-        return steps
+        sequence = ReadySequence(self.queue, launches)
+        for item in sequence.walk():
+            item.per_call = [(position, self._source(argument)) for position, argument in item.per_call]
+        return sequence
 
     def _source(self, argument: Any) -> Any:
         if isinstance(getattr(argument, "whole", argument), Result | Scratch):
@@ -118,7 +118,7 @@ class UploadingRunner:
                 try:
                     if self.replay is None or not self.replay.run(results, operands):
                         self.replay = None
-                        _Call(self, operands, layer).run(results)
+                        _Run(self, operands, layer).run(results)
                     return
                 except BaseException as error:
                     self.replay = None
@@ -135,7 +135,7 @@ class UploadingRunner:
                         ) from error
 
 
-class _Call:
+class _Run:
     """One run of a plan, under the queue's lock."""
 
     def __init__(
@@ -154,33 +154,35 @@ class _Call:
             self._wrapped(as_bytes(result)) or self._working_buffer(Result(index), result.nbytes)
             for index, result in enumerate(results)
         ]
-        self._launch(runner.steps, outputs)
+        self._launch(runner.sequence, outputs)
         ids, earlier = [id(owner) for owner in self.owners], runner.last_owners
         runner.last_owners = ids
         if ids == earlier and self.layer is None and not runner.device.host_alignment:
             self._prepare_replay(outputs)
         Download(self.queue, outputs, results).finish()
         if watch := stopwatch.running:
-            watch.time(self.queue, runner.steps.enqueue)
+            watch.time(self.queue, runner.sequence.enqueue)
 
     def _prepare_replay(self, outputs: Sequence[Any]) -> None:
         changing = [source for source in self.found if any(self.owners[i] is None for i in source.indices)]
         if all(isinstance(source.argument, Operand | Part) for source in changing):
             entries = list(dict.fromkeys(self.memory.in_use))
             place = {id(ref().value): position for position, ref in enumerate(entries)}  # type: ignore[union-attr]
-            uploads = [(each.indices[0], self._span(each), place[id(self.found[each])]) for each in changing]
+            uploads = [
+                (source.indices[0], self._span(source), place[id(self.found[source])]) for source in changing
+            ]
             owners = [owner and weakref.ref(owner) for owner in self.owners]
-            runner, output_places = self.runner, [place[id(each)] for each in outputs]
+            runner, places = self.runner, [place[id(output)] for output in outputs]
             runner.replay = Replay(
-                self.queue, runner.steps, self.memory, runner.owners, entries, output_places, uploads, owners
+                self.queue, runner.sequence, self.memory, runner.owners, entries, places, uploads, owners
             )
 
-    def _launch(self, steps: Steps, outputs: Sequence[Any]) -> None:
-        for step in steps.walk():
-            for position, argument in step.per_call:
-                step.set_arg(position, self._buffer(argument, outputs))
-        steps.enqueue(self.queue.commands)
-        count("launches", steps.launch_count)
+    def _launch(self, sequence: ReadySequence, outputs: Sequence[Any]) -> None:
+        for item in sequence.walk():
+            for position, argument in item.per_call:
+                item.set_arg(position, self._buffer(argument, outputs))
+        sequence.enqueue(self.queue.commands)
+        count("launches", sequence.launch_count)
 
     def _buffer(self, argument: Any, outputs: Sequence[Any]) -> Any:
         if isinstance(argument, _Source):
@@ -250,7 +252,7 @@ class _Call:
                 key, source.nbytes, lambda: self._create(source.argument, source.nbytes), owners
             )
         if isinstance(source.argument, Derived):
-            self._launch(source.steps, [value])
+            self._launch(source.sequence, [value])
         else:
             self._upload(source, value)
         return value

@@ -14,7 +14,7 @@ from mnnjax._cli.sampling import Sampler
 from mnnjax._ops import policy
 from mnnjax._ops.target import current_target
 from mnnjax.models._llama import Llama
-from opencl_ffi import cache
+from opencl_ffi import cache_folder
 
 _WIDE, _WIDEST = 64, 256  # tokens of a prompt in one step, which bounds the memory of attention
 _PREPARING = 4 << 30  # a step of another width takes as long to prepare as this many bytes take to read
@@ -25,7 +25,7 @@ _BURST = 16  # tokens in one call of a GPU that the cache must travel to
 def keep_compiled_steps() -> None:
     """Lets later processes start sooner. It is a setting of the whole process."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache.folder("xla")))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -10,8 +10,17 @@ import numpy as np
 import opencl_ffi
 from mnnjax._cli.check import check_families
 from mnnjax._ops.resource import format_bytes
-from opencl_ffi import Device, DeviceError, Launch, Operand, Plan, Program, Result, native
-from opencl_ffi.device import why_not_in_xla
+from opencl_ffi import (
+    Device,
+    DeviceError,
+    Launch,
+    Operand,
+    Plan,
+    Program,
+    Result,
+    why_no_handler,
+    why_not_in_xla,
+)
 
 _DOUBLE = Program(
     "kernel void twice(global const int* x, global int* y) { y[get_global_id(0)] = 2 * x[get_global_id(0)]; }"
@@ -57,7 +66,7 @@ def _route(device: Device) -> str:
         return "Kernels run inside JAX's own program, on its CUDA stream."
     if not device.shares_memory:
         return "Kernels run through the host callback, which uploads their inputs."
-    if absence := native.absence():
+    if absence := why_no_handler():
         return f"Kernels run through the host callback. The compiled handler is faster, but {absence}."
     return "Kernels run through the compiled handler."
 

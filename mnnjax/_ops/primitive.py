@@ -22,8 +22,7 @@ from mnnjax._ops.op import LAYER, Op, Operands
 from mnnjax._ops.planning import run_kernels, select
 from mnnjax._ops.policy import Placement
 from mnnjax._ops.resource import as_kernels_read
-from opencl_ffi import Device, DeviceError
-from opencl_ffi.driver import check_not_forked
+from opencl_ffi import Device, DeviceError, check_not_forked
 
 Observer = Callable[[Op, Device, Operands], None]
 

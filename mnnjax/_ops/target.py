@@ -7,8 +7,7 @@ import enum
 import jax
 
 import opencl_ffi
-from opencl_ffi import Device, DeviceError, native
-from opencl_ffi.device import host_device, is_chosen, why_not_in_xla
+from opencl_ffi import Device, DeviceError, host_device, is_chosen, why_no_handler, why_not_in_xla
 
 
 class Route(enum.Enum):
@@ -113,5 +112,5 @@ def current_target(backend: str = "auto") -> Target:
         return Target(platform, why_no_device=str(error))
     target = Target(platform, device, is_chosen=is_chosen())
     alternative = host_device() if target.route is Route.GPU and not target.is_chosen else None
-    has_handler = (device.shares_memory or alternative is not None) and native.is_available()
+    has_handler = (device.shares_memory or alternative is not None) and not why_no_handler()
     return dataclasses.replace(target, alternative=alternative, has_handler=has_handler)

@@ -9,8 +9,7 @@ from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._regions.arrays import Memory, Reduction, Update
 from mnnjax._regions.code import TYPES, Code
-from opencl_ffi import Device, Launch
-from opencl_ffi.plan import arguments_of
+from opencl_ffi import Device, Launch, arguments_of
 
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _GROUP = 256

@@ -8,9 +8,18 @@ from mnnjax._jaxpr.jaxprs import Equation
 from mnnjax._ops.op import Buffers, Candidate, Op
 from mnnjax._ops.planning import candidates, select
 from mnnjax._regions.arrays import Memory
-from opencl_ffi import Derived, Device, DeviceError, Launch, Operand, Result, Scratch
-from opencl_ffi.fitting import fitted_launches
-from opencl_ffi.plan import Part, arguments_of
+from opencl_ffi import (
+    Derived,
+    Device,
+    DeviceError,
+    Launch,
+    Operand,
+    Part,
+    Result,
+    Scratch,
+    arguments_of,
+    fitted_launches,
+)
 
 
 def has_kernels(eqn: Equation, device: Device) -> bool:

@@ -17,8 +17,7 @@ from mnnjax._regions.function import LOOPS, Function, Variable, invariants, vari
 from mnnjax._regions.ops import op_launches, part_of
 from mnnjax._regions.rows import keeps_rows
 from mnnjax._regions.slots import with_slots
-from opencl_ffi import Device, Plan
-from opencl_ffi.plan import Loop, pick_layer
+from opencl_ffi import Device, Loop, Plan, pick_layer
 
 _CHEAP = 12  # steps of a formula that may be computed several times
 _LONGEST = 120  # steps of any, so that its arguments fit the 1,024 bytes that every device allows

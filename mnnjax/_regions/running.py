@@ -28,8 +28,7 @@ from mnnjax._regions.function import (
 )
 from mnnjax._regions.partition import SMALL, Region, Roles, partition
 from mnnjax._regions.planner import plan
-from opencl_ffi import Device, DeviceError, Operand
-from opencl_ffi.plan import Part
+from opencl_ffi import Device, DeviceError, Operand, Part
 
 Constancy = Mapping[Variable, Callable[[], bool]]
 

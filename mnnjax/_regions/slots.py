@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from mnnjax._regions.arrays import Array, Memory
-from opencl_ffi import Plan, Result, Scratch
-from opencl_ffi.plan import Loop, Part, arguments_of
+from opencl_ffi import Loop, Part, Plan, Result, Scratch, arguments_of
 
 Lives = dict[Memory, tuple[int, int]]  # the first launch that takes each, and the last
 

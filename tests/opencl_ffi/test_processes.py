@@ -43,7 +43,7 @@ with pytest.raises(opencl_ffi.DeviceError, match="apt install gcc libc6-dev"):
 def test_without_a_compiler_plans_run_through_the_callback(tmp_path):
     (tmp_path / "cc").write_text("#!/bin/sh\nexit 127\n")
     (tmp_path / "cc").chmod(0o755)
-    code = f"{ON_OPENCL}; assert not opencl_ffi.native.is_available()"
+    code = f"{ON_OPENCL}; assert opencl_ffi.why_no_handler()"
     run(code, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}", OPENCL_FFI_CACHE=str(tmp_path))
 
 
@@ -178,7 +178,7 @@ trees = jax.tree.structure(((x,), {})), jax.tree.structure(x)
 for _ in range(2):  # before the handler is loaded, and after
     with pytest.raises(Exception, match='backend="reference"'):
         executables.deserialize_and_load(open(os.environ["FILE"], "rb").read(), *trees)(x).block_until_ready()
-    assert opencl_ffi.native.is_available()
+    assert not opencl_ffi.why_no_handler()
 """
     for code in (save, load):
         run(imports + code, FILE=str(tmp_path / "executable"))

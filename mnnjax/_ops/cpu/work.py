@@ -6,7 +6,7 @@ from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.resource import TILE, ceil_div, round_up
-from opencl_ffi import Device, native
+from opencl_ffi import Device, has_team
 
 # The cycles of work that make one more worker worth starting: with the compiled handler's team of
 # waiting threads, and with the driver's sleeping ones.
@@ -16,8 +16,7 @@ SCRATCH_BYTES = 24 << 20  # of all workers together, for quantized and sparse we
 
 def worker_count(device: Device, cycles: float) -> int:
     """How many cores to use for work that would take one core about `cycles`."""
-    has_team = device.shares_memory and device.inline_handle is not None and native.is_available()
-    return max(1, min(device.compute_units, int(cycles / _CYCLES_PER_WORKER[has_team])))
+    return max(1, min(device.compute_units, int(cycles / _CYCLES_PER_WORKER[has_team(device)])))
 
 
 def register_tile(device: Device) -> tuple[int, int]:

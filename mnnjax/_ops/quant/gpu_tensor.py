@@ -16,8 +16,7 @@ from mnnjax._ops.planning import plan
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div
-from opencl_ffi import Device, DeviceError, Launch, Program, Scratch
-from opencl_ffi.queue import queue_for
+from opencl_ffi import Device, Launch, Scratch, can_build
 
 _MOST_GEMV_ROWS = 32
 _TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))  # see ptx.h
@@ -104,13 +103,7 @@ def tensor_gemm(
     ]
 
 
-@functools.cache
-def _builds(device: Device, program: Program) -> bool:
-    try:
-        queue_for(device.handle).build(program)
-    except DeviceError:
-        return False
-    return True
+_builds = functools.cache(can_build)
 
 
 def _applies(op: Convolution[QuantResource], device: Device) -> bool:

@@ -14,33 +14,33 @@ from opencl_ffi.queue import Queue, ReadyLaunch
 _LANDING_BYTES = 1 << 20
 
 
-class Steps:
+class ReadySequence:
     """Kernels keep their arguments, so each launch has a kernel of its own, and a loop sets none again."""
 
     def __init__(self, queue: Queue, launches: Sequence[Launch | Loop]) -> None:
-        self._steps = [
-            ReadyLoop(queue, each) if isinstance(each, Loop) else ReadyLaunch(queue, each, {})
-            for each in launches
+        self._items = [
+            ReadyLoop(queue, item) if isinstance(item, Loop) else ReadyLaunch(queue, item, {})
+            for item in launches
         ]
-        self.launch_count = sum(isinstance(each, Launch) for each in launches)  # a loop counts its own
+        self.launch_count = sum(isinstance(item, Launch) for item in launches)  # a loop counts its own
         self.has_loop = self.launch_count < len(launches)
 
     def walk(self) -> Iterator["ReadyLaunch | ReadyLoop"]:
-        for step in self._steps:
-            yield step
-            if isinstance(step, ReadyLoop):
-                yield from step.body.walk()
+        for item in self._items:
+            yield item
+            if isinstance(item, ReadyLoop):
+                yield from item.body.walk()
 
     def enqueue(self, commands: Any) -> list[Any]:
         """The events of the first and the last launch outside loops."""
         events, done = [], 0
-        for step in self._steps:
-            if isinstance(step, ReadyLoop):
-                step.enqueue(commands)
+        for item in self._items:
+            if isinstance(item, ReadyLoop):
+                item.enqueue(commands)
             elif (done := done + 1) in (1, self.launch_count):
-                events.append(step.enqueue(commands))
+                events.append(item.enqueue(commands))
             else:
-                step.enqueue_without_event(commands)
+                item.enqueue_without_event(commands)
         return events
 
 
@@ -48,7 +48,7 @@ class ReadyLoop:
     """Like a `ReadyLaunch`, whose one argument is the condition."""
 
     def __init__(self, queue: Queue, loop: Loop) -> None:
-        self.body, self._count = Steps(queue, loop.launches), loop.count
+        self.body, self._count = ReadySequence(queue, loop.launches), loop.count
         self.per_call: list[tuple[int, Any]] = [(0, loop.condition)] if loop.condition else []
         self._condition: Any = None
 
