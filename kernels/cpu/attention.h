@@ -39,11 +39,14 @@ OUT_OF_LINE Span find_row(Operands* o, const Sizes* s, const Place* unit, int ro
   step_along(at, o->axes + s->unit_axes, s->row_axes, row);
   if (s->has_mask && o->scanned != o->mask + at->mask) o->span = scan(o->scanned = o->mask + at->mask, s->keys);
   Span span = o->span;
-  if (s->has_lengths) span.stop = MIN(span.stop, o->lengths[at->lengths]);
-  if (s->is_causal) span.stop = MIN(span.stop, at->position + 1);
+  if (s->has_starts) span.first = MAX(span.first, o->starts[at->starts]);
+  if (s->has_stops) span.stop = MIN(span.stop, o->stops[at->stops]);
   if (span.stop <= span.first) span = (Span){s->keys, 0, 0};
   return span;
 }
+
+// The keys to read whatever the rows see. The rows' own spans then widen this one.
+INLINE Span first_keys_to_read(const Sizes* s) { return s->skips_hidden ? (Span){s->keys, 0, 0} : (Span){0, s->keys, 0}; }
 
 // exp(x) for x <= 0, to 2e-7, as power * 2^fraction. It keeps a NaN.
 typedef struct {

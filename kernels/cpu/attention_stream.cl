@@ -63,9 +63,12 @@ OUT_OF_LINE void mask_scores(const Operands* o, const Sizes* s, const Job* job, 
   const Span span = job->spans[row];
   const int8 each = key + (int8)(0, 1, 2, 3, 4, 5, 6, 7);
   int8 visible = (each >= span.first) & (each < span.stop);
-  if (s->has_bias) *scores += read_floats(o->bias + job->rows[row].bias + key, count);
-  if (span.has_holes) visible &= read_flags(o->mask + job->rows[row].mask + key, count);
-  *scores = each >= key + count ? (float8)-INFINITY : visible ? *scores : (float8)o->fill;
+  const Place* at = job->rows + row;
+  const float8 bias = s->has_bias ? read_floats(o->bias + at->bias + key, count) : 0;
+  const float8 second_bias = s->has_second_bias ? read_floats(o->second_bias + at->second_bias + key, count) : 0;
+  if (span.has_holes) visible &= read_flags(o->mask + at->mask + key, count);
+  FINISH_SCORE(*scores, bias, second_bias, ~visible, (float8)(o->fill), s->adds_fill, s->biases_before_mask)
+  *scores = each >= key + count ? (float8)-INFINITY : *scores;
 }
 
 // Restates a row's state for the largest of these scores.
@@ -128,7 +131,7 @@ OUT_OF_LINE void attend(const Operands* o, const Sizes* s, const Job* job, int f
 OUT_OF_LINE void start(Operands* o, const Sizes* s, Job* job, int unit) {
   job->unit = (Place){0};
   step_along(&job->unit, o->axes, s->unit_axes, unit);
-  Span any = {s->keys, 0, 0}, plain = {0, s->has_bias ? 0 : s->keys, 0};
+  Span any = first_keys_to_read(s), plain = {0, s->has_bias ? 0 : s->keys, 0};
   NO_UNROLL for (int row = 0; row < PADDED(s->rows); row++) {
     const Span span = job->spans[row] = find_row(o, s, &job->unit, MIN(row, s->rows - 1), job->rows + row);
     any = (Span){MIN(any.first, span.first), MAX(any.stop, span.stop), 0};

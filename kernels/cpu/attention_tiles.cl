@@ -14,7 +14,7 @@
 typedef struct {
   float16 top, total;  // the largest score so far, and the sum of exp(score - top)
   int16 firsts, stops;
-  long bias[TILE], mask[TILE], result[TILE];
+  long bias[TILE], second_bias[TILE], mask[TILE], result[TILE];
   Span any;  // the keys that some row sees
   Span all;  // and those that every row sees, if there are no holes
 } Tile;
@@ -86,19 +86,34 @@ OUT_OF_LINE void score(global const float* keys, global const float16* queries, 
   product(keys, queries, features, scores, 0, count);
 }
 
-OUT_OF_LINE void add_bias(const Operands* o, global const Tile* tile, global float* scores, int first, int count) {
-  FOR_COLUMNS(scores, count, read_floats(o->bias + tile->bias[lane] + first + at, count - at), AT8(line) += column)
+OUT_OF_LINE void add_bias(global const float* bias, global const long* rows, global float* scores, int count) {
+  FOR_COLUMNS(scores, count, read_floats(bias + rows[lane] + at, count - at), AT8(line) += column)
 }
 
-OUT_OF_LINE void hide(const Operands* o, global const Tile* tile, global float* scores, int first, int count) {
+OUT_OF_LINE void hide(const Operands* o, bool adds_fill, global const Tile* tile, global float* scores, int first,
+                      int count) {
   const float fill = o->fill;
   const int16 firsts = tile->firsts, stops = tile->stops;
-  NO_UNROLL for (int i = 0, key = first; i < count; i++, key++)
-    if (key < tile->all.first || key >= tile->all.stop)
-      LINES(scores)[i] = (firsts <= key) & (stops > key) ? LINES(scores)[i] : (float16)fill;
-  if (tile->any.has_holes)
+#define SEES(key) ((firsts <= (key)) & (stops > (key)))
+#define HIDE(score, visible, type) score = (visible) ? score : adds_fill ? score + fill : (type)fill
+  if (tile->any.has_holes) {
     FOR_COLUMNS(scores, count, as_float8(read_flags(o->mask + tile->mask[lane] + first + at, count - at)),
-                AT8(line) = as_int8(column) ? AT8(line) : (float8)fill)
+                HIDE(AT8(line), as_int8(column) & (side ? SEES(first + at + i).hi : SEES(first + at + i).lo), float8))
+    return;
+  }
+  NO_UNROLL for (int i = 0, key = first; i < count; i++, key++)
+    if (key < tile->all.first || key >= tile->all.stop) HIDE(LINES(scores)[i], SEES(key), float16);
+}
+
+// FINISH_SCORE, a step at a time for `count` keys from `first` on.
+OUT_OF_LINE void finish_scores(const Operands* o, const Sizes* s, global const Tile* tile, global float* scores,
+                               int first, int count) {
+  const bool hides_some = tile->any.has_holes || first < tile->all.first || first + count > tile->all.stop;
+  if (hides_some && s->biases_before_mask == 0) hide(o, s->adds_fill, tile, scores, first, count);
+  if (s->has_bias) add_bias(o->bias + first, tile->bias, scores, count);
+  if (hides_some && s->biases_before_mask == 1) hide(o, s->adds_fill, tile, scores, first, count);
+  if (s->has_second_bias) add_bias(o->second_bias + first, tile->second_bias, scores, count);
+  if (hides_some && s->biases_before_mask == 2) hide(o, s->adds_fill, tile, scores, first, count);
 }
 
 INLINE float16 exp16(float16 x) { return (float16)(exp8(x.lo), exp8(x.hi)); }
@@ -164,14 +179,15 @@ OUT_OF_LINE void start_tile(Operands* o, const Sizes* s, const Place* unit, int 
                             global float* queries, global float16* sums) {
   global const io* rows[TILE];
   float scales[TILE];
-  Span any = {s->keys, 0, 0}, all = {0, s->keys, 0};
+  Span any = first_keys_to_read(s), all = {0, s->keys, 0};
   NO_UNROLL for (int lane = 0; lane < TILE; lane++) {
     Place at;
     const Span span = find_row(o, s, unit, MIN(first_row + lane, s->rows - 1), &at);
     rows[lane] = o->query + at.query;
     NO_UNROLL for (int i = 0; i < s->features; i += 16) PREFETCH(rows[lane] + i);
     scales[lane] = o->scale[at.scale];
-    tile->bias[lane] = at.bias, tile->mask[lane] = at.mask, tile->result[lane] = at.result;
+    tile->bias[lane] = at.bias, tile->second_bias[lane] = at.second_bias;
+    tile->mask[lane] = at.mask, tile->result[lane] = at.result;
     ((global int*)&tile->firsts)[lane] = span.first, ((global int*)&tile->stops)[lane] = span.stop;
     any = (Span){MIN(any.first, span.first), MAX(any.stop, span.stop), any.has_holes | span.has_holes};
     all = (Span){MAX(all.first, span.first), MIN(all.stop, span.stop), 0};
@@ -253,9 +269,7 @@ kernel void attention_tiles(PARAMETERS) {
           if (count <= 0) continue;
           fetch(&next_keys, pace);
           score(keys + (from - block) * PITCH, LINES(QUERIES), s.features, LINES(scores), count);
-          if (s.has_bias) add_bias(&o, STATE, scores, from, count);
-          if (STATE->any.has_holes || from < STATE->all.first || from + count > STATE->all.stop)
-            hide(&o, STATE, scores, from, count);
+          finish_scores(&o, &s, STATE, scores, from, count);
           float16 keep;
           soften(STATE, scores, count, &keep);
           fetch(&next_values, pace);

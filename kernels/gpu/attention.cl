@@ -27,7 +27,7 @@ typedef struct {
   Place places[ROW_BLOCK];
   float queries[ROW_BLOCK][CHUNK + 1], tile[KEY_BLOCK][CHUNK + 1], weights[ROW_BLOCK][KEY_BLOCK + 1];
   float parts[ROW_BLOCK][COLUMNS];  // of each row's top, and at the end of its total
-  int stops[ROW_BLOCK], first_seen, stop_seen, hidden_keys_count;
+  int starts[ROW_BLOCK], stops[ROW_BLOCK], first_seen, stop_seen, hidden_keys_count;
 } Shared;
 
 typedef struct {
@@ -46,25 +46,31 @@ INLINE int key_at(const Item* it, int i) { return (it->first + i) - (it->first +
 
 // Rows past the last repeat it.
 PHASE void find_rows(const Item* it, local Shared* group) {
-  if (it->id == 0) group->first_seen = it->has_mask ? it->keys : 0, group->stop_seen = group->hidden_keys_count = 0;
+  if (it->id == 0) group->first_seen = it->keys, group->stop_seen = group->hidden_keys_count = 0;
   if (it->id >= ROW_BLOCK) return;
   Place at = {0};
   step_along(&at, it->axes, it->unit_axes, it->unit);
   step_along(&at, it->axes + it->unit_axes, it->row_axes, min(it->first_row + it->id, it->rows - 1));
   group->places[it->id] = at;
-  const int length = it->has_lengths ? clamp(it->lengths[at.lengths], 0, it->keys) : it->keys;
-  group->stops[it->id] = it->is_causal ? min(length, (int)at.position + 1) : length;
+  group->starts[it->id] = it->has_starts ? clamp(it->starts[at.starts], 0, it->keys) : 0;
+  group->stops[it->id] = it->has_stops ? clamp(it->stops[at.stops], 0, it->keys) : it->keys;
 }
 
 PHASE void find_seen_keys(const Item* it, local Shared* group) {
   int first = it->keys, stop = 0;
-  for (int row = 0; row < ROW_BLOCK; row++) {
-    const long mask = group->places[row].mask;
-    if (!it->has_mask)
-      stop = max(stop, group->stops[row]);
-    else if (row == 0 || mask != group->places[row - 1].mask || group->stops[row] != group->stops[row - 1])
-      for (int key = it->id; key < group->stops[row]; key += ITEMS)
-        if (it->mask[mask + key]) first = min(first, key), stop = max(stop, key + 1);
+  for (int row = 0; row < ROW_BLOCK; row++)
+    first = min(first, group->starts[row]), stop = max(stop, group->stops[row]);
+  if (!it->skips_hidden) {
+    first = 0, stop = it->keys;
+  } else if (it->has_mask) {
+    const int begin = first + it->id, end = stop;
+    first = it->keys, stop = 0;
+    for (int row = 0; row < ROW_BLOCK; row++) {
+      const long mask = group->places[row].mask;
+      if (row == 0 || mask != group->places[row - 1].mask)
+        for (int key = begin; key < end; key += ITEMS)
+          if (it->mask[mask + key]) first = min(first, key), stop = max(stop, key + 1);
+    }
   }
   atomic_min(&group->first_seen, first);
   atomic_max(&group->stop_seen, stop);
@@ -125,12 +131,16 @@ PHASE void score(Item* it, local Shared* group, int start) {
     float top = it->top[r];
     FOR_KEYS {
       const int key = key_at(it, i);
-      if (i >= it->count)
+      if (i < it->count) {
+        local const Place* at = group->places + row;
+        const bool is_hidden =
+            key < group->starts[row] || key >= group->stops[row] || (it->has_mask && !it->mask[at->mask + key]);
+        const float bias = it->has_bias ? it->bias[at->bias + key] : 0;
+        const float second_bias = it->has_second_bias ? it->second_bias[at->second_bias + key] : 0;
+        FINISH_SCORE(it->scores[r][k], bias, second_bias, is_hidden, it->fill, it->adds_fill, it->biases_before_mask)
+      } else {
         it->scores[r][k] = -INFINITY;
-      else if (key >= group->stops[row] || (it->has_mask && !it->mask[group->places[row].mask + key]))
-        it->scores[r][k] = it->fill;
-      else if (it->has_bias)
-        it->scores[r][k] += it->bias[group->places[row].bias + key];
+      }
       top = fmax(top, it->scores[r][k]);
     }
     group->parts[row][COLUMN] = top;

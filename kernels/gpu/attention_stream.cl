@@ -29,12 +29,14 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
   Place at = {0};
   step_along(&at, axes, unit_axes, place / rows);
   step_along(&at, axes + unit_axes, row_axes, place % rows);
-  const int length = has_lengths ? clamp(lengths[at.lengths], 0, keys) : keys;
-  const int stop = is_causal ? min(length, (int)at.position + 1) : length;
+  const int start = has_starts ? clamp(starts[at.starts], 0, keys) : 0;
+  const int stop = has_stops ? clamp(stops[at.stops], 0, keys) : keys;
 
-  if (item == 0) span[0] = has_mask ? keys : 0, span[1] = has_mask ? 0 : stop;
+  const bool scans_mask = skips_hidden && has_mask;
+  if (item == 0) span[0] = scans_mask ? keys : skips_hidden ? start : 0;
+  if (item == 0) span[1] = scans_mask ? 0 : skips_hidden ? stop : keys;
   int first_seen = keys, stop_seen = 0;
-  for (int i = item; has_mask && i < stop; i += ITEMS)
+  for (int i = start + item; scans_mask && i < stop; i += ITEMS)
     if (mask[at.mask + i]) first_seen = min(first_seen, i), stop_seen = i + 1;
   for (int i = item; i < QUADS; i += ITEMS) scaled_query[i] = load4(query + at.query + 4 * i) * scale[at.scale];
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -56,8 +58,9 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
   if (is_last_launch && begin == seen && HIDDEN_KEYS_COUNT(top, fill)) end = keys;
   while (begin < end) {
     const int count = min(ITEMS, end - begin), own = KEY_AT(item);
-    const bool is_hidden = own >= stop || (has_mask && !mask[at.mask + own]);
+    const bool is_hidden = own < start || own >= stop || (has_mask && !mask[at.mask + own]);
     const float own_bias = has_bias ? bias[at.bias + own] : 0;
+    const float own_second_bias = has_second_bias ? second_bias[at.second_bias + own] : 0;
     UNROLL for (int turn = 0; turn < TEAM; turn++) {
       const int i = turn * (ITEMS / TEAM) + item / TEAM;
       global const io* row = key + at.key + (long)KEY_AT(i) * key_pitch;
@@ -70,7 +73,8 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     float score = 0;
     UNROLL for (int i = 0; i < TEAM; i++) score += parts[item][i];
-    scores[item] = score = item >= count ? -INFINITY : is_hidden ? fill : score + own_bias;
+    FINISH_SCORE(score, own_bias, own_second_bias, is_hidden, fill, adds_fill, biases_before_mask)
+    scores[item] = score = item < count ? score : -INFINITY;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (item < TEAM) {
       float highest = top;

@@ -100,6 +100,7 @@ FOUND = {
     "repeated heads": repeated_heads,
     "a row of -inf is NaN": around(lambda s, m, b: jnp.where(m, s / 4, -jnp.inf)),
     "a mild fill counts": around(lambda s, m, b: jnp.where(~m, -3.0, s / 4)),
+    "a bias after a finite fill": around(lambda s, m, b: jnp.where(m, s / 4, -3.0) + b),
     "additive -inf": around(lambda s, m, b: s / 4 + jnp.where(m, 0, -jnp.inf)),
 }
 FOUND_TOO = {
@@ -117,6 +118,7 @@ FOUND_TOO = {
     "two biases": around(lambda s, m, b: s / 4 + b + b[0]),
     "a scale by head": around(lambda s, m, b: jnp.tanh(b[:, :1, :1]) * s / math.sqrt(16)),
     "a scale after the mask": around(lambda s, m, b: jnp.where(m, s, -8.0) / 4),
+    "a negative scale after the mask": around(lambda s, m, b: jnp.where(m, s, 9.0) * -0.25),
     "a bias after -inf": around(lambda s, m, b: jnp.where(m, s / 4, -jnp.inf) + b),
     "two masks": around(lambda s, m, b: jnp.where(b < 1, jnp.where(m, s / 4, -1e9), -1e9)),
     "a mask by row": around(lambda s, m, b: jnp.where(m[..., :1], s / 4, -1e9)),
@@ -144,13 +146,12 @@ LEFT_ALONE = {
     "returned weights": with_weights,
     "softmax across queries": around(lambda s, m, b: s / 4, across_queries),
     "a transposed sum": transposed_sum,
-    "a bias after a finite fill": around(lambda s, m, b: jnp.where(m, s / 4, -30.0) + b),
 }
 LEFT_ALONE_TOO = {
     "capped scores": around(lambda s, m, b: jnp.tanh(s / 4)),
     "a scale by key": around(lambda s, m, b: s * b),
     "a scale after a bias": around(lambda s, m, b: (s + b) / 4),
-    "a negative scale after the mask": around(lambda s, m, b: jnp.where(m, s, 9.0) * -0.25),
+    "three biases": around(lambda s, m, b: s / 4 + b + b[0] + b[1]),
     "two fills": around(lambda s, m, b: jnp.where(b < 1, jnp.where(m, s / 4, -1e9), -1e4)),
     "dropout": around(lambda s, m, b: s / 4, lambda x: jax.nn.softmax(x) * MASK),
     "softmax with where": around(lambda s, m, b: s / 4, lambda x: jax.nn.softmax(x, where=MASK)),
@@ -192,6 +193,74 @@ def test_softmax_with_its_own_derivative():
         assert accelerated(by_matmul, Q, K, V, MASK, BIAS) == 1
         for function in (LEFT_ALONE["softmax across queries"], LEFT_ALONE_TOO["softmax with where"]):
             assert accelerated(function, Q, K, V, MASK, BIAS) == 0
+
+
+def through_flax(x, mask):
+    return nn.dot_product_attention(x, x, x, mask=mask)
+
+
+def written_out(steps):
+    return lambda x, pads: around(lambda s, m, b: steps(s, s.shape[-1], pads))(x, x, x, None, None)
+
+
+def padded(length, pads):
+    return jnp.arange(length) >= pads[:, None]
+
+
+def distances(length):
+    return jnp.arange(length)[:, None] - jnp.arange(length)
+
+
+CAUSAL = {
+    "is_causal": lambda x, pads: jax.nn.dot_product_attention(x, x, x, is_causal=True),
+    "make_causal_mask": lambda x, pads: through_flax(x, nn.make_causal_mask(x[..., 0, 0])),
+}
+CAUSAL_TOO = {
+    "a window and lengths": lambda x, pads: jax.nn.dot_product_attention(
+        x, x, x, is_causal=True, local_window_size=9, query_seq_lengths=pads, key_value_seq_lengths=pads
+    ),
+    "combine_masks": lambda x, pads: through_flax(
+        x,
+        nn.combine_masks(
+            nn.make_causal_mask(x[..., 0, 0]), nn.make_attention_mask(*[padded(x.shape[1], pads)] * 2)
+        ),
+    ),
+    "tri": written_out(lambda s, n, pads: jnp.where(jnp.tri(n, k=2, dtype=bool), s, -1e9)),
+    "tril == 0": written_out(lambda s, n, pads: jnp.where(jnp.tril(jnp.ones((1, 1, n, n))) == 0, -1e9, s)),
+    "added triu": written_out(lambda s, n, pads: s + jnp.triu(jnp.full((n, n), -jnp.inf), 1)),
+    "1 - tril": written_out(lambda s, n, pads: s - 1e4 * (1 - jnp.tril(jnp.ones((n, n), jnp.int32)))),
+    "a traced offset": written_out(lambda s, n, pads: jnp.where(distances(n) + pads[0] >= 0, s, -jnp.inf)),
+    "abs": written_out(lambda s, n, pads: jnp.where(jnp.abs(distances(n)) > 9, -jnp.inf, s)),
+    "two added masks": written_out(
+        lambda s, n, pads: (
+            s + jnp.where(padded(n, pads)[:, None, None], 0, SMALLEST) + jnp.where(jnp.tri(n), 0, SMALLEST)
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("function", table(CAUSAL, CAUSAL_TOO))
+def test_a_causal_mask_is_never_stored(function):
+    pads, long = np.int32([7, 20]), jax.ShapeDtypeStruct((2, 48_000, 4, 16), np.float32)
+    assert accelerated(function, K, pads) == 1
+    compiled = jax.jit(mj.accelerate(lambda _, *arrays: function(*arrays))).lower({}, long, pads).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4 * long.size
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+def test_a_narrowing_cast_is_not_looked_through(dtype):
+    def function(q, k, v):
+        scores = jnp.einsum("th,sh", q.astype(dtype), k.astype(dtype), preferred_element_type="float32")
+        return jax.nn.softmax(scores.T / 4) @ v
+
+    assert accelerated(function, *(each[0, :, 0] for each in (Q, K, V))) == 0
+
+
+def test_nor_is_an_algorithm_that_narrows():
+    def function(q, k, v):
+        return jax.nn.softmax(jnp.dot(q, k.T, precision=jax.lax.DotAlgorithmPreset.BF16_BF16_F32) / 4) @ v
+
+    assert accelerated(function, *(each[0, :, 0] for each in (Q, K, V))) == 0
 
 
 def test_equinox():

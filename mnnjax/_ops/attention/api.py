@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from mnnjax._ops.attention.op import attend
+from mnnjax._ops.attention.op import Masking, attend
 from mnnjax._ops.backend import Backend
 from mnnjax._ops.op import float_array
 from mnnjax._ops.sharding import on_automatic_axes
@@ -135,10 +135,13 @@ def attention(
             operands["bias"] = _by_score("bias", bias.astype(jnp.float32), scores, kv_heads)
         if mask is not None:
             operands["mask"] = _by_score("mask", mask, scores, kv_heads)
-        if lengths is not None:
-            operands["lengths"] = (lengths, "b")
+        if is_causal:
+            stops = jnp.arange(queries, dtype=jnp.int32) + 1
+            operands["stops"] = (stops, "t") if lengths is None else (stops.clip(max=lengths[:, None]), "bt")
+        elif lengths is not None:
+            operands["stops"] = (lengths, "b")
         sizes = dict(zip("btkghsd", (*operands["query"][0].shape, keys, value.shape[-1]), strict=True))
-        result = attend(operands, "btkgd", sizes, fill=_FILL, is_causal=bool(is_causal), backend=backend)
+        result = attend(operands, "btkgd", sizes, masking=Masking(_FILL), backend=backend)
         return result.reshape(*query.shape[:-1], value.shape[-1])
 
     arrays = (query, key, value, scale, bias, mask, lengths)

@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 
 _ELEMENTS = {
     **dict.fromkeys(("query", "key", "value"), "io"),
-    **{"scale": "float", "bias": "float", "mask": "uchar", "lengths": "int"},
+    **dict.fromkeys(("scale", "bias", "second_bias"), "float"),
+    **{"mask": "uchar", "starts": "int", "stops": "int"},
 }
 
 
 def attention_group(op: "Attention", buffers: Buffers) -> Group:
     names = (*_ELEMENTS, "result")
     axes = [
-        [op.sizes[axis], *(op.stride(name, axis) for name in names), axis == "t"]
+        [op.sizes[axis], *(op.stride(name, axis) for name in names)]
         for axis in (op.row_axes + op.unit_axes)[::-1]
     ]
     arguments: dict[str, Any] = {
@@ -30,14 +31,16 @@ def attention_group(op: "Attention", buffers: Buffers) -> Group:
             for name, element in _ELEMENTS.items()
         },
         "result": Buffer("io", buffers.result, is_written=True),
-        "fill": np.float32(op.fill),
+        "fill": np.float32(op.masking.fill),
+        "adds_fill": op.masking.adds_fill,
+        "biases_before_mask": op.masking.biases_before,
+        "skips_hidden": op.skips_hidden,
         **{"unit_axes": len(op.unit_axes), "units": op.count(op.unit_axes)},
         **{"row_axes": len(op.row_axes), "rows": op.count(op.row_axes)},
         **{"keys": op.sizes["s"], "features": op.sizes["h"], "value_features": op.sizes["d"]},
         **{"key_pitch": op.stride("key", "s"), "key_step": op.stride("key", "h")},
         **{"value_pitch": op.stride("value", "s"), "value_step": op.stride("value", "d")},
-        **{f"has_{name}": name in op.layout for name in ("bias", "mask", "lengths")},
-        "is_causal": op.is_causal,
+        **{f"has_{name}": name in op.layout for name in op.OPTIONAL},
     }
-    places = " ".join(f"PLACE({name})" for name in (*names, "position"))
+    places = " ".join(f"PLACE({name})" for name in names)
     return Group(arguments, headers=("attention_rows.h",), macros={"PLACES": places})

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _FEW_ROWS = 9
 _LONGEST_STREAM = 2048  # keys that are added one block after another, before the sum loses accuracy
-_TILE_STATE_FLOATS = 12 * TILE
+_TILE_STATE_FLOATS = 14 * TILE
 _ROW_BLOCK_FLOATS = 1 << 16  # of a task's queries and sums, which stay in L2
 
 

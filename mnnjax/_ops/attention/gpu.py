@@ -83,7 +83,7 @@ def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
             if fits(device, items, 4 * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
                 yield candidate("streamed", stream, items=items)
     for items, item_rows in [(128, 4), (128, 2), (128, 1), (32, 1)]:
-        row_block, row_bytes = items // _COLUMNS * item_rows, 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 3) + 72
+        row_block, row_bytes = items // _COLUMNS * item_rows, 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 4) + 80
         is_full = rows > row_block // 2 and units * ceil_div(rows, row_block) >= enough_groups
         suits = item_rows == 1 or (is_full and op.sizes["d"] <= 256)
         if suits and fits(device, items, row_block * row_bytes + 4 * _KEY_BLOCK * (_CHUNK + 1) + 12):

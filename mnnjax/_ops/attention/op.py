@@ -1,8 +1,8 @@
 """Attention over named axes, so that kernels read each operand in whatever order it has.
 
 A layout names an array's axes with letters, as `einsum` does. "s" counts keys, "h" is the features of queries
-and keys, "d" those of values, and "t" a query's position. Any other letter is an axis of the result, such as
-the batch or the heads, over which the operands that lack it are broadcast.
+and keys, and "d" those of values. Any other letter is an axis of the result, such as the batch, the heads or
+the queries, over which the operands that lack it are broadcast.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import functools
 import math
 import string
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,23 @@ from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.target import Crossovers
 from opencl_ffi import Device, DeviceError
 
-FREE_LETTERS = "".join(letter for letter in string.ascii_letters if letter not in "shdt")
+FREE_LETTERS = "".join(letter for letter in string.ascii_letters if letter not in "shd")
+BIASES = ("bias", "second_bias")
+_SWAMPING = -1e30  # adding a score of any size up to 1e22 to this, or to less, leaves it as it is
+
+
+class Masking(NamedTuple):
+    """What a mask does to the score of a key that it hides.
+
+    Attributes:
+        fill: The number that takes the score's place.
+        adds_fill: The fill is added to the score instead, which so keeps its derivative.
+        biases_before: How many of the biases are added before the mask acts. The others follow it.
+    """
+
+    fill: float = -math.inf
+    adds_fill: bool = False
+    biases_before: int = len(BIASES)
 
 
 def arrange(array: jax.Array, layout: str, wanted: str) -> jax.Array:
@@ -43,20 +59,21 @@ def _in_chains(array: jax.Array, axis: int) -> jax.Array:
 class Attention(Op):
     """softmax(where(visible, scale * query @ key + bias, fill)) @ value, computed in float32.
 
-    `scale` and `bias` are float32. A key is visible if the boolean `mask`, the int32 `lengths` and
-    `is_causal` all say so. Only the query, key, value and scale must be given.
+    `scale`, `bias` and `second_bias` are float32. The biases are added one after the other, and `masking`
+    has the other ways to hide a key. A key is visible if the boolean `mask` says so, and its index is from
+    the int32 `starts` up to `stops`. Those two have no axis of keys, so a causal mask is never stored.
 
     The key and the value may have any shape with their elements in order. Reshaping a cache that was just
     updated would make XLA update a copy of it.
     """
 
-    BATCHED = ("query", "key", "value", "scale", "bias", "mask", "lengths")
+    OPTIONAL = (*BIASES, "mask", "starts", "stops")
+    BATCHED = ("query", "key", "value", "scale", *OPTIONAL)
     STACKED = ("key", "value")
 
     axes: tuple[tuple[str, int], ...]  # the size of each letter
     layouts: tuple[tuple[str, str], ...]  # of each operand that is given, and of "result"
-    fill: float
-    is_causal: bool = False
+    masking: Masking
 
     @functools.cached_property
     def layout(self) -> dict[str, str]:
@@ -78,6 +95,14 @@ class Attention(Op):
         """The axes of the queries that share them."""
         return "".join(axis for axis in self.layout["result"][:-1] if axis not in self.unit_axes)
 
+    @property
+    def skips_hidden(self) -> bool:
+        """Whether no hidden score is above the fill, so that the kernels can tell when not to read them."""
+        fill, adds_fill, biases_before = self.masking
+        if adds_fill:
+            return fill == -math.inf or (fill <= _SWAMPING and "bias" not in self.layout)
+        return fill == -math.inf or not any(name in self.layout for name in BIASES[biases_before:])
+
     def count(self, axes: str) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
 
@@ -98,16 +123,18 @@ class Attention(Op):
             for name in ("query", "key", "value")
         )
 
-        def get(name: str, default: Any) -> Any:
+        def get(name: str, default: int) -> jax.Array | int:
             return arrange(operands[name], layout[name], axes) if name in layout else default
 
         own = "".join(axis for axis in axes if axis in layout["query"] + layout["key"])
         scores = arrange(einsum(f"{layout['query']},{layout['key']}->{own}", query, key), own, axes)
         keys = jnp.arange(self.sizes["s"])
-        visible = get("mask", True) & (keys < get("lengths", self.sizes["s"]))
-        if self.is_causal:
-            visible &= keys <= arrange(jnp.arange(self.sizes["t"]), "t", axes)
-        weights = jax.nn.softmax(jnp.where(visible, scores * get("scale", 1) + get("bias", 0), self.fill))
+        visible = get("mask", True) & (keys >= get("starts", 0)) & (keys < get("stops", self.sizes["s"]))
+        fill, adds_fill, biases_before = self.masking
+        biases = [get(name, 0) for name in BIASES if name in layout]
+        scores = sum(biases[:biases_before], scores * get("scale", 1))
+        scores = jnp.where(visible, scores, scores + fill if adds_fill else fill)
+        weights = jax.nn.softmax(sum(biases[biases_before:], scores))
         weights = jnp.broadcast_to(weights, [self.sizes[axis] for axis in axes])
         value_axes, result_axes = layout["value"], layout["result"]
         if jax.export.is_symbolic_dim(self.sizes["s"]) or self.sizes["s"] <= LONGEST_PLAIN_SUM:
@@ -134,16 +161,15 @@ class Attention(Op):
     @property
     def tuning_key(self) -> str:
         sizes = "x".join(str(self.count(axes)) for axes in (self.unit_axes, self.row_axes, *"shd"))
-        traits = [name for name in ("bias", "mask", "lengths") if name in self.layout]
+        traits = [name for name in self.OPTIONAL if name in self.layout]
         steps = f"{self.stride('key', 'h')},{self.stride('value', 'd')}"
-        return " ".join(
-            ["attention", sizes, steps, *traits, *["causal"] * self.is_causal, self.result.dtype.name]
-        )
+        return " ".join(["attention", sizes, steps, *traits, self.result.dtype.name])
 
     def check_kernel_limits(self) -> None:
         if self.result.size and not self.count("sh"):
             raise DeviceError('There are no keys or no features, which only backend="reference" can take.')
-        if max(2 * self.sizes["s"], self.result.size, *(each.size for each in self.types.leaves)) >= 2**31:
+        arrays = (self.result, *(self.operands[name] for name in ("query", "key", "value")))
+        if max(2 * self.sizes["s"], *(array.size for array in arrays)) >= 2**31:
             raise DeviceError("The kernels take operands of fewer than 2^31 elements. Split the batch.")
 
     def tuning_operands(self, operands: Operands) -> Operands:
@@ -175,8 +201,7 @@ def attend(
     result: str,
     sizes: Mapping[str, int],
     *,
-    fill: float,
-    is_causal: bool = False,
+    masking: Masking,
     layer: jax.Array | None = None,
     backend: str,
 ) -> jax.Array:
@@ -186,14 +211,12 @@ def attend(
     """
     arrays, layouts = {name: array for name, (array, _) in operands.items()}, {}
     for name, (array, layout) in operands.items():
-        last = {"query": "h", "bias": "s", "mask": "s"}.get(name)
+        last = {"query": "h", "bias": "s", "second_bias": "s", "mask": "s"}.get(name)
         layouts[name] = layout.replace(last, "") + last if last else layout
         if layouts[name] != layout:
             array = arrange(array, layout, layouts[name])
             arrays[name] = jnp.broadcast_to(array, (*array.shape[:-1], sizes["s"])) if last == "s" else array
     layouts["result"] = result.replace("d", "") + "d"
     named = {**arrays, LAYER: layer}
-    op = Attention.of(
-        named, axes=tuple(sizes.items()), layouts=tuple(layouts.items()), fill=fill, is_causal=is_causal
-    )
+    op = Attention.of(named, axes=tuple(sizes.items()), layouts=tuple(layouts.items()), masking=masking)
     return arrange(primitive.run("attention", op, named, backend), layouts["result"], result)

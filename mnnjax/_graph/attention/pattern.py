@@ -1,0 +1,127 @@
+"""Matches attention from its second product, and makes the node that runs the op in its place."""
+
+import functools
+
+import jax
+
+from mnnjax._graph.attention.operands import OperandPlan
+from mnnjax._graph.attention.scores import Steps, free_dims, one_axis, placed, read_scores, rounds_operands
+from mnnjax._graph.attention.softmax import before_softmax
+from mnnjax._graph.attention.walk import FEATURES, VALUE_FEATURES, Labelled, Walk, values_of
+from mnnjax._graph.axes import Axes
+from mnnjax._graph.graph import Node, Value
+from mnnjax._graph.interpreter import clamped
+from mnnjax._graph.patterns import Neighbours, substitute
+from mnnjax._graph.views import picked_dim, rearranged
+from mnnjax._jaxpr.jaxprs import bind
+from mnnjax._ops import policy
+from mnnjax._ops.attention.gpu import beats_xla
+from mnnjax._ops.attention.op import attend
+from mnnjax._ops.op import FLOAT_TYPES
+from mnnjax._ops.target import current_target
+
+_MOVES = ("reshape", "transpose")
+
+
+def _is_private(walk: Walk, first: Node, last: Node) -> bool:
+    """Whether nothing else reads the scores. If something does, XLA computes them anyway."""
+    pending, seen = [first], {first, last}
+    while pending:
+        readers = set(walk.graph.readers[pending.pop().outputs[0]]) - seen
+        if not readers <= walk.visited:
+            return False
+        pending += filter(None, readers)
+        seen.update(filter(None, readers))
+    return True
+
+
+def _as_operand(walk: Walk, array: Labelled, dtype: str, *axes: int) -> Labelled | None:
+    """Returns the array from before any widening to float32, if it then has this type and these axes."""
+    if array.dtype == "float32" != dtype:
+        array = walk.before(array, "convert_element_type")
+    return array if array.dtype == dtype and all(map(array.has, axes)) else None
+
+
+def _stacks(walk: Walk, key: Labelled, value: Labelled) -> tuple[Labelled, Labelled, Value | int | None]:
+    """Returns the stacks and the index, if the key and the value are one layer of two stacks."""
+    stacks, picks = [], set()
+    for array in (key, value):
+        node = walk.maker(array.value, "dynamic_slice", "slice")
+        if node and picked_dim(node.eqn.invars[0].aval.shape, array.value.aval.shape) == 0:
+            stack, *starts = values_of(node)
+            stacks.append(Labelled(stack, array.axes))
+            picks.add((stack.aval.shape[0], starts[0] if starts else node.eqn.params["start_indices"][0]))
+    if len(stacks) != 2 or len(picks) != 1:
+        return key, value, None
+    return stacks[0], stacks[1], picks.pop()[1]
+
+
+def _replacement(walk: Walk, product: Node, side: int, moves: list[Node]) -> Node | None:
+    """Matches with the weights as the operand `side` of the second product, which `moves` follow."""
+    (summed, batch), other = product.eqn.params["dimension_numbers"], 1 - side
+    weights, values = values_of(product)[side], values_of(product)[other]
+    weight_axes, free, dtype = Axes.of(weights.aval.shape), free_dims(product, other), weights.aval.dtype.name
+    features = one_axis(VALUE_FEATURES, [values.aval.shape[dim] for dim in free])
+    if features is None or not walk.admit(weight_axes):
+        return None
+    logits = before_softmax(walk, walk.source(weights, weight_axes))
+    scores = read_scores(walk, logits, Steps()) if logits else None
+    if not scores or not _is_private(walk, scores.product, product):
+        return None
+
+    shared = [weight_axes.dims[dim] for dim in batch[side]]
+    value_axes = placed([*batch[other], *summed[other], *free], [*shared, walk.key_dim, *features])
+    walk.admit(value_axes)
+    query = _as_operand(walk, scores.query, dtype, FEATURES)
+    key = _as_operand(walk, scores.key, dtype, walk.keys, FEATURES)
+    value = _as_operand(walk, walk.source(values, value_axes), dtype, walk.keys, VALUE_FEATURES)
+    if not (query and key and value):
+        return None
+    key, value, layer = _stacks(walk, key, value)
+
+    rows, last = [weight_axes.dims[dim] for dim in free_dims(product, side)], (moves or [product])[-1]
+    axes = Axes((*shared, *(features + rows if side else rows + features)))
+    while moves and (moved := rearranged(moves[0].eqn, axes)) and walk.admit(moved):
+        moves, axes = moves[1:], moved
+    plan = OperandPlan(walk, query, key, value, scores.steps, weight_axes)
+    result, target = walk.sizes(axes), current_target()
+    if not result.keys() <= plan.sizes.keys():
+        return None  # the result is a broadcast
+    layouts = {"key": plan.layout(key.axes), "value": plan.layout(value.axes), "result": "".join(result)}
+    if not policy.takes_attention(target, not beats_xla(layouts, plan.sizes, target.crossovers)):
+        return None
+    inputs = [*plan.inputs, layer] if isinstance(layer, Value) else plan.inputs
+
+    def run(*arrays: jax.Array, backend: str) -> jax.Array:
+        given = dict(zip(inputs, arrays, strict=True))
+        index = given[layer] if isinstance(layer, Value) else layer
+        index = None if index is None else clamped(index, len(given[key.value]))
+        options = {"masking": scores.steps.masking, "layer": index, "backend": backend}
+        y = attend(plan.operands(given), layouts["result"], plan.sizes, **options).reshape(axes.shape)
+        return functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y)
+
+    return substitute(last, "attention", inputs, run)
+
+
+def find_attention(graph: Neighbours, node: Node) -> Node | None:
+    """Matches at the last of the moves that follow the second product, so that the kernels do those too."""
+    if node.name not in ("dot_general", *_MOVES):
+        return None
+    if (reader := graph.only_reader(node.outputs[0])) and reader.name in _MOVES:
+        return None
+    moves: list[Node] = []
+    while node.name in _MOVES:
+        maker = graph.made_by(node.inputs[0], "dot_general", *_MOVES)
+        if maker is None or graph.only_reader(maker.outputs[0]) is not node:
+            return None
+        moves, node = [node, *moves], maker
+    avals = [value.aval for value in (*values_of(node), *node.outputs)]
+    if len(avals) < 3 or avals[0].dtype.name not in FLOAT_TYPES or len({aval.dtype for aval in avals}) > 1:
+        return None
+    if rounds_operands(node) or not all(isinstance(aval.size, int) and aval.size for aval in avals):
+        return None
+    for side, summed in enumerate(node.eqn.params["dimension_numbers"][0]):
+        key_count = avals[side].shape[summed[0]] if len(summed) == 1 else 0
+        if key_count > 1 and (found := _replacement(Walk(graph, summed[0], key_count), node, side, moves)):
+            return found
+    return None
