@@ -22,8 +22,8 @@ jobs:
         # A change gets the default tier. The weekly run, and one started by hand, get the long tier.
         step: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["lint", "tests", "gpu", "wheel"]'
-          || '["lint", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "llamacpp", "models", "nnx", "newest"]') }}
+          && '["lint", "docs", "tests", "gpu", "wheel"]'
+          || '["lint", "docs", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "llamacpp", "models", "nnx", "newest"]') }}
     steps:
       - uses: actions/checkout@v4
         with:

@@ -1,4 +1,4 @@
-"""Times single layers beside XLA, ONNX Runtime and MNN, and rewrites the figures in docs/performance.md."""
+"""Times single layers beside XLA, ONNX Runtime and MNN, and rewrites the figures in docs/figures.md."""
 
 import argparse
 import importlib.metadata
@@ -8,6 +8,7 @@ import tempfile
 
 from rich.progress import track
 
+from benchmarks import figures
 from benchmarks.layers import costs, machine, report
 from benchmarks.layers.turns import Engines
 from benchmarks.layers.work import WORK
@@ -83,7 +84,8 @@ def main():
     )
     results["targets"] = report.targets(results)
     path.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.write())
+    figures.write()
+    print(*report.tables().values(), sep="\n\n")
 
 
 if __name__ == "__main__":

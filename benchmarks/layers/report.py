@@ -1,12 +1,10 @@
-"""Turns the results into the tables and the plot of docs/performance.md."""
+"""Turns the results into the tables and the plot of docs/figures.md."""
 
 import json
 import pathlib
-import re
 import statistics
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGE = ROOT / "docs/performance.md"
 
 _VECTORS = {4: "128-bit", 8: "AVX2", 16: "AVX-512"}  # each has its own results, and a column of the tables
 _INT8_PEERS = ("ort:int8", "mnn:int8")
@@ -219,9 +217,10 @@ def _draw(axes, results):
     axes.axvline(1, color="#222", linewidth=0.8)
 
 
-def _plot(machines):
+def plot(path):
     from matplotlib.figure import Figure
 
+    machines = _machines()
     figure = Figure((4 + 4 * len(machines), 0.3 * len(COMPARISONS) + 1), layout="constrained")
     panels = figure.subplots(1, len(machines), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (name, results) in zip(panels, machines.items(), strict=True):
@@ -231,25 +230,18 @@ def _plot(machines):
         f"{work}  vs  {_peer_name(group, peers)}".replace("`", "") for work, group, peers, _ in COMPARISONS
     ]
     panels[0].set_yticks(range(len(labels)), labels, size=8)
-    figure.savefig(PAGE.with_suffix(".png"), dpi=110)
+    figure.savefig(path, dpi=110)
 
 
-def fill(name, text):
-    """Replaces what stands between a pair of the page's markers."""
-    PAGE.write_text(
-        re.sub(
-            rf"(<!-- {name} -->\n).*?(<!-- end -->)",
-            lambda match: f"{match[1]}{text}\n{match[2]}",
-            PAGE.read_text(),
-            flags=re.DOTALL,
-        )
-    )
-    return text
-
-
-def write():
+def _machines():
     paths = {name: results_path(width) for width, name in _VECTORS.items()}
-    machines = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
-    _plot(machines)
-    sections = {"machine": _machine_table, "speed": _speed_table, "costs": _cost_table}
-    return "\n\n".join(fill(name, section(machines)) for name, section in sections.items())
+    return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+
+
+def tables():
+    machines = _machines()
+    return {
+        "layer machines": _machine_table(machines),
+        "layer speeds": _speed_table(machines),
+        "layer costs": _cost_table(machines),
+    }

@@ -9,7 +9,7 @@ Install the `bench` extra, OpenVINO without its telemetry, and llama.cpp built f
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
 
 A run with all engines replaces its parts' entries in benchmarks/results/models.json, and the tables of
-docs/performance.md follow. With --engines or --profile, it only prints. The peers' files, several GB, are
+docs/figures.md follow. With --engines or --profile, it only prints. The peers' files, several GB, are
 kept in the user's cache folder, under mnnjax-benchmarks.
 """
 
@@ -19,6 +19,7 @@ import json
 import time
 
 import opencl_ffi
+from benchmarks import figures
 from benchmarks.models import flax_models, generation, lora, networks, report, turns
 
 _PROMPTS = {"smollm2": generation.SHORT, "smollm2_long": generation.LONG}
@@ -79,9 +80,9 @@ def main():
         if is_record:
             machine = {"device": str(opencl_ffi.current_device()), "cores": turns.CORES}
             results = report.save(machine, results["races"] | {key: rows})
-            tables = report.write_tables(results)  # now, so that an interrupted run loses only one race
+            figures.write()  # now, so that an interrupted run loses only one race
     if is_record:
-        print(f"\n{tables}\n\n{report.targets_table(results)}")
+        print(f"\n{report.tables(results)}\n\n{report.targets_table(results)}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Compares the races with the targets, and turns them into the tables of docs/performance.md."""
+"""Compares the races with the targets, and turns them into the tables of docs/figures.md."""
 
 import json
 import statistics
 
-from benchmarks.layers.report import ROOT, fill, markdown_table
+from benchmarks.layers.report import ROOT, markdown_table
 from benchmarks.models.generation import DECODED, LONG, SHORT
 
 RESULTS = ROOT / "benchmarks/results/models.json"
@@ -158,7 +158,7 @@ def _versions(results):
     return f"On {machine['cores']} cores of {machine['device']}, with {', '.join(versions)}."
 
 
-def write_tables(results):
+def tables(results):
     races = results["races"]
     sections = [
         _versions(results),
@@ -168,7 +168,18 @@ def write_tables(results):
         _generation_table(races),
         _lora_table(races),
     ]
-    return fill("models", "\n\n".join(sections))
+    return "\n\n".join(sections)
+
+
+def headline_speeds(results):
+    """Our speed over plain JAX's and over the fastest peer's, for the README's rows."""
+    decoder, resnet = results["races"]["smollm2"], results["races"][network_key("resnet50", 1)]
+    return {
+        "4 bits": [_lead(decoder, "4bit-scanned", peer, phase="decode") for peer in ("xla", "llama.cpp")],
+        "float32": [_lead(resnet, "dense", "xla"), _lead(resnet, "dense", *_FLOAT_PEERS)],
+        "int8": [_lead(resnet, "int8", "xla"), _lead(resnet, "int8", *_INT8_PEERS)],
+        "sparse": [_lead(resnet, "sparse", "xla"), None],
+    }
 
 
 def targets_table(results):

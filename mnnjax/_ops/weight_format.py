@@ -27,7 +27,7 @@ Shapes = dict[str, tuple[tuple[int, ...], str]]  # a shape and a dtype, by name
 
 @dataclasses.dataclass(frozen=True)
 class SavedForm(abc.ABC, Generic[ResourceT]):
-    """How a file holds one resource, as docs/files.md has it. `where` starts the error messages.
+    """How a file holds one resource, as docs/reference/files.md has it. `where` starts the error messages.
 
     The names and options are part of the file format, whatever the classes' fields become.
     """

@@ -15,5 +15,6 @@ def test_the_script_the_workflow_and_the_manual_have_the_same_steps():
     assert long == re.findall(r"^step_(\w+)\(\)", script, re.MULTILINE)
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
     assert [json.loads(each) for each in re.findall(r"[&|] '(\[.*\])'", workflow)] == [default, long]
-    rows = re.findall(r"^\| (default|long) \| `(\w+)`", (ROOT / "docs/testing.md").read_text(), re.MULTILINE)
+    manual = (ROOT / "docs/reference/testing.md").read_text()
+    rows = re.findall(r"^\| (default|long) \| `(\w+)`", manual, re.MULTILINE)
     assert rows == [("default" if step in default else "long", step) for step in long]

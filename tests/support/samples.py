@@ -100,7 +100,7 @@ def kinds_in_planes():
 
 
 def documented_words(codes, bits):
-    """One channel's stored words, a bit at a time as docs/files.md has them."""
+    """One channel's stored words, a bit at a time as docs/reference/files.md has them."""
     per_byte = 8 // bits
     planes, words = per_byte * bits, [0] * -(-len(codes) // (4 * per_byte))
     for k, code in enumerate(codes):

@@ -1,0 +1,222 @@
+"""Rewrites the tables of docs/figures.md and the README from benchmarks/results. It measures nothing.
+
+A table stands between `<!-- its name -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+import statistics
+
+from benchmarks.layers import report as layers
+from benchmarks.layers.report import ROOT, markdown_table
+from benchmarks.models import report as models
+from benchmarks.shapes import RESNET50
+
+PAGES = (ROOT / "README.md", ROOT / "docs/figures.md")
+
+
+def _results(name):
+    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+
+
+def _mb(nbytes):
+    return f"{nbytes / 1e6:.1f}"
+
+
+def _number(value):
+    """Three digits, without an exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _headline():
+    speeds = models.headline_speeds(_results("models"))
+    rise = _results("accuracy")["four_bits"]["rows"]["in sequence"]["rise"]
+    on_cuda = _results("gpu_models")["work"]["one sequence, 32 tokens in a loop"]["reached"]
+    rows = [
+        ("SmolLM2-135M at 4 bits, decoding", "CPU", speeds["4 bits"], f"Perplexity +{rise:.1%}, calibrated"),
+        ("ResNet-50 in float32", "CPU", speeds["float32"], "Random weights"),
+        ("ResNet-50 in int8", "CPU", speeds["int8"], "Random weights"),
+        ("ResNet-50, 90% sparse", "CPU", speeds["sparse"], "Random weights"),
+        ("An 8B decoder at 4 bits, decoding", "H100", [on_cuda, None], "Random weights"),
+    ]
+    return markdown_table(
+        ["Model", "On", "Speed over plain JAX", "Speed over the fastest peer", "Accuracy"],
+        [
+            [model, device, *(f"{ratio:.2f}" if ratio else "" for ratio in ratios), accuracy]
+            for model, device, ratios, accuracy in rows
+        ],
+    )
+
+
+def _decoder_in_sequence(accuracy):
+    parts = {
+        "4 bits": "four_bits",
+        "4 bits, calibrated on text that the model samples": "own_text",
+        "4 bits, as a Q4_0 file holds them": "q4_0",
+        "3 bits": "three_bits",
+    }
+    rows = []
+    for title, part in parts.items():
+        row = accuracy[part]["rows"]["in sequence"]
+        cost = f"{row['cpu_seconds']:,.0f}", f"{row['peak_bytes'] / 1e9:.1f}"
+        rows.append([title, _mb(row["bytes"]), f"{row['rise']:.1%}", f"{row['kl']:.3f}", *cost])
+    titles = ["Weights", "MB", "Rise in perplexity", "KL divergence", "CPU seconds", "Peak memory, GB"]
+    return markdown_table(titles, rows)
+
+
+def _decoder_methods(accuracy):
+    mixed = accuracy["mixed"]["rows"]
+    random = [row for name, row in mixed.items() if name.startswith("random")]
+    rows = accuracy["methods"]["rows"] | {
+        "`allocate_bits`, between 4 and 8 bits": mixed["allocated"],
+        f"the best of {len(random)} random choices of that size": min(random, key=lambda row: row["rise"]),
+    }
+    return markdown_table(
+        ["Method", "MB", "Rise in perplexity"],
+        [[name, _mb(row["bytes"]), f"{row['rise']:.1%}"] for name, row in rows.items()],
+    )
+
+
+def _agreement(first_title, rows):
+    return markdown_table(
+        [first_title, "MB", "KL divergence", "Top-1 agreement"],
+        [[name, _mb(row["bytes"]), f"{row['kl']:.2f}", f"{row['top1']:.0%}"] for name, row in rows.items()],
+    )
+
+
+def _resnet_methods(accuracy):
+    rows = accuracy["resnet"]["rows"] | accuracy["half_resnet"]["rows"]
+    quantizers = ("minmax", "hqq", "search", "gptq")
+    named = {"float32": rows.pop("original")} | {f"4 bits, {name}": rows.pop(name) for name in quantizers}
+    return _agreement("Method", named | {f"50% sparse, {name}": row for name, row in rows.items()})
+
+
+def _exported_accuracy(graphs):
+    runtimes = graphs["accuracy"]["rows"]
+    rows = {f"{runtime}: {name}": row for runtime in runtimes for name, row in runtimes[runtime].items()}
+    return _agreement("Runtime and quantizer", rows)
+
+
+def _graph_speeds(graphs):
+    rows = []
+    for file, race in graphs["speed"]["rows"].items():
+        theirs = [race[name]["ms"]["call"] for name in ("runtime", "runtime, on the file written back")]
+        for ours, ratio in race["times_its_speed"].items():
+            times = map(_number, [race[ours]["ms"]["call"], *theirs])
+            rows.append([file + ours.removeprefix("ours"), *times, f"**{ratio:.2f}**"])
+    titles = ["File", "mnnjax, ms", "Its runtime, ms", "The same after `export_model`, ms"]
+    return markdown_table([*titles, "Our speed over the faster"], rows)
+
+
+def _graph_costs(graphs):
+    cost = graphs["cost"]
+    formats = [cost[".onnx"], cost[".mnn"]]
+    rows = [
+        [
+            f"Peak memory over file size: {name}",
+            *(f"{costs['peak_over_file'][name]:.2f}" for costs in formats),
+        ]
+        for name in sorted(formats[0]["peak_over_file"])
+    ] + [
+        [f"CPU seconds to {name} {nodes:,} nodes", *(f"{costs['seconds'][name][i]:.1f}" for costs in formats)]
+        for name in ("import", "export")
+        for i, nodes in enumerate(cost["nodes"])
+    ]
+    return markdown_table(["Cost", "ONNX", "`.mnn`"], rows)
+
+
+def _import_memory():
+    rows = [
+        [name, f"{row['peak_over_file']:.2f}", f"{row['resource_bytes'] / row['file_bytes']:.2f}"]
+        for name, row in _results("import_memory").items()
+    ]
+    return markdown_table(["File", "Peak memory over file size", "The resources alone"], rows)
+
+
+def _cuda_models():
+    results = _results("gpu_models")
+    rows = [
+        [name, _number(row["mnnjax_ms"]), _number(row["jax_ms"]), f"**{row['reached']:.2f}**"]
+        for name, row in results["work"].items()
+        if "mnnjax_ms" in row
+    ]
+    table = markdown_table(["Work", "mnnjax, ms", "Plain JAX, ms", "Speed-up"], rows)
+    return f"On an {results['device']}, with jax {results['jax']}.\n\n{table}"
+
+
+def _regions():
+    results = _results("gpu_regions")
+    rows = [
+        [name, _number(row["ms"]), _number(row["cpu_ms"]), f"{row['first_call_s']:.1f}"]
+        for name, row in results["work"].items()
+    ]
+    table = markdown_table(["Work", "GPU, ms", "CPU, ms", "First call, s"], rows)
+    return f"On an {results['device']}, with jax {results['jax']}.\n\n{table}"
+
+
+def _gpu_layers():
+    results = _results("gpu")
+    peers = {"int4pack": "PyTorch's int4", "cublas_bf16": "cuBLAS, bfloat16", "cublas_f32": "cuBLAS, float32"}
+    products = [
+        [name, *(_number(row["device_us"][engine]) for engine in ("mnnjax", *peers)), _number(row["host_us"])]
+        for name, row in results["layers"].items()
+        if name.startswith("int4")
+    ]
+
+    def mean(variant, engine):
+        """A layer that the variant does not apply to counts as dense."""
+        found = results["layers"]
+        rows = [found.get(f"{variant} {shape}", found[f"dense {shape}"]) for shape in RESNET50]
+        return statistics.geometric_mean(row["device_us"][engine] for row in rows)
+
+    variants = {"dense": "dense", "winograd": "dense, `winograd=True`", "sparse": "90% sparse"}
+    convolutions = [[title, _number(mean(variant, "mnnjax"))] for variant, title in variants.items()]
+    convolutions.append(["cuDNN, dense float32", _number(mean("dense", "cudnn"))])
+    titles = ["Rows x inputs>outputs, µs", "mnnjax", *peers.values(), "mnnjax, host to host"]
+    return "\n\n".join(
+        [
+            f"On an {results['device']}, with jax {results['versions']['jax']} and "
+            f"PyTorch {results['versions']['torch']}.",
+            markdown_table(titles, products),
+            markdown_table(["ResNet-50's layers at batch 32", "Geometric mean, µs"], convolutions),
+        ]
+    )
+
+
+def _tables():
+    accuracy, graphs = _results("accuracy"), _results("graphs")
+    return layers.tables() | {
+        "headline": _headline(),
+        "models": models.tables(_results("models")),
+        "decoder in sequence": _decoder_in_sequence(accuracy),
+        "decoder methods": _decoder_methods(accuracy),
+        "resnet methods": _resnet_methods(accuracy),
+        "exported accuracy": _exported_accuracy(graphs),
+        "graph speeds": _graph_speeds(graphs),
+        "graph costs": _graph_costs(graphs),
+        "import memory": _import_memory(),
+        "cuda models": _cuda_models(),
+        "regions": _regions(),
+        "gpu layers": _gpu_layers(),
+    }
+
+
+def filled(page):
+    """The page's text, with every table as the results now have it."""
+    tables = _tables()
+    return re.sub(
+        r"<!-- ([\w ]+) -->\n.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n\n{tables[match[1]]}\n\n<!-- end -->",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+def write():
+    for page in PAGES:
+        page.write_text(filled(page), encoding="utf-8")
+    layers.plot(ROOT / "docs/figures.png")
+
+
+if __name__ == "__main__":
+    write()
