@@ -65,7 +65,8 @@ def test_weights_are_exact_and_as_small(tmp_path, suffix, scheme):
         run(path, model, {"x": x[::7]} if suffix == ".mnn" else {"x": x}).reshape(-1, 48),
         weight[::7] if suffix == ".mnn" else weight,
     )
-    assert path.stat().st_size < 1.1 * small["w"].nbytes + 1500
+    spare_bits = -getattr(scheme, "bits", 0) % 4 if suffix == ".onnx" else 0  # whose codes take 4 or 8
+    assert path.stat().st_size < 1.1 * (small["w"].nbytes + weight.size * spare_bits / 8) + 1500
     if isinstance(scheme, mj.Quant):
         for again in (
             mj.import_model(path)[1]["w"],
@@ -102,12 +103,6 @@ def test_whole_models_agree(tmp_path, make, suffix, scheme):
     assert_close(run(path, model, inputs), want, 1e-4)
     if suffix == ".onnx":
         onnx.checker.check_model(path)
-        kinds = {node.op_type for node in onnx.load(path).graph.node}
-        if getattr(scheme, "symmetric", False):
-            assert {
-                "MatMulNBits",
-                "GatherBlockQuantized" if make is text_model else "DequantizeLinear",
-            } <= kinds
     else:  # its integer kernels, which round their inputs
         assert_close(run(path, model, inputs, low_memory=True), want, 3e-2)
 
@@ -129,9 +124,7 @@ def test_unusual_layers_in_onnx(tmp_path, opset):
     small = mj.compress(model.apply, params, g.inputs["x"], scheme=lambda layer: mj.Quant(4, block_size=4))
     assert sum(isinstance(each, mj.QuantResource) for each in small.values()) == len(outputs)
     mj.export_model(path, model, small)
-    assert {each.domain: each.version for each in onnx.load(path).opset_import} == (
-        {"": opset, "com.microsoft": 1} if opset < 21 else {"": opset}
-    )
+    assert {each.domain: each.version for each in onnx.load(path).opset_import} == {"": opset}
     got = jax.jit(model.apply)(small, **g.inputs)
     for name, want in run_ort(path, g.inputs).items():
         assert_close(got[name], want, 2e-3 if name == "halves" else 1e-4)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, BinaryIO
 
@@ -15,12 +16,12 @@ from mnnjax._formats.graph.model import Model, check_file_size
 from mnnjax._formats.onnx.constants import read_model, varint
 from mnnjax._formats.onnx.graph import opset_of, read_graph, tidy
 from mnnjax._formats.onnx.nodes import RUNTIME
-from mnnjax._formats.onnx.weight_nodes import Initializer, WeightNodes, runs_on_kernels
+from mnnjax._formats.onnx.weight_nodes import MOST_FOLDED, Initializer, WeightNodes
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
-_IR_FOR_INITIALIZERS, _IR_FOR_INT4 = 4, 10  # before the first, every initializer had to be an input
+_IR_FOR_INITIALIZERS = 4  # before this version, every initializer had to be an input
 
 
 def _field_head(number: int, size: int) -> bytes:
@@ -70,7 +71,7 @@ class OnnxModel(Model):
             return None
         if isinstance(scheme, Sparse):
             raise ValueError("exportable: ONNX has no form for sparse layers. Use Quant, or a .mnn file.")
-        if isinstance(scheme, Quant) and runs_on_kernels(key, layer.layout, self._readers[key]):
+        if isinstance(scheme, Quant) and math.prod(layer.shape) > MOST_FOLDED:
             return dataclasses.replace(scheme, symmetric=True)
         return scheme
 
@@ -101,6 +102,5 @@ class OnnxModel(Model):
         imported = {each.domain for each in model.opset_import}
         for domain in {node.domain for node in model.graph.node} & {RUNTIME} - imported:
             model.opset_import.add(domain=domain, version=1)
-        has_int4 = any(each.type == onnx.TensorProto.INT4 for each in added.initializers)
-        model.ir_version = max(model.ir_version, _IR_FOR_INT4 if has_int4 else _IR_FOR_INITIALIZERS)
+        model.ir_version = max(model.ir_version, _IR_FOR_INITIALIZERS)
         _write_model(stream, model, added.initializers)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from mnnjax._formats.onnx.constants import Constant
 STANDARD, RUNTIME = ("", "ai.onnx"), "com.microsoft"  # the domains of ONNX and of ONNX Runtime
 COMPUTED = "its weight is computed by the graph; export the model with constant folding"
 QUANTIZED_BY_GRAPH = "its weight is quantized by the graph; export the model with constant folding"
+# The two signed codes of 4 bits in each byte, the low one first.
+NIBBLES = ((np.stack(np.divmod(np.arange(256), 16)[::-1], 1) ^ 8) - 8).astype(np.int8)
 _MOST_SCALE_STEPS = 3  # a product, a gather and a reshape, as `export_model` writes them
 
 
@@ -147,20 +150,61 @@ def _blocks_passed_on(node: Node, weight: Weight) -> Weight | None:
     step = weight.dequantize
     if not step or weight.transposed or weight.reshaped or weight.quantize or len(weight.shape) != 2:
         return None
-    if step.attributes != {"axis": 0} or step.input(2) or _depth(node.graph, node.input(1)) is None:
+    is_by_row = step.kind == "Mul" or (step.attributes == {"axis": 0} and not step.input(2))
+    if not is_by_row or _depth(node.graph, node.input(1)) is None:
         return None
     if node.kind == "Add":
         return None if weight.offset else weight._replace(offset=node)
-    sizes = node.weight(1)
+    shape = _new_shape(node)
+    return weight._replace(reshaped=shape) if shape else None
+
+
+def _new_shape(reshape: Node) -> tuple[int, ...] | None:
+    sizes = reshape.weight(1)
     if not sizes or sizes.constant.type != "INT64" or sizes.shape not in ((2,), (3,), (4,)):
         return None
     shape = tuple(sizes.constant.data.read().tolist())
-    return weight._replace(reshaped=shape) if min(shape) > 0 else None
+    return shape if min(shape) > 0 else None
+
+
+def _cast_constant(graph: Graph, name: str, to: int) -> Weight | None:
+    """The constant that the value `name` is a cast of, if it is one."""
+    cast = graph.producers.get(name)
+    weight = cast.weight(0) if cast and cast.kind == "Cast" and cast.attributes == {"to": to} else None
+    return weight if weight and weight.is_as_stored else None
+
+
+def _scaled_codes(product: Node) -> Weight | None:
+    """Signed codes that are cast and multiplied, as `export_model` writes them."""
+    codes = _cast_constant(product.graph, product.input(0), onnx.TensorProto.FLOAT)
+    if not codes or codes.constant.type not in ("INT8", "INT4") or len(codes.shape) != 2:
+        return None
+    return codes._replace(dequantize=product)
+
+
+def pairs_looked_up(gather: Node) -> Weight | None:
+    """The bytes that a node looks up in `NIBBLES`, if it does that."""
+    table, is_lookup = gather.weight(0), gather.kind == "Gather" and not gather.attributes
+    if not (is_lookup and table and table.is_as_stored and table.shape == NIBBLES.shape):
+        return None
+    pairs = _cast_constant(gather.graph, gather.input(1), onnx.TensorProto.INT32)
+    is_bytes = pairs and pairs.constant.type == "UINT8"
+    return pairs if is_bytes and np.array_equal(table.constant.read(), NIBBLES) else None
+
+
+def _split_pairs(reshape: Node) -> Weight | None:
+    gather, shape = reshape.graph.producers.get(reshape.input(0)), _new_shape(reshape)
+    pairs = gather and pairs_looked_up(gather)
+    if not pairs or not shape or math.prod(shape) != 2 * pairs.constant.data.size:
+        return None
+    return Weight(pairs.name, Constant(pairs.constant.data, shape, "INT4"))
 
 
 def _passed_on(node: Node) -> Weight | None:
     """The weight that a node hands on in a form that a layer can still hold, if it is such a node."""
     weight, kind = node.weight(0), node.kind
+    if weight is None and kind in ("Mul", "Reshape"):
+        return _scaled_codes(node) if kind == "Mul" else _split_pairs(node)
     if weight is None or kind == "Identity":
         return weight
     if kind == "Cast":

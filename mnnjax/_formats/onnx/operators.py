@@ -20,7 +20,7 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.graph import windows
 from mnnjax._formats.onnx import quantized, scale_search
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import QUANTIZED_BY_GRAPH, RUNTIME, STANDARD, Node, Weight
+from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH, RUNTIME, STANDARD, Node, Weight
 from mnnjax._formats.onnx.quantized import Codes
 
 
@@ -45,6 +45,8 @@ def _dequantized(node: Node, weight: Weight) -> Codes | None:
     if weight.dequantize is None:
         return None
     codes = weight.constant
+    if weight.dequantize.kind == "Mul" and not weight.reshaped:  # whose scales broadcast in any way
+        raise UnsupportedLayer(COMPUTED)
     if weight.quantize:
         codes = quantized.quantize_linear(_through(node, weight.quantize, codes))
     return _through(node, weight.dequantize, codes)
@@ -213,6 +215,8 @@ _RUNTIME_LAYERS = {
     "Attention": [Operands(_matmul, 1, bias=2)],  # queries, keys and values in one product
     "DynamicQuantizeMatMul": [Operands(_matmul, 1, bias=4, scale=2, zero=3)],
     "EmbedLayerNormalization": [Operands(_gather, table) for table in (2, 3, 4)],
+    "FusedConv": _STANDARD_LAYERS["Conv"],  # whose layer ends, like any other, before the activation
+    "FusedGemm": _STANDARD_LAYERS["Gemm"],
     "GatherBlockQuantized": [Operands(_gather_quantized, 0, scale=2, zero=3)],
     "MatMulIntegerToFloat": [Operands(_matmul, 1, bias=6, scale=3, zero=5)],
     "MatMulNBits": [Operands(_matmul_nbits, 1, bias=5, scale=2, zero=3)],

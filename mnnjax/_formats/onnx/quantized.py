@@ -145,7 +145,12 @@ def block_rows(spec: WeightSpec, parts: Codes, offset: Constant | None, bias: Te
     _check_types(codes, scale, None, codes.bits)
     (count, length), outputs = codes.shape, spec.out_channels
     fits = count * length == outputs * spec.depth and not count % outputs and not length % spec.taps
-    if not fits or spec.layout[0] != "O" or not codes.type.startswith("INT") or scale.shape != (count,):
+    if (
+        not fits
+        or spec.layout[0] != "O"
+        or not codes.type.startswith("INT")
+        or scale.shape not in ((count,), (count, 1))
+    ):
         raise UnsupportedLayer(COMPUTED)
     if offset and (offset.shape != (count, 1) or not is_float(offset.data.dtype)):
         raise UnsupportedLayer(COMPUTED)

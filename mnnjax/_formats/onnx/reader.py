@@ -10,7 +10,7 @@ import onnx
 from mnnjax._formats.checked_file import DamagedError, Source
 from mnnjax._formats.contents import Contents, StoredArray, StoredLayer, UnsupportedLayer
 from mnnjax._formats.onnx.constants import ConstantReader, read_model
-from mnnjax._formats.onnx.nodes import COMPUTED, STANDARD, Graph, Node, Weight, follow
+from mnnjax._formats.onnx.nodes import COMPUTED, STANDARD, Graph, Node, Weight, follow, pairs_looked_up
 from mnnjax._formats.onnx.operators import Operands, layers_of
 
 _PRODUCT = re.compile("Conv(?!ert)|MatMul|Gemm|Einsum")  # also in QLinearConv, MatMulInteger and their like
@@ -105,6 +105,9 @@ class _Reader:
     def _visit(self, node: Node) -> None:
         if node.kind == "Gather" and node.outputs[0] in node.graph.derived and node.attributes == {"axis": 1}:
             return  # it repeats scales, as `export_model` does for a short last block
+        if pairs_looked_up(node):
+            self._in_layers.add(node.input(0))
+            return
         layers = layers_of(node.domain, node.kind)
         weights = [node.weight(at.weight) for at in layers]
         for part, (at, weight) in enumerate(zip(layers, weights, strict=True)):

@@ -1,10 +1,13 @@
 """The initializers and nodes that stand for a weight in a written ONNX file, with its values exactly.
 
-ONNX has zero points, but no offsets. So symmetric matrices go to ONNX Runtime's own 4- and 8-bit operators,
-and any other quantized weight is a DequantizeLinear with one block to a row, an Add and a Reshape. Scales
-stay as small as a resource has them, and a few nodes, which a runtime folds, make float32 of them.
+A quantized weight is its codes with one block to a row, a Cast, a Mul by the scales, an Add of the offsets
+and a Reshape. A runtime folds those as it loads the file, which then runs as fast as the float one. With a
+DequantizeLinear it would not: ONNX Runtime runs that on every call. Its own operators for codes are slower
+than floats too, except for a few rows by a large matrix of 4 bits. So they get only such matrices, if they
+are symmetric, and those too large to fold.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +17,13 @@ import onnx
 from onnx import TensorProto
 
 from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
-from mnnjax._formats.onnx.nodes import RUNTIME
+from mnnjax._formats.onnx.nodes import NIBBLES, RUNTIME
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import ceil_div
 
 _BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powers of two between these
+_FEWEST_FOR_KERNELS = 1 << 20  # weights of 4 bits; fewer stay in the cache as floats
+MOST_FOLDED = 1 << 27  # weights; ONNX Runtime folds no node whose result passes 1 GB
+_IN_INT8 = 4  # the accuracy level at which MatMulNBits has fast kernels
 
 
 class Initializer(NamedTuple):
@@ -40,9 +45,13 @@ def _kernel_for(node: Any, name: str, layout: str) -> str | None:
     return "MatMulNBits" if is_product and layout == ("OI" if options.get("transB") else "IO") else None
 
 
-def runs_on_kernels(name: str, layout: str, readers: Sequence[Any]) -> bool:
+def _runs_on_kernels(name: str, layout: str, readers: Sequence[Any]) -> bool:
     kinds = {_kernel_for(node, name, layout) for node in readers}
     return len(kinds) == 1 and None not in kinds
+
+
+def _codes(resource: QuantResource, bits: int, signed: bool = False) -> Iterator[np.ndarray]:
+    return code_stream(resource, bits, signed=signed, high_first=False)
 
 
 class WeightNodes:
@@ -53,6 +62,10 @@ class WeightNodes:
         self.nodes: list[Any] = []
         self.replaced: dict[str, list[Any]] = {}
         self._names, self._opset = names, opset
+
+    @functools.cached_property
+    def _nibbles(self) -> str:
+        return self._array("nibbles", NIBBLES)
 
     def _fresh(self, name: str) -> str:
         while name in self._names:
@@ -70,7 +83,7 @@ class WeightNodes:
         return self._store(self._fresh(name), array.shape, array.dtype, [array])
 
     def _node(self, kind: str, first: str, *inputs: str, **attributes: Any) -> str:
-        output = self._fresh(f"{first}/{kind}")
+        output = self._fresh(f"{kind}_{len(self.nodes)}")
         self.nodes.append(onnx.helper.make_node(kind, [first, *inputs], [output], **attributes))
         return output
 
@@ -115,13 +128,14 @@ class WeightNodes:
 
         return table
 
-    def _codes(self, name: str, shape: Sequence[int], kind: int, resource: QuantResource, bits: int) -> str:
-        name, nbytes = self._fresh(f"{name}_quantized"), ceil_div(math.prod(resource.shape) * bits, 8)
-        stream: Iterator[np.ndarray] = code_stream(
-            resource, bits, signed=kind != TensorProto.UINT8, high_first=False
-        )
-        self.initializers.append(Initializer(name, shape, kind, nbytes, stream))
-        return name
+    def _signed_codes(self, name: str, resource: QuantResource, bits: int, shape: Sequence[int]) -> str:
+        """Makes int8 codes. Few operator sets have a type of 4 bits, so pairs are looked up by their byte."""
+        name, size = self._fresh(f"{name}_quantized"), math.prod(shape)
+        if bits == 8 or size % 2:
+            return self._store(name, shape, "i1", _codes(resource, 8, signed=True))
+        pairs = self._store(name, [size // 2], "u1", _codes(resource, 4, signed=True))
+        indices = self._node("Cast", pairs, to=TensorProto.INT32)
+        return self._reshaped(self._node("Gather", self._nibbles, indices), shape)
 
     def _add_kernels(
         self, name: str, resource: QuantResource, readers: Sequence[Any], bits: int, block: int
@@ -129,7 +143,7 @@ class WeightNodes:
         outputs, inputs = resource.spec.out_channels, resource.spec.group_inputs
         is_table, blocks = readers[0].op_type == "Gather", inputs // block
         shape = (outputs, inputs * bits // 8) if is_table else (outputs, blocks, block * bits // 8)
-        codes = self._codes(name, shape, TensorProto.UINT8, resource, bits)
+        codes = self._store(self._fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits))
         scale = self._tables(name, resource, block)("scale", (outputs, blocks))
         for node in readers:
             (result,), bias = node.output, list(filter(None, node.input[2:]))
@@ -139,7 +153,7 @@ class WeightNodes:
                 kind, operands = "GatherBlockQuantized", [codes, node.input[1], scale]
             else:
                 kind, operands = "MatMulNBits", [node.input[0], codes, scale]
-                options |= {"K": inputs, "N": outputs}
+                options |= {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
             self.replaced[result] = [onnx.helper.make_node(kind, operands, [product], **options)]
             self.replaced[result] += [
                 onnx.helper.make_node("Add", [product, each], [result]) for each in bias
@@ -151,14 +165,13 @@ class WeightNodes:
         spec, bits, block = resource.spec, 4 if resource.bits <= 4 else 8, equal_block(resource)
         kernel_block = math.gcd(block, _BLOCKS[1])
         fits_kernels = resource.symmetric and dtype == np.float32 and kernel_block >= _BLOCKS[0]
-        if fits_kernels and runs_on_kernels(name, spec.layout, readers):
+        size = math.prod(spec.shape)
+        gains = size > MOST_FOLDED or (bits == 4 and size >= _FEWEST_FOR_KERNELS)
+        if fits_kernels and gains and _runs_on_kernels(name, spec.layout, readers):
             return self._add_kernels(name, resource, readers, bits, kernel_block)
         count, table = spec.out_channels * spec.group_inputs // block, self._tables(name, resource, block)
-        kind, since = (TensorProto.INT4, 21) if bits == 4 else (TensorProto.INT8, 13)
-        codes = self._codes(name, (count, block * spec.taps), kind, resource, bits)
-        # ONNX Runtime's own form of the operator spares raising the operator set, and rewriting other nodes.
-        domain = "" if self._opset >= since else RUNTIME
-        value = self._node("DequantizeLinear", codes, table("scale", (count,)), axis=0, domain=domain)
+        codes = self._signed_codes(name, resource, bits, (count, block * spec.taps))
+        value = self._node("Mul", self._node("Cast", codes, to=TensorProto.FLOAT), table("scale", (count, 1)))
         if not resource.symmetric:
             value = self._node("Add", value, table("offset", (count, 1)))
         order = sorted(range(len(spec.shape)), key=lambda axis: "OIHW".index(spec.layout[axis]))
