@@ -82,6 +82,14 @@ def test_large_constants_and_products_keep_their_value(tmp_path, transform):
         np.testing.assert_allclose(np.asarray(got[name]) - want, 0, atol=0.01, err_msg=name)
 
 
+def test_an_index_outside_a_table_is_refused_outside_jit(tmp_path):
+    g = Builder()
+    _, model, params = imported(g, tmp_path, y=g.Gather([5, 6, 7], g.input("x", np.int64([0]))))
+    for index in (3, -4, 2**32):
+        with pytest.raises(ValueError, match="an index lies outside an axis of size 3"):
+            model.apply(params, np.int64([index]))
+
+
 def test_an_input_that_its_type_cannot_hold_is_refused(tmp_path):
     g = Builder()
     _, model, params = imported(g, tmp_path, y=g.Neg(g.input("x", np.int32([1]))))

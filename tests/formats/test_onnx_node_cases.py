@@ -12,22 +12,34 @@ import pytest
 
 import mnnjax as mj
 from mnnjax._formats.onnx import table
+from support.onnx_draws import DRAWS
 from support.runtimes import run_ort
 
 pytestmark = pytest.mark.slow
 
-OPERATORS = sorted({*table._STANDARD, "Constant"} - {"SimplifiedLayerNormalization"})
-# What the manual says is refused.
-REFUSED = re.compile(
-    "|".join(
-        [
-            r"the type (FLOAT[468]|U?INT2|STRING)|input that is no tensor|Cast with to=|with output_dtype=",
-            r"BatchNormalization with|Dropout with 2 outputs|MaxPool with 2 outputs|training mode",
-            r"Resize with (antialias|keep_aspect_ratio_policy|coordinate_transformation_mode='tf_crop)",
-            r"Attention with|reduction='mean'|a cast to the type U?INT4",
-        ]
-    )
+OPERATORS = sorted(
+    {kind for domain, kind in DRAWS if not domain} - {"SimplifiedLayerNormalization"} | {"Constant"}
 )
+
+
+def is_refused(case):
+    """What the manual says is refused, judged from the case alone, so that no other refusal passes."""
+    graph = case.model.graph
+    (node,), ends = graph.node, [*graph.input, *graph.output]
+    options = {option.name: onnx.helper.get_attribute_value(option) for option in node.attribute}
+    types = [onnx.TensorProto.DataType.Name(end.type.tensor_type.elem_type) for end in ends]
+    by_operator = {
+        "Attention": len(node.input) > 4 or len(node.output) > 1 or any("window" in name for name in options),
+        "BatchNormalization": options.get("training_mode"),
+        "Cast": types[-1].endswith("INT4"),
+        "CastLike": types[-1].endswith("INT4"),
+        "Dropout": len(node.output) > 1 or "training" in case.name,
+        "MaxPool": len(node.output) > 1,
+        "Resize": options.get("antialias") or "keep_aspect_ratio_policy" in options or "tf_crop" in case.name,
+    }
+    lacks_a_type = any(re.match("FLOAT[468]|U?INT2|STRING|UNDEFINED", name) for name in types)
+    return lacks_a_type or by_operator.get(node.op_type) or options.get("reduction") == b"mean"
+
 
 # The first is written with four digits. The second counts taps past the padding, which ONNX Runtime does not.
 FROM_THE_RUNTIME = (
@@ -76,10 +88,9 @@ def expected(case):
     return map(as_array, outputs)
 
 
-def is_wide(case):
-    """Whether it has integers that need more than the 32 bits that JAX has."""
-    arrays = [as_array(each) for part in case.data_sets[0] for each in part if isinstance(each, np.ndarray)]
-    return any(each.dtype in ("i8", "u8") and (each.astype("i4") != each).any() for each in arrays)
+def is_wide(array):
+    """Whether `jit` itself would change an argument, by taking it in 32 bits."""
+    return array.dtype in ("i8", "u8") and (array.astype("i4") != array).any()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -96,9 +107,9 @@ def test_node_cases(tmp_path, operator):
                 model, params, inputs = imported(case, tmp_path, all_constant)
                 jax.eval_shape(model.apply, params, *inputs)
             except ValueError as error:
-                assert REFUSED.search(str(error)), case.name
+                assert is_refused(case), f"{case.name}: {error}"
             else:
-                runs += [] if is_wide(case) else [(case, model, params, inputs)]
+                runs += [] if any(map(is_wide, inputs)) else [(case, model, params, inputs)]
     assert runs
 
     @jax.jit  # one program for all, which compiles much sooner
@@ -109,9 +120,8 @@ def test_node_cases(tmp_path, operator):
     for (case, model, *_), outputs in zip(runs, run_all([run[2:] for run in runs]), strict=True):
         for name, want in zip(model.outputs, expected(case), strict=True):
             got = np.asarray(outputs[name])
-            assert (got.shape, got.dtype) == (want.shape, jax.dtypes.canonicalize_dtype(want.dtype)), (
-                case.name
-            )
+            assert got.shape == want.shape, case.name
+            assert got.dtype in (want.dtype, jax.dtypes.canonicalize_dtype(want.dtype)), case.name
             is_half = want.dtype.name in ("float16", "bfloat16")
             bound = 2 * float(jax.numpy.finfo(want.dtype).eps) if is_half else 1e-5 * (want.dtype.kind == "f")
             got, want = got.astype(np.float64), want.astype(np.float64)

@@ -3,12 +3,12 @@
 import numpy as np
 
 
-def ort_runner(path, *, threads=1, optimize=True):
+def ort_runner(path, *, threads=1, optimize=True, quiet=False):
     """A function of the inputs, in the file's order or by name."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 4 if quiet else 3
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

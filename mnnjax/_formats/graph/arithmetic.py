@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._formats.graph.number_types import allowing_64_bits
 from mnnjax._formats.graph.shapes import listed
 from mnnjax._formats.graph.values import (
     along,
@@ -60,7 +61,9 @@ def power(x: Any, exponent: Any) -> Any:
         and exponent.item() in range(1, 5)
     ):
         return x ** int(exponent.item())  # a product, as GELU's cube is in `accelerate`'s formulas
-    return cast(library(x, exponent).power(x, exponent), x.dtype)
+    with allowing_64_bits(is_integer(x)):  # the runtimes raise integers to a power as doubles
+        base = x.astype(np.float64) if is_integer(x) else x
+        return library(x, exponent).power(base, exponent).astype(x.dtype)
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:

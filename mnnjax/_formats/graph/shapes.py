@@ -78,9 +78,13 @@ def split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
     return [slices(x, [start], [end], [axis]) for start, end in itertools.pairwise(ends)]
 
 
+def _lies_outside(indices: np.ndarray, size: int) -> bool:
+    return bool(((indices < -size) | (indices >= size)).any())
+
+
 def _checked(indices: Any, size: Any) -> Any:
-    """Known indices must lie inside. A traced one that does not picks NaN, or an integer's least value."""
-    if is_known(indices) and ((indices < -size) | (indices >= size)).any():
+    """Indices must lie inside. Under `jit`, one that does not picks NaN, or an integer's least value."""
+    if not isinstance(indices, jax.core.Tracer) and _lies_outside(np.asarray(indices), size):
         raise ValueError(f"an index lies outside an axis of size {size}")
     if indices.dtype.itemsize == 8 and not is_known(indices):  # the ops look up by 32 bits
         return indices.clip(-size - 1, size).astype(np.int32)

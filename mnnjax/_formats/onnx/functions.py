@@ -3,6 +3,7 @@
 A parameter has the name of its attribute. Where a later operator set made that an input, it serves both.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
 from mnnjax._formats.graph.number_types import Typed
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, plain
+from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, pixelwise, plain
 from mnnjax._ops.resource import ceil_div
 
 Numbers = Sequence[int] | None
@@ -114,20 +115,32 @@ def pool(
     )
 
 
+def _symmetric_coordinates(at: np.ndarray, scale: np.float32, size: int, count: int) -> np.ndarray:
+    """ONNX Runtime works out the offset in float32 and the rest in float64, which decides near-ties."""
+    offset = size / 2 * (1 - count / (scale * size))
+    return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+
+
+def _rounded_half(at: np.ndarray, *, up: bool) -> np.ndarray:
+    """As in ONNX Runtime, what lies within a millionth of a half is a tie."""
+    whole = np.floor(at)
+    return whole + np.where(abs(at - whole - 0.5) <= 1e-6, up, at - whole > 0.5)
+
+
 # Where each output index `at` lies in an axis of `size`, which grows by `scale` to a whole `count`.
 COORDINATES: dict[str, Callable[..., np.ndarray]] = {
     "align_corners": lambda at, scale, size, count: at * (size - 1) / (count - 1 or 1),
     "asymmetric": lambda at, scale, size, count: at / scale,
     "half_pixel": lambda at, scale, size, count: (at + 0.5) / scale - 0.5,
-    "half_pixel_symmetric": lambda at, scale, size, count: (at + 0.5 - count / 2) / scale + (size - 1) / 2,
+    "half_pixel_symmetric": _symmetric_coordinates,
     "pytorch_half_pixel": lambda at, scale, size, count: ((at + 0.5) / scale - 0.5) * (count > 1),
     "tf_half_pixel_for_nn": lambda at, scale, size, count: (at + 0.5) / scale,
 }
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": functools.partial(_rounded_half, up=True),
+    "round_prefer_floor": functools.partial(_rounded_half, up=False),
 }
 
 
@@ -150,20 +163,25 @@ def resize(
 ) -> Any:
     if opset < 11:  # the second input is the scales
         scales, coordinate_transformation_mode = scales or roi, "asymmetric"
-    for axis, given in zip(axes or range(x.ndim), sizes or scales, strict=True):
-        size = x.shape[axis]
-        scale = np.float32(given) / np.float32(size if sizes else 1)  # in float32, so that ties fall alike
-        count = given if sizes else int(scale * np.float32(size))
+    axes = axes or range(x.ndim)
+    old_sizes = [x.shape[axis] for axis in axes]
+    factors = np.float32(sizes) / np.float32(old_sizes) if sizes else np.float32(scales)  # so ties fall alike
+    sizes = sizes or [int(size) for size in factors * np.float32(old_sizes)]
+    if sizes == old_sizes:
+        return x
+    dtype = x.dtype
+    if mode != "nearest" and arithmetic.is_integer(x):  # which are cut off once, after the last axis
+        x = pixelwise(arithmetic.cast)(x, dtype=np.float32)
+    for axis, size, count, scale in zip(axes, old_sizes, sizes, factors, strict=True):
         if count == size and scale == 1:
             continue
         checked_size(count, *x.shape[:axis], *x.shape[axis:][1:])
-        at = COORDINATES[coordinate_transformation_mode](
-            np.arange(count, dtype=np.float32), scale, size, count
-        )
+        indices = np.arange(count, dtype=np.float32)
+        at = COORDINATES[coordinate_transformation_mode](indices, scale, size, count)
         if mode == "nearest":
             at = ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"](at)
         x = windows.resample(x, axis, at, mode, cubic_coeff_a, bool(exclude_outside))
-    return x
+    return pixelwise(arithmetic.cast)(x, dtype=dtype)
 
 
 def upsample(x: Any, scales: Sequence[float], *, mode: str = "nearest") -> Any:
@@ -243,6 +261,9 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Any:
+    if scale.ndim > 1:  # without `spatial`, each element of an item may have statistics of its own
+        flat = [part.ravel() for part in map(plain, (scale, bias, mean, variance))]
+        return batch_norm(shapes.flatten(plain(x)), *flat, epsilon=epsilon).reshape(x.shape)
     return arithmetic.batch_norm(x, scale, bias, mean, variance, epsilon)
 
 

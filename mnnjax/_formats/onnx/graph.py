@@ -12,7 +12,7 @@ from mnnjax._formats.graph.instructions import Instruction, Operator
 from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import nodes, scale_search
 from mnnjax._formats.onnx.constants import Constant, ConstantReader, dtype_of
-from mnnjax._formats.onnx.nodes import STANDARD, Node, Weight
+from mnnjax._formats.onnx.nodes import RUNTIME, STANDARD, Node, Weight
 from mnnjax._formats.onnx.operators import layers_of
 from mnnjax._formats.onnx.table import TYPES, WHOLE_BYTE_TYPES, operator_of
 
@@ -172,6 +172,8 @@ class _Reader:
             raise UnsupportedLayer("(control flow)")
         if (node.domain, node.kind) in self._functions:
             raise UnsupportedLayer("(a function: apply onnx.inliner.inline_local_functions first)")
+        if node.domain == f"{RUNTIME}.nchwc" or node.kind.startswith("Nhwc"):
+            raise UnsupportedLayer("(laid out for one processor: optimize with ORT_ENABLE_EXTENDED instead)")
         if (operator := operator_of(node.domain, node.kind)) is None:
             raise UnsupportedLayer("")
         if operator.results and any(

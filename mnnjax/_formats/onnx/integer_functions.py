@@ -11,6 +11,7 @@ import numpy as np
 
 from mnnjax._formats.graph import arithmetic, shapes, windows
 from mnnjax._formats.graph.arithmetic import is_integer
+from mnnjax._formats.graph.number_types import Typed, cast, for_computing
 from mnnjax._formats.graph.values import along, library, pixelwise, plain
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx.constants import dtype_of
@@ -49,19 +50,26 @@ def quantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    precision: int = 0,
     saturate: int = 1,
+    quotient_type: Any = np.float32,
 ) -> Any:
     dtype = dtype_of(output_dtype or "UINT8") if zero is None else zero.dtype
 
     @pixelwise
     def rounded(x: Any, scale: Any, zero: Any) -> Any:
         xp = library(x, scale)
-        steps = xp.round(xp.divide(x, scale).astype(np.float32))
+        steps = xp.round(xp.divide(x, scale).astype(quotient_type).astype(np.float32))
         steps = steps if zero is None else steps + zero.astype(np.float32)
         return steps.clip(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max).astype(dtype)
 
     return rounded(x, *(_spread(part, x, axis, block_size) for part in (scale, zero)))
+
+
+def quantize_node(*operands: Typed, opset: int, precision: int = 0, **attributes: Any) -> Typed:
+    """From operator set 23, the division is in the type of the scale, unless `precision` names another."""
+    quotient_type = operands[1].dtype if opset >= 23 and not precision else np.float32
+    held = [for_computing(cast(operand, operand.dtype), False) for operand in operands]
+    return Typed.of(quantize(*held, quotient_type=quotient_type, **attributes))
 
 
 def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:

@@ -13,6 +13,7 @@ from mnnjax._formats.graph.arithmetic import binary, unary, variadic
 from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
 from mnnjax._formats.graph.values import pixelwise
 from mnnjax._formats.onnx import functions
+from mnnjax._formats.onnx import fused_functions as fused
 from mnnjax._formats.onnx import integer_functions as integers
 from mnnjax._formats.onnx.constants import dtype_of
 from mnnjax._formats.onnx.nodes import RUNTIME, STANDARD
@@ -45,6 +46,7 @@ _GROWING = [
     *("ScatterElements", "ScatterND", "Sub", "Sum", *(f"Reduce{name}" for name in _REDUCTIONS)),
 ]
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
+_CODES: dict[str, Any] = {"output_dtype": (0, *TYPES)}
 _SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
 _RESIZES = {
     "antialias": (0,),
@@ -55,7 +57,7 @@ _RESIZES = {
 }
 
 
-def _leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
+def _leaky_relu(x: Any, alpha: float = 0.01) -> Any:
     return arithmetic.leaky_relu(x, alpha)
 
 
@@ -65,7 +67,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "Celu": lambda x, alpha=1.0: jax.nn.celu(x, alpha),
     "Clip": lambda x, min=None, max=None: arithmetic.clip(x, min, max),
     "Div": arithmetic.divide,
-    "Elu": arithmetic.elu,
+    "Elu": lambda x, alpha=1.0: arithmetic.elu(x, alpha=alpha),
     "Erf": lambda x: jax.lax.erf(x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: jax.nn.hard_swish(x),
@@ -80,7 +82,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "Pow": arithmetic.power,
     "PRelu": arithmetic.leaky_relu,
     "Relu": arithmetic.relu,
-    "Selu": arithmetic.selu,
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: arithmetic.selu(x, alpha=alpha, gamma=gamma),
     "Sigmoid": lambda x: jax.nn.sigmoid(x),
     "Softplus": lambda x: jax.nn.softplus(x),
     "Softsign": lambda x: jax.nn.soft_sign(x),
@@ -97,7 +99,7 @@ _STANDARD = {
     "ArgMin": Operator(partial(arithmetic.arg_extreme, "argmin"), result_types=(_INDEX,)),
     "Attention": Operator(functions.attention),
     "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
-    "BatchNormalization": on_images(functions.batch_norm, only={"spatial": (1,), "training_mode": (0,)}),
+    "BatchNormalization": on_images(functions.batch_norm, only={"training_mode": (0,)}),
     "Cast": Operator(
         lambda x, *, to, saturate=1, round_mode="": number_types.cast(x, dtype_of(to)),
         is_cast=True,
@@ -111,7 +113,7 @@ _STANDARD = {
     "ConvTranspose": on_images(functions.conv_transpose, only=_AUTO_PAD),
     "CumSum": Operator(arithmetic.cumulative_sum, (1,)),
     "DepthToSpace": on_images(shapes.depth_to_space, only={"mode": ("DCR", "CRD")}),
-    "DequantizeLinear": on_images(integers.dequantize, only={"output_dtype": (0, *TYPES)}),
+    "DequantizeLinear": on_images(integers.dequantize, only=_CODES),
     "Dropout": on_images(functions.dropout, 2),
     "DynamicQuantizeLinear": on_images(integers.dynamic_quantize, results=3),
     "Einsum": Operator(lambda *operands, equation: jnp.einsum(equation, *operands)),
@@ -137,7 +139,7 @@ _STANDARD = {
     "Pad": on_images(functions.pad, 1, 3, only={"mode": ("constant", "reflect", "edge", "wrap")}),
     "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
     "QLinearMatMul": Operator(integers.linear_matmul),
-    "QuantizeLinear": on_images(integers.quantize, only={"output_dtype": (0, *TYPES), "precision": (0, 1)}),
+    "QuantizeLinear": Operator(integers.quantize_node, is_cast=True, only=_CODES | {"precision": (0, 1)}),
     "Range": Operator(lambda *bounds, stash_type=1: shapes.arange(*bounds), (0, 1, 2), keeps_types=True),
     "Reshape": Operator(shapes.reshape, (1,)),
     "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
@@ -156,17 +158,29 @@ _STANDARD = {
     "Transpose": on_images(shapes.transpose),
     "Trilu": Operator(functions.triangle, (1,)),
     "Unsqueeze": Operator(shapes.unsqueeze, (1,)),
-    "Upsample": on_images(functions.upsample, 1, only={"mode": ("nearest", "linear")}),
+    "Upsample": on_images(functions.upsample, 1, only={"mode": ("nearest", "linear", "cubic")}),
 }
 _STANDARD |= {name: _STANDARD[name]._replace(can_grow=True) for name in _GROWING}
 _STANDARD["SimplifiedLayerNormalization"] = _STANDARD["RMSNormalization"]  # ONNX Runtime's earlier name
 
 _CHANNELS_FIRST = _AUTO_PAD | {"channels_last": (0,)}
 _RUNTIME = {
-    **{name: _STANDARD[name] for name in ("DequantizeLinear", "QuantizeLinear", "Gelu")},
+    **{name: _STANDARD[name] for name in ("DequantizeLinear", "Gelu")},
+    "QuantizeLinear": on_images(integers.quantize, only=_CODES),
     "BiasGelu": elementwise(lambda x, bias: arithmetic.gelu(x + bias)),
     "DynamicQuantizeMatMul": Operator(integers.dynamic_matmul),
     "FastGelu": elementwise(lambda x, bias=None: jax.nn.gelu(x if bias is None else x + bias)),
+    "Attention": Operator(fused.attention, only=fused.UNUSED_BY_ATTENTION),
+    "EmbedLayerNormalization": Operator(fused.embed_layer_norm, results=3),
+    "FusedConv": on_images(partial(fused.conv, _ELEMENTWISE), only=_AUTO_PAD | {"activation": _ELEMENTWISE}),
+    "FusedGemm": Operator(partial(fused.gemm, _ELEMENTWISE), only={"activation": _ELEMENTWISE}),
+    "FusedMatMul": Operator(fused.matmul),
+    "MultiHeadAttention": Operator(fused.multi_head_attention),
+    "QAttention": Operator(fused.quantized_attention, only=fused.UNUSED_BY_ATTENTION),
+    "QEmbedLayerNormalization": Operator(fused.quantized_embed_layer_norm, results=2),
+    "SkipLayerNormalization": Operator(fused.skip_layer_norm, results=4),
+    "SkipSimplifiedLayerNormalization": Operator(fused.skip_rms_norm, results=4),
+    "TransposeMatMul": Operator(fused.matmul),
     "GatherBlockQuantized": Operator(integers.gather_blocks),
     "MatMulIntegerToFloat": Operator(integers.matmul_to_float),
     "MatMulNBits": Operator(integers.matmul_nbits),
@@ -186,5 +200,9 @@ _RUNTIME = {
 }
 
 
+OPERATORS = {("", kind): row for kind, row in _STANDARD.items()}
+OPERATORS |= {(RUNTIME, kind): row for kind, row in _RUNTIME.items()}
+
+
 def operator_of(domain: str, kind: str) -> Operator | None:
-    return (_STANDARD if domain in STANDARD else _RUNTIME if domain == RUNTIME else {}).get(kind)
+    return OPERATORS.get(("" if domain in STANDARD else domain, kind))
