@@ -20,8 +20,7 @@ import safetensors.numpy
 from onnx.helper import make_node
 
 import mnnjax as mj
-from benchmarks import resident
-from tests.support import writers
+from benchmarks import resident, writers
 
 RESULTS = Path(__file__).with_name("results") / "import_memory.json"
 SIZE, WIDTH = 10**9, 4096

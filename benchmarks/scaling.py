@@ -3,7 +3,7 @@
 import os
 
 from benchmarks.layers import report
-from benchmarks.layers.turns import Engines
+from benchmarks.layers.racing import Engines
 from benchmarks.layers.work import Work
 from benchmarks.shapes import ConvShape
 

@@ -12,10 +12,10 @@ import sys
 
 import jax
 import numpy as np
-import psutil
 
 import mnnjax as mj
 import opencl_ffi
+from benchmarks import resident
 from opencl_ffi.memory import resident_bytes
 
 RESULTS = pathlib.Path(__file__).parent / "results/soak.json"
@@ -32,9 +32,7 @@ def soak():
     for index in range(WARM_UP + RESOURCES + 1):
         if index in (WARM_UP, WARM_UP + RESOURCES):
             gc.collect()
-            samples.append(
-                (psutil.Process().memory_info().rss, resident_bytes(), opencl_ffi.stats().launches)
-            )
+            samples.append((resident.now(), resident_bytes(), opencl_ffi.stats().launches))
         resource = packers[index % 3](rng.standard_normal((256, 256), np.float32))
         for call in range(CALLS_EACH):
             y = (jitted if call % 10 else eager)(x, resource).block_until_ready()

@@ -18,6 +18,7 @@ import torch
 import opencl_ffi
 from benchmarks.gpu import clocks, work
 from benchmarks.shapes import RESNET50
+from benchmarks.turns import medians, take_turns
 from mnnjax._ops import primitive, winners
 from mnnjax._ops.planning import candidates, run_candidate, select
 
@@ -66,17 +67,16 @@ def measure(layer):
     error = _check(layer, run(), chosen.algorithm)
     for name, ways in layer.peers.items():
         assert all(layer.error(way()) < PEER_ERROR for way in ways), f"{layer.name}: {name} is wrong"
-    seconds = {name: [] for name in ("mnnjax", *layer.peers)}
-    for _ in range(ROUNDS):
-        seconds["mnnjax"].append(clocks.opencl_seconds(run))
-        for name, ways in layer.peers.items():
-            seconds[name].append(min(map(clocks.cuda_seconds, ways)))
+    peers = {
+        name: lambda ways=ways: min(map(clocks.cuda_seconds, ways)) for name, ways in layer.peers.items()
+    }
+    seconds = medians(take_turns({"mnnjax": lambda: clocks.opencl_seconds(run)} | peers, ROUNDS))
     before = opencl_ffi.stats().uploaded_bytes
     run().block_until_ready()
     uploaded = opencl_ffi.stats().uploaded_bytes - before
     return {
         "plan": chosen.name,
-        "device_us": {name: round(statistics.median(each) * 1e6, 2) for name, each in seconds.items()},
+        "device_us": {name: round(median * 1e6, 2) for name, median in seconds.items()},
         "host_us": round(statistics.median(clocks.host_seconds(run) for _ in range(ROUNDS)) * 1e6, 1),
         "input_bytes": layer.x.nbytes,
         "uploaded_bytes": uploaded,

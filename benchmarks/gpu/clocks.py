@@ -2,13 +2,13 @@
 
 import functools
 import statistics
-import time
 
 import jax
 import numpy as np
 import torch
 
 import opencl_ffi
+from benchmarks.turns import warm_seconds
 from opencl_ffi import Launch, Plan, Program, Result, stopwatch
 from opencl_ffi.queue import queue_for
 
@@ -49,13 +49,7 @@ def cuda_seconds(run, repeats=15):
 
 
 def host_seconds(run, duration=0.1):
-    jax.block_until_ready(run())
-    times, deadline = [], time.perf_counter() + duration
-    while len(times) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return warm_seconds(lambda: jax.block_until_ready(run()), duration, calls=3)
 
 
 def read_bandwidth():

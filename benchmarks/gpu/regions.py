@@ -9,8 +9,6 @@ CUDA_CACHE_DISABLE=1.
 
 import argparse
 import json
-import statistics
-import time
 from pathlib import Path
 
 import jax
@@ -21,16 +19,15 @@ import mnnjax as mj
 import opencl_ffi
 from benchmarks.gpu import decoder
 from benchmarks.models import flax_models
-from opencl_ffi.device import host_device
+from benchmarks.turns import median_seconds, medians, take_turns
+from opencl_ffi import host_device
 
 ROUNDS, CACHE, TOKENS = 5, 256, 32
 EXACT, IN_BFLOAT16 = 1e-4, 0.1
 
 
-def _seconds(run):
-    start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
+def _seconds(run, calls=1):
+    return median_seconds(lambda: jax.block_until_ready(run()), calls=calls)
 
 
 def _on_host(apply, *arguments):
@@ -46,11 +43,10 @@ def _error(got, expected, bound):
 
 
 def _turns(ours, peer, per):
-    times = {"ms": [], "cpu_ms": []}
-    for _ in range(ROUNDS):
-        times["ms"].append(statistics.median(_seconds(ours) for _ in range(25 if per == 1 else 3)))
-        times["cpu_ms"].append(_seconds(peer))
-    return {name: round(statistics.median(each) / per * 1e3, 3) for name, each in times.items()}
+    clocks = {"ms": lambda: _seconds(ours, 25 if per == 1 else 3), "cpu_ms": lambda: _seconds(peer)}
+    return {
+        name: round(seconds / per * 1e3, 3) for name, seconds in medians(take_turns(clocks, ROUNDS)).items()
+    }
 
 
 def _race(apply, *arguments, per=1):

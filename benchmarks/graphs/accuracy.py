@@ -8,10 +8,10 @@ import numpy as np
 
 import mnnjax as mj
 from benchmarks.accuracy import IMAGE_MODEL, PHOTOS, photos, target
+from benchmarks.runtimes import convert, mnn_runner, ort_runner
+from benchmarks.writers import Builder
 from mnnjax import models
 from mnnjax._divergence import row_sums
-from tests.support.graphs import Builder, convert
-from tests.support.runtimes import mnn_runner, ort_runner
 
 
 def _write_resnet(path, params):

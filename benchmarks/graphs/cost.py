@@ -11,8 +11,8 @@ import numpy as np
 import mnnjax as mj
 from benchmarks import resident
 from benchmarks.accuracy import target
-from tests.support.graphs import Builder
-from tests.support.writers import MnnGraph, mnn_conv
+from benchmarks.runtimes import convert
+from benchmarks.writers import Builder
 
 LARGE = (4, 4096)  # layers and their width: few and large, so that a second copy of one would show
 USUAL_NODES = 1000  # MiniLM has 780
@@ -21,17 +21,12 @@ USUAL_NODES = 1000  # MiniLM has 780
 def _write(path, layers, width):
     """Two nodes to a layer."""
     weight, bias = np.random.default_rng(0).standard_normal((width, width, 1, 1), "f"), np.zeros(width, "f")
-    if path.suffix == ".onnx":
-        g = Builder()
-        x = g.input("x", np.zeros((1, width, 1, 1), "f"))
-        for _ in range(layers):
-            x = g.Relu(g.Conv(x, weight, bias))
-        return g.save(path, {"y": x})
-    g, conv = MnnGraph(), mnn_conv(weight.shape, {1: weight, 2: bias}, {11: width})
-    x = g.input("x", (1, width, 1, 1), layout=2)
+    g = Builder()
+    x = g.input("x", np.zeros((1, width, 1, 1), "f"))
     for _ in range(layers):
-        x = g.op("TanH", [g.op("Convolution", [x], 9, conv)])
-    return g.save(path)
+        x = g.Tanh(g.Conv(x, weight, bias))  # MNN's converter would fold a ReLU into the convolution.
+    onnx_file = g.save(path.with_suffix(".onnx"), {"y": x})
+    return onnx_file if path.suffix == ".onnx" else convert(onnx_file)
 
 
 def _measured(work):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.models import cache
-from benchmarks.models.turns import CORES, Engine, Ready, race
-from tests.support.runtimes import mnn_runner, ort_runner
+from benchmarks.runtimes import mnn_runner, ort_runner
+from benchmarks.turns import CORES, Engine, Ready, race
 
 TOKENS = 128
 FACE_FILES = ("models/onnx/version-RFB-320.onnx", "MNN/model/version-RFB/RFB-320.mnn")

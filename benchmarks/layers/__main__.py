@@ -10,7 +10,7 @@ from rich.progress import track
 
 from benchmarks import figures
 from benchmarks.layers import costs, machine, report
-from benchmarks.layers.turns import Engines
+from benchmarks.layers.racing import Engines
 from benchmarks.layers.work import WORK
 
 _TINY_TURNS = 8  # times as many: their time is nearly all dispatch, which varies by half from turn to turn

@@ -17,9 +17,9 @@ import mnnjax as mj
 import opencl_ffi
 from benchmarks import resident
 from benchmarks.layers.engines import mnnjax_op, pack
-from benchmarks.layers.machine import seconds_a_call
 from benchmarks.layers.work import WORK, Work
 from benchmarks.shapes import ConvShape
+from benchmarks.turns import warm_seconds
 
 _CHAIN = 200
 
@@ -34,9 +34,9 @@ def _set_environment(environment):
     os.environ.update(environment)
 
 
-def _seconds_a_link(step, x, resource):
+def _seconds_per_link(step, x, resource):
     chain = jax.jit(lambda x, resource: functools.reduce(lambda h, _: step(h, resource), range(_CHAIN), x))
-    return seconds_a_call(lambda: chain(x, resource).block_until_ready(), 0.5) / _CHAIN
+    return warm_seconds(lambda: chain(x, resource).block_until_ready(), 0.5) / _CHAIN
 
 
 def _bare_launch(handle):
@@ -44,15 +44,13 @@ def _bare_launch(handle):
 
     queue = cl.CommandQueue(cl.Context([handle]))
     kernel = cl.Kernel(cl.Program(queue.context, "kernel void nothing() {}").build(), "nothing")
-    return seconds_a_call(
-        lambda: (cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,)), queue.finish()), 0.5
-    )
+    return warm_seconds(lambda: (cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,)), queue.finish()), 0.5)
 
 
 def overhead():
     """Seconds for the smallest op in a chain inside jit, and for a one-row lookup in three tables."""
     identity, x = mj.pack_dense(np.eye(1, dtype=np.float32)), jax.numpy.ones((1, 1))
-    result = {"smallest_op": _seconds_a_link(functools.partial(mj.linear, backend="opencl"), x, identity)}
+    result = {"smallest_op": _seconds_per_link(functools.partial(mj.linear, backend="opencl"), x, identity)}
 
     def next_id(ids, table):
         return mj.shared_gather(ids, table, backend="opencl")[:, 0].astype(np.int32)
@@ -61,7 +59,7 @@ def overhead():
         mj.pack_quant(np.ones((rows, 64), np.float32), layout="OI") for rows in (256, 200_000, 1_600_000)
     ]
     result["by_weight_bytes"] = {
-        table.nbytes: _seconds_a_link(next_id, jax.numpy.zeros(1, int), table) for table in tables
+        table.nbytes: _seconds_per_link(next_id, jax.numpy.zeros(1, int), table) for table in tables
     }
     device = opencl_ffi.current_device()
     return result | {

@@ -2,17 +2,14 @@
 
 import dataclasses
 import functools
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
 
 import numpy as np
 
 from benchmarks.layers.work import BLOCK, Work
-
-THREADS = len(os.sched_getaffinity(0))
+from benchmarks.runtimes import convert, ort_session
+from benchmarks.turns import CORES
 
 
 def pack(work: Work, variant: str | None = None):
@@ -121,9 +118,7 @@ def ort(work: Work, mode: str):
     else:
         x = np.ascontiguousarray(work.input().transpose(0, 3, 1, 2))
         model = _onnx_conv(work, x)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = ort_session(model, CORES)
     y = session.run(None, {"x": x})[0]
     binding = session.io_binding()  # spares it allocating and copying the result
     binding.bind_cpu_input("x", x)
@@ -155,11 +150,8 @@ def mnn(work: Work, mode: str):
             "quant": ["--weightQuantBits", str(work.bits), "--weightQuantBlock", str(BLOCK)],
             "sparse": ["--detectSparseSpeedUp", "--compressionParamsFile", "prune.bin"],
         }.get(work.variant, [])
-        # The converter proper. Its `mnnconvert` wrapper installs a package and uploads usage data.
-        converter = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
-        files = ["-f", "ONNX", "--modelFile", "m.onnx", "--MNNModel", "m.mnn", "--keepInputFormat=0"]
-        subprocess.run([*converter, *files, *flags], cwd=folder, check=True, capture_output=True)
-        settings = {"backend": 0, "numThread": THREADS, "precision": 1, "memory": 2 if mode == "int8" else 0}
+        convert(pathlib.Path(folder, "m.onnx"), "--keepInputFormat=0", *flags)
+        settings = {"backend": 0, "numThread": CORES, "precision": 1, "memory": 2 if mode == "int8" else 0}
         runtime = MNN.nn.create_runtime_manager((settings,))
         # Input and output stay in MNN's own packed layout, as they would inside a network.
         module = MNN.nn.load_module_from_file(f"{folder}/m.mnn", ["x"], ["y"], runtime_manager=runtime)

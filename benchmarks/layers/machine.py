@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import opencl_ffi
+from benchmarks.turns import warm_seconds
 from opencl_ffi import Constant, Launch, Operand, Plan, Program, Result, pinned
-from opencl_ffi.tuning import median_seconds
 
 _SOURCE = """
 // Left to itself, LLVM would use half of each AVX-512 register.
@@ -31,12 +31,6 @@ kernel void read(global const uint16* x, global uint16* y, global int* joined, i
 """
 
 
-def seconds_a_call(run, duration=0.2):
-    """The median over `duration` seconds, after a call to warm up."""
-    run()
-    return median_seconds(run, duration)
-
-
 def _runner(x, count, streams, ahead):
     workers = opencl_ffi.current_device().compute_units
     program = Program(_SOURCE, ("-w", f"-DSTREAMS={streams}", f"-DAHEAD={ahead}"))
@@ -55,7 +49,7 @@ def reader(nbytes):
     x = pinned.freeze(memory)
     ways = [(streams, ahead) for streams in (1, 4) for ahead in (0, 32)]
     runs = [_runner(x, nbytes // (64 * workers * streams), streams, ahead) for streams, ahead in ways]
-    return min(runs, key=seconds_a_call)
+    return min(runs, key=warm_seconds)
 
 
 def describe():
@@ -66,5 +60,5 @@ def describe():
         "cores": device.compute_units,
         "vector_width": device.vector_width,
         "python": platform.python_version(),
-        "read_gb_per_s": nbytes / seconds_a_call(reader(nbytes), 1) / 1e9,
+        "read_gb_per_s": nbytes / warm_seconds(reader(nbytes), 1) / 1e9,
     }

@@ -19,8 +19,8 @@ import json
 import time
 
 import opencl_ffi
-from benchmarks import figures
-from benchmarks.models import flax_models, generation, lora, networks, report, turns
+from benchmarks import figures, turns
+from benchmarks.models import flax_models, generation, lora, networks, report
 
 _PROMPTS = {"smollm2": generation.SHORT, "smollm2_long": generation.LONG}
 _PARTS = (*flax_models.NETWORKS, *_PROMPTS, "lora")

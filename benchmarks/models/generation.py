@@ -9,7 +9,7 @@ import numpy as np
 import mnnjax as mj
 from benchmarks.models import cache, llama_cpp_peer
 from benchmarks.models.jax_engines import EXACT, NO_YNNPACK, ROUNDED, nbytes, profile
-from benchmarks.models.turns import Engine, Ready
+from benchmarks.turns import Engine, Ready
 from mnnjax.models import load_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.models.turns import CORES, Ready
+from benchmarks.turns import CORES, Ready
 
 
 def prepare(path, prompt, continuation, capacity, flash_attention):

@@ -14,7 +14,7 @@ from benchmarks import resident
 from benchmarks.models import cache
 from benchmarks.models.generation import load, random_tokens
 from benchmarks.models.jax_engines import NO_YNNPACK, nbytes, profile
-from benchmarks.models.turns import Engine, Ready
+from benchmarks.turns import Engine, Ready
 
 NAMES = ["4bit", "xla", "xla:no-ynnpack"]
 TOKENS, RANK, ADAPTED = 128, 8, ("q_proj", "v_proj")

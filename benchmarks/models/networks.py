@@ -9,7 +9,7 @@ import numpy as np
 import mnnjax as mj
 from benchmarks.models import cache, flax_models, onnx_models, peers
 from benchmarks.models.jax_engines import EXACT, NO_YNNPACK, nbytes, profile
-from benchmarks.models.turns import Engine, Ready
+from benchmarks.turns import Engine, Ready
 
 _CONVOLUTIONAL = ("resnet50", "mobilenet_v2")
 _SCHEMES = {"dense": mj.Dense(), "int8": mj.Quant(8), "sparse": mj.Sparse(0.9)}

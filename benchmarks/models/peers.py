@@ -1,12 +1,11 @@
 """How ONNX Runtime, OpenVINO and MNN convert and run a network. Their processes never import JAX."""
 
 import importlib.metadata
-import subprocess
-import sys
 
 import numpy as np
 
-from benchmarks.models.turns import CORES, Ready
+from benchmarks.runtimes import mnn_tool, ort_session
+from benchmarks.turns import CORES, Ready
 
 
 def _ready(run, package, path):
@@ -15,11 +14,7 @@ def _ready(run, package, path):
 
 
 def ort(path, x):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = CORES, 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = ort_session(path, CORES)
     return _ready(lambda: session.run(None, {"x": x})[0], "onnxruntime", path)
 
 
@@ -53,10 +48,8 @@ def mnn(path, x, *, int8=False):
 
 
 def convert_for_mnn(source, path, *, int8=False):
-    # The converter proper. Its `mnnconvert` wrapper installs a package and uploads usage data.
-    converter = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
-    flags = ["-f", "ONNX", "--modelFile", source, "--MNNModel", path, *(["--weightQuantBits", "8"] * int8)]
-    subprocess.run([*converter, *flags], cwd=path.parent, check=True, capture_output=True)
+    flags = ["--weightQuantBits", "8"] if int8 else []
+    mnn_tool("mnnconvert", "-f", "ONNX", "--modelFile", source, "--MNNModel", path, *flags, makes=path)
 
 
 def quantize_for_ort(source, path, calibration=None):

@@ -1,11 +1,17 @@
-"""The benchmark of whole models reports only right results, and its peers get the same networks."""
+"""The benchmarks start, report only right results, and give their peers the same networks."""
 
 import functools
+import importlib
+import sys
 
 import numpy as np
 import pytest
 
-from benchmarks.models.turns import Engine, Ready, race
+from benchmarks.layers.racing import Engines
+from benchmarks.layers.work import Work
+from benchmarks.shapes import ConvShape
+from benchmarks.turns import Engine, Ready, race
+from support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +38,56 @@ def test_onnx_runtime_computes_the_flax_network(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "FOLDER", tmp_path)
     rows = race(networks.engines("mobilenet_v2", 1, ["ort"], with_profile=False), seconds=0)
     assert 0 < rows["ort"]["error"] < 1e-5
+
+
+ENTRY_POINTS = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "benchmarks").rglob("*.py"))
+    if '__name__ == "__main__"' in path.read_text()
+]
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_every_entry_point_imports_and_explains_itself(name, monkeypatch, capsys):
+    if name == "benchmarks.gpu.__main__":
+        pytest.importorskip("torch")  # Its peers run through PyTorch.
+    module = importlib.import_module(name)
+    assert module.__doc__
+    if hasattr(module, "argparse"):
+        monkeypatch.setattr(sys, "argv", [name, "--help"])
+        with pytest.raises(SystemExit, match="0"):
+            module.main()
+        assert "usage:" in capsys.readouterr().out
+
+
+def test_the_libraries_race_on_a_layer():
+    with Engines() as engines:
+        row = engines.race(Work("tiny", ConvShape(4, 16, 16)), ("mnnjax:opencl", "ort", "mnn"), turns=1)
+    assert list(row["seconds"]) == ["mnnjax:opencl", "ort", "mnn"] and min(row["seconds"].values()) > 0
+    assert max(row["error"].values()) < 1e-5
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".mnn"])
+def test_the_cost_of_a_graph_is_measured(tmp_path, suffix):
+    from benchmarks.graphs import cost
+
+    rows = cost._in_and_out(cost._write(tmp_path / f"model{suffix}", 2, 64), quantize=True)
+    assert list(rows) == ["import", "export", "export, 4 bits"]
+
+
+def test_every_file_of_the_memory_benchmark_imports(tmp_path, monkeypatch):
+    from benchmarks import import_memory
+
+    monkeypatch.setattr(import_memory, "SIZE", 200_000)
+    for name, write in import_memory.CASES.items():
+        (tmp_path / name).mkdir()
+        row = import_memory._measure(write(tmp_path / name), import_memory.OPTIONS.get(name, {}))
+        assert row["resource_bytes"] > 0
+
+
+def test_the_soak_runs(monkeypatch):
+    from benchmarks import soak
+
+    for name, count in {"RESOURCES": 3, "CALLS_EACH": 2, "WARM_UP": 3}.items():
+        monkeypatch.setattr(soak, name, count)
+    assert soak.soak()["launches"] >= 6

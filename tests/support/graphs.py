@@ -1,82 +1,13 @@
-"""Builds ONNX graphs as expressions, and converts them with MNN's own converter."""
+"""Small ONNX models, and the tools that build and convert them."""
 
 import functools
-import subprocess
-import sys
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
-
-class Builder:
-    """`g.Conv(x, weight, pads=...)` adds a node. A value is a name, and any other operand a constant."""
-
-    def __init__(self, opset=17):
-        self.opset, self.rng = opset, np.random.default_rng(0)
-        self.nodes, self.constants, self.declared, self.inputs = [], [], [], {}
-
-    def normal(self, *shape, scale=None):
-        scale = scale or np.prod(shape[1:]) ** -0.5
-        return self.rng.standard_normal(shape, np.float32) * np.float32(scale)
-
-    def input(self, name, value, shape=None):
-        kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-        self.declared.append(helper.make_tensor_value_info(name, kind, shape or value.shape))
-        self.inputs[name] = value
-        return name
-
-    def constant(self, value, name=None):
-        if isinstance(value, str):
-            return value
-        value = np.asarray(value)
-        value = value.astype(np.float32) if value.dtype == np.float64 else value
-        self.constants.append(numpy_helper.from_array(value, name or f"c{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def __getattr__(self, kind):
-        def add(*operands, outputs=1, **attributes):
-            names = [f"{kind}{len(self.nodes)}{'_' * at}" for at in range(outputs)]
-            self.nodes.append(
-                helper.make_node(kind, list(map(self.constant, operands)), names, names[0], **attributes)
-            )
-            return names[0] if outputs == 1 else names
-
-        return add
-
-    def conv(self, x, *shape, name=None, **attributes):
-        weight = self.constant(self.normal(*shape), name)
-        return self.Conv(x, weight, self.normal(shape[0], scale=0.2), kernel_shape=shape[2:], **attributes)
-
-    def save(self, path, outputs, **options):
-        """`outputs` maps the names that the file gives them to values."""
-        nodes = [
-            *self.nodes,
-            *(helper.make_node("Identity", [value], [name]) for name, value in outputs.items()),
-        ]
-        results = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(nodes, "test", self.declared, results, self.constants)
-        domains = {"": self.opset} | {node.domain: 1 for node in nodes if node.domain}
-        opsets = [helper.make_opsetid(*each) for each in domains.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=8 if self.opset < 19 else 10)
-        model = onnx.shape_inference.infer_shapes(model)
-        for output in model.graph.output:  # nothing is inferred through ONNX Runtime's operators
-            output.type.tensor_type.elem_type = output.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
-        onnx.save(model, path, **options)
-        return path
-
-
-def mnn_tool(name, *arguments, makes):
-    """The tool proper. The commands that wrap it install a package and upload usage data."""
-    command = [sys.executable, "-c", f"import sys, _tools; _tools.{name}(sys.argv)", *arguments]
-    done = subprocess.run(command, cwd=makes.parent, capture_output=True, text=True)
-    assert makes.exists(), done.stdout[-500:]
-
-
-def convert(source, *flags, name=None):
-    path = source.with_name(f"{name or source.stem}.mnn")
-    mnn_tool("mnnconvert", "-f", "ONNX", "--modelFile", source, "--MNNModel", path, *flags, makes=path)
-    return path
+from benchmarks.runtimes import convert as convert
+from benchmarks.runtimes import mnn_tool as mnn_tool
+from benchmarks.writers import Builder
 
 
 def vision_model(path, opset=17, **options):

@@ -1,49 +1,16 @@
-"""Writes small .mnn, GGUF and ONNX files, through the formats' own libraries where there is one."""
+"""Writes small files in the formats that are imported, and damages them."""
 
 import flatbuffers
-import gguf
 import numpy as np
-import onnx
 
+from benchmarks.writers import _table
+from benchmarks.writers import gguf_blocks as gguf_blocks
+from benchmarks.writers import mnn_conv as mnn_conv
+from benchmarks.writers import mnn_op as mnn_op
+from benchmarks.writers import write_gguf as write_gguf
+from benchmarks.writers import write_mnn as write_mnn
+from benchmarks.writers import write_onnx as write_onnx
 from mnnjax._formats.mnn.schema import OPERATORS
-
-
-def _table(builder, fields):
-    """A table from {slot: value}. The value's Python type picks the field's: see `_reference`."""
-    references = {slot: _reference(builder, value) for slot, value in fields.items()}
-    builder.StartObject(max(fields, default=0) + 1)
-    for slot, value in fields.items():
-        if references[slot] is not None:
-            builder.PrependUOffsetTRelativeSlot(slot, references[slot], 0)
-        else:
-            kinds = {bool: "Bool", int: "Int32", float: "Float32", np.int8: "Int8", np.uint32: "Uint32"}
-            getattr(builder, f"Prepend{kinds[type(value)]}Slot")(slot, np.asarray(value).item(), None)
-    return builder.EndObject()
-
-
-def _reference(builder, value):
-    if isinstance(value, dict):
-        return _table(builder, value)
-    if isinstance(value, str):
-        return builder.CreateString(value)
-    if isinstance(value, bytes):
-        return builder.CreateByteVector(value)
-    if isinstance(value, np.ndarray):
-        return builder.CreateNumpyVector(value.ravel())
-    if isinstance(value, list):
-        tables = [_reference(builder, each) for each in value]
-        builder.StartVector(4, len(tables), 4)
-        for table in reversed(tables):
-            builder.PrependUOffsetTRelative(table)
-        return builder.EndVector()
-    return None
-
-
-def write_mnn(path, ops, subgraphs=()):
-    builder = flatbuffers.Builder()
-    builder.Finish(_table(builder, {0: "test", 3: list(ops), 10: [{4: nodes} for nodes in subgraphs]}))
-    path.write_bytes(builder.Output())
-    return path
 
 
 class MnnGraph:
@@ -75,15 +42,6 @@ class MnnGraph:
         return path
 
 
-def mnn_conv(shape, fields, common=()):
-    """A Convolution2D table for an OIHW shape."""
-    return {0: {2: shape[3], 3: shape[2], 10: shape[0], **dict(common)}, **fields}
-
-
-def mnn_op(name, parameter, kind=12, parameter_kind=9):
-    return {1: np.int8(parameter_kind), 2: parameter, 3: name, 5: kind}
-
-
 def bit_stream(values, width):
     """Fields of `width` bits, the highest bit first."""
     bits = np.ravel(values).astype(np.int64)[:, None] >> np.arange(width)[::-1] & 1
@@ -102,57 +60,6 @@ def mnn_buffer(codes, codebook, *, wide=False, listed=None, step_bits=None):
     return head + bit_stream(
         np.searchsorted(sorted(codebook), values), max(1, (len(codebook) - 1).bit_length())
     )
-
-
-def gguf_blocks(rng, kind, shape):
-    """Random bytes of a quantized tensor, with moderate scales of either sign."""
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (int(np.prod(shape)) // weights, size), np.uint8)
-    halves = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}.get(kind.name, [0])
-    for start in [0, 2] if kind.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K") else halves:
-        scales = rng.standard_normal((len(blocks), 1)) / 100
-        blocks[:, start : start + 2] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(*shape[:-1], -1)
-
-
-def write_gguf(path, tensors, alignment=None, lists=(), **options):
-    """`tensors` maps names to arrays, or to pairs of bytes and their type."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    writer.add_token_list(["a", "é", "[bold]"])
-    writer.add_token_scores([0.0, 1.0, 2.0])
-    for key, values in dict(lists).items():
-        writer.add_array(key, list(values))
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    for name, tensor in tensors.items():
-        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def write_onnx(
-    path, nodes, constants, x_type=onnx.TensorProto.FLOAT, y_type=onnx.TensorProto.FLOAT, **options
-):
-    """A graph from the input "x" to the output "y"."""
-    graph = onnx.helper.make_graph(
-        nodes,
-        "test",
-        [onnx.helper.make_tensor_value_info("x", x_type, None)],
-        [onnx.helper.make_tensor_value_info("y", y_type, None)],
-        [
-            value if isinstance(value, onnx.TensorProto) else onnx.numpy_helper.from_array(value, name)
-            for name, value in constants.items()
-        ],
-    )
-    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-    onnx.save(
-        onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), path, format="protobuf", **options
-    )
-    return path
 
 
 def int32_words(values, bits):
