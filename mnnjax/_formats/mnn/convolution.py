@@ -50,6 +50,12 @@ def convolution(conv: Table, is_depthwise: bool, describe_weight: Callable[[Spec
     options = window_options(common)
     if options["activation"] and counts_in_codes(conv):  # where the largest code stands for the 6 of relu6
         options["activation"] = "relu"
+    elif (
+        not options["activation"]
+        and conv.has(4)
+        and conv.table(4).number(8, "b", -128) == conv.table(4).number(7, "b")
+    ):
+        options["activation"] = "relu"  # which a quantizer has folded into the clamp of its int8 results
 
     def spec_for(count: int) -> WeightSpec:
         # inputCount is the total, the count of a group or 0, depending on the converter.

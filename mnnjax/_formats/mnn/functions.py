@@ -115,6 +115,10 @@ def interpolate(
     x: Any, wanted: Any = None, *, layout: int, parameter: Record, resizeType: int, ctm: int
 ) -> Any:
     """`wanted` has sizes or scales, for each axis or for the two spatial ones."""
+    if x.ndim > 5 or (x.ndim == 5 and (resizeType in (2, 3) or ctm == 3 or layout == NHWC)):
+        raise ValueError("MNN resizes a volume only to nearest neighbours, and not by pytorch_half_pixel")
+    axis_names = ("depth", "height", "width") if x.ndim == 5 else ("height", "width")
+    stated_sizes = [parameter[f"output{name.title()}"] for name in axis_names]
     has_scales = bool(wanted) and len(wanted) == x.ndim and isinstance(wanted[0], float)
     if wanted and len(wanted) == x.ndim:
         wanted = [wanted[0], wanted[-1], *wanted[1:-1]] if layout == NHWC else wanted
@@ -122,14 +126,14 @@ def interpolate(
         if list(wanted[:2]) != ([1, 1] if has_scales else list(leading)):
             raise ValueError("it resizes the batch or the channels")
         wanted = [*wanted[2:], 1]
-    elif not wanted and parameter["outputHeight"] and parameter["outputWidth"]:
-        wanted = [parameter["outputHeight"], parameter["outputWidth"]]
+    elif not wanted and all(stated_sizes):
+        wanted = stated_sizes
     is_halved = ctm in (2, 3) or (not ctm and parameter["halfPixelCenters"] and resizeType != 1)
     is_aligned = not is_halved and (ctm == 1 or (not ctm and parameter["alignCorners"]))
 
     def run(x: Any) -> Any:
-        for axis, name in enumerate(("heightScale", "widthScale")):
-            size, given = np.float32(x.shape[2 + axis]), wanted[axis] if wanted else parameter[name]
+        for axis, name in enumerate(axis_names):
+            size, given = np.float32(x.shape[2 + axis]), wanted[axis] if wanted else parameter[f"{name}Scale"]
             count = int(given if wanted and not has_scales else size * np.float32(given))
             checked_size(count, math.prod(x.shape) // int(size))
             step = 1 / np.float32(given) if has_scales else size / np.float32(count)
@@ -265,6 +269,21 @@ def blocks(function: Callable[..., Any], x: Any, *, layout: int, blockSize: int,
     return _as_image(
         x, layout, functools.partial(function, blocksize=blockSize, mode="CRD" if mode else "DCR")
     )
+
+
+def floor_mod(a: Any, b: Any) -> Any:
+    """Takes off the floor of the quotient. MNN's integer quotient has been rounded toward zero by then."""
+    xp = library(a, b)
+    return xp.fmod(a, b) if arithmetic.is_integer(a) else a - xp.floor(a / b) * b
+
+
+def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> Any:
+    """Counts the elements in float32, and adds up the steps one by one, as MNN does."""
+    first, end, step = (np.float32(number.item()) for number in (start, limit, delta))
+    count = checked_size(max(0, math.ceil((end - first) / step)))
+    steps = np.full(count, delta.item(), start.dtype)
+    steps[:1] = start.item()
+    return np.cumsum(steps, dtype=start.dtype)
 
 
 def round_away(x: Any) -> Any:

@@ -1,5 +1,6 @@
 """MNN's operators for int8 activations: each works in float32, and rounds its result as MNN does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,25 @@ def _codes(steps: Any, *, low: float, high: float) -> Any:
     return round_away(steps).clip(low, high).astype(np.int8)
 
 
-def _by_channel(x: Any, layout: int, grid: Record, zero: float = 0) -> Any:
-    factors = grid["tensorScale"].read()[: x.shape[-1 if layout == NHWC else 1]]
-    return functions.scale(pixelwise(lambda x: x.astype(np.float32) - zero)(x), factors, None, layout=layout)
+def _by_channel(x: Any, layout: int, grid: Record, zeros: Sequence[float] = (0,)) -> Any:
+    """Computes (x - zeros) * scales, with one of each for the tensor or for each channel."""
+    channels = x.shape[-1 if layout == NHWC else 1]
+    x = pixelwise(lambda x: x.astype(np.float32))(x)
+    x = functions.scale(x, None, -np.array(zeros[:channels], np.float32), layout=layout)
+    return functions.scale(x, grid["tensorScale"].read()[:channels], None, layout=layout)
 
 
-def _zero(grid: Record) -> float:
-    return (grid.numbers("floatzeros") or [grid["zeroPoint"]])[0]
+def _zeros(grid: Record) -> list[float]:
+    return grid.numbers("floatzeros") or [grid["zeroPoint"]]
 
 
 def to_int8(x: Any, *, layout: int, parameter: Record) -> Any:
-    steps = arithmetic.scaled(_by_channel(x, layout, parameter), None, np.float32(_zero(parameter)))
+    steps = arithmetic.scaled(_by_channel(x, layout, parameter), None, np.float32(_zeros(parameter)[0]))
     return _codes(steps, low=parameter["clampMin"], high=parameter["clampMax"])
 
 
 def from_int8(x: Any, *, layout: int, parameter: Record) -> Any:
-    return _by_channel(x, layout, parameter, _zero(parameter))
+    return _by_channel(x, layout, parameter, _zeros(parameter))
 
 
 def add(a: Any, b: Any, *, layout: int, parameter: Record) -> Any:

@@ -40,12 +40,12 @@ _BINARY: dict[int, Callable[[Any, Any], Any]] = {
     13: binary("floor_divide"),
     14: lambda a, b: (a - b) ** 2,
     **_numbered(15, "equal less_equal", _truth),
-    17: binary("mod"),
+    17: functions.floor_mod,
     19: lambda a, b: binary("mod" if arithmetic.is_integer(a) else "fmod")(a, b),
     20: binary("atan2"),
     **_numbered(21, "logical_or not_equal", _truth),
     **_numbered(23, "bitwise_and bitwise_or bitwise_xor", binary),
-    26: _truth("logical_xor"),
+    26: _truth("not_equal"),  # its logical xor compares all bits
 }
 _UNARY: dict[int, Callable[[Any], Any]] = {
     **_numbered(0, "abs negative floor ceil square sqrt", unary),
@@ -152,7 +152,7 @@ ROWS = {
         lambda x, *, type: windows.global_pool("mean" if type else "max", x), only={"isGlobal": (True,)}
     ),
     "PReLU": on_images(functions.prelu),
-    "Range": Operator(shapes.arange, (0, 1, 2), keeps_types=True),
+    "Range": Operator(functions.arange, (0, 1, 2), keeps_types=True),
     "Rank": on_images(lambda x: np.array(x.ndim, np.int32), reads_values=False),
     "Reduction": on_images(_reduce, 1, only={"operation": _REDUCTIONS}),
     "ReLU": elementwise(
