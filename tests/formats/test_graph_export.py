@@ -147,7 +147,7 @@ def test_grouped_layers_in_mnn(tmp_path):
 
 @pytest.mark.parametrize(
     ("block_oc", "sparsity"),
-    [(4, 0.75), *(pytest.param(*each, marks=slow) for each in [(1, 0.9), (2, 0.5), (8, 0.6), (4, 1)])],
+    [(4, 0.75), *(pytest.param(*each, marks=slow) for each in [(1, 0.9), (2, 0.9), (8, 0.6), (4, 1)])],
 )
 def test_mnn_takes_its_sparse_kernels(tmp_path, block_oc, sparsity):
     """A dense kernel would multiply the NaN by its zeros."""
@@ -158,6 +158,38 @@ def test_mnn_takes_its_sparse_kernels(tmp_path, block_oc, sparsity):
     x[:, 5] = np.nan
     np.testing.assert_array_equal(run(path, model, {"x": x})[..., 0, 0], mj.unpack(small["w"], layout="IO"))
     np.testing.assert_array_equal(mj.unpack(mj.import_model(path)[1]["w"]), mj.unpack(small["w"]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "image", "block_oc", "sparsity"),
+    [(3, 8, 4, 0.7), (1, 1, 4, 0.8), (1, 8, 1, 0.7), (3, 8, 4, 0.3)],
+)
+def test_mnn_keeps_its_dense_kernels_where_they_are_faster(tmp_path, kernel, image, block_oc, sparsity):
+    """Only a dense kernel multiplies the NaN by its zeros."""
+    g, weight = MnnGraph(), normal(32, 64, kernel, kernel) * (np.arange(64) != 5)[:, None, None]
+    conv = mnn_conv(weight.shape, {1: weight, 2: np.zeros(32, "f")}, {11: 64})
+    g.op("Convolution", [g.input("x", (x := normal(1, 64, image, image)).shape, layout=2)], 9, conv, name="w")
+    model, params = mj.import_model(source := g.save(tmp_path / "a.mnn"))
+    small = mj.compress(model.apply, params, x, scheme=mj.Sparse(sparsity, block_oc=block_oc))
+    mj.export_model(path := tmp_path / "b.mnn", model, small)
+    bent = model.exportable(mj.Sparse(sparsity, block_oc=block_oc))
+    mj.export_model(halves := tmp_path / "c.mnn", model, mj.compress(model.apply, params, x, scheme=bent))
+    assert halves.stat().st_size < 0.55 * source.stat().st_size
+    want = model.apply(small, x)["w"]
+    assert_close(run(path, model, {"x": x}), want, 1e-5)
+    x[:, 5] = np.nan
+    assert not np.isclose(run(path, model, {"x": x}), np.nan_to_num(want), atol=1e-3).any()
+
+
+@pytest.mark.parametrize(("release", "dtype"), [("3.6.0", "float16"), ("3.5.0", "float32"), ("", "float32")])
+def test_float16_scales_go_only_to_releases_of_mnn_that_read_them(tmp_path, release, dtype):
+    g, weight = MnnGraph(), normal(32, 128, 1, 1)
+    conv = mnn_conv(weight.shape, {1: weight, 2: np.zeros(32, "f")}, {11: 128})
+    g.op("Convolution", [g.input("x", (1, 128, 1, 1), layout=2)], 9, conv, name="w")
+    model, params = mj.import_model(path := g.save(tmp_path / "a.mnn", release))
+    mj.export_model(path, model, params | {"w": mj.pack_quant(weight, layout="OIHW", bits=4)})
+    record = mj.import_model(path)[0]._ops[1]["main"]["quanParameter"]
+    assert ("alphaFp16" in record, "alpha" in record) == (dtype == "float16", dtype == "float32")
 
 
 @pytest.mark.parametrize(

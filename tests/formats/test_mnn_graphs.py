@@ -266,10 +266,15 @@ def test_int8_activations(tmp_path):
 
 
 @slow
-def test_what_mnns_quantizer_writes(tmp_path):
+@pytest.mark.parametrize("last", ["convolution", "sum", "mean"])
+def test_what_mnns_quantizer_writes(tmp_path, last):
     g = Builder()
     x = g.Relu(g.conv(g.input("x", g.normal(1, 3, 8, 8, scale=1)), 16, 3, 3, 3))
-    source = convert(g.save(tmp_path / "a.onnx", {"y": g.conv(x, 16, 1, 3, 3, group=16)}))
+    y = g.conv(x, 16, 1, 3, 3, group=16, pads=[1] * 4)
+    y = {"convolution": y, "sum": g.Add(x, y), "mean": g.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2])}[
+        last
+    ]
+    source = convert(g.save(tmp_path / "a.onnx", {"y": y}))
     (images := tmp_path / "images").mkdir()
     for at in range(4):
         (images / f"{at}.ppm").write_bytes(b"P6 8 8 255\n" + g.rng.bytes(8 * 8 * 3))
@@ -281,7 +286,10 @@ def test_what_mnns_quantizer_writes(tmp_path):
     got, want = jax.jit(model.apply)(params, **g.inputs)["y"], run_mnn(path, g.inputs, ["y"])["y"]
     step = np.abs(want[want != 0]).min()
     assert np.abs(got - want).max() < 1.01 * step  # a sum near a tie may round to the next code
-    assert np.isclose(got, want).mean() > 0.98 and want.max() > 30 * step
+    np.testing.assert_allclose(got / step, np.round(got / step), atol=1e-3)
+    assert want.max() > 30 * step
+    if last != "mean":  # which MNN rounds down
+        assert np.isclose(got, want).mean() > 0.98
 
 
 def test_a_model_without_weights(tmp_path):
@@ -303,6 +311,15 @@ def test_an_operator_may_overwrite_its_input(tmp_path):
     assert [each.tolist() for each in model.apply(params, np.float32([1, -2, 3, -4])).values()] == [
         [0, 2, 0, 4]
     ]
+
+
+def test_an_integer_input_that_32_bits_cannot_hold_is_refused(tmp_path):
+    g = MnnGraph()
+    g.op("Identity", [g.op("Input", [], 21, {0: np.int32([1]), 1: 9, 2: np.int8(0)}, name="x")], name="y")
+    model, params = mj.import_model(g.save(tmp_path / "a.mnn"))
+    assert model.apply(params, np.int64([-(2**31)]))["y"] == -(2**31)
+    with pytest.raises(ValueError, match=str(2**40)):
+        model.apply(params, np.int64([2**40]))
 
 
 def test_all_that_is_not_covered_is_named(tmp_path):

@@ -35,9 +35,9 @@ class MnnGraph:
         data = {7: np.asarray(value)} if value.dtype == np.float32 else {2: 3, 5: np.asarray(value)}
         return self.op("Const", [], 7, {0: np.int32(value.shape), 1: np.int8(1), **data})
 
-    def save(self, path):
+    def save(self, path, release="3.6.1"):
         builder = flatbuffers.Builder()
-        builder.Finish(_table(builder, {0: "test", 3: self.ops, 7: self.names}))
+        builder.Finish(_table(builder, {0: "test", 2: {2: release}, 3: self.ops, 7: self.names}))
         path.write_bytes(builder.Output())
         return path
 

@@ -4,6 +4,7 @@ A value's key is its operator's number, with its place among the outputs: some o
 """
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -11,13 +12,17 @@ from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.graph.instructions import Instruction, on_images, parameters_of
 from mnnjax._formats.graph.model import ImportedGraph, declared_input, refuse_operators
-from mnnjax._formats.mnn import integer_functions
+from mnnjax._formats.mnn.integer_functions import on_grid
 from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, Record, fields_of
 from mnnjax._formats.mnn.table import DATA_TYPES, ROWS
 from mnnjax._formats.mnn.tensors import WEIGHT_FIELDS, Tensors
 
 _SOURCES = {"Input": "Input", "Const": "Blob", "TrainableParam": "Blob"}  # and their tables
 _LAYOUT_FIELDS = {"TensorConvertInfo": "dest", "Input": "dformat", "Blob": "dataFormat"}
+_FEW_PIXELS = 24  # a tile of MNN's sparse kernel
+_ENDS = ("inputIndexes", "outputIndexes")
+_INT8_OPERATORS = ("BinaryOp", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax")
+_EXACT_IN_INT8 = (0, 1, 22)  # the unary operators abs, negative and sign, which need no table
 
 
 class _Node(NamedTuple):
@@ -35,6 +40,7 @@ class GraphReader:
     def __init__(self, source: Source, net: Record, random_weights: bool) -> None:
         self.ops: list[Record] = []
         self.rounded: set[int] = set()
+        self.vectors: set[Hashable] = set()  # the values that may have few pixels
         self.tensors = Tensors(source, random_weights)
         self._source, self._net = source, net
         self._graph = ImportedGraph({}, {}, [], self.tensors.stored)
@@ -99,22 +105,36 @@ class GraphReader:
             f"operator {node.name!r} ({node.kind})", operator, [*node.inputs, *weights], node.outputs
         )
 
-    def _with_rounding(self, node: _Node, step: Instruction) -> list[Instruction]:
-        """MNN runs a quantized convolution in int8 if the file gives its input and its result a grid."""
-        ends = [*node.op.numbers("inputIndexes")[:1], *node.op.numbers("outputIndexes")]
-        has_grids = node.kind.startswith("Convolution") and len(ends) == 2 and set(ends) <= self._grids.keys()
-        if has_grids or node.kind.endswith("ConvInt8"):
+    def _runs_in_int8(self, node: _Node, grids: list[Record | None]) -> bool:
+        """MNN runs some operators in int8 if the file gives a grid to each input and to the result."""
+        parameter = node.op["main"] or {}
+        if not all(grids) or len(node.outputs) != 1:
+            return False
+        if node.kind.startswith("Convolution"):
+            return len(node.inputs) == 1 and bool(parameter.keys() & {"quanParameter", "symmetricQuan"})
+        if node.kind == "Pooling":
+            return len({(grid["scale"], grid["zero"]) for grid in grids if grid}) == 1
+        if node.kind == "UnaryOp":
+            return "tableInt8" in parameter or parameter.get("opType", 0) in _EXACT_IN_INT8
+        return node.kind in _INT8_OPERATORS
+
+    def _with_rounding(self, node: _Node, exact: Instruction) -> list[Instruction]:
+        """Returns the instruction, between the roundings that MNN gives its inputs and its result."""
+        grids = [self._grids.get(index) for ends in _ENDS for index in node.op.numbers(ends)]
+        if node.kind.endswith("ConvInt8") or (node.kind.startswith("Convolution") and all(grids)):
             self.rounded.add(node.at)
-        if not has_grids or not node.op["main"].keys() & {"quanParameter", "symmetricQuan"}:
-            return [step]
-        before, after = (
-            on_images(functools.partial(integer_functions.on_grid, grid=self._grids[index])) for index in ends
+        if not self._runs_in_int8(node, grids):
+            return [exact]
+        *inputs, result = keys = [(node.at, "rounding", place) for place in range(len(grids))]
+        ends = zip([*node.inputs, result], [*keys[:-1], *node.outputs], grids, strict=True)
+        *before, after = (
+            Instruction(exact.label, on_images(functools.partial(on_grid, grid=grid)), [source], [target])
+            for source, target, grid in ends
         )
-        x, y = (node.at, "rounded input"), (node.at, "exact result")
         return [
-            Instruction(step.label, before, step.inputs[:1], [x]),
-            step._replace(inputs=[x, *step.inputs[1:]], outputs=[y]),
-            Instruction(step.label, after, [y], step.outputs),
+            *before,
+            exact._replace(inputs=[*inputs, *exact.inputs[len(inputs) :]], outputs=[result]),
+            after,
         ]
 
     def _add(self, node: _Node) -> None:
@@ -145,6 +165,17 @@ class GraphReader:
             next((key for key in node.inputs if is_mixed and key in self._variable), node.inputs[0])
         ]
 
+    def _gives_vectors(self, node: _Node) -> bool:
+        parameter = node.op["main"] or {}
+        if node.kind == "Input" and "dims" in parameter:
+            batch, _, *spatial = [*parameter.numbers("dims"), 1, 1]
+            is_open_image = min(spatial, default=1) < 1
+            return not is_open_image and max(batch, 1) * math.prod(spatial) < _FEW_PIXELS
+        is_flattening = node.kind in ("Flatten", "MatMul", "Reduction", "Reshape") or parameter.get(
+            "isGlobal"
+        )
+        return is_flattening or self.vectors.issuperset(self._variable.intersection(node.inputs))
+
     def _add_outputs(self, unread: list[int]) -> None:
         numbers = {self._tensor_name(index): index for index in self._latest}
         named = [each.decode(errors="replace") for each in self._net["outputName"] or ()]
@@ -166,6 +197,7 @@ class GraphReader:
             except UnsupportedLayer as reason:
                 refusals.append(f"{kind} {reason}".rstrip())
             self._layouts.update(dict.fromkeys(outputs, self._layout_after(node)))
+            self.vectors.update(outputs if self._gives_vectors(node) else ())
             self._variable.update(outputs if self._variable.intersection(node.inputs) else ())
             self._latest.update(zip(writes, outputs, strict=True))
             for index in reads:

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
+from mnnjax._compress.schemes import Dense, Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
 from mnnjax._formats.graph.instructions import MOST_NODES
@@ -17,7 +19,7 @@ from mnnjax._formats.mnn.graph import GraphReader
 from mnnjax._formats.mnn.reader import open_net
 from mnnjax._formats.mnn.record_writer import Chunks, write_records
 from mnnjax._formats.mnn.schema import OPERATORS, Record, RecordReader
-from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, weight_fields
+from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, most_kept, weight_fields
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
 
@@ -42,6 +44,13 @@ class MnnModel(Model):
         reader = GraphReader(source, self._net, random_weights)
         super().__init__(source, reader.read())
         self._ops, self._rounded, self._made_up = reader.ops, reader.rounded, reader.tensors.made_up
+        self._vectors = reader.vectors
+
+    @functools.cached_property
+    def _release(self) -> tuple[int, ...]:
+        """The release of MNN that wrote the file, or (). One before 3.6 crashes on float16 scales."""
+        version = self._net["extraInfo"].text("version") if self._net["extraInfo"] else ""
+        return tuple(map(int, re.findall(r"\d{1,9}", version)))
 
     def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:
         """MNN resizes a graph to any input."""
@@ -56,7 +65,12 @@ class MnnModel(Model):
             return None
         if isinstance(scheme, Quant):
             return dataclasses.replace(scheme, block_size=_fitting_block(layer.shape[1], scheme.block_size))
-        return None if isinstance(scheme, Sparse) and layer.groups > 1 else scheme
+        if not isinstance(scheme, Sparse):
+            return scheme
+        limit = most_kept(math.prod(layer.shape[2:]), scheme.block_oc or 4, (key[0], 0) in self._vectors)
+        if layer.groups == 1 and 1 - scheme.sparsity <= limit:
+            return scheme
+        return Dense(storage_dtype=np.float16)  # half the size at the same speed, where pruning gains nothing
 
     def _refusal(self, key: Any, value: Any) -> str | None:
         if key[0] in self._rounded:
@@ -92,7 +106,9 @@ class MnnModel(Model):
         for field, value in weights.items():
             floats = Chunks(float_chunks(value, np.dtype("<f4")))
             if field == "weight":
-                fields |= weight_fields(value)
+                fields |= weight_fields(
+                    value, takes_vectors=(at, 0) in self._vectors, allows_half_scales=self._release >= (3, 6)
+                )
                 common = parameter["common"]
                 if self._is_convolution((at, field)) and not common["inputCount"]:
                     fields["common"] = common.replace(inputCount=value.shape[1] * common["group"])

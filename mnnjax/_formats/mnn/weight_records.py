@@ -16,23 +16,28 @@ from mnnjax._ops.sparse.resource import SparseResource
 
 BLOCK_MULTIPLE = 16  # of input channels, as MNN's integer kernels need
 _SMALL_SHARE = 0.05  # of a layer's size
+# The share of its weights that a layer may keep, at most, for MNN's sparse kernel to beat its dense one. A
+# larger kernel has Winograd to beat, and a vector fills one lane of the sparse kernel's tile. The list
+# takes 8 bytes for each weight, so below all these shares it is also the smaller form.
+_MOST_KEPT_POINTWISE, _MOST_KEPT_LARGER, _MOST_KEPT_FOR_VECTORS = 0.48, 0.21, 0.12
+_SPEED_OF_LOW_BLOCKS = 0.4  # of blocks under 4 channels high, which it takes one channel at a time
 _OFFSET_FIRST = 1  # as `aMin`, it says that a pair starts with the offset rather than the least weight
 
 
-def _alpha(resource: QuantResource) -> dict[str, Any]:
-    """Float32 scales, which every release of MNN reads, unless float16 is exact and spares a larger share."""
+def _alpha(resource: QuantResource, allows_halves: bool) -> dict[str, Any]:
+    """Returns float32 scales, unless float16 ones are allowed, exact, and spare more than a small share."""
     grid, block = grid_of(resource), equal_block(resource)
     owners = np.arange(0, resource.spec.group_inputs, block) // resource.block_size
     pairs = np.stack([grid[part][:, owners] for part in ("offset", "scale") if part in grid], axis=-1)
     values, factor = pairs * grid["coefficient"][:, None, None], grid["coefficient"].max()
-    if pairs.dtype == np.float16 and 2 * pairs.size > _SMALL_SHARE * resource.nbytes:
+    if allows_halves and pairs.dtype == np.float16 and 2 * pairs.size > _SMALL_SHARE * resource.nbytes:
         halves = (values / factor).astype(np.float16)
         if np.array_equal(halves * factor, values):
             return {"alphaFp16": halves, "scaleStorage": 1, "quantScale": float(factor)}
     return {"alpha": values, "quantScale": 1.0}
 
 
-def _quantized(resource: QuantResource) -> Record:
+def _quantized(resource: QuantResource, allows_half_scales: bool) -> Record:
     spec, bits, block = resource.spec, resource.bits, equal_block(resource)
     dims = (spec.out_channels * spec.group_inputs // block, block * spec.taps)
     is_wide, half = max(dims) > 0xFFFF, 1 << (bits - 1)
@@ -47,16 +52,25 @@ def _quantized(resource: QuantResource) -> Record:
         aMin=-half if resource.symmetric else _OFFSET_FIRST,
         readType=0 if resource.symmetric else dims[0],
         shapeInt32=is_wide,
-        **_alpha(resource),
+        **_alpha(resource, allows_half_scales),
     )
 
 
-def _sparse(resource: SparseResource) -> dict[str, Record]:
-    """The nonzeros by place, and the counts of blocks that make MNN take its sparse kernels."""
+def most_kept(taps: int, block_oc: int, takes_vectors: bool) -> float:
+    """Returns the largest share of a layer's weights with which MNN's sparse kernel is the faster one."""
+    share = _MOST_KEPT_POINTWISE if taps == 1 else _MOST_KEPT_LARGER
+    share = _MOST_KEPT_FOR_VECTORS if takes_vectors else share
+    return share if block_oc >= 4 else share * _SPEED_OF_LOW_BLOCKS
+
+
+def _sparse(resource: SparseResource, takes_vectors: bool) -> dict[str, Any]:
+    """Lists the nonzeros by place, for MNN's sparse kernel, or gives floats if that kernel is slower."""
     weight, height = np.asarray(unpack(resource)).reshape(resource.spec.out_channels, -1), resource.block_oc
     places = np.flatnonzero(weight) if weight.any() else np.zeros(1, np.int64)  # it needs an entry
     kept, banded = weight != 0, len(weight) // height * height
     blocks, singles = kept[:banded].reshape(-1, height, kept.shape[1]).any(1).sum(), kept[banded:].sum()
+    if blocks * height + singles > most_kept(resource.spec.taps, height, takes_vectors) * weight.size:
+        return {"weight": weight}
     counts = {  # in the order of their keys
         b"NNZElement": blocks * height + singles,
         b"blockNumber": blocks + singles,
@@ -71,13 +85,16 @@ def _sparse(resource: SparseResource) -> dict[str, Record]:
     }
 
 
-def weight_fields(value: Any) -> dict[str, Any]:
-    """For an array or a resource. None stands for a field that must go."""
+def weight_fields(value: Any, *, takes_vectors: bool, allows_half_scales: bool) -> dict[str, Any]:
+    """Returns the fields that hold an array or a resource. None stands for a field that must go.
+
+    `takes_vectors` says that the layer may get a single pixel, as a product or a classifier does.
+    """
     fields: dict[str, Any] = dict.fromkeys(("weight", "quanParameter", "sparseParameter", "symmetricQuan"))
     if isinstance(value, QuantResource):
-        return fields | {"quanParameter": _quantized(value)}
+        return fields | {"quanParameter": _quantized(value, allows_half_scales)}
     if isinstance(value, SparseResource):
-        return fields | _sparse(value)
+        return fields | _sparse(value, takes_vectors)
     if stored_type(value) == np.float16:
         halves = Chunks(chunk.view("u1") for chunk in float_chunks(value, np.dtype("<f2")))
         return fields | {"quanParameter": Record("IDSTQuan", type=FLOAT16, buffer=halves)}
