@@ -26,8 +26,8 @@ import numpy as np
 
 import mnnjax as mj
 from mnnjax import explore, models
-from mnnjax._cli.calibration_text import sampled_windows
-from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models.decoder.calibration_text import sampled_windows
+from mnnjax.models.decoder.loading import open_checkpoint
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 IMAGE_MODEL = "timm/resnet18.a1_in1k"

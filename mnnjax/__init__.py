@@ -9,7 +9,7 @@ from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
 from mnnjax._compress.solvers.prune import prune, prune_mask
 from mnnjax._compress.solvers.quantize import pack_quant
-from mnnjax._formats.exporting import export_model
+from mnnjax._exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save

@@ -16,7 +16,7 @@ from mnnjax._cli.quant_options import quant_scheme
 from mnnjax._compress.compress import compress
 from mnnjax._compress.schemes import Quant, Scheme, Sparse
 from mnnjax._divergence import decibels, row_sums
-from mnnjax._formats.exporting import export_model
+from mnnjax._exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.graph.model import Model
 from mnnjax._ops.resource import is_resource

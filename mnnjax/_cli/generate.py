@@ -1,24 +1,27 @@
 """Stream the text that a Llama-family model continues a prompt with, or chat with it."""
 
 import argparse
-import dataclasses
 import sys
-import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from mnnjax._cli.decoding import Decoder
-from mnnjax._cli.layerwise import without_data
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
-from mnnjax._cli.sampling import Sampler
 from mnnjax._ops.resource import format_bytes
 from mnnjax._weight_spec import whole_number
-from mnnjax.models._checkpoint import Checkpoint, assemble
-from mnnjax.models._llama_loading import open_checkpoint
-from mnnjax.models._tokenizer import Message, Tokenizer
+from mnnjax.models.decoder.generator import Generator
+from mnnjax.models.decoder.loading import open_checkpoint
+from mnnjax.models.decoder.sampling import Sampler
+from mnnjax.models.decoder.tokenizer import Message
+from opencl_ffi import cache_folder
+
+
+def keep_compiled_steps() -> None:
+    """Lets later processes start sooner. It is a setting of the whole process."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,31 +66,6 @@ def _settle_options(args: argparse.Namespace) -> None:
         raise ValueError("there is no prompt. Give some text to continue, or pass --chat to converse.")
 
 
-def _checked(source: Checkpoint, prompt: list[int]) -> list[int]:
-    model = source.model
-    if not prompt:
-        raise ValueError("the prompt is empty. Give some text to continue.")
-    if len(prompt) >= model.context:
-        raise ValueError(
-            f"the prompt has {len(prompt)} tokens, but the model's context holds {model.context}, the answer "
-            "included. Shorten the prompt."
-        )
-    source.check_ids(max(prompt))
-    return prompt
-
-
-def _load_small(checkpoint: Checkpoint, args: argparse.Namespace) -> tuple[Any, str]:
-    """The compressed parameters, and the report's line on them."""
-    if checkpoint.is_compressed:
-        if args.bits or args.block_size:
-            print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
-        small, how = assemble(*checkpoint.read(), scan=True), "as the model's file has them"
-    else:
-        small = assemble(*without_data(checkpoint, quant_scheme(args, default_bits=8).for_layer), scan=True)
-        how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` makes it smaller"
-    return small, f"weights: {format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(small)))}, {how}"
-
-
 def _lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
@@ -98,69 +76,60 @@ def _lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _latest_turns(
-    source: Checkpoint, tokenizer: Tokenizer, messages: list[Message], answer: int
-) -> list[int]:
-    """The conversation's tokens, after forgetting as many first turns as leaves room for the answer."""
-    context = source.model.context
-    while (
-        len(prompt := tokenizer.encode_chat(messages)) + min(answer, context // 2) > context and messages[1:]
-    ):
-        del messages[:2]
-        print("The context is full, so the earliest turn is forgotten.", file=sys.stderr)
-    return _checked(source, prompt)
+def _answer(generator: Generator, prompt: str | list[Message], max_tokens: int) -> str:
+    """Prints what follows a prompt, and then the speed. Returns the text."""
+    pieces = []
+    for piece in generator.stream(prompt, max_tokens):
+        pieces.append(piece)
+        print(piece, end="", flush=True)
+    print(flush=True)
+    (start, *times), length = generator.times, len(generator.encode(prompt))
+    report = (
+        f"prompt: {length} tokens, {length / (times[0] - start):.0f} tokens/s\noutput: {len(times)} tokens"
+    )
+    if len(times) > 1:
+        report += f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    print(report, file=sys.stderr)
+    return "".join(pieces)
+
+
+def _converse(generator: Generator, max_tokens: int) -> None:
+    room = generator.model.context - min(max_tokens, generator.model.context // 2)
+    messages: list[Message] = []
+    for line in _lines():
+        messages.append({"role": "user", "content": line})
+        while len(messages) > 1 and len(generator.tokenizer.encode_chat(messages)) > room:
+            del messages[:2]
+            print("The context is full, so the earliest turn is forgotten.", file=sys.stderr)
+        messages.append({"role": "assistant", "content": _answer(generator, messages, max_tokens)})
 
 
 def run(args: argparse.Namespace) -> int:
     check_quant_arguments(args)
     _settle_options(args)
-    source = open_checkpoint("model", args.model)
-    model, tokenizer, chat = dataclasses.replace(source.model, scan=True), source.tokenizer(), args.chat
-    if chat:  # without a prompt, this only tries the template before the long work
-        prompt = _checked(source, tokenizer.encode_chat([{"role": "user", "content": args.prompt or ""}]))
-    else:
-        prompt = _checked(source, tokenizer.encode(args.prompt))
-        if tokenizer.template:
-            print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
-
-    small, weights = _load_small(source, args)
-    sampler = Sampler(args.temperature, args.top_p, args.seed)
+    checkpoint, sampler = (
+        open_checkpoint("model", args.model),
+        Sampler(args.temperature, args.top_p, args.seed),
+    )
     options = {"backend": args.backend, "compute_dtype": args.compute_dtype}
-    decoder = Decoder(model, small, sampler, **options)
-    stop_tokens = {*model.stop_tokens, tokenizer.named_id("eos_token") if chat else None}
-
-    def stream(prompt: list[int]) -> str:
-        """Prints what follows a prompt, and then the speed. Returns the text."""
-        tokens, pieces = decoder.start(prompt, min(len(prompt) + args.max_tokens, model.context)), []
-        print("" if chat else args.prompt, end="", flush=True)
-        times = [time.perf_counter()]
-
-        def timed() -> Iterator[int]:
-            for token in tokens:
-                times.append(time.perf_counter())
-                if token in stop_tokens:
-                    return
-                yield token
-
-        for piece in tokenizer.pieces(timed(), [] if chat else prompt):
-            pieces.append(piece)
-            print(piece, end="", flush=True)
-        print(flush=True)
-        report = f"prompt: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.0f} tokens/s\n"
-        report += f"output: {len(times) - 1} tokens"
-        if len(times) > 2:
-            report += f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-        print(report, file=sys.stderr)
-        return "".join(pieces)
-
-    if chat and args.prompt is None:
+    generator = Generator(checkpoint, quant_scheme(args, default_bits=8), sampler, **options)
+    prompt = [{"role": "user", "content": args.prompt or ""}] if args.chat else args.prompt
+    generator.encode(prompt)  # This tries the prompt and the template before the long work.
+    if generator.tokenizer.template and not args.chat:
+        print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
+    how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` makes it smaller"
+    if checkpoint.is_compressed:
+        how = "as the model's file has them"
+        if args.bits or args.block_size:
+            print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
+    weights = (
+        f"weights: {format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(generator.params)))}, {how}"
+    )
+    if args.prompt is None:
         print(f"{weights}\nEach line is a message. Ctrl-D ends the conversation.", file=sys.stderr)
-        messages: list[Message] = []
-        for line in _lines():
-            messages.append({"role": "user", "content": line})
-            answer = stream(_latest_turns(source, tokenizer, messages, args.max_tokens))
-            messages.append({"role": "assistant", "content": answer})
-        return 0
-    stream(prompt)
-    print(weights, file=sys.stderr)
+        _converse(generator, args.max_tokens)
+    else:
+        print("" if args.chat else args.prompt, end="", flush=True)
+        _answer(generator, prompt, args.max_tokens)
+        print(weights, file=sys.stderr)
     return 0

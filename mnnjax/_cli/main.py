@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from mnnjax._cli.decoding import keep_compiled_steps
+from mnnjax._cli.generate import keep_compiled_steps
 
 _COMMANDS = ("compare", "compress", "devices", "generate", "inspect", "tune")
 

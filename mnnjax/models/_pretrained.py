@@ -53,7 +53,12 @@ class Pretrained:
     def has_weight(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors or codes_name(self.tensors, module) is not None
 
-    def _matrix(self, module: str, shape: tuple[int, int], layout: str) -> tuple[Any, np.ndarray | None]:
+    def matrix(self, module: str, shape: tuple[int, ...], layout: str) -> tuple[Any, np.ndarray | None]:
+        """Reads a module's weight of shape `[outputs, inputs]`, in float32 or as it was quantized.
+
+        Returns:
+            The weight in `layout`, and the order in which it takes its inputs if that is not their own.
+        """
         if not codes_name(self.tensors, module):
             weight = self.tensor(f"{module}.weight", shape)
             return weight if layout == "OI" else weight.T, None
@@ -63,11 +68,3 @@ class Pretrained:
             raise self.refusal(f"has a quantized {module!r} that cannot be read: {reason}.") from None
         self._check_shape(f"{module}.weight", matrix.spec.with_layout("OI").shape, shape)
         return matrix, order
-
-    def table(self, module: str, shape: tuple[int, int]) -> Any:
-        """A module's weight as `[outputs, inputs]`: in float32, or as it was quantized."""
-        return self._matrix(module, shape, "OI")[0]
-
-    def projection(self, module: str, shape: tuple[int, int]) -> tuple[Any, np.ndarray | None]:
-        """The transpose of `table`, and the order in which it takes its inputs if that is not theirs."""
-        return self._matrix(module, shape, "IO")

@@ -9,11 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
-from mnnjax._cli import calibration_text, compress_llama, layerwise
 from mnnjax._cli.main import main
 from mnnjax.models import load_llama
-from mnnjax.models._llama_checkpoint import FolderCheckpoint
-from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models.decoder import calibration_text, compressing, layerwise
+from mnnjax.models.decoder.folder import FolderCheckpoint
+from mnnjax.models.decoder.loading import open_checkpoint
 from support.tiny_tokenizers import TEXT, tiny_tokenizer
 
 
@@ -30,7 +30,7 @@ def folder(tiny_llama, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_long_work(monkeypatch):
-    for module, name in ((layerwise, "calibrated"), (compress_llama, "sampled_windows")):
+    for module, name in ((layerwise, "calibrated"), (compressing, "sampled_windows")):
         monkeypatch.setattr(module, name, lambda *_: pytest.fail("the long work began"))
 
 
@@ -133,7 +133,7 @@ def test_earlier_layers_floats_are_let_go(folder, monkeypatch, calibrates):
         ("-o out --block-size 0", "--block-size=0"),
         ("-o out --sparsity 50", "pass 0.5"),
         ("-o out --sparsity 0.5 --bits 4", "Choose one"),
-        ("-o out --tokens 100", "--tokens=100"),
+        ("-o out --tokens 100", "tokens=100"),
         ("-o out.gguf --bits 3", "(4, 5, 8) for GGUF"),
         ("-o out.gguf --block-size 64", "must be 32 for GGUF"),
         ("-o out.gguf --sparsity 0.5", "GGUF has no sparse weights"),
@@ -178,7 +178,9 @@ def test_an_interrupted_write_leaves_nothing(folder, capsys, monkeypatch, output
     def fail(*_):
         raise fault
 
-    monkeypatch.setattr(layerwise, "calibrated", lambda *_: (load_llama(folder)[1], 0, 1))
+    monkeypatch.setattr(
+        layerwise, "calibrated", lambda *_: layerwise.Compressed(*load_llama(folder), 0, 1, 1, 1)
+    )
     monkeypatch.setattr(last_step, fail)
     assert command(capsys, "compress", folder, "-o", output, "--calibration", "../text")[0] == status
     assert not list(folder.with_name("work").iterdir())
@@ -188,14 +190,14 @@ def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(folder):
     output = folder.with_name("work")
     (output / "config.json").write_text("mine")
     with pytest.raises(FileExistsError, match=r"has gained a config\.json"):
-        compress_llama._write_folder(output, folder, {})
+        compressing._write_folder(output, folder, {})
     assert {file.name: file.read_text() for file in output.iterdir()} == {"config.json": "mine"}
 
 
 def test_a_folder_must_fit_its_configuration(folder):
     params, output = load_llama(folder)[1], folder.with_name("out")
     params["lm_head"] = mj.pack_quant(params["lm_head"], layout="OI")
-    compress_llama._write_folder(output, folder, params)
+    compressing._write_folder(output, folder, params)
     np.testing.assert_equal(mj.canonical(load_llama(output)[1]["lm_head"]), mj.canonical(params["lm_head"]))
     config = json.loads((output / "config.json").read_text())
     (output / "config.json").write_text(json.dumps(config | {"intermediate_size": 32}))

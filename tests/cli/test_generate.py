@@ -13,9 +13,9 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._cli.main import main
-from mnnjax._cli.sampling import Sampler
 from mnnjax.models import load_llama
-from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models.decoder.loading import open_checkpoint
+from mnnjax.models.decoder.sampling import Sampler
 from opencl_ffi.uploading import UploadingRunner
 
 

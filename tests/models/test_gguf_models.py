@@ -16,7 +16,7 @@ from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.gguf.header import read_header
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax.models import load_llama
-from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models.decoder.loading import open_checkpoint
 from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TOKENS = np.zeros((1, 1), np.int32)

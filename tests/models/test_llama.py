@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
 from mnnjax.models import load_llama, load_resnet
-from mnnjax.models._llama_config import describe
 from mnnjax.models._pretrained import Pretrained
+from mnnjax.models.decoder.config import describe
 from support.writers import quantization_config, quantized_module
 
 TOKENS = np.random.default_rng(0).integers(0, 32, (2, 9), np.int32)
@@ -294,7 +294,7 @@ def test_a_quantized_checkpoint_keeps_its_codes(tiny_llama, method, is_shuffled,
     ],
 )
 def test_sliding_windows(tiny_llama, changes, windows):
-    assert describe(Pretrained("test", tiny_llama(**changes))).windows == windows
+    assert describe(Pretrained("test", tiny_llama(**changes))).model.windows == windows
 
 
 def test_llama3_slows_the_long_wavelengths(tiny_llama):

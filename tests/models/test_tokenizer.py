@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 import mnnjax as mj
 from mnnjax.models import load_llama
-from mnnjax.models._llama_loading import open_checkpoint
+from mnnjax.models.decoder.loading import open_checkpoint
 from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TEMPLATE = (

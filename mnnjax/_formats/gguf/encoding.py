@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from mnnjax._formats.checked_file import row_ranges
 from mnnjax._formats.contents import UnsupportedLayer, exact_float32
-from mnnjax._formats.gguf.blocks import BLOCK_TYPES
 from mnnjax._formats.gguf.header import PLAIN_TYPES
 from mnnjax._formats.gguf.writer import Encoded
-from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.quant.grid import QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import canonical, unpack
@@ -18,12 +17,11 @@ from mnnjax._ops.resource import is_resource
 BLOCK = 32
 WIDTHS = (4, 5, 8)
 
-_BLOCK_CODES = {kind.name: code for code, kind in BLOCK_TYPES.items()}
-_PLAIN_CODES = {np.dtype(dtype): code for code, dtype in PLAIN_TYPES.items()}
+_PLAIN_CODES = {np.dtype(dtype): GGMLQuantizationType(code) for code, dtype in PLAIN_TYPES.items()}
 
 
 def _halves(values: np.ndarray, what: str) -> np.ndarray:
-    """The bytes `[rows, blocks, 2]` of float16 numbers that equal the values."""
+    """Returns the bytes `[rows, blocks, 2]` of float16 numbers that equal the values."""
     with np.errstate(over="ignore"):
         halves = values.astype("<f2", order="C")
     if not (fits := np.isfinite(halves) & (halves == values)).all():
@@ -32,7 +30,7 @@ def _halves(values: np.ndarray, what: str) -> np.ndarray:
 
 
 def _blocks(rows: QuantRows, block_size: int, width: int, has_minimum: bool) -> np.ndarray:
-    """The bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0."""
+    """Returns the bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0."""
     codes: np.ndarray = rows.codes.reshape(len(rows.codes), -1, BLOCK).view(np.uint8)
     owners = np.arange(codes.shape[1]) * BLOCK // block_size
     unit = rows.coefficient[:, None].astype(np.float64)
@@ -50,7 +48,7 @@ def _blocks(rows: QuantRows, block_size: int, width: int, has_minimum: bool) -> 
 
 def _quantized(resource: QuantResource) -> Encoded:
     shape = outputs, inputs = resource.spec.out_channels, resource.spec.depth
-    width = min(each for each in WIDTHS if each >= resource.bits)
+    width = min(width for width in WIDTHS if width >= resource.bits)
     has_minimum = not resource.symmetric and bool(np.asarray(resource.offset).any())
     if inputs % BLOCK:
         raise UnsupportedLayer(
@@ -64,17 +62,17 @@ def _quantized(resource: QuantResource) -> Encoded:
         _blocks(resource._rows(start, stop), resource.block_size, width, has_minimum)
         for start, stop in row_ranges(outputs, inputs)
     ]
-    return Encoded(shape, _BLOCK_CODES[f"Q{width}_{int(has_minimum)}"], np.concatenate(data))
+    return Encoded(shape, GGMLQuantizationType[f"Q{width}_{int(has_minimum)}"], np.concatenate(data))
 
 
 def encode(weight: Any, layout: str) -> Encoded:
-    """A vector, or a matrix of this layout as `[outputs, inputs]`. Raises `UnsupportedLayer`."""
+    """Encodes a vector, or a matrix of this layout as `[outputs, inputs]`. Raises `UnsupportedLayer`."""
     if isinstance(weight, QuantResource):
         if (weight.layout, weight.groups) != (layout, 1):
             raise UnsupportedLayer(f"was packed as {weight.layout!r}, but the model reads it as {layout!r}")
         return _quantized(weight)
-    if isinstance(weight, DenseResource):
-        values = weight.spec.from_matrix(canonical(weight)["weight"])
+    if is_resource(weight) and (stored := canonical(weight).get("weight")) is not None:
+        values = weight.spec.from_matrix(stored)  # It keeps a type of 16 bits, which `unpack` would widen.
     else:
         values = np.asarray(unpack(weight) if is_resource(weight) else weight)
     values = values.T if layout == "IO" else values

@@ -1,6 +1,6 @@
 """The header of GGUF versions 2 and 3: its metadata, and where its tensors lie.
 
-The `gguf` package is not used: it trusts the header's counts, and builds arrays for every token of
+The `gguf` package does not read it: it trusts the header's counts, and builds arrays for every token of
 the vocabulary, which takes seconds and hundreds of megabytes.
 """
 

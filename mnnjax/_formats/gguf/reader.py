@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import gguf
 import numpy as np
 
 from mnnjax._formats.checked_file import Source, Tensor
@@ -29,18 +30,14 @@ from mnnjax._formats.named_weights import (
 )
 from mnnjax._formats.tensor_names import Names, is_weight_name
 
-_NOT_UNIFORM = {
-    **{16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"},
-    **{29: "IQ1_M", 39: "MXFP4", 40: "NVFP4"},
-}
-_OTHER_TYPES = {9: "Q8_1", 34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0"}
 _STACK = re.compile(r"_(ch)?exps|attn_[kv]_b|time_mix_w2")  # a matrix for each expert, head or mixture
 
 
 def _why_unread(entry: Entry) -> str:
-    if entry.type in _NOT_UNIFORM:
-        return f"{_NOT_UNIFORM[entry.type]} is not a uniform grid"
-    return f"GGUF type {_OTHER_TYPES.get(entry.type, entry.type)} is not read"
+    name = next((kind.name for kind in gguf.GGMLQuantizationType if kind == entry.type), str(entry.type))
+    if name.startswith("IQ") or name.endswith("FP4"):
+        return f"{name} is not a uniform grid"
+    return f"GGUF type {name} is not read"
 
 
 def _plain(entry: Entry) -> Tensor:
@@ -100,15 +97,11 @@ def _with_layout(entry: Entry, weight: NamedWeight) -> NamedWeight:
     return weight._replace(layout="OI") if rank == 2 and not is_weight_name(name) else weight
 
 
-def read_parameter(entry: Entry, layout: str, order: Callable[[], np.ndarray | None]) -> Any:
-    """A vector or a matrix, as float32 or as a resource. Raises `UnsupportedLayer`.
+def read_parameter(entry: Entry, layout: str, in_order: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """Reads a vector or a matrix, as float32 or as a resource. Raises `UnsupportedLayer`.
 
-    `order()` gives the file's row for each output, or None if they are in order.
+    `in_order` puts the file's rows, whether of values or of bytes, in the order of the outputs.
     """
-
-    def in_order(rows: np.ndarray) -> np.ndarray:
-        return rows if (chosen := order()) is None else rows[chosen]
-
     entry = entry._replace(true_shape=entry.shape)
     if entry.type in PLAIN_TYPES:
         if not is_float((tensor := _plain(entry)).dtype):

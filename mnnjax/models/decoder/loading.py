@@ -5,11 +5,11 @@ import os
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.locating import locate, only_gguf
-from mnnjax.models._checkpoint import Checkpoint, assemble
-from mnnjax.models._llama import Llama, Params
-from mnnjax.models._llama_checkpoint import COMPRESSED_WEIGHTS, CompressedCheckpoint, FolderCheckpoint
-from mnnjax.models._llama_gguf import GgufCheckpoint
 from mnnjax.models._pretrained import Pretrained
+from mnnjax.models.decoder.checkpoint import Checkpoint, assemble
+from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS, CompressedCheckpoint, FolderCheckpoint
+from mnnjax.models.decoder.gguf_reading import GgufCheckpoint
+from mnnjax.models.decoder.model import Llama, Params
 
 
 def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:

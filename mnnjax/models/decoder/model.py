@@ -15,7 +15,7 @@ Params = dict[str, Any]
 # A list's arrays leave out a first axis of size 1, for which XLA would copy them too.
 Cache = Any
 
-Block = Callable[[jax.Array, Cache, Params, Any], tuple[jax.Array, Cache]]  # of a layer and its index
+Block = Callable[[jax.Array, Cache, Params, Any], tuple[jax.Array, Cache]]  # It takes a layer and its index.
 
 
 def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.Array, Any]:
@@ -40,6 +40,7 @@ class Llama:
     """A decoder from `load_llama`. Its weights are passed to `apply` and `decode`.
 
     Attributes:
+        architecture: Its family, by Transformers' "model_type".
         context: The most tokens in a sequence.
         vocabulary: The number of token ids.
         stop_tokens: The ids that end a text.
@@ -49,6 +50,7 @@ class Llama:
         origin: The folder or file that it was loaded from, where `mnnjax.export_model` finds the tokenizer.
     """
 
+    architecture: str = "llama"
     layers: int
     heads: int
     kv_heads: int
@@ -69,7 +71,7 @@ class Llama:
         return self._logits(params, self._run(params, tokens, None, 0)[0])
 
     def new_cache(self, batch: int, length: int) -> Cache:
-        """An empty cache for sequences of up to `length` tokens."""
+        """Returns an empty cache for sequences of up to `length` tokens."""
         if not 0 < length <= self.context:
             raise ValueError(f"Llama.new_cache: length={length} must be from 1 to {self.context} tokens.")
 
@@ -78,7 +80,7 @@ class Llama:
         def zeros() -> Any:
             if self.scan:
                 return jnp.zeros((self.layers, *shape), jnp.float32)
-            return [jnp.zeros(shape[shape[0] == 1 :], jnp.float32) for _ in range(self.layers)]
+            return [jnp.zeros(shape[1:] if shape[0] == 1 else shape, jnp.float32) for _ in range(self.layers)]
 
         return zeros(), zeros()
 
@@ -149,7 +151,7 @@ class Llama:
         return jnp.einsum("...d,vd->...v", self._norm(params["norm"], x), table)
 
     def _rotation(self, positions: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        """The rotary embedding of `[..., length, head_size]`, which pairs feature i with i + half."""
+        """Returns the rotary embedding of `[..., length, head_size]`, which pairs feature i with i + half."""
         half = self.head_size // 2
         frequencies = self.rope_theta ** -(np.arange(half) / half) / np.array(self.rope_divisors or 1)
         angles = positions[:, None] * frequencies.astype(np.float32)
@@ -177,7 +179,7 @@ class Llama:
         visible = places <= positions[:, None]
         if self.windows:
             visible &= places > positions[:, None] - jnp.array(self.windows)[layer]
-        if padding is not None:  # which sees itself, since a row that saw nothing would put NaN in the cache
+        if padding is not None:  # Padding sees itself, as a row that saw nothing would put NaN in the cache.
             first = jnp.repeat(padding, self.kv_heads)[:, None, None, None]
             visible &= places >= jnp.minimum(first, positions[:, None])
         weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
@@ -188,7 +190,7 @@ class Llama:
         return x.astype(jnp.promote_types(x.dtype, jnp.float32))  # the cache is float32
 
     def _block_at(self, start: Any, length: int, padding: Any = None) -> Block:
-        """Any layer, for `length` tokens from the position `start`."""
+        """Returns a function that runs any layer on `length` tokens from the position `start`."""
         positions = start + jnp.arange(length)
         rotate = self._rotation(positions)
 
@@ -200,7 +202,7 @@ class Llama:
             )
             if "q_norm" in layer:
                 queries, keys = self._norm(layer["q_norm"], queries), self._norm(layer["k_norm"], keys)
-            keys, values = (each.reshape(-1, *each.shape[2:]) for each in (rotate(keys), values))
+            keys, values = (heads.reshape(-1, *heads.shape[2:]) for heads in (rotate(keys), values))
             if cache is not None:
                 keys, all_keys = _remember(cache[0], index, keys, start)
                 values, all_values = _remember(cache[1], index, values, start)

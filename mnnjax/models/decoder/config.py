@@ -1,26 +1,20 @@
 """Reads a decoder's `config.json` with the meaning that Transformers gives it."""
 
-from typing import Any
+import os
 
 import numpy as np
 
 from mnnjax._formats.json_settings import Settings
-from mnnjax.models._llama import Llama
 from mnnjax.models._pretrained import Pretrained
+from mnnjax.models.decoder.architectures import ARCHITECTURES, CONFIG_KEYS
+from mnnjax.models.decoder.checkpoint import Shapes
+from mnnjax.models.decoder.model import Llama
 
-# The architectures, with those of their defaults that are not Llama's.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096},
-    "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
-}
 _QUANTIZERS = ("gptq", "awq", "compressed-tensors")
-_LARGEST = 1 << 16  # of the sizes that take memory before any tensor bears them out
 
 
 def _rotary(config: Settings, head_size: int) -> tuple[float, tuple[float, ...]]:
-    """The base of the rotary frequencies, and what each is divided by."""
+    """Returns the base of the rotary frequencies, and what each is divided by."""
     # Transformers lets the older key replace the newer one as a whole.
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     for settings in (config, rope):
@@ -45,18 +39,16 @@ def _rotary(config: Settings, head_size: int) -> tuple[float, tuple[float, ...]]
     return theta, tuple((1 / (kept + (1 - kept) / factor)).tolist())
 
 
-def _windows(config: Settings, architecture: str, layers: int, context: int) -> tuple[int, ...]:
-    if architecture == "llama" or (
-        architecture != "mistral" and not config.flag("use_sliding_window", False)
-    ):
+def _windows(config: Settings, model: Llama) -> tuple[int, ...]:
+    layers, context = model.layers, model.context
+    if (sliding := ARCHITECTURES[model.architecture].sliding_layers(config, layers)) is None:
         return ()
-    first = 0 if architecture == "mistral" else config.size("max_window_layers", 28, low=0)
-    kinds = ("full_attention", "sliding_attention")
-    chosen = config.texts("layer_types", tuple(kinds[index >= first] for index in range(layers)))
+    full, windowed = kinds = ("full_attention", "sliding_attention")
+    chosen = config.texts("layer_types", tuple(windowed if at in sliding else full for at in range(layers)))
     if len(chosen) != layers or not set(chosen) <= set(kinds):
         raise config.refusal("layer_types", f"it must give each of {layers} layers one of {kinds}")
     window = min(config.size("sliding_window", context), context)
-    windows = tuple(window if kind == "sliding_attention" else context for kind in chosen)
+    windows = tuple(window if kind == windowed else context for kind in chosen)
     return windows if min(windows) < context else ()
 
 
@@ -68,40 +60,25 @@ def _check_quantization(config: Settings) -> None:
         raise quantization.refusal("transform_config", "rotations of the activations are not supported")
 
 
-def describe(source: Pretrained) -> Llama:
-    """The model that a configuration stands for. No weight is read."""
-    architecture = source.config.text("model_type", "") or source.config.text("architecture", "")
-    if architecture not in _DEFAULTS:
+def describe(source: Pretrained) -> Shapes:
+    """Returns the model that a configuration stands for. No weight is read."""
+    name = source.config.text("model_type", "") or source.config.text("architecture", "")
+    if (architecture := ARCHITECTURES.get(name)) is None:
         raise source.refusal(
-            f"has the architecture {architecture!r}, but only {', '.join(_DEFAULTS)} are supported. Try "
+            f"has the architecture {name!r}, but only {', '.join(ARCHITECTURES)} are supported. Try "
             '"HuggingFaceTB/SmolLM2-135M".'
         )
-    config = Settings(source.config.path, _DEFAULTS[architecture] | source.config.values)
+    config = Settings(source.config.path, {**architecture.defaults, **source.config.values})
     config.require(hidden_act="silu", is_causal=True)
     _check_quantization(config)
-    heads = config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise config.refusal("num_key_value_heads", f"it must divide the {heads} attention heads")
-    head_size = config.size("head_dim", config.size("hidden_size") // heads)
-    if head_size % 2 or not 0 < head_size <= _LARGEST:
-        key = "head_dim" if "head_dim" in config else "hidden_size"
-        raise config.refusal(key, f"heads must have an even size of up to {_LARGEST}, not {head_size}")
-    layers, context = config.size("num_hidden_layers"), config.size("max_position_embeddings")
-    if layers > _LARGEST:
-        raise config.refusal("num_hidden_layers", f"the limit is {_LARGEST}")
-    theta, divisors = _rotary(config, head_size)
     generation = source.settings("generation_config.json")
-    return Llama(
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        vocabulary=config.size("vocab_size"),
-        context=context,
+    shapes = Shapes.read(config, CONFIG_KEYS, architecture=name, vocabulary=config.size("vocab_size"))
+    theta, divisors = _rotary(config, shapes.model.head_size)
+    return shapes.with_model(
         stop_tokens=generation.indices("eos_token_id", config.indices("eos_token_id", ())),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         rope_theta=theta,
         rope_divisors=divisors,
-        windows=_windows(config, architecture, layers, context),
+        windows=_windows(config, shapes.model),
+        origin=os.path.abspath(source.folder),
     )

@@ -33,19 +33,19 @@ class Tokenizer:
     """A model's tokenizer and chat template.
 
     Attributes:
-        source: The model's name, for errors.
+        label: The call and the model's name, with which errors begin.
         pipeline: What turns text into ids.
         named_tokens: The spellings of "bos_token" and the like, which a template may use.
         template: The chat template, or "" if there is none.
     """
 
-    source: str
+    label: str
     pipeline: "tokenizers.Tokenizer"
     named_tokens: Mapping[str, str]
     template: str
 
     @classmethod
-    def from_folder(cls, source: str, folder: Path) -> Self:
+    def from_folder(cls, label: str, folder: Path) -> Self:
         """Leaves the files to Transformers, which changes tokenizer.json by several others' settings."""
         loader = _hub_module("transformers").AutoTokenizer
         try:
@@ -55,20 +55,20 @@ class Tokenizer:
         except Exception as error:  # both libraries raise any class, and the base class too
             reason = " ".join(str(error).split())
             raise ValueError(
-                f"{source} has a tokenizer.json or tokenizer_config.json that cannot be read ({reason})."
+                f"{label} has a tokenizer.json or tokenizer_config.json that cannot be read ({reason})."
             ) from None
         pipeline.no_truncation()
         pipeline.no_padding()
         template = template.get("default") if isinstance(template, dict) else template
-        return cls(source, pipeline, loaded.special_tokens_map, template or "")
+        return cls(label, pipeline, loaded.special_tokens_map, template or "")
 
     @classmethod
-    def from_json(cls, source: str, text: str, named_tokens: Mapping[str, str], template: str) -> Self:
+    def from_json(cls, label: str, text: str, named_tokens: Mapping[str, str], template: str) -> Self:
         loader = _hub_module("tokenizers").Tokenizer
         try:
-            return cls(source, loader.from_str(text), named_tokens, template)
+            return cls(label, loader.from_str(text), named_tokens, template)
         except Exception as error:  # the library raises the base class
-            raise ValueError(f"{source} has a tokenizer that cannot be read ({error}).") from None
+            raise ValueError(f"{label} has a tokenizer that cannot be read ({error}).") from None
 
     def named_id(self, name: str) -> int | None:
         return self.pipeline.token_to_id(self.named_tokens.get(name, ""))
@@ -121,14 +121,14 @@ class Tokenizer:
         """
         if not self.template:
             raise ValueError(
-                f"{self.source} has no chat template. Give it plain text, or use an instruct model."
+                f"{self.label} has no chat template. Give it plain text, or use an instruct model."
             )
         render = _hub_module("transformers.utils.chat_template_utils").render_jinja_template
         options = {"add_generation_prompt": True, **self.named_tokens, **options}
         try:
             (text,), _ = render([self._break_spellings(messages)], chat_template=self.template, **options)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ValueError(f"{self.source} has a chat template that failed ({error}).") from None
+            raise ValueError(f"{self.label} has a chat template that failed ({error}).") from None
         return self._encode_with_breaks(text) if _BREAK in text else self.encode(text, False)
 
     def pieces(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
-from mnnjax._cli.sampling import Sampler
 from mnnjax._ops import policy
 from mnnjax._ops.target import current_target
-from mnnjax.models._llama import Llama
-from opencl_ffi import cache_folder
+from mnnjax.models.decoder.model import Llama
+from mnnjax.models.decoder.sampling import Sampler
 
 _WIDE, _WIDEST = 64, 256  # tokens of a prompt in one step, which bounds the memory of attention
 _PREPARING = 4 << 30  # a step of another width takes as long to prepare as this many bytes take to read
@@ -22,23 +21,13 @@ _LEAST_CAPACITY = 256
 _BURST = 16  # tokens in one call of a GPU that the cache must travel to
 
 
-def keep_compiled_steps() -> None:
-    """Lets later processes start sooner. It is a setting of the whole process."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-class Decoder:
+class DecodingLoop:
     """A step is compiled for each width and each size of the cache, so all prompts share a few of both."""
 
     def __init__(self, model: Llama, params: Any, sampler: Sampler, **options: Any) -> None:
         """`options` are those of `accelerate`."""
-        self._model, self._params = model, params
-        self._sampler, self._has_bursts = (
-            sampler,
-            policy.region_device(current_target(options["backend"])) is not None,
-        )
+        self._model, self._params, self._sampler = model, params, sampler
+        self._has_bursts = policy.region_device(current_target(options["backend"])) is not None
         self._decode = jax.jit(accelerate(model.decode, **options), donate_argnums=2)
         self._burst = jax.jit(accelerate(self._several, **options), donate_argnums=2)
         self._capacity, self._cache = 0, None
@@ -54,7 +43,7 @@ class Decoder:
         return self._burst.lower(self._params, np.int32(0), self._cache, 0, noise).compile()
 
     def _several(self, params: Any, token: Any, memory: Any, position: Any, noise: Any) -> Any:
-        """The next `_BURST` tokens, and the cache."""
+        """Returns the next `_BURST` tokens, and the cache."""
 
         def step(state: Any, inputs: Any) -> Any:
             logits, memory = self._model.decode(params, state[0].reshape(1, 1), state[1], inputs[0])
@@ -65,7 +54,7 @@ class Decoder:
         return tokens, memory
 
     def _after(self, token: int) -> list[int]:
-        """One or more tokens. Those past the cache's end mean nothing."""
+        """Returns one or more tokens. Those past the cache's end mean nothing."""
         if not self._has_bursts:
             return [self._sampler(np.asarray(self._step(len(self._held), [token]))[0])]
         noise = self._sampler.noise(_BURST, self._model.vocabulary)
@@ -80,7 +69,7 @@ class Decoder:
         return _WIDE if unread < 2 * _WIDEST else _WIDEST
 
     def _steps(self, prompt: list[int]) -> list[tuple[int, list[int]]]:
-        """The position and the tokens of each step that reads what the cache lacks of a prompt."""
+        """Returns the position and the tokens of each step that reads what the cache lacks of a prompt."""
         last = len(prompt) - 1
         known = sum(itertools.takewhile(bool, map(operator.eq, self._held, prompt[:last])))
         # A step may run past the prompt, since later tokens replace what it writes there, or repeat some.

@@ -15,7 +15,7 @@ class Sampler:
         self.temperature, self._top_p, self._random = temperature, top_p, np.random.default_rng(seed)
 
     def noise(self, *shape: int) -> np.ndarray | None:
-        """What is added to the logits before the largest is taken."""
+        """Draws what is added to the logits before the largest is taken."""
         if not self.temperature:
             return None
         return (self.temperature * self._random.gumbel(size=shape)).astype(np.float32)
@@ -31,7 +31,7 @@ class Sampler:
         return int((logits if noise is None else logits + noise).argmax())
 
     def in_jax(self, logits: jax.Array, noise: jax.Array | None) -> jax.Array:
-        """The same choice. It searches for the threshold, since a sort would end a region."""
+        """Makes the same choice. It searches for the threshold, since a sort would end a region."""
         if noise is not None and self._top_p < 1:
             gaps = jnp.where(logits == logits.max(), 0, (logits.max() - logits) / self.temperature)
             mass, too_near, width = jnp.exp(-gaps), jnp.float32(-1), _NEGLIGIBLE + 1.0

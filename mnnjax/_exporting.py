@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mnnjax._formats.gguf.llama_writer import write_llama
 from mnnjax._formats.graph.model import Model, write_model
-from mnnjax.models._llama import Llama
+from mnnjax.models.decoder.gguf_writing import write_llama
+from mnnjax.models.decoder.model import Llama
 
 
 def export_model(path: str | os.PathLike[str], model: Any, small: Any) -> None:

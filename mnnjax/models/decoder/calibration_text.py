@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
-from mnnjax._cli.layerwise import without_data
 from mnnjax._compress.schemes import Quant
 from mnnjax._ops.resource import ceil_div
 from mnnjax._progress import track
-from mnnjax.models._checkpoint import Checkpoint, assemble
+from mnnjax.models.decoder.checkpoint import Checkpoint, assemble
+from mnnjax.models.decoder.layerwise import without_data
 
 FEWEST_WINDOWS = 4  # some to fit, one to choose the fit's settings, and one to score
 
@@ -41,13 +41,13 @@ def _read_text(file: Path, characters: int) -> str:
                 return text
     except UnicodeError:
         pass
-    raise ValueError(f"--calibration: {file} is not text in UTF-8 or UTF-16. Convert it, or leave it out.")
+    raise ValueError(f"calibration: {file} is not text in UTF-8 or UTF-16. Convert it, or leave it out.")
 
 
 def text_windows(
     path: Path, tokenizer: Any, shape: tuple[int, int], random: np.random.Generator
 ) -> np.ndarray:
-    """Up to `shape[0]` windows, in random order, from the start of a file or of each file in a folder."""
+    """Draws up to `shape[0]` windows from the start of a file, or of each file in a folder."""
     (count, length), files = shape, _text_files(path)
     remaining, texts = count * length * _CHARACTERS, []
     for done, file in enumerate(files):  # what the short ones leave of their share goes to the long ones
@@ -59,15 +59,15 @@ def text_windows(
     step = length - len(start)
     if len(tokens) < FEWEST_WINDOWS * step:
         raise ValueError(
-            f"--calibration: {path} has {len(tokens)} tokens, but at least {FEWEST_WINDOWS * step} are "
-            "needed. Add text, or leave the option out for the model to write its own."
+            f"calibration: {path} has {len(tokens)} tokens, but at least {FEWEST_WINDOWS * step} are "
+            "needed. Add text, or leave it out for the model to write its own."
         )
     windows = random.permutation(tokens[: len(tokens) // step * step].reshape(-1, step))[:count]
     return np.hstack([np.tile(start, (len(windows), 1)), windows])
 
 
 def _draw(logits: np.ndarray, random: np.random.Generator) -> int:
-    """A token for one row. Drawing a run of tokens first spares a running sum over them all."""
+    """Draws a token for one row. Drawing a run of tokens first spares a running sum over them all."""
 
     def pick(mass: np.ndarray) -> int:
         reach = mass.cumsum(dtype=np.float64)
@@ -81,11 +81,11 @@ def _draw(logits: np.ndarray, random: np.random.Generator) -> int:
 def sampled_windows(
     checkpoint: Checkpoint, first: int | None, shape: tuple[int, int], random: np.random.Generator
 ) -> np.ndarray:
-    """What the model writes, at 8 bits and a temperature of 1, after the token `first` or a random one."""
+    """Has the model write, at 8 bits and a temperature of 1, after the token `first` or a random one."""
     model, (count, length) = dataclasses.replace(checkpoint.model, scan=True), shape
     params = assemble(*without_data(checkpoint, Quant(8).for_layer), scan=True)
     sequence = sum(
-        each.size * each.dtype.itemsize for each in jax.eval_shape(lambda: model.new_cache(1, length))
+        half.size * half.dtype.itemsize for half in jax.eval_shape(lambda: model.new_cache(1, length))
     )
     rounds = ceil_div(count, max(1, _CACHE_BYTES // sequence))
     windows = np.empty((rounds, ceil_div(count, rounds), length), np.int32)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from mnnjax._compress.compress import compress, compress_part
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._divergence import row_sums
 from mnnjax._progress import track
-from mnnjax.models._checkpoint import Checkpoint
-from mnnjax.models._llama import Llama, Params
+from mnnjax.models.decoder.checkpoint import Checkpoint
+from mnnjax.models.decoder.model import Llama, Params
 
 Chooser = Callable[[Layer], Scheme | None]
 Pair = tuple[jax.Array, jax.Array]  # a window's hidden state, in the original model and in the compressed one
@@ -24,8 +24,28 @@ Pair = tuple[jax.Array, jax.Array]  # a window's hidden state, in the original m
 _SCORED_ROWS = 128  # of logits at a time
 
 
+class Compressed(NamedTuple):
+    """A calibrated decoder, and what it lost.
+
+    Attributes:
+        model: The model, as `load_llama` gives it.
+        params: Its compressed parameters, for `mnnjax.accelerate`.
+        kl: The mean KL divergence from the float model, on the tokens that were scored.
+        top1: The share of those after which both find the same token likeliest.
+        fitted_tokens: The number of tokens that it was calibrated on.
+        scored_tokens: The number of others that were scored.
+    """
+
+    model: Llama
+    params: Params
+    kl: float
+    top1: float
+    fitted_tokens: int
+    scored_tokens: int
+
+
 @dataclasses.dataclass(frozen=True)
-class _Stages:
+class _Parts:
     """A model's parts, each as a function of its own parameters."""
 
     model: Llama
@@ -55,24 +75,24 @@ def _numbered(
 
 
 def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[Params]]:
-    """The parameters outside the layers, and those of each, as `compress` gives them without calibration."""
-    stages, (outer, layers) = _Stages(checkpoint.model), checkpoint.read()
-    outer = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
+    """Compresses without calibration. Returns the parameters outside the layers, and those of each."""
+    parts, (outer, layers) = _Parts(checkpoint.model), checkpoint.read()
+    outer = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
     for index, layer in _numbered(checkpoint, layers, "Quantizing"):
         with _in_layer(index):
-            small.append(compress(stages.block, layer, x, index, scheme=choose, progress=False))
+            small.append(compress(parts.block, layer, x, index, scheme=choose, progress=False))
     return outer, small
 
 
-def _table(stages: _Stages, outer: Params, choose: Chooser) -> Params:
+def _table(parts: _Parts, outer: Params, choose: Chooser) -> Params:
     """Compresses the input's table. It comes first, so no inputs are known for it even if it is the head."""
 
     def by_search(layer: Layer) -> Scheme | None:
         scheme = choose(layer) if layer.path == "embed_tokens" else None
         return dataclasses.replace(scheme, method="search") if isinstance(scheme, Quant) else scheme
 
-    small = compress(stages.tables, outer, np.zeros((1, 1), np.int32), scheme=by_search)
+    small = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=by_search)
     return {name: small[name] for name in ("embed_tokens", "norm")}
 
 
@@ -88,34 +108,27 @@ def _agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -
     return kl, top1
 
 
-def calibrated(
-    checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, held_out: int
-) -> tuple[Params, float, float]:
-    """Fits each layer to the tokens `windows[held_out:]`, and scores the result on the others.
-
-    Returns:
-        The unstacked parameters, their KL divergence from the original, and how often the likeliest token
-        is the same.
-    """
-    model, stages, streams = checkpoint.model, _Stages(checkpoint.model), Streams([], [])
+def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, held_out: int) -> Compressed:
+    """Fits each layer to the tokens `windows[held_out:]`, and scores the result on the others."""
+    model, parts, streams = checkpoint.model, _Parts(checkpoint.model), Streams([], [])
     outer, layers = checkpoint.read()
-    small, embed = _table(stages, outer, choose), jax.jit(accelerate(model._embed))
+    small, embed = _table(parts, outer, choose), jax.jit(accelerate(model._embed))
     streams.outputs = [
-        (jnp.asarray(outer["embed_tokens"][each]), embed(small, each)) for each in windows[:, None]
+        (jnp.asarray(outer["embed_tokens"][window]), embed(small, window)) for window in windows[:, None]
     ]
     scored, streams.outputs = streams.outputs[:held_out], streams.outputs[held_out:]
     del outer
 
-    def fit(stage: Callable[..., Any], params: Params, *rest: Any) -> Params:
-        """Compresses the next stage, on the outputs of the last."""
+    def fit(part: Callable[..., Any], params: Params, *rest: Any) -> Params:
+        """Compresses the next part, on the outputs of the last."""
         streams.exact, streams.lossy = ([(pair[side], *rest) for pair in streams.outputs] for side in (0, 1))
-        return compress_part(stage, params, streams, choose)
+        return compress_part(part, params, streams, choose)
 
-    run, run_small, done = jax.jit(stages.block), jax.jit(accelerate(stages.block)), []
+    run, run_small, done = jax.jit(parts.block), jax.jit(accelerate(parts.block)), []
     for index, layer in _numbered(checkpoint, layers, "Compressing"):
         place = jnp.asarray(index)
         with _in_layer(index):
-            done.append(fit(stages.block, layer, place))
+            done.append(fit(parts.block, layer, place))
         scored = jax.block_until_ready(
             [(run(layer, x, place), run_small(done[-1], z, place)) for x, z in scored]
         )
@@ -125,5 +138,8 @@ def calibrated(
         del outer["embed_tokens"]
     outer = jax.device_put(outer)
     if "lm_head" in outer:
-        small |= fit(stages.head, outer)
-    return small | {"layers": done}, *_agreement(model, outer, small, scored)
+        small |= fit(parts.head, outer)
+    kl, top1 = _agreement(model, outer, small, scored)
+    return Compressed(
+        model, small | {"layers": done}, kl, top1, windows[held_out:].size, windows[:held_out].size
+    )

@@ -1,0 +1,118 @@
+"""Reads a decoder from a GGUF file, with the meaning that llama.cpp gives it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.gguf.header import PLAIN_TYPES, Entry, read_header
+from mnnjax._formats.gguf.reader import read_parameter
+from mnnjax._formats.json_settings import Settings
+from mnnjax.models.decoder import gguf_tokenizer
+from mnnjax.models.decoder.architectures import (
+    ARCHITECTURES,
+    GGUF_KEYS,
+    OUTER,
+    ROPE_DIVISORS,
+    Parameter,
+    Table,
+)
+from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
+from mnnjax.models.decoder.model import Llama, Params
+from mnnjax.models.decoder.tokenizer import Tokenizer
+
+
+def interleaving(outputs: int, head_size: int) -> np.ndarray:
+    """Returns the output that each row of an interleaved parameter holds: 0, 2, 1, 3 for a head of four."""
+    return np.arange(outputs).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, op: str, name: str | os.PathLike[str], path: Path) -> None:
+        super().__init__(op, name, path)
+        values, self._entries = read_header(Source(path))
+        self._metadata = Settings(path, values)
+        stated = self._metadata.text("general.architecture")
+        families = [family for family, record in ARCHITECTURES.items() if record.gguf_name == stated]
+        if not families:
+            known = ", ".join(dict.fromkeys(record.gguf_name for record in ARCHITECTURES.values()))
+            raise self.refusal(f"has the architecture {stated!r}, but only {known} are supported.")
+        self._architecture, prefix = ARCHITECTURES[families[0]], f"{stated}."
+        own = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+        self.shapes = self._describe(families[0], Settings(path, own, prefix))
+        places = {parameter.gguf_name() for parameter in OUTER.values()}
+        for index in range(self.model.layers):
+            places.update(parameter.gguf_name(index) for parameter in self._architecture.layer.values())
+        if self._architecture.gguf_scales_rotation and ROPE_DIVISORS.gguf_name() in self._entries:
+            places.add(ROPE_DIVISORS.gguf_name())
+            self.shapes = self.shapes.with_model(rope_divisors=tuple(self._read(ROPE_DIVISORS).tolist()))
+        if unknown := sorted(self._entries.keys() - places):
+            raise self.refusal(f"has {unknown[0]!r}, for which a {stated} model has no place.")
+
+    def _describe(self, family: str, settings: Settings) -> Shapes:
+        vocabulary, *_ = self._entry(OUTER["embed_tokens"]).shape or (0,)
+        shapes = Shapes.read(settings, GGUF_KEYS, architecture=family, vocabulary=vocabulary)
+        if shapes.model.layers > len(self._entries):
+            raise settings.refusal(GGUF_KEYS["layers"], f"the file has {len(self._entries)} tensors")
+        plain = dict.fromkeys(("attention.value_length", "rope.dimension_count"), shapes.model.head_size)
+        plain |= {
+            "expert_count": 0,
+            "attention.causal": True,
+            "attention.scale": 0,
+            "rope.scaling.attn_factor": 1,
+        }
+        if settings.text("rope.scaling.type", "linear") != "none":
+            plain |= {"rope.scaling.factor": 1, "rope.scale_linear": 1}
+        settings.require(**plain)
+        return shapes.with_model(
+            stop_tokens=gguf_tokenizer.stop_tokens(self._metadata),
+            norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
+            rope_theta=settings.number("rope.freq_base", Llama.rope_theta),
+            origin=os.path.abspath(settings.path),
+        )
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(entry.type not in PLAIN_TYPES for entry in self._entries.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(source.size for source in {entry.source for entry in self._entries.values()})
+
+    def _entry(self, parameter: Parameter, layer: int | None = None) -> Entry:
+        if (name := parameter.gguf_name(layer)) not in self._entries:
+            raise self.refusal(f"has no tensor {name!r}, which its metadata calls for.")
+        return self._entries[name]
+
+    def _read(self, parameter: Parameter, layer: int | None = None) -> Any:
+        entry, shape = self._entry(parameter, layer), self.shapes.in_file(parameter)
+        if entry.shape != shape:
+            raise self.refusal(f"has {entry.name!r} of shape {entry.shape}, but its sizes call for {shape}.")
+
+        def in_order(rows: np.ndarray) -> np.ndarray:
+            if parameter.is_interleaved:
+                return rows[np.argsort(interleaving(len(rows), self.model.head_size))]
+            return rows
+
+        try:
+            return read_parameter(entry, parameter.layout, in_order)
+        except UnsupportedLayer as reason:
+            raise self.refusal(f"has {entry.name!r}, which cannot be read: {reason}.") from None
+
+    def _part(self, table: Table, layer: int | None) -> Params:
+        return {
+            name: self._read(parameter, layer)
+            for name, parameter in table.items()
+            if parameter.gguf_name(layer) in self._entries or not (parameter.is_bias or name == "lm_head")
+        }
+
+    def read(self) -> tuple[Params, Iterator[Params]]:
+        layers = (self._part(self._architecture.layer, index) for index in range(self.model.layers))
+        return self._part(OUTER, None), layers
+
+    def tokenizer(self) -> Tokenizer:
+        return gguf_tokenizer.from_metadata(self.label, self._metadata)

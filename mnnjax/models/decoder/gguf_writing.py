@@ -1,0 +1,110 @@
+"""Writes a `Llama` as llama.cpp reads it."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.gguf.encoding import BLOCK, encode
+from mnnjax._formats.gguf.writer import Encoded, write_gguf
+from mnnjax._formats.importing import summarize
+from mnnjax._params.weights import Weights
+from mnnjax.models.decoder.architectures import ARCHITECTURES, GGUF_KEYS, OUTER, ROPE_DIVISORS, Parameter
+from mnnjax.models.decoder.checkpoint import Shapes
+from mnnjax.models.decoder.gguf_reading import interleaving
+from mnnjax.models.decoder.gguf_tokenizer import to_metadata
+from mnnjax.models.decoder.loading import open_checkpoint
+from mnnjax.models.decoder.model import Llama, Params
+
+_OP = "export_model"
+
+
+def check_holds(op: str, model: Llama, names: Collection[str]) -> None:
+    """Refuses a model, with layers that have these parameters, if llama.cpp would compute another."""
+    architecture = ARCHITECTURES[model.architecture]
+    table = architecture.layer
+    homeless = [name for name in sorted(names) if name not in table or table[name].gguf_module is None]
+    if model.rope_divisors and not architecture.gguf_scales_rotation:
+        homeless.append("scaled rotary embeddings")
+    if homeless:
+        order = " An order puts a projection's groups in activation order." if set(names) - set(table) else ""
+        raise ValueError(
+            f"{op}: GGUF's {architecture.gguf_name} has no place for {', '.join(homeless)}.{order} Keep the "
+            "model in a folder, or with mnnjax.save."
+        )
+
+
+def _model_metadata(shapes: Shapes) -> dict[str, Any]:
+    model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture].gguf_name
+    # These architectures have no window in llama.cpp, so they are the same model only within one.
+    known = shapes.sizes | {"context": min((model.context, *model.windows))}
+    sizes = {key: int(known[name]) for name, key in GGUF_KEYS.items()} | {
+        "vocab_size": int(model.vocabulary),
+        "attention.value_length": int(model.head_size),
+        "attention.layer_norm_rms_epsilon": float(model.norm_epsilon),
+        "rope.dimension_count": int(model.head_size),
+        "rope.freq_base": float(model.rope_theta),
+    }
+    general = {"general.architecture": architecture, "general.quantization_version": 2}
+    return general | {f"{architecture}.{key}": value for key, value in sizes.items()}
+
+
+def _parts(model: Llama, small: Any) -> tuple[Shapes, Params, list[Params]]:
+    """Returns the checked parameters: those outside the layers, and those of each layer."""
+    weights = Weights.of(_OP, small)
+    try:
+        outer = dict(weights.fill(weights.values))
+        layers = outer.pop("layers")
+        if isinstance(layers, dict):
+            stacks = jax.tree.map(np.asarray, layers)
+            count = len(stacks["input_layernorm"])
+            layers = [jax.tree.map(lambda leaf, i=index: leaf[i], stacks) for index in range(count)]
+        shapes = Shapes(model, *layers[0]["up_proj"].shape)
+        fault = shapes.fault(outer, layers)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        fault = repr(error)
+    if fault:
+        raise ValueError(
+            f"{_OP}: these are not the model's parameters: {fault}. Pass all that compress gave."
+        )
+    if outer.get("lm_head") is outer["embed_tokens"]:
+        del outer["lm_head"]
+    return shapes, outer, layers
+
+
+def write_llama(path: Path, model: Llama, small: Any) -> None:
+    shapes, outer, layers = _parts(model, small)
+    check_holds(_OP, model, {name for layer in layers for name in layer})
+    metadata = _model_metadata(shapes)
+    if model.origin is None:
+        metadata["tokenizer.ggml.model"] = "none"
+    else:
+        metadata |= to_metadata(open_checkpoint(_OP, model.origin).tokenizer(), model)
+    tensors: dict[Any, Encoded] = {}
+    refused: dict[str, str] = {}
+
+    def add(where: str, parameter: Parameter, weight: Any, layer: int | None = None) -> None:
+        try:
+            shape, kind, data = encode(weight, parameter.layout)
+        except UnsupportedLayer as reason:
+            refused[where] = f"it {reason}"
+        else:
+            rows = data[interleaving(len(data), model.head_size)] if parameter.is_interleaved else data
+            tensors[parameter.gguf_name(layer)] = Encoded(shape, kind, rows)
+
+    if model.rope_divisors:
+        add("rope_divisors", ROPE_DIVISORS, np.array(model.rope_divisors, np.float32))
+    for name, weight in outer.items():
+        add(name, OUTER[name], weight)
+    for index, layer in enumerate(layers):
+        for name, weight in layer.items():
+            add(f"layers/{index}/{name}", ARCHITECTURES[model.architecture].layer[name], weight, index)
+    if refused:
+        raise ValueError(
+            f"{_OP}: GGUF cannot hold these exactly:{summarize(refused, most_lines=6)}\nIt holds floats, and "
+            f"Quant(bits, block_size={BLOCK}, symmetric=True, coefficient=False) with 4, 5 or 8 bits."
+        )
+    write_gguf(_OP, path, metadata, tensors)
