@@ -1,9 +1,9 @@
 """`mnnjax compress` for a .mnn or ONNX file."""
 
 import argparse
-import collections
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from mnnjax._exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.graph.model import Model
 from mnnjax._ops.resource import is_resource
+from mnnjax._progress import track
 
 _HELD_BACK = 5  # one batch in so many
 _FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on
@@ -37,39 +38,50 @@ def _split(path: Path, model: Model, rng: np.random.Generator) -> tuple[list[Bat
     return batches[count:], batches[:count]
 
 
-def _as_logits(want: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """If the output could be classes: probabilities on its last axis, or a row of scores for each item."""
-    if want.ndim < 2 or want.shape[-1] < 2:
+def _class_logits(name: str, output: np.ndarray) -> np.ndarray | None:
+    """Returns an output as logits, if its name says that it is, or if its rows are probabilities."""
+    if output.ndim < 2 or output.shape[-1] < 2:
         return None
-    if want.min() >= 0 and np.allclose(want.sum(-1), 1, atol=1e-3):
-        want, got = (np.log(np.maximum(each, np.finfo(np.float32).tiny)) for each in (want, got))
-        return want, got
-    return (want, got) if want.ndim == 2 else None
+    if output.min() >= 0 and np.allclose(output.sum(-1), 1, atol=1e-3):
+        return np.log(np.maximum(output, np.finfo(np.float32).tiny))
+    return output if "logit" in name.lower() else None
+
+
+def _describe_change(name: str, pairs: list[tuple[np.ndarray, np.ndarray]]) -> str:
+    """Says how an output changed, given its values before and after on each batch."""
+    pairs = [(before, after) for before, after in pairs if before.size]
+    if all(np.array_equal(before, after, equal_nan=True) for before, after in pairs):
+        return "unchanged on these inputs, which may not reach its weights"
+    if pairs[0][0].dtype.kind in "iub":
+        return f"{np.concatenate([np.ravel(before == after) for before, after in pairs]).mean():.1%} equal"
+    pairs = [(before.astype(np.float32), after.astype(np.float32)) for before, after in pairs]
+    *_, signal, noise = _mean_sums(pairs, logits=False)
+    if not 0 < signal < math.inf:
+        return "the float model gives zeros or no finite values on these inputs, so nothing can be compared"
+    if not 0 < noise < math.inf:
+        return "it is no longer finite. Use more bits" if noise else "changed by too little to measure"
+    text = f"signal to noise {decibels(signal, noise):.1f} dB"
+    logits = [[_class_logits(name, output) for output in pair] for pair in pairs]
+    if all(output is not None for pair in logits for output in pair):
+        kl, top1, *_ = _mean_sums(logits, logits=True)
+        text += f"; as classes, KL divergence {kl:.3g}, top-1 agreement {top1:.1%}"
+    return text
+
+
+def _mean_sums(pairs: Sequence[Sequence[Any]], logits: bool) -> np.ndarray:
+    sums = [row_sums(before, after, logits) for before, after in pairs]
+    return np.concatenate(sums, axis=1).mean(axis=1, dtype=np.float64)
 
 
 def _agreement(model: Model, params: Any, small: Any, batches: list[Batch]) -> Iterator[str]:
-    """A line for each output."""
-    run, sums = jax.jit(model.apply), collections.defaultdict[str, list[np.ndarray]](list)
-    same = collections.defaultdict[str, list[np.ndarray]](list)
-    for batch in batches:
-        expected, actual = run(params, *batch), run(small, *batch)
-        for name in model.outputs:
-            if expected[name].dtype.kind in "iub":
-                same[name].append(np.ravel(expected[name] == actual[name]))
-                continue
-            want, got = (np.asarray(each[name], np.float32) for each in (expected, actual))
-            sums[name].append(np.array(row_sums(want, got, False)))
-            if logits := _as_logits(want, got):
-                sums[name][-1][:2] = row_sums(*logits, True)[:2]
+    """Yields a line for each output."""
+    run = jax.jit(model.apply)
+    results = [
+        jax.device_get((run(params, *batch), run(small, *batch))) for batch in track(batches, "Checking")
+    ]
     for name in model.outputs:
-        if name in same:
-            yield f"{name!r}: {np.concatenate(same[name]).mean():.1%} equal"
-            continue
-        kl, top1, signal, noise = np.concatenate(sums[name], axis=1).mean(axis=1, dtype=np.float64)
-        as_classes = (
-            "" if np.isnan(top1) else f"; as classes, KL divergence {kl:.3g}, top-1 agreement {top1:.1%}"
-        )
-        yield f"{name!r}: signal to noise {decibels(signal, noise):.1f} dB{as_classes}"
+        pairs = [(before[name], after[name]) for before, after in results]
+        yield f"{name!r}: {_describe_change(name, pairs)}"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,13 +93,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"{path} is compressed already, as its layer {packed[0]!r} is. Pass the float model."
         )
-    scheme: Scheme = quant_scheme(args) if args.sparsity is None else Sparse(args.sparsity)
+    scheme: Scheme = quant_scheme(args, default_bits=8) if args.sparsity is None else Sparse(args.sparsity)
     if args.calibration:
         calibration, held_back = _split(args.calibration, model, rng)
         title = f"On {len(held_back)} held-back batches, of {len(held_back) + len(calibration)}:"
     else:
         calibration, held_back = None, random_batches(model, rng)
-        if isinstance(scheme, Quant):
+        if isinstance(scheme, Quant) and scheme.bits < 8:
             scheme = dataclasses.replace(scheme, method="search")
         title = "On random inputs, which say little. With --calibration, less is lost:"
     small = compress(

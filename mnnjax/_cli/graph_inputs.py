@@ -3,21 +3,23 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mnnjax._formats.graph.model import Model
 
 Batch = tuple[np.ndarray, ...]
+Shape = tuple[Any, ...]  # as an input declares it: an open size is None, and an open rank is (...,)
 
 _SUFFIXES = (".npy", ".npz")
 _LARGEST_BATCH, _BATCHES_WANTED = 8, 16  # where the model leaves the batch size open
 _RANDOM_BATCHES, _RANDOM_SIZE = 4, 64
 
 
-def _read_arrays(path: Path, names: list[str]) -> list[np.ndarray]:
+def _load(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as stream:
             loaded = np.load(stream, allow_pickle=False)
@@ -27,59 +29,127 @@ def _read_arrays(path: Path, names: list[str]) -> list[np.ndarray]:
             f"--calibration {path}: this is no whole .npy or .npz file of numbers. Write it with "
             "numpy.savez; pickled objects are never read."
         ) from None
-    if len(names) == len(arrays) == 1:
-        return list(map(np.asarray, arrays.values()))
-    if not arrays.keys() >= set(names):
-        raise ValueError(
-            f"--calibration {path}: it has the arrays {list(arrays)}, but the model's inputs are {names}. "
-            "Save one array for each, under that name."
-        )
-    return [np.asarray(arrays[name]) for name in names]
+    return {name: np.asarray(array) for name, array in arrays.items()}
 
 
-def _cut(path: Path, model: Model, name: str, array: np.ndarray) -> list[np.ndarray]:
-    """One input for each batch. The first axis counts items, or with one axis more, whole batches."""
-    declared = model.inputs[name]
-    fault = f"--calibration {path}: {name!r} is {array.dtype}{list(array.shape)}"
-    if array.dtype.kind not in ("f" if declared.dtype.kind not in "iub" else "iub"):
-        raise ValueError(f"{fault}, but the model takes {declared.dtype}. Prepare it as the model expects.")
+def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarray]]]:
+    """Yields an array for each input, with the file that they came from."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _SUFFIXES)
+    if not files:
+        raise ValueError(f"--calibration {path}: it has no .npy or .npz file. Save the prepared inputs so.")
+    if len(names) > 1 and {file.name for file in files} == {f"{name}.npy" for name in names}:
+        yield path, [_load(path / f"{name}.npy")[name] for name in names]
+        return
+    for file in files:
+        arrays = _load(file)
+        if arrays.keys() >= set(names):
+            yield file, [arrays[name] for name in names]
+        elif len(names) == 1 and len({(array.ndim, array.dtype) for array in arrays.values()}) == 1:
+            yield from ((file, [array]) for array in arrays.values())  # as from numpy.savez(file, *items)
+        else:
+            raise ValueError(
+                f"--calibration {file}: it has the arrays {list(arrays)}, but the model's inputs are "
+                f"{names}. Save one array for each, under that name."
+            )
+
+
+def _converted(array: np.ndarray, dtype: np.dtype, subject: str) -> np.ndarray:
+    """Returns the array in an input's type, if that changes no value but for the rounding of floats."""
+    takes_floats = dtype.kind not in "iub"
+    if array.dtype.kind not in ("fb" if takes_floats else "fbiu"):  # raw pixels are not what a model sees
+        raise ValueError(f"{subject}, but the model takes {dtype}. Prepare it as the model expects.")
     if not array.size or not np.isfinite(array).all():
-        raise ValueError(f"{fault}, and is empty or not finite. Repair it.")
-    open_rank = declared.shape == (...,)
-    if array.ndim == len(declared.shape) + 1 and not open_rank:
-        pieces = list(array)
-    else:
-        array, fixed = np.atleast_1d(array), None if open_rank else next(iter(declared.shape), None)
-        size = fixed or min(_LARGEST_BATCH, math.ceil(len(array) / _BATCHES_WANTED))
-        pieces = [array[start : start + size] for start in range(0, len(array), size)]
-        pieces = pieces[: len(array) // size] if fixed and len(array) > size else pieces
-    if not model._takes_shape(name, pieces[0].shape):
+        raise ValueError(f"{subject}, and is empty or not finite. Repair it.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+    is_lost = ~np.isfinite(converted) if takes_floats else converted != array
+    if is_lost.any():
         raise ValueError(
-            f"{fault}, but the model takes {list(declared.shape)}. Stack its items on the first axis."
+            f"{subject} and holds {array[is_lost][0]}, but the model takes {dtype}, which cannot hold that. "
+            "Prepare it as the model expects."
         )
-    return pieces
+    return converted
+
+
+def _fits(shape: Sequence[int], declared: Shape) -> bool:
+    """Whether an array has a declared shape, with any number of items on its first axis."""
+    sizes = zip(shape[1:], declared[1:], strict=False)
+    return len(shape) == len(declared) and all(wanted in (None, size) for size, wanted in sizes)
+
+
+def _as_items(array: np.ndarray, declared: Shape, subject: str) -> np.ndarray:
+    """Adds the axis that a single item or a set of grey images lacks, and refuses misplaced channels."""
+    shapes = [array.shape, (1, *array.shape)]
+    if len(declared) > 2 and array.ndim == len(declared) - 1:
+        shapes += [(len(array), 1, *array.shape[1:])] if declared[1] == 1 else []
+        shapes += [(*array.shape, 1)] if declared[-1] == 1 else []
+    if shape := next((shape for shape in shapes if _fits(shape, declared)), None):
+        return array.reshape(shape)
+    for shape in shapes[:2] if len(declared) > 2 else ():
+        moves = {"last, as in NHWC": (-1, 1), "first, as in NCHW": (1, -1)}
+        for place, move in moves.items():
+            if len(shape) == len(declared) and _fits(
+                np.moveaxis(array.reshape(shape), *move).shape, declared
+            ):
+                raise ValueError(
+                    f"{subject}, with its channels {place}, but the model takes {list(declared)}. Transpose "
+                    "it with numpy.moveaxis."
+                )
+    return array
+
+
+def _cut(array: np.ndarray, declared: Shape) -> list[np.ndarray]:
+    """Returns an input for each batch. The first axis counts items, or with one axis more, whole batches."""
+    if declared != (...,) and array.ndim == len(declared) + 1:
+        return list(array)
+    if not array.ndim:
+        return [array]
+    fixed = declared[0] if declared and declared != (...,) else None
+    size = fixed or min(_LARGEST_BATCH, math.ceil(len(array) / _BATCHES_WANTED))
+    end = len(array) // size * size if fixed and len(array) > size else len(array)
+    return [array[start : start + size] for start in range(0, end, size)]
 
 
 def read_batches(path: Path, model: Model) -> Iterator[Batch]:
-    """From a file, or from those in a folder, whose sizes may differ."""
-    files = [path]
-    if path.is_dir():
-        files = sorted(
-            each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and each.name[0] != "."
-        )
-    for file in files:
-        arrays = _read_arrays(file, list(model.inputs))
-        pieces = [_cut(file, model, name, array) for name, array in zip(model.inputs, arrays, strict=True)]
-        if len(set(map(len, pieces))) > 1:
+    """Reads a file, or all those under a folder. Single items of the same shapes are stacked."""
+    by_shapes: dict[object, tuple[Path, list[list[np.ndarray]]]] = {}
+    for index, (file, arrays) in enumerate(_groups(path, list(model.inputs))):
+        for at, (name, declared) in enumerate(model.inputs.items()):
+            subject = f"--calibration {file}: {name!r} is {arrays[at].dtype}{list(arrays[at].shape)}"
+            arrays[at] = _converted(arrays[at], declared.dtype, subject)
+            if declared.shape != (...,):
+                arrays[at] = _as_items(arrays[at], declared.shape, subject)
+        is_one_item = all(array.shape[:1] == (1,) for array in arrays)
+        key = tuple(array.shape for array in arrays) if is_one_item else index
+        by_shapes.setdefault(key, (file, []))[1].append(arrays)
+    for file, group in by_shapes.values():
+        arrays = [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*group, strict=True)]
+        yield from _batches(file, model, arrays)
+
+
+def _batches(file: Path, model: Model, arrays: list[np.ndarray]) -> Iterator[Batch]:
+    columns = []
+    for (name, declared), array in zip(model.inputs.items(), arrays, strict=True):
+        columns.append(_cut(array, declared.shape))
+        if not model._takes_shape(name, columns[-1][0].shape):
             raise ValueError(
-                f"--calibration {file}: its arrays have the shapes {[each.shape for each in arrays]}. Give "
-                "each the same number of items on its first axis."
+                f"--calibration {file}: {name!r} is {array.dtype}{list(array.shape)}, but the model takes "
+                f"{list(declared.shape)}. Stack its items on the first axis."
             )
-        yield from zip(*pieces, strict=True)
+    counts = {len(column) for column, array in zip(columns, arrays, strict=True) if array.ndim}
+    if len(counts) > 1:
+        raise ValueError(
+            f"--calibration {file}: its arrays have the shapes {[array.shape for array in arrays]}. Give "
+            "each the same number of items on its first axis."
+        )
+    for index in range(max(counts, default=1)):  # a lone number, such as a sample rate, serves all batches
+        yield tuple(column[index % len(column)] for column in columns)
 
 
 def random_batches(model: Model, rng: np.random.Generator) -> list[Batch]:
-    """Normal floats, and integers of 0 or 1, which any table and any mask takes."""
+    """Draws normal floats, and integers of 0 or 1, which any table and any mask takes."""
 
     def draw(name: str) -> np.ndarray:
         declared = model.inputs[name]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
+from mnnjax._cli.graph_inputs import read_batches
 from mnnjax._cli.main import main
 from support.file_checks import normal
 from support.graphs import Builder, convert, text_model, vision_model
@@ -28,9 +29,9 @@ def test_the_report_is_what_the_runtime_gives(tmp_path, capsys, suffix):
     source, _ = vision_model(tmp_path / "a.onnx", save_as_external_data=True)
     source = source if suffix == ".onnx" else convert(source)
     np.savez(tmp_path / "inputs.npz", images=normal(15, 3, 12, 12).astype(np.float64))
-    status, output = compress(source, "--calibration", tmp_path / "inputs.npz")
+    status, output = compress(source, "--calibration", tmp_path / "inputs.npz", "--bits", 4)
     report = capsys.readouterr().out
-    assert status == 0 and "3 held-back batches, of 15" in report and "top-1 agreement" in report
+    assert status == 0 and "3 held-back batches, of 15" in report
     written, original = map(float, re.search(r": (\S+) kB, from (\S+) kB", report).groups())
     assert written == round(output.stat().st_size / 1000, 1) < 0.3 * original
     inputs = {"x": normal(8, 3, 12, 12, seed=1)}
@@ -48,7 +49,7 @@ def test_a_folder_of_several_inputs_and_sizes(tmp_path, capsys):
     (folder := tmp_path / "inputs").mkdir()
     for length in (4, 6):
         np.savez_compressed(folder / f"{length}.npz", **{name: x[:, :length] for name, x in inputs.items()})
-    status, output = compress(source, "--calibration", folder, "--bits", 8)
+    status, output = compress(source, "--calibration", folder)
     assert status == 0 and decibels(capsys.readouterr().out) > 30
     assert mj.import_model(output)[1]["query"].bits == 8
 
@@ -58,6 +59,75 @@ def test_pruning_without_calibration(tmp_path, capsys):
     status, output = compress(convert(vision_model(tmp_path / "a.onnx")[0]), "--sparsity", 0.75)
     assert status == 0 and "On random inputs" in capsys.readouterr().out
     assert any(isinstance(each, mj.SparseResource) for each in mj.import_model(output)[1].values())
+
+
+def model_of(path, **inputs):
+    """A model that passes on inputs of these types and shapes."""
+    g = Builder()
+    names = [g.input(name, np.zeros((), dtype), shape) for name, (dtype, shape) in inputs.items()]
+    return mj.import_model(g.save(path / "a.onnx", {f"{name}_out": name for name in names}))[0]
+
+
+IMAGES = normal(6, 3, 4, 5)
+
+
+@pytest.mark.parametrize("batch", ["n", 1, 2])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {f"class{at // 2}/{at}.npy": image for at, image in enumerate(IMAGES)},
+        {f"{at}.NPY": image[None] for at, image in enumerate(IMAGES)},
+        {"a.npz": {f"arr_{at}": image for at, image in enumerate(IMAGES)}},
+        {"a.npz": {"x": np.asfortranarray(IMAGES.astype(">f8")), "labels": np.arange(6)}},
+    ],
+    ids=["an image in each file", "a batch in each file", "unnamed items", "big-endian, with labels"],
+)
+def test_inputs_as_people_save_them(tmp_path, files, batch):
+    for name, data in files.items():
+        (path := tmp_path / "inputs" / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as stream:
+            np.savez(stream, **data) if isinstance(data, dict) else np.save(stream, data)
+    batches = [x for (x,) in read_batches(tmp_path / "inputs", model_of(tmp_path, x=("f", [batch, 3, 4, 5])))]
+    np.testing.assert_array_equal(np.concatenate(batches), IMAGES, strict=True)
+    assert batch == "n" or {len(x) for x in batches} == {batch}
+
+
+def test_a_file_for_each_input_with_grey_images_ids_as_floats_and_a_lone_number(tmp_path):
+    model = model_of(tmp_path, x=("f", [1, 1, 4, 5]), ids=("i8", [1, 2]), rate=("i8", []))
+    for name, array in {"x": IMAGES[:, 0], "ids": np.full((6, 2), 7.0), "rate": 16000}.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    x, ids, rate = map(np.stack, zip(*read_batches(tmp_path, model), strict=True))
+    np.testing.assert_array_equal(x, IMAGES[:, None, :1])
+    assert ids.dtype.kind == "i" and (ids == 7).all() and rate.tolist() == [16000] * 6
+
+
+@pytest.mark.parametrize(
+    ("declared", "array", "words"),
+    [
+        (("f", ["n", 3, 4, 5]), IMAGES.transpose(0, 2, 3, 1), "channels last, as in NHWC"),
+        (("f", ["n", 3, "h", "w"]), IMAGES[0].transpose(1, 2, 0), "channels last, as in NHWC"),
+        (("f", [1, 4, 5, 3]), IMAGES, "channels first, as in NCHW"),
+        (("u1", ["n", 2]), [[3, 256]], "holds 256, but the model takes uint8"),
+        (("i8", ["n", 2]), [[3, 0.5]], "holds 0.5"),
+        (("?", ["n", 2]), [[1, 2]], "holds 2"),
+        (("f2", ["n", 2]), [[1, 1e5]], "holds 100000"),
+    ],
+)
+def test_the_cause_is_named(tmp_path, declared, array, words):
+    np.save(tmp_path / "x.npy", array)
+    with pytest.raises(ValueError, match=words):
+        list(read_batches(tmp_path / "x.npy", model_of(tmp_path, x=declared)))
+
+
+def test_the_default_has_8_bits_and_each_figure_means_something(tmp_path, capsys):
+    g = Builder()
+    y = g.MatMul(g.input("x", normal(1, 64)), g.constant(g.normal(64, 32), "w"))
+    outputs = {"landmarks": y, "logits": y, "chances": g.Softmax(y), "zeros": g.Relu(g.Sub(y, 100.0))}
+    status, output = compress(g.save(tmp_path / "a.onnx", outputs | {"roots": g.Sqrt(y)}))
+    lines = dict(re.findall(r"'(\w+)': (.*)", capsys.readouterr().out))
+    assert status == 0 and mj.import_model(output)[1]["w"].bits == 8 and decibels(lines["landmarks"]) > 35
+    assert [name for name, line in lines.items() if "as classes" in line] == ["logits", "chances"]
+    assert "unchanged" in lines["zeros"] and "nothing can be compared" in lines["roots"]
 
 
 @pytest.mark.parametrize(
