@@ -33,6 +33,9 @@ typedef struct {
 #define NEGLIGIBLE -80.0f
 #define HIDDEN_KEYS_COUNT(top, fill) ((top) + NEGLIGIBLE <= (fill))
 
+// exp(x) for x <= 0 on a GPU. A hidden score makes x huge, which some drivers' exp() turns into NaN.
+#define WEIGHT_OF(x) exp((x) < -200.0f ? -200.0f : (x))
+
 // Takes a scaled product, or a vector of them, to its score. A bias that is not given is passed as 0.
 #define FINISH_SCORE(score, bias, second_bias, is_hidden, fill, adds_fill, biases_before_mask) \
   {                                                                                            \

@@ -10,7 +10,7 @@ typedef struct {
 #define NEW_EPILOGUE {0, EPILOGUE}
 
 INLINE real apply_clamp(real y, float low, float high) {
-  y = (real)low > y ? (real)low : y;
+  y = ((real)low > y ? (real)low : y) + (low == 0 ? low : -0.0f);  // the maximum of -0 and 0 is 0, as in XLA
   return (real)high < y ? (real)high : y;
 }
 

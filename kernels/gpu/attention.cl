@@ -91,7 +91,7 @@ PHASE void resume(Item* it, global float* states, int splits) {
       it->top[r] = fmax(it->top[r], state_of(it, states, splits, row, split)[features]);
     for (int split = 0; split < splits; split++) {
       global const float* state = state_of(it, states, splits, row, split);
-      const float take = exp(state[features] - it->top[r]);
+      const float take = WEIGHT_OF(state[features] - it->top[r]);
       if (COLUMN == 0) it->total[r] += take * state[features + 1];
       FOR_SUMS if (feature < features) it->sums[r][j] += take * state[feature];
     }
@@ -154,9 +154,9 @@ PHASE void stage_values(Item* it, local Shared* group, int chunk, bool asks) {
   if (chunk == 0) FOR_ROWS {
     const float earlier = it->top[r];
     UNROLL for (int i = 0; i < COLUMNS; i++) it->top[r] = fmax(it->top[r], group->parts[row][i]);
-    const float keep = exp(earlier - it->top[r]);
+    const float keep = WEIGHT_OF(earlier - it->top[r]);
     float total = 0;
-    FOR_KEYS total += group->weights[row][i] = exp(it->scores[r][k] - it->top[r]);
+    FOR_KEYS total += group->weights[row][i] = WEIGHT_OF(it->scores[r][k] - it->top[r]);
     it->total[r] = it->total[r] * keep + total;
     FOR_SUMS it->sums[r][j] *= keep;
     if (asks && HIDDEN_KEYS_COUNT(it->top[r], it->fill)) atomic_max(&group->hidden_keys_count, 1);

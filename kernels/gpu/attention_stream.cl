@@ -47,7 +47,7 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
   float4 sum = 0;
   for (int i = 0; merges && i < splits; i++) top = fmax(top, STATE(i)[value_features]);
   for (int i = slice; merges && i < splits; i += SLICES) {
-    const float take = exp(STATE(i)[value_features] - top);
+    const float take = WEIGHT_OF(STATE(i)[value_features] - top);
     total += take * STATE(i)[value_features + 1], sum += take * vload4(quad, STATE(i));
   }
 
@@ -84,7 +84,7 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     const float earlier = top;
     UNROLL for (int i = 0; i < TEAM; i++) top = fmax(top, tops[i]);
-    weights[item] = exp(score - top);
+    weights[item] = WEIGHT_OF(score - top);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     float4 block_sum = 0;
@@ -97,7 +97,7 @@ kernel GROUP_OF(ITEMS) void attention_stream(PARAMETERS) {
         if (first + j * SLICES < count)
           block_sum += weights[first + j * SLICES] * values[j], block_total += weights[first + j * SLICES];
     }
-    const float keep = exp(earlier - top);
+    const float keep = WEIGHT_OF(earlier - top);
     sum = sum * keep + block_sum, total = total * keep + block_total;
     begin += count;
     if (is_last_launch && begin == seen && HIDDEN_KEYS_COUNT(top, fill)) end = keys;

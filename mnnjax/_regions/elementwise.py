@@ -9,19 +9,33 @@ from mnnjax._regions.arrays import Array, formula
 from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.moves import broadcast_to
 
-_BUILT_IN = "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log1p"
+_BUILT_IN = "acos asin atan atanh cbrt ceil cos floor log log1p rsqrt sin sqrt tan"
+# Beyond these arguments each function is constant. Some drivers overflow inside it there, and give NaN.
+_SATURATING = {
+    "tanh": 10,
+    "erf": 10,
+    "erfc": 11,
+    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), 200),
+}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ANY = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()},
-    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",
-    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    "min": "{0} < {1} ? {0} : {1}",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
 }
 _FLOAT = {
-    **{name: f"{name}({{0}})" for name in f"{_BUILT_IN} rsqrt sin sinh sqrt tan tanh".split()},
+    **{name: f"{name}({{0}})" for name in _BUILT_IN.split()},
+    **{name: f"{name}(within({{0}}, {limit}))" for name, limit in _SATURATING.items()},
+    **{name: f"large_{name}({{0}})" for name in ("asinh", "acosh")},
+    **{"max": "maximum({0}, {1})", "min": "minimum({0}, {1})"},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in zip(("add", "sub", "mul", "div"), "+-*/", strict=True)},
     **{"neg": "-{0}", "abs": "fabs({0})", "square": "{0} * {0}", "rem": "fmod({0}, {1})"},
-    **{"pow": "pow({0}, (float){1})", "atan2": "atan2({0}, {1})", "logistic": "1 / (1 + exp(-{0}))"},
+    **{
+        "pow": "pow({0}, (float){1})",
+        "atan2": "atan2({0}, {1})",
+        "logistic": "1 / (1 + exp(within(-{0}, 200)))",
+    },
     "is_finite": "fabs({0}) < INFINITY",
 }
 # In the unsigned type U, since C leaves a signed overflow undefined. S and N are the operand's own width.
@@ -75,8 +89,8 @@ def expression(eqn: Equation) -> str | None:
         cases = "".join(f"{{0}} <= {at - 1} ? {{{at}}} : " for at in range(1, len(eqn.invars) - 1))
         return f"{cases}{{{len(eqn.invars) - 1}}}" if len(eqn.invars) <= 5 else None
     if name == "clamp":
-        raised = f"({_ANY['max'].format('{1}', '{0}')})"
-        return _ANY["min"].format(raised, "{2}")
+        raised = str(template("max", dtype)).format("{1}", "{0}")
+        return str(template("min", dtype)).format(f"({raised})", "{2}")
     if name == "integer_pow":
         return _integer_power(params["y"], dtype)
     if name == "round":

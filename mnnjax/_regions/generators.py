@@ -9,7 +9,7 @@ from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._regions.arrays import Memory, Reduction, Update
 from mnnjax._regions.code import TYPES, Code
-from opencl_ffi import Device, Launch, arguments_of
+from opencl_ffi import Device, DeviceError, Launch, arguments_of, fitted_launches
 
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _GROUP = 256
@@ -68,10 +68,13 @@ def _total(code: Code, job: Reduction, row: str, lane: str, lanes: int, group: i
     return code.rounded(f"{shared}[get_local_id(0) - {lane}]", job.dtype)
 
 
-def _by_rows(job: Update, read_later: Collection[Any], device: Device) -> Launch:
-    """A row's lanes compute its totals, and then its values."""
+def _by_rows(job: Update, read_later: Collection[Any], device: Device, group: int = _GROUP) -> Launch:
+    """A row's lanes compute its totals, and then its values.
+
+    Only a build tells how many items and how much local memory a kernel may have. If it refuses this
+    work-group, the kernel is written again for half of it.
+    """
     code, rows = Code(), job.reductions[0].size
-    group = 1 << min(_GROUP, device.max_group_size).bit_length() - 1
     lanes, width = max(_lanes(each, group, device) for each in job.reductions), job.values.size // rows
     lane, row = code.let(f"get_global_id(0) % {lanes}"), code.let(f"get_global_id(0) / {lanes}")
     for each in job.reductions:
@@ -81,10 +84,13 @@ def _by_rows(job: Update, read_later: Collection[Any], device: Device) -> Launch
             code.store(each.kept.place, each.dtype, row, code.totals[each])
     with code.block(f"for (int step = {lane}; {row} < {rows} && step < {width}; step += {lanes})"):
         _write(code, job, code.let(f"{row} * {width} + step"))
-    built = _kernel(code, device)
-    return (
-        built.launch(ceil_div(rows * lanes, group), group) if lanes > 1 else built.elementwise(rows, device)
-    )
+    if lanes == 1:
+        return _kernel(code, device).elementwise(rows, device)
+    launch = _kernel(code, device).launch(ceil_div(rows * lanes, group), group)
+    try:
+        return fitted_launches(device, [launch])[0]
+    except DeviceError:
+        return _by_rows(job, read_later, device, group // 2)
 
 
 def _can_join(earlier: Sequence[Update], job: Update) -> bool:

@@ -83,6 +83,14 @@ def test_each_kind_of_step_in_each_kernel(every_backend, case):
     assert_within_bound(got, expected, largest, case.variant)
 
 
+def test_the_maximum_of_both_zeros_is_positive(every_backend):
+    def apply(weight, x):
+        return 1 / jax.nn.relu(x @ weight * np.full(8, -2, np.float32))
+
+    arguments = mj.pack_dense(np.eye(8, dtype=np.float32)), np.zeros((2, 8), np.float32)
+    assert (jax.jit(mj.accelerate(apply, backend=every_backend))(*arguments) == np.inf).all()
+
+
 def test_merged_products_share_one_epilogue(backend):
     x, parts = random(2, 64), [mj.pack_quant(random(64, n, seed=n)) for n in (21, 40)]
     scale, residual = random(61), random(2, 61)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from mnnjax._ops import kernel_source
+from opencl_ffi.queue import Queue
 from support.model_checks import normal
 from support.region_checks import check_on_device
 from support.region_programs import IDS, LOOPS, MOVES, X
@@ -31,6 +33,36 @@ def test_functions_of_one_float():
     check_on_device(
         lambda x: (jnp.arcsinh(jnp.stack([each(x) for each in functions])), jnp.isfinite(x)), EDGES
     )
+
+
+NAIVE_DRIVER = {
+    "exp": "(fabs(x) > 1e9f ? NAN : exp10((x) * M_LOG10E_F))",
+    "tanh": "((exp(2 * (x)) - 1) / (exp(2 * (x)) + 1))",
+    "asinh": "copysign(log(fabs(x) + sqrt((x) * (x) + 1)), x)",
+}
+
+
+def test_large_arguments_on_a_driver_whose_functions_overflow(monkeypatch):
+    macros = "".join(f"#undef {name}\n#define {name}(x) {text}\n" for name, text in NAIVE_DRIVER.items())
+    source = kernel_source._source
+    monkeypatch.setattr(
+        kernel_source, "_source", lambda name: (macros if name == "gpu/generated.cl" else "") + source(name)
+    )
+    values = np.float32([2, 50, 1e4, 1e30, np.inf, np.nan])
+    check_on_device(
+        lambda x: (jnp.tanh(x), lax.logistic(x), jnp.exp(-jnp.abs(x)), jnp.arcsinh(x)), np.r_[values, -values]
+    )
+
+
+@pytest.mark.parametrize("limit", [1, 96])
+def test_a_reduction_takes_no_larger_group_than_its_kernel_may_have(limit, monkeypatch):
+    largest = Queue.largest_group
+
+    def largest_group(queue, launch):
+        return limit if launch.kernel == "generated" else largest(queue, launch)
+
+    monkeypatch.setattr(Queue, "largest_group", largest_group)
+    check_on_device(jax.nn.softmax, normal(3, 1000 + limit))
 
 
 def test_functions_of_two_floats():
