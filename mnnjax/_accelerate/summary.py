@@ -2,26 +2,25 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import rich.cells
 
-from mnnjax._accelerate.accelerate import PATTERNS, Accelerator, misfit, plan
+from mnnjax._accelerate.accelerate import Accelerated, run_options
 from mnnjax._compress.compress import describe_layer
 from mnnjax._compress.schemes import TINY
-from mnnjax._graph.graph import Body
-from mnnjax._graph.joining import joined_layers
-from mnnjax._graph.program import Program, Usage, check_function
-from mnnjax._ops import policy
-from mnnjax._ops.convolution.call import RunOptions
+from mnnjax._graph.calls import FusedNode
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.program import Program
+from mnnjax._graph.usage import Usage, usage_of
+from mnnjax._graph.views import View
+from mnnjax._jaxpr.function import Operand, Substitute, all_nodes
+from mnnjax._jaxpr.primitives import Kind, names_of
 from mnnjax._ops.resource import Resource, format_bytes, is_resource
-from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
-from mnnjax._params.weights import Weights, is_matrix
-from mnnjax._regions.primitive import describe
+from mnnjax._params.weights import is_matrix
 
 
 class Row(NamedTuple):
@@ -82,20 +81,31 @@ def describe_form(resource: Resource) -> str:
     return ", ".join([format_of(resource).name.capitalize(), *format_of(resource).summary(resource)])
 
 
-def _describe_calls(program: Program, body: Body) -> Iterator[tuple[str | None, str]]:
-    """Each call's path, and what its op does."""
-    groups = plan(body, program.env, RunOptions())
-    joined = joined_layers(body, groups, program.env, RunOptions())
-    joined |= {first: last for last, first in joined.items()}
-    for group in groups:
-        for call in group:
+def _describe_calls(program: Program) -> dict[str | None, list[str]]:
+    """Says what each weight's ops do, by path. The key is None for a weight that the function computes."""
+    neighbours = Neighbours(program.graph)
+    paths: dict[Operand | None, str] = dict(
+        zip(program.graph.inputs, program.trace.weights.paths, strict=False)
+    )
+
+    def path_of(view: View) -> str | None:
+        if not view.is_array:
+            return view.path
+        value: Operand = view.weight
+        while maker := neighbours.made_by(value, *names_of(Kind.REARRANGE | Kind.CAST)):
+            value = maker.inputs[0]
+        return paths.get(value)
+
+    found = collections.defaultdict(list)
+    for node in (node for body in program.graph.walk() for node in body.nodes if isinstance(node, FusedNode)):
+        for call in node.calls:
             words = [call.describe()]
-            if partners := [other.use.view.path for other in group if other is not call]:
-                words.append(f"merged with {' and '.join(partners)}")
-            if group in joined:
-                other = joined[group][0].use
-                words.append(f"joined with {program.path_of(other.view) or other.kind}")
-            yield program.path_of(call.use.view), ", ".join(words)
+            if others := [
+                path_of(other.use.view) or other.use.kind for other in node.calls if other is not call
+            ]:
+                words.append(f"{'joined' if node.is_joined else 'merged'} with {' and '.join(others)}")
+            found[path_of(call.use.view)].append(", ".join(words))
+    return found
 
 
 def _why_array(path: str, usage: Usage | None) -> str:
@@ -114,11 +124,17 @@ def _why_array(path: str, usage: Usage | None) -> str:
 
 
 def summary(
-    apply: Callable[..., Any], small: Any, *example_args: Any, kwargs: Mapping[str, Any] | None = None
+    apply: Callable[..., Any],
+    small: Any,
+    *example_args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str = "auto",
+    compute_dtype: Any = None,
 ) -> Summary:
     """Lists each weight of rank 2 or more, what became of it, and why.
 
-    The arguments are those of `compress`, with its result as the parameters.
+    The arguments are those of `compress`, with its result as the parameters. `backend` and
+    `compute_dtype` are those of `accelerate`, and the table is read off the very graph that it runs.
 
     Returns:
         A table to print. Iterating gives rows with `path`, `shape`, `form`, `nbytes`, `reason` and
@@ -136,17 +152,13 @@ def summary(
         hidden  64x64  Quant, 8 bits  4.6 kB  linear + relu
         5.1 kB in all, from 16.9 kB
     """
-    check_function("summary", apply)
-    weights = Weights.of("summary", small)
-    program = Program(apply, weights, example_args, kwargs, is_resource, PATTERNS)
-    usages = program.usage()
-    array_usages = Program(
-        apply, weights, example_args, kwargs, lambda v: is_resource(v) or is_matrix(v)
-    ).usage()
-    ops = collections.defaultdict(list)
-    for body in program.body.walk():
-        for called, description in _describe_calls(program, body):
-            ops[called].append(description)
+    options = run_options("summary", apply, backend, compute_dtype)
+    accelerated = Accelerated.of("summary", apply, small, example_args, kwargs or {}, options)
+    program, weights = accelerated.program, accelerated.program.trace.weights
+    usages, ops = usage_of(program.graph), _describe_calls(program)
+    # Why an array was not packed shows in the graph that `compress` saw, where every matrix is a view.
+    all_matrices = program.trace.program(lambda value: is_resource(value) or is_matrix(value))
+    array_usages = usage_of(all_matrices.rewritten().graph)
     rows = []
     for name, slot in zip(weights.names, weights.slots, strict=True):
         if slot is None:
@@ -157,11 +169,7 @@ def summary(
         if name != path:
             rows.append(Row(name, _shape(value), "alias", 0, f"tied to {path}", False))
         elif is_resource(value):
-            usage = usages.get(path, Usage())
-            refusals = [
-                *usage.refusals,
-                *filter(None, (misfit(use, value, RunOptions()) for use in usage.uses)),
-            ]
+            refusals = usages.get(path, Usage()).refusals
             reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
             reason = "; ".join(reasons) or _why_array(path, None)
             rows.append(Row(path, _shape(value), describe_form(value), value.nbytes, reason, bool(refusals)))
@@ -169,11 +177,9 @@ def summary(
             reason = _why_array(path, array_usages.get(path))
             reason += "".join(f"; runs as {call}" for call in dict.fromkeys(ops[path]))
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
-    others = [node.substitute.label for body in program.body.walk() for node in body.nodes if node.substitute]
+    others = [
+        node.label for node in all_nodes(program.graph.nodes) if isinstance(node, Substitute) and node.label
+    ]
     sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
-    run, device = (
-        functools.partial(program.arrays, Accelerator(RunOptions())),
-        policy.region_device(current_target()),
-    )
-    regions = tuple(describe(run, program.weights, program.data, device)) if device else ()
-    return Summary(tuple(rows), *sizes, (*ops[None], *others), regions)
+    staged = accelerated.in_regions()
+    return Summary(tuple(rows), *sizes, (*ops[None], *others), tuple(staged.describe()) if staged else ())

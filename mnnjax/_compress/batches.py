@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._jaxpr.jaxprs import Skeleton, is_array
 from mnnjax._ops.resource import is_resource
+from mnnjax._params.skeleton import Skeleton, is_array
 from mnnjax._params.weights import Weights
 
 Arguments = tuple[Any, ...]

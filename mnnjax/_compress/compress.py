@@ -12,7 +12,8 @@ from mnnjax._compress.calibration.sequence import SequentialCalibration
 from mnnjax._compress.calibration.streams import Streams
 from mnnjax._compress.packer import Packer, share_pools
 from mnnjax._compress.schemes import Layer, Quant, Scheme
-from mnnjax._graph.program import Program, Usage, check_function
+from mnnjax._graph.program import check_function, float_program
+from mnnjax._graph.usage import Usage, usage_of
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, is_matrix, restore
 from mnnjax._progress import track
@@ -152,9 +153,9 @@ def compress(
     batches = None if calibration is None else read_calibration(calibration, kwargs)
     if batches and not example_args:
         with fitting(batches[0].name):
-            usages = Program(apply, weights, batches[0].args, kwargs, is_matrix).usage()
+            usages = usage_of(float_program(apply, weights, batches[0].args, kwargs).graph)
     else:
-        usages = Program(apply, weights, example_args, kwargs, is_matrix).usage()
+        usages = usage_of(float_program(apply, weights, example_args, kwargs).graph)
     packers = _packers(weights, usages, scheme, moments)
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
@@ -170,7 +171,7 @@ def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, sche
     weights, batches = Weights.of("compress", params), read_calibration(streams.exact, None)
     for batch, lossy in zip(batches, read_calibration(streams.lossy, None), strict=True):
         batch.lossy = lossy.exact
-    packers = _packers(weights, Program(apply, weights, batches[0].args, None, is_matrix).usage(), scheme)
+    packers = _packers(weights, usage_of(float_program(apply, weights, batches[0].args, None).graph), scheme)
     runs = SequentialCalibration(apply, weights, packers, batches, streams.compiled, progress=False).run()
     streams.outputs = [run.results() for run in runs]
     return _finish(weights, packers)

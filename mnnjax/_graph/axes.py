@@ -3,15 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-
-def is_symbolic(*sizes: Any) -> bool:
-    """Whether `jax.export` leaves one of these sizes open, so that it cannot be compared."""
-    return any(map(jax.export.is_symbolic_dim, sizes))
+from mnnjax._jaxpr.primitives import is_symbolic
 
 
 class Factor(NamedTuple):

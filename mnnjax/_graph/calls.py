@@ -1,155 +1,135 @@
-"""Runs planned calls as one op: a group side by side, or a convolution and the depthwise one after it."""
+"""A call is a use with the steps after it that its op does. One or more calls make a node of the graph."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from mnnjax._graph.arrays import pack_array
-from mnnjax._graph.chains import Arithmetic, Call
-from mnnjax._graph.fusion import Group
-from mnnjax._graph.graph import Operand
-from mnnjax._graph.interpreter import Env, layer_indices, read, with_derivative_of, with_free_sharding
+from mnnjax._graph.axes import Axes
 from mnnjax._graph.uses import Use
-from mnnjax._jaxpr.jaxprs import bind
-from mnnjax._ops import epilogue
-from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
-from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
-from mnnjax._ops.convolution.transposed import conv_transpose
-from mnnjax._ops.gather import shared_gather
-from mnnjax._ops.resource import Resource, is_resource
-from mnnjax._ops.weight_format import format_of
+from mnnjax._jaxpr.function import Node, Operand, Value
+from mnnjax._ops.epilogue import CLAMPS, Activation, Add, Clamp, Multiply
+
+_CLAMP_NAMES = {bounds: name for name, bounds in CLAMPS.items()}
+_AFFINE_WORDS = ("scale", "bias")
 
 
-def _resource(use: Use, env: Env) -> Resource:
-    """The use's resource, with at most one stack axis."""
-    view = use.view
-    resource, depth = read(view.weight, env), len(view.layer)
-    if not is_resource(resource):
-        return pack_array(resource, use)
-    if any(cast.primitive.name == "stop_gradient" for cast in view.casts):
-        resource = jax.lax.stop_gradient(resource)
-    if depth > 1:
-        resource = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:]), resource)
-    return resource
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """A step with a second operand, which varies with the channel alone or else is as large as the result."""
+
+    name: str  # It is "add", "sub", "mul" or "div".
+    operand: Value
+    axes: Axes  # They describe the operand as a rearrangement of the op's result.
+    is_whole: bool
+
+    @property
+    def kind(self) -> type[Add | Multiply]:
+        return Add if self.name in ("add", "sub") else Multiply
+
+    def array(self, operand: Any, result_shape: tuple[int, ...]) -> jax.Array:
+        """Gives what the epilogue adds or multiplies by: in the result's shape, or one entry per channel."""
+        operand = jnp.asarray(operand)
+        if self.is_whole:
+            return self.axes.undo(operand, result_shape)
+        channels = Axes(tuple(tuple(factor for factor in dim if factor.axis >= 0) for dim in self.axes.dims))
+        # XLA folds this slice into the broadcast that made the operand.
+        operand = operand[tuple(slice(size) for size in channels.shape[: operand.ndim])].astype(jnp.float32)
+        vector = channels.undo(jnp.broadcast_to(operand, channels.shape), (-1,))
+        if self.name == "sub":
+            return -vector
+        return 1 / vector if self.name == "div" else vector
 
 
-def _flat_layer(use: Use, env: Env) -> Any:
-    indices, shape = layer_indices(use.view, env), use.view.weight.aval.shape
-    if len(indices) < 2:
-        return indices[0] if indices else None
-    return sum(index * math.prod(shape[axis + 1 : len(indices)]) for axis, index in enumerate(indices))
+EpilogueStep = Arithmetic | Activation | Clamp
 
 
-def _look_up(use: Use, ids: jax.Array, table: Any, kernels: RunOptions) -> jax.Array:
-    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
-    ids = ids[..., use.options["column"]] if "column" in use.options else ids
-    inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
-    options: dict[str, Any] = {"backend": kernels.backend, "layer": kernels.layer}
-    rows = shared_gather(inside, table, dtype=use.dtype, **options)
-    fill = use.options.get("fill")
-    return (
-        rows if fill is None else jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
-    )
+def _word(step: EpilogueStep) -> str:
+    if isinstance(step, Activation):
+        return step.function
+    if isinstance(step, Clamp):
+        return _CLAMP_NAMES.get((step.low, step.high), "clamp")
+    if step.kind is Add:
+        return "residual" if step.is_whole else "bias"
+    return "gate" if step.is_whole else "scale"
 
 
-def _epilogue(group: Group, env: Env) -> list[epilogue.Step]:
-    """The steps of calls whose results lie side by side."""
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A use, with the steps after it that its op does."""
 
-    def steps(call: Call) -> list[epilogue.Step]:
-        return [
-            step.kind(step.array(read(step.operand, env), call.use.y_shape))
-            if isinstance(step, Arithmetic)
-            else step
-            for step in call.steps
-        ]
+    node: Node
+    use: Use
+    axes: Axes  # They describe `output` as a rearrangement of the op's result.
+    steps: tuple[EpilogueStep, ...] = ()
+    absorbed: tuple[Node, ...] = ()  # The steps stand for these nodes, in this order.
+    shorter: "Call | None" = None  # This is the same use with fewer steps.
 
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, group))
+    @property
+    def last(self) -> Node:
+        return self.absorbed[-1] if self.absorbed else self.node
 
+    @property
+    def output(self) -> Value:
+        return self.last.outputs[0]
 
-def _stage(call: Call, env: Env) -> JoinedLayer:
-    return JoinedLayer(_resource(call.use, env), _epilogue((call,), env), call.use.window)
+    @property
+    def arithmetic(self) -> list[Arithmetic]:
+        return [step for step in self.steps if isinstance(step, Arithmetic)]
 
+    @property
+    def has_whole_operand(self) -> bool:
+        """Whether a step reads an array as large as the result."""
+        return any(step.is_whole for step in self.arithmetic)
 
-def _run_op(groups: Sequence[Group], env: Env, kernels: RunOptions) -> list[jax.Array]:
-    group = groups[0]
-    use, resources = group[0].use, [_resource(call.use, env) for call in group]
-    x, kernels = read(use.x, env), kernels._replace(layer=_flat_layer(use, env))
-    if use.kind == "lookup":
-        return [_look_up(use, jnp.asarray(x), resources[0], kernels)]
-    if format_of(resources[0]).int8_block_size(resources[0]) is None:  # only quantized layers round inputs
-        kernels = kernels._replace(compute_dtype=None)
-    if use.is_transposed:
-        options = {name: getattr(kernels, name) for name in ("backend", "compute_dtype", "layer")}
-        options |= {name: use.options[name] for name in ("padding", "dilation")}
-        return [
-            conv_transpose(
-                use.channels_last(x), resources[0], stride=use.options["input_dilation"], **options
-            )
-        ]
-    x = use.op_input(x)
-    if len(groups) > 1:
-        return [joined_conv(x, _stage(group[0], env), _stage(groups[1][0], env), kernels)]
-    if use.is_conv:
-        return [fused_conv(x, *_stage(group[0], env), kernels)]
-    # In the op's own shape, so that XLA cancels these slices against any concatenation inside it.
-    rows = x.reshape(*use.y_shape[:-1], use.spec.in_channels)
-    y = fused_linear(rows, resources, _epilogue(group, env), kernels)
-    ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
-    return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    @property
+    def gates(self) -> list[Value]:
+        """The arrays that multiply the whole result."""
+        return [step.operand for step in self.arithmetic if step.is_whole and step.kind is Multiply]
 
+    @property
+    def operands(self) -> list[Operand]:
+        """What it reads of the graph, for its value or for its derivative."""
+        own = {node.outputs[0] for node in (self.node, *self.absorbed)}
+        others = (operand for node in self.absorbed for operand in node.inputs if operand not in own)
+        return [self.use.x, self.use.view, *others, *(step.operand for step in self.arithmetic)]
 
-def _operands(groups: Sequence[Group]) -> list[Operand]:
-    inner = [call.output for group in groups[:-1] for call in group]
-    return [each for group in groups for call in group for each in call.operands if each not in inner]
+    def affine_part(self) -> "Call":
+        """Gives the call up to its first step that is no scale or bias."""
+        is_affine = all(_word(step) in _AFFINE_WORDS for step in self.steps)
+        return self if is_affine or self.shorter is None else self.shorter.affine_part()
 
-
-def _run(groups: Sequence[Group], env: Env, kernels: RunOptions) -> list[jax.Array]:
-    def run(env: Env) -> list[jax.Array]:
-        results = zip(groups[-1], _run_op(groups, env, kernels), strict=True)
-        return [call.axes.apply(y).astype(call.output.aval.dtype) for call, y in results]
-
-    return with_free_sharding(run, _operands(groups), env, [call.output for call in groups[-1]])
+    def describe(self) -> str:
+        """Names the steps. A run of those per channel, as of a batch norm, is one scale and one bias."""
+        words = [f"transposed {self.use.kind}" if self.use.is_transposed else self.use.kind]
+        for is_affine, run in itertools.groupby(map(_word, self.steps), lambda word: word in _AFFINE_WORDS):
+            names = list(run)
+            words += [word for word in _AFFINE_WORDS if word in names] if is_affine else names
+        return " + ".join(words)
 
 
-def _run_steps(group: Group, env: Env) -> Env:
-    """The calls' outputs by the function's own equations, from the bare products in `env`."""
-    nodes = [node for call in group for node in call.absorbed]
+@dataclasses.dataclass(eq=False, kw_only=True)
+class FusedNode(Node):
+    """One op.
 
-    def run(values: list[Any]) -> list[Any]:
-        own = env | dict(zip(products, values, strict=True))
-        for node in nodes:
-            (own[node.outputs[0]],) = bind(node.eqn, [read(each, own) for each in node.inputs])
-        return [own[call.output] for call in group]
-
-    products = [call.node.outputs[0] for call in group]
-    if any(isinstance(step, epilogue.Activation) for call in group for step in call.steps):
-        run = jax.checkpoint(run)  # a gradient would keep several arrays for one such function
-    return dict(zip((call.output for call in group), run([env[each] for each in products]), strict=True))
-
-
-def run_groups(groups: Sequence[Group], prepared: Mapping[Call, Call], env: Env, kernels: RunOptions) -> Env:
-    """Runs one group, or two that are joined, as the equal calls that are `prepared`.
-
-    Derivatives come from the bare products and the function's own equations.
+    Attributes:
+        calls: Its calls. Several lie side by side, unless `is_joined`.
+        is_joined: Whether the calls are a convolution and the depthwise one that reads its result.
+        prepared: Equal calls that read operands which have been computed beforehand, or none.
     """
-    ready = [tuple(prepared.get(call, call) for call in group) for group in groups]
-    outputs = [call.output for call in groups[-1]]
 
-    def unfused(env: Env) -> list[jax.Array]:
-        for group in groups:
-            bare = tuple(Call(call.node, call.use, call.use.y_axes) for call in group)
-            env = env | dict(zip((call.output for call in bare), _run([bare], env, kernels), strict=True))
-            env |= _run_steps(group, env)
-        return [env[output] for output in outputs]
+    eqn: None = dataclasses.field(default=None, init=False)
+    calls: tuple[Call, ...]
+    is_joined: bool
+    prepared: tuple[Call, ...]
 
-    first = groups[0][0]
-    if len(groups) > 1 or first.steps or ready[0][0].use.view != first.use.view:
-        operands = _operands(groups) + _operands(ready)
-        results = with_derivative_of(unfused, lambda env: _run(ready, env, kernels), operands, env)
-    else:
-        results = _run(groups, env, kernels)
-    return dict(zip(outputs, results, strict=True))
+    @classmethod
+    def of(cls, calls: Sequence[Call], *, is_joined: bool = False, prepared: Sequence[Call] = ()) -> Self:
+        inner = [calls[0].output] if is_joined else []
+        inputs = [operand for call in calls for operand in call.operands if operand not in inner]
+        inputs += [x for call in prepared for x in call.operands if x not in inner and x not in inputs]
+        outputs = [call.output for call in calls if call.output not in inner]
+        return cls(inputs, outputs, calls=tuple(calls), is_joined=is_joined, prepared=tuple(prepared))

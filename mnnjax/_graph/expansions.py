@@ -10,15 +10,16 @@ import numpy as np
 from jax import lax
 
 from mnnjax._graph import experts
-from mnnjax._graph.axes import is_symbolic
-from mnnjax._graph.graph import Node, Operand, View
-from mnnjax._graph.patterns import Expansion, Neighbours, with_variables
-from mnnjax._jaxpr.jaxprs import Equation, bind
+from mnnjax._graph.experts import Expansion, with_variables
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.views import View, has_view
+from mnnjax._jaxpr.function import Node, Operand
+from mnnjax._jaxpr.primitives import Equation, Kind, bind, is_symbolic, names_of
 
 
 def _of_weights(graph: Neighbours, operand: Operand, *names: str) -> Node | None:
     maker = graph.made_by(operand, *names)
-    return maker if maker and any(isinstance(each, View) for each in maker.inputs) else None
+    return maker if maker and has_view(maker.inputs) else None
 
 
 def _weights_first(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
@@ -46,8 +47,8 @@ def _flipped_twice(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) 
 def _concatenated(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
     """A product with concatenated weights is one product for each, which `accelerate` may merge again."""
     contracting, batch = eqn.params["dimension_numbers"]
-    makers = [_of_weights(graph, each, "concatenate") for each in inputs]
-    side = int(makers[1] is not None)
+    makers = [_of_weights(graph, operand, "concatenate") for operand in inputs]
+    side = 0 if makers[1] is None else 1
     if (maker := makers[side]) is None or batch[side] or isinstance(inputs[1 - side], View):
         return None
     dim, ranks = maker.eqn.params["dimension"], [var.aval.ndim for var in eqn.invars]
@@ -63,8 +64,9 @@ def _concatenated(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -
             axis = contracting[1 - side][contracting[side].index(dim)]
             parts = lax.split(x, [weight.shape[dim] for weight in weights], axis)
             return functools.reduce(lax.add, map(product, parts, weights))
-        free = [each for each in range(ranks[side]) if each not in contracting[side]]
-        axis = side * (ranks[0] - len(contracting[0])) + free.index(dim)
+        free = [axis for axis in range(ranks[side]) if axis not in contracting[side]]
+        before = ranks[0] - len(contracting[0]) if side == 1 else 0  # The left operand's axes come first.
+        axis = before + free.index(dim)
         return lax.concatenate([product(x, weight) for weight in weights], axis)
 
     return expanded, [with_variables(eqn, inputs)[1 - side], *with_variables(maker.eqn, maker.inputs)]
@@ -110,25 +112,23 @@ def _flipped(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Exp
     return expanded, [with_variables(eqn, inputs)[0], *with_variables(flip.eqn, flip.inputs)]
 
 
-_RULES = {
+_RULES: dict[str, tuple[Any, ...]] = {
     "conv_general_dilated": (_padded, _flipped),
-    "convert_element_type": (_weights_first,),
     "dot_general": (_concatenated, experts.batched, experts.gathered),
-    "pvary": (_weights_first,),
     "ragged_dot_general": (experts.ragged,),
     "rev": (_flipped_twice,),
-    "transpose": (_weights_first,),
+    **dict.fromkeys(("transpose", *names_of(Kind.CAST)), (_weights_first,)),
 }
 
 
 def _can_trace(aval: Any) -> bool:
-    """Not inside a `shard_map` of the function's own, whose mesh is gone, nor split over explicit axes."""
+    """Rules out values that are split over explicit axes, or inside a `shard_map` whose mesh is gone."""
     is_in_mesh = aval.sharding.mesh.manual_axes in ((), jax.sharding.get_abstract_mesh().manual_axes)
     return is_in_mesh and not any(aval.sharding.spec) and not is_symbolic(aval.size) and aval.size > 0
 
 
 def expand(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> tuple[Any, list[Operand]] | None:
-    """A jaxpr to put in the equation's place, and its operands."""
+    """Gives a jaxpr to put in the equation's place, and its operands."""
     for rule in _RULES.get(eqn.primitive.name, ()):
         if (expansion := rule(graph, eqn, inputs)) is None:
             continue

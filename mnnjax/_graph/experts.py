@@ -1,5 +1,6 @@
 """Restates products with a stack of experts as loops, each step of which picks one expert from the stack."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,15 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from mnnjax._graph.axes import Axes
-from mnnjax._graph.graph import Operand, View
-from mnnjax._graph.patterns import Expansion, Neighbours, with_variables
-from mnnjax._graph.views import pick_layer, rearranged
-from mnnjax._jaxpr.jaxprs import Equation, bind
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.uses import Unmappable, Use, match
+from mnnjax._graph.views import View, has_view, pick_layer, rearranged
+from mnnjax._jaxpr.function import Node, Operand
+from mnnjax._jaxpr.primitives import Equation, Kind, bind, kind_of, names_of
 from mnnjax._ops.ragged import by_tiles
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
+# A function that gives an equation's result, and its operands, each with a jaxpr's variable of its type.
+Expansion = tuple[Callable[..., jax.Array], list[tuple[Operand, Any]]]
 
-_MOVES = ("broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze", "transpose")
+
+def with_variables(eqn: Equation, inputs: Sequence[Operand]) -> list[tuple[Operand, Any]]:
+    return list(zip(inputs, eqn.invars, strict=True))
 
 
 def _dot(eqn: Equation, x: jax.Array, y: jax.Array, contracting: Any) -> jax.Array:
@@ -25,12 +31,12 @@ def _dot(eqn: Equation, x: jax.Array, y: jax.Array, contracting: Any) -> jax.Arr
 
 
 def _picking(product: Product, stack: jax.Array) -> Product:
-    """`product` with an expert's index in place of its weight."""
+    """Gives `product` with an expert's index in place of its weight."""
     return lambda tile, expert: product(tile, lax.dynamic_index_in_dim(stack, expert, keepdims=False))
 
 
 def _route(product: Product, x: jax.Array, stack: jax.Array, ids: jax.Array) -> jax.Array:
-    """`product(x[n], stack[ids[n]])` for each n, in tiles of rows that share an expert."""
+    """Computes `product(x[n], stack[ids[n]])` for each n, in tiles of rows that share an expert."""
     multiply = _picking(product, stack)
     if len(x) <= len(stack):  # few share one, so sorting would not pay
         return lax.map(lambda pair: multiply(*pair), (x[:, None], ids))[:, 0]
@@ -40,7 +46,7 @@ def _route(product: Product, x: jax.Array, stack: jax.Array, ids: jax.Array) -> 
 
 
 def ragged(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
-    """`jax.lax.ragged_dot`, which gives zeros for the rows after the last group."""
+    """Restates `jax.lax.ragged_dot`, which gives zeros for the rows after the last group."""
     numbers, stack = eqn.params["ragged_dot_dimension_numbers"], inputs[1]
     (x_dims, stack_dims), (batch, _) = numbers.dot_dimension_numbers
     leading = (*numbers.lhs_ragged_dimensions, *numbers.rhs_group_dimensions)
@@ -58,36 +64,44 @@ def ragged(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expan
 
 
 def batched(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
-    """A product whose batch axis is the stack's first, as `vmap` over experts gives."""
+    """Restates a product whose batch axis is the stack's first, as `vmap` over experts gives."""
     contracting, batch = eqn.params["dimension_numbers"]
-    views = [(each, dims) for each, dims in zip(inputs, batch, strict=True) if isinstance(each, View)]
+    views = [(view, dims) for view, dims in zip(inputs, batch, strict=True) if isinstance(view, View)]
     if len(views) != 1 or len(batch[0]) != 1 or not pick_layer(views[0][0], views[0][1][0], 0):
         return None
     inner = [[dim - (dim > axis) for dim in dims] for dims, (axis,) in zip(contracting, batch, strict=True)]
 
     def expanded(*pair: jax.Array) -> jax.Array:
-        stacked = [jnp.moveaxis(each, axis, 0) for each, (axis,) in zip(pair, batch, strict=True)]
+        stacked = [jnp.moveaxis(array, axis, 0) for array, (axis,) in zip(pair, batch, strict=True)]
         return lax.map(lambda one: _dot(eqn, one[0], one[1], inner), stacked)
 
     return expanded, with_variables(eqn, inputs)
 
 
+def _lookup_before(graph: Neighbours, operand: Operand) -> tuple[Node, Use, list[Equation]] | None:
+    """Finds the lookup in a weight that gives an operand, and the moves and casts after it."""
+    steps: list[Equation] = []
+    while step := graph.made_by(operand, *names_of(Kind.MOVE | Kind.CAST)):
+        operand, steps = step.inputs[0], [step.eqn, *steps]
+    gather = graph.made_by(operand, "gather")
+    if gather and has_view(gather.inputs):
+        with contextlib.suppress(Unmappable):
+            return gather, match(gather.eqn, gather.inputs), steps
+    return None
+
+
 def gathered(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
-    """A product with `stack[ids]`, which would copy an expert for each token."""
+    """Restates a product with `stack[ids]`, which would copy an expert for each token."""
     for side in (1, 0):
-        operand = inputs[side]
-        moves: list[Equation] = []
-        while move := graph.made_by(operand, *_MOVES):
-            operand = move.inputs[0]
-            moves.insert(0, move.eqn)
-        gather = graph.made_by(operand, "gather")
-        if gather and gather.use and not isinstance(inputs[1 - side], View):
+        found = _lookup_before(graph, inputs[side])
+        if found and not isinstance(inputs[1 - side], View):
             break
     else:
         return None
-    use, casts = gather.use, [move for move in moves if move.primitive.name == "convert_element_type"]
+    gather, use, steps = found
+    casts = [step for step in steps if step.primitive.name == "convert_element_type"]
     axes, fill = use.y_axes, use.options["fill"]
-    for move in (move for move in moves if move not in casts and move.primitive.name != "pvary"):
+    for move in (step for step in steps if kind_of(step.primitive.name) & Kind.MOVE):
         if (moved := rearranged(move, axes)) is None:
             return None
         axes = moved

@@ -1,35 +1,23 @@
-"""A function traced on its parameters, and what it does with each weight."""
+"""Traces a model's function on its parameters, and builds its graph."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from mnnjax._graph.axes import Axes
-from mnnjax._graph.build import build
-from mnnjax._graph.graph import Body, Operand, Value, View
-from mnnjax._graph.interpreter import Interpreter
-from mnnjax._graph.patterns import Neighbours, Pattern
-from mnnjax._graph.uses import Use
-from mnnjax._jaxpr.jaxprs import Skeleton, computed_outputs, open_jaxpr
+from mnnjax._graph.build import GraphBuilder
+from mnnjax._graph.rewriting import rewrite
+from mnnjax._graph.uses import find_uses
+from mnnjax._graph.views import View
+from mnnjax._jaxpr.building import without_idle_bodies
+from mnnjax._jaxpr.evaluation import Evaluator
+from mnnjax._jaxpr.function import Env, Function, Value
+from mnnjax._jaxpr.primitives import Jaxpr
 from mnnjax._ops.resource import is_resource
-from mnnjax._params.paths import Entry, flatten
-from mnnjax._params.weights import Weights, restore
-
-
-@dataclasses.dataclass
-class Usage:
-    """Everything that a function does with one weight."""
-
-    uses: list[Use] = dataclasses.field(default_factory=list)
-    refusals: list[str] = dataclasses.field(default_factory=list)  # one for each use that no op can take
-
-    @property
-    def main(self) -> Use:
-        """The use that the weight is packed for: its first product, or else its first lookup."""
-        return min(self.uses, key=lambda use: use.kind == "lookup")
+from mnnjax._params.skeleton import Skeleton
+from mnnjax._params.weights import Weights, is_matrix, restore
 
 
 def check_function(op: str, apply: Any) -> None:
@@ -39,95 +27,72 @@ def check_function(op: str, apply: Any) -> None:
         )
 
 
-def _reassigned(arguments: Sequence[Any], known: Sequence[Any]) -> list[Entry]:
-    """The NNX variables among a function's arguments that now hold none of the known values."""
-    ids = set(map(id, known))
-    return [
-        entry
-        for argument in arguments
-        for entry in flatten(argument)[0]
-        if entry.is_variable and isinstance(entry.leaf, jax.core.Tracer) and id(entry.leaf) not in ids
-    ]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """`apply(params, *args, **kwargs)` as a jaxpr, in which each resource stands as its dense weight."""
 
+    jaxpr: Jaxpr  # It takes the weights, and then the data.
+    weights: Weights
+    data: list[Any]  # These are the arrays among the other arguments.
+    result: Skeleton
 
-class Program:
-    """The graph of `apply(params, *args, **kwargs)`, in which the weights that `follows` picks are views.
-
-    Attributes:
-        lost_updates: The paths of the NNX variables that `apply` changes in place and does not return.
-        result: What `apply` returns, without the body's outputs.
-    """
-
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         apply: Callable[..., Any],
         weights: Weights,
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None,
-        follows: Callable[[Any], bool],
-        patterns: Sequence[Pattern] = (),
-    ) -> None:
-        skeleton, arrays = Skeleton.split((tuple(args), dict(kwargs or {})))
-        count = len(weights.values)
-        reassigned: dict[int, str] = {}  # by position among the outputs, after the function's own
+    ) -> Self:
+        arguments, data = Skeleton.split((tuple(args), dict(kwargs or {})))
+        results = []
 
-        def flat(*inputs: Any) -> list[Any]:
-            params, (args, kwargs) = weights.fill(inputs[:count]), skeleton.fill(inputs[count:])
-            self.result, outputs = Skeleton.split(apply(params, *args, **kwargs))
-            for entry in _reassigned([params, *args, kwargs], [*inputs, *outputs]):
-                reassigned[len(outputs)] = entry.path
-                outputs.append(entry.leaf)
-            return outputs
+        def flat(values: list[Any], data: list[Any]) -> list[Any]:
+            args, kwargs = arguments.fill(data)
+            result, arrays = Skeleton.split(apply(weights.fill(values), *args, **kwargs))
+            results.append(result)
+            return arrays
 
-        dense = [jax.eval_shape(restore, each) if is_resource(each) else each for each in weights.values]
-        jaxpr = jax.make_jaxpr(flat)(*dense, *arrays)
-        self.lost_updates = [reassigned[at] for at in computed_outputs(jaxpr, reassigned)]
-        views: list[View | None] = [
-            View(path, Value(var.aval), Axes.of(var.aval.shape)) if follows(value) else None
-            for path, value, var in zip(
-                weights.paths, weights.values, open_jaxpr(jaxpr)[0].invars, strict=False
-            )
-        ]
-        self._paths, self._views = weights.paths, views
-        self.weights, self.data = weights.values, arrays
-        self.env = {view.weight: value for view, value in zip(views, weights.values, strict=True) if view}
-        self.body: Body = build(jaxpr, views + [None] * len(arrays), patterns, min(reassigned, default=None))
+        dense = [jax.eval_shape(restore, value) if is_resource(value) else value for value in weights.values]
+        return cls(jax.make_jaxpr(flat)(dense, data), weights, data, *results)
 
-    def arrays(self, interpreter: Interpreter, weights: list[Any], data: list[Any]) -> list[Any]:
-        """Those of the result, for these values in place of `self.weights` and `self.data`."""
-        env = {view.weight: value for view, value in zip(self._views, weights, strict=True) if view}
-        return interpreter.run(self.body, env, weights + data)
+    def program(self, follows: Callable[[Any], bool]) -> "Program":
+        """Builds the graph, in which the weights that `follows` picks are views."""
+        weights = zip(self.weights.paths, self.weights.values, self.jaxpr.in_avals, strict=False)
+        views = {
+            position: View(path, Value(aval), Axes.of(aval.shape))
+            for position, (path, value, aval) in enumerate(weights)
+            if follows(value)
+        }
+        return Program(self, views, GraphBuilder.build(self.jaxpr, views))
 
-    def run(self, interpreter: Interpreter) -> Any:
-        return self.result.fill(self.arrays(interpreter, self.weights, self.data))
 
-    def path_of(self, view: View) -> str | None:
-        """Also for a plain array, if the function only moves or casts a parameter to get it."""
-        if not view.is_array:
-            return view.path
-        value: Operand = view.weight
-        while maker := self._graph.made_by(value, "convert_element_type", "reshape", "transpose"):
-            value = maker.inputs[0]
-        return dict(zip(self.body.inputs, self._paths, strict=False)).get(value)  # type: ignore[arg-type]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A trace with its graph."""
 
-    @functools.cached_property
-    def _graph(self) -> Neighbours:
-        return Neighbours(self.body)
+    trace: Trace
+    views: Mapping[int, View]  # The keys are positions among the weights.
+    graph: Function
 
-    def usage(self) -> dict[str, Usage]:
-        """By path, for the weights that the result depends on."""
-        found: dict[str, Usage] = {}
-        for body in self.body.walk():
-            for node in body.nodes:
-                for position, view in enumerate(node.inputs):
-                    if not isinstance(view, View) or position in node.entering:
-                        continue
-                    usage = found.setdefault(view.path, Usage())
-                    if node.use and node.use.view is view:
-                        usage.uses.append(node.use)
-                    else:
-                        usage.refusals.append(node.refusal or "it is the input of another weight's layer")
-            for view in body.outputs:
-                if isinstance(view, View):
-                    found.setdefault(view.path, Usage()).refusals.append("it is returned")
-        return found
+    def rewritten(self, *steps: Callable[[Function], Function]) -> Self:
+        """Finds the uses, and takes the graph through these steps."""
+        return dataclasses.replace(self, graph=rewrite(self.graph, [find_uses, *steps, without_idle_bodies]))
+
+    def env(self, weights: Sequence[Any]) -> Env:
+        """Gives what the views read."""
+        return {view.weight: weights[position] for position, view in self.views.items()}
+
+    def arrays(self, evaluator: Evaluator, weights: list[Any], data: list[Any]) -> list[Any]:
+        """Computes the arrays of the result, for these values in place of those that were traced."""
+        return evaluator.run(self.graph, self.env(weights), weights + data)
+
+    def run(self, evaluator: Evaluator) -> Any:
+        return self.trace.result.fill(self.arrays(evaluator, self.trace.weights.values, self.trace.data))
+
+
+def float_program(
+    apply: Callable[..., Any], weights: Weights, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> Program:
+    """Builds the program of a model before it is compressed, with the uses of every matrix."""
+    return Trace.of(apply, weights, args, kwargs).program(is_matrix).rewritten()

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from mnnjax._graph.axes import Axes, Factor
-from mnnjax._graph.graph import Operand, View
-from mnnjax._graph.views import picked_dim
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._graph.views import View, has_view, picked_dim
+from mnnjax._jaxpr.function import Function, Node, Operand
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._ops.convolution.call import Window
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._weight_spec import WeightSpec
@@ -50,19 +50,19 @@ class Use:
 
     @property
     def window(self) -> Window:
-        """Of a convolution."""
+        """How a convolution places its kernel."""
         return Window(*(self.options[name] for name in Window._fields))
 
     @property
     def y_shape(self) -> tuple[int, ...]:
-        """Of a product's or a convolution's op."""
+        """The shape of the op's result, for a product or a convolution."""
         if not self.is_conv:
             return (math.prod(self.x_shape[:-1]), 1, 1, self.spec.out_channels)
         pixels = sorted(factor for dim in self.y_axes.dims for factor in dim if factor.axis < 0)
         return (*(factor.size for factor in pixels), self.spec.out_channels)
 
     def fits(self, spec: WeightSpec) -> bool:
-        """Whether a weight packed as `spec` has its axes in the roles that this use gives them."""
+        """Tells whether a weight packed as `spec` has its axes in the roles that this use gives them."""
         if (spec.shape, spec.groups) != (self.spec.shape, self.spec.groups):
             return False
         if self.is_conv and len(spec.kernel) not in (0, len(self.x_shape) - 2):
@@ -75,12 +75,26 @@ class Use:
         return self.x_axes.undo(jnp.asarray(x, self.dtype), self.x_shape)
 
     def op_input(self, x: jax.Array) -> jax.Array:
-        """With the zeros of a dilated input."""
+        """Gives the input as the op takes it, with the zeros of a dilated one."""
         x = self.channels_last(x)
         gaps = [step - 1 for step in self.options.get("input_dilation", ())]
         if any(gaps):
             x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, gap) for gap in (0, *gaps, 0)])
         return x
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class UseNode(Node):
+    """An equation that an op can run. Until it is fused, it runs as it was written."""
+
+    use: Use
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class UnpackingNode(Node):
+    """An equation that reads a weight unpacked, for a reason that `summary` shows."""
+
+    reason: str
 
 
 def _spec(view: View, roles: Sequence[str], groups: int = 1) -> WeightSpec:
@@ -114,8 +128,8 @@ def _dtype(eqn: Equation, view: View, *others: Any) -> Any:
 
 
 def _linear(eqn: Equation, inputs: Sequence[Operand]) -> Use:
-    sizes = [math.prod(each.axes.shape) if isinstance(each, View) else -1 for each in inputs]
-    side = int(sizes[1] >= sizes[0])  # of two weights, the smaller acts as the input
+    left, right = (math.prod(operand.axes.shape) if isinstance(operand, View) else -1 for operand in inputs)
+    side = 1 if right >= left else 0  # Of two weights, the smaller acts as the input.
     view, x, x_aval = inputs[side], inputs[1 - side], eqn.invars[1 - side].aval
     assert isinstance(view, View)
     contracting, batch = eqn.params["dimension_numbers"]
@@ -133,7 +147,7 @@ def _linear(eqn: Equation, inputs: Sequence[Operand]) -> Use:
 
 
 def _image_axes(shape: Sequence[int], order: Sequence[int], channels: tuple[Factor, ...]) -> Axes:
-    """An image whose dimensions `order` are its batch, its channels and its spatial axes."""
+    """Describes an image whose dimensions `order` are its batch, its channels and its spatial axes."""
     dims = {dim: (Factor(_ROWS + place, 1, shape[dim]),) for place, dim in enumerate(order)}
     return Axes(tuple(channels if dim == order[1] else dims[dim] for dim in range(len(shape))))
 
@@ -180,8 +194,8 @@ def _lookup(eqn: Equation, inputs: Sequence[Operand]) -> Use:
     dims, dim = view.axes.dims, picked_dim(view.axes.shape, params["slice_sizes"])
     if dim is None or not view.axes.is_in_order([dim]):
         raise Unmappable("it is indexed other than by whole rows")
-    spec = _spec(view, ["O" if each == dim else "I" for each in range(len(dims))])
-    sliced = [() if each == dim else dims[each] for each in range(len(dims))]
+    spec = _spec(view, ["O" if axis == dim else "I" for axis in range(len(dims))])
+    sliced = [() if axis == dim else dims[axis] for axis in range(len(dims))]
     if eqn.primitive.name == "dynamic_slice":
         return Use("lookup", view, spec, inputs[1 + dim], None, (), Axes(tuple(sliced)), _dtype(eqn, view))
     numbers = params["dimension_numbers"]
@@ -189,7 +203,7 @@ def _lookup(eqn: Equation, inputs: Sequence[Operand]) -> Use:
     indexed = numbers.start_index_map
     if numbers.operand_batching_dims or dim not in indexed or (fills and len(indexed) > 1):
         raise Unmappable("it is indexed other than by whole rows")
-    kept = (sliced[each] for each in range(len(dims)) if each not in numbers.collapsed_slice_dims)
+    kept = (sliced[axis] for axis in range(len(dims)) if axis not in numbers.collapsed_slice_dims)
     rows = Axes.of(y_shape, _ROWS).dims
     y_axes = Axes(tuple(next(kept) if at in numbers.offset_dims else rows[at] for at in range(len(rows))))
     options = {"column": indexed.index(dim), "fill": params["fill_value"] if fills else None}
@@ -210,3 +224,17 @@ def match(eqn: Equation, inputs: Sequence[Operand]) -> Use:
     if eqn.primitive.name not in _MATCHERS:
         raise Unmappable(f"it goes into {eqn.primitive.name}")
     return _MATCHERS[eqn.primitive.name](eqn, inputs)
+
+
+def find_uses(graph: Function) -> Function:
+    """Marks each equation that reads a view with its use, or with the reason why it has none."""
+
+    def marked(node: Node) -> Node:
+        if node.bodies or not has_view(node.inputs):
+            return node
+        try:
+            return UseNode(node.eqn, node.inputs, node.outputs, use=match(node.eqn, node.inputs))
+        except Unmappable as reason:
+            return UnpackingNode(node.eqn, node.inputs, node.outputs, reason=str(reason))
+
+    return graph.with_nodes(map(marked, graph.nodes))

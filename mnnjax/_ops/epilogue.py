@@ -19,6 +19,10 @@ from mnnjax._ops.kernel_source import Buffer, Group
 ActivationName = Literal["relu", "relu6", "gelu", "gelu_tanh", "silu", "hard_swish", "sigmoid", "tanh"]
 ActivationOption = ActivationName | tuple[float, float] | None
 
+# A kernel's build time and its arguments grow with every step, so a longer run of steps is left to XLA. With
+# this many, the arguments stay far below the 1,024 bytes that every device allows.
+MOST_STEPS = 16
+
 CLAMPS = {"relu": (0.0, np.inf), "relu6": (0.0, 6.0)}
 # kernels/epilogue.h has a function `apply_NAME` for each.
 FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

@@ -162,12 +162,15 @@ class Resource(abc.ABC):
                     "optimizer updates."
                 )
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError(
-            f"{self} is not an array. Multiply by it with linear, or wrap the model in accelerate."
+            f"{self} is not an array. Run a compressed model as accelerate(apply)(small, ...), multiply by "
+            "a resource with linear, or get arrays again with decompress."
         )
 
-    __matmul__ = __rmatmul__
+    # These are how a model that was not wrapped in `accelerate` first touches a weight.
+    __matmul__ = __getitem__ = astype = reshape = transpose = __rmatmul__
+    __iter__ = None  # Otherwise `__getitem__` would make it pass for a sequence.
     __array_ufunc__ = None  # makes NumPy defer to the above
 
     def _options(self) -> dict[str, Any]:

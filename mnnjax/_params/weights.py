@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mnnjax._jaxpr.jaxprs import is_array
 from mnnjax._ops import policy
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource, is_resource
@@ -16,6 +15,7 @@ from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.alias import Alias
 from mnnjax._params.paths import flatten
+from mnnjax._params.skeleton import is_array
 
 
 def restore(resource: Resource, backend: str = "reference") -> jax.Array:

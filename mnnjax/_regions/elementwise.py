@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._regions.arrays import Array, formula
 from mnnjax._regions.code import TYPES, Code, is_float, number
 from mnnjax._regions.moves import broadcast_to

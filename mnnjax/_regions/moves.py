@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._regions.arrays import Array, Shape, Update, formula
 from mnnjax._regions.code import TYPES, Code, number
 

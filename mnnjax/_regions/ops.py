@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._ops.op import Buffers, Candidate, Op
 from mnnjax._ops.planning import candidates, select
 from mnnjax._regions.arrays import Memory

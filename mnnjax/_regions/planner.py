@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
 
-from mnnjax._jaxpr.jaxprs import Equation, scan_counts
-from mnnjax._ops.primitive import op_p
+from mnnjax._jaxpr.function import Function, Node, Value, reads, variables
+from mnnjax._jaxpr.primitives import Kind, carried
 from mnnjax._regions import elementwise, generators, moves, reductions
 from mnnjax._regions.arrays import Array, Memory, Update, allocated, constant, stored
-from mnnjax._regions.flatten import picks_layer
-from mnnjax._regions.function import LOOPS, Function, Variable, invariants, variables
+from mnnjax._regions.flatten import is_op, picks_layer
 from mnnjax._regions.ops import op_launches, part_of
 from mnnjax._regions.rows import keeps_rows
 from mnnjax._regions.slots import with_slots
@@ -27,7 +25,7 @@ class _Planner:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.steps: list[Any] = []  # each a `Launch`, a `Loop` or an `Update`
-        self._alive: list[dict[Variable, Array]] = []  # the values that will be read again, by function
+        self._alive: list[dict[Any, Array]] = []  # the values that will be read again, by function
 
     def _write(self, array: Array, target: Array) -> Array:
         self.steps.append(Update(target, array, reductions=array.pending))
@@ -73,12 +71,13 @@ class _Planner:
         starts = [constant(index * (axis == 0), np.int32) for axis in range(len(stack.shape))]
         return self.copy(moves.dynamic_slice(stack, (1, *shape), starts).reshape(shape))
 
-    def _op(self, eqn: Equation, operands: list[Array]) -> Array:
-        op = eqn.params["op"]
-        if picks_layer(eqn):
+    def _op(self, node: Node, operands: list[Array]) -> Array:
+        op = node.eqn.params["op"]
+        if picks_layer(node):
+            (layer,) = reads(node.inputs[-1:])
             operands, stacked = operands[:-1], op.positions(op.STACKED)
             operands = [
-                self._layer(x, eqn.invars[-1].val) if at in stacked else x for at, x in enumerate(operands)
+                self._layer(x, layer.constant) if at in stacked else x for at, x in enumerate(operands)
             ]
         result = allocated(op.result.shape, op.result.dtype)
         self.steps += op_launches(op, [each.place for each in operands], result.place, self.device)
@@ -91,25 +90,18 @@ class _Planner:
         for old, new in [(old, self.copy(new) if new.reads & places else new) for old, new in pairs]:
             self._write(new, old)
 
-    def _inner(self, closed: Any, arguments: Sequence[Array]) -> list[Array]:
-        function, constants = Function.of(closed)
-        known = [
-            constant(value, each.aval.dtype) for value, each in zip(constants, function.inputs, strict=False)
-        ]
-        return self.run(function, [*known, *arguments])
-
     def _scan_step(
         self,
-        eqn: Equation,
+        node: Node,
         fixed: list[Array],
         carries: list[Array],
         stacks: list[Array],
         outputs: list[Array],
     ) -> None:
-        *carries, done = carries
+        params, (*carries, done) = node.eqn.params, carries
         index = (
-            elementwise.mapped(f"{eqn.params['length'] - 1} - {{0}}", (), np.int32, done)
-            if eqn.params["reverse"]
+            elementwise.mapped(f"{params['length'] - 1} - {{0}}", (), np.int32, done)
+            if params["reverse"]
             else done
         )
 
@@ -117,47 +109,47 @@ class _Planner:
             return [index, *[constant(0, np.int32)] * (len(stack.shape) - 1)]
 
         slices = [moves.dynamic_slice(x, (1, *x.shape[1:]), starts(x)).reshape(x.shape[1:]) for x in stacks]
-        results = self._inner(eqn.params["jaxpr"], [*fixed, *carries, *slices])
+        results = self.run(node.bodies[0], [*fixed, *carries, *slices])
         for output, own in zip(outputs, results[len(carries) :], strict=True):
             self.steps.append(moves.dynamic_update(output, own.reshape((1, *own.shape)), *starts(output)))
         self._carry_on(
             [*carries, done], [*results[: len(carries)], elementwise.mapped("{0} + 1", (), np.int32, done)]
         )
 
-    def _loop(self, eqn: Equation, operands: list[Array]) -> list[Array]:
+    def _loop(self, node: Node, operands: list[Array]) -> list[Array]:
         """A carry has memory of its own, which a step may update in place."""
-        is_scan, first = eqn.primitive.name == "scan", sum(map(len, invariants(eqn)))
-        stop = first + scan_counts(eqn)[1] if is_scan else len(operands)
+        first, stop = carried(node.eqn).start, carried(node.eqn).stop
         kept = {at: self._bounded(x, _CHEAP) for at, x in enumerate(operands) if not first <= at < stop}
         self._alive.append(kept)
         carries = [self.copy(each) for each in operands[first:stop]]
-        fixed, stacks = [[kept[at] for at in own] for own in invariants(eqn)], list(kept.values())[first:]
-        outputs = [allocated(each.aval.shape, each.aval.dtype) for each in eqn.outvars[len(carries) :]]
-        if is_scan:
+        fixed, stacks = list(kept.values())[:first], list(kept.values())[first:]
+        outputs = [allocated(each.aval.shape, each.aval.dtype) for each in node.outputs[len(carries) :]]
+        if node.name == "scan":
             done = self.copy(constant(0, np.int32))
-            start, ending = len(self.steps), {"count": eqn.params["length"]}
-            self._scan_step(eqn, fixed[0], [*carries, done], stacks, outputs)
+            start, ending = len(self.steps), {"count": node.eqn.params["length"]}
+            self._scan_step(node, fixed, [*carries, done], stacks, outputs)
         else:
-            going = self.copy(self._test(eqn, fixed[0], carries))
+            (test, body), count = node.bodies, node.eqn.params["cond_nconsts"]
+            going = self.copy(self._test(test, fixed[:count], carries))
             start, ending = len(self.steps), {"condition": going.place}
-            self._carry_on(carries, self._inner(eqn.params["body_jaxpr"], [*fixed[1], *carries]))
-            self._write(self._test(eqn, fixed[0], carries), going)
+            self._carry_on(carries, self.run(body, [*fixed[count:], *carries]))
+            self._write(self._test(test, fixed[:count], carries), going)
         self.steps[start:] = [Loop(generators.launches(self.steps[start:], self.device), **ending)]
         self._alive.pop()
         return [*carries, *outputs]
 
-    def _test(self, eqn: Equation, fixed: list[Array], carries: list[Array]) -> Array:
+    def _test(self, test: Function, fixed: list[Array], carries: list[Array]) -> Array:
         self._alive.append(dict(enumerate(carries)))
-        (going,) = self._inner(eqn.params["cond_jaxpr"], [*fixed, *carries])
+        (going,) = self.run(test, [*fixed, *carries])
         self._alive.pop()
         return going
 
-    def _results(self, eqn: Equation, operands: list[Array]) -> list[Array]:
-        name, aval = eqn.primitive.name, eqn.outvars[0].aval
-        if eqn.primitive is op_p:
-            return [self._op(eqn, operands)]
-        if name in LOOPS:
-            return self._loop(eqn, operands)
+    def _results(self, node: Node, operands: list[Array]) -> list[Array]:
+        name, eqn, aval = node.name, node.eqn, node.outputs[0].aval
+        if is_op(node):
+            return [self._op(node, operands)]
+        if node.kind is Kind.LOOP:
+            return self._loop(node, operands)
         if name in reductions.RULES:
             return [reductions.result_of(eqn, operands, self.store)]
         if name == "concatenate":
@@ -179,26 +171,26 @@ class _Planner:
         return result if isinstance(result, list) else [result]
 
     def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
-        reads = (*(eqn.invars for eqn in function.equations), function.outputs)
-        left = collections.Counter(each for atoms in reads for each in variables(atoms))
-        env = {each: array for each, array in zip(function.inputs, arguments, strict=True) if left[each]}
+        operands_read = (*(node.inputs for node in function.nodes), function.outputs)
+        left = collections.Counter(value for operands in operands_read for value in variables(operands))
+        env = {x: array for x, array in zip(function.inputs, arguments, strict=True) if x and left[x]}
         self._alive.append(env)
 
-        def take(atom: Variable, *, in_memory: bool, by_rows: bool) -> Array:
-            if isinstance(atom, Literal):
-                return constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
-            left[atom] -= 1
-            if in_memory or (env[atom].pending and not by_rows):
-                env[atom] = self.store(env[atom])
-            return env[atom] if left[atom] else env.pop(atom)
+        def take(value: Value, *, in_memory: bool, by_rows: bool) -> Array:
+            if value.constant is not None:
+                return constant(value.constant, value.aval.dtype)
+            left[value] -= 1
+            if in_memory or (env[value].pending and not by_rows):
+                env[value] = self.store(env[value])
+            return env[value] if left[value] else env.pop(value)
 
-        for eqn in function.equations:
-            by_rows = keeps_rows(eqn, [env[each] for each in variables(eqn.invars)])
-            operands = [take(atom, in_memory=eqn.primitive is op_p, by_rows=by_rows) for atom in eqn.invars]
-            for variable, result in zip(eqn.outvars, self._results(eqn, operands), strict=True):
+        for node in function.nodes:
+            by_rows = keeps_rows(node.eqn, [env[value] for value in variables(node.inputs)])
+            operands = [take(value, in_memory=is_op(node), by_rows=by_rows) for value in reads(node.inputs)]
+            for variable, result in zip(node.outputs, self._results(node, operands), strict=True):
                 if left[variable]:
                     env[variable] = self._bounded(result, _CHEAP) if left[variable] > 1 else result
-        results = [take(atom, in_memory=False, by_rows=False) for atom in function.outputs]
+        results = [take(value, in_memory=False, by_rows=False) for value in reads(function.outputs)]
         self._alive.pop()
         return results
 
@@ -208,7 +200,8 @@ def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     planner = _Planner(device)
     results: list[Array] = []
     inputs = [
-        stored(x.aval.shape, x.aval.dtype, place) for x, place in zip(region.inputs, places, strict=True)
+        stored(x.aval.shape, x.aval.dtype, place)
+        for x, place in zip(filter(None, region.inputs), places, strict=True)
     ]
     for output in planner.run(region, inputs):
         is_own = isinstance(output.place, Memory) and all(output.place is not each.place for each in results)

@@ -3,9 +3,11 @@
 Until then it keeps the function's own equations, so its derivative is theirs, custom rules included.
 """
 
+import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +15,30 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 
-from mnnjax._graph.axes import is_symbolic
-from mnnjax._jaxpr.jaxprs import only_calls_back
+from mnnjax._jaxpr.building import Builder, lift_constants
+from mnnjax._jaxpr.evaluation import as_traced
+from mnnjax._jaxpr.function import Function, all_nodes, reads
+from mnnjax._jaxpr.primitives import is_symbolic
 from mnnjax._ops.backend import left_open
 from mnnjax._ops.constant_operands import constancy
 from mnnjax._ops.resource import format_bytes, is_resource
-from mnnjax._regions import running
-from mnnjax._regions.flatten import flattened
-from mnnjax._regions.function import Function
-from mnnjax._regions.partition import Roles
-from opencl_ffi import Device
-
-Run = Callable[[list[Any], list[Any]], list[Any]]  # of resources and arrays, and other arrays, to arrays
+from mnnjax._ops.target import Target
+from mnnjax._regions.flatten import flattened, ops_in
+from mnnjax._regions.partition import Parameters, Region, partition
+from mnnjax._regions.running import RegionRunner, why_not
 
 _regions_p = Primitive("mnnjax_regions")
 _regions_p.multiple_results = True
 
 
-def _is_local(variable: Any) -> bool:
-    """Whether it has known sizes, and is not spread over a mesh."""
-    aval = variable.aval
-    return not is_symbolic(*aval.shape) and aval.sharding.mesh.empty
+class _Input(enum.Enum):
+    LEAF = "a leaf of a resource"
+    PLAIN = "another parameter, or a constant"
+    DATA = "what changes from call to call"
 
 
 def _names_mesh(parameter: Any) -> bool:
-    """Of a parameter of an equation, or of an inner function's."""
+    """Looks through a parameter of an equation, and through the equations of an inner function."""
     if isinstance(parameter, tuple):
         return any(map(_names_mesh, parameter))
     if hasattr(parameter, "eqns"):
@@ -46,119 +47,137 @@ def _names_mesh(parameter: Any) -> bool:
     return isinstance(mesh, Mesh | AbstractMesh) and not mesh.empty
 
 
-class Traced(NamedTuple):
-    """The primitive's one parameter. Each input is a resource's "leaf", a "plain" parameter, or "data"."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Traced:
+    """The primitive's one parameter."""
 
     function: Function
-    kinds: tuple[str, ...]
+    inputs: tuple[_Input, ...]
     effects: frozenset[Any]
-    device: Device
+    target: Target
 
     @property
     def has_regions(self) -> bool:
         """JAX finds a program's devices and state in its equations, and cannot see those in our primitive."""
+        avals = [value.aval for value in self.function.inputs if value]
         return (
-            only_calls_back(self.effects)
-            and all(map(_is_local, self.function.inputs))
-            and not any(_names_mesh(tuple(eqn.params.values())) for eqn in self.function.equations)
+            # Prints and callbacks name no input and no mapped axis.
+            all(type(effect).__module__.endswith(("debugging", "callback")) for effect in self.effects)
+            and all(not is_symbolic(*aval.shape) and aval.sharding.mesh.empty for aval in avals)
+            and not any(_names_mesh(tuple(node.eqn.params.values())) for node in self.function.nodes)
         )
 
-    def flat(self) -> tuple[Function, list[Any], Roles]:
-        function, constants = flattened(self.function, self.device)
-        kinds = dict(zip(function.inputs, ("plain",) * len(constants) + self.kinds, strict=True))
-        plain = {each: each.aval.size for each, kind in kinds.items() if kind == "plain"}
-        return function, constants, Roles({each for each, kind in kinds.items() if kind == "leaf"}, plain)
+    def partitioned(self) -> tuple[Function, list[Any], Parameters]:
+        """Gives the function with its regions, and the constants that it takes before the inputs."""
+        assert self.target.device is not None
+        function, constants = flattened(self.function, self.target.device)
+        inputs = (_Input.PLAIN,) * len(constants) + self.inputs
+        kinds = list(zip(filter(None, function.inputs), inputs, strict=True))
+        parameters = Parameters(
+            leaves={value for value, kind in kinds if kind is _Input.LEAF},
+            plain={value: value.aval.size for value, kind in kinds if kind is _Input.PLAIN},
+        )
+        return partition(function, parameters, self.target.device), constants, parameters
 
 
-def _trace(run: Run, weights: list[Any], data: list[Any], device: Device) -> tuple[Traced, list[Any]]:
-    """With the values of its inputs. What `run` closes over counts as plain parameters."""
-    with left_open():
-        closed = jax.make_jaxpr(run)(weights, data)
-    function, constants = Function.of(closed)
-    own = ["leaf" if is_resource(each) else "plain" for each in weights for _ in jax.tree.leaves(each)]
-    kinds = (*["plain"] * len(constants), *own, *["data"] * len(data))
-    values = [*constants, *jax.tree.leaves(weights), *data]
-    return Traced(function, kinds, frozenset(closed.effects), device), values
+class Staged(NamedTuple):
+    """A function that has been traced for regions, with the values of its inputs."""
 
+    traced: _Traced
+    values: list[Any]
 
-def describe(run: Run, weights: list[Any], data: list[Any], device: Device) -> Iterator[str]:
-    """A line for each region of `run`."""
-    traced = _trace(run, weights, data, device)[0]
-    if not traced.has_regions:
-        return
-    function, _, roles = traced.flat()
-    for number, (region, own) in enumerate(running.regions(function, roles, device), 1):
-        (up, down), ops = map(format_bytes, region.crossing_bytes(own)), len(region.ops)
-        line = f"region {number}: {ops} op{'s' * (ops != 1)}, {up} up, {down} down"
-        line += f"; ended by {' and '.join(region.ended_by)}" * bool(region.ended_by)
-        refusal = running.why_not(region, own, device)
-        yield f"{line}; not taken, since {refusal}" if refusal else line
+    @classmethod
+    def of(cls, run: Callable[..., list[Any]], weights: list[Any], data: list[Any], target: Target) -> Self:
+        """`run(weights, data)` takes resources and arrays. What it closes over counts as plain parameters."""
+        kinds = [_Input.LEAF if is_resource(x) else _Input.PLAIN for x in weights for _ in jax.tree.leaves(x)]
+        return cls.trace(run, (weights, data), (*kinds, *[_Input.DATA] * len(data)), target)
 
+    @classmethod
+    def trace(
+        cls, run: Callable[..., Any], args: Sequence[Any], kinds: Sequence[_Input], target: Target
+    ) -> Self:
+        with left_open():
+            closed = jax.make_jaxpr(run)(*args)
+        function, constants = lift_constants(Builder.build(closed))
+        inputs = (*[_Input.PLAIN] * len(constants), *kinds)
+        traced = _Traced(function, inputs, frozenset(closed.effects), target)
+        return cls(traced, [*constants, *jax.tree.leaves(args)])
 
-def _bind(traced: Traced, values: Sequence[Any]) -> list[Any]:
-    return _regions_p.bind(*values, traced=traced) if traced.has_regions else traced.function.run(*values)
+    def run(self) -> list[Any]:
+        if not self.traced.has_regions:
+            return as_traced(self.traced.function, *self.values)
+        return _regions_p.bind(*self.values, traced=self.traced)
 
-
-def in_regions(run: Run, weights: list[Any], data: list[Any], device: Device) -> Any:
-    return _bind(*_trace(run, weights, data, device))
+    def describe(self) -> Iterator[str]:
+        """Yields a line for each region."""
+        if not self.traced.has_regions:
+            return
+        function, _, parameters = self.traced.partitioned()
+        regions = (node for node in all_nodes(function.nodes) if isinstance(node, Region))
+        for number, region in enumerate(regions, 1):
+            up, down = map(format_bytes, region.crossing_bytes(parameters))
+            count = len(ops_in(region.function.nodes))
+            parts = [f"region {number}: {count} {'op' if count == 1 else 'ops'}, {up} up, {down} down"]
+            if region.ended_by:
+                parts.append(f"ended by {' and '.join(region.ended_by)}")
+            if refusal := why_not(region, parameters, self.traced.target):
+                parts.append(f"not taken, since {refusal}")
+            yield "; ".join(parts)
 
 
 @_regions_p.def_impl
-def _one_by_one(*values: Any, traced: Traced) -> list[Any]:
+def _one_by_one(*values: Any, traced: _Traced) -> list[Any]:
     """Outside `jit`, planning a region would take longer than it saves."""
-    return [jnp.asarray(each) for each in traced.function.run(*values)]
+    return [jnp.asarray(result) for result in as_traced(traced.function, *values)]
 
 
 @_regions_p.def_effectful_abstract_eval
-def _result_types(*avals: Any, traced: Traced) -> Any:
-    return [each.aval for each in traced.function.outputs], traced.effects
+def _result_types(*avals: Any, traced: _Traced) -> Any:
+    return [value.aval for value in reads(traced.function.outputs)], traced.effects
 
 
-def _lower(context: Any, *values: Any, traced: Traced) -> Any:
+def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
     module, run = context.module_context, functools.partial(_one_by_one, traced=traced)
     if not module.lowering_parameters.for_export:
-        function, constants, roles = traced.flat()
-        inputs = zip(function.inputs[len(constants) :], values, traced.kinds, strict=True)
-        known = {each: constancy(module.module, value) for each, value, kind in inputs if kind != "data"}
-        run = functools.partial(running.run, function, roles, known, traced.device, *constants)
+        function, constants, parameters = traced.partitioned()
+        inputs = zip(filter(None, function.inputs[len(constants) :]), values, traced.inputs, strict=True)
+        known = {x: constancy(module.module, value) for x, value, kind in inputs if kind is not _Input.DATA}
+        run = functools.partial(RegionRunner(parameters, known, traced.target), function, *constants)
     return mlir.lower_fun(run, multiple_results=True)(context, *values)
 
 
 mlir.register_lowering(_regions_p, _lower, cacheable=False)
 
 
-def _batch(
-    values: Sequence[Any], axes: Sequence[int | None], *, traced: Traced
-) -> tuple[list[Any], list[int]]:
-    with left_open():
-        closed = jax.make_jaxpr(jax.vmap(traced.function.run, tuple(axes)))(*values)
-    function, constants = Function.of(closed)
-    mapped = traced._replace(function=function, kinds=("plain",) * len(constants) + traced.kinds)
-    return _bind(mapped, [*constants, *values]), [0] * len(function.outputs)
+def _batch(values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced) -> tuple[Any, list[int]]:
+    mapped = jax.vmap(functools.partial(as_traced, traced.function), tuple(axes))
+    return Staged.trace(mapped, values, traced.inputs, traced.target).run(), [0] * len(
+        traced.function.outputs
+    )
 
 
 batching.primitive_batchers[_regions_p] = _batch
 
 
-def _of_some(traced: Traced, values: Sequence[Any], free: Sequence[int]) -> Callable[..., list[Any]]:
+def _of_some(traced: _Traced, values: Sequence[Any], free: Sequence[int]) -> Callable[..., list[Any]]:
     def run(*own: Any) -> list[Any]:
         changed = dict(zip(free, own, strict=True))
-        return _one_by_one(*(changed.get(at, each) for at, each in enumerate(values)), traced=traced)
+        return _one_by_one(*(changed.get(at, value) for at, value in enumerate(values)), traced=traced)
 
     return run
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: Traced) -> tuple[Any, Any]:
-    moving = {at: jax.typeof(each) for at, each in enumerate(tangents) if type(each) is not ad.Zero}
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced) -> tuple[Any, Any]:
+    moving = {at: jax.typeof(tangent) for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     free = [at for at, aval in moving.items() if aval.dtype != jax.float0]
     results, moved = jax.jvp(
         _of_some(traced, primals, free), [primals[at] for at in free], [tangents[at] for at in free]
     )
-    return results, [ad.Zero(jax.typeof(each)) if each.dtype == jax.float0 else each for each in moved]
+    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.float0 else x for x in moved]
 
 
-def _transpose(cotangents: Sequence[Any], *values: Any, traced: Traced) -> list[Any]:
-    free = [at for at, each in enumerate(values) if ad.is_undefined_primal(each)]
+def _transpose(cotangents: Sequence[Any], *values: Any, traced: _Traced) -> list[Any]:
+    free = [at for at, value in enumerate(values) if ad.is_undefined_primal(value)]
     pull_back = jax.linear_transpose(
         _of_some(traced, values, free), *(ad.zeros_like_aval(values[at].aval) for at in free)
     )

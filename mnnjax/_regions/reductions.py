@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._ops.resource import ceil_div
 from mnnjax._regions.arrays import Array, Reduction, Shape, formula, pending_in
 from mnnjax._regions.code import TYPES, Code, is_float, number

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mnnjax._jaxpr.jaxprs import Equation
+from mnnjax._jaxpr.primitives import Equation
 from mnnjax._regions import elementwise
 from mnnjax._regions.arrays import Array, Shape, pending_in
 from mnnjax._regions.moves import IDENTITIES

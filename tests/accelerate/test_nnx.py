@@ -13,7 +13,6 @@ from support.nnx_model import Nnx, nnx
 IDS = np.arange(12, dtype=np.int32).reshape(2, 6)
 
 
-@pytest.mark.filterwarnings("error:accelerate")  # its lifted calls hand back every variable, unchanged
 def test_nnx_as_state_and_as_module():
     model = Nnx(nnx.Rngs(0))
     model.conv.bias[...] = normal(16)
@@ -38,14 +37,35 @@ class Accumulator(nnx.Module):
         return 2 * self.total[...]
 
 
-@pytest.mark.filterwarnings("error:accelerate")
-def test_nnx_state_that_changes_is_returned_or_warned_of():
-    model, x = Accumulator(), normal(32)
-    small = mj.compress(Accumulator.__call__, model, x)
-    for call in (Accumulator.__call__, nnx.jit(Accumulator.__call__)):
-        with pytest.warns(UserWarning, match="changes 'total' in place"):
-            jax.eval_shape(mj.accelerate(call), small, x)
+@pytest.mark.parametrize("inner", [lambda f: f, nnx.jit], ids=["plain", "lifted"])
+@pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["eager", "nnx.jit"])
+def test_nnx_state_changes_in_place(inner, outer):
+    x = normal(32)
+    small = mj.compress(Accumulator.__call__, Accumulator(), x)
+    fast, once = outer(mj.accelerate(inner(Accumulator.__call__))), x @ mj.decompress(small).weight[...]
+    assert_close([fast(small, x), fast(small, x), small.total[...]], [2 * once, 4 * once, 2 * once])
+    assert isinstance(small.weight.get_value(), mj.QuantResource)
 
+
+def test_nnx_dropout_draws_the_masks_that_it_would():
+    def make():
+        return nnx.Sequential(nnx.Linear(64, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+
+    x, plain = normal(2, 64), make()
+    small = mj.compress(nnx.Sequential.__call__, make(), x, scheme=mj.Dense())
+    fast = nnx.jit(mj.accelerate(nnx.Sequential.__call__))
+    assert_close([fast(small, x) for _ in range(3)], [plain(x) for _ in range(3)])
+
+
+def test_a_module_without_accelerate_says_the_way_out():
+    small = mj.compress(Accumulator.__call__, Accumulator(), normal(32))
+    with pytest.raises(TypeError, match=r"is not an array.*accelerate"):
+        small(normal(32))
+
+
+def test_nnx_state_can_be_returned():
+    x = normal(32)
+    small = mj.compress(Accumulator.__call__, Accumulator(), x)
     graph, weights, state = nnx.split(small, nnx.Param, ...)
 
     def step(weights, state, x):

@@ -1,14 +1,14 @@
 """A pattern finds its equations wherever they are, with no resource near."""
 
-import importlib
-
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import mnnjax as mj
-from mnnjax._graph.patterns import substitute
+from mnnjax._accelerate import accelerate
+from mnnjax._graph.rewriting import matching
+from mnnjax._jaxpr.function import Substitute
 from support.model_checks import assert_close, normal
 
 
@@ -17,17 +17,16 @@ def backends_seen(monkeypatch):
     """Installs a pattern that turns exp(x) - 1 into expm1(x)."""
     seen = []
 
-    def expm1(x, *, backend):
-        seen.append(backend)
-        return jnp.expm1(x)
+    def pattern(graph, node, context):
+        def expm1(x):
+            seen.append(context.options.backend)
+            return [jnp.expm1(x)]
 
-    def pattern(graph, node):
         exp = graph.made_by(node.inputs[0], "exp") if node.name == "sub" else None
         if exp and graph.number(node.inputs[1]) == 1:
-            return substitute(node, "expm1", exp.inputs, expm1)
+            return Substitute(exp.inputs, node.outputs, function=expm1, label="expm1")
 
-    for name in ("accelerate", "summary"):
-        monkeypatch.setattr(importlib.import_module(f"mnnjax._accelerate.{name}"), "PATTERNS", (pattern,))
+    monkeypatch.setattr(accelerate, "PASSES", [matching(pattern)])
     return seen
 
 

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.target import Target, use_target
-from mnnjax._regions import running
+from mnnjax._regions import partition, running
 from opencl_ffi import pinned
 from support.model_checks import normal
 from support.region_checks import SMALL, assert_equal_or_close, check, measured
@@ -66,8 +66,10 @@ def test_the_host_prepares_small_parameters_in_one_kernel(monkeypatch):
         return x, params["variances"][0] + 1
 
     params = SMALL | {"variances": [normal(8, seed=seed) ** 2 for seed in range(5)]}
-    gathered, as_one_kernel = [], running.as_one_kernel
-    monkeypatch.setattr(running, "as_one_kernel", lambda *call: gathered.append(call) or as_one_kernel(*call))
+    gathered, as_one_kernel = [], partition.as_one_kernel
+    monkeypatch.setattr(
+        partition, "as_one_kernel", lambda *call: gathered.append(call) or as_one_kernel(*call)
+    )
     assert check(apply, params, X)[1] == X.nbytes
     (run, *arguments), *_ = gathered
     assert str(jax.make_jaxpr(run)(*arguments)).count("rsqrt") == 5

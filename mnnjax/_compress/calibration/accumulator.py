@@ -11,7 +11,7 @@ from mnnjax._compress.calibration.calibrate import not_finite, unfold
 from mnnjax._compress.calibration.segments import JitCache, input_form
 from mnnjax._compress.calibration.streams import BatchRun
 from mnnjax._compress.solvers.drift import InputSums
-from mnnjax._graph.chains import Arithmetic
+from mnnjax._graph.calls import Arithmetic
 from mnnjax._graph.uses import Use
 from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sharding import on_automatic_axes

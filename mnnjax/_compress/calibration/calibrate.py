@@ -13,13 +13,15 @@ import numpy as np
 
 from mnnjax._compress.batches import StaticJit, as_arguments, batch_name, fitting
 from mnnjax._compress.solvers.damping import damp
-from mnnjax._graph.fusion import input_key
-from mnnjax._graph.graph import Body
-from mnnjax._graph.interpreter import Env, Interpreter, layer_indices, read, with_free_sharding
-from mnnjax._graph.program import Program, check_function
-from mnnjax._graph.uses import Use
+from mnnjax._graph.passes.merge import input_key
+from mnnjax._graph.program import Program, check_function, float_program
+from mnnjax._graph.sharding import with_free_sharding
+from mnnjax._graph.usage import usage_of
+from mnnjax._graph.uses import Use, UseNode
+from mnnjax._jaxpr.evaluation import Evaluator
+from mnnjax._jaxpr.function import Env, Function
 from mnnjax._ops.convolution.geometry import make_geometry
-from mnnjax._params.weights import Weights, is_matrix
+from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 
 Readers = tuple[str, ...]  # the paths of the weights that read one input
@@ -46,11 +48,11 @@ def unfold(use: Use, x: jax.Array) -> jax.Array:
 
 def _measure(use: Use, env: Env) -> list[jax.Array]:
     """Returns the number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
-    x = unfold(use, read(use.x, env))
+    x = unfold(use, use.x.read(env))
     return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
 
 
-class _MomentRecorder(Interpreter):
+class _MomentRecorder(Evaluator):
     """Runs a function, and adds up `x xᵀ` on the host, which reaches into every loop and branch."""
 
     def __init__(self, paths: Container[str]) -> None:
@@ -63,14 +65,14 @@ class _MomentRecorder(Interpreter):
         self._lock = threading.Lock()
 
     def observe(self, program: Program) -> None:
-        self._main = {path: usage.main for path, usage in program.usage().items() if usage.uses}
+        self._main = {path: usage.main for path, usage in usage_of(program.graph).items() if usage.uses}
         program.run(self)
 
-    def run_nodes(self, body: Body, env: Env) -> None:
+    def run_nodes(self, body: Function, env: Env) -> None:
         super().run_nodes(body, env)
         by_input: dict[Hashable, list[Use]] = collections.defaultdict(list)
-        for use in (node.use for node in body.nodes):
-            if not use or use.kind == "lookup" or use.view.path not in self._paths:
+        for use in (node.use for node in body.nodes if isinstance(node, UseNode)):
+            if use.kind == "lookup" or use.view.path not in self._paths:
                 continue
             if use.fits(self._main[use.view.path].spec):
                 by_input[input_key(use)].append(use)
@@ -81,9 +83,7 @@ class _MomentRecorder(Interpreter):
                 self.totals[readers] = np.zeros(shape, np.float32)
                 self.rows[readers] = np.zeros(use.view.stack_shape, int)
             rows, total = with_free_sharding(functools.partial(_measure, use), [use.x], env, [None, None])
-            jax.debug.callback(
-                functools.partial(self._add, readers), rows, total, layer_indices(use.view, env)
-            )
+            jax.debug.callback(functools.partial(self._add, readers), rows, total, use.view.indices(env))
 
     def _add(self, readers: Readers, rows: Any, total: Any, layer: list[Any]) -> None:
         index, total = tuple(int(np.asarray(at)) for at in layer), np.asarray(total)
@@ -133,7 +133,7 @@ def sum_moments(
     sums = _MomentRecorder(paths)
 
     def observe(values: list[Any], /, *args: Any, **kwargs: Any) -> None:
-        sums.observe(Program(apply, Weights.of(op, weights.fill(values)), args, kwargs, is_matrix))
+        sums.observe(float_program(apply, Weights.of(op, weights.fill(values)), args, kwargs))
 
     values, step = jax.device_put(weights.values), StaticJit(observe, kwargs)
     for number, batch in enumerate(batches):

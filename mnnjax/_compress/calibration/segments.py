@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax
 
 from mnnjax._compress.packer import Index, Packer
-from mnnjax._graph.chains import Arithmetic, Call
-from mnnjax._graph.fusion import plan_calls
-from mnnjax._graph.graph import Body, Node, Operand, Value, View, reads
-from mnnjax._graph.interpreter import Interpreter
-from mnnjax._graph.uses import Use
+from mnnjax._graph.calls import Arithmetic, Call
+from mnnjax._graph.passes.fuse import longest_calls
+from mnnjax._graph.uses import Use, UseNode
+from mnnjax._graph.views import View
+from mnnjax._jaxpr.evaluation import evaluate
+from mnnjax._jaxpr.function import Function, Node, Operand, Value, free_values, reads
 from mnnjax._ops.epilogue import Add
 
 LayerKey = tuple[str, Index]  # a weight's path, and an index into its leading axes
@@ -28,9 +29,9 @@ def _layer_key(view: View) -> LayerKey:
     return view.path, tuple(index for index in view.layer if isinstance(index, int))
 
 
-def _is_product(use: Use | None, packers: Mapping[str, Packer]) -> bool:
+def _is_product(use: Use, packers: Mapping[str, Packer]) -> bool:
     """Whether it multiplies by a packer's weight as that is packed."""
-    if use is None or use.kind == "lookup":
+    if use.kind == "lookup":
         return False
     return use.view.path in packers and use.fits(packers[use.view.path].spec)
 
@@ -42,7 +43,7 @@ class Eligibility(NamedTuple):
     shared: set[str]  # that are also read in another way, such as a tied table
 
 
-def find_eligibility(bodies: Iterable[Body], packers: Mapping[str, Packer]) -> Eligibility:
+def find_eligibility(bodies: Iterable[Function], packers: Mapping[str, Packer]) -> Eligibility:
     multiplied, scattered, shared = set(), set(), set()
     for body in bodies:
         layer_keys: collections.Counter[LayerKey] = collections.Counter()
@@ -50,7 +51,7 @@ def find_eligibility(bodies: Iterable[Body], packers: Mapping[str, Packer]) -> E
         can_stop = not any(isinstance(value.aval, jax.ref.AbstractRef) for value in values)
         for inner, node in ((nested, node) for nested in body.walk() for node in nested.nodes):
             others = [operand for at, operand in enumerate(node.inputs) if at not in node.entering]
-            if node.use and _is_product(node.use, packers):
+            if isinstance(node, UseNode) and _is_product(node.use, packers):
                 others.remove(view := node.use.view)
                 layer_keys[_layer_key(view)] += 1
                 if not (can_stop and inner is body and _is_settled(view) and isinstance(node.use.x, Value)):
@@ -69,8 +70,8 @@ def input_form(use: Use) -> Hashable:
     return use.x_axes.shuffle, use.x_shape, use.dtype, window
 
 
-def _run(body: Body, arguments: list[Any]) -> list[Any]:
-    return Interpreter().run(body, {}, arguments)
+def _run(body: Function, arguments: list[Any]) -> list[Any]:
+    return evaluate.run(body, {}, arguments)
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,7 +105,7 @@ class CompiledSegment:
 
         def picked(operand: Operand) -> Operand:
             """A view of one layer gets a weight of its own, so that the rest of its stack stays put."""
-            if isinstance(operand, Value) or not _is_settled(operand):
+            if not isinstance(operand, View) or not _is_settled(operand):
                 return operand
             weight = layers.setdefault(_layer_key(operand), Value(operand.weight.aval))
             return dataclasses.replace(operand, weight=weight, layer=())
@@ -115,17 +116,17 @@ class CompiledSegment:
         ]
         operands = [operand for node in nodes for operand in node.inputs]
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
-        inputs = list(dict.fromkeys(value for value in reads(operands) if value not in made))
+        inputs = free_values(nodes)
         layer_keys: dict[Value, LayerKey] = {
             view.weight: (view.path, ()) for view in operands if isinstance(view, View)
         } | {weight: layer_key for layer_key, weight in layers.items()}
         self.sources = [layer_keys.get(value, value) for value in inputs]
         self.results = [value for value in made if value in segment.live]
 
-        numbers = {value: number for number, value in enumerate([*inputs, *made])}
+        numbers: dict[Operand, int] = {value: number for number, value in enumerate([*inputs, *made])}
 
         def form(operand: Operand) -> Hashable:
-            if isinstance(operand, Value):
+            if not isinstance(operand, View):
                 return numbers[operand]
             layer = tuple(form(index) if isinstance(index, Value) else (index,) for index in operand.layer)
             casts = tuple((cast.primitive, *cast.params.items()) for cast in operand.casts)
@@ -135,7 +136,7 @@ class CompiledSegment:
             (node.eqn.primitive, *node.eqn.params.items(), node.bodies, *map(form, node.inputs))
             for node in nodes
         )
-        body = Body(list(inputs), nodes, list(self.results))
+        body = Function(list(inputs), nodes, list(self.results))
         key = equations, tuple(map(form, self.results))
         self.function = cache.setdefault(key, jax.jit(functools.partial(_run, body)))
 
@@ -151,19 +152,19 @@ def _residual(call: Call) -> Arithmetic | None:
 
 
 def plan_segments(
-    body: Body, packers: Mapping[str, Packer], arguments: Collection[Value], outputs: Collection[Operand]
+    body: Function, packers: Mapping[str, Packer], arguments: Collection[Value], outputs: Collection[Operand]
 ) -> list[Segment]:
     """Returns a segment for each input of the packers' products, and a last one for `outputs`.
 
     A node is in the first segment that needs it, so none runs twice.
     """
-    by_input: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    by_input: dict[Hashable, list[UseNode]] = collections.defaultdict(list)
     for node in body.nodes:
-        if node.use and _is_product(node.use, packers):
+        if isinstance(node, UseNode) and _is_product(node.use, packers):
             by_input[node.use.x, input_form(node.use)].append(node)
     unfitted = {node for group in by_input.values() for node in group}
-    calls = plan_calls(body, lambda use: _is_product(use, packers), lambda use: None)
-    residuals = {call.node: _residual(call) for group in calls for call in group}
+    calls = longest_calls(body, lambda use: _is_product(use, packers))
+    residuals = {call.node: _residual(call) for call in calls}
     positions = {node: position for position, node in enumerate(body.nodes)}
     makers = {value: node for node in body.nodes for value in node.outputs}  # of the values yet to come
 
@@ -180,7 +181,7 @@ def plan_segments(
         residual = residuals[group[0]] if len(group) == 1 else None
         if residual and not unfitted.isdisjoint(needed([residual.operand])):
             residual = None
-        segment = Segment([], [node.use for node in group if node.use], residual)
+        segment = Segment([], [node.use for node in group], residual)
         segment.nodes = needed(segment.measured)
         segments.append(segment)
         unfitted.difference_update(group)

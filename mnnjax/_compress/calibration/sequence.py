@@ -31,7 +31,7 @@ from mnnjax._compress.packer import Packer, share_pools
 from mnnjax._compress.solvers.damping import SplitMoment
 from mnnjax._compress.solvers.drift import InputSums, corrected, from_rows, to_rows
 from mnnjax._graph.program import Program
-from mnnjax._graph.unroll import unrolled
+from mnnjax._graph.unrolling import unrolled
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 from mnnjax._weight_spec import check_finite
@@ -96,7 +96,7 @@ class SequentialCalibration:
         self._packers = {packer.path: packer for packer in packers}
         programs = _trace(apply, weights, batches)
         fitted = {packer.path: packer for packer in packers if packer.takes_moment}
-        self._eligible = find_eligibility((program.body for program in set(programs)), fitted)
+        self._eligible = find_eligibility((program.graph for program in set(programs)), fitted)
         sequenced = {path: fitted[path] for path in self._eligible.sequenced}
         schedules = {program: Schedule(program, weights, sequenced, cache) for program in set(programs)}
         self._schedules = [schedules[program] for program in programs]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from mnnjax._compress.batches import Batch
 from mnnjax._compress.calibration.segments import CompiledSegment, JitCache, LayerKey, Segment, plan_segments
 from mnnjax._compress.packer import Packer
-from mnnjax._graph.graph import Operand, Value
-from mnnjax._graph.interpreter import Env, read
 from mnnjax._graph.program import Program
+from mnnjax._graph.views import View
+from mnnjax._jaxpr.function import Env, Operand, Value
 from mnnjax._params.weights import Weights, restore
 
 
@@ -69,7 +69,7 @@ class Schedule:
     def __init__(
         self, program: Program, weights: Weights, packers: Mapping[str, Packer], cache: JitCache
     ) -> None:
-        body, count = program.body, len(weights.values)
+        body, count = program.graph, len(weights.values)
         self.program, self.arguments = program, [value for value in body.inputs[count:] if value]
         self.parameters = {
             value: (path, ()) for value, path in zip(body.inputs, weights.paths, strict=False) if value
@@ -116,10 +116,10 @@ class BatchRun:
         self._done = self.position + 1
 
     def read(self, operand: Operand, is_lossy: bool) -> Any:
-        if isinstance(operand, Value):
+        if not isinstance(operand, View):
             return self._get(operand, is_lossy)
         env: Env = {value: self._get(value, is_lossy) for value in operand.computed_indices}
-        return read(operand, env | {operand.weight: self._get((operand.path, ()), is_lossy)})
+        return operand.read(env | {operand.weight: self._get((operand.path, ()), is_lossy)})
 
     def results(self) -> tuple[Any, Any]:
         """Runs to the end, and returns the function's result in the exact stream and in the lossy one."""
@@ -127,7 +127,7 @@ class BatchRun:
         self.advance()
         program = self.schedule.program
         exact, lossy = (
-            [self.read(output, side) for output in program.body.outputs] for side in (False, True)
+            [self.read(output, side) for output in program.graph.outputs] for side in (False, True)
         )
         self._exact, self._lossy = {}, {}
-        return program.result.fill(exact), program.result.fill(lossy)
+        return program.trace.result.fill(exact), program.trace.result.fill(lossy)

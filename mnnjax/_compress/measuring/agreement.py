@@ -10,7 +10,7 @@ import numpy as np
 from mnnjax._compress.batches import Arguments, StaticJit, batch_name, check_batches, fitting
 from mnnjax._divergence import decibels, row_sums, without_masked
 from mnnjax._graph.program import check_function
-from mnnjax._jaxpr.jaxprs import is_array
+from mnnjax._params.skeleton import is_array
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 

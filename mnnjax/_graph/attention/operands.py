@@ -11,7 +11,7 @@ from mnnjax._graph.attention.masks import as_bounds, solved
 from mnnjax._graph.attention.scores import Steps
 from mnnjax._graph.attention.walk import Labelled, Walk
 from mnnjax._graph.axes import Axes
-from mnnjax._graph.graph import Value
+from mnnjax._jaxpr.function import Value
 from mnnjax._ops.attention.op import BIASES, arrange
 
 _JOINS = {"scale": jnp.multiply, "mask": jnp.logical_and, "starts": jnp.maximum, "stops": jnp.minimum}

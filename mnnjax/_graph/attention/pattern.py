@@ -9,16 +9,15 @@ from mnnjax._graph.attention.scores import Steps, free_dims, one_axis, placed, r
 from mnnjax._graph.attention.softmax import before_softmax
 from mnnjax._graph.attention.walk import FEATURES, VALUE_FEATURES, Labelled, Walk, values_of
 from mnnjax._graph.axes import Axes
-from mnnjax._graph.graph import Node, Value
-from mnnjax._graph.interpreter import clamped
-from mnnjax._graph.patterns import Neighbours, substitute
-from mnnjax._graph.views import picked_dim, rearranged
-from mnnjax._jaxpr.jaxprs import bind
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.rewriting import Context
+from mnnjax._graph.views import clamped, picked_dim, rearranged
+from mnnjax._jaxpr.function import Node, Substitute, Value
+from mnnjax._jaxpr.primitives import bind
 from mnnjax._ops import policy
 from mnnjax._ops.attention.gpu import beats_xla
 from mnnjax._ops.attention.op import attend
 from mnnjax._ops.op import FLOAT_TYPES
-from mnnjax._ops.target import current_target
 
 _MOVES = ("reshape", "transpose")
 
@@ -56,7 +55,7 @@ def _stacks(walk: Walk, key: Labelled, value: Labelled) -> tuple[Labelled, Label
     return stacks[0], stacks[1], picks.pop()[1]
 
 
-def _replacement(walk: Walk, product: Node, side: int, moves: list[Node]) -> Node | None:
+def _replacement(walk: Walk, product: Node, side: int, moves: list[Node], context: Context) -> Node | None:
     """Matches with the weights as the operand `side` of the second product, which `moves` follow."""
     (summed, batch), other = product.eqn.params["dimension_numbers"], 1 - side
     weights, values = values_of(product)[side], values_of(product)[other]
@@ -84,7 +83,7 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node]) -> Nod
     while moves and (moved := rearranged(moves[0].eqn, axes)) and walk.admit(moved):
         moves, axes = moves[1:], moved
     plan = OperandPlan(walk, query, key, value, scores.steps, weight_axes)
-    result, target = walk.sizes(axes), current_target()
+    result, target = walk.sizes(axes), context.target
     if not result.keys() <= plan.sizes.keys():
         return None  # the result is a broadcast
     layouts = {"key": plan.layout(key.axes), "value": plan.layout(value.axes), "result": "".join(result)}
@@ -92,20 +91,20 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node]) -> Nod
         return None
     inputs = [*plan.inputs, layer] if isinstance(layer, Value) else plan.inputs
 
-    def run(*arrays: jax.Array, backend: str) -> jax.Array:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(inputs, arrays, strict=True))
         index = given[layer] if isinstance(layer, Value) else layer
         index = None if index is None else clamped(index, len(given[key.value]))
-        options = {"masking": scores.steps.masking, "layer": index, "backend": backend}
+        options = {"masking": scores.steps.masking, "layer": index, "backend": context.options.backend}
         y = attend(plan.operands(given), layouts["result"], plan.sizes, **options).reshape(axes.shape)
-        return functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y)
+        return [functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y)]
 
-    return substitute(last, "attention", inputs, run)
+    return Substitute(inputs, last.outputs, function=run, label="attention")
 
 
-def find_attention(graph: Neighbours, node: Node) -> Node | None:
+def find_attention(graph: Neighbours, node: Node, context: Context) -> Node | None:
     """Matches at the last of the moves that follow the second product, so that the kernels do those too."""
-    if node.name not in ("dot_general", *_MOVES):
+    if context.options.backend == "reference" or node.name not in ("dot_general", *_MOVES):
         return None
     if (reader := graph.only_reader(node.outputs[0])) and reader.name in _MOVES:
         return None
@@ -122,6 +121,7 @@ def find_attention(graph: Neighbours, node: Node) -> Node | None:
         return None
     for side, summed in enumerate(node.eqn.params["dimension_numbers"][0]):
         key_count = avals[side].shape[summed[0]] if len(summed) == 1 else 0
-        if key_count > 1 and (found := _replacement(Walk(graph, summed[0], key_count), node, side, moves)):
+        walk = Walk(graph, summed[0], key_count) if key_count > 1 else None
+        if walk and (found := _replacement(walk, node, side, moves, context)):
             return found
     return None

@@ -10,7 +10,7 @@ import numpy as np
 from mnnjax._graph.attention.masks import as_added_mask, conditions_of
 from mnnjax._graph.attention.walk import FEATURES, Labelled, Signed, Walk, values_of
 from mnnjax._graph.axes import Axes, Factor
-from mnnjax._graph.graph import Node
+from mnnjax._jaxpr.function import Node
 from mnnjax._ops.attention.op import BIASES, Masking
 
 Dim = tuple[Factor, ...]

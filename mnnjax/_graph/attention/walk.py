@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mnnjax._graph.axes import Axes, Factor
-from mnnjax._graph.graph import Node, Value
-from mnnjax._graph.patterns import Neighbours
+from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.views import hidden_transpose
+from mnnjax._jaxpr.function import Node, Value
 from mnnjax._ops.attention.op import FREE_LETTERS
 
 FEATURES, VALUE_FEATURES = -1, -2  # the axes of a match beside the dimensions of the weights

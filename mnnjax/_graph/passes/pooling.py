@@ -8,19 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._graph.axes import is_symbolic
-from mnnjax._graph.graph import Node
-from mnnjax._graph.patterns import Neighbours, substitute
-from mnnjax._jaxpr.jaxprs import bind
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.rewriting import Context
+from mnnjax._jaxpr.function import Node, Substitute
+from mnnjax._jaxpr.primitives import bind, is_symbolic
 from mnnjax._ops import policy
 from mnnjax._ops.op import FLOAT_TYPES
-from mnnjax._ops.target import current_target
 
 _MOST_TAPS = 25  # each is a term of one loop body
 
 
-def max_pooling(graph: Neighbours, node: Node) -> Node | None:
-    if node.name != "reduce_window_max" or not policy.restates_pooling(current_target("reference")):
+def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
+    if node.name != "reduce_window_max" or not policy.restates_pooling(context.target):
         return None
     params, result = node.eqn.params, node.outputs[0].aval
     window, strides, padding = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
@@ -37,7 +36,7 @@ def max_pooling(graph: Neighbours, node: Node) -> Node | None:
     order = [others[0], *pooled, others[1]]  # channels last, as the convolutions around it have them
 
     def tap(x: jax.Array, offsets: tuple[int, ...]) -> jax.Array:
-        """The pixel at one place in every window. Padding each slice, not the image, copies nothing."""
+        """Takes the pixel at one place in every window. Padding each slice, not the image, copies nothing."""
         slices, config = [slice(None)], [(0, 0, 0)]
         for axis, (dim, offset) in enumerate(zip(pooled, offsets, strict=True), 1):
             places = np.arange(result.shape[dim]) * strides[dim] + offset - padding[dim][0]
@@ -56,4 +55,4 @@ def max_pooling(graph: Neighbours, node: Node) -> Node | None:
     def rule(primals: Any, tangents: Any) -> Any:  # of equal maxima, the original picks one
         return jax.jvp(lambda x: bind(node.eqn, [x])[0], primals, tangents)
 
-    return substitute(node, "max pooling", node.inputs, lambda x, backend: pool(x))
+    return Substitute(node.inputs, node.outputs, function=lambda x: [pool(x)], label="max pooling")

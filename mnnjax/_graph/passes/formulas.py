@@ -3,6 +3,9 @@
 A formula is a polynomial in atoms: the variable, a clamp of it, and the tanh or erf of another formula.
 Whatever floating point could compute otherwise than algebra does raises `NoFormula`: terms that cancel,
 a factor of zero, and constants so large or small that a step could overflow.
+
+For example, `x * sigmoid(x)` and `x / 2 * (1 + tanh(x / 2))` both become 0.5 x + 0.5 x tanh(0.5 x), since the
+logistic function is restated as a tanh. That is the formula of "silu".
 """
 
 import dataclasses
@@ -11,8 +14,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from mnnjax._graph.patterns import known_number
-from mnnjax._jaxpr.jaxprs import Equation, Literal, open_jaxpr
+from mnnjax._graph.neighbours import known_number
+from mnnjax._jaxpr.function import Function, Node, Operand, Value
+from mnnjax._jaxpr.primitives import Kind
 
 Atom = tuple[Any, ...]  # ("clamp", low, high), ("tanh", terms) or ("erf", terms)
 Term = tuple[tuple[Atom, ...], float]  # sorted factors, and their coefficient
@@ -58,7 +62,7 @@ class Formula:
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        """If it is a clamp of the variable and nothing else."""
+        """The bounds, if it is a clamp of the variable and nothing else."""
         match self.terms:
             case (((("clamp", low, high),), 1.0),):
                 return low, high
@@ -142,48 +146,49 @@ _OF_ONE: dict[str, Callable[[Formula], Formula]] = {
     "square": lambda x: x * x,
     "tanh": lambda x: x.odd("tanh"),
 }
-# Derivatives come from the original equations, so what changes only those changes nothing here.
-_IDENTITIES = ("convert_element_type", "copy", "stop_gradient")
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
-def _inside(closed: Any, operands: Sequence[Symbol], dtypes: Sequence[Any]) -> Symbol:
-    jaxpr = open_jaxpr(closed)[0]
-    known: dict[Any, Symbol] = dict(zip(jaxpr.invars, operands, strict=True))
+def _formula_of_body(body: Function, operands: Sequence[Symbol], dtypes: Sequence[Any]) -> Symbol:
+    known: dict[Operand | None, Symbol] = dict(zip(body.inputs, operands, strict=True))
 
-    def read(atom: Any) -> Symbol:
-        symbol = known_number(atom.val) if isinstance(atom, Literal) else known.get(atom)
+    def read(operand: Operand) -> Symbol:
+        symbol = known.get(operand, known_number(operand.constant) if isinstance(operand, Value) else None)
         if symbol is None:
             raise NoFormula
         return symbol
 
-    for eqn in jaxpr.eqns:
-        known[eqn.outvars[0]] = evaluate(eqn, [read(atom) for atom in eqn.invars], dtypes)
-    return read(jaxpr.outvars[0])
+    for node in body.nodes:
+        known[node.outputs[0]] = formula_of(node, [read(operand) for operand in node.inputs], dtypes)
+    return read(body.outputs[0])
 
 
-def evaluate(eqn: Equation, operands: Sequence[Symbol], dtypes: Sequence[Any]) -> Symbol:
-    """The result of an equation that computes in one of `dtypes`."""
-    name = eqn.primitive.name
-    if len(eqn.outvars) != 1 or eqn.effects:
+def formula_of(node: Node, operands: Sequence[Symbol], dtypes: Sequence[Any]) -> Symbol:
+    """Gives the result of a node that computes in one of `dtypes`.
+
+    Derivatives come from the original equations, so what changes only those changes nothing here.
+    """
+    name = node.name
+    if len(node.outputs) != 1 or node.has_effects:
         raise NoFormula
     if name in ("gt", "ge", "lt", "le"):
         return _compare(operands, name.startswith("g"))
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = node.outputs[0].aval.dtype
     if dtype not in dtypes:
         raise NoFormula
-    if name in _CALLS:
-        return _inside(eqn.params[_CALLS[name]], operands, dtypes)
+    if name in ("custom_jvp_call", "custom_vjp_call") and node.bodies:
+        return _formula_of_body(node.bodies[0], operands, dtypes)
     if name == "select_n":
         return _select(operands)
     if name in ("add", "mul", "max", "min"):
-        operands = sorted(operands, key=lambda each: not isinstance(each, Formula))
+        operands = sorted(operands, key=lambda operand: not isinstance(operand, Formula))
     if name == "integer_pow":
-        name, operands = "pow", [*operands, float(eqn.params["y"])]
+        name, operands = "pow", [*operands, float(node.eqn.params["y"])]
     match name, *operands:
         case ("convert_element_type" | "broadcast_in_dim", float() as number):
             return float(dtype.type(number))
-        case (_, Formula() as x) if name in _IDENTITIES:
+        case (_, Formula() as x) if name == "convert_element_type" or node.kind & (
+            Kind.COPY | Kind.STOP_GRADIENT
+        ):
             return x
         case (_, Formula() as x) if name in _OF_ONE:
             return _OF_ONE[name](x)

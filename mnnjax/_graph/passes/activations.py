@@ -6,9 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mnnjax._graph.formulas import Formula, NoFormula, Symbol, X, evaluate, logistic
-from mnnjax._graph.graph import Node, Operand, Value
-from mnnjax._graph.patterns import Neighbours
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.passes.formulas import Formula, NoFormula, Symbol, X, formula_of, logistic
+from mnnjax._jaxpr.function import Node, Operand, Value
 from mnnjax._ops.epilogue import Activation, Clamp
 
 _FORMULAS = {
@@ -33,17 +33,17 @@ def _step(symbol: Symbol, dtype: Any) -> Activation | Clamp | None:
 
 
 def _functions_of(graph: Neighbours, start: Value, dtype: Any) -> dict[Operand, Symbol]:
-    """The values that follow from `start` and constants alone, each after those that it is made from."""
+    """Finds the values that follow from `start` and constants alone, each after its sources."""
     symbols: dict[Operand, Symbol] = {start: X}
     found = [start]
     for value in found:
         for node in filter(None, graph.readers[value]):
-            if node.substitute or len(node.outputs) != 1 or node.outputs[0] in symbols:
+            if len(node.outputs) != 1 or node.outputs[0] in symbols:
                 continue
-            inputs: list[Any] = [symbols.get(each) or graph.number(each) for each in node.inputs]
+            inputs: list[Any] = [symbols.get(source) or graph.number(source) for source in node.inputs]
             if None not in inputs and node.outputs[0].aval.shape == start.aval.shape:
                 with contextlib.suppress(NoFormula):
-                    symbols[node.outputs[0]] = evaluate(node.eqn, inputs, (dtype, jnp.float32))
+                    symbols[node.outputs[0]] = formula_of(node, inputs, (dtype, jnp.float32))
                     found.append(node.outputs[0])
     return symbols
 
@@ -51,7 +51,7 @@ def _functions_of(graph: Neighbours, start: Value, dtype: Any) -> dict[Operand, 
 def find_activation(
     graph: Neighbours, start: Value, dtype: Any
 ) -> tuple[Activation | Clamp, list[Node]] | None:
-    """The step that replaces the most after `start`, with its nodes, whose values nothing else may read."""
+    """Finds the step that replaces the most nodes after `start`. Nothing else may read their values."""
     symbols = _functions_of(graph, start, dtype)
     values = list(symbols)[1:]
     for end in reversed(values):

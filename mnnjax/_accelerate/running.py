@@ -1,0 +1,146 @@
+"""Runs the graph that the passes give: each `FusedNode` as one op, and the rest as JAX would."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._graph.calls import Arithmetic, Call, FusedNode
+from mnnjax._graph.passes.plain_convolutions import pack_array
+from mnnjax._graph.sharding import with_free_sharding
+from mnnjax._graph.uses import Use
+from mnnjax._graph.views import View
+from mnnjax._jaxpr.evaluation import Evaluator, as_traced, evaluate, with_derivative_of
+from mnnjax._jaxpr.function import Env, Function, Node, Operand, Substitute
+from mnnjax._jaxpr.primitives import Kind, kind_of
+from mnnjax._ops import epilogue
+from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
+from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
+from mnnjax._ops.convolution.transposed import conv_transpose
+from mnnjax._ops.gather import shared_gather
+from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.weight_format import format_of
+
+
+def _resource(use: Use, env: Env) -> Resource:
+    """Gives the use's resource, with at most one stack axis."""
+    view = use.view
+    resource, depth = view.weight.read(env), len(view.layer)
+    if not is_resource(resource):
+        return pack_array(resource, use)
+    if any(kind_of(cast.primitive.name) is Kind.STOP_GRADIENT for cast in view.casts):
+        resource = jax.lax.stop_gradient(resource)
+    if depth > 1:
+        resource = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:]), resource)
+    return resource
+
+
+def _flat_layer(view: View, env: Env) -> Any:
+    indices = view.indices(env)
+    if len(indices) < 2:
+        return indices[0] if indices else None
+    return sum(index * math.prod(view.stack_shape[axis + 1 :]) for axis, index in enumerate(indices))
+
+
+def _look_up(use: Use, ids: jax.Array, table: Any, options: RunOptions) -> jax.Array:
+    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
+    ids = ids[..., use.options["column"]] if "column" in use.options else ids
+    inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
+    keywords: dict[str, Any] = {"backend": options.backend, "layer": options.layer}
+    rows, fill = shared_gather(inside, table, dtype=use.dtype, **keywords), use.options.get("fill")
+    if fill is None:
+        return rows
+    return jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
+
+
+def _epilogue(calls: Sequence[Call], env: Env) -> list[epilogue.Step]:
+    """Gives the steps of calls whose results lie side by side."""
+
+    def steps(call: Call) -> list[epilogue.Step]:
+        return [
+            step.kind(step.array(step.operand.read(env), call.use.y_shape))
+            if isinstance(step, Arithmetic)
+            else step
+            for step in call.steps
+        ]
+
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, calls))
+
+
+def _run_op(calls: Sequence[Call], is_joined: bool, env: Env, options: RunOptions) -> list[jax.Array]:
+    use, resources = calls[0].use, [_resource(call.use, env) for call in calls]
+    x, options = use.x.read(env), options._replace(layer=_flat_layer(use.view, env))
+    if use.kind == "lookup":
+        return [_look_up(use, jnp.asarray(x), resources[0], options)]
+    if not format_of(resources[0]).is_quantized:  # Only quantized layers round their inputs.
+        options = options._replace(compute_dtype=None)
+    if use.is_transposed:
+        keywords = {name: getattr(options, name) for name in ("backend", "compute_dtype", "layer")}
+        keywords |= {name: use.options[name] for name in ("padding", "dilation")}
+        stride = use.options["input_dilation"]
+        return [conv_transpose(use.channels_last(x), resources[0], stride=stride, **keywords)]
+    x = use.op_input(x)
+    if is_joined:
+        first, last = (
+            JoinedLayer(resource, _epilogue([call], env), call.use.window)
+            for call, resource in zip(calls, resources, strict=True)
+        )
+        return [joined_conv(x, first, last, options)]
+    if use.is_conv:
+        return [fused_conv(x, resources[0], _epilogue(calls, env), use.window, options)]
+    # In the op's own shape, XLA cancels these slices against any concatenation inside it.
+    rows = x.reshape(*use.y_shape[:-1], use.spec.in_channels)
+    y = fused_linear(rows, resources, _epilogue(calls, env), options)
+    ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
+    return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _run_fused(node: FusedNode, env: Env, options: RunOptions) -> list[jax.Array]:
+    calls = node.prepared or node.calls
+
+    def run(env: Env) -> list[jax.Array]:
+        results = _run_op(calls, node.is_joined, env, options)
+        ends = zip(calls[-len(results) :], results, strict=True)
+        return [call.axes.apply(y).astype(call.output.aval.dtype) for call, y in ends]
+
+    return with_free_sharding(run, node.inputs, env, node.outputs)
+
+
+def _run_unfused(node: FusedNode, env: Env, options: RunOptions) -> list[jax.Array]:
+    """Runs the bare products on the ops, and then the function's own equations, for their derivative."""
+    for calls in [[call] for call in node.calls] if node.is_joined else [node.calls]:
+        bare = FusedNode.of([Call(call.node, call.use, call.use.y_axes) for call in calls])
+        outputs = [call.output for call in calls]
+        steps = Function(bare.outputs, [step for call in calls for step in call.absorbed], outputs)
+        run: Callable[..., list[Any]] = functools.partial(as_traced.run, steps, env)
+        if any(isinstance(step, epilogue.Activation) for call in calls for step in call.steps):
+            run = jax.checkpoint(run)  # A gradient would keep several arrays for one such function.
+        env = env | dict(zip(outputs, run(_run_fused(bare, env, options)), strict=True))
+    return [env[output] for output in node.outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator(Evaluator):
+    options: RunOptions
+
+    def read(self, operand: Operand, env: Env) -> Any:
+        return operand.read(env, self.options.backend) if isinstance(operand, View) else operand.read(env)
+
+    def run_node(self, node: Node, env: Env) -> Sequence[Any]:
+        if isinstance(node, Substitute):
+            run = functools.partial(evaluate.run_node, node)
+            return with_free_sharding(run, node.inputs, env, node.outputs)
+        if not isinstance(node, FusedNode):
+            return super().run_node(node, env)
+        fused = functools.partial(_run_fused, node, options=self.options)
+        first = node.calls[0]
+        is_packed_early = node.prepared and node.prepared[0].use.view != first.use.view
+        if not (node.is_joined or first.steps or is_packed_early):
+            return fused(env)
+        unfused = functools.partial(_run_unfused, node, options=self.options)
+        return with_derivative_of(unfused, fused, node.inputs, env)
