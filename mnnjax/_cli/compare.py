@@ -70,7 +70,7 @@ def _compare_layer(layer: SampleLayer, weight: np.ndarray, args: argparse.Namesp
         exact = np.asarray(runs["xla"](), np.float64).ravel()
     if not exact.size:
         raise ValueError(f"the kernel of {layer.name!r} does not fit an input of {x.shape}. Raise --image.")
-    rows = []
+    rows: list[dict[str, Any]] = []
     for variant, resource, algorithm in _variants(layer, weight, x, args.sparsity):
         # A back end and an algorithm that are named run or raise, so the row times what it says.
         op = layer.op(backend="opencl", algorithm=algorithm)
