@@ -70,7 +70,7 @@ def imported(case, folder, all_constant):
     """The model, its parameters and its inputs. Those that decide a shape become constants, or all do."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     (node,), inputs = model.graph.node, []
-    row = table.operator_of("", node.op_type)
+    row = table.OPERATORS.get(("", node.op_type))
     fixed = {name for at, name in enumerate(node.input) if all_constant or at in row.known}
     for declared, value in zip(model.graph.input, case.data_sets[0][0], strict=True):
         if declared.name in fixed and declared.type.HasField("tensor_type"):

@@ -11,19 +11,7 @@ import numpy as np
 
 from mnnjax._formats.graph.number_types import allowing_64_bits
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.values import (
-    along,
-    as_held,
-    axis_of,
-    is_known,
-    library,
-    pixelwise,
-    plain,
-)
-
-
-def identity(x: Any) -> Any:
-    return x
+from mnnjax._formats.graph.values import along, as_held, axis_of, is_known, library, pixelwise, plain
 
 
 def unary(name: str) -> Callable[[Any], Any]:
@@ -43,10 +31,6 @@ def is_integer(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.integer)
 
 
-def cast(x: Any, dtype: Any) -> Any:
-    return x.astype(dtype if is_known(x) else jax.dtypes.canonicalize_dtype(dtype))
-
-
 def divide(a: Any, b: Any) -> Any:
     """Integers round toward zero."""
     xp = library(a, b)
@@ -54,12 +38,8 @@ def divide(a: Any, b: Any) -> Any:
 
 
 def power(x: Any, exponent: Any) -> Any:
-    if (
-        is_known(exponent)
-        and exponent.size == 1
-        and exponent.ndim <= x.ndim
-        and exponent.item() in range(1, 5)
-    ):
+    is_one_number = is_known(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim
+    if is_one_number and exponent.item() in range(1, 5):
         return x ** int(exponent.item())  # a product, as GELU's cube is in `accelerate`'s formulas
     with allowing_64_bits(is_integer(x)):  # the runtimes raise integers to a power as doubles
         base = x.astype(np.float64) if is_integer(x) else x
@@ -98,7 +78,7 @@ def gelu(x: Any, *, approximate: str = "none") -> Any:
 
 
 def _mean(x: Any, axis: Sequence[int], keepdims: bool = True) -> Any:
-    """Of rows, as a product: on a CPU, XLA's reductions cost a transformer a twentieth of its time."""
+    """Averages rows by a product: on a CPU, XLA's reductions cost a transformer a twentieth of its time."""
     if is_known(x) or list(axis) != [x.ndim - 1] or x.dtype != np.float32:
         return x.mean(tuple(axis), keepdims=keepdims)
     sums = jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")
@@ -129,7 +109,7 @@ def reduce(kind: str, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_
     axes = listed([] if axes is None else axes) or ([] if noop_with_empty_axes else range(x.ndim))
     array, places, rebuild = as_held(x, *axes)
     result = rebuild(
-        cast(_REDUCTIONS[kind](library(array), array, axis=tuple(places), keepdims=True), x.dtype)
+        _REDUCTIONS[kind](library(array), array, axis=tuple(places), keepdims=True).astype(x.dtype)
     )
     return result if keepdims else plain(result).squeeze(tuple(axes))
 
@@ -159,16 +139,9 @@ def softmax(x: Any, axis: int, function: Callable[..., Any] = jax.nn.softmax) ->
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    a: Any, b: Any, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Any:
-    """Also for batches of matrices."""
+    """Computes `alpha * a @ b + beta * c`, also for batches of matrices."""
     y = jnp.matmul(a.swapaxes(-1, -2) if transA else a, b.swapaxes(-1, -2) if transB else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + (c if beta == 1 else c * beta)
@@ -181,16 +154,16 @@ def scaled(x: Any, scale: Any = None, bias: Any = None) -> Any:
 
 
 def scaled_channels(x: Any, scale: Any = None, bias: Any = None) -> Any:
-    return scaled(x, *(each if each is None else along(1, each, x) for each in (scale, bias)))
+    return scaled(x, *(part if part is None else along(1, part, x) for part in (scale, bias)))
 
 
 def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Any:
     factor = scale * jax.lax.rsqrt(jnp.asarray(variance) + epsilon)
-    return scaled_channels(x, factor.astype(x.dtype), (bias - mean * factor).astype(x.dtype))
+    return scaled_channels(x, factor, bias - mean * factor)
 
 
 def moments(x: Any, axes: Sequence[int], epsilon: float, centred: bool = True) -> tuple[Any, Any, Any]:
-    """`x` with unit variance over the axes, its mean, and 1 over its deviation."""
+    """Gives `x` with unit variance over the axes, its mean, and 1 over its deviation."""
     array, places, rebuild = as_held(x, *axes)
     array = jnp.asarray(array)
     mean = _mean(array, places) if centred else None

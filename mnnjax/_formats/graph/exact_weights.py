@@ -29,17 +29,17 @@ def equal_block(resource: QuantResource) -> int:
 
 
 def grid_of(resource: QuantResource) -> dict[str, np.ndarray]:
-    """`scale` and, unless symmetric, `offset` as [O, blocks], and `coefficient` as [O]."""
+    """Gives `scale` and, unless symmetric, `offset` as [O, blocks], and `coefficient` as [O]."""
     resource, outputs = resource._as_kernels_read(), resource.spec.out_channels
     parts = ("scale",) if resource.symmetric else ("scale", "offset")
-    tables = {part: from_tiles(np.asarray(getattr(resource, part)), outputs) for part in parts}
-    return tables | {"coefficient": np.asarray(resource.coefficient)[:outputs]}
+    grid = {part: from_tiles(np.asarray(getattr(resource, part)), outputs) for part in parts}
+    return grid | {"coefficient": np.asarray(resource.coefficient)[:outputs]}
 
 
 def code_stream(
     resource: QuantResource, bits: int, *, signed: bool, high_first: bool
 ) -> Iterator[np.ndarray]:
-    """The codes as bytes, `bits` to a code. Unless `signed`, they count from 0."""
+    """Gives the codes as bytes, `bits` to a code. Unless `signed`, they count from 0."""
     step = round_up(max(1, CHUNK // 4 // resource.spec.depth), TILE)  # so each chunk ends on a byte
     for start in range(0, resource.spec.out_channels, step):
         fields = resource._rows(start, start + step).codes.swapaxes(1, 2).ravel().view(np.uint8)

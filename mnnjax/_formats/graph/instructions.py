@@ -43,7 +43,7 @@ class Operator(NamedTuple):
             value = attributes.get(name, context.get(name))
             if value is not None and not (isinstance(value, int | str) and value in allowed):
                 raise UnsupportedLayer(f"with {name}={value!r:.40}")
-        takes_any = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+        takes_any = any(taken.kind == taken.VAR_KEYWORD for taken in signature.parameters.values())
         if not takes_any and (unknown := set(keywords) - set(signature.parameters)):
             raise UnsupportedLayer(f"with the attribute {min(map(str, unknown))!r:.40}")
         try:
@@ -135,7 +135,7 @@ def _known(position: int, value: Any) -> np.ndarray:
 def live_instructions(
     instructions: Sequence[Instruction], outputs: Collection[Hashable]
 ) -> list[Instruction]:
-    """Those that the outputs depend on."""
+    """Keeps the instructions that the outputs depend on."""
     needed, live = set(outputs), []
     for instruction in reversed(instructions):
         if needed.intersection(instruction.outputs):
@@ -145,7 +145,7 @@ def live_instructions(
 
 
 def deciding_shapes(instructions: Sequence[Instruction], inputs: Collection[Hashable]) -> set[Hashable]:
-    """The values that a shape is worked out from, which must therefore stay constants."""
+    """Finds the values that a shape is worked out from, which must therefore stay constants."""
     traced = set(inputs)
     found: set[Hashable] = set()
     for instruction in instructions:

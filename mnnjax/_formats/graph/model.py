@@ -89,7 +89,9 @@ class ImportedGraph(NamedTuple):
 def refuse_operators(source: Source, reasons: Iterable[str]) -> None:
     """Names all that keeps a file from running, each once."""
     if counts := collections.Counter(reasons):
-        lines = [f"\n  {reason}{f' ({count} times)' * (count > 1)}" for reason, count in counts.items()]
+        lines = [
+            f"\n  {text} ({count} times)" if count > 1 else f"\n  {text}" for text, count in counts.items()
+        ]
         raise source.error(
             "it has operators that import_model does not run. import_weights still reads its layers."
             + "".join(sorted(lines)[:200])
@@ -102,12 +104,18 @@ def _byte_chunks(array: Any) -> list[np.ndarray]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """The same structure, types and bits."""
-    structures: list[Any] = [jax.tree.structure(each) for each in (first, second)]
+    """Whether two trees have the same structure, types and bits."""
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (first, second)]
     return structures[0] == structures[1] and all(
         one.dtype == other.dtype and all(map(np.array_equal, _byte_chunks(one), _byte_chunks(other)))
         for one, other in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     )
+
+
+def _generality(dtype: np.dtype) -> int:
+    """Ranks types so that an input takes those of its own rank and below."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating)
+    return next((rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))
 
 
 class Model(abc.ABC):
@@ -127,10 +135,7 @@ class Model(abc.ABC):
         self.outputs = tuple(graph.outputs)
         self._source, self._graph = source, graph
         self._instructions = live_instructions(graph.instructions, graph.outputs.values())
-        used = {
-            *graph.outputs.values(),
-            *(key for instruction in self._instructions for key in instruction.inputs),
-        }
+        used = set(graph.outputs.values()).union(*(instruction.inputs for instruction in self._instructions))
         fixed = deciding_shapes(self._instructions, [key for key, _ in graph.inputs.values()])
         self._constants: dict[Hashable, Typed] = {}
         self._keys: dict[str, Hashable] = {}  # of the parameters, by name
@@ -184,20 +189,15 @@ class Model(abc.ABC):
     def _checked_input(self, name: str, value: Any) -> Typed:
         declared, dtype = self.inputs[name], self._graph.inputs[name][1].dtype
         value = value if isinstance(value, jax.Array) else np.asarray(value)
-        kinds = [jnp.floating, jnp.integer, jnp.bool_]
-        taken = kinds[next(at for at, kind in enumerate(kinds) if jnp.issubdtype(declared.dtype, kind)) :]
-        if not self._takes_shape(name, value.shape) or not any(jnp.issubdtype(value.dtype, k) for k in taken):
+        if not self._takes_shape(name, value.shape) or _generality(value.dtype) > _generality(dtype):
             raise ValueError(
                 f"apply: the input {name!r} is {value.dtype}{list(value.shape)}, but {self._source.path} "
                 f"takes {declared.dtype}{list(declared.shape)}. Lay it out so; for more items than that, "
                 "use jax.vmap."
             )
         converted = cast(Typed.of(value), dtype)
-        if (
-            isinstance(value, np.ndarray)
-            and dtype.kind in "iu"
-            and (changed := converted.held != value).any()
-        ):
+        may_wrap = isinstance(value, np.ndarray) and dtype.kind in "iu"
+        if may_wrap and (changed := converted.held != value).any():
             raise ValueError(
                 f"apply: the input {name!r} holds {value[changed][0]}, but {self._source.path} takes "
                 f"{dtype}, which cannot, with or without jax_enable_x64. Pass numbers in its range."
@@ -235,7 +235,7 @@ class Model(abc.ABC):
         """The scheme like this one whose result the format can hold for a layer."""
 
     def exportable(self, scheme: Scheme) -> Callable[[Layer], Scheme | None]:
-        """A scheme function for `compress`: `scheme`, bent for each layer to what `export_model` writes."""
+        """Gives `compress` a scheme function that adapts `scheme` to what the file's format can hold."""
         if not isinstance(scheme, Scheme):
             raise TypeError(f"exportable: scheme={scheme!r} must be a scheme, such as Quant(bits=4).")
 

@@ -50,7 +50,7 @@ def allowing_64_bits(is_needed: bool) -> AbstractContextManager[Any]:
     return jax.enable_x64(is_needed or jax.config.jax_enable_x64)
 
 
-def _as_type(held: Any, dtype: np.dtype) -> Any:
+def as_type(held: Any, dtype: np.dtype) -> Any:
     if held.dtype == dtype:
         return held
     array, _, rebuild = as_held(held)
@@ -68,7 +68,7 @@ def needs_64_bits(operands: Sequence[Typed], can_grow: bool) -> bool:
 def for_computing(value: Typed, in_64_bits: bool) -> Any:
     """The value in the type that an operator computes in."""
     keeps_width = in_64_bits and _is_long(value.dtype)
-    return _as_type(value.held, value.dtype if keeps_width else _working_type(value.dtype))
+    return as_type(value.held, value.dtype if keeps_width else _working_type(value.dtype))
 
 
 def typed_like(result: Any, operands: Sequence[Typed]) -> Typed:
@@ -78,10 +78,10 @@ def typed_like(result: Any, operands: Sequence[Typed]) -> Typed:
 
 
 def cast(value: Typed, dtype: np.dtype) -> Typed:
-    held = _as_type(value.held, value.dtype) if _is_half(value.dtype) else value.held
+    held = as_type(value.held, value.dtype) if _is_half(value.dtype) else value.held
     narrow = jax.dtypes.canonicalize_dtype(dtype)
     keeps_width = is_known(held) or (_is_long(dtype) and not np.can_cast(held.dtype, narrow))
-    return Typed(_as_type(held, dtype if keeps_width else narrow), dtype)
+    return Typed(as_type(held, dtype if keeps_width else narrow), dtype)
 
 
 def as_array(value: Typed) -> jax.Array:

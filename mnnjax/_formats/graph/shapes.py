@@ -10,15 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.graph.number_types import allowing_64_bits
-from mnnjax._formats.graph.values import (
-    Image,
-    as_held,
-    axis_of,
-    channels_last,
-    is_known,
-    library,
-    plain,
-)
+from mnnjax._formats.graph.values import Image, as_held, axis_of, channels_last, is_known, library, plain
 
 
 def listed(numbers: Any) -> list[Any]:
@@ -78,13 +70,10 @@ def split(x: Any, sizes: Sequence[int], axis: int) -> list[Any]:
     return [slices(x, [start], [end], [axis]) for start, end in itertools.pairwise(ends)]
 
 
-def _lies_outside(indices: np.ndarray, size: int) -> bool:
-    return bool(((indices < -size) | (indices >= size)).any())
-
-
 def _checked(indices: Any, size: Any) -> Any:
     """Indices must lie inside. Under `jit`, one that does not picks NaN, or an integer's least value."""
-    if not isinstance(indices, jax.core.Tracer) and _lies_outside(np.asarray(indices), size):
+    numbers = np.asarray([] if isinstance(indices, jax.core.Tracer) else indices)
+    if ((numbers < -size) | (numbers >= size)).any():
         raise ValueError(f"an index lies outside an axis of size {size}")
     if indices.dtype.itemsize == 8 and not is_known(indices):  # the ops look up by 32 bits
         return indices.clip(-size - 1, size).astype(np.int32)

@@ -2,7 +2,7 @@
 
 A *known* value is a NumPy array: a constant, a shape, or what follows from those. It is worked out while
 tracing. An `Image` is channels-first to the file, but is held channels-last, so that a run of convolutions
-and the steps between them needs no transpose. Everything else is a JAX array.
+and the operators between them needs no transpose. Everything else is a JAX array.
 """
 
 import dataclasses
@@ -43,14 +43,14 @@ def is_known(value: Any) -> bool:
 
 
 def checked_size(*shape: int) -> int:
-    """Of a result, before anything is allocated for it."""
+    """Counts the elements of a result, and refuses too many before anything is allocated."""
     if (size := math.prod(shape)) > _LARGEST:
         raise ValueError(f"its result would have {size} elements, over the limit of {_LARGEST}")
     return size
 
 
 def library(*values: Any, shape: Iterable[int] = ()) -> Any:
-    """NumPy if all values are known and a result of this shape is small, and otherwise `jax.numpy`."""
+    """Picks NumPy if all values are known and a result of this shape is small, or else `jax.numpy`."""
     return np if checked_size(*shape) <= _LARGEST_KNOWN and all(map(is_known, values)) else jnp
 
 

@@ -4,7 +4,6 @@
 any resource exists. So large tensors are cut out of the protobuf first, and read when needed.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -114,38 +113,36 @@ def dtype_of(kind: str | int) -> np.dtype:
     )
 
 
-class ConstantReader:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._beside = functools.cache(source.beside)
+def type_name(number: int) -> str:
+    names = onnx.TensorProto.DataType
+    return names.Name(number) if number in names.values() else f"type {number}"
 
-    def __call__(self, proto: Any) -> Constant:
-        source, shape, label = self._source, tuple(proto.dims), f"tensor {proto.name!r}"
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        is_external = proto.data_location == onnx.TensorProto.EXTERNAL
-        if proto.data_type not in onnx.TensorProto.DataType.values():  # newer than the onnx package
-            return Constant(source.tensor(0, (0,), "u1", label), shape, f"type {proto.data_type}")
-        try:
-            kind = onnx.TensorProto.DataType.Name(proto.data_type)
-            dtype: Any = dtype_of(kind)
-            if _PLACE in entries:
-                offset, size = map(int, entries[_PLACE].split())
-            elif is_external:
-                location, offset = entries["location"] + "", int(entries.get("offset", 0))
-                size = int(entries.get("length", 0))
-            else:
-                raw = (
-                    proto.raw_data or onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(proto)).raw_data
-                )
-                source, offset, size = Source(source.path, raw), 0, len(raw)
-        except (ValueError, KeyError, TypeError) as error:
-            raise source.damaged(f"{label} is malformed ({error})") from None
-        if is_external and _PLACE not in entries:
-            source = self._beside(location)
-        if kind in _NARROW_TYPES:
-            data = source.tensor(offset, (ceil_div(math.prod(shape) * _NARROW_TYPES[kind], 8),), "u1", label)
+
+def read_constant(model_file: Source, proto: Any) -> Constant:
+    source, shape, label = model_file, tuple(proto.dims), f"tensor {proto.name!r}"
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    is_external = proto.data_location == onnx.TensorProto.EXTERNAL
+    kind = type_name(proto.data_type)
+    if kind == "STRING" or kind.startswith("type "):  # the second is newer than the onnx package
+        return Constant(source.tensor(0, (0,), "u1", label), shape, kind)
+    try:
+        dtype: Any = dtype_of(kind)
+        if _PLACE in entries:
+            offset, size = map(int, entries[_PLACE].split())
+        elif is_external:
+            location, offset = entries["location"] + "", int(entries.get("offset", 0))
+            size = int(entries.get("length", 0))
         else:
-            data = source.tensor(offset, shape, dtype, label)
-        if min(shape, default=0) < 0 or (size and size != data.nbytes):
-            raise self._source.damaged(f"{label} of shape {shape} has {size} bytes")
-        return Constant(data, shape, kind)
+            raw = proto.raw_data or onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(proto)).raw_data
+            source, offset, size = Source(source.path, raw), 0, len(raw)
+    except (ValueError, KeyError, TypeError) as error:
+        raise source.damaged(f"{label} is malformed ({error})") from None
+    if is_external and _PLACE not in entries:
+        source = source.beside(location)
+    if kind in _NARROW_TYPES:
+        data = source.tensor(offset, (ceil_div(math.prod(shape) * _NARROW_TYPES[kind], 8),), "u1", label)
+    else:
+        data = source.tensor(offset, shape, dtype, label)
+    if min(shape, default=0) < 0 or (size and size != data.nbytes):
+        raise model_file.damaged(f"{label} of shape {shape} has {size} bytes")
+    return Constant(data, shape, kind)

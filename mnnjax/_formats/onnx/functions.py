@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
-from mnnjax._formats.graph.number_types import Typed
+from mnnjax._formats.graph.number_types import Typed, as_type
 from mnnjax._formats.graph.shapes import listed
-from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, pixelwise, plain
+from mnnjax._formats.graph.values import axis_of, checked_size, is_known, library, plain
 from mnnjax._ops.resource import ceil_div
 
 Numbers = Sequence[int] | None
@@ -29,7 +29,7 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 def _window(
     x: Any, kernel: Sequence[int], strides: Numbers, dilations: Numbers, pads: Numbers, auto_pad: str
 ) -> tuple[Sequence[int], windows.Padding, Sequence[int]]:
-    """The stride, the padding and the dilation."""
+    """Gives the stride, the padding and the dilation."""
     rank = len(kernel)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     if auto_pad.startswith("SAME"):
@@ -108,7 +108,7 @@ def pool(
         room = size + front + back - span
         count = (ceil_div(room, step) if ceil_mode else room // step) + 1
         # A last window that would start in the padding behind the image is left out.
-        sizes.append(count - (ceil_mode and (count - 1) * step >= size + front))
+        sizes.append(count - 1 if ceil_mode and (count - 1) * step >= size + front else count)
     counted = padding if count_include_pad else [(0, 0)] * len(padding)
     return windows.pool(
         kind, x, kernel_shape, stride, dilation, [front for front, _ in padding], sizes, counted
@@ -171,7 +171,7 @@ def resize(
         return x
     dtype = x.dtype
     if mode != "nearest" and arithmetic.is_integer(x):  # which are cut off once, after the last axis
-        x = pixelwise(arithmetic.cast)(x, dtype=np.float32)
+        x = as_type(x, np.dtype("f4"))
     for axis, size, count, scale in zip(axes, old_sizes, sizes, factors, strict=True):
         if count == size and scale == 1:
             continue
@@ -181,7 +181,7 @@ def resize(
         if mode == "nearest":
             at = ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"](at)
         x = windows.resample(x, axis, at, mode, cubic_coeff_a, bool(exclude_outside))
-    return pixelwise(arithmetic.cast)(x, dtype=dtype)
+    return as_type(x, dtype)
 
 
 def upsample(x: Any, scales: Sequence[float], *, mode: str = "nearest") -> Any:
@@ -286,7 +286,7 @@ def group_norm(
     x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     """Before operator set 21, the scale and the bias are by group."""
-    scale, bias = (each.repeat(x.shape[1] // each.size) for each in (scale, bias))
+    scale, bias = (part.repeat(x.shape[1] // part.size) for part in (scale, bias))
     return arithmetic.scaled_channels(arithmetic.normalized_groups(x, num_groups, epsilon), scale, bias)
 
 
@@ -309,14 +309,14 @@ def attention(
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
 ) -> Any:
-    """Without a cache. Operands are [B, heads, T, features], or [B, T, heads * features]."""
+    """There is no cache. Operands are [B, heads, T, features], or [B, T, heads * features]."""
     if is_flat := query.ndim == 3:
         query, key, value = (
-            each.reshape(*each.shape[:2], heads, -1).swapaxes(1, 2)
-            for each, heads in ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
+            x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+            for x, heads in ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
         )
-    key, value = (jnp.repeat(each, query.shape[1] // each.shape[1], 1) for each in (key, value))
-    scores = jnp.einsum("bhqf,bhkf->bhqk", query, key, preferred_element_type=jnp.float32)
+    key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = jnp.einsum("bhqf,bhkf->bhqk", query, key)
     scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
     seen = jnp.tri(query.shape[2], key.shape[2], dtype=bool) if is_causal else jnp.ones((1, 1), bool)
@@ -324,6 +324,6 @@ def attention(
         is_flag = mask.dtype == bool
         mask = shapes.pad(mask, {-1: (0, key.shape[2] - mask.shape[-1])}, value=0 if is_flag else -np.inf)
         scores, seen = (scores, seen & mask) if is_flag else (scores + mask, seen & (mask > -np.inf))
-    y = jax.nn.softmax(jnp.where(seen, scores, np.finfo(np.float32).min)).astype(value.dtype) @ value
+    y = jax.nn.softmax(jnp.where(seen, scores, np.finfo(np.float32).min)) @ value
     y = y if mask is None else jnp.where(seen.any(-1, keepdims=True), y, 0)
     return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1) if is_flat else y

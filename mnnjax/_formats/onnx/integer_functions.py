@@ -27,7 +27,7 @@ def _spread(part: Any, x: Any, axis: int, block_size: int) -> Any:
 
 
 @pixelwise
-def _less(codes: Any, zero: Any, *, is_float: bool) -> Any:
+def _centred(codes: Any, zero: Any, *, is_float: bool) -> Any:
     dtype = np.float32 if is_float else np.int32
     return codes.astype(dtype) if zero is None else codes.astype(dtype) - zero.astype(dtype)
 
@@ -39,7 +39,9 @@ def dequantize(
     if not is_integer(x):
         return x
     scale, zero = (_spread(part, x, axis, block_size) for part in (scale, zero))
-    return pixelwise(lambda steps, scale: (steps * scale).astype(dtype))(_less(x, zero, is_float=True), scale)
+    return pixelwise(lambda steps, scale: (steps * scale).astype(dtype))(
+        _centred(x, zero, is_float=True), scale
+    )
 
 
 def quantize(
@@ -82,18 +84,20 @@ def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:
 
 def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, unit: Any = None) -> Any:
     """With a resource, whose scale is `unit`, the result still counts in steps of the two scales."""
-    a = _less(a, _spread(a_zero, a, -2, 0), is_float=unit is not None)
+    a = _centred(a, _spread(a_zero, a, -2, 0), is_float=unit is not None)
     if unit is None:
-        return jnp.matmul(a, _less(b, _spread(b_zero, b, -1, 0), is_float=False))
+        return jnp.matmul(a, _centred(b, _spread(b_zero, b, -1, 0), is_float=False))
     return jnp.matmul(a, b) / along(-1, unit, b)
 
 
 def conv_integer(
     x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None, *, unit: Any = None, **window: Any
 ) -> Any:
-    x = _less(x, _spread(x_zero, x, 1, 0), is_float=unit is not None)
+    x = _centred(x, _spread(x_zero, x, 1, 0), is_float=unit is not None)
     if unit is None:
-        return functions.conv(x, _less(weight, _spread(weight_zero, weight, 0, 0), is_float=False), **window)
+        return functions.conv(
+            x, _centred(weight, _spread(weight_zero, weight, 0, 0), is_float=False), **window
+        )
     return arithmetic.scaled_channels(functions.conv(x, weight, **window), 1 / unit)
 
 
@@ -131,7 +135,7 @@ def dynamic_matmul(a: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any =
 def linear_matmul(
     a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, y_scale: Any, y_zero: Any
 ) -> Any:
-    y = matmul_to_float(a, b, a_scale.astype(np.float32), b_scale.astype(np.float32), a_zero, b_zero)
+    y = matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero)
     return quantize(y, y_scale, y_zero, axis=-2)
 
 
@@ -163,7 +167,7 @@ def between_codes(function: Callable[..., Any], count: int = 1, first: int = 0) 
         triples = [inputs[at : at + 3] for at in range(first, first + 3 * count, 3)]
         y_scale, y_zero = (*inputs[first + 3 * count :], None)[:2]
         y = function(*inputs[:first], *(dequantize(*triple) for triple in triples), **attributes)
-        dtype = next(each.dtype for each in inputs[first:] if each is not None and is_integer(each))
+        dtype = next(x.dtype for x in inputs[first:] if x is not None and is_integer(x))
         return quantize(y, y_scale, np.zeros((), dtype) if y_zero is None else y_zero)
 
     return linear
@@ -187,7 +191,7 @@ def matmul_nbits(
     bias: Any = None,
     **read_with_the_weight: Any,
 ) -> Any:
-    return arithmetic.gemm(a, b.astype(a.dtype), bias)
+    return arithmetic.gemm(a, b, bias)
 
 
 def gather_blocks(

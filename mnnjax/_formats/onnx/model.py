@@ -1,7 +1,7 @@
 """An imported ONNX model, and writing it back with other weights, one tensor at a time."""
 
-import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any, BinaryIO
@@ -13,14 +13,17 @@ from mnnjax._compress.schemes import Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.instructions import MOST_NODES
 from mnnjax._formats.graph.model import Model, check_file_size
-from mnnjax._formats.onnx.constants import read_model, varint
-from mnnjax._formats.onnx.graph import opset_of, read_graph, tidy
+from mnnjax._formats.onnx.constants import varint
+from mnnjax._formats.onnx.graph import read_graph
 from mnnjax._formats.onnx.nodes import RUNTIME
+from mnnjax._formats.onnx.parse import parse
 from mnnjax._formats.onnx.weight_nodes import MOST_FOLDED, Initializer, WeightNodes
-from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
+_REFUSALS: dict[type, str] = {
+    SparseResource: "ONNX has no form for sparse layers. Use Quant, or write its zeros with decompress."
+}
 _IR_FOR_INITIALIZERS = 4  # before this version, every initializer had to be an input
 
 
@@ -29,37 +32,47 @@ def _field_head(number: int, size: int) -> bytes:
 
 
 def _write_model(stream: BinaryIO, model: Any, initializers: list[Initializer]) -> None:
-    """As `onnx.save` would with these initializers, but without holding them."""
+    """Writes what `onnx.save` would with these initializers, but without holding them."""
     heads = []
-    for each in initializers:
-        head = onnx.TensorProto(name=each.name, dims=each.shape, data_type=each.type).SerializeToString()
-        head += _field_head(_RAW_DATA, each.nbytes)
-        heads.append(_field_head(_INITIALIZER, len(head) + each.nbytes) + head)
+    for tensor in initializers:
+        head = onnx.TensorProto(
+            name=tensor.name, dims=tensor.shape, data_type=tensor.type
+        ).SerializeToString()
+        head += _field_head(_RAW_DATA, tensor.nbytes)
+        heads.append(_field_head(_INITIALIZER, len(head) + tensor.nbytes) + head)
     graph = model.graph.SerializeToString()
     model.ClearField("graph")
-    size = len(graph) + sum(map(len, heads)) + sum(each.nbytes for each in initializers)
+    size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for tensor in initializers)
     start = model.SerializeToString() + _field_head(_GRAPH, size)
     check_file_size(len(start) + size)
     stream.write(start + graph)
-    for head, each in zip(heads, initializers, strict=True):
+    for head, tensor in zip(heads, initializers, strict=True):
         stream.write(head)
-        written = sum(stream.write(np.ravel(chunk).view(np.uint8).data) for chunk in each.chunks)
-        assert written == each.nbytes, each.name
+        written = sum(stream.write(np.ravel(chunk).view(np.uint8).data) for chunk in tensor.chunks)
+        assert written == tensor.nbytes, tensor.name
+
+
+@functools.singledispatch
+def _nearest(scheme: Scheme, layer: Layer) -> Scheme:
+    return scheme
+
+
+@_nearest.register
+def _nearest_quant(scheme: Quant, layer: Layer) -> Scheme:
+    return dataclasses.replace(scheme, symmetric=True) if math.prod(layer.shape) > MOST_FOLDED else scheme
+
+
+@_nearest.register
+def _nearest_sparse(scheme: Sparse, layer: Layer) -> Scheme:
+    raise ValueError("exportable: ONNX has no form for sparse layers. Use Quant, or a .mnn file.")
 
 
 class OnnxModel(Model):
     _SUFFIX = ".onnx"
 
     def __init__(self, source: Source) -> None:
-        self._proto = read_model(source, MOST_NODES)
-        tidy(source, self._proto.graph)
-        graph, self._tensors = read_graph(source, self._proto)
-        self._proto.graph.ClearField("initializer")
-        self._readers: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        for node in (*self._proto.graph.node, onnx.NodeProto(input=graph.outputs)):
-            for name in set(node.input):
-                self._readers[name].append(node)
-        super().__init__(source, graph)
+        self._file = parse(source, MOST_NODES)
+        super().__init__(source, read_graph(self._file))
 
     def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:
         declared = self.inputs[name].shape
@@ -67,40 +80,28 @@ class OnnxModel(Model):
         return declared == (...,) or (len(declared) == len(shape) and all(fits))
 
     def _nearest_scheme(self, key: Hashable, layer: Layer, scheme: Scheme) -> Scheme | None:
-        if not isinstance(key, str):
-            return None
-        if isinstance(scheme, Sparse):
-            raise ValueError("exportable: ONNX has no form for sparse layers. Use Quant, or a .mnn file.")
-        if isinstance(scheme, Quant) and math.prod(layer.shape) > MOST_FOLDED:
-            return dataclasses.replace(scheme, symmetric=True)
-        return scheme
+        return _nearest(scheme, layer) if key in self._file.constants else None
 
     def _refusal(self, key: Hashable, value: Any) -> str | None:
-        if key not in self._tensors:
+        if key not in self._file.constants:
             return "the file has it quantized already, so it cannot change. Compress the float model."
-        if isinstance(value, SparseResource):
-            return "ONNX has no form for sparse layers. Use Quant, or write its zeros with decompress."
-        return None
+        return _REFUSALS.get(type(value))
 
     def _write(self, stream: BinaryIO, changed: Mapping[Hashable, Any]) -> None:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._proto)
-        names = {*self._tensors, *self.inputs, *(name for node in model.graph.node for name in node.output)}
-        added = WeightNodes(names, opset_of(model))
-        for name, tensor in self._tensors.items():
-            if name not in changed:
-                kind, data = onnx.TensorProto.DataType.Value(tensor.type), tensor.data
-                added.initializers.append(Initializer(name, tensor.shape, kind, data.nbytes, data.chunks()))
-            elif isinstance(changed[name], QuantResource):
-                added.add_quantized(name, changed[name], tensor.data.dtype, self._readers[name])
+        added = WeightNodes(self._file)
+        for name, constant in self._file.constants.items():
+            if name in changed:
+                added.add(changed[name], name)
             else:
-                added.add_floats(name, changed[name], tensor.data.dtype)
+                kind, data = onnx.TensorProto.DataType.Value(constant.type), constant.data
+                added.initializers.append(Initializer(name, constant.shape, kind, data.nbytes, data.chunks()))
+        model = onnx.ModelProto()
+        model.CopyFrom(self._file.proto)
         model.graph.ClearField("node")
         model.graph.node.extend(added.nodes)
-        for node in self._proto.graph.node:
-            model.graph.node.extend(added.replaced.get(node.output[0] if node.output else "", [node]))
-        imported = {each.domain for each in model.opset_import}
-        for domain in {node.domain for node in model.graph.node} & {RUNTIME} - imported:
-            model.opset_import.add(domain=domain, version=1)
+        for node in self._file.scope.nodes:
+            model.graph.node.extend(added.replaced.get(node, [node.proto]))
+        if added.replaced and RUNTIME not in {entry.domain for entry in model.opset_import}:
+            model.opset_import.add(domain=RUNTIME, version=1)
         model.ir_version = max(model.ir_version, _IR_FOR_INITIALIZERS)
         _write_model(stream, model, added.initializers)

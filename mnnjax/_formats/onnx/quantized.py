@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from mnnjax._formats.contents import (
     stored_spec,
 )
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH
+from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH, Node
 from mnnjax._ops.quant.grid import Grid
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._weight_spec import WeightSpec
@@ -69,12 +68,7 @@ def _grid(bits: int, block: int, symmetric: bool, scale: Constant) -> Grid:
 
 
 def _by_rows(
-    spec: WeightSpec,
-    parts: Codes,
-    bits: int,
-    block: int,
-    row_length: int,
-    bias: Tensor | None,
+    spec: WeightSpec, parts: Codes, bits: int, block: int, row_length: int, bias: Tensor | None
 ) -> StoredLayer:
     """A matrix whose rows are output channels of `row_length` codes, padding included."""
     codes, scale, zero = parts[:3]
@@ -83,10 +77,12 @@ def _by_rows(
     scales = scale.data.reshape(outputs, blocks)
     codes.data.reshape(ceil_div(outputs * row_length * bits, 8 * codes.data.dtype.itemsize))
     # Zero points inside uint8 are packed row by row, while 4-bit types are packed as a whole.
-    zeros_a_row = round_up(blocks * bits, 8) // bits if codes.type == "UINT8" else blocks
+    zeros_per_row = round_up(blocks * bits, 8) // bits if codes.type == "UINT8" else blocks
     has_float_zeros = zero is not None and is_float(zero.data.dtype)
     if zero:
-        zero.data.reshape(outputs * blocks if has_float_zeros else ceil_div(outputs * zeros_a_row * bits, 8))
+        zero.data.reshape(
+            outputs * blocks if has_float_zeros else ceil_div(outputs * zeros_per_row * bits, 8)
+        )
     symmetric = zero is None and codes.type not in ("UINT4", "UINT2")  # for those, the default is 0
 
     def read(start: int, stop: int) -> Blocks:
@@ -96,24 +92,17 @@ def _by_rows(
         if zero and has_float_zeros:
             points += zero.data.reshape(outputs, blocks).rows(start, stop).read().astype(np.float32)
         elif zero:
-            points = _centred(zero, start * zeros_a_row, stop * zeros_a_row, bits)
+            points = _centred(zero, start * zeros_per_row, stop * zeros_per_row, bits)
             points = points.reshape(stop - start, -1)[:, :blocks]
         return Blocks(rows[:, :inputs], factors, None if symmetric else -factors * points)
 
     return quant_layer(spec, _grid(bits, min(block, inputs), symmetric, scale), parts.nbytes, read, bias)
 
 
-def _sizes(attributes: Mapping[str, Any], **defaults: int) -> list[int]:
-    values = [attributes.get(name, default) for name, default in defaults.items()]
-    if not all(isinstance(value, int) and value > 0 for value in values):
-        raise UnsupportedLayer(f"it has {list(defaults)} of {values!r:.80}, which are not all positive")
-    return values
-
-
-def matmul_nbits(attributes: Mapping[str, Any], parts: Codes, bias: Tensor | None) -> StoredLayer:
+def matmul_nbits(node: Node, parts: Codes, bias: Tensor | None) -> StoredLayer:
     codes = parts.codes
-    inputs, outputs, block, bits = _sizes(attributes, K=0, N=0, block_size=0, bits=4)
-    if attributes.get("weight_prepacked"):
+    inputs, outputs, block, bits = *map(node.count, ("K", "N", "block_size")), node.count("bits", 4)
+    if node.attributes.get("weight_prepacked"):
         raise UnsupportedLayer("its codes are prepacked for one kind of GPU")
     if bits not in (2, 4, 8) or block * bits % 8 or codes.type != "UINT8":
         raise UnsupportedLayer(f"MatMulNBits has no layout for {bits}-bit {codes.type} in blocks of {block}")
@@ -121,16 +110,16 @@ def matmul_nbits(attributes: Mapping[str, Any], parts: Codes, bias: Tensor | Non
     return _by_rows(spec, parts, bits, block, round_up(inputs, block), bias)
 
 
-def gather_block_quantized(attributes: Mapping[str, Any], parts: Codes) -> StoredLayer:
+def gather_block_quantized(node: Node, parts: Codes) -> StoredLayer:
     codes = parts.codes
     _check_types(codes, parts.scale, parts.zero, codes.bits)
-    axes = attributes.get("gather_axis", 0), attributes.get("quantize_axis", 1)
+    axes = node.attributes.get("gather_axis", 0), node.attributes.get("quantize_axis", 1)
     if len(codes.shape) != 2 or axes[0] not in (0, -2) or axes[1] not in (1, -1):
         raise UnsupportedLayer(
             f"it gathers along axis {axes[0]} of {codes.shape} and has blocks along axis {axes[1]}, but "
             "shared_gather takes rows with blocks along them"
         )
-    block, bits = _sizes(attributes, block_size=128, bits=4)
+    block, bits = node.count("block_size", 128), node.count("bits", 4)
     bits = bits if codes.type == "UINT8" else codes.bits
     if bits not in (2, 4, 8) or codes.type == "INT8":
         raise UnsupportedLayer(f"GatherBlockQuantized has no layout for {bits}-bit {codes.type}")
@@ -156,9 +145,9 @@ def block_rows(spec: WeightSpec, parts: Codes, offset: Constant | None, bias: Te
         raise UnsupportedLayer(COMPUTED)
 
     def read(start: int, stop: int) -> Blocks:
-        tables = [part.data.reshape(outputs, count // outputs) for part in (scale, offset) if part]
+        grids = [part.data.reshape(outputs, count // outputs) for part in (scale, offset) if part]
         rows = _centred(codes, start * spec.depth, stop * spec.depth, codes.bits)
-        return Blocks(rows, *(table.rows(start, stop).read() for table in tables))
+        return Blocks(rows, *(part.rows(start, stop).read() for part in grids))
 
     grid = _grid(codes.bits, length // spec.taps, offset is None, scale)
     return quant_layer(spec, grid, parts.nbytes + (offset.data.nbytes if offset else 0), read, bias)

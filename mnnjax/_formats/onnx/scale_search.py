@@ -10,15 +10,15 @@ _MOST_STEPS = 8
 
 def _factors(product: Node) -> list[str]:
     """The values that multiply an integer product once it is a float."""
-    graph, value = product.graph, product.outputs[0]
+    scope, value = product.scope, product.outputs[0]
     factors: list[str] = []
     for _ in range(_MOST_STEPS):
-        if len(graph.consumers[value]) != 1 or len(factors) >= 2:
+        if len(scope.consumers[value]) != 1 or len(factors) >= 2:
             break
-        (node,) = graph.consumers[value]
+        (node,) = scope.consumers[value]
         if node.kind == "Mul":
             for name in set(node.inputs) - {value}:
-                origin = graph.producers.get(name)
+                origin = scope.producers.get(name)
                 factors += origin.inputs if origin and origin.kind == "Mul" else [name]
         elif factors or node.kind not in ("Cast", "Add"):  # an integer bias comes before the scales
             break
@@ -28,9 +28,9 @@ def _factors(product: Node) -> list[str]:
 
 def product_scale(product: Node, codes: str) -> str:
     """The name of the scale of `codes`, one operand of a product that both operands' scales then multiply."""
-    factors, weights = _factors(product), product.graph.weights
+    factors, weights = _factors(product), product.scope.weights
     found = [name for name in factors if name in weights]
-    rounding = product.graph.producers.get(product.input(0))
+    rounding = product.scope.producers.get(product.input(0))
     if rounding and rounding.kind == "QuantizeLinear" and rounding.input(1) in found:
         found.remove(rounding.input(1))
     if len(found) == 2:  # only the quantizer's names tell them apart
@@ -45,7 +45,9 @@ def table_scale(gather: Node, table: str) -> tuple[str, str]:
     found, values = set(), [gather.outputs[0]]
     for _ in range(_MOST_STEPS):
         uses = [
-            (node, node.inputs.index(value)) for value in values for node in gather.graph.consumers[value]
+            (node, [*node.inputs, value].index(value))
+            for value in values
+            for node in gather.scope.consumers[value]
         ]
         values = list({node.outputs[0] for node, at in uses if node.kind in _REARRANGEMENTS and at == 0})
         for node, at in uses:

@@ -16,13 +16,11 @@ from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import fused_functions as fused
 from mnnjax._formats.onnx import integer_functions as integers
 from mnnjax._formats.onnx.constants import dtype_of
-from mnnjax._formats.onnx.nodes import RUNTIME, STANDARD
+from mnnjax._formats.onnx.nodes import RUNTIME
 
 _INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-WHOLE_BYTE_TYPES = [
-    getattr(TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS)
-]
-TYPES = [*WHOLE_BYTE_TYPES, TensorProto.INT4, TensorProto.UINT4]
+TYPES = ["FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS, "INT4", "UINT4"]
+_TYPE_NUMBERS = [TensorProto.DataType.Value(name) for name in TYPES]
 
 _NAMED_ALIKE = "Abs Ceil Exp Floor Log Reciprocal Round Sign Sqrt"
 _TRIGONOMETRIC = "Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Acosh Asinh Atanh"
@@ -46,7 +44,7 @@ _GROWING = [
     *("ScatterElements", "ScatterND", "Sub", "Sum", *(f"Reduce{name}" for name in _REDUCTIONS)),
 ]
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
-_CODES: dict[str, Any] = {"output_dtype": (0, *TYPES)}
+_CODES: dict[str, Any] = {"output_dtype": (0, *_TYPE_NUMBERS)}
 _SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
 _RESIZES = {
     "antialias": (0,),
@@ -71,7 +69,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "Erf": lambda x: jax.lax.erf(x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: jax.nn.hard_swish(x),
-    "Identity": arithmetic.identity,
+    "Identity": lambda x: x,
     "IsInf": functions.is_infinite,
     "LeakyRelu": _leaky_relu,
     "Max": variadic("maximum"),
@@ -103,7 +101,7 @@ _STANDARD = {
     "Cast": Operator(
         lambda x, *, to, saturate=1, round_mode="": number_types.cast(x, dtype_of(to)),
         is_cast=True,
-        only={"to": WHOLE_BYTE_TYPES},
+        only={"to": _TYPE_NUMBERS[:-2]},
     ),
     "CastLike": Operator(functions.cast_like, is_cast=True),
     "Concat": on_images(shapes.concat),
@@ -202,7 +200,3 @@ _RUNTIME = {
 
 OPERATORS = {("", kind): row for kind, row in _STANDARD.items()}
 OPERATORS |= {(RUNTIME, kind): row for kind, row in _RUNTIME.items()}
-
-
-def operator_of(domain: str, kind: str) -> Operator | None:
-    return OPERATORS.get(("" if domain in STANDARD else domain, kind))

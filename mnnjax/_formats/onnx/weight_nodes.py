@@ -17,7 +17,9 @@ import onnx
 from onnx import TensorProto
 
 from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
-from mnnjax._formats.onnx.nodes import NIBBLES, RUNTIME
+from mnnjax._formats.onnx.nodes import RUNTIME, Node
+from mnnjax._formats.onnx.parse import Names, OnnxFile, defined_names
+from mnnjax._formats.onnx.weight_paths import NIBBLES
 from mnnjax._ops.quant.resource import QuantResource
 
 _BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powers of two between these
@@ -34,20 +36,14 @@ class Initializer(NamedTuple):
     chunks: Iterable[np.ndarray]  # worked out only as they are written
 
 
-def _kernel_for(node: Any, name: str, layout: str) -> str | None:
+def _kernel_for(node: Node, name: str, layout: str) -> str | None:
     """ONNX Runtime's operator for what a node does with the matrix `name`, if it has one."""
-    options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-    places = [at for at, each in enumerate(node.input) if each == name]
-    if node.op_type == "Gather" and (places, layout, options.get("axis", 0)) == ([0], "OI", 0):
+    options, places = node.attributes, [at for at, read in enumerate(node.inputs) if read == name]
+    if node.kind == "Gather" and (places, layout, options.get("axis", 0)) == ([0], "OI", 0):
         return "GatherBlockQuantized"
     is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
-    is_product = node.op_type in ("MatMul", "Gemm") and is_plain and places == [1]
+    is_product = node.kind in ("MatMul", "Gemm") and is_plain and places == [1]
     return "MatMulNBits" if is_product and layout == ("OI" if options.get("transB") else "IO") else None
-
-
-def _runs_on_kernels(name: str, layout: str, readers: Sequence[Any]) -> bool:
-    kinds = {_kernel_for(node, name, layout) for node in readers}
-    return len(kinds) == 1 and None not in kinds
 
 
 def _codes(resource: QuantResource, bits: int, signed: bool = False) -> Iterator[np.ndarray]:
@@ -55,23 +51,17 @@ def _codes(resource: QuantResource, bits: int, signed: bool = False) -> Iterator
 
 
 class WeightNodes:
-    """Collects what replaces a graph's weights. `nodes` come first, and `replaced` is by a node's output."""
+    """Collects what replaces a graph's weights. `nodes` come first, and others stand for `replaced` ones."""
 
-    def __init__(self, names: set[str], opset: int) -> None:
+    def __init__(self, file: OnnxFile) -> None:
         self.initializers: list[Initializer] = []
         self.nodes: list[Any] = []
-        self.replaced: dict[str, list[Any]] = {}
-        self._names, self._opset = names, opset
+        self.replaced: dict[Node, list[Any]] = {}
+        self._file, self._fresh = file, Names([*defined_names(file.proto.graph), *file.constants]).fresh
 
     @functools.cached_property
     def _nibbles(self) -> str:
         return self._array("nibbles", NIBBLES)
-
-    def _fresh(self, name: str) -> str:
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        return name
 
     def _store(self, name: str, shape: Sequence[int], dtype: Any, chunks: Iterable[np.ndarray]) -> str:
         kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -96,10 +86,12 @@ class WeightNodes:
             self._node("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(wanted))
         self.nodes[-1].output[0] = name
 
-    def add_floats(self, name: str, value: Any, dtype: np.dtype) -> None:
-        """An array or a dense resource, in place of a weight of this type."""
+    @functools.singledispatchmethod
+    def add(self, value: Any, name: str) -> None:
+        """Writes a value in place of the weight `name`: as floats, unless its type has a form of its own."""
+        dtype = self._file.constants[name].data.dtype
         own = stored_type(value)
-        if own.name == "bfloat16" and self._opset < 13:  # which cannot cast it
+        if own.name == "bfloat16" and self._file.opset < 13:  # which cannot cast it
             own = np.dtype("f4")
         stored = self._store(
             name if own == dtype else self._fresh(f"{name}_stored"),
@@ -110,7 +102,9 @@ class WeightNodes:
         if own != dtype:
             self._finish(name, stored, own, dtype)
 
-    def _tables(self, name: str, resource: QuantResource, block: int) -> Callable[[str, Sequence[int]], str]:
+    def _grid_parts(
+        self, name: str, resource: QuantResource, block: int
+    ) -> Callable[[str, Sequence[int]], str]:
         """Makes the float32 scales or offsets of equal blocks of this size, in a given shape."""
         grid, inputs = grid_of(resource), resource.spec.group_inputs
         has_coefficient = (grid["coefficient"] != 1).any()
@@ -118,7 +112,7 @@ class WeightNodes:
         owners = np.arange(0, inputs, block, dtype=np.int32) // resource.block_size
         picks = block != resource.block_size and self._array(f"{name}_blocks", owners)
 
-        def table(part: str, shape: Sequence[int]) -> str:
+        def grid_part(part: str, shape: Sequence[int]) -> str:
             values = grid[part] if coefficient or picks else grid[part].reshape(shape)
             value = self._array(f"{name}_{part}", values)
             value = value if values.dtype == np.float32 else self._node("Cast", value, to=TensorProto.FLOAT)
@@ -126,7 +120,7 @@ class WeightNodes:
             value = self._node("Gather", value, picks, axis=1) if picks else value
             return self._reshaped(value, shape) if coefficient or picks else value
 
-        return table
+        return grid_part
 
     def _signed_codes(self, name: str, resource: QuantResource, bits: int, shape: Sequence[int]) -> str:
         """Makes int8 codes. Few operator sets have a type of 4 bits, so pairs are looked up by their byte."""
@@ -137,43 +131,39 @@ class WeightNodes:
         indices = self._node("Cast", pairs, to=TensorProto.INT32)
         return self._reshaped(self._node("Gather", self._nibbles, indices), shape)
 
-    def _add_kernels(
-        self, name: str, resource: QuantResource, readers: Sequence[Any], bits: int, block: int
-    ) -> None:
+    def _add_kernels(self, kind: str, name: str, resource: QuantResource, bits: int, block: int) -> None:
         outputs, inputs = resource.spec.out_channels, resource.spec.group_inputs
-        is_table, blocks = readers[0].op_type == "Gather", inputs // block
-        shape = (outputs, inputs * bits // 8) if is_table else (outputs, blocks, block * bits // 8)
+        is_lookup, blocks = kind == "GatherBlockQuantized", inputs // block
+        shape = (outputs, inputs * bits // 8) if is_lookup else (outputs, blocks, block * bits // 8)
         codes = self._store(self._fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits))
-        scale = self._tables(name, resource, block)("scale", (outputs, blocks))
-        for node in readers:
-            (result,), bias = node.output, list(filter(None, node.input[2:]))
+        scale = self._grid_parts(name, resource, block)("scale", (outputs, blocks))
+        for node in self._file.scope.consumers[name]:
+            result, bias = node.outputs[0], node.input(2)
             product = self._fresh(f"{result}/product") if bias else result
             options = {"name": node.name, "domain": RUNTIME, "bits": bits, "block_size": block}
-            if is_table:
-                kind, operands = "GatherBlockQuantized", [codes, node.input[1], scale]
-            else:
-                kind, operands = "MatMulNBits", [node.input[0], codes, scale]
-                options |= {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
-            self.replaced[result] = [onnx.helper.make_node(kind, operands, [product], **options)]
-            self.replaced[result] += [
-                onnx.helper.make_node("Add", [product, each], [result]) for each in bias
-            ]
+            options |= {} if is_lookup else {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
+            operands = [codes, node.input(1), scale] if is_lookup else [node.input(0), codes, scale]
+            self.replaced[node] = [onnx.helper.make_node(kind, operands, [product], **options)]
+            if bias:
+                self.replaced[node].append(onnx.helper.make_node("Add", [product, bias], [result]))
 
-    def add_quantized(
-        self, name: str, resource: QuantResource, dtype: np.dtype, readers: Sequence[Any]
-    ) -> None:
+    @add.register
+    def _add_quantized(self, resource: QuantResource, name: str) -> None:
         spec, bits, block = resource.spec, 4 if resource.bits <= 4 else 8, equal_block(resource)
+        dtype, size = self._file.constants[name].data.dtype, math.prod(spec.shape)
         kernel_block = math.gcd(block, _BLOCKS[1])
         fits_kernels = resource.symmetric and dtype == np.float32 and kernel_block >= _BLOCKS[0]
-        size = math.prod(spec.shape)
         gains = size > MOST_FOLDED or (bits == 4 and size >= _FEWEST_FOR_KERNELS)
-        if fits_kernels and gains and _runs_on_kernels(name, spec.layout, readers):
-            return self._add_kernels(name, resource, readers, bits, kernel_block)
-        count, table = spec.out_channels * spec.group_inputs // block, self._tables(name, resource, block)
+        kinds = {_kernel_for(node, name, spec.layout) for node in self._file.scope.consumers[name]}
+        if fits_kernels and gains and len(kinds) == 1 and (kind := kinds.pop()):
+            return self._add_kernels(kind, name, resource, bits, kernel_block)
+        count, grid_part = size // spec.taps // block, self._grid_parts(name, resource, block)
         codes = self._signed_codes(name, resource, bits, (count, block * spec.taps))
-        value = self._node("Mul", self._node("Cast", codes, to=TensorProto.FLOAT), table("scale", (count, 1)))
+        value = self._node(
+            "Mul", self._node("Cast", codes, to=TensorProto.FLOAT), grid_part("scale", (count, 1))
+        )
         if not resource.symmetric:
-            value = self._node("Add", value, table("offset", (count, 1)))
+            value = self._node("Add", value, grid_part("offset", (count, 1)))
         order = sorted(range(len(spec.shape)), key=lambda axis: "OIHW".index(spec.layout[axis]))
         value = self._reshaped(value, [spec.shape[axis] for axis in order])
         if order != sorted(order):

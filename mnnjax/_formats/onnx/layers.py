@@ -20,14 +20,14 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.graph import windows
 from mnnjax._formats.onnx import quantized, scale_search
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH, RUNTIME, STANDARD, Node, Weight
+from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH, RUNTIME, Node, Weight
 from mnnjax._formats.onnx.quantized import Codes
 
 
-class Operands(NamedTuple):
+class LayerInputs(NamedTuple):
     """Which inputs of a node make up a layer."""
 
-    read: Callable[[Node, "Operands", Weight], StoredLayer]
+    read: Callable[[Node, "LayerInputs", Weight], StoredLayer]
     weight: int
     bias: int | None = None
     scale: int | None = None
@@ -52,7 +52,7 @@ def _dequantized(node: Node, weight: Weight) -> Codes | None:
     return _through(node, weight.dequantize, codes)
 
 
-def _codes(node: Node, at: Operands, weight: Weight, layout: str) -> Codes | None:
+def _codes(node: Node, at: LayerInputs, weight: Weight, layout: str) -> Codes | None:
     """A weight's codes and grid, wherever its operator keeps them. None for a float weight."""
     if weight.dequantize:
         return _dequantized(node, weight)
@@ -85,7 +85,7 @@ def _floats(constant: Constant | None, outputs: int) -> Any:
     return constant.data.read().astype(np.float64).ravel() if constant else 0
 
 
-def _bias(node: Node, at: Operands, outputs: int) -> Tensor | None:
+def _bias(node: Node, at: LayerInputs, outputs: int) -> Tensor | None:
     weight = node.take(node.input(at.bias), "bias")
     if weight is None:
         return None
@@ -115,7 +115,7 @@ def _bias(node: Node, at: Operands, outputs: int) -> Tensor | None:
     return data.source.hold(np.broadcast_to(values, outputs), data.name)
 
 
-def _layer(node: Node, at: Operands, weight: Weight, layout: str, groups: int = 1) -> StoredLayer:
+def _layer(node: Node, at: LayerInputs, weight: Weight, layout: str, groups: int = 1) -> StoredLayer:
     data, shape = weight.constant.data, weight.shape
     if len(shape) != len(layout):
         raise UnsupportedLayer(f"its weight of shape {shape} is not a matrix")
@@ -133,36 +133,36 @@ def _layer(node: Node, at: Operands, weight: Weight, layout: str, groups: int = 
 
 
 def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
-    mode, rank = node.attributes.get("auto_pad") or b"NOTSET", len(spans)
-    if mode in (b"NOTSET", b"VALID"):
-        pads = node.integers("pads", [0] * 2 * rank, 0) if mode == b"NOTSET" else (0,) * 2 * rank
+    mode, rank = node.attributes.get("auto_pad") or "NOTSET", len(spans)
+    if mode in ("NOTSET", "VALID"):
+        pads = node.integers("pads", [0] * 2 * rank, 0) if mode == "NOTSET" else (0,) * 2 * rank
         return tuple(zip(pads[:rank], pads[rank:], strict=True))
-    if mode not in (b"SAME_UPPER", b"SAME_LOWER"):
+    if mode not in ("SAME_UPPER", "SAME_LOWER"):
         raise UnsupportedLayer(f"it has the unknown auto_pad={mode!r:.80}")
     if max(stride) == 1:
         pairs = [((span - 1) // 2, span // 2) for span in spans]
-        return tuple(pair if mode == b"SAME_UPPER" else pair[::-1] for pair in pairs)
+        return tuple(pair if mode == "SAME_UPPER" else pair[::-1] for pair in pairs)
     may_crop = any(step - span > 1 for step, span in zip(stride, spans, strict=True))
-    if may_crop or (mode == b"SAME_LOWER" and max(spans) > 1):
+    if may_crop or (mode == "SAME_LOWER" and max(spans) > 1):
         raise UnsupportedLayer(
-            f"{mode.decode()} with stride {stride} pads by the input's size in a way that SAME does not; "
+            f"{mode} with stride {stride} pads by the input's size in a way that SAME does not; "
             "export the model with explicit pads"
         )
     return "SAME"
 
 
-def _conv(node: Node, at: Operands, weight: Weight) -> StoredLayer:
+def _conv(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     kernel = weight.shape[2:]
     if len(kernel) not in (1, 2):
         raise UnsupportedLayer(f"it convolves {len(kernel)} spatial axes, but conv takes 1 or 2")
     stride, dilation = (node.integers(name, [1] * len(kernel), 1) for name in ("strides", "dilations"))
     spans = windows.spans(kernel, dilation)
     options = {"stride": stride, "padding": _padding(node, stride, spans), "dilation": dilation}
-    layer = _layer(node, at, weight, OUTPUT_FIRST[2 + len(kernel)], *node.integers("group", [1], 1))
+    layer = _layer(node, at, weight, OUTPUT_FIRST[2 + len(kernel)], node.count("group", 1))
     return dataclasses.replace(layer, options=options)
 
 
-def _matmul(node: Node, at: Operands, weight: Weight) -> StoredLayer:
+def _matmul(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     """MatMul, and Gemm, which only adds attributes and a bias."""
     neutral = {"transA": 0, "alpha": 1} | ({"beta": 1} if node.input(at.bias) else {})
     for name, value in neutral.items():
@@ -171,13 +171,13 @@ def _matmul(node: Node, at: Operands, weight: Weight) -> StoredLayer:
     return _layer(node, at, weight, "OI" if node.attributes.get("transB") else "IO")
 
 
-def _gather(node: Node, at: Operands, weight: Weight) -> StoredLayer:
+def _gather(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     if node.attributes.get("axis", 0) not in (0, -len(weight.shape)):
         raise UnsupportedLayer("it gathers columns, not rows")
     return _layer(node, at, weight, "OI")
 
 
-def _blocks(node: Node, at: Operands) -> Codes:
+def _blocks(node: Node, at: LayerInputs) -> Codes:
     codes = node.required(node.input(at.weight), "weight")
     scale = node.required(node.input(at.scale), "scale")
     if not codes.data.size:
@@ -185,50 +185,49 @@ def _blocks(node: Node, at: Operands) -> Codes:
     return Codes(codes, scale, node.stored(node.input(at.zero), "zero point"))
 
 
-def _matmul_nbits(node: Node, at: Operands, weight: Weight) -> StoredLayer:
+def _matmul_nbits(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     codes = _blocks(node, at)
-    (outputs,), (block,) = node.integers("N", [0], 1), node.integers("block_size", [0], 1)
+    outputs, block = node.count("N"), node.count("block_size")
     order = node.stored(node.input(4), "g_idx")
     if order and not np.array_equal(order.data.read().ravel(), np.arange(order.data.size) // block):
         raise UnsupportedLayer("its g_idx scatters each block over the input channels")
     if outputs > weight.constant.data.nbytes:
         raise UnsupportedLayer(f"it has N={outputs}, more than its weight holds")
-    return quantized.matmul_nbits(node.attributes, codes, _bias(node, at, outputs))
+    return quantized.matmul_nbits(node, codes, _bias(node, at, outputs))
 
 
-def _gather_quantized(node: Node, at: Operands, weight: Weight) -> StoredLayer:
-    return quantized.gather_block_quantized(node.attributes, _blocks(node, at))
+def _gather_quantized(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
+    return quantized.gather_block_quantized(node, _blocks(node, at))
 
 
-_QLINEAR_CONV = [Operands(_conv, 3, bias=8, scale=4, zero=5, input_scale=1)]
+_QLINEAR_CONV = [LayerInputs(_conv, 3, bias=8, scale=4, zero=5, input_scale=1)]
 _STANDARD_LAYERS = {
-    "Conv": [Operands(_conv, 1, bias=2)],
-    "ConvInteger": [Operands(_conv, 1, zero=3)],
-    "Gather": [Operands(_gather, 0)],
-    "Gemm": [Operands(_matmul, 1, bias=2)],
-    "MatMul": [Operands(_matmul, 1)],
-    "MatMulInteger": [Operands(_matmul, 1, zero=3)],
+    "Conv": [LayerInputs(_conv, 1, bias=2)],
+    "ConvInteger": [LayerInputs(_conv, 1, zero=3)],
+    "Gather": [LayerInputs(_gather, 0)],
+    "Gemm": [LayerInputs(_matmul, 1, bias=2)],
+    "MatMul": [LayerInputs(_matmul, 1)],
+    "MatMulInteger": [LayerInputs(_matmul, 1, zero=3)],
     "QLinearConv": _QLINEAR_CONV,
-    "QLinearMatMul": [Operands(_matmul, 3, scale=4, zero=5)],
+    "QLinearMatMul": [LayerInputs(_matmul, 3, scale=4, zero=5)],
 }
 _RUNTIME_LAYERS = {
-    "Attention": [Operands(_matmul, 1, bias=2)],  # queries, keys and values in one product
-    "DynamicQuantizeMatMul": [Operands(_matmul, 1, bias=4, scale=2, zero=3)],
-    "EmbedLayerNormalization": [Operands(_gather, table) for table in (2, 3, 4)],
+    "Attention": [LayerInputs(_matmul, 1, bias=2)],  # queries, keys and values in one product
+    "DynamicQuantizeMatMul": [LayerInputs(_matmul, 1, bias=4, scale=2, zero=3)],
+    "EmbedLayerNormalization": [LayerInputs(_gather, table) for table in (2, 3, 4)],
     "FusedConv": _STANDARD_LAYERS["Conv"],  # whose layer ends, like any other, before the activation
     "FusedGemm": _STANDARD_LAYERS["Gemm"],
-    "GatherBlockQuantized": [Operands(_gather_quantized, 0, scale=2, zero=3)],
-    "MatMulIntegerToFloat": [Operands(_matmul, 1, bias=6, scale=3, zero=5)],
-    "MatMulNBits": [Operands(_matmul_nbits, 1, bias=5, scale=2, zero=3)],
-    "QAttention": [Operands(_matmul, 1, bias=2, scale=4, zero=7)],
+    "GatherBlockQuantized": [LayerInputs(_gather_quantized, 0, scale=2, zero=3)],
+    "MatMulIntegerToFloat": [LayerInputs(_matmul, 1, bias=6, scale=3, zero=5)],
+    "MatMulNBits": [LayerInputs(_matmul_nbits, 1, bias=5, scale=2, zero=3)],
+    "QAttention": [LayerInputs(_matmul, 1, bias=2, scale=4, zero=7)],
     "QEmbedLayerNormalization": [
-        Operands(_gather, table, scale=table + 6, zero=table + 11) for table in (2, 3, 4)
+        LayerInputs(_gather, table, scale=table + 6, zero=table + 11) for table in (2, 3, 4)
     ],
-    "QGemm": [Operands(_matmul, 3, bias=6, scale=4, zero=5, input_scale=1)],
+    "QGemm": [LayerInputs(_matmul, 3, bias=6, scale=4, zero=5, input_scale=1)],
     "QLinearConv": _QLINEAR_CONV,
 }
 
 
-def layers_of(domain: str, kind: str) -> list[Operands]:
-    table = _STANDARD_LAYERS if domain in STANDARD else _RUNTIME_LAYERS if domain == RUNTIME else {}
-    return table.get(kind, [])
+def layers_of(domain: str, kind: str) -> list[LayerInputs]:
+    return {"": _STANDARD_LAYERS, RUNTIME: _RUNTIME_LAYERS}.get(domain, {}).get(kind, [])

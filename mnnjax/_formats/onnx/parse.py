@@ -1,0 +1,99 @@
+"""Parses an ONNX file, once, into the records that both `import_weights` and `import_model` work from."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from mnnjax._formats.checked_file import Source
+from mnnjax._formats.onnx.constants import Constant, read_constant, read_model
+from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
+from mnnjax._formats.onnx.weight_paths import follow
+
+_CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+
+class OnnxFile(NamedTuple):
+    """`constants` has those of every subgraph too. `proto` is the rest of the model, for writing it back."""
+
+    source: Source
+    proto: Any
+    opset: int
+    constants: dict[str, Constant]
+    scope: Scope
+
+
+class Names(collections.Counter[str]):
+    """How often a model defines each name."""
+
+    def fresh(self, name: str) -> str:
+        while name in self:
+            name += "_"
+        self[name] = 1
+        return name
+
+
+def _bodies(graph: Any) -> list[Any]:
+    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def defined_names(graph: Any) -> Iterator[str]:
+    yield from {value.name for value in (*graph.input, *graph.initializer)}
+    yield from (name for node in graph.node for name in node.output)
+    for body in _bodies(graph):
+        yield from defined_names(body)
+        yield from (value.name for value in body.output)  # which the body itself must go on defining
+
+
+def _tensor_of(node: Any) -> Any:
+    """The tensor that a Constant node gives, or None for any other node."""
+    if node.op_type != "Constant" or not len(node.attribute) == len(node.output) == 1:
+        return None
+    (value,) = node.attribute
+    if value.name not in _CONSTANT_TYPES:
+        return value.t if value.name == "value" else None
+    numbers = {"float": value.f, "floats": value.floats, "int": value.i, "ints": value.ints}
+    array = np.array(numbers[value.name.removeprefix("value_")], _CONSTANT_TYPES[value.name])
+    return onnx.numpy_helper.from_array(array)
+
+
+def _gather_constants(graph: Any, names: Names) -> None:
+    """Makes every constant of a graph and its bodies an initializer of the graph, and none an input."""
+    for body in _bodies(graph):
+        _gather_constants(body, names)
+        for tensor in body.initializer:
+            if names[tensor.name] > 1:
+                name, tensor.name = tensor.name, names.fresh(f"{tensor.name}#{len(names)}")
+                body.node.insert(0, onnx.helper.make_node("Identity", [tensor.name], [name]))
+        graph.initializer.extend(body.initializer)
+        body.ClearField("initializer")
+    nodes = []
+    for node in graph.node:
+        if (tensor := _tensor_of(node)) is None:
+            nodes.append(node)
+        else:
+            tensor.name = node.output[0]
+            graph.initializer.append(tensor)
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in stored]
+    for field, kept in ((graph.node, nodes), (graph.input, inputs)):
+        del field[:]
+        field.extend(kept)
+
+
+def parse(source: Source, most_nodes: float = math.inf) -> OnnxFile:
+    model = read_model(source, most_nodes)
+    names = Names(defined_names(model.graph))
+    if not all(isinstance(name, str) for name in names):
+        raise source.damaged("the name of a tensor is not UTF-8")
+    _gather_constants(model.graph, names)
+    constants = {tensor.name: read_constant(source, tensor) for tensor in model.graph.initializer}
+    model.graph.ClearField("initializer")
+    scope = Scope(model.graph, {name: Weight(name, value) for name, value in constants.items()}, source)
+    for node in scope.all_nodes():
+        follow(node)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in STANDARD), default=1)
+    return OnnxFile(source, model, opset, constants, scope)
