@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
+
 from mnnjax._accelerate.in_place import InPlaceChanges
 from mnnjax._accelerate.running import Accelerator
 from mnnjax._graph.attention import find_attention
@@ -16,6 +18,8 @@ from mnnjax._graph.passes.pooling import max_pooling
 from mnnjax._graph.passes.prepare import prepare
 from mnnjax._graph.program import Program, Trace, check_function
 from mnnjax._graph.rewriting import Context, Pass, matching
+from mnnjax._jaxpr.building import Builder
+from mnnjax._jaxpr.witnesses import witness_function
 from mnnjax._ops import policy
 from mnnjax._ops.backend import check_backend
 from mnnjax._ops.convolution.call import RunOptions, check_compute_dtype
@@ -72,10 +76,14 @@ class Accelerated(NamedTuple):
         return Staged.of(run, trace.weights.values, trace.data, self.context.target)
 
     def run(self) -> Any:
-        if staged := self.in_regions():
-            return self.changes.result(staged.run())
-        trace, evaluator = self.program.trace, Accelerator(self.context.options)
-        return self.changes.result(self.program.arrays(evaluator, trace.weights.values, trace.data))
+        trace, staged = self.program.trace, self.in_regions()
+        if staged is None:
+            arrays = self.program.arrays(Accelerator(self.context.options), trace.weights.values, trace.data)
+            return self.changes.result(arrays)
+        arrays = staged.run()
+        if staged.traced.has_regions and any(isinstance(array, jax.core.Tracer) for array in arrays):
+            witness_function(Builder.build(trace.jaxpr), trace.dense_arguments)
+        return self.changes.result(arrays)
 
 
 def run_options(caller: str, apply: Any, backend: str, compute_dtype: Any) -> RunOptions:

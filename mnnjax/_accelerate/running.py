@@ -18,6 +18,7 @@ from mnnjax._graph.views import View
 from mnnjax._jaxpr.evaluation import Evaluator, as_traced, evaluate, with_derivative_of
 from mnnjax._jaxpr.function import Env, Function, Node, Operand, Substitute
 from mnnjax._jaxpr.primitives import Kind, kind_of
+from mnnjax._jaxpr.witnesses import witness_indices, witness_result
 from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
 from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
@@ -50,6 +51,7 @@ def _flat_layer(view: View, env: Env) -> Any:
 def _look_up(use: Use, ids: jax.Array, table: Any, options: RunOptions) -> jax.Array:
     """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
     ids = ids[..., use.options["column"]] if "column" in use.options else ids
+    witness_indices(ids, use.spec.out_channels)
     inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))
     keywords: dict[str, Any] = {"backend": options.backend, "layer": options.layer}
     rows, fill = shared_gather(inside, table, dtype=use.dtype, **keywords), use.options.get("fill")
@@ -132,13 +134,19 @@ class Accelerator(Evaluator):
         return operand.read(env, self.options.backend) if isinstance(operand, View) else operand.read(env)
 
     def run_node(self, node: Node, env: Env) -> Sequence[Any]:
-        if isinstance(node, Substitute):
+        if isinstance(node, FusedNode):
+            results = self._run_with_derivative(node, env)
+        elif isinstance(node, Substitute):
             run = functools.partial(evaluate.run_node, node)
-            return with_free_sharding(run, node.inputs, env, node.outputs)
-        if not isinstance(node, FusedNode):
+            results = with_free_sharding(run, node.inputs, env, node.outputs)
+        else:
             return super().run_node(node, env)
-        fused = functools.partial(_run_fused, node, options=self.options)
-        first = node.calls[0]
+        for result in jax.tree.leaves(results):
+            witness_result(result)
+        return results
+
+    def _run_with_derivative(self, node: FusedNode, env: Env) -> list[jax.Array]:
+        fused, first = functools.partial(_run_fused, node, options=self.options), node.calls[0]
         is_packed_early = node.prepared and node.prepared[0].use.view != first.use.view
         if not (node.is_joined or first.steps or is_packed_early):
             return fused(env)

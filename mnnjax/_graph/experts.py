@@ -133,11 +133,12 @@ def gathered(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Exp
 
     def expanded(x: jax.Array, stack: jax.Array, indices: jax.Array) -> jax.Array:
         ids = Axes(tuple(axes.dims[dim] for dim in of_ids)).apply(indices[..., use.options["column"]])
-        inside = jnp.clip(ids, 0, min(len(stack) - 1, jnp.iinfo(ids.dtype).max))
+        # Clamping by a lookup lets `checkify` see an id outside the stack.
+        inside = jnp.arange(len(stack), dtype=jnp.int32).at[ids].get(mode="clip", wrap_negative_indices=False)
         x = jnp.einsum(x, x_labels, [label for label in (*of_ids, *x_free, *summed) if label in x_labels])
         x = jnp.expand_dims(x, [at for at, dim in enumerate(of_ids) if dim not in x_labels])
         rows = jnp.broadcast_to(x, (*ids.shape, *x.shape[ids.ndim :])).reshape(ids.size, *x.shape[ids.ndim :])
-        y = _route(product, rows, stack, inside.reshape(-1).astype(jnp.int32))
+        y = _route(product, rows, stack, inside.reshape(-1))
         if fill is not None:
             y = jnp.where((inside == ids).reshape(-1, *[1] * (y.ndim - 1)), y, jnp.nan)
         labels = [*of_ids, *x_free, *(dim for dim in of_expert if dim not in summed)]

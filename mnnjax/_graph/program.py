@@ -56,6 +56,10 @@ class Trace:
         dense = [jax.eval_shape(restore, value) if is_resource(value) else value for value in weights.values]
         return cls(jax.make_jaxpr(flat)(dense, data), weights, data, *results)
 
+    def dense_arguments(self) -> list[Any]:
+        """Gives what the jaxpr takes, with the resources unpacked."""
+        return [restore(value) if is_resource(value) else value for value in self.weights.values] + self.data
+
     def program(self, follows: Callable[[Any], bool]) -> "Program":
         """Builds the graph, in which the weights that `follows` picks are views."""
         weights = zip(self.weights.paths, self.weights.values, self.jaxpr.in_avals, strict=False)

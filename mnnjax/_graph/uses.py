@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from mnnjax._graph.axes import Axes, Factor
 from mnnjax._graph.views import View, has_view, picked_dim
 from mnnjax._jaxpr.function import Function, Node, Operand
-from mnnjax._jaxpr.primitives import Equation
+from mnnjax._jaxpr.primitives import Equation, rounds_operands
 from mnnjax._ops.convolution.call import Window
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._weight_spec import WeightSpec
@@ -135,6 +135,8 @@ def _linear(eqn: Equation, inputs: Sequence[Operand]) -> Use:
     contracting, batch = eqn.params["dimension_numbers"]
     if batch[side]:
         raise Unmappable("the product has a batch axis on the weight")
+    if rounds_operands(eqn):
+        raise Unmappable("the product's precision names an algorithm that rounds its operands")
     dims, source = view.axes.dims, Axes.of(x_aval.shape, _ROWS).dims
     partner = dict(zip(contracting[1 - side], contracting[side], strict=True))
     spec = _spec(view, ["I" if dim in contracting[side] else "O" for dim in range(len(dims))])

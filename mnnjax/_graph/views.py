@@ -11,6 +11,7 @@ import numpy as np
 from mnnjax._graph.axes import Axes
 from mnnjax._jaxpr.function import Env, Operand, Value
 from mnnjax._jaxpr.primitives import Equation, Kind, bind, kind_of
+from mnnjax._jaxpr.witnesses import witness_indices
 from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import restore
@@ -19,6 +20,7 @@ from mnnjax._params.weights import restore
 def clamped(index: Any, count: int) -> jax.Array:
     """Clamps an index as `dynamic_slice` does."""
     index = jnp.asarray(index)  # It is narrowed last, since a large index would wrap around.
+    witness_indices(index, count)
     return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
 
 

@@ -87,6 +87,17 @@ def sets_sharding(eqn: Equation) -> bool:
     return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
 
 
+def rounds_operands(product: Equation) -> bool:
+    """Tells whether a `dot_general` names an algorithm that narrows its operands or sums, as a cast would."""
+    algorithm = product.params["precision"]
+    if not isinstance(algorithm, jax.lax.DotAlgorithmPreset):
+        return isinstance(algorithm, jax.lax.DotAlgorithm)
+    if algorithm.name in ("DEFAULT", "F32_F32_F32"):
+        return False
+    exact_type = {"F16_F16_F32": "float16", "BF16_BF16_F32": "bfloat16"}.get(algorithm.name)
+    return any(var.aval.dtype.name != exact_type for var in product.invars)
+
+
 def carried(eqn: Equation) -> range:
     """Gives the positions of the operands that a loop carries from step to step.
 

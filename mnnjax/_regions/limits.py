@@ -3,7 +3,7 @@
 import math
 
 from mnnjax._jaxpr.function import Node, variables
-from mnnjax._jaxpr.primitives import Kind, carried
+from mnnjax._jaxpr.primitives import Kind, carried, rounds_operands
 from mnnjax._regions import elementwise, moves, reductions
 from mnnjax._regions.code import TYPES
 from mnnjax._regions.flatten import is_op, picks_layer
@@ -39,7 +39,7 @@ def lacks(node: Node, device: Device) -> str | None:
     is_possible = {
         "scatter": lambda: eqn.params["update_jaxpr"] is None and moves.scatters_in_order(eqn),  # not `apply`
         "cumsum": lambda: eqn.outvars[0].aval.shape[eqn.params["axis"]] <= _LONGEST_RUNNING_SUM,
-        "dot_general": lambda: eqn.outvars[0].aval.dtype != bool,
+        "dot_general": lambda: eqn.outvars[0].aval.dtype != bool and not rounds_operands(eqn),
         "optimization_barrier": lambda: device.divides_exactly,  # It guards the rounding to int8.
     }.get(name, lambda: True)
     is_known = node.kind is Kind.LOOP or name in (*moves.RULES, *reductions.RULES, "concatenate", "stack")

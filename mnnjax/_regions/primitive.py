@@ -63,6 +63,8 @@ class _Traced:
         return (
             # Prints and callbacks name no input and no mapped axis.
             all(type(effect).__module__.endswith(("debugging", "callback")) for effect in self.effects)
+            # A witness for `checkify` could not do without what a callback returns, nor call it again.
+            and not any(x.has_effects and x.outputs and not x.bodies for x in all_nodes(self.function.nodes))
             and all(not is_symbolic(*aval.shape) and aval.sharding.mesh.empty for aval in avals)
             and not any(_names_mesh(tuple(node.eqn.params.values())) for node in self.function.nodes)
         )

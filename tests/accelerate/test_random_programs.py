@@ -7,7 +7,7 @@ import pytest
 
 import mnnjax as mj
 from support.model_checks import assert_close, normal
-from support.random_programs import SHAPE, random_program
+from support.random_programs import CASTS_AND_MASKS, SHAPE, UNARY, random_program
 
 
 def dense(layer):
@@ -18,8 +18,8 @@ def dense_but_depthwise(layer):
     return None if "depthwise" in layer.uses else dense(layer)
 
 
-def check_program(seed, backend):
-    (apply, params), x = random_program(seed), normal(*SHAPE, seed=seed) * 4
+def check_program(seed, backend, unary=UNARY):
+    (apply, params), x = random_program(seed, unary), normal(*SHAPE, seed=seed) * 4
     x[0] = 0
     small = mj.compress(apply, params, x, scheme=dense if backend == "reference" else dense_but_depthwise)
     arrays = {at: each for at, each in small.items() if isinstance(each, np.ndarray)}
@@ -51,3 +51,8 @@ def test_on_the_reference(seed):
 @pytest.mark.parametrize("seed", range(40, 42))
 def test_on_the_kernels(seed, kernels_ran):
     check_program(seed, "opencl")
+
+
+@pytest.mark.parametrize("seed", [100, *(pytest.param(n, marks=pytest.mark.slow) for n in range(101, 112))])
+def test_with_casts_and_masks(seed):
+    check_program(seed, "reference", [*CASTS_AND_MASKS, jax.nn.relu])

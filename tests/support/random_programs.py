@@ -31,6 +31,17 @@ UNARY = [
     lambda y: y * jax.nn.sigmoid(1.702 * y),
     lambda y: y * 2 - 1,
 ]
+# Their inputs are kept away from the points where they jump, or the ops' own rounding could tip them.
+CASTS_AND_MASKS = [
+    lambda y: (jnp.tanh(y) / 1024 + 1).astype(jnp.bfloat16).astype(y.dtype),
+    lambda y: (jnp.clip(y, -1, 1) / 8192 + 1).astype(jnp.float16).astype(y.dtype),
+    lambda y: (jnp.tanh(y) / 64 + 1).astype(jnp.float8_e4m3fn).astype(y.dtype),
+    lambda y: (jnp.tanh(y) / 4 + 2.5).astype(jnp.int8).astype(y.dtype),
+    lambda y: jnp.where(jnp.tri(SIZE, dtype=bool), y, 0),
+    lambda y: y * jnp.tri(SIZE, dtype=bool),
+    lambda y: jnp.maximum(y + jnp.where(jnp.arange(SIZE) < 2, 0, -1e9), -1),
+    jax.checkpoint(jnp.tanh),
+]
 
 
 BINARY = [
@@ -57,7 +68,7 @@ PRODUCTS = [
 ]
 
 
-def random_program(seed):
+def random_program(seed, unary=UNARY):
     """Its function and parameters. Steps mostly read the newest value, so that chains are long."""
     rng, steps, params = np.random.default_rng(seed), [], {}
 
@@ -71,7 +82,7 @@ def random_program(seed):
         if kind == 0:
             function, shape = pick(PRODUCTS)
         elif kind == 1:
-            function = lambda _, y, f=pick(UNARY): f(y)  # noqa: B008, E731
+            function = lambda _, y, f=pick(unary): f(y)  # noqa: B008, E731
         elif kind in (2, 3):
             function = lambda other, y, f=pick(BINARY): f(y, other)  # noqa: B008, E731
             shape = pick([(SIZE,), (SIZE,), (SIZE, 1, 1), (SIZE, SIZE), (), SHAPE]) if kind == 2 else None

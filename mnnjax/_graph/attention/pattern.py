@@ -5,7 +5,7 @@ import functools
 import jax
 
 from mnnjax._graph.attention.operands import OperandPlan
-from mnnjax._graph.attention.scores import Steps, free_dims, one_axis, placed, read_scores, rounds_operands
+from mnnjax._graph.attention.scores import Steps, free_dims, one_axis, placed, read_scores
 from mnnjax._graph.attention.softmax import before_softmax
 from mnnjax._graph.attention.walk import FEATURES, VALUE_FEATURES, Labelled, Walk, values_of
 from mnnjax._graph.axes import Axes
@@ -13,7 +13,7 @@ from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.views import clamped, picked_dim, rearranged
 from mnnjax._jaxpr.function import Node, Substitute, Value
-from mnnjax._jaxpr.primitives import bind
+from mnnjax._jaxpr.primitives import bind, rounds_operands
 from mnnjax._ops import policy
 from mnnjax._ops.attention.gpu import beats_xla
 from mnnjax._ops.attention.op import attend
@@ -117,7 +117,7 @@ def find_attention(graph: Neighbours, node: Node, context: Context) -> Node | No
     avals = [value.aval for value in (*values_of(node), *node.outputs)]
     if len(avals) < 3 or avals[0].dtype.name not in FLOAT_TYPES or len({aval.dtype for aval in avals}) > 1:
         return None
-    if rounds_operands(node) or not all(isinstance(aval.size, int) and aval.size for aval in avals):
+    if rounds_operands(node.eqn) or not all(isinstance(aval.size, int) and aval.size for aval in avals):
         return None
     for side, summed in enumerate(node.eqn.params["dimension_numbers"][0]):
         key_count = avals[side].shape[summed[0]] if len(summed) == 1 else 0

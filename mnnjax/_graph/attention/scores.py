@@ -4,24 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from mnnjax._graph.attention.masks import as_added_mask, conditions_of
 from mnnjax._graph.attention.walk import FEATURES, Labelled, Signed, Walk, values_of
 from mnnjax._graph.axes import Axes, Factor
 from mnnjax._jaxpr.function import Node
+from mnnjax._jaxpr.primitives import rounds_operands
 from mnnjax._ops.attention.op import BIASES, Masking
 
 Dim = tuple[Factor, ...]
 
-_MOST_STEPS = 7  # between the first product and the softmax
-_EXACT_ALGORITHMS = {
-    "DEFAULT": None,
-    "F32_F32_F32": None,
-    "F16_F16_F32": "float16",
-    "BF16_BF16_F32": "bfloat16",
-}
+_MOST_STEPS = 7
 
 
 class Steps(NamedTuple):
@@ -61,15 +55,6 @@ def one_axis(axis: int, sizes: list[int]) -> list[Dim] | None:
 
 def placed(positions: list[int], dims: list[Dim]) -> Axes:
     return Axes(tuple(dim for _, dim in sorted(zip(positions, dims, strict=True))))
-
-
-def rounds_operands(product: Node) -> bool:
-    """Whether the product names an algorithm that narrows its operands or its sums, as a cast would."""
-    algorithm = product.eqn.params["precision"]
-    if not isinstance(algorithm, jax.lax.DotAlgorithmPreset):
-        return isinstance(algorithm, jax.lax.DotAlgorithm)
-    dtypes = {variable.aval.dtype.name for variable in product.eqn.invars}
-    return any(_EXACT_ALGORITHMS.get(algorithm.name, "") not in (None, dtype) for dtype in dtypes)
 
 
 def _masked(walk: Walk, scores: Labelled, later: Steps) -> Iterator[Reading]:
@@ -132,7 +117,7 @@ def _at_product(walk: Walk, product: Node, axes: Axes, steps: Steps) -> Scores |
     (summed, batch), values = product.eqn.params["dimension_numbers"], values_of(product)
     features = one_axis(FEATURES, [values[0].aval.shape[dim] for dim in summed[0]])
     steps = _with_added_mask(walk, steps)
-    if features is None or rounds_operands(product) or len(steps.biases) > len(BIASES):
+    if features is None or rounds_operands(product.eqn) or len(steps.biases) > len(BIASES):
         return None
     shared, rest, operands = list(axes.dims[: len(batch[0])]), list(axes.dims[len(batch[0]) :]), []
     for side, value in enumerate(values):
