@@ -15,7 +15,7 @@ from mnnjax._ops.attention.op import BIASES, Masking
 
 Dim = tuple[Factor, ...]
 
-_MOST_STEPS = 7
+_MOST_STEPS = 7  # between the first product and the softmax
 
 
 class Steps(NamedTuple):
