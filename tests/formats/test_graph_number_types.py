@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 import mnnjax as mj
 from support.graphs import Builder
@@ -71,6 +71,8 @@ def test_large_constants_and_products_keep_their_value(tmp_path, transform):
         constant=g.Add([2**50], [1]),
         cast=g.Cast(g.Mul(g.Cast(x, to=TensorProto.FLOAT), 1024.0), to=TensorProto.INT64),
         wrapped=g.Mul(*[g.Cast(x, to=TensorProto.INT32)] * 2),
+        doubles=g.Sub(g.Cast([2**40 + 1], to=TensorProto.DOUBLE), g.Cast([2**40], to=TensorProto.DOUBLE)),
+        filled=g.ConstantOfShape([70_000], value=numpy_helper.from_array(np.int64([2**40]))),
         moved=g.Unsqueeze(x, [0]),
         backwards=g.Slice(x, [-1], [2**63 - 1], [0], [-1]),
         first=g.Slice(x, [1], [2**63 - 1], [0], [2**63 - 1]),

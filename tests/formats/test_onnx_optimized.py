@@ -86,3 +86,19 @@ def test_a_batch_norm_without_spatial(tmp_path, by_channel):
     path = g.save(tmp_path / "a.onnx", {"y": g.BatchNormalization(x, *statistics, spatial=0)})
     model, params = mj.import_model(path)
     assert_close(jax.jit(model.apply)(params, **g.inputs)["y"], run_ort(path, g.inputs)["y"])
+
+
+@pytest.mark.parametrize(("groups", "outputs"), [(2, 12), pytest.param(8, 1, marks=pytest.mark.slow)])
+def test_a_grouped_transposed_convolution_is_compressed(tmp_path, groups, outputs, kernels_ran):
+    g = Builder()
+    x, weight = g.input("x", g.normal(1, 128, 3, 3)), g.constant(g.normal(128, outputs, 4, 4), "w")
+    source = g.save(tmp_path / "a.onnx", {"y": g.ConvTranspose(x, weight, strides=[2, 2], group=groups)})
+    model, params = mj.import_model(source)
+    assert_close(jax.jit(model.apply)(params, **g.inputs)["y"], run_ort(source, g.inputs)["y"])
+    small = mj.compress(model.apply, params, g.inputs["x"], scheme=model.exportable(mj.Quant(8)))
+    mj.export_model(path := tmp_path / "small.onnx", model, small)
+    assert path.stat().st_size < source.stat().st_size / 2
+    assert kinds(optimized(path)) == {"ConvTranspose": 1}
+    assert_close(
+        jax.jit(mj.accelerate(model.apply))(small, **g.inputs)["y"], run_ort(path, g.inputs)["y"], 1e-4
+    )

@@ -47,27 +47,27 @@ def _may_be_large(held: Any) -> bool:
 
 
 def allowing_64_bits(is_needed: bool) -> AbstractContextManager[Any]:
-    return jax.enable_x64(is_needed or jax.config.jax_enable_x64)
+    return jax.enable_x64(is_needed or jax.enable_x64.value)
 
 
 def as_type(held: Any, dtype: np.dtype) -> Any:
     if held.dtype == dtype:
         return held
     array, _, rebuild = as_held(held)
-    with allowing_64_bits(_is_long(held.dtype) or _is_long(dtype)), np.errstate(all="ignore"):
+    with allowing_64_bits(8 in (held.dtype.itemsize, dtype.itemsize)), np.errstate(all="ignore"):
         return rebuild(array.astype(dtype))
 
 
 def needs_64_bits(operands: Sequence[Typed], can_grow: bool) -> bool:
     """Whether an operator must run in 64 bits. `can_grow` says that its result may exceed its operands."""
-    longs = [operand.held for operand in operands if _is_long(operand.dtype)]
-    is_constant = all(is_known(operand.held) for operand in operands)
-    return any(can_grow or is_constant or _may_be_large(held) for held in longs)
+    if all(is_known(operand.held) for operand in operands):  # as in working out a shape, also from doubles
+        return not operands or any(operand.dtype.itemsize == 8 for operand in operands)
+    return any(can_grow or _may_be_large(operand.held) for operand in operands if _is_long(operand.dtype))
 
 
 def for_computing(value: Typed, in_64_bits: bool) -> Any:
     """The value in the type that an operator computes in."""
-    keeps_width = in_64_bits and _is_long(value.dtype)
+    keeps_width = in_64_bits and value.dtype.itemsize == 8
     return as_type(value.held, value.dtype if keeps_width else _working_type(value.dtype))
 
 

@@ -87,6 +87,14 @@ def read_model(source: Source, most_nodes: float = math.inf) -> onnx.ModelProto:
     return model
 
 
+def bodies_of(graph: Any) -> list[Any]:
+    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_graphs(graph: Any) -> list[Any]:
+    return [graph, *(inner for body in bodies_of(graph) for inner in all_graphs(body))]
+
+
 class Constant(NamedTuple):
     """An ONNX tensor. Types narrower than a byte have their packed bytes as `data`."""
 

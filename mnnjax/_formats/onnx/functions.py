@@ -165,8 +165,9 @@ def resize(
         scales, coordinate_transformation_mode = scales or roi, "asymmetric"
     axes = axes or range(x.ndim)
     old_sizes = [x.shape[axis] for axis in axes]
-    factors = np.float32(sizes) / np.float32(old_sizes) if sizes else np.float32(scales)  # so ties fall alike
-    sizes = sizes or [int(size) for size in factors * np.float32(old_sizes)]
+    lengths = np.array(old_sizes, np.float32)  # the runtime's type, so that ties fall alike
+    factors = np.array(sizes, np.float32) / lengths if sizes else np.array(scales, np.float32)
+    sizes = sizes or [int(size) for size in factors * lengths]
     if sizes == old_sizes:
         return x
     dtype = x.dtype

@@ -121,7 +121,7 @@ class Node:
             else:
                 self.attributes[attribute.name] = _as_text(value)
         captured = [name for body in self.bodies.values() for name in body.captures]
-        self.reads = [name for name in dict.fromkeys(self.inputs + captured) if name]
+        self.reads: list[str] = [name for name in dict.fromkeys(self.inputs + captured) if name]
         self.taken: set[str] = set()  # the names of the constants that its layers hold
 
     def input(self, index: int | None) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.onnx.constants import Constant, read_constant, read_model
+from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of, read_constant, read_model
 from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
+from mnnjax._formats.onnx.rewrites import regroup_transposed
 from mnnjax._formats.onnx.weight_paths import follow
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -36,16 +37,12 @@ class Names(collections.Counter[str]):
         return name
 
 
-def _bodies(graph: Any) -> list[Any]:
-    return [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
-
-
 def defined_names(graph: Any) -> Iterator[str]:
-    yield from {value.name for value in (*graph.input, *graph.initializer)}
-    yield from (name for node in graph.node for name in node.output)
-    for body in _bodies(graph):
-        yield from defined_names(body)
-        yield from (value.name for value in body.output)  # which the body itself must go on defining
+    for body in all_graphs(graph):
+        yield from {value.name for value in (*body.input, *body.initializer)}
+        yield from (name for node in body.node for name in node.output)
+        if body is not graph:
+            yield from (value.name for value in body.output)  # which the body itself must go on defining
 
 
 def _tensor_of(node: Any) -> Any:
@@ -62,7 +59,7 @@ def _tensor_of(node: Any) -> Any:
 
 def _gather_constants(graph: Any, names: Names) -> None:
     """Makes every constant of a graph and its bodies an initializer of the graph, and none an input."""
-    for body in _bodies(graph):
+    for body in bodies_of(graph):
         _gather_constants(body, names)
         for tensor in body.initializer:
             if names[tensor.name] > 1:
@@ -84,7 +81,8 @@ def _gather_constants(graph: Any, names: Names) -> None:
         field.extend(kept)
 
 
-def parse(source: Source, most_nodes: float = math.inf) -> OnnxFile:
+def parse(source: Source, most_nodes: float = math.inf, *, as_stored: bool = True) -> OnnxFile:
+    """Unless `as_stored`, weights that `compress` could not pack are laid out anew."""
     model = read_model(source, most_nodes)
     names = Names(defined_names(model.graph))
     if not all(isinstance(name, str) for name in names):
@@ -92,6 +90,8 @@ def parse(source: Source, most_nodes: float = math.inf) -> OnnxFile:
     _gather_constants(model.graph, names)
     constants = {tensor.name: read_constant(source, tensor) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
+    if not as_stored:
+        regroup_transposed(model.graph, constants, names.fresh)
     scope = Scope(model.graph, {name: Weight(name, value) for name, value in constants.items()}, source)
     for node in scope.all_nodes():
         follow(node)

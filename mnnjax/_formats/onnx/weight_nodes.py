@@ -140,7 +140,12 @@ class WeightNodes:
         for node in self._file.scope.consumers[name]:
             result, bias = node.outputs[0], node.input(2)
             product = self._fresh(f"{result}/product") if bias else result
-            options = {"name": node.name, "domain": RUNTIME, "bits": bits, "block_size": block}
+            options: dict[str, Any] = {
+                "name": node.name,
+                "domain": RUNTIME,
+                "bits": bits,
+                "block_size": block,
+            }
             options |= {} if is_lookup else {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
             operands = [codes, node.input(1), scale] if is_lookup else [node.input(0), codes, scale]
             self.replaced[node] = [onnx.helper.make_node(kind, operands, [product], **options)]

@@ -103,5 +103,5 @@ def follow(node: Node) -> None:
         is_new = (
             scope.producers[result] is node and result not in scope.weights
         )  # so it is not its own source
-        if is_new and first in range(_MOST_SCALE_STEPS) and second == 0:
+        if is_new and first is not None and first < _MOST_SCALE_STEPS and second == 0:
             scope.derived[result] = first + 1
