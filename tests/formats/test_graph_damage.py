@@ -97,7 +97,8 @@ def test_truncation_and_too_many_nodes(tmp_path, monkeypatch, name, write):
         with pytest.raises(ValueError, match=r"truncated|empty"):
             mj.import_model(path)
     path.write_bytes(data)
-    monkeypatch.setattr(f"mnnjax._formats{path.suffix}.model.MOST_NODES", 5)
+    module = {".mnn": "mnn.record_reader", ".onnx": "onnx.model"}[path.suffix]
+    monkeypatch.setattr(f"mnnjax._formats.{module}.MOST_NODES", 5)
     with pytest.raises(ValueError, match=r"more than 5\b.*, the limit"):
         mj.import_model(path)
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from mnnjax._formats.mnn import table
 from mnnjax._formats.mnn.record_writer import write_records
-from mnnjax._formats.mnn.schema import _PARAMETERS, NC4HW4, NCHW, NHWC, OPERATORS, Record
+from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, PARAMETER_TABLES, Record
 
 _OPERATOR_NUMBERS = {name: number for number, name in OPERATORS.items()}
-_TABLE_NUMBERS = {name: number for number, (name, _) in _PARAMETERS.items()}
+_TABLE_NUMBERS = {name: number for number, name in PARAMETER_TABLES.items()}
 FLOAT, INT, BOOL = 1, 3, 10  # MNN's data types
 
 DRAWS = {}  # for each operator, a function that adds one to a `Draw`, and returns the tensors to compare

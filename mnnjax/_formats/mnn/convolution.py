@@ -1,33 +1,41 @@
-"""The shape and options of a Convolution2D table. Bare numbers are the slots of MNN's schema."""
+"""The shape and the options of a Convolution2D record."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, stored_spec
+from mnnjax._formats.contents import UnsupportedLayer, stored_spec
 from mnnjax._formats.graph import windows
-from mnnjax._formats.mnn.flatbuffer import Table
-from mnnjax._formats.mnn.weights import SpecFor, counts_in_codes
+from mnnjax._formats.mnn.schema import Record
+from mnnjax._formats.mnn.weights import ConvLayer, counts_in_codes, stored_weight
 from mnnjax._weight_spec import WeightSpec
 
 CAFFE, VALID, SAME = 0, 1, 2  # padding modes
 
-LayerT = TypeVar("LayerT", bound=StoredLayer)
+
+def height_and_width(record: Record, name: str) -> tuple[int, int]:
+    """Returns two fields such as "kernelY" and "kernelX"."""
+    return record[f"{name}Y"], record[f"{name}X"]
 
 
-def _pair(common: Table, x_slot: int, default: int) -> tuple[int, int]:
-    return common.number(x_slot + 1, default=default), common.number(x_slot, default=default)
+def _activation(conv: Record) -> str | None:
+    common, grid = conv["common"], conv["symmetricQuan"]
+    if common["relu6"] and not counts_in_codes(conv):  # where the largest code stands for the 6
+        return "relu6"
+    is_in_clamp = grid is not None and grid["clampMin"] == grid["outputZeroPoint"]  # as quantizers fold it
+    return "relu" if common["relu"] or common["relu6"] or is_in_clamp else None
 
 
-def window_options(common: Table) -> dict[str, Any]:
-    kernel = _pair(common, 2, 1)
-    stride, dilation, mode = _pair(common, 4, 1), _pair(common, 6, 1), common.number(8, "b")
-    pads = common.numbers(14) or list(_pair(common, 0, 0))
+def window_options(conv: Record) -> dict[str, Any]:
+    """Returns the keywords for `mnnjax.conv`."""
+    common = conv.part("common")
+    kernel, stride, dilation = (height_and_width(common, name) for name in ("kernel", "stride", "dilate"))
+    mode, pads = common["padMode"], common.numbers("pads") or list(height_and_width(common, "pad"))
     if min(*kernel, *stride, *dilation) < 1 or mode not in (CAFFE, VALID, SAME) or len(pads) not in (2, 4):
-        raise common.source.damaged(
-            f"{common.what} has kernel {kernel}, stride {stride}, dilation {dilation}, padding mode {mode} "
-            f"and {len(pads)} pads"
+        raise conv.damaged(
+            f"has kernel {kernel}, stride {stride}, dilation {dilation}, padding mode {mode} and "
+            f"{len(pads)} pads"
         )
     padding: Any = "SAME"
     if mode == SAME:
@@ -40,29 +48,24 @@ def window_options(common: Table) -> dict[str, Any]:
     else:  # VALID shifts the window by the padding, but leaves it out of the output's size
         back = pads[-2:] if mode == CAFFE else [-front for front in pads[:2]]
         padding = tuple(zip(pads[:2], back, strict=True))
-    activation = "relu6" if common.number(13, "?") else "relu" if common.number(12, "?") else None
-    return {"stride": stride, "padding": padding, "dilation": dilation, "activation": activation}
+    return {"stride": stride, "padding": padding, "dilation": dilation, "activation": _activation(conv)}
 
 
-def convolution(conv: Table, is_depthwise: bool, describe_weight: Callable[[SpecFor], LayerT]) -> LayerT:
-    common = conv.table(0)
-    kernel, outputs = _pair(common, 2, 1), common.number(10)
-    options = window_options(common)
-    if options["activation"] and counts_in_codes(conv):  # where the largest code stands for the 6 of relu6
-        options["activation"] = "relu"
-    elif (
-        not options["activation"]
-        and conv.has(4)
-        and conv.table(4).number(8, "b", -128) == conv.table(4).number(7, "b")
-    ):
-        options["activation"] = "relu"  # which a quantizer has folded into the clamp of its int8 results
+def groups_of(conv: Record, operator: str) -> int:
+    return conv.part("common")["outputCount" if "Depthwise" in operator else "group"]
 
-    def spec_for(count: int) -> WeightSpec:
-        # inputCount is the total, the count of a group or 0, depending on the converter.
-        if outputs < 1 or count < 1 or count % (outputs * math.prod(kernel)):
-            raise conv.source.damaged(f"{conv.what} has {count} weights for {outputs} kernels of {kernel}")
-        shape = (outputs, count // (outputs * math.prod(kernel)), *kernel)
-        groups = outputs if is_depthwise else common.number(9, default=1)
-        return stored_spec(conv.source, conv.what, shape, "OIHW", groups=groups)
 
-    return dataclasses.replace(describe_weight(spec_for), options=options)
+def weight_spec(conv: Record, operator: str, count: int) -> WeightSpec:
+    """Works out a weight's shape from its count, as `inputCount` may be the total, a group's count or 0."""
+    kernel, outputs = height_and_width(conv["common"], "kernel"), conv["common"]["outputCount"]
+    if outputs < 1 or count < 1 or count % (outputs * math.prod(kernel)):
+        raise conv.damaged(f"has {count} weights for {outputs} kernels of {kernel}")
+    shape = (outputs, count // (outputs * math.prod(kernel)), *kernel)
+    return stored_spec(conv.source, conv.label, shape, "OIHW", groups=groups_of(conv, operator))
+
+
+def convolution_layer(conv: Record, operator: str) -> ConvLayer:
+    """Describes a convolution that holds its own weight."""
+    options = window_options(conv)
+    layer = stored_weight(conv, functools.partial(weight_spec, conv, operator))
+    return dataclasses.replace(layer, options=options)

@@ -23,7 +23,7 @@ from mnnjax._formats.graph.values import (
     pixelwise,
     plain,
 )
-from mnnjax._formats.mnn.convolution import CAFFE, SAME, VALID
+from mnnjax._formats.mnn.convolution import CAFFE, SAME, VALID, height_and_width
 from mnnjax._formats.mnn.schema import NC4HW4, NHWC, Record
 from mnnjax._ops.resource import ceil_div
 
@@ -69,9 +69,9 @@ def deconv(
     options: dict[str, Any],
     common: Record,
 ) -> Any:
-    kernel, stride = (common["kernelY"], common["kernelX"]), options["stride"]
+    kernel, stride = height_and_width(common, "kernel"), options["stride"]
     extra = common.numbers("outPads") or [0, 0]
-    pads = common.numbers("pads") or [common["padY"], common["padX"]] * 2
+    pads = common.numbers("pads") or height_and_width(common, "pad") * 2
     crop = [(pads[axis], pads[axis + 2] - extra[axis]) for axis in (0, 1)]
     if common["padMode"] == SAME:  # the front padding leaves dilation out of account
         fronts = [int((size - step) / 2) for size, step in zip(kernel, stride, strict=True)]
@@ -87,8 +87,8 @@ def pool(x: Any, *, layout: int, parameter: Record, type: int = 0) -> Any:
     kind, mode, pads = "mean" if type else "max", parameter["padType"], parameter.numbers("pads")
     if parameter["isGlobal"]:
         return _as_image(x, layout, functools.partial(windows.global_pool, kind))
-    kernel, stride, own = ([parameter[name + axis] for axis in "YX"] for name in ("kernel", "stride", "pad"))
-    totals = [sum(pads[::2]), sum(pads[1::2])] if len(pads) == 4 else [2 * each for each in own]
+    kernel, stride, own = (height_and_width(parameter, name) for name in ("kernel", "stride", "pad"))
+    totals = [sum(pads[::2]), sum(pads[1::2])] if len(pads) == 4 else [2 * width for width in own]
     if len(pads) == 2:  # both ends of the first axis
         totals = [sum(pads), 0]
     counts_by_default = not parameter["countType"] and mode == CAFFE and not pads
@@ -151,7 +151,7 @@ def interpolate(
 
 def scale(x: Any, scale: Any, bias: Any, *, layout: int) -> Any:
     axis = -1 if layout == NHWC else 1
-    return arithmetic.scaled(x, *(each if each is None else along(axis, each, x) for each in (scale, bias)))
+    return arithmetic.scaled(x, *(part if part is None else along(axis, part, x) for part in (scale, bias)))
 
 
 def prelu(x: Any, slope: Any, *, layout: int) -> Any:
@@ -164,11 +164,11 @@ def layer_norm(
     shape = x.shape
     if group > 1:
         x, axis = x.reshape(len(x), group, -1), [2]
-    if not (axes := sorted(axis_of(x, each) for each in axis or ())):
+    if not (axes := sorted(axis_of(x, at) for at in axis or ())):
         raise ValueError("it names no axis")
     sizes = [size if at in axes else 1 for at, size in enumerate(x.shape)]
     y = arithmetic.moments(x, axes, epsilon, centred=not useRMSNorm)[0]
-    weights = [] if gamma is None or beta is None else [each.reshape(sizes) for each in (gamma, beta)]
+    weights = [] if gamma is None or beta is None else [gamma.reshape(sizes), beta.reshape(sizes)]
     return arithmetic.scaled(y, *weights).reshape(shape)
 
 
@@ -209,7 +209,7 @@ def split(
         size = points[0] if points and sourceType == _FROM_TORCH else length // outputs
         sizes = [size] * outputs
     else:
-        sizes = [length - sum(sizes or points) - 1 if each == -1 else each for each in sizes or points]
+        sizes = [length - sum(sizes or points) - 1 if size == -1 else size for size in sizes or points]
     return shapes.split(x, [*sizes, length - sum(sizes)], axis)[:-1]
 
 

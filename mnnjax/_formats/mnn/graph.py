@@ -1,11 +1,11 @@
-"""Turns the operators of a .mnn file into steps.
+"""Turns the operators of a .mnn file into instructions.
 
 A value's key is its operator's number, with its place among the outputs: some operators overwrite a tensor.
 """
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from mnnjax._formats.checked_file import Source, Tensor
@@ -13,9 +13,9 @@ from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.graph.instructions import Instruction, on_images, parameters_of
 from mnnjax._formats.graph.model import ImportedGraph, declared_input, refuse_operators
 from mnnjax._formats.mnn.integer_functions import on_grid
-from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, OPERATORS, Record, fields_of
+from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, WEIGHT_FIELDS, Record, fields_of, operator_type
 from mnnjax._formats.mnn.table import DATA_TYPES, ROWS
-from mnnjax._formats.mnn.tensors import WEIGHT_FIELDS, Tensors
+from mnnjax._formats.mnn.tensors import StoredTensors
 
 _SOURCES = {"Input": "Input", "Const": "Blob", "TrainableParam": "Blob"}  # and their tables
 _LAYOUT_FIELDS = {"TensorConvertInfo": "dest", "Input": "dformat", "Blob": "dataFormat"}
@@ -35,24 +35,22 @@ class _Node(NamedTuple):
 
 
 class GraphReader:
-    """`ops` are the file's operators with all their arrays, and `rounded` numbers those that run in int8."""
+    """Reads the graph, and notes what `export_model` must know of its operators, by their numbers."""
 
     def __init__(self, source: Source, net: Record, random_weights: bool) -> None:
-        self.ops: list[Record] = []
-        self.rounded: set[int] = set()
+        self.int8_convolutions: set[int] = set()
         self.vectors: set[Hashable] = set()  # the values that may have few pixels
-        self.tensors = Tensors(source, random_weights)
-        self._source, self._net = source, net
+        self.tensors = StoredTensors(source, random_weights)
+        self._source, self._net, self._tensor_names = source, net, net.texts("tensorName")
         self._graph = ImportedGraph({}, {}, [], self.tensors.stored)
         self._latest: dict[int, Hashable] = {}  # by a tensor's number
         self._layouts: dict[Hashable, int] = {}
         self._variable: set[Hashable] = set()  # the values that follow from an input
-        grids = {each["index"]: each["quantInfo"] for each in net["extraTensorDescribe"] or ()}
+        grids = {tensor["index"]: tensor["quantInfo"] for tensor in net["extraTensorDescribe"] or ()}
         self._grids = {index: grid for index, grid in grids.items() if grid and grid["scale"]}
 
     def _tensor_name(self, index: int) -> str:
-        names = self._net["tensorName"] or []
-        return names[index].decode(errors="replace") if 0 <= index < len(names) else f"tensor{index}"
+        return self._tensor_names[index] if 0 <= index < len(self._tensor_names) else f"tensor{index}"
 
     def _key_of(self, index: int) -> Hashable:
         if index not in self._latest:
@@ -70,12 +68,12 @@ class GraphReader:
             )
         if name in self._graph.inputs:
             raise self._source.damaged(f"two of its inputs are named {name!r}")
-        sizes, dtype = declared.table.numbers(0) or None, DATA_TYPES[declared["dtype"]]
+        sizes, dtype = declared.numbers("dims") or None, DATA_TYPES[declared["dtype"]]
         self._graph.inputs[name] = node.outputs[0], declared_input(sizes, dtype)
         self._variable.update(node.outputs)
 
     def _context(self, node: _Node) -> dict[str, Any]:
-        """What an operator's function may ask for: its parameters by name, and where it stands."""
+        """Returns what an operator's function may ask for: its parameters by name, and where it stands."""
         parameter, asked = node.op["main"], parameters_of(ROWS[node.kind].function).parameters
         context = {}
         for field in () if parameter is None else fields_of(parameter.kind):
@@ -89,21 +87,27 @@ class GraphReader:
             "outputs": len(node.outputs),
         }
 
-    def _step(self, node: _Node) -> Instruction:
-        row, parameter, context = ROWS[node.kind], self.ops[-1]["main"], self._context(node)
+    def _stored(self, add: Callable[..., Any], *arguments: Any) -> Any:
+        """Makes the reason against a tensor follow on from its operator's name."""
+        try:
+            return add(*arguments)
+        except UnsupportedLayer as reason:
+            raise UnsupportedLayer(f"where {reason}") from None
+
+    def _instruction(self, node: _Node) -> Instruction:
+        row, parameter, context = ROWS[node.kind], node.op["main"], self._context(node)
         if len(node.outputs) > (row.results or len(node.outputs)):
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
         fields: tuple[str, ...] = () if parameter is None else WEIGHT_FIELDS.get(parameter.kind, ())
         if "weight" in fields:
-            context |= self.tensors.add_convolution(node.at, node.name, node.op, "Depthwise" in node.kind)
+            context |= self._stored(self.tensors.add_convolution, node.at, node.name, node.op)
             fields = fields if len(node.inputs) == 1 else ()
         elif fields:
             self.tensors.add_vectors(node.at, node.name, parameter)
         weights = [key if (key := (node.at, field)) in self.tensors.stored else None for field in fields]
         operator = row.bind(len(node.inputs) + len(weights), {}, context)
-        return Instruction(
-            f"operator {node.name!r} ({node.kind})", operator, [*node.inputs, *weights], node.outputs
-        )
+        label = f"operator {node.name!r} ({node.kind})"
+        return Instruction(label, operator, [*node.inputs, *weights], node.outputs)
 
     def _runs_in_int8(self, node: _Node, grids: list[Record | None]) -> bool:
         """MNN runs some operators in int8 if the file gives a grid to each input and to the result."""
@@ -122,7 +126,7 @@ class GraphReader:
         """Returns the instruction, between the roundings that MNN gives its inputs and its result."""
         grids = [self._grids.get(index) for ends in _ENDS for index in node.op.numbers(ends)]
         if node.kind.endswith("ConvInt8") or (node.kind.startswith("Convolution") and all(grids)):
-            self.rounded.add(node.at)
+            self.int8_convolutions.add(node.at)
         if not self._runs_in_int8(node, grids):
             return [exact]
         *inputs, result = keys = [(node.at, "rounding", place) for place in range(len(grids))]
@@ -131,29 +135,23 @@ class GraphReader:
             Instruction(exact.label, on_images(functools.partial(on_grid, grid=grid)), [source], [target])
             for source, target, grid in ends
         )
-        return [
-            *before,
-            exact._replace(inputs=[*inputs, *exact.inputs[len(inputs) :]], outputs=[result]),
-            after,
-        ]
+        weights = exact.inputs[len(inputs) :]
+        return [*before, exact._replace(inputs=[*inputs, *weights], outputs=[result]), after]
 
     def _add(self, node: _Node) -> None:
         parameter = node.op["main"]
         if node.kind not in ROWS and node.kind not in _SOURCES:
             raise UnsupportedLayer("(control flow)" if node.kind in ("If", "While") else "")
-        if not node.op.is_whole:
+        if not node.op.is_understood():
             raise UnsupportedLayer("with parameters that are not covered")
-        if parameter is not None:
-            parameter.table.what = f"operator {node.name!r}"
-        self.ops.append(self.tensors.inlined(node.op))
         if node.kind in ROWS:
-            self._graph.instructions.extend(self._with_rounding(node, self._step(node)))
+            self._graph.instructions.extend(self._with_rounding(node, self._instruction(node)))
         elif parameter is None or parameter.kind != _SOURCES[node.kind] or len(node.outputs) != 1:
             raise self._source.damaged(f"its {node.kind} {node.name!r} lacks its parameters or its output")
         elif node.kind == "Input":
             self._add_input(node)
         else:
-            self.tensors.add_constant(node.outputs[0], node.name, self.ops[-1]["main"])
+            self._stored(self.tensors.add_constant, node.outputs[0], node.name, parameter)
 
     def _layout_after(self, node: _Node) -> int:
         if (parameter := node.op["main"]) is not None and parameter.kind in _LAYOUT_FIELDS:
@@ -171,15 +169,13 @@ class GraphReader:
             batch, _, *spatial = [*parameter.numbers("dims"), 1, 1]
             is_open_image = min(spatial, default=1) < 1
             return not is_open_image and max(batch, 1) * math.prod(spatial) < _FEW_PIXELS
-        is_flattening = node.kind in ("Flatten", "MatMul", "Reduction", "Reshape") or parameter.get(
-            "isGlobal"
-        )
-        return is_flattening or self.vectors.issuperset(self._variable.intersection(node.inputs))
+        if node.kind in ("Flatten", "MatMul", "Reduction", "Reshape") or parameter.get("isGlobal"):
+            return True
+        return self.vectors.issuperset(self._variable.intersection(node.inputs))
 
     def _add_outputs(self, unread: list[int]) -> None:
         numbers = {self._tensor_name(index): index for index in self._latest}
-        named = [each.decode(errors="replace") for each in self._net["outputName"] or ()]
-        for name in named or map(self._tensor_name, unread):
+        for name in self._net.texts("outputName") or map(self._tensor_name, unread):
             if name not in numbers:
                 raise self._source.damaged(f"its output {name!r} is missing")
             self._graph.outputs[name] = self._latest[numbers[name]]
@@ -189,7 +185,7 @@ class GraphReader:
         unread: dict[int, None] = {}
         for at, op in enumerate(self._net["oplists"]):
             reads, writes = op.numbers("inputIndexes"), op.numbers("outputIndexes")
-            kind = OPERATORS.get(op["type"], f"operator {op['type']}")
+            kind = operator_type(op)
             outputs: list[Hashable] = [(at, place) for place in range(len(writes))]
             node = _Node(at, op.text("name") or f"op{at}", kind, op, list(map(self._key_of, reads)), outputs)
             try:
@@ -203,7 +199,7 @@ class GraphReader:
             for index in reads:
                 unread.pop(index, None)
             unread.update(dict.fromkeys(writes if reads else ()))
-        if not (refusals or self._net.is_whole):
+        if not refusals and (self._net["subgraphs"] or not self._net.is_understood()):
             refusals.append("subgraphs, or other parts of a file that are not covered")
         refuse_operators(self._source, refusals)
         self._add_outputs(list(unread))

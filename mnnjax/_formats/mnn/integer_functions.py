@@ -50,7 +50,7 @@ def conv(
     x: Any, weight: Any, bias: Any, *, layout: int, groups: int, options: dict[str, Any], parameter: Record
 ) -> Any:
     grid, quan = parameter["symmetricQuan"] or Record("QuantizedFloatParam"), parameter["quanParameter"]
-    x_step, y_step = (1, 1) if counts_in_codes(parameter.table) else (quan["scaleIn"], quan["scaleOut"])
+    x_step, y_step = (1, 1) if counts_in_codes(parameter) else (quan["scaleIn"], quan["scaleOut"])
     x = pixelwise(lambda x: (x.astype(np.float32) - grid["zeroPoint"]) * x_step)(x)
     y = functions.conv(x, weight, bias, layout=layout, groups=groups, options=options)
     y = pixelwise(lambda y: y / y_step + grid["outputZeroPoint"])(y)
@@ -59,6 +59,6 @@ def conv(
 
 @pixelwise
 def on_grid(x: Any, *, grid: Record) -> Any:
-    """What is left of a float that MNN holds as int8."""
+    """Returns what is left of a float that MNN holds as int8."""
     codes = round_away(x / grid["scale"] + grid["zero"]).clip(grid["min"], grid["max"])
     return (codes - grid["zero"]) * grid["scale"]

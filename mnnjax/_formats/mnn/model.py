@@ -13,19 +13,18 @@ import numpy as np
 from mnnjax._compress.schemes import Dense, Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
-from mnnjax._formats.graph.instructions import MOST_NODES
 from mnnjax._formats.graph.model import Model
 from mnnjax._formats.mnn.graph import GraphReader
-from mnnjax._formats.mnn.reader import open_net
+from mnnjax._formats.mnn.record_reader import read_net
 from mnnjax._formats.mnn.record_writer import Chunks, write_records
-from mnnjax._formats.mnn.schema import OPERATORS, Record, RecordReader
+from mnnjax._formats.mnn.schema import Record, operator_type
 from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, most_kept, weight_fields
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.sparse.resource import SparseResource
 
 
 def _fitting_block(inputs: int, wanted: int | None) -> int | None:
-    """The block size nearest to `wanted` that MNN can hold. None is a whole row."""
+    """Returns the block size nearest to `wanted` that MNN can hold. None is a whole row."""
     sizes = [size for size in range(BLOCK_MULTIPLE, inputs, BLOCK_MULTIPLE) if not inputs % size]
     best = min([inputs, *sizes], key=lambda size: abs(np.log(size / (wanted or inputs))))
     return None if best == inputs else best
@@ -35,16 +34,11 @@ class MnnModel(Model):
     _SUFFIX = ".mnn"
 
     def __init__(self, source: Source, random_weights: bool) -> None:
-        table = open_net(source)
-        if (count := table.array(3, "<u4").size) > MOST_NODES:
-            raise source.error(
-                f"its graph has {count} nodes, more than {MOST_NODES}, the limit. Split the model."
-            )
-        self._net = RecordReader(source).read(table, "Net")
+        self._net = read_net(source)
         reader = GraphReader(source, self._net, random_weights)
         super().__init__(source, reader.read())
-        self._ops, self._rounded, self._made_up = reader.ops, reader.rounded, reader.tensors.made_up
-        self._vectors = reader.vectors
+        self._ops, self._made_up = self._net["oplists"], reader.tensors.made_up
+        self._int8_convolutions, self._vectors = reader.int8_convolutions, reader.vectors
 
     @functools.cached_property
     def _release(self) -> tuple[int, ...]:
@@ -58,10 +52,10 @@ class MnnModel(Model):
 
     def _is_convolution(self, key: Any) -> bool:
         at, field = key
-        return field == "weight" and OPERATORS[self._ops[at]["type"]].startswith("Convolution")
+        return field == "weight" and operator_type(self._ops[at]).startswith("Convolution")
 
     def _nearest_scheme(self, key: Any, layer: Layer, scheme: Scheme) -> Scheme | None:
-        if key[0] in self._rounded or not self._is_convolution(key):
+        if key[0] in self._int8_convolutions or not self._is_convolution(key):
             return None
         if isinstance(scheme, Quant):
             return dataclasses.replace(scheme, block_size=_fitting_block(layer.shape[1], scheme.block_size))
@@ -73,7 +67,7 @@ class MnnModel(Model):
         return Dense(storage_dtype=np.float16)  # half the size at the same speed, where pruning gains nothing
 
     def _refusal(self, key: Any, value: Any) -> str | None:
-        if key[0] in self._rounded:
+        if key[0] in self._int8_convolutions:
             return "the file runs it on int8 inputs, so it cannot change. Compress the float model."
         if not isinstance(value, QuantResource | SparseResource):
             return None
@@ -83,13 +77,9 @@ class MnnModel(Model):
             return f'it is packed as {value.layout!r}. Pack it with layout="OIHW".'
         inputs, op = value.spec.group_inputs, self._ops[key[0]]
         if isinstance(value, SparseResource):
-            is_grouped = op["main"]["common"]["group"] > 1 or "Depthwise" in OPERATORS[op["type"]]
-            return (
-                "MNN's sparse kernels take no groups. Use Quant, or leave it an array."
-                if is_grouped
-                else None
-            )
-        if value.block_size < inputs and equal_block(value) % BLOCK_MULTIPLE:
+            if op["main"]["common"]["group"] > 1 or "Depthwise" in operator_type(op):
+                return "MNN's sparse kernels take no groups. Use Quant, or leave it an array."
+        elif value.block_size < inputs and equal_block(value) % BLOCK_MULTIPLE:
             return (
                 f"MNN needs equal blocks of a multiple of {BLOCK_MULTIPLE} channels, but {inputs} are cut "
                 f"by {value.block_size}. Use Quant({value.bits}, "
@@ -116,7 +106,7 @@ class MnnModel(Model):
                 fields |= {"dataType": 1, "uint8s": None, "float32s": floats}
             else:
                 fields[field] = floats
-        has_own_weight = (at, "weight") in self._graph.stored and at not in self._rounded
+        has_own_weight = (at, "weight") in self._graph.stored and at not in self._int8_convolutions
         if has_own_weight and parameter["bias"] is None:  # only an external one may be left out
             fields.setdefault("bias", np.zeros(parameter["common"]["outputCount"]))
         return op.replace(main=parameter.replace(**fields)) if fields else op

@@ -1,12 +1,10 @@
-"""Finds the layers of a .mnn file, as MNN 3.6 writes it. Bare numbers are the slots of its schema."""
+"""Finds the layers among the operators of a .mnn file, for `import_weights`."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-
-import jax.numpy as jnp
 
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import (
@@ -18,36 +16,25 @@ from mnnjax._formats.contents import (
     is_float,
     is_matrix,
 )
-from mnnjax._formats.mnn.convolution import convolution
+from mnnjax._formats.mnn.convolution import convolution_layer, weight_spec, window_options
 from mnnjax._formats.mnn.embeddings import add_embeddings
-from mnnjax._formats.mnn.flatbuffer import Table
-from mnnjax._formats.mnn.schema import NCHW, OPERATORS
-from mnnjax._formats.mnn.weights import NO_WEIGHTS, SpecFor, stored_weight
+from mnnjax._formats.mnn.record_reader import read_net
+from mnnjax._formats.mnn.schema import NCHW, Record, operator_type
+from mnnjax._formats.mnn.weights import blob_tensor
 
-# The second of each pair of convolutions is for int8 inputs.
-_CONVOLUTIONS, _DEPTHWISE = ("Convolution", "ConvInt8"), ("ConvolutionDepthwise", "DepthwiseConvInt8")
+_CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise", "ConvInt8", "DepthwiseConvInt8")
 _GATHERS, _PRODUCTS, _EXTENSIONS = ("Gather", "GatherV2"), ("MatMul", "BatchMatMul"), ("Plugin", "Extra")
 _OTHER_LAYERS = (
     *("Convolution3D", "ConvTranspose3D", "Deconvolution", "DeconvolutionDepthwise", "InnerProduct"),
     *("LSTM", "LSTMBlockCell", "RNN", "RNNSequenceGRU", "QuantizedDepthwiseConv2D", "TfQuantizedConv2D"),
 )
-_AXIS, _BLOB, _CONVOLUTION_2D, _FUSED_LINEAR_PARAMETER = 4, 7, 9, 103  # parameter types
-BLOB_TYPES = {  # the slot and dtype for each data type
-    1: (7, "<f4"),
-    3: (5, "<i4"),
-    4: (3, "u1"),
-    6: (4, "i1"),
-    9: (6, "<i8"),
-    14: (3, jnp.bfloat16),
-    19: (3, "<f2"),
-}
 
 
 class _Constant(NamedTuple):
     """A value that does not depend on the model's inputs. Without `tensor`, `reason` says why."""
 
     name: str
-    is_table: bool  # whether it has, or comes from, a matrix of weights
+    holds_weights: bool  # whether it is, or comes from, a matrix of weights
     tensor: Tensor | None = None
     reason: str = "its weight is computed by the graph"
     data_format: int = NCHW
@@ -65,30 +52,13 @@ class _Constant(NamedTuple):
 Inputs = list[_Constant | None]
 
 
-def _kind(op: Table) -> str | None:
-    return OPERATORS.get(op.number(5))
-
-
-def _unread(op: Table) -> str:
-    """What to call an operator that has weights but gives no layer."""
-    if (kind := _kind(op)) == "DepthwiseConvInt8":
-        return f"{kind} with TensorFlow Lite's parameters"
-    return kind if kind in _OTHER_LAYERS else f"operator {op.number(5)}"
-
-
-def _read_constant(name: str, blob: Table, open_weights: Callable[[], Source]) -> _Constant:
-    shape, kind = tuple(blob.numbers(0)), blob.number(2, default=1)
-    if kind not in BLOB_TYPES:
-        return _Constant(name, is_matrix(shape), reason=f"its weight has data type {kind}, which is not read")
-    slot, dtype = BLOB_TYPES[kind]
-    is_table = is_matrix(shape) and dtype not in ("<i4", "<i8")  # which are indices
-    if external := blob.numbers(9, "<i8"):
-        tensor = open_weights().tensor(external[0], shape, dtype, blob.what)
-    elif (data := blob.array(slot, "u1")).size:
-        tensor = blob.source.tensor(data.offset, shape, dtype, blob.what)
-    else:
-        return _Constant(name, is_table, reason=NO_WEIGHTS)
-    return _Constant(name, is_table, tensor, data_format=blob.number(1, "b"))
+def _read_constant(name: str, blob: Record) -> _Constant:
+    try:
+        tensor = blob_tensor(blob)
+    except UnsupportedLayer as reason:
+        return _Constant(name, is_matrix(tuple(blob.numbers("dims"))), reason=str(reason))
+    is_indices = tensor.dtype in ("<i4", "<i8")
+    return _Constant(name, is_matrix(tensor.shape) and not is_indices, tensor, data_format=blob["dataFormat"])
 
 
 def _bias(inputs: Inputs, outputs: int) -> Tensor | None:
@@ -100,14 +70,16 @@ def _bias(inputs: Inputs, outputs: int) -> Tensor | None:
     return bias
 
 
-def _kernel_from_input(inputs: Inputs, spec_for: SpecFor) -> StoredLayer:
+def _convolution_of_constants(conv: Record, operator: str, inputs: Inputs) -> StoredLayer:
+    options = window_options(conv)
     if inputs[1] is None:
         raise UnsupportedLayer("its weight is an input of the graph, not a constant of the layer")
     weight = inputs[1].floats()
-    spec = spec_for(weight.size)
+    spec = weight_spec(conv, operator, weight.size)
     if weight.shape != spec.shape or inputs[1].data_format != NCHW:
         raise UnsupportedLayer(f"its weight is a constant of shape {weight.shape} that is not marked as OIHW")
-    return dense_layer(weight, spec.layout, _bias(inputs, spec.out_channels), spec.groups)
+    layer = dense_layer(weight, spec.layout, _bias(inputs, spec.out_channels), spec.groups)
+    return dataclasses.replace(layer, options=options)
 
 
 def _matrix(constant: _Constant) -> Tensor:
@@ -117,22 +89,21 @@ def _matrix(constant: _Constant) -> Tensor:
     return weight
 
 
-def _matmul(op: Table, inputs: Inputs) -> StoredLayer:
+def _matmul(parameter: Record, inputs: Inputs) -> StoredLayer:
     if len(inputs) < 2 or inputs[1] is None:
         raise UnsupportedLayer("its constant is the left factor of the product")
-    weight, first = _matrix(inputs[1]), 1 if _kind(op) == "MatMul" else 0
-    turns_input, turns_weight = (op.has(2) and op.table(2).number(first + at, "?") for at in (0, 1))
-    if turns_input:
+    weight = _matrix(inputs[1])
+    if parameter.get("transposeA") or parameter.get("adjX"):
         raise UnsupportedLayer("it transposes its input, which a resource cannot carry")
-    layout = "OI" if turns_weight else "IO"
+    layout = "OI" if parameter.get("transposeB") or parameter.get("adjY") else "IO"
     return dense_layer(weight, layout, _bias(inputs, weight.shape[layout.index("O")]))
 
 
-def _gather(op: Table, inputs: Inputs) -> StoredLayer:
+def _gather(parameter: Record, inputs: Inputs) -> StoredLayer:
     assert inputs[0]
     table, axis = _matrix(inputs[0]), None
-    if op.number(1, "B") == _AXIS:
-        axis = op.table(2).number(0)
+    if parameter.kind == "Axis":
+        axis = parameter["axis"]
     elif len(inputs) < 3:
         axis = 0
     elif inputs[2] and inputs[2].tensor and inputs[2].tensor.size == 1:
@@ -142,107 +113,80 @@ def _gather(op: Table, inputs: Inputs) -> StoredLayer:
     return dense_layer(table, "OI")
 
 
-def weight_file(source: Source, name: str) -> Source:
-    """The file of external weights that an operator names, or else the model's own."""
-    if not name:
-        name = source.path.name + ".weight"
-        names = [path.name for path in source.path.parent.iterdir() if path.name.lower() == name.lower()]
-        name = name if name in names or not names else names[0]
-    return source.beside(name)
-
-
-class _Reader:
-    def __init__(self, source: Source) -> None:
+class _LayerFinder:
+    def __init__(self) -> None:
         self.contents = Contents("MNN")
-        self._source, self._count, self._room = source, itertools.count(), source.size
-        self._open_weights = functools.cache(functools.partial(weight_file, source))
+        self._count = itertools.count()
         self._constants: dict[Hashable, _Constant] = {}
-        self._builders: dict[Any, Callable[..., Any]] = {}
+        self._builders: dict[Hashable, Callable[..., Any]] = {}
 
     def _add_from_constants(self, name: str, describe: Callable[[], StoredLayer], used: Inputs) -> None:
+        """Adds a layer whose weight is a constant. Layers with the same constants share one resource."""
+
         def shared() -> StoredLayer:
             layer = describe()
             for constant in filter(None, used):
                 self.contents.arrays.pop(constant.name, None)
-            return dataclasses.replace(
-                layer, build=self._builders.setdefault((layer.spec, *used), layer.build)
-            )
+            build = self._builders.setdefault((layer.spec, *used), layer.build)
+            return dataclasses.replace(layer, build=build)
 
         self.contents.add(name, shared)
 
-    def _visit(self, name: str, op: Table, inputs: Inputs, open_weights: Callable[[], Source]) -> bool:
+    def _visit(self, name: str, operator: str, parameter: Record, inputs: Inputs) -> bool:
         """Adds an operator's layers or the reason against them, and says whether it has any."""
-        kind, parameter = _kind(op), op.number(1, "B")
-        has_table = any(each and each.is_table for each in inputs)
-
-        def add_convolution(name: str, conv: Table) -> None:
-            weight = functools.partial(stored_weight, conv, weight_file=open_weights)
-            self.contents.add(name, convolution, conv, kind in _DEPTHWISE, weight)
-
-        if kind in _CONVOLUTIONS + _DEPTHWISE and parameter == _CONVOLUTION_2D:
-            conv = op.table(2)
-            if len(inputs) < 2 or conv.has(3) or conv.has(4) or conv.array(1, "<f4").size:
-                add_convolution(name, conv)
+        reads_weights = any(constant and constant.holds_weights for constant in inputs)
+        if operator in _CONVOLUTIONS and parameter.kind == "Convolution2D":
+            has_codes = parameter.keys() & {"quanParameter", "symmetricQuan"}
+            if len(inputs) < 2 or has_codes or parameter.array("weight").size:
+                self.contents.add(name, convolution_layer, parameter, operator)
             else:
-                weight = functools.partial(_kernel_from_input, inputs)
-                self._add_from_constants(
-                    name, lambda: convolution(conv, kind in _DEPTHWISE, weight), inputs[1:]
-                )
-        elif kind == "FusedLinear" and parameter == _FUSED_LINEAR_PARAMETER:
-            for part, conv in enumerate(op.table(2).tables(0)):
-                add_convolution(f"{name}/{part}", conv)
-        elif kind in _PRODUCTS and (has_table or any(inputs[1:2])):
-            self._add_from_constants(name, lambda: _matmul(op, inputs), inputs[1:])
-        elif kind in _GATHERS and inputs and inputs[0] and inputs[0].is_table:
-            self._add_from_constants(name, lambda: _gather(op, inputs), inputs[:1])
+                describe = functools.partial(_convolution_of_constants, parameter, operator, inputs)
+                self._add_from_constants(name, describe, inputs[1:])
+        elif operator == "FusedLinear" and "convs" in parameter:
+            for part, conv in enumerate(parameter["convs"]):
+                self.contents.add(f"{name}/{part}", convolution_layer, conv, operator)
+        elif operator in _PRODUCTS and (reads_weights or any(inputs[1:2])):
+            self._add_from_constants(name, lambda: _matmul(parameter, inputs), inputs[1:])
+        elif operator in _GATHERS and inputs and inputs[0] and inputs[0].holds_weights:
+            self._add_from_constants(name, lambda: _gather(parameter, inputs), inputs[:1])
+        elif operator == "DepthwiseConvInt8":
+            self.contents.skip(name, f"MNN's {operator} with TensorFlow Lite's parameters is not read")
         elif (
-            kind in (*_OTHER_LAYERS, *_CONVOLUTIONS, *_DEPTHWISE, "FusedLinear")
-            or parameter == _CONVOLUTION_2D
-            or (kind in _EXTENSIONS and has_table)
+            operator in (*_OTHER_LAYERS, *_CONVOLUTIONS, "FusedLinear")
+            or parameter.kind == "Convolution2D"
+            or (operator in _EXTENSIONS and reads_weights)
         ):
-            self.contents.skip(name, f"MNN's {_unread(op)} is not read")
+            self.contents.skip(name, f"MNN's {operator} is not read")
         else:
             return False
         return True
 
-    def walk(self, graph: Table, ops_slot: int, names_slot: int) -> None:
-        def value(index: int) -> Hashable:
+    def walk(self, ops: list[Record], tensor_names: list[str]) -> None:
+        def key(index: int) -> Hashable:
             """Subgraphs reach the main graph's constants by name."""
-            return graph.string_at(names_slot, index) or (graph, index)
+            return tensor_names[index] if index in named else (id(ops), index)
 
-        for op in graph.tables(ops_slot):
-            index, reads, writes = next(self._count), op.numbers(0), op.numbers(4)
-            self._room -= 8 + 4 * (len(reads) + len(writes))
-            if self._room < 0:  # lists that overlap could otherwise repeat almost without end
-                raise self._source.damaged("it lists more operators than it has room for")
-            name = op.string(3) or f"op{index}"
-            op.what = f"layer {name!r}"
-            open_weights = functools.partial(self._open_weights, op.string(7))
-            inputs = [self._constants.get(value(each)) for each in reads]
-            if op.number(1, "B") == _BLOB:
-                result = _read_constant(name, op.table(2), open_weights)
+        named = {index for index, name in enumerate(tensor_names) if name}
+        for op, index in zip(ops, self._count, strict=False):
+            name, operator = op.text("name") or f"op{index}", operator_type(op)
+            parameter = op.get("main", Record("Unread"))
+            inputs = [self._constants.get(key(read)) for read in op.numbers("inputIndexes")]
+            if parameter.kind == "Blob":
+                result = _read_constant(name, parameter)
                 if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):
                     self.contents.arrays[name] = StoredArray.of(result.tensor)
-            elif not self._visit(name, op, inputs, open_weights) and inputs and all(inputs):
-                from_table = _kind(op) != "Shape" and any(each and each.is_table for each in inputs)
-                result = _Constant(name, from_table)
+            elif not self._visit(name, operator, parameter, inputs) and inputs and all(inputs):
+                reads_weights = any(constant and constant.holds_weights for constant in inputs)
+                result = _Constant(name, reads_weights and operator != "Shape")
             else:
                 continue
-            self._constants.update(dict.fromkeys(map(value, writes), result))
-
-
-def open_net(source: Source) -> Table:
-    net = Table(source, 0, "the .mnn graph")
-    net.string(0)  # written first, so it lies at the very end and shows a truncation
-    if not net.has(3):
-        raise source.error("this is not a .mnn model, or it is damaged: it has no list of operators.")
-    return net
+            self._constants.update(dict.fromkeys(map(key, op.numbers("outputIndexes")), result))
 
 
 def read_mnn(source: Source) -> Contents:
-    net, reader = open_net(source), _Reader(source)
-    reader.walk(net, ops_slot=3, names_slot=7)
-    for subgraph in net.tables(10):
-        reader.walk(subgraph, ops_slot=4, names_slot=3)
-    add_embeddings(reader.contents, source)
-    return reader.contents
+    net, finder = read_net(source), _LayerFinder()
+    finder.walk(net["oplists"], net.texts("tensorName"))
+    for subgraph in net["subgraphs"] or ():
+        finder.walk(subgraph["nodes"] or [], subgraph.texts("tensors"))
+    add_embeddings(finder.contents, source)
+    return finder.contents

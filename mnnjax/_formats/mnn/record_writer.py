@@ -60,7 +60,7 @@ class _Writer:
         start = self.add(bytes(4 + 4 * len(value)), 4)
         places = range(start + 4, start + 4 + 4 * len(value), 4)
         self.fill(
-            start, len(value), *(self._object(each) - at for each, at in zip(value, places, strict=True))
+            start, len(value), *(self._object(item) - at for item, at in zip(value, places, strict=True))
         )
         return start
 

@@ -1,18 +1,35 @@
-"""The tables of MNN 3.6 that a graph may hold, by field name. They are read whole, to be written again.
+"""The tables of MNN 3.6 that a graph may hold, and the record that one is parsed into.
 
 A field is `name:type=default`, in the order of its slot. A type is a `struct` code, `s` for a string, or a
-table; `[` makes a list of it. Without one, it is an int32.
+table; `[` makes a list of it. Without one, it is an int32. An "Unread" table has no known field.
 """
 
 import functools
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats.checked_file import Source
-from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._formats.checked_file import Source, Tensor
 
 NCHW, NHWC, NC4HW4 = 0, 1, 2  # the last has the axes of NCHW
+LONGEST_LIST = 1 << 20  # of tables, characters or numbers; arrays of weights have no limit
+
+BLOB_TYPES: dict[int, tuple[str, Any]] = {  # for each data type, the field that has the data, and its dtype
+    1: ("float32s", "<f4"),
+    3: ("int32s", "<i4"),
+    4: ("uint8s", "u1"),
+    6: ("int8s", "i1"),
+    9: ("int64s", "<i8"),
+    14: ("uint8s", jnp.bfloat16),
+    19: ("uint8s", "<f2"),
+}
+WEIGHT_FIELDS = {  # by table, in the order of the file, and in which the operator's function takes them
+    "Convolution2D": ("weight", "bias"),
+    "LayerNorm": ("gamma", "beta"),
+    "PRelu": ("slope",),
+    "Scale": ("scaleData", "biasData"),
+}
 
 _PARAMETERS = {  # an operator's, by their number in its union
     2: ("ArgMax", "outMaxVal topK axis softmaxThreshold"),
@@ -85,16 +102,19 @@ _PARAMETERS = {  # an operator's, by their number in its union
     88: ("LayerNorm", "axis:[i epsilon:f gamma:[f beta:[f group=1 external:[q useRMSNorm:?"),
     94: ("CumSum", "exclusive:? reverse:?"),
     101: ("ShapeParam", "hasStart:? start hasEnd:? end"),
+    103: ("FusedLinearParam", "convs:[Convolution2D"),
 }
+PARAMETER_TABLES = {number: name for number, (name, _) in _PARAMETERS.items()}
 _TABLES = dict(_PARAMETERS.values()) | {
     "Net": (
         "bizCode:s extraTensorDescribe:[TensorDescribe extraInfo:ExtraInfo oplists:[Op outputName:[s "
-        "preferForwardType:b sourceType:b tensorName:[s tensorNumber usage:b subgraphs:[Unread mnn_uuid:s"
+        "preferForwardType:b sourceType:b tensorName:[s tensorNumber usage:b subgraphs:[SubGraph mnn_uuid:s"
     ),
     "Op": (
         "inputIndexes:[i main_type:B main:Parameter name:s outputIndexes:[i type defaultDimentionFormat:b=1 "
         "externalPath:s"
     ),
+    "SubGraph": "name:s inputs:[i outputs:[i tensors:[s nodes:[Op",
     "ExtraInfo": "buffer:[b name:s version:s",
     "TensorDescribe": "blob:Blob index name:s regions:[Unread quantInfo:TensorQuantInfo",
     "TensorQuantInfo": "scale:f zero:f min:f=-128 max:f=127 type",
@@ -165,13 +185,14 @@ def fields_of(kind: str) -> dict[str, Field]:
 
 
 class Record(dict[str, Any]):
-    """The fields that a table has. An absent one reads as its default, or None.
+    """The fields that a table has, by name. An absent one reads as its default, or None.
 
-    A list of numbers is a `Tensor`, and a string is bytes.
+    A list of numbers is a `Tensor`, and a string is bytes. `kind` is the table's name in the schema.
     """
 
-    table: Table  # that it was read from, or the record that it is a copy of was
-    is_whole = True  # or else it has fields that are newer than this schema
+    source: Source  # that it was read from
+    label = ""  # names it in errors
+    has_newer_fields = False  # which this schema lacks
 
     def __init__(self, kind: str, /, **fields: Any) -> None:
         super().__init__(fields)
@@ -181,56 +202,41 @@ class Record(dict[str, Any]):
         return fields_of(self.kind)[name].default
 
     def replace(self, **fields: Any) -> "Record":
-        """A copy. None removes a field."""
-        copy = Record(self.kind, **{name: each for name, each in (self | fields).items() if each is not None})
+        """Returns a copy with other fields. None removes a field."""
+        kept = {name: value for name, value in (self | fields).items() if value is not None}
+        copy = Record(self.kind, **kept)
         vars(copy).update(vars(self))
         return copy
 
+    def is_understood(self) -> bool:
+        """Whether the schema has all its fields, and those of the records inside it."""
+        values = (item for value in self.values() for item in (value if isinstance(value, list) else [value]))
+        return not self.has_newer_fields and all(v.is_understood() for v in values if isinstance(v, Record))
+
+    def damaged(self, fault: str) -> ValueError:
+        return self.source.damaged(f"{self.label} {fault}")
+
+    def part(self, name: str) -> "Record":
+        """Returns a record that must be there."""
+        if name not in self:
+            raise self.damaged("lacks its parameters")
+        return self[name]
+
+    def array(self, name: str) -> Tensor:
+        """Returns a list of numbers, unread. An absent one is empty."""
+        return self[name] or self.source.tensor(0, (0,), fields_of(self.kind)[name].type, self.label)
+
     def numbers(self, name: str) -> list[Any]:
-        return [] if self[name] is None else self[name].read().tolist()
+        if (size := self.array(name).size) > LONGEST_LIST:
+            raise self.damaged(f"lists {size} items; the limit is {LONGEST_LIST}")
+        return self[name].read().tolist() if size else []
 
     def text(self, name: str) -> str:
         return (self[name] or b"").decode(errors="replace")
 
+    def texts(self, name: str) -> list[str]:
+        return [text.decode(errors="replace") for text in self[name] or ()]
 
-class RecordReader:
-    def __init__(self, source: Source) -> None:
-        self._source, self._room = source, source.size
 
-    def _spend(self, nbytes: int) -> None:
-        """Parts of a damaged file may overlap, and so repeat almost without end."""
-        self._room -= nbytes
-        if self._room < 0:
-            raise self._source.damaged("it lists more than it has room for")
-
-    def _value(self, record: Record, field: Field) -> Any:
-        table, (slot, kind, is_list, _) = record.table, field
-        if field.is_numeric and not is_list:
-            return table.number(slot, kind)
-        if field.is_numeric:
-            self._spend((array := table.array(slot, "<" + kind)).nbytes)
-            return array
-        if kind == "s":
-            values: list[Any] = []
-            for text in table.strings(slot) if is_list else [table.text(slot)]:
-                self._spend(len(text) + 1)
-                values.append(text)
-        else:
-            kind = _PARAMETERS.get(record["main_type"], ("Unread",))[0] if kind == "Parameter" else kind
-            values = [
-                self.read(each, kind) for each in (table.tables(slot) if is_list else [table.table(slot)])
-            ]
-            record.is_whole &= kind == "Op" or all(each.is_whole for each in values)
-        return values if is_list else values[0]
-
-    def read(self, table: Table, kind: str) -> Record:
-        self._spend(4)
-        record, fields = Record(kind), list(fields_of(kind).items())
-        record.table = table
-        for slot in table.slots():
-            if slot >= len(fields):
-                record.is_whole = False
-                break
-            name, field = fields[slot]
-            record[name] = self._value(record, field)
-        return record
+def operator_type(op: Record) -> str:
+    return OPERATORS.get(op["type"], f"operator {op['type']}")

@@ -1,30 +1,29 @@
-"""MNN's encodings of one convolution's weight: float, sparse float, and dense or sparse codes."""
+"""MNN's encodings of a constant, and of a convolution's weight: floats or codes, dense or sparse."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._formats.checked_file import Source, Tensor
+from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
     StoredLayer,
     UnsupportedLayer,
     bit_fields,
     dense_layer,
+    is_float,
     quant_layer,
     read_bias,
 )
-from mnnjax._formats.mnn.flatbuffer import Table
+from mnnjax._formats.mnn.schema import BLOB_TYPES, Record
 from mnnjax._ops.quant.grid import Grid, round_half_away
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._weight_spec import WeightSpec
 
 CODES, SPARSE_CODES, FLOAT16, _RAW_INT8 = 1, 2, 3, 4
-NO_WEIGHTS = "the file holds no weights for it, as in MNN's benchmark models"
 _STEPS_AT_A_TIME = 1 << 16
 
 # The file's size does not bound a sparse layer's, so a damaged count could ask for any amount of memory.
@@ -33,55 +32,49 @@ _SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE = 1 << 24, 1024
 SpecFor = Callable[[int], WeightSpec]  # a layer's spec follows from its number of weights
 
 
+class NoWeights(UnsupportedLayer):
+    def __init__(self) -> None:
+        super().__init__("the file holds no weights for it, as in MNN's benchmark models")
+
+
 @dataclasses.dataclass(frozen=True)
 class ConvLayer(StoredLayer):
-    """With the parts that a graph keeps as arrays. Only a weight of plain floats is among them."""
+    """A layer with the parts that a graph keeps as arrays: its bias, and its weight if that is floats."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
 
 
-class _Parts(NamedTuple):
-    buffer: Tensor
-    alpha: Tensor
-    bias: Tensor
-    positions: Tensor
+def _scales(quan: Record) -> Tensor:
+    return quan.array("alphaFp16" if quan["scaleStorage"] == 1 else "alpha")
 
 
-def external_parts(
-    conv: Table, slot: int, weight_file: Callable[[], Source], dtypes: list[str]
-) -> list[Tensor]:
-    start, *sizes = conv.numbers(slot, "<i8")
-    parts = []
-    for size, dtype in zip([*sizes, 0, 0, 0, 0], dtypes, strict=False):
-        count, rest = divmod(size, np.dtype(dtype).itemsize)
-        if rest:
-            raise conv.source.damaged(f"{conv.what} has an external part of {size} bytes")
-        parts.append(weight_file().tensor(start, (count,), dtype, conv.what))
-        start += size
-    return parts
+def _own_bias(conv: Record) -> Tensor | None:
+    return conv["bias"] if conv.array("bias").size else None
 
 
-def _check_sparse_size(table: Table, count: int, nbytes: int) -> None:
+def _check_sparse_size(record: Record, count: int, nbytes: int) -> None:
     limit = min(max(_SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE * nbytes), 2**31 - 1)
     if count > limit:
-        raise table.source.error(
-            f"{table.what} claims {count} weights from {nbytes} bytes, over the limit of {limit} for a "
+        raise record.source.error(
+            f"{record.label} claims {count} weights from {nbytes} bytes, over the limit of {limit} for a "
             "sparse layer. The file is damaged; if not, convert it without --detectSparseSpeedUp."
         )
 
 
-def _sparse_floats(conv: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
-    count, nbytes = conv.table(3).number(12, "I"), parts.alpha.nbytes + parts.positions.nbytes
+def _sparse_floats(conv: Record, spec_for: SpecFor) -> ConvLayer:
+    quan, bias = conv["quanParameter"], _own_bias(conv)
+    count, nonzeros, index = quan["weightSize"], _scales(quan), quan["index"]
+    nbytes = nonzeros.nbytes + index.nbytes
     _check_sparse_size(conv, count, nbytes)
-    spec = spec_for(count)
-    arguments = {each.string(3): each.number(1) for each in conv.table(5).tables(1)} if conv.has(5) else {}
+    spec, attributes = spec_for(count), (conv["sparseParameter"] or {}).get("args", ())
+    arguments = {attribute.text("key"): attribute["i"] for attribute in attributes}
     height = math.gcd(arguments.get("sparseBlockOC") or 1, 8)
 
     def build() -> Resource:
-        values, positions = parts.alpha.reshape(parts.positions.size).read(), parts.positions.read()
+        values, positions = nonzeros.reshape(index.size).read(), index.read()
         if positions[-1] >= count or (positions[1:] <= positions[:-1]).any():
-            raise conv.source.damaged(f"the positions of {conv.what} do not rise within its {count} weights")
+            raise conv.source.damaged(f"the positions of {conv.label} do not rise within its {count} weights")
         if not (finite := np.isfinite(values)).all():
             first = finite.argmin()
             raise UnsupportedLayer(
@@ -109,8 +102,8 @@ def _sparse_floats(conv: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor |
 class _Codes:
     """A buffer of type 1 or 2: a shape, the steps between listed weights if sparse, a codebook, indices."""
 
-    def __init__(self, buffer: Tensor, wide_shape: bool, sparse: bool) -> None:
-        self._rest = buffer
+    def __init__(self, quan: Record) -> None:
+        self._rest, wide_shape, sparse = quan["buffer"], quan["shapeInt32"], quan["type"] == SPARSE_CODES
         dims = self._take((4 if wide_shape else 2) * self._number(1)).read()
         self.count = math.prod(dims.view("<u4" if wide_shape else "<u2").tolist())
         self._listed = self._number(4) if sparse else self.count
@@ -165,37 +158,38 @@ def _bits_for(lowest: int, highest: int) -> int:
     return 1 + max(1, max(-lowest - 1, highest, 0).bit_length())
 
 
-def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
-    kind, stored_lowest, factor = quan.number(2), quan.number(8), np.float32(quan.number(4, "f"))
+def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
+    kind, stored_lowest, factor = quan["type"], quan["aMin"], np.float32(quan["quantScale"])
+    buffer, scales = quan["buffer"], _scales(quan)
     is_legacy = kind == _RAW_INT8 and stored_lowest == 0 and factor == 0
-    symmetric = not (quan.number(9) or is_legacy)
-    factor = np.float32(1) if is_legacy or quan.number(10, "?") else factor
+    symmetric = not (quan["readType"] or is_legacy)
+    factor = np.float32(1) if is_legacy or quan["has_scaleInt"] else factor
     lowest = min(stored_lowest or -128, 0)  # the code whose weight is a pair's first value
 
     if kind == _RAW_INT8:
-        stream, spec, bits = None, spec_for(parts.buffer.size), 8
+        stream, spec, bits = None, spec_for(buffer.size), 8
     else:
-        stream = _Codes(parts.buffer, quan.number(11, "?"), kind == SPARSE_CODES)
+        stream = _Codes(quan)
         bits = _bits_for(int(stream.codebook[0]), int(stream.codebook[-1]))
         if kind == SPARSE_CODES:
-            _check_sparse_size(quan, stream.count, parts.buffer.nbytes)
+            _check_sparse_size(quan, stream.count, buffer.nbytes)
             # Unlisted weights take a code that a shortened codebook may lack.
             bits = bits if symmetric else min(8, max(bits, _bits_for(lowest, 0)))
         spec = spec_for(stream.count)
 
     values = 1 if symmetric else 2
-    blocks = parts.alpha.size // (values * spec.out_channels)
-    if not blocks or spec.group_inputs % blocks or parts.alpha.size % (values * spec.out_channels):
-        total, rest = divmod(parts.alpha.size, values)
+    blocks = scales.size // (values * spec.out_channels)
+    if not blocks or spec.group_inputs % blocks or scales.size % (values * spec.out_channels):
+        total, rest = divmod(scales.size, values)
         if rest or not total or math.prod(spec.shape) % total:
-            raise quan.source.damaged(f"{quan.what} has {parts.alpha.size} scales for a shape {spec.shape}")
+            raise quan.damaged(f"has {scales.size} scales for a shape {spec.shape}")
         raise UnsupportedLayer(f"its {total} blocks do not follow the channels of its shape {spec.shape}")
-    alpha = parts.alpha.reshape(spec.out_channels, blocks, values)
+    alpha = scales.reshape(spec.out_channels, blocks, values)
     is_unchanged = factor == 1 and (symmetric or lowest == 0)
     grid = Grid(bits, spec.group_inputs // blocks, symmetric, alpha.dtype if is_unchanged else np.dtype("f4"))
 
     def unlisted(first: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """The code nearest to 0.0 in each block, which may lie outside the grid."""
+        """Returns the code nearest to 0.0 in each block, which may lie outside the grid."""
         nearest = np.zeros_like(scale) if symmetric else round_half_away(-first / scale)
         nearest = np.where(scale > 1e-6, nearest, 0) + (0 if symmetric else lowest)
         return np.nan_to_num(nearest).clip(-999, 999).astype(np.int16)
@@ -205,7 +199,7 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
         first, scale = pairs[..., 0], pairs[..., -1]
         start, stop = start * spec.depth, stop * spec.depth
         if stream is None:
-            codes = parts.buffer.rows(start, stop).read().view(np.int8)
+            codes = buffer.rows(start, stop).read().view(np.int8)
         elif kind == CODES:
             codes = stream.listed(start, stop)
         else:
@@ -217,87 +211,90 @@ def _quantized(quan: Table, parts: _Parts, spec_for: SpecFor, bias: Tensor | Non
         return Blocks(codes.astype(np.int8, copy=False), scale * factor, offset)
 
     encoding = grid.description + (", sparse" if kind == SPARSE_CODES else "")
-    layer = quant_layer(spec, grid, parts.buffer.nbytes + alpha.nbytes, read, bias, encoding)
+    layer = quant_layer(spec, grid, buffer.nbytes + alpha.nbytes, read, bias, encoding)
     return ConvLayer(**vars(layer), bias=bias)
+
+
+def blob_tensor(blob: Record) -> Tensor:
+    """Returns the array of a constant."""
+    if blob["dataType"] not in BLOB_TYPES:
+        raise UnsupportedLayer(f"its data type {blob['dataType']} is not read")
+    (field, dtype), shape = BLOB_TYPES[blob["dataType"]], tuple(blob.numbers("dims"))
+    if not (data := blob.array(field)).size and all(shape) and is_float(np.dtype(dtype)):
+        raise NoWeights
+    tensor = data.source.tensor(data.offset, shape, dtype, blob.label)
+    if tensor.nbytes > data.nbytes:
+        raise blob.damaged(f"is a constant of shape {shape}, but has {data.nbytes} bytes")
+    return tensor
 
 
 def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
     if not weight.size:
-        raise UnsupportedLayer(NO_WEIGHTS)
+        raise NoWeights
     spec = spec_for(weight.size)
     weight = weight.reshape(*spec.shape)
     return ConvLayer(**vars(dense_layer(weight, spec.layout, bias, spec.groups)), weight=weight, bias=bias)
 
 
-def counts_in_codes(conv: Table) -> bool:
-    """Whether a layer has only one scale for the weight's times the input's over the output's."""
-    has_tensor_scales = conv.has(3) and conv.table(3).number(5, "f") and conv.table(3).number(6, "f")
-    return conv.has(4) and conv.table(4).array(2, "<f4").size > 0 and not has_tensor_scales
+def counts_in_codes(conv: Record) -> bool:
+    """Whether a layer has only one scale, which is the weight's times the input's over the output's."""
+    quan, grid = conv["quanParameter"], conv["symmetricQuan"]
+    has_tensor_scales = quan is not None and quan["scaleIn"] and quan["scaleOut"]
+    return grid is not None and grid.array("scale").size > 0 and not has_tensor_scales
 
 
-def _int8(conv: Table, parts: _Parts | None, spec_for: SpecFor) -> ConvLayer:
-    """A layer for int8 inputs that keeps its codes, or its scales and an int32 bias, in `symmetricQuan`."""
-    own = conv.table(4)
-    if parts and parts.buffer.size and conv.table(3).number(2) == CODES:
-        stream = _Codes(parts.buffer, conv.table(3).number(11, "?"), sparse=False)
-        count, nbytes, listed = stream.count, parts.buffer.nbytes, stream.listed
-    elif (raw := own.array(0, "i1")).size:
+def _int8(conv: Record, spec_for: SpecFor) -> ConvLayer:
+    """Describes a layer that has its codes, or its scales and an int32 bias, in `symmetricQuan`."""
+    quan, grid = conv["quanParameter"], conv["symmetricQuan"]
+    if quan is not None and quan.array("buffer").size and quan["type"] == CODES:
+        stream = _Codes(quan)
+        count, nbytes, listed = stream.count, quan["buffer"].nbytes, stream.listed
+    elif (raw := grid.array("weight")).size:
         count, nbytes, listed = raw.size, raw.size, lambda start, stop: raw.rows(start, stop).read()
     else:
         raise UnsupportedLayer("its int8 codes are absent, or in a form that is not read")
-    spec, scale, bias = spec_for(count), own.array(2, "<f4"), conv.array(2, "<f4")
-    if parts and not scale.size:
-        scale, bias = parts.alpha, parts.bias
+    spec, scale, bias = spec_for(count), grid.array("scale"), _own_bias(conv)
+    has_integer_bias = scale.size > 0
+    if quan is not None and not scale.size:
+        scale = _scales(quan)
     if scale.size != spec.out_channels:
         raise UnsupportedLayer(f"it has {scale.size} scales for {spec.out_channels} output channels")
 
     def read(start: int, stop: int) -> Blocks:
         return Blocks(listed(start * spec.depth, stop * spec.depth), scale.rows(start, stop).read())
 
-    if own.array(2, "<f4").size:
-        steps = own.array(1, "<i4").reshape(spec.out_channels).read().astype(np.float64)
+    if has_integer_bias:
+        steps = grid.array("bias").reshape(spec.out_channels).read().astype(np.float64)
         with np.errstate(all="ignore"):
             if not counts_in_codes(conv):
-                values = steps * scale.read() * conv.table(3).number(5, "f")
+                values = steps * scale.read() * quan["scaleIn"]
             else:  # both zero points are in the bias
-                if input_zero := own.number(6, "b"):
-                    steps += input_zero * listed(0, count).reshape(spec.out_channels, -1).sum(1)
-                values = steps * scale.read() - own.number(7, "b")
-            bias = conv.source.hold(values.astype(np.float32), conv.what)
-    grid = Grid(8, spec.group_inputs, True, scale.dtype)
-    own_bias = bias if bias.size else None
-    return ConvLayer(**vars(quant_layer(spec, grid, nbytes + scale.nbytes, read, own_bias)), bias=own_bias)
+                if grid["zeroPoint"]:
+                    steps += grid["zeroPoint"] * listed(0, count).reshape(spec.out_channels, -1).sum(1)
+                values = steps * scale.read() - grid["outputZeroPoint"]
+            bias = conv.source.hold(values.astype(np.float32), conv.label)
+    layer = quant_layer(
+        spec, Grid(8, spec.group_inputs, True, scale.dtype), nbytes + scale.nbytes, read, bias
+    )
+    return ConvLayer(**vars(layer), bias=bias)
 
 
-def stored_weight(conv: Table, spec_for: SpecFor, weight_file: Callable[[], Source]) -> ConvLayer:
-    """Describes the weight and bias of a Convolution2D table."""
-    quan = conv.table(3) if conv.has(3) else None
-    is_int8 = conv.has(4) and (conv.table(4).array(0, "i1").size or conv.table(4).array(2, "<f4").size)
-    is_external = conv.array(6, "<i8").size > 1
-    if quan is None and is_int8:
-        return _int8(conv, None, spec_for)
+def stored_weight(conv: Record, spec_for: SpecFor) -> ConvLayer:
+    """Describes the weight and the bias of a Convolution2D record."""
+    quan, grid = conv["quanParameter"], conv["symmetricQuan"]
+    has_buffer = quan is not None and quan.array("buffer").size > 0
+    if grid is not None and (grid.array("scale").size or (grid.array("weight").size and not has_buffer)):
+        return _int8(conv, spec_for)
     if quan is None:
-        inline = [conv.array(1, "<f4"), conv.array(2, "<f4")]
-        weight, bias = external_parts(conv, 6, weight_file, ["<f4", "<f4"]) if is_external else inline
-        return _floats(weight, spec_for, bias if bias.size else None)
-
-    alpha = quan.array(14, "<f2") if quan.number(15, "b") == 1 else quan.array(1, "<f4")
-    parts = _Parts(quan.array(0, "u1"), alpha, conv.array(2, "<f4"), quan.array(13, "<u4"))
-    if is_external:
-        external = external_parts(conv, 6, weight_file, [part.dtype.str for part in parts])
-        parts = _Parts(
-            *(outside if outside.size else own for outside, own in zip(external, parts, strict=True))
-        )
-    own_bias, kind = parts.bias if parts.bias.size else None, quan.number(2)
-    if is_int8 and (conv.table(4).array(2, "<f4").size or not parts.buffer.size):
-        return _int8(conv, parts, spec_for)
-    if parts.positions.size:
-        return _sparse_floats(conv, parts, spec_for, own_bias)
-    if kind == FLOAT16:
-        halves = dataclasses.replace(parts.buffer, shape=(parts.buffer.size // 2,), dtype=np.dtype("<f2"))
-        return _floats(halves, spec_for, own_bias)
-    if kind not in (CODES, SPARSE_CODES, _RAW_INT8) and (kind or parts.buffer.size):
-        raise UnsupportedLayer(f"its quantization type {kind} is not known")
-    if not parts.buffer.size:
-        raise UnsupportedLayer(NO_WEIGHTS)
-    return _quantized(quan, parts, spec_for, own_bias)
+        return _floats(conv.array("weight"), spec_for, _own_bias(conv))
+    if quan.array("index").size:
+        return _sparse_floats(conv, spec_for)
+    if quan["type"] == FLOAT16:
+        buffer = quan.array("buffer")
+        halves = dataclasses.replace(buffer, shape=(buffer.size // 2,), dtype=np.dtype("<f2"))
+        return _floats(halves, spec_for, _own_bias(conv))
+    if quan["type"] not in (CODES, SPARSE_CODES, _RAW_INT8) and (quan["type"] or has_buffer):
+        raise UnsupportedLayer(f"its quantization type {quan['type']} is not known")
+    if not has_buffer:
+        raise NoWeights
+    return _quantized(quan, spec_for, _own_bias(conv))
