@@ -322,6 +322,14 @@ def test_an_integer_input_that_32_bits_cannot_hold_is_refused(tmp_path):
         model.apply(params, np.int64([2**40]))
 
 
+def test_import_weights_has_the_vectors_inside_operators(tmp_path):
+    g = MnnGraph()
+    y = g.op("LayerNorm", [g.input("x", (1, 4))], 88, {2: normal(4), 3: -normal(4)}, name="norm")
+    g.op("Scale", [y], 58, {0: 4, 1: 2 * normal(4)}, name="gain")
+    want = {"norm.gamma": normal(4), "norm.beta": -normal(4), "gain.scale": 2 * normal(4)}
+    np.testing.assert_equal(mj.import_weights(g.save(tmp_path / "a.mnn")).arrays, want)
+
+
 def test_all_that_is_not_covered_is_named(tmp_path):
     g = MnnGraph()
     x = g.input("x", (4,))

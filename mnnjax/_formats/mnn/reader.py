@@ -19,7 +19,7 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.mnn.convolution import convolution_layer, weight_spec, window_options
 from mnnjax._formats.mnn.embeddings import add_embeddings
 from mnnjax._formats.mnn.record_reader import read_net
-from mnnjax._formats.mnn.schema import NCHW, Record, operator_type
+from mnnjax._formats.mnn.schema import NCHW, WEIGHT_FIELDS, Record, operator_type, vector_name
 from mnnjax._formats.mnn.weights import blob_tensor
 
 _CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise", "ConvInt8", "DepthwiseConvInt8")
@@ -171,6 +171,9 @@ class _LayerFinder:
             name, operator = op.text("name") or f"op{index}", operator_type(op)
             parameter = op.get("main", Record("Unread"))
             inputs = [self._constants.get(key(read)) for read in op.numbers("inputIndexes")]
+            if parameter.kind != "Convolution2D":
+                for field in filter(parameter.get, WEIGHT_FIELDS.get(parameter.kind, ())):
+                    self.contents.arrays[vector_name(name, field)] = StoredArray.of(parameter[field])
             if parameter.kind == "Blob":
                 result = _read_constant(name, parameter)
                 if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):

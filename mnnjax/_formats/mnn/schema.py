@@ -240,3 +240,7 @@ class Record(dict[str, Any]):
 
 def operator_type(op: Record) -> str:
     return OPERATORS.get(op["type"], f"operator {op['type']}")
+
+
+def vector_name(operator_name: str, field: str) -> str:
+    return f"{operator_name}.{field.removesuffix('Data')}"

@@ -15,7 +15,7 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.graph.model import Stored
 from mnnjax._formats.mnn.convolution import convolution_layer, groups_of, height_and_width, window_options
-from mnnjax._formats.mnn.schema import NC4HW4, WEIGHT_FIELDS, Record, operator_type
+from mnnjax._formats.mnn.schema import NC4HW4, WEIGHT_FIELDS, Record, operator_type, vector_name
 from mnnjax._formats.mnn.weights import NoWeights, blob_tensor
 
 _COUNTS = {
@@ -62,7 +62,7 @@ class StoredTensors:
         """Stores the weights of a norm, a scale or a PReLU."""
         first, *_ = fields = WEIGHT_FIELDS[parameter.kind]
         for field in fields:
-            key, own_name = (at, field), f"{name}.{field.removesuffix('Data')}"
+            key, own_name = (at, field), vector_name(name, field)
             if parameter.array(field).size:
                 self.stored[key] = Stored.of(own_name, parameter[field])
             elif field in _COUNTS and not parameter.array(first).size:
