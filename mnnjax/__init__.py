@@ -9,6 +9,7 @@ from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
 from mnnjax._compress.solvers.prune import prune, prune_mask
 from mnnjax._compress.solvers.quantize import pack_quant
+from mnnjax._compress_file.compress_file import compress_file
 from mnnjax._exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
@@ -41,6 +42,7 @@ __all__ = [
     "calibrate",
     "canonical",
     "compress",
+    "compress_file",
     "conv",
     "conv_transpose",
     "decompress",

@@ -1,11 +1,14 @@
 """Calibrate and compress a model, write it out, and report its size and what it lost."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
-from mnnjax._cli import compress_graph, compress_llama
-from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments
-from mnnjax._formats.atomic_write import check_writable
+from mnnjax._cli import compress_llama
+from mnnjax._cli.output import print_compressed
+from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
+from mnnjax._compress.schemes import Sparse
+from mnnjax._compress_file.compress_file import compress_file
 from mnnjax._weight_spec import whole_number
 
 
@@ -58,11 +61,26 @@ def _check_options(args: argparse.Namespace) -> None:
         raise ValueError(f"--output {args.output} is the model itself, which would be lost. Choose another.")
 
 
+def _compress_graph(args: argparse.Namespace) -> int:
+    if args.tokens is not None:
+        raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
+    quant = quant_scheme(args, default_bits=8)
+    if quant.bits < 8 and args.calibration is None:
+        quant = dataclasses.replace(quant, method="search")
+    scheme = quant if args.sparsity is None else Sparse(args.sparsity)
+    report = compress_file(
+        args.model, args.output, scheme=scheme, calibration=args.calibration, seed=args.seed
+    )
+    checked, fitted = report.checked_batches, report.fitted_batches
+    title = f"On {checked} held-back batches, of {checked + fitted}:"
+    if not fitted:
+        title = "On random inputs, which say little. With --calibration, less is lost:"
+    lines = [title, *(f"{name!r}: {change}" for name, change in report.changes.items())]
+    print_compressed(args.output, report.size, report.original_size, "\n  ".join(lines))
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
-    if Path(args.model).suffix.lower() in (".mnn", ".onnx"):
-        if args.tokens is not None:
-            raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
-        check_writable("--output", args.output)
-        return compress_graph.run(args)
-    return compress_llama.run(args)
+    is_graph = Path(args.model).suffix.lower() in (".mnn", ".onnx")
+    return _compress_graph(args) if is_graph else compress_llama.run(args)

@@ -85,7 +85,8 @@ def summarize(skipped: dict[str, str], most_lines: int) -> str:
         first = {reason: name for name, reason in reversed(skipped.items())}
         counts = collections.Counter(skipped.values()).most_common(most_lines - 1)
         lines = [
-            f"{first[reason]!r}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, count in counts
+            f"{first[reason]!r}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
+            for reason, count in counts
         ]
         if rest := len(skipped) - sum(count for _, count in counts):
             lines.append(f"and {rest} for other reasons, which `mnnjax inspect` lists")

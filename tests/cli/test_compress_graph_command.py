@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-from mnnjax._cli.graph_inputs import read_batches
 from mnnjax._cli.main import main
+from mnnjax._compress_file.batches import read_batches
 from support.file_checks import normal
 from support.graphs import Builder, convert, text_model, vision_model
 from support.paths import MNN_CASES
@@ -117,6 +117,16 @@ def test_the_cause_is_named(tmp_path, declared, array, words):
     np.save(tmp_path / "x.npy", array)
     with pytest.raises(ValueError, match=words):
         list(read_batches(tmp_path / "x.npy", model_of(tmp_path, x=declared)))
+
+
+def test_python_reaches_what_the_command_does(tmp_path):
+    g = Builder()
+    source = g.save(tmp_path / "a.onnx", {"y": g.MatMul(g.input("x", normal(1, 64)), g.normal(64, 32))})
+    report = mj.compress_file(source, tmp_path / "b.onnx")
+    assert (tmp_path / "b.onnx").read_bytes() == compress(source)[1].read_bytes()
+    assert report.size < report.original_size / 2 and decibels(report.changes["y"]) > 35
+    with pytest.raises(ValueError, match="is the model itself"):
+        mj.compress_file(source, source)
 
 
 def test_the_default_has_8_bits_and_each_figure_means_something(tmp_path, capsys):

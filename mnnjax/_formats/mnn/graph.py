@@ -164,9 +164,10 @@ class GraphReader:
         ]
 
     def _gives_vectors(self, node: _Node) -> bool:
-        parameter = node.op["main"] or {}
+        parameter: Any = node.op["main"] or {}
         if node.kind == "Input" and "dims" in parameter:
-            batch, _, *spatial = [*parameter.numbers("dims"), 1, 1]
+            sizes: list[int] = [*parameter.numbers("dims"), 1]
+            batch, spatial = sizes[0], sizes[2:]
             is_open_image = min(spatial, default=1) < 1
             return not is_open_image and max(batch, 1) * math.prod(spatial) < _FEW_PIXELS
         if node.kind in ("Flatten", "MatMul", "Reduction", "Reshape") or parameter.get("isGlobal"):

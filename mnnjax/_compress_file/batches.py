@@ -1,4 +1,4 @@
-"""The inputs on which `mnnjax compress` calibrates and checks a .mnn or ONNX model."""
+"""The inputs on which `compress_file` calibrates and checks a .mnn or ONNX model."""
 
 import math
 import zipfile
@@ -17,6 +17,8 @@ Shape = tuple[Any, ...]  # as an input declares it: an open size is None, and an
 _SUFFIXES = (".npy", ".npz")
 _LARGEST_BATCH, _BATCHES_WANTED = 8, 16  # where the model leaves the batch size open
 _RANDOM_BATCHES, _RANDOM_SIZE = 4, 64
+_HELD_BACK = 5  # one batch in so many
+_FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
@@ -26,7 +28,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
             arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
         raise ValueError(
-            f"--calibration {path}: this is no whole .npy or .npz file of numbers. Write it with "
+            f"{path}: this is no whole .npy or .npz file of numbers. Write it with "
             "numpy.savez; pickled objects are never read."
         ) from None
     return {name: np.asarray(array) for name, array in arrays.items()}
@@ -38,7 +40,7 @@ def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarra
     if path.is_dir():
         files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _SUFFIXES)
     if not files:
-        raise ValueError(f"--calibration {path}: it has no .npy or .npz file. Save the prepared inputs so.")
+        raise ValueError(f"{path}: it has no .npy or .npz file. Save the prepared inputs so.")
     if len(names) > 1 and {file.name for file in files} == {f"{name}.npy" for name in names}:
         yield path, [_load(path / f"{name}.npy")[name] for name in names]
         return
@@ -50,7 +52,7 @@ def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarra
             yield from ((file, [array]) for array in arrays.values())  # as from numpy.savez(file, *items)
         else:
             raise ValueError(
-                f"--calibration {file}: it has the arrays {list(arrays)}, but the model's inputs are "
+                f"{file}: it has the arrays {list(arrays)}, but the model's inputs are "
                 f"{names}. Save one array for each, under that name."
             )
 
@@ -117,7 +119,7 @@ def read_batches(path: Path, model: Model) -> Iterator[Batch]:
     by_shapes: dict[object, tuple[Path, list[list[np.ndarray]]]] = {}
     for index, (file, arrays) in enumerate(_groups(path, list(model.inputs))):
         for at, (name, declared) in enumerate(model.inputs.items()):
-            subject = f"--calibration {file}: {name!r} is {arrays[at].dtype}{list(arrays[at].shape)}"
+            subject = f"{file}: {name!r} is {arrays[at].dtype}{list(arrays[at].shape)}"
             arrays[at] = _converted(arrays[at], declared.dtype, subject)
             if declared.shape != (...,):
                 arrays[at] = _as_items(arrays[at], declared.shape, subject)
@@ -135,17 +137,29 @@ def _batches(file: Path, model: Model, arrays: list[np.ndarray]) -> Iterator[Bat
         columns.append(_cut(array, declared.shape))
         if not model._takes_shape(name, columns[-1][0].shape):
             raise ValueError(
-                f"--calibration {file}: {name!r} is {array.dtype}{list(array.shape)}, but the model takes "
+                f"{file}: {name!r} is {array.dtype}{list(array.shape)}, but the model takes "
                 f"{list(declared.shape)}. Stack its items on the first axis."
             )
     counts = {len(column) for column, array in zip(columns, arrays, strict=True) if array.ndim}
     if len(counts) > 1:
         raise ValueError(
-            f"--calibration {file}: its arrays have the shapes {[array.shape for array in arrays]}. Give "
+            f"{file}: its arrays have the shapes {[array.shape for array in arrays]}. Give "
             "each the same number of items on its first axis."
         )
     for index in range(max(counts, default=1)):  # a lone number, such as a sample rate, serves all batches
         yield tuple(column[index % len(column)] for column in columns)
+
+
+def split_batches(path: Path, model: Model, rng: np.random.Generator) -> tuple[list[Batch], list[Batch]]:
+    """Returns the batches to fit on and those held back. It shuffles, since a file may be sorted by class."""
+    batches = list(read_batches(path, model))
+    if len(batches) < _FEWEST_BATCHES:
+        raise ValueError(
+            f"{path}: it gives {len(batches)} batches, but at least {_FEWEST_BATCHES} are needed, and a "
+            "hundred items or more are better. Stack them in a .npz file."
+        )
+    batches, count = [batches[at] for at in rng.permutation(len(batches))], max(1, len(batches) // _HELD_BACK)
+    return batches[count:], batches[:count]
 
 
 def random_batches(model: Model, rng: np.random.Generator) -> list[Batch]:
@@ -154,7 +168,7 @@ def random_batches(model: Model, rng: np.random.Generator) -> list[Batch]:
     def draw(name: str) -> np.ndarray:
         declared = model.inputs[name]
         if declared.shape == (...,):
-            raise ValueError(f"The model does not say what shape {name!r} has. Pass --calibration.")
+            raise ValueError(f"The model does not say what shape {name!r} has. Pass inputs for calibration.")
         shape = [size or (_RANDOM_SIZE if axis else 1) for axis, size in enumerate(declared.shape)]
         is_float = declared.dtype.kind not in "iub"
         return np.asarray(

@@ -1,0 +1,1 @@
+"""Compresses a .mnn or ONNX file in one call, and reports what that lost."""
