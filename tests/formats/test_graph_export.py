@@ -21,7 +21,7 @@ SCHEMES = [
     mj.Quant(4, symmetric=True, block_size=32),
     pytest.param(mj.Quant(4, block_size=16), marks=slow),
     pytest.param(mj.Quant(2, block_size=None), marks=slow),
-    pytest.param(mj.Quant(3, scale_dtype=jnp.float32), marks=slow),
+    pytest.param(mj.Quant(3, block_size=32, scale_dtype=jnp.float32), marks=slow),
     pytest.param(mj.Quant(5, symmetric=True, method="search"), marks=slow),
     pytest.param(mj.Quant(8), marks=slow),
     pytest.param(mj.Quant(8, symmetric=True, block_size=None), marks=slow),
