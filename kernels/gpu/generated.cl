@@ -1,4 +1,4 @@
-// A kernel that mnnjax/_regions has written. It computes 16-bit floats as floats, and rounds after each step.
+// A kernel that mnnjax/_regions/codegen has written. It computes 16-bit floats as floats, and rounds after each step.
 //
 // Defines  BODY  its statements
 

@@ -4,10 +4,10 @@ import math
 
 from mnnjax._jaxpr.function import Node, variables
 from mnnjax._jaxpr.primitives import Kind, carried, rounds_operands
-from mnnjax._regions import elementwise, moves, reductions
-from mnnjax._regions.code import TYPES
+from mnnjax._regions.codegen import elementwise, moves, reductions
+from mnnjax._regions.codegen.code import TYPES
+from mnnjax._regions.codegen.op_launches import has_kernels
 from mnnjax._regions.flatten import is_op, picks_layer
-from mnnjax._regions.ops import has_kernels
 from opencl_ffi import Device
 
 _LARGEST = 2**30  # Positions are ints, with room for a work-group beyond an array's last element.

@@ -14,9 +14,9 @@ from mnnjax._jaxpr.function import Env, Node, Value, variables
 from mnnjax._ops import policy
 from mnnjax._ops.op import Op, nbytes
 from mnnjax._ops.target import Target
+from mnnjax._regions.codegen.planner import plan
 from mnnjax._regions.flatten import is_op, ops_in
 from mnnjax._regions.partition import SMALL, Parameters, Region
-from mnnjax._regions.planner import plan
 from opencl_ffi import DeviceError, Operand, Part
 
 

@@ -53,10 +53,10 @@ def _known(array: Labelled) -> np.ndarray | None:
 
 def _combined(name: str, tables: Sequence[_TruthTable], result: Labelled) -> _TruthTable | None:
     """Returns the table of a primitive's result, given those of its operands."""
-    booleans, operands = [], []
+    booleans, operands = [array for table in tables for array in table.booleans], list[np.ndarray]()
     for table in tables:
         operands = [operand.reshape(operand.shape + (1,) * table.results.ndim) for operand in operands]
-        booleans, operands = booleans + table.booleans, [*operands, table.results]
+        operands.append(table.results)
     if len(booleans) > _MOST_CONDITIONS:
         return None
     with np.errstate(all="ignore"):
@@ -71,8 +71,9 @@ def _truth_table(walk: Walk, array: Labelled, depth: int = _DEEPEST) -> _TruthTa
         return _TruthTable([], known.reshape(()))
     if depth and (node := walk.maker(array.value, *_IN_NUMPY)):
         operands = walk.operands(array, node.name)
-        tables = list(itertools.takewhile(bool, (_truth_table(walk, x, depth - 1) for x in operands)))
-        if len(tables) == len(operands) and (table := _combined(node.name, tables, array)):  # type: ignore[arg-type]
+        found = (_truth_table(walk, operand, depth - 1) for operand in operands)
+        tables = list(filter(None, itertools.takewhile(bool, found)))
+        if len(tables) == len(operands) and (table := _combined(node.name, tables, array)):
             return table
     return _TruthTable([array], np.array([False, True])) if array.dtype == "bool" else None
 

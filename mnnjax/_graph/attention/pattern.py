@@ -13,13 +13,15 @@ from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.views import clamped, picked_dim, rearranged
 from mnnjax._jaxpr.function import Node, Substitute, Value
-from mnnjax._jaxpr.primitives import bind, rounds_operands
+from mnnjax._jaxpr.primitives import Kind, bind, names_of, rounds_operands
 from mnnjax._ops import policy
 from mnnjax._ops.attention.gpu import beats_xla
 from mnnjax._ops.attention.op import attend
 from mnnjax._ops.op import FLOAT_TYPES
 
-_MOVES = ("reshape", "transpose")
+
+def _rearranges(node: Node | None) -> bool:
+    return node is not None and node.kind is Kind.REARRANGE
 
 
 def _is_private(walk: Walk, first: Node, last: Node) -> bool:
@@ -95,22 +97,22 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node], contex
         given = dict(zip(inputs, arrays, strict=True))
         index = given[layer] if isinstance(layer, Value) else layer
         index = None if index is None else clamped(index, len(given[key.value]))
-        options = {"masking": scores.steps.masking, "layer": index, "backend": context.options.backend}
-        y = attend(plan.operands(given), layouts["result"], plan.sizes, **options).reshape(axes.shape)
-        return [functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y)]
+        operands, masking, backend = plan.operands(given), scores.steps.masking, context.options.backend
+        y = attend(operands, layouts["result"], plan.sizes, masking=masking, layer=index, backend=backend)
+        return [functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y.reshape(axes.shape))]
 
     return Substitute(inputs, last.outputs, function=run, label="attention")
 
 
 def find_attention(graph: Neighbours, node: Node, context: Context) -> Node | None:
     """Matches at the last of the moves that follow the second product, so that the kernels do those too."""
-    if context.options.backend == "reference" or node.name not in ("dot_general", *_MOVES):
+    if context.options.backend == "reference" or (node.name != "dot_general" and not _rearranges(node)):
         return None
-    if (reader := graph.only_reader(node.outputs[0])) and reader.name in _MOVES:
+    if _rearranges(graph.only_reader(node.outputs[0])):
         return None
     moves: list[Node] = []
-    while node.name in _MOVES:
-        maker = graph.made_by(node.inputs[0], "dot_general", *_MOVES)
+    while _rearranges(node):
+        maker = graph.made_by(node.inputs[0], "dot_general", *names_of(Kind.REARRANGE))
         if maker is None or graph.only_reader(maker.outputs[0]) is not node:
             return None
         moves, node = [node, *moves], maker

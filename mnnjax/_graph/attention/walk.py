@@ -9,10 +9,11 @@ from mnnjax._graph.axes import Axes, Factor
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.views import hidden_transpose
 from mnnjax._jaxpr.function import Node, Value
+from mnnjax._jaxpr.primitives import Kind, names_of
 from mnnjax._ops.attention.op import FREE_LETTERS
 
 FEATURES, VALUE_FEATURES = -1, -2  # the axes of a match beside the dimensions of the weights
-_MOVES = ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "squeeze", "transpose")
+_LOOKED_THROUGH = names_of(Kind.MOVE | Kind.CAST | Kind.COPY)
 
 
 class Labelled(NamedTuple):
@@ -88,7 +89,7 @@ class Walk:
 
     def source(self, value: Value, axes: Axes) -> Labelled:
         """Returns what the value was before any moves."""
-        while (move := self.maker(value, *_MOVES)) and (before := _axes_before(move, axes)):
+        while (move := self.maker(value, *_LOOKED_THROUGH)) and (before := _axes_before(move, axes)):
             if not self.admit(before):
                 break
             value, axes = values_of(move)[0], before

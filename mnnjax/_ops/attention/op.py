@@ -123,8 +123,8 @@ class Attention(Op):
             for name in ("query", "key", "value")
         )
 
-        def get(name: str, default: int) -> jax.Array | int:
-            return arrange(operands[name], layout[name], axes) if name in layout else default
+        def get(name: str, default: int) -> jax.Array:
+            return arrange(operands[name], layout[name], axes) if name in layout else jnp.asarray(default)
 
         own = "".join(axis for axis in axes if axis in layout["query"] + layout["key"])
         scores = arrange(einsum(f"{layout['query']},{layout['key']}->{own}", query, key), own, axes)

@@ -9,16 +9,17 @@ import numpy as np
 
 from mnnjax._jaxpr.function import Function, Node, Value, reads, variables
 from mnnjax._jaxpr.primitives import Kind, carried
-from mnnjax._regions import elementwise, generators, moves, reductions
-from mnnjax._regions.arrays import Array, Memory, Update, allocated, constant, stored
+from mnnjax._regions.codegen import kernels, moves, reductions
+from mnnjax._regions.codegen.arrays import Array, Memory, Update, allocated, constant, stored
+from mnnjax._regions.codegen.elementwise import expression, mapped
+from mnnjax._regions.codegen.op_launches import op_launches, part_of
+from mnnjax._regions.codegen.rows import keeps_rows
+from mnnjax._regions.codegen.slots import with_slots
 from mnnjax._regions.flatten import is_op, picks_layer
-from mnnjax._regions.ops import op_launches, part_of
-from mnnjax._regions.rows import keeps_rows
-from mnnjax._regions.slots import with_slots
 from opencl_ffi import Device, Loop, Plan, pick_layer
 
-_CHEAP = 12  # steps of a formula that may be computed several times
-_LONGEST = 120  # steps of any, so that its arguments fit the 1,024 bytes that every device allows
+_CHEAP = 12  # A formula of this many steps may be computed several times.
+_LONGEST = 120  # No formula has more, so that its arguments fit the 1,024 bytes that every device allows.
 
 
 class _Planner:
@@ -29,8 +30,8 @@ class _Planner:
 
     def _write(self, array: Array, target: Array) -> Array:
         self.steps.append(Update(target, array, reductions=array.pending))
-        for job in array.pending:
-            job.has_run = True
+        for reduction in array.pending:
+            reduction.has_run = True
         return target
 
     def copy(self, array: Array) -> Array:
@@ -41,14 +42,14 @@ class _Planner:
 
     def _is_free(self, array: Array) -> bool:
         """Whether it lies in memory that nothing will read again."""
-        alive = (each for env in self._alive for each in env.values())
-        return isinstance(array.place, Memory) and not any(array.place in each.reads for each in alive)
+        alive = (x for env in self._alive for x in env.values())
+        return isinstance(array.place, Memory) and not any(array.place in x.reads for x in alive)
 
-    def _update(self, job: Update) -> Array:
-        if not self._is_free(job.target) or job.target.place in job.reads:
-            job = dataclasses.replace(job, target=self.copy(job.target))
-        self.steps.append(job)
-        return job.target
+    def _update(self, update: Update) -> Array:
+        if not self._is_free(update.target) or update.target.place in update.reads:
+            update = dataclasses.replace(update, target=self.copy(update.target))
+        self.steps.append(update)
+        return update.target
 
     def _join(self, arrays: Sequence[Array], axis: int) -> Array:
         if len(arrays) == 1:
@@ -59,82 +60,65 @@ class _Planner:
 
     def _bounded(self, array: Array, cost: int) -> Array:
         """Stores a longer formula, unless it is computed only once for each row of a pending reduction."""
-        is_per_row = any(job.size == array.size for job in array.pending)
+        is_per_row = any(reduction.size == array.size for reduction in array.pending)
         return self.store(array) if array.cost > cost and not is_per_row else array
 
     def _layer(self, stack: Array, layer: int) -> Array:
-        """Where it lies, if a buffer can start there."""
+        """Returns the layer where it lies, if a buffer can start there, and otherwise a copy."""
         shape, index = stack.shape[1:], pick_layer(np.asarray(layer), stack.shape[0])
         nbytes = stack.nbytes // stack.shape[0]
         if part := part_of(stack.place, index * nbytes, nbytes, self.device):
             return stored(shape, stack.dtype, part)
-        starts = [constant(index * (axis == 0), np.int32) for axis in range(len(stack.shape))]
-        return self.copy(moves.dynamic_slice(stack, (1, *shape), starts).reshape(shape))
+        return self.copy(moves.picked(stack, constant(index, np.int32)))
 
     def _op(self, node: Node, operands: list[Array]) -> Array:
         op = node.eqn.params["op"]
         if picks_layer(node):
             (layer,) = reads(node.inputs[-1:])
-            operands, stacked = operands[:-1], op.positions(op.STACKED)
-            operands = [
-                self._layer(x, layer.constant) if at in stacked else x for at, x in enumerate(operands)
-            ]
+            operands = operands[:-1]
+            for at in sorted(op.positions(op.STACKED)):
+                operands[at] = self._layer(operands[at], layer.constant)
         result = allocated(op.result.shape, op.result.dtype)
-        self.steps += op_launches(op, [each.place for each in operands], result.place, self.device)
+        self.steps += op_launches(op, [x.place for x in operands], result.place, self.device)
         return result
 
     def _carry_on(self, carries: Sequence[Array], results: Sequence[Array]) -> None:
         """Writes the next step's carries. One that reads a carry is computed first, before that changes."""
-        places = {each.place for each in carries}
+        places = {x.place for x in carries}
         pairs = [(old, new) for old, new in zip(carries, results, strict=True) if new.place is not old.place]
         for old, new in [(old, self.copy(new) if new.reads & places else new) for old, new in pairs]:
             self._write(new, old)
 
     def _scan_step(
-        self,
-        node: Node,
-        fixed: list[Array],
-        carries: list[Array],
-        stacks: list[Array],
-        outputs: list[Array],
+        self, node: Node, inputs: list[Array], carries: list[Array], stacks: list[Array], outputs: list[Array]
     ) -> None:
-        params, (*carries, done) = node.eqn.params, carries
-        index = (
-            elementwise.mapped(f"{params['length'] - 1} - {{0}}", (), np.int32, done)
-            if params["reverse"]
-            else done
-        )
-
-        def starts(stack: Array) -> list[Array]:
-            return [index, *[constant(0, np.int32)] * (len(stack.shape) - 1)]
-
-        slices = [moves.dynamic_slice(x, (1, *x.shape[1:]), starts(x)).reshape(x.shape[1:]) for x in stacks]
-        results = self.run(node.bodies[0], [*fixed, *carries, *slices])
-        for output, own in zip(outputs, results[len(carries) :], strict=True):
-            self.steps.append(moves.dynamic_update(output, own.reshape((1, *own.shape)), *starts(output)))
-        self._carry_on(
-            [*carries, done], [*results[: len(carries)], elementwise.mapped("{0} + 1", (), np.int32, done)]
-        )
+        """`inputs` are the body's, but for its slices. The last of the carries counts the steps."""
+        done, last = carries[-1], node.eqn.params["length"] - 1
+        index = mapped(f"{last} - {{0}}", (), np.int32, done) if node.eqn.params["reverse"] else done
+        results = self.run(node.bodies[0], [*inputs, *(moves.picked(stack, index) for stack in stacks)])
+        carried_on, rows = results[: len(carries) - 1], results[len(carries) - 1 :]
+        self.steps += [moves.put(output, index, row) for output, row in zip(outputs, rows, strict=True)]
+        self._carry_on(carries, [*carried_on, mapped("{0} + 1", (), np.int32, done)])
 
     def _loop(self, node: Node, operands: list[Array]) -> list[Array]:
         """A carry has memory of its own, which a step may update in place."""
         first, stop = carried(node.eqn).start, carried(node.eqn).stop
         kept = {at: self._bounded(x, _CHEAP) for at, x in enumerate(operands) if not first <= at < stop}
         self._alive.append(kept)
-        carries = [self.copy(each) for each in operands[first:stop]]
+        carries = [self.copy(x) for x in operands[first:stop]]
         fixed, stacks = list(kept.values())[:first], list(kept.values())[first:]
-        outputs = [allocated(each.aval.shape, each.aval.dtype) for each in node.outputs[len(carries) :]]
+        outputs = [allocated(x.aval.shape, x.aval.dtype) for x in node.outputs[len(carries) :]]
         if node.name == "scan":
             done = self.copy(constant(0, np.int32))
             start, ending = len(self.steps), {"count": node.eqn.params["length"]}
-            self._scan_step(node, fixed, [*carries, done], stacks, outputs)
+            self._scan_step(node, fixed + carries, [*carries, done], stacks, outputs)
         else:
             (test, body), count = node.bodies, node.eqn.params["cond_nconsts"]
             going = self.copy(self._test(test, fixed[:count], carries))
             start, ending = len(self.steps), {"condition": going.place}
             self._carry_on(carries, self.run(body, [*fixed[count:], *carries]))
             self._write(self._test(test, fixed[:count], carries), going)
-        self.steps[start:] = [Loop(generators.launches(self.steps[start:], self.device), **ending)]
+        self.steps[start:] = [Loop(kernels.launches(self.steps[start:], self.device), **ending)]
         self._alive.pop()
         return [*carries, *outputs]
 
@@ -160,17 +144,18 @@ class _Planner:
         if name not in ("dynamic_update_slice", "scatter", "pad"):  # which read a small operand only once
             operands = [self._bounded(x, _CHEAP) if x.size < aval.size else x for x in operands]
         while sum(x.whole_cost for x in operands) >= _LONGEST and any(x.place is None for x in operands):
-            longest = max(operands, key=lambda x: x.whole_cost * (x.place is None))
+            longest = max((x for x in operands if x.place is None), key=lambda x: x.whole_cost)
             short = self.store(longest)
             operands = [short if x is longest else x for x in operands]
         if name not in moves.RULES:
-            return [elementwise.mapped(str(elementwise.expression(eqn)), aval.shape, aval.dtype, *operands)]
+            return [mapped(str(expression(eqn)), aval.shape, aval.dtype, *operands)]
         result = moves.RULES[name](eqn, aval.shape, *operands)
         if isinstance(result, Update):
             return [self._update(result)]
         return result if isinstance(result, list) else [result]
 
     def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
+        """Plans a function. A value leaves `env` at its last read, which frees its memory for an update."""
         operands_read = (*(node.inputs for node in function.nodes), function.outputs)
         left = collections.Counter(value for operands in operands_read for value in variables(operands))
         env = {x: array for x, array in zip(function.inputs, arguments, strict=True) if x and left[x]}
@@ -199,11 +184,9 @@ def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     """`places` has the argument of a launch that holds each input."""
     planner = _Planner(device)
     results: list[Array] = []
-    inputs = [
-        stored(x.aval.shape, x.aval.dtype, place)
-        for x, place in zip(filter(None, region.inputs), places, strict=True)
-    ]
+    avals = [value.aval for value in region.inputs if value]
+    inputs = [stored(aval.shape, aval.dtype, place) for aval, place in zip(avals, places, strict=True)]
     for output in planner.run(region, inputs):
-        is_own = isinstance(output.place, Memory) and all(output.place is not each.place for each in results)
+        is_own = isinstance(output.place, Memory) and all(output.place is not x.place for x in results)
         results.append(output if is_own else planner.copy(output))
-    return with_slots(generators.launches(planner.steps, device), results)
+    return with_slots(kernels.launches(planner.steps, device), results)

@@ -7,33 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._regions.code import Code, number
+from mnnjax._regions.codegen.code import Code, number
 from opencl_ffi import Constant
 
 Shape = tuple[int, ...]
 Element = Callable[[Code, str], str]  # the variable that holds the element at a position
+Term = Callable[[Code, str, str], str]  # likewise for one term of that element
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Memory:
-    """Device memory that has no slot yet."""
+    """This is device memory that has no slot yet."""
 
     nbytes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Array:
-    """A formula may use the totals of reductions that are `pending`, which its kernel then computes first.
+    """An array is a formula for one element. That of an array in memory just loads it.
+
+    A formula may use the totals of reductions that are `pending`, which its kernel then computes first.
     They all have one total for each of its *rows*, stretches of equal length, and a row uses only its own.
+
+    Attributes:
+        reads: The places that the formula loads from.
+        cost: The number of its steps.
+        place: Where the array lies whole and in order, if it does: `Memory`, or an argument of a launch.
+        reductions: Those whose totals it uses, each after the ones that it uses itself.
     """
 
     shape: Shape
     dtype: str
     element: Element
-    reads: frozenset[Any] = frozenset()  # the places that the formula loads from
-    cost: int = 1  # its steps
-    place: Any = None  # where it lies whole and in order, if it does: `Memory`, or an argument of a launch
-    reductions: tuple["Reduction", ...] = ()  # each after those that it uses
+    reads: frozenset[Any] = frozenset()
+    cost: int = 1
+    place: Any = None
+    reductions: tuple["Reduction", ...] = ()
 
     @property
     def size(self) -> int:
@@ -41,11 +50,11 @@ class Array:
 
     @property
     def pending(self) -> tuple["Reduction", ...]:
-        return tuple(job for job in self.reductions if not job.has_run)
+        return tuple(reduction for reduction in self.reductions if not reduction.has_run)
 
     @property
     def whole_cost(self) -> int:
-        return self.cost + sum(x.cost for job in self.pending for x in job.operands)
+        return self.cost + sum(x.cost for reduction in self.pending for x in reduction.operands)
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +77,7 @@ class Reduction:
     shape: Shape
     dtype: str
     count: int
-    term: Callable[[Code, str, str], str]
+    term: Term
     operands: Sequence[Array]  # which `term` reads
     combine: Callable[[str, str], str]
     start: str
@@ -91,7 +100,7 @@ class Reduction:
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """`target`, with `values` written into it. `where` gives a value's position, and whether it has one."""
+    """This writes `values` into `target`. `where` gives a value's position, and whether it has one."""
 
     target: Array
     values: Array
@@ -101,24 +110,22 @@ class Update:
 
     @property
     def reads(self) -> frozenset[Any]:
-        return self.values.reads.union(*(each.reads for each in self.indices))
+        return self.values.reads.union(*(index.reads for index in self.indices))
 
 
 def pending_in(arrays: Sequence[Array]) -> tuple[Reduction, ...]:
-    return tuple(dict.fromkeys(job for each in arrays for job in each.pending))
+    return tuple(dict.fromkeys(reduction for array in arrays for reduction in array.pending))
 
 
 def formula(shape: Sequence[int], dtype: Any, element: Element, *operands: Array) -> Array:
-    reads = frozenset().union(*(each.reads for each in operands))
-    cost, jobs = 1 + sum(each.cost for each in operands), pending_in(operands)
-    return Array(tuple(shape), np.dtype(dtype).name, element, reads, cost, reductions=jobs)
+    """Makes an array whose `element` takes one step beyond those of its operands."""
+    reads, cost = frozenset().union(*(x.reads for x in operands)), 1 + sum(x.cost for x in operands)
+    return Array(tuple(shape), np.dtype(dtype).name, element, reads, cost, reductions=pending_in(operands))
 
 
 def stored(shape: Sequence[int], dtype: Any, place: Any) -> Array:
-    name = np.dtype(dtype).name
-    return Array(
-        tuple(shape), name, lambda code, at: code.load(place, name, at), frozenset([place]), 1, place
-    )
+    name, reads = np.dtype(dtype).name, frozenset([place])
+    return Array(tuple(shape), name, lambda code, at: code.load(place, name, at), reads, place=place)
 
 
 def allocated(shape: Sequence[int], dtype: Any) -> Array:

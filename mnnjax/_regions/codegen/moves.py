@@ -1,27 +1,35 @@
-"""Primitives that only move elements, as index arithmetic."""
+"""Writes the primitives that only move elements as index arithmetic."""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from mnnjax._jaxpr.primitives import Equation
-from mnnjax._regions.arrays import Array, Shape, Update, formula
-from mnnjax._regions.code import TYPES, Code, number
+from mnnjax._jaxpr.primitives import Equation, Kind, names_of
+from mnnjax._regions.codegen.arrays import Array, Shape, Update, constant, formula
+from mnnjax._regions.codegen.code import TYPES, Code, number
 
-IDENTITIES = ("copy", "optimization_barrier", "stop_gradient", "name")
+IDENTITIES = (*names_of(Kind.COPY | Kind.STOP_GRADIENT), "name", "optimization_barrier")
+Item = TypeVar("Item")
+_ZERO = constant(0, np.int32)
 _MODES = jax.lax.GatherScatterMode
+
+
+def replaced(items: Sequence[Item], axis: int, item: Item) -> tuple[Item, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _moved(
     x: Array, shape: Sequence[int], source: Callable[[Code, list[str]], Sequence[str]], *indices: Array
 ) -> Array:
     """`source` gives the coordinates in `x` of those in the result."""
-    return formula(
-        shape, x.dtype, lambda code, at: x.at(code, source(code, code.coordinates(at, shape))), x, *indices
-    )
+
+    def element(code: Code, at: str) -> str:
+        return x.at(code, source(code, code.coordinates(at, shape)))
+
+    return formula(shape, x.dtype, element, x, *indices)
 
 
 def broadcast_to(x: Array, shape: Shape, axes: Sequence[int] | None = None) -> Array:
@@ -41,18 +49,15 @@ def transpose(x: Array, order: Sequence[int]) -> Array:
 def sliced(x: Array, shape: Shape, starts: Sequence[int], steps: Sequence[int] | None = None) -> Array:
     if shape == x.shape and not any(starts):
         return x
-    lines = list(zip(starts, steps or [1] * len(shape), strict=True))
-    return _moved(
-        x,
-        shape,
-        lambda code, own: [
-            f"{a} + ({at}) * {b}" if (a, b) != (0, 1) else at for at, (a, b) in zip(own, lines, strict=True)
-        ],
-    )
+
+    def source(at: str, start: int, step: int) -> str:
+        return at if (start, step) == (0, 1) else f"{start} + ({at}) * {step}"
+
+    return _moved(x, shape, lambda code, own: list(map(source, own, starts, steps or [1] * len(shape))))
 
 
 def _clamped(code: Code, value: str, last: int) -> str:
-    """Before it is narrowed, since a large index would wrap around."""
+    """Clamps an index before it is narrowed, since a large index would wrap around."""
     return code.let(f"{value} < 0 ? 0 : (ulong){value} > {last} ? {last} : {value}")
 
 
@@ -63,11 +68,11 @@ def _shifted(code: Code, own: list[str], starts: Sequence[Array], whole: Shape, 
     ]
 
 
-def dynamic_slice(x: Array, shape: Shape, starts: Sequence[Array]) -> Array:
+def _dynamic_slice(x: Array, shape: Shape, starts: Sequence[Array]) -> Array:
     return _moved(x, shape, lambda code, own: _shifted(code, own, starts, x.shape, shape), *starts)
 
 
-def dynamic_update(x: Array, values: Array, *starts: Array) -> Update:
+def _dynamic_update(x: Array, values: Array, *starts: Array) -> Update:
     def where(code: Code, at: str) -> tuple[str, str]:
         own = _shifted(code, code.coordinates(at, values.shape), starts, x.shape, values.shape)
         return code.position(own, x.shape), "1"
@@ -75,15 +80,27 @@ def dynamic_update(x: Array, values: Array, *starts: Array) -> Update:
     return Update(x, values, starts, where)
 
 
+def picked(stack: Array, index: Array) -> Array:
+    """Returns stack[index]."""
+    shape = stack.shape[1:]
+    return _dynamic_slice(stack, (1, *shape), [index, *[_ZERO] * len(shape)]).reshape(shape)
+
+
+def put(stack: Array, index: Array, x: Array) -> Update:
+    """Returns the update stack[index] = x."""
+    return _dynamic_update(stack, x.reshape((1, *x.shape)), index, *[_ZERO] * len(x.shape))
+
+
 def unpadded(
     code: Code, own: Sequence[str], shape: Shape, lows: Sequence[int], gaps: Sequence[int]
 ) -> tuple[list[str], str]:
-    """The coordinates in an array of those in its padded form, and whether they are no padding."""
+    """Returns the coordinates in an array of those in its padded form, and whether they are no padding."""
     coordinates, conditions = [], []
     for at, size, low, gap in zip(own, shape, lows, gaps, strict=True):
         spread = code.let(f"{at} - ({low})")
         coordinates.append(f"{spread} / {gap}" if gap > 1 else spread)
-        conditions += [f"(uint){spread} <= {(size - 1) * gap}u", *[f"{spread} % {gap} == 0"] * (gap > 1)]
+        is_in_range = f"(uint){spread} <= {(size - 1) * gap}u"
+        conditions.append(f"{is_in_range} && {spread} % {gap} == 0" if gap > 1 else is_in_range)
     return coordinates, " && ".join(conditions) or "1"
 
 
@@ -100,33 +117,26 @@ def _pad(eqn: Equation, shape: Shape, x: Array, fill: Array) -> Array:
 
 def joined(first: Array, second: Array, axis: int) -> Array:
     edge = first.shape[axis]
-    shape = (*first.shape[:axis], edge + second.shape[axis], *first.shape[axis + 1 :])
+    shape = replaced(first.shape, axis, edge + second.shape[axis])
 
     def element(code: Code, at: str) -> str:
         own = code.coordinates(at, shape)
-        later = [*own[:axis], f"{own[axis]} - {edge}", *own[axis + 1 :]]
-        return code.choose(
-            first.dtype, f"{own[axis]} < {edge}", lambda: first.at(code, own), lambda: second.at(code, later)
-        )
+        later = replaced(own, axis, f"{own[axis]} - {edge}")
+        branches = lambda: first.at(code, own), lambda: second.at(code, later)
+        return code.choose(first.dtype, f"{own[axis]} < {edge}", *branches)
 
     return formula(shape, first.dtype, element, first, second)
 
 
 def _split(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
-    return [
-        sliced(
-            x,
-            (*x.shape[:axis], size, *x.shape[axis + 1 :]),
-            [start * (at == axis) for at in range(len(x.shape))],
-        )
-        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    ]
+    origin, parts = [0] * len(x.shape), zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    return [sliced(x, replaced(x.shape, axis, size), replaced(origin, axis, start)) for start, size in parts]
 
 
 def _indexed(
     code: Code, own: list[str], indices: Array, whole: Shape, part: Sequence[int], numbers: Sequence[Any]
 ) -> tuple[list[str], str]:
-    """The coordinates that a gather reads or a scatter writes, clamped, and whether they were inside.
+    """Returns the coordinates that a gather reads or a scatter writes, clamped, and whether they were inside.
 
     `numbers` are the five dimension numbers of either, and `part` is the shape of one slice.
     """
@@ -147,13 +157,11 @@ def _indexed(
 
 
 def _gather(eqn: Equation, shape: Shape, x: Array, indices: Array) -> Array:
-    params = eqn.params
+    params, numbers = eqn.params, eqn.params["dimension_numbers"]
 
     def element(code: Code, at: str) -> str:
         own = code.coordinates(at, shape)
-        source, is_inside = _indexed(
-            code, own, indices, x.shape, params["slice_sizes"], params["dimension_numbers"]
-        )
+        source, is_inside = _indexed(code, own, indices, x.shape, params["slice_sizes"], numbers)
         value = x.at(code, source)
         if params["mode"] != _MODES.FILL_OR_DROP:
             return value
@@ -183,37 +191,41 @@ def _scatter(eqn: Equation, shape: Shape, x: Array, indices: Array, values: Arra
 
 def _iota(eqn: Equation, shape: Shape) -> Array:
     dtype, axis = np.dtype(eqn.params["dtype"]).name, eqn.params["dimension"]
-    return formula(
-        shape,
-        dtype,
-        lambda code, at: code.rounded(f"({TYPES[dtype].value})({code.coordinates(at, shape)[axis]})", dtype),
-    )
+
+    def element(code: Code, at: str) -> str:
+        return code.rounded(f"({TYPES[dtype]})({code.coordinates(at, shape)[axis]})", dtype)
+
+    return formula(shape, dtype, element)
 
 
 def _reverse(eqn: Equation, shape: Shape, x: Array) -> Array:
-    is_reversed = [axis in eqn.params["dimensions"] for axis in range(len(shape))]
-    starts = [(size - 1) * each for size, each in zip(shape, is_reversed, strict=True)]
-    return sliced(x, shape, starts, [-1 if each else 1 for each in is_reversed])
+    steps = [-1 if axis in eqn.params["dimensions"] else 1 for axis in range(len(shape))]
+    starts = [size - 1 if step < 0 else 0 for size, step in zip(shape, steps, strict=True)]
+    return sliced(x, shape, starts, steps)
+
+
+def _reshape(eqn: Equation, shape: Shape, x: Array) -> Array:
+    return transpose(x, eqn.params["dimensions"] or range(len(x.shape))).reshape(shape)
+
+
+def _unstack(eqn: Equation, shape: Shape, x: Array) -> list[Array]:
+    return [part.reshape(shape) for part in _split(x, eqn.params["axis"], [1] * len(eqn.outvars))]
 
 
 def _tile(eqn: Equation, shape: Shape, x: Array) -> Array:
-    return _moved(
-        x, shape, lambda code, own: [f"({at}) % {size}" for at, size in zip(own, x.shape, strict=True)]
-    )
+    return _moved(x, shape, lambda code, own: list(map("({}) % {}".format, own, x.shape)))
 
 
 # Each takes the equation, its first result's shape, and its operands.
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(IDENTITIES, lambda eqn, shape, *xs: list(xs)),
     "broadcast_in_dim": lambda eqn, shape, x: broadcast_to(x, shape, eqn.params["broadcast_dimensions"]),
-    "dynamic_slice": lambda eqn, shape, x, *starts: dynamic_slice(x, shape, starts),
-    "dynamic_update_slice": lambda eqn, shape, *operands: dynamic_update(*operands),
+    "dynamic_slice": lambda eqn, shape, x, *starts: _dynamic_slice(x, shape, starts),
+    "dynamic_update_slice": lambda eqn, shape, *operands: _dynamic_update(*operands),
     "gather": _gather,
     "iota": _iota,
     "pad": _pad,
-    "reshape": lambda eqn, shape, x: transpose(x, eqn.params["dimensions"] or range(len(x.shape))).reshape(
-        shape
-    ),
+    "reshape": _reshape,
     "rev": _reverse,
     "scatter": _scatter,
     "slice": lambda eqn, shape, x: sliced(x, shape, eqn.params["start_indices"], eqn.params["strides"]),
@@ -221,7 +233,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "squeeze": lambda eqn, shape, x: x.reshape(shape),
     "tile": _tile,
     "transpose": lambda eqn, shape, x: transpose(x, eqn.params["permutation"]),
-    "unstack": lambda eqn, shape, x: [
-        each.reshape(shape) for each in _split(x, eqn.params["axis"], [1] * len(eqn.outvars))
-    ],
+    "unstack": _unstack,
 }

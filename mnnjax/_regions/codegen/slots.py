@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from mnnjax._regions.arrays import Array, Memory
+from mnnjax._regions.codegen.arrays import Array, Memory
 from opencl_ffi import Loop, Part, Plan, Result, Scratch, arguments_of
 
 Lives = dict[Memory, tuple[int, int]]  # the first launch that takes each, and the last
@@ -19,6 +19,7 @@ def _extend(lives: Lives, memory: Memory, first: int, last: int) -> None:
 
 
 def _lives(launches: Sequence[Any], clock: Iterator[int], lives: Lives, loops: list[tuple[int, int]]) -> None:
+    """Numbers the launches, and notes the numbers that each memory and each loop span."""
     for launch in launches:
         now = next(clock)
         if isinstance(launch, Loop):
@@ -27,26 +28,21 @@ def _lives(launches: Sequence[Any], clock: Iterator[int], lives: Lives, loops: l
             used: list[Any] = [launch.condition]
         else:
             used = list(arguments_of([launch]))
-        for memory in (each for each in used if isinstance(each, Memory)):
-            _extend(lives, memory, now, now)
+        for place in used:
+            if isinstance(place, Memory):
+                _extend(lives, place, now, now)
 
 
 def _slots(lives: Lives) -> dict[Memory, int]:
-    """Each takes the smallest free slot that holds it, or else the largest, which grows."""
+    """Each memory takes the smallest free slot that holds it, or else the largest, which grows."""
     slots: dict[Memory, int] = {}
-    sizes: list[int] = []
-    ends: list[int] = []
+    sizes: dict[int, int] = {}
+    ends: dict[int, int] = {}
     for memory, (start, end) in sorted(lives.items(), key=lambda item: item[1][0]):
-        free = [slot for slot, taken_until in enumerate(ends) if taken_until < start]
-        slot = min(
-            free,
-            key=lambda at: (sizes[at] < memory.nbytes, abs(sizes[at] - memory.nbytes)),
-            default=len(ends),
-        )
-        if slot == len(ends):
-            sizes.append(0)
-            ends.append(0)
-        slots[memory], sizes[slot], ends[slot] = slot, max(sizes[slot], memory.nbytes), end
+        free = [slot for slot, taken_until in ends.items() if taken_until < start]
+        fits = [(sizes[slot] < memory.nbytes, abs(sizes[slot] - memory.nbytes), slot) for slot in free]
+        slot = min(fits)[-1] if fits else len(ends)
+        slots[memory], sizes[slot], ends[slot] = slot, max(sizes.get(slot, 0), memory.nbytes), end
     return slots
 
 
@@ -58,7 +54,7 @@ def with_slots(launches: Sequence[Any], results: Sequence[Array]) -> Plan:
         start, end = lives[memory]
         if start <= last and end >= first and not first < start <= end < last:  # every step may need it
             _extend(lives, memory, first, last)
-    places: dict[Any, Any] = {each.place: Result(index) for index, each in enumerate(results)}
+    places: dict[Any, Any] = {x.place: Result(index) for index, x in enumerate(results)}
     slots = _slots({memory: life for memory, life in lives.items() if memory not in places})
     places |= {memory: Scratch(memory.nbytes, slot) for memory, slot in slots.items()}
 
