@@ -11,10 +11,9 @@ import jax
 
 from mnnjax._graph.program import Program, float_program
 from mnnjax._graph.uses import Use, UseNode
-from mnnjax._graph.views import View
-from mnnjax._jaxpr.evaluation import Evaluator, evaluate
-from mnnjax._jaxpr.function import Env, Function, Node, Operand, Value, variables
+from mnnjax._jaxpr.function import Env, Node
 from mnnjax._jaxpr.primitives import Kind
+from mnnjax._jaxpr.unroller import Unroller
 from mnnjax._params.weights import Weights
 
 
@@ -29,7 +28,7 @@ def _products(nodes: Sequence[Node], times: float = 1) -> Iterator[tuple[Use, fl
 
 
 @dataclasses.dataclass
-class _Unroller(Evaluator):
+class _LayerUnroller(Unroller):
     """Inlines the scans and wrappers around the products of the weights at `paths`."""
 
     paths: set[str]
@@ -47,48 +46,6 @@ class _Unroller(Evaluator):
         return self.unroll(node, env, functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False))
 
 
-def _with_layers_settled(graph: Function) -> Function:
-    """Puts numbers in place of the layer indices that no argument affects."""
-    counting: list[Node] = []
-    known: set[Value] = set()
-    for node in graph.nodes:
-        if not node.has_effects and known.issuperset(variables(node.inputs)):
-            counting.append(node)
-            known.update(node.outputs)
-    views = {
-        view: None
-        for node in graph.nodes
-        if not node.bodies
-        for view in node.inputs
-        if isinstance(view, View)
-        and view.computed_indices
-        and known.issuperset(variables(view.computed_indices))
-    }
-    if not views:
-        return graph
-
-    def indices() -> list[list[Any]]:
-        env: Env = {}
-        evaluate.run_nodes(graph.with_nodes(counting), env)
-        return [view.indices(env) for view in views]
-
-    settled: dict[Operand, View] = {
-        view: dataclasses.replace(view, layer=tuple(map(int, layer)))
-        for view, layer in zip(views, jax.jit(indices)(), strict=True)
-    }
-
-    def with_numbers(node: Node) -> Node:
-        if isinstance(node, UseNode) and node.use.view in settled:
-            node = dataclasses.replace(node, use=dataclasses.replace(node.use, view=settled[node.use.view]))
-        return (
-            node
-            if node.bodies
-            else dataclasses.replace(node, inputs=[settled.get(x, x) for x in node.inputs])
-        )
-
-    return graph.with_nodes(map(with_numbers, graph.nodes))
-
-
 def unrolled(
     apply: Callable[..., Any], weights: Weights, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Program:
@@ -97,11 +54,12 @@ def unrolled(
     passes: dict[str, float] = collections.defaultdict(float)  # This counts runs through a whole stack.
     for use, times in _products(program.graph.nodes):
         passes[use.view.path] += times / math.prod(use.view.stack_shape)
-    unroller = _Unroller({path for path, count in passes.items() if count < 2})
+    unroller = _LayerUnroller({path for path, count in passes.items() if count < 2})
 
     def inlined(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         return float_program(apply, Weights.of("compress", params), args, kwargs).run(unroller)
 
-    if any(map(unroller.opens, program.graph.nodes)):
-        program = float_program(inlined, weights, args, kwargs)
-    return dataclasses.replace(program, graph=_with_layers_settled(program.graph))
+    has_computed_layer = any(use.view.computed_indices for use, _ in _products(program.graph.nodes))
+    if has_computed_layer or any(map(unroller.opens, program.graph.nodes)):
+        return float_program(inlined, weights, args, kwargs)
+    return program

@@ -17,8 +17,10 @@ from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import restore
 
 
-def clamped(index: Any, count: int) -> jax.Array:
-    """Clamps an index as `dynamic_slice` does."""
+def clamped(index: Any, count: int) -> jax.Array | int:
+    """Clamps an index as `dynamic_slice` does. One that is known stays a number."""
+    if isinstance(index, int | np.generic | np.ndarray) and 0 <= index < count:
+        return int(index)
     index = jnp.asarray(index)  # It is narrowed last, since a large index would wrap around.
     witness_indices(index, count)
     return jnp.clip(index, 0, min(count - 1, jnp.iinfo(index.dtype).max)).astype(jnp.int32)

@@ -1,11 +1,10 @@
-"""Runs a `Function` in JAX. Control flow is rebuilt around its bodies, and a scan can be unrolled."""
+"""Runs a `Function` in JAX. Control flow is rebuilt around its bodies."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
@@ -42,16 +41,6 @@ class Evaluator:
         """Gives a node's inputs as arrays, with None for those that its bodies read in place."""
         return [None if at in node.entering else self.read(x, env) for at, x in enumerate(node.inputs)]
 
-    def unroll(self, node: Node, env: Env, pick: Callable[[Any, Any], Any]) -> list[Any]:
-        """Runs a scan's steps one after another. `pick(stack, index)` slices what it scans over."""
-        fixed, carry, stacks = _loop_arguments(self, node, env)
-        indices = np.arange(node.eqn.params["length"], dtype=np.int32)
-        rows: list[Any] = [None] * len(indices)
-        for index in indices[::-1] if node.eqn.params["reverse"] else indices:
-            slices = [None if stack is None else pick(stack, index) for stack in stacks]
-            carry, rows[index] = _scan_step(self, node, env, index, fixed, carry, slices)
-        return carry + [jnp.stack(column) for column in zip(*rows, strict=True)]
-
 
 class _AsTraced(Evaluator):
     """Runs each equation as JAX traced it, whatever bodies its node has."""
@@ -72,6 +61,16 @@ def traced_values(operands: Iterable[Operand], env: Env) -> Env:
     }
 
 
+def at_some(function: Callable[..., Any], values: Sequence[Any], free: Sequence[int]) -> Callable[..., Any]:
+    """Makes a function of only the arguments at the positions `free`. The others keep these values."""
+
+    def of_free(*arguments: Any) -> Any:
+        changed = dict(zip(free, arguments, strict=True))
+        return function(*(changed.get(at, value) for at, value in enumerate(values)))
+
+    return of_free
+
+
 def with_derivative_of(
     original: Callable[[Env], list[Any]],
     function: Callable[[Env], list[Any]],
@@ -86,25 +85,22 @@ def with_derivative_of(
         return dict(zip(keys, jax.tree.unflatten(structure, leaves), strict=True))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {at: tangent for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
-
-        def of_moving(changed: dict[int, Any]) -> list[Any]:
-            return original(rebuild([changed.get(at, primal) for at, primal in enumerate(primals)]))
-
-        return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
+        free = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        of_free = at_some(lambda *leaves: original(rebuild(leaves)), primals, free)
+        return jax.jvp(of_free, [primals[at] for at in free], [tangents[at] for at in free])
 
     call = jax.custom_jvp(lambda *leaves: function(rebuild(leaves)))
     call.defjvp(rule, symbolic_zeros=True)
     return call(*leaves)
 
 
-def _loop_arguments(evaluator: Evaluator, node: Node, env: Env) -> tuple[list[Any], list[Any], list[Any]]:
+def loop_arguments(evaluator: Evaluator, node: Node, env: Env) -> tuple[list[Any], list[Any], list[Any]]:
     """Splits a loop's arguments into those that stay, those that it carries, and those that it slices."""
     arguments, carries = evaluator.arguments(node, env), carried(node.eqn)
     return arguments[: carries.start], arguments[carries.start : carries.stop], arguments[carries.stop :]
 
 
-def _scan_step(
+def scan_step(
     evaluator: Evaluator, node: Node, env: Env, index: Any, fixed: list[Any], carry: list[Any], slices: Any
 ) -> tuple[list[Any], list[Any]]:
     (body,) = node.bodies
@@ -113,12 +109,12 @@ def _scan_step(
 
 
 def _scan(evaluator: Evaluator, node: Node, env: Env) -> list[Any]:
-    fixed, carry, stacks = _loop_arguments(evaluator, node, env)
+    fixed, carry, stacks = loop_arguments(evaluator, node, env)
     options = {name: node.eqn.params[name] for name in ("length", "reverse", "unroll")}
     indices = jnp.arange(options["length"], dtype=jnp.int32) if node.bodies[0].step else None
 
     def step(carry: list[Any], inputs: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
-        return _scan_step(evaluator, node, env, inputs[0], fixed, carry, inputs[1])
+        return scan_step(evaluator, node, env, inputs[0], fixed, carry, inputs[1])
 
     carry, stacked = jax.lax.scan(step, carry, (indices, stacks), **options)
     return carry + stacked
@@ -126,7 +122,7 @@ def _scan(evaluator: Evaluator, node: Node, env: Env) -> list[Any]:
 
 def _while(evaluator: Evaluator, node: Node, env: Env) -> list[Any]:
     (test, body), params = node.bodies, node.eqn.params
-    fixed, carry, _ = _loop_arguments(evaluator, node, env)
+    fixed, carry, _ = loop_arguments(evaluator, node, env)
 
     def goes_on(carry: list[Any]) -> Any:
         return evaluator.run(test, env, fixed[: params["cond_nconsts"]] + carry)[0]

@@ -5,25 +5,21 @@ A kernel's buffers are bound once, so a scan over stacked weights is unrolled, a
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from mnnjax._jaxpr.building import Builder, lift_constants
-from mnnjax._jaxpr.evaluation import Evaluator
 from mnnjax._jaxpr.function import Env, Function, Node, Value, all_nodes, reads
-from mnnjax._jaxpr.primitives import Equation, Kind, bind, carried
+from mnnjax._jaxpr.primitives import Kind, carried
+from mnnjax._jaxpr.unroller import LONGEST_STACK, Unroller, is_known
 from mnnjax._ops.op import Op, Operands
 from mnnjax._ops.planning import select
 from mnnjax._ops.policy import Placement
 from mnnjax._ops.primitive import op_p
 from mnnjax._ops.resource import as_kernels_read
 from opencl_ffi import Device
-
-_LONGEST_STACK = 512  # This many layers are unrolled, so no larger array of indices is folded.
 
 
 def is_op(node: Node) -> bool:
@@ -55,27 +51,11 @@ def _layer_sources(function: Function) -> list[int]:
 def _is_over_layers(scan: Node, operands: Sequence[Any]) -> bool:
     """Tells whether a scan's ops pick other layers in each step, by indices that are known."""
     changing = [operands[at] for at in _layer_sources(scan.bodies[0]) if at >= carried(scan.eqn).start]
-    return (
-        bool(changing) and 0 < scan.eqn.params["length"] <= _LONGEST_STACK and all(map(_is_known, changing))
-    )
-
-
-def _is_known(value: Any) -> bool:
-    return not isinstance(value, jax.core.Tracer) and np.size(value) <= _LONGEST_STACK
-
-
-def _folded(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
-    """Runs an equation. Arithmetic on known indices is done now."""
-    results = [var.aval for var in eqn.outvars]
-    is_index = all(x.dtype in (np.int32, np.bool_) and math.prod(x.shape) <= _LONGEST_STACK for x in results)
-    if eqn.effects or not is_index or not all(map(_is_known, operands)):
-        return bind(eqn, operands)
-    with jax.ensure_compile_time_eval():
-        return [np.asarray(result) for result in bind(eqn, operands)]
+    return bool(changing) and 0 < scan.eqn.params["length"] <= LONGEST_STACK and all(map(is_known, changing))
 
 
 @dataclasses.dataclass
-class _Flattener(Evaluator):
+class _Flattener(Unroller):
     device: Device
 
     def run_node(self, node: Node, env: Env) -> Sequence[Any]:
@@ -84,10 +64,8 @@ class _Flattener(Evaluator):
             return self(node.bodies[0], *operands)
         if node.name == "scan" and _is_over_layers(node, operands):
             return self.unroll(node, env, lambda stack, index: stack[int(index)])
-        if node.bodies:
-            return super().run_node(node, env)
         if not is_op(node):
-            return _folded(node.eqn, operands)
+            return super().run_node(node, env)
         op, placement = node.eqn.params["op"], node.eqn.params["placement"]
         if placement.is_automatic:
             placement = dataclasses.replace(placement, device=self.device, is_open=True)

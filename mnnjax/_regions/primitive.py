@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 
 from mnnjax._jaxpr.building import Builder, lift_constants
-from mnnjax._jaxpr.evaluation import as_traced
+from mnnjax._jaxpr.evaluation import as_traced, at_some
 from mnnjax._jaxpr.function import Function, all_nodes, reads
 from mnnjax._jaxpr.primitives import is_symbolic
 from mnnjax._ops.backend import left_open
@@ -69,6 +69,10 @@ class _Traced:
             and not any(_names_mesh(tuple(node.eqn.params.values())) for node in self.function.nodes)
         )
 
+    def run(self, *values: Any) -> list[Any]:
+        """Runs the ops one by one. Outside `jit`, planning a region would take longer than it saves."""
+        return [jnp.asarray(result) for result in as_traced(self.function, *values)]
+
     def partitioned(self) -> tuple[Function, list[Any], Parameters]:
         """Gives the function with its regions, and the constants that it takes before the inputs."""
         assert self.target.device is not None
@@ -107,7 +111,7 @@ class Staged(NamedTuple):
 
     def run(self) -> list[Any]:
         if not self.traced.has_regions:
-            return as_traced(self.traced.function, *self.values)
+            return self.traced.run(*self.values)
         return _regions_p.bind(*self.values, traced=self.traced)
 
     def describe(self) -> Iterator[str]:
@@ -127,10 +131,7 @@ class Staged(NamedTuple):
             yield "; ".join(parts)
 
 
-@_regions_p.def_impl
-def _one_by_one(*values: Any, traced: _Traced) -> list[Any]:
-    """Outside `jit`, planning a region would take longer than it saves."""
-    return [jnp.asarray(result) for result in as_traced(traced.function, *values)]
+_regions_p.def_impl(lambda *values, traced: traced.run(*values))
 
 
 @_regions_p.def_effectful_abstract_eval
@@ -139,7 +140,7 @@ def _result_types(*avals: Any, traced: _Traced) -> Any:
 
 
 def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
-    module, run = context.module_context, functools.partial(_one_by_one, traced=traced)
+    module, run = context.module_context, traced.run
     if not module.lowering_parameters.for_export:
         function, constants, parameters = traced.partitioned()
         inputs = zip(filter(None, function.inputs[len(constants) :]), values, traced.inputs, strict=True)
@@ -152,7 +153,7 @@ mlir.register_lowering(_regions_p, _lower, cacheable=False)
 
 
 def _batch(values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced) -> tuple[Any, list[int]]:
-    mapped = jax.vmap(functools.partial(as_traced, traced.function), tuple(axes))
+    mapped = jax.vmap(traced.run, tuple(axes))
     return Staged.trace(mapped, values, traced.inputs, traced.target).run(), [0] * len(
         traced.function.outputs
     )
@@ -161,19 +162,11 @@ def _batch(values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced
 batching.primitive_batchers[_regions_p] = _batch
 
 
-def _of_some(traced: _Traced, values: Sequence[Any], free: Sequence[int]) -> Callable[..., list[Any]]:
-    def run(*own: Any) -> list[Any]:
-        changed = dict(zip(free, own, strict=True))
-        return _one_by_one(*(changed.get(at, value) for at, value in enumerate(values)), traced=traced)
-
-    return run
-
-
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced) -> tuple[Any, Any]:
     moving = {at: jax.typeof(tangent) for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     free = [at for at, aval in moving.items() if aval.dtype != jax.float0]
     results, moved = jax.jvp(
-        _of_some(traced, primals, free), [primals[at] for at in free], [tangents[at] for at in free]
+        at_some(traced.run, primals, free), [primals[at] for at in free], [tangents[at] for at in free]
     )
     return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.float0 else x for x in moved]
 
@@ -181,7 +174,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced) ->
 def _transpose(cotangents: Sequence[Any], *values: Any, traced: _Traced) -> list[Any]:
     free = [at for at, value in enumerate(values) if ad.is_undefined_primal(value)]
     pull_back = jax.linear_transpose(
-        _of_some(traced, values, free), *(ad.zeros_like_aval(values[at].aval) for at in free)
+        at_some(traced.run, values, free), *(ad.zeros_like_aval(values[at].aval) for at in free)
     )
     results = dict(zip(free, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True))
     return [results.get(at) for at in range(len(values))]
