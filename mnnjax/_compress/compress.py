@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from mnnjax._compress.batches import fitting, read_calibration
-from mnnjax._compress.calibration.sequence import SequentialCalibration
-from mnnjax._compress.calibration.streams import Streams
-from mnnjax._compress.packer import Packer, share_pools
+from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
+from mnnjax._compress.calibration.streams import SegmentedModel, Streams
+from mnnjax._compress.measuring.warning import example_error, warn_if_wrecked
+from mnnjax._compress.packer import Packer, pack_all
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._graph.program import check_function, float_program
 from mnnjax._graph.usage import Usage, usage_of
-from mnnjax._ops.resource import is_resource
+from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._params.weights import Weights, is_matrix, restore
-from mnnjax._progress import track
 from mnnjax._weight_spec import WeightSpec
 
 
@@ -92,7 +92,7 @@ def _packers(
 def _finish(weights: Weights, packers: Iterable[Packer]) -> Any:
     resources = {}
     for packer in packers:
-        resources[packer.path] = packer.pack()
+        resources[packer.path] = packer.resource()
         packer.packed.clear()  # A stack has copied them.
     return weights.replace(resources)
 
@@ -109,8 +109,12 @@ def compress(
 ) -> Any:
     """Returns `params` with resources in place of its weights, for `accelerate(apply)`.
 
-    It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used, and runs it only on
-    `calibration`. An array found at several paths is packed once, with a leafless alias at the other paths.
+    It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used. An array found at
+    several paths is packed once, with a leafless alias at the other paths.
+
+    A scheme is always followed. If it prunes, or keeps under 8 bits, the result is tried on the first items
+    of the example arguments or on the last batches of `calibration`, and a warning gives the error if the
+    outputs are wrecked. Zeros and shapes are no inputs to try it on.
 
     Args:
         apply: Any JAX function. Leaves and arguments that are not arrays are static.
@@ -123,10 +127,10 @@ def compress(
         moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
         calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
             each layer is fitted to the inputs that the compressed layers before it give, and makes up
-            for their errors. The last quarter of the batches decides how far. Memory holds a few
-            layers' inputs for all batches, twice.
+            for their errors. The last quarter of the batches decides how far, and on those the result is
+            never clearly worse than without data. Memory holds a few layers' inputs for all batches, twice.
         kwargs: Keyword arguments for `apply`.
-        progress: Shows a bar, if standard error is a terminal.
+        progress: Shows the time left, as a bar on a terminal and as lines in a log.
 
     Example:
         >>> params, x = {"w": np.ones((64, 32), np.float32)}, np.ones((1, 32), np.float32)
@@ -160,10 +164,25 @@ def compress(
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
     if batches:
-        SequentialCalibration(apply, weights, packers, batches, {}, progress).run()
+        packers, error = pack_in_sequence(apply, weights, packers, batches, progress)
+        warn_if_wrecked(error, "the last quarter of the calibration", has_data=True)
     else:
-        share_pools(packers)
-    return _finish(weights, track(packers, "Packing") if progress else packers)
+        error = example_error(apply, weights, pack_all(packers, progress), example_args, kwargs)
+        warn_if_wrecked(error, "the example arguments", has_data=moments is not None)
+    return _finish(weights, packers)
+
+
+def compress_unchecked(
+    apply: Callable[..., Any],
+    weights: Weights,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    scheme: Any,
+    moments: Mapping[str, Any] | None,
+) -> dict[str, Resource]:
+    """Packs weights for a caller that measures the result itself, and returns them by path."""
+    packers = _packers(weights, usage_of(float_program(apply, weights, args, kwargs).graph), scheme, moments)
+    return {packer.path: packer.resource() for packer in pack_all(packers, progress=True)}
 
 
 def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, scheme: Any) -> Any:
@@ -172,7 +191,10 @@ def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, sche
     for batch, lossy in zip(batches, read_calibration(streams.lossy, None), strict=True):
         batch.lossy = lossy.exact
     packers = _packers(weights, usage_of(float_program(apply, weights, batches[0].args, None).graph), scheme)
-    runs = SequentialCalibration(apply, weights, packers, batches, streams.compiled, progress=False).run()
+    check_weights(packers)
+    stops = [packer for packer in packers if packer.takes_moment]
+    model = SegmentedModel(apply, weights, stops, batches, streams.compiled)
+    runs = SequentialPass(model, packers, corrects=True, progress=False).run()
     streams.outputs = [run.results() for run in runs]
     return _finish(weights, packers)
 

@@ -13,6 +13,7 @@ from mnnjax._compress.schemes import LayerData, Scheme
 from mnnjax._compress.solvers.damping import SplitMoment
 from mnnjax._ops.rearrange import pin, stack
 from mnnjax._ops.resource import Resource
+from mnnjax._progress import track
 from mnnjax._weight_spec import WeightSpec
 
 Index = tuple[int, ...]  # into the leading axes of a stack of layers, and empty for a single layer
@@ -58,12 +59,18 @@ class Packer:
         except ValueError as error:
             raise ValueError(f"compress: {self.path!r}{list(index) or ''}: {error}") from None
 
-    def pack(self) -> Resource:
-        """Packs the layers that are left, and returns all as one resource."""
+    def emptied(self, scheme: Scheme) -> "Packer":
+        """Returns a packer of the same weight by this scheme, with nothing packed."""
+        return Packer(self.path, self.weight, self.spec, scheme, self.takes_moment and scheme._takes_moments)
+
+    def pack_rest(self) -> None:
         for index in np.ndindex(self.stack_shape):
             if index not in self.packed:
                 layer = self.layer(index)
                 self.pack_layer(index, layer.weight, layer.moment)
+
+    def resource(self) -> Resource:
+        """Returns the packed layers as one resource."""
         if not self.stack_shape:
             return self.packed[()]
         stacked = stack([self.packed[index] for index in np.ndindex(self.stack_shape)])
@@ -82,3 +89,11 @@ def share_pools(packers: Iterable[Packer]) -> None:
         shares = scheme._share([packer.layer(index) for packer, index in pool])
         for (packer, index), share in zip(pool, shares, strict=True):
             packer.layer_schemes[index] = share
+
+
+def pack_all(packers: list[Packer], progress: bool = False) -> list[Packer]:
+    """Packs every layer by its own moment, or without one, and returns the packers."""
+    share_pools(packers)
+    for packer in track(packers, "Packing") if progress else packers:
+        packer.pack_rest()
+    return packers

@@ -71,6 +71,15 @@ class Scheme:
         return False
 
     @property
+    def _loses_little(self) -> bool:
+        """Whether it keeps 8 bits or more of every weight, so that the result is not worth trying."""
+        return True
+
+    def _without_data(self) -> "Scheme":
+        """Returns the scheme that packs the same form quickly, from the weight alone."""
+        return self
+
+    @property
     def _is_pooled(self) -> bool:
         """Whether it must see all of its layers, in `_share`, before it packs any."""
         return False
@@ -159,6 +168,13 @@ class Sparse(Scheme):
     def _takes_moments(self) -> bool:
         return self.method != "magnitude"
 
+    @property
+    def _loses_little(self) -> bool:
+        return not self.sparsity
+
+    def _without_data(self) -> Scheme:
+        return dataclasses.replace(self, method="magnitude")
+
     def for_layer(self, layer: Layer) -> Scheme | None:
         return None if "depthwise" in layer.uses else super().for_layer(layer)
 
@@ -216,6 +232,13 @@ class Quant(Scheme):
     @property
     def _takes_moments(self) -> bool:
         return self.method not in ("minmax", "hqq")
+
+    @property
+    def _loses_little(self) -> bool:
+        return self.bits == 8
+
+    def _without_data(self) -> Scheme:
+        return dataclasses.replace(self, method="minmax") if self._takes_moments else self
 
     def for_layer(self, layer: Layer) -> Scheme | None:
         if layer.is_tiny or "depthwise" in layer.uses:

@@ -11,14 +11,12 @@ import numpy as np
 import pandas as pd
 
 from mnnjax._compress.batches import total_nbytes
-from mnnjax._compress.compress import compress
+from mnnjax._compress.compress import check_moments
 from mnnjax._compress.measuring.agreement import Original
 from mnnjax._compress.measuring.sensitivity import check_sensitivity, measure_sensitivity
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._compress.solvers.knapsack import least_cost
-from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import format_bytes, is_resource
-from mnnjax._params.weights import Weights
+from mnnjax._ops.resource import format_bytes
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -50,31 +48,26 @@ class BitAllocation:
 
 def _pack_options(
     original: Original, schemes: list[Quant], moments: Mapping[str, Any] | None, budget: float
-) -> dict[str, list[QuantResource]]:
+) -> dict[str, list[Any]]:
     """Each weight at each of its widths. The budget is checked as soon as the narrowest is known."""
-    options: dict[str, list[QuantResource]] = {}
+    options: dict[str, list[Any]] = {}
 
     def choose(scheme: Quant, layer: Layer) -> Scheme | None:
         chosen = scheme.for_layer(layer)
         known = [resource.bits for resource in options.get(layer.path, [])]
         return chosen if isinstance(chosen, Quant) and chosen.bits not in known else None
 
-    def pack(scheme: Any, moments: Any) -> Any:
-        arguments = (original.apply, original.params, *original.batches[0])
-        return compress(*arguments, scheme=scheme, moments=moments, kwargs=original.kwargs)
-
     # Sizes do not depend on the method, and this one takes no time.
-    least = total_nbytes(original.op, pack(dataclasses.replace(schemes[0], method="minmax"), None))
+    narrowest = original.pack(schemes[0]._without_data(), None)
+    least = total_nbytes(original.op, original.weights.replace(narrowest))
     if budget < least:
         raise ValueError(
             f"allocate_bits: budget={budget!r} is under the {least} bytes that the model takes at "
             f"{schemes[0].bits} bits. Raise it, or pass a scheme with a larger block_size."
         )
     for scheme in schemes:
-        packed = Weights.of(original.op, pack(functools.partial(choose, scheme), moments))
-        for path, value in zip(packed.paths, packed.values, strict=True):
-            if is_resource(value):
-                options.setdefault(path, []).append(value)
+        for path, resource in original.pack(functools.partial(choose, scheme), moments).items():
+            options.setdefault(path, []).append(resource)
     return options
 
 
@@ -115,6 +108,7 @@ def allocate_bits(
     """
     op = "allocate_bits"
     check_sensitivity(op, sensitivity, ("gradient", "swap"))
+    check_moments(op, moments)
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or math.isnan(budget):
         raise ValueError(f"{op}: budget={budget!r} must be a number of bytes, such as 100e6.")
     if not isinstance(scheme, Quant):

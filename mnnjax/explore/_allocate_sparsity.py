@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 
 from mnnjax._compress.batches import total_nbytes
-from mnnjax._compress.compress import check_moments, compress
+from mnnjax._compress.compress import check_moments
 from mnnjax._compress.measuring.agreement import Original
 from mnnjax._compress.measuring.sensitivity import check_sensitivity, measure_sensitivity
 from mnnjax._compress.schemes import Dense, Layer, Scheme, Sparse
 from mnnjax._compress.solvers.knapsack import least_cost
 from mnnjax._compress.solvers.prune import check_sparsity, sorted_saliency
 from mnnjax._ops.resource import Resource, format_bytes
-from mnnjax._params.weights import Weights
 
 _LEVELS = tuple(step / 20 for step in range(5, 19))  # less would gain nothing over a dense layer
 _REVISIONS = 2
@@ -150,9 +149,7 @@ def allocate_sparsity(
             layers[layer.path] = layer
             return _at_level(scheme, float(choices[pick]))
 
-        small = compress(apply, params, *original.batches[0], scheme=choose, moments=moments, kwargs=kwargs)
-        packed = Weights.of(op, small)
-        return dict(zip(packed.paths, packed.values, strict=True))
+        return original.pack(choose, moments)
 
     def measure(picks: Mapping[str, int], resources: Mapping[str, Resource]) -> None:
         pruned = [path for path, pick in picks.items() if choices[pick]]

@@ -107,7 +107,7 @@ def compare(
     *,
     metric: Metric | None = None,
     logits: bool = True,
-    sensitivity: str | None = "gradient",
+    sensitivity: str | None = "auto",
     moments: Mapping[str, Any] | None = None,
     backend: str = "auto",
     compute_dtype: Any = None,
@@ -126,8 +126,8 @@ def compare(
         logits: Whether the output's last axis holds logits. If not, `kl` and `top1` are NaN.
         sensitivity: How to find the KL divergence that each weight would cause alone, or without logits
             the output's relative squared error. "gradient" estimates it for all weights at once from
-            a backward pass a batch, taking the errors of output channels as independent. That suits
-            quantizing better than pruning. "swap" runs the model again for each weight. None skips it.
+            one backward pass per batch, which suits quantized weights only. "swap" runs the model again
+            for each weight. "auto" swaps the pruned weights and estimates the others. None skips it.
         moments: From `calibrate`, to add each layer's `output_snr_db`.
         backend, compute_dtype: As for `accelerate`.
         kwargs: Keyword arguments for `apply`.
@@ -142,7 +142,7 @@ def compare(
         >>> report.nbytes, round(report.layers.snr_db["w"])
         (1280, 21)
     """
-    check_sensitivity("compare", sensitivity, ("gradient", "swap", None))
+    check_sensitivity("compare", sensitivity, ("auto", "gradient", "swap", None))
     check_moments("compare", moments)
     accelerated = accelerate(apply, backend=backend, compute_dtype=compute_dtype)
     original = Original("compare", apply, params, batches, kwargs, logits)

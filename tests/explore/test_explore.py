@@ -329,3 +329,12 @@ def test_keyword_arguments_may_have_any_name():
     small = mj.compress(lambda params, x: x @ params["head"], params, X, scheme=mj.Quant(4))
     report = explore.compare(keyed, params, small, [X], kwargs={"key": 0.5, "values": 2})
     assert report.layers.sensitivity["head"] == pytest.approx(report.kl, rel=0.3)
+
+
+def test_pruned_layers_get_their_true_sensitivity_by_default():
+    small = mj.compress(apply, PARAMS, 0 * X, scheme=mj.Sparse(0.5))
+    default, swapped = (
+        explore.compare(apply, PARAMS, small, [X], backend="reference", **options).layers.sensitivity
+        for options in ({}, {"sensitivity": "swap"})
+    )
+    np.testing.assert_array_equal(default, swapped)

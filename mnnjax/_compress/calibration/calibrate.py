@@ -166,7 +166,7 @@ def calibrate(
         held_back: Batches from other sources, such as other photos. Each moment's diagonal is then raised
             by what does best on them, so that narrow data is overfitted less. It doubles the memory.
         kwargs: Keyword arguments for `apply`.
-        progress: Shows a bar, if standard error is a terminal.
+        progress: Shows the time left, as a bar on a terminal and as lines in a log.
 
     Returns:
         By path, each weight's `input_moment`: the float32 `[K, K]` mean of `x xᵀ` over its unfolded

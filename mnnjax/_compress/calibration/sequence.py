@@ -22,16 +22,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.batches import Batch, fitting
+from mnnjax._compress.batches import Batch
 from mnnjax._compress.calibration.accumulator import MomentAccumulator
 from mnnjax._compress.calibration.calibrate import sum_moments
-from mnnjax._compress.calibration.segments import JitCache, LayerKey, find_eligibility
-from mnnjax._compress.calibration.streams import BatchRun, DeviceWeights, Schedule
-from mnnjax._compress.packer import Packer, share_pools
+from mnnjax._compress.calibration.segments import LayerKey
+from mnnjax._compress.calibration.streams import BatchRun, SegmentedModel
+from mnnjax._compress.measuring.output_error import OutputError
+from mnnjax._compress.packer import Packer, pack_all, share_pools
 from mnnjax._compress.solvers.damping import SplitMoment
 from mnnjax._compress.solvers.drift import InputSums, corrected, from_rows, to_rows
-from mnnjax._graph.program import Program
-from mnnjax._graph.unrolling import unrolled
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 from mnnjax._weight_spec import check_finite
@@ -58,48 +57,30 @@ def _next_runs(runs: list[BatchRun], packers: Mapping[str, Packer]) -> list[Batc
     return by_layers[min(by_layers, key=latecomers)] if by_layers else []
 
 
-def _trace(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) -> list[Program]:
-    """Returns a program for each batch. Batches of one shape share theirs."""
-    distinct: dict[Batch, Program] = {}
-    programs = []
-    for batch in batches:
-        like = next((other for other in distinct if batch.is_like(other)), batch)
-        if like is batch:
-            with fitting(batch.name):
-                distinct[batch] = unrolled(apply, weights, batch.args, batch.kwargs)
-        programs.append(distinct[like])
-    return programs
-
-
 def _zero_moment(packer: Packer) -> np.ndarray | None:
     """Returns the moment of a layer that no batch reaches."""
     shape = (*packer.stack_shape, packer.spec.groups, packer.spec.depth, packer.spec.depth)
     return np.broadcast_to(np.float32(0), shape) if packer.takes_moment else None
 
 
-class SequentialCalibration:
-    """A function, cut into segments before the layers of some packers, and the batches to fit them to."""
+def check_weights(packers: list[Packer]) -> None:
+    """Refuses a NaN now, since later it would be blamed on a batch."""
+    for packer in packers:
+        check_finite("compress", repr(packer.path), np.asarray(packer.weight))
+
+
+def _first_held_back(batches: int) -> int:
+    return batches - max(1, batches // _HELD_BACK)
+
+
+class SequentialPass:
+    """Fills some packers in one pass through a model. `corrects` lets a layer make up for those before it."""
 
     def __init__(
-        self,
-        apply: Callable[..., Any],
-        weights: Weights,
-        packers: list[Packer],
-        batches: list[Batch],
-        cache: JitCache,
-        progress: bool,
+        self, model: SegmentedModel, packers: list[Packer], *, corrects: bool, progress: bool
     ) -> None:
-        for packer in packers:  # Later on, a NaN would be blamed on a batch.
-            check_finite("compress", repr(packer.path), np.asarray(packer.weight))
-        self._apply, self._weights, self._batches = apply, weights, batches
-        self._cache, self._progress = cache, progress
+        self._model, self._corrects, self._progress = model, corrects, progress
         self._packers = {packer.path: packer for packer in packers}
-        programs = _trace(apply, weights, batches)
-        fitted = {packer.path: packer for packer in packers if packer.takes_moment}
-        self._eligible = find_eligibility((program.graph for program in set(programs)), fitted)
-        sequenced = {path: fitted[path] for path in self._eligible.sequenced}
-        schedules = {program: Schedule(program, weights, sequenced, cache) for program in set(programs)}
-        self._schedules = [schedules[program] for program in programs]
 
     def _shown(self, items: Iterable[Any], description: str) -> Iterable[Any]:
         return track(items, description) if self._progress else items
@@ -110,7 +91,7 @@ class SequentialCalibration:
         The inputs of a weight that is applied again depend on the weight itself, and a global sparsity is
         shared out before any layer is pruned. Both make do with the float model's moments.
         """
-        packers, sequenced = self._packers.values(), self._eligible.sequenced
+        packers, sequenced = self._packers.values(), self._model.eligible.sequenced
         paths = {
             packer.path
             for packer in packers
@@ -118,15 +99,15 @@ class SequentialCalibration:
         }
         moments = {}
         if paths:
-            arguments = self._shown([batch.args for batch in self._batches], "Measuring moments")
-            kwargs = self._batches[0].kwargs
-            moments = sum_moments("compress", self._apply, self._weights, arguments, kwargs, paths).means()
+            model, kwargs = self._model, self._model.batches[0].kwargs
+            arguments = self._shown([batch.args for batch in model.batches], "Measuring moments")
+            moments = sum_moments("compress", model.apply, model.weights, arguments, kwargs, paths).means()
         for packer in packers:
             packer.moment = moments.pop(packer.path, _zero_moment(packer))
         share_pools(packers)
         for packer in self._shown(packers, "Packing"):
             if packer.path not in sequenced:
-                packer.pack()
+                packer.pack_rest()
             packer.moment = _zero_moment(packer)
 
     def _fit(self, runs: list[BatchRun]) -> None:
@@ -136,17 +117,17 @@ class SequentialCalibration:
         matrices = {
             (path, index): to_rows(packers[path].spec, packers[path].layer(index).weight)
             for path, index in keys
-            if path not in self._eligible.shared
+            if self._corrects and path not in self._model.eligible.shared
         }
         # A narrow layer's output error is cheaper to sum than its input's, and only it takes a residual.
         matrix = next(iter(matrices.values())) if len(segment.layer_keys) == len(matrices) == 1 else None
         if matrix is not None and not segment.residual and 2 * matrix.shape[1] > matrix.shape[2]:
             matrix = None
         on_device = None if matrix is None else jnp.asarray(matrix)
-        first_held_back = len(runs) - max(1, len(runs) // _HELD_BACK)
+        first_held_back = _first_held_back(len(runs))
         parts, rows = [], 0
         for some in (runs[:first_held_back], runs[first_held_back:]):
-            accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._cache)
+            accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._model.cache)
             for run in some:
                 run.advance()
                 accumulator.add(run)
@@ -164,11 +145,36 @@ class SequentialCalibration:
     def run(self) -> list[BatchRun]:
         """Packs the layers in the order of their use, and returns each batch's run, stopped at the last."""
         self._pack_first()
-        on_device = DeviceWeights(self._weights, self._packers)
-        runs = [BatchRun(*pair, on_device) for pair in zip(self._batches, self._schedules, strict=True)]
-        stops = {keys for schedule in self._schedules for keys in schedule.positions if keys}
+        runs, on_device = self._model.start(self._packers.values())
+        stops = {keys for schedule in self._model.schedules for keys in schedule.positions if keys}
         for _ in self._shown(range(len(stops)), "Calibrating"):
             if waiting := _next_runs(runs, self._packers):
                 self._fit(waiting)
                 on_device.forget()
+        for packer in self._packers.values():
+            packer.pack_rest()  # No batch has reached these layers.
         return runs
+
+
+def pack_in_sequence(
+    apply: Callable[..., Any], weights: Weights, packers: list[Packer], batches: list[Batch], progress: bool
+) -> tuple[list[Packer], OutputError]:
+    """Returns filled packers, and their error on the batches held back.
+
+    A correction is chosen by the error at its own layer, but the rest of the model may read something else:
+    it may subtract the residual again, whose error the layer made up for. So the model's outputs have the
+    last word. If they are clearly worse than without data, the layers are fitted again without corrections,
+    and if that is no cure, they are packed without data.
+    """
+    check_weights(packers)
+    model = SegmentedModel(apply, weights, [packer for packer in packers if packer.takes_moment], batches, {})
+    first = _first_held_back(len(batches))
+    plain = pack_all([packer.emptied(packer.scheme._without_data()) for packer in packers])
+    plain_error = OutputError.of(model.results(plain, first))
+    for corrects in (True, False):
+        fitted = [packer.emptied(packer.scheme) for packer in packers]
+        runs = SequentialPass(model, fitted, corrects=corrects, progress=progress).run()[first:]
+        error = OutputError.of(run.results() for run in runs)
+        if not error.is_clearly_worse(plain_error):
+            return fitted, error
+    return plain, plain_error

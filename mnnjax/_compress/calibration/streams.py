@@ -1,18 +1,29 @@
 """Carries each calibration batch through a model twice: with the float weights, and with the packed ones."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from mnnjax._compress.batches import Batch
-from mnnjax._compress.calibration.segments import CompiledSegment, JitCache, LayerKey, Segment, plan_segments
+from mnnjax._compress.batches import Batch, fitting
+from mnnjax._compress.calibration.segments import (
+    CompiledSegment,
+    JitCache,
+    LayerKey,
+    Segment,
+    find_eligibility,
+    plan_segments,
+)
 from mnnjax._compress.packer import Packer
 from mnnjax._graph.program import Program
+from mnnjax._graph.unrolling import unrolled
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Env, Operand, Value
 from mnnjax._params.weights import Weights, restore
+
+_restore = jax.jit(restore)
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,8 +70,8 @@ class DeviceWeights:
             return jnp.asarray(array[index] if index else array)
         packer = self._jobs[path]
         if index in packer.packed:
-            return restore(packer.packed[index])
-        return restore(packer.pack())[index] if index else packer.pack()
+            return _restore(packer.packed[index])
+        return _restore(packer.resource())[index] if index else packer.resource()
 
 
 class Schedule:
@@ -131,3 +142,58 @@ class BatchRun:
         )
         self._exact, self._lossy = {}, {}
         return program.trace.result.fill(exact), program.trace.result.fill(lossy)
+
+
+def _trace(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) -> list[Program]:
+    """Returns a program for each batch. Batches of one shape share theirs."""
+    distinct: dict[Batch, Program] = {}
+    programs = []
+    for batch in batches:
+        like = next((other for other in distinct if batch.is_like(other)), batch)
+        if like is batch:
+            with fitting(batch.name):
+                distinct[batch] = unrolled(apply, weights, batch.args, batch.kwargs)
+        programs.append(distinct[like])
+    return programs
+
+
+class SegmentedModel:
+    """A function on some batches, cut before the layers of the packers in `stops`, where it can be."""
+
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        weights: Weights,
+        stops: Iterable[Packer],
+        batches: list[Batch],
+        cache: JitCache,
+    ) -> None:
+        self.apply, self.weights, self.batches, self.cache = apply, weights, batches, cache
+        programs, by_path = _trace(apply, weights, batches), {packer.path: packer for packer in stops}
+        self.eligible = find_eligibility((program.graph for program in set(programs)), by_path)
+        sequenced = {path: by_path[path] for path in self.eligible.sequenced}
+        schedules = {program: Schedule(program, weights, sequenced, cache) for program in set(programs)}
+        self.schedules = [schedules[program] for program in programs]
+
+    @property
+    def largest_size(self) -> int:
+        """The number of values in the largest array that the function computes."""
+        bodies = [body for schedule in set(self.schedules) for body in schedule.program.graph.walk()]
+        values = (value for body in bodies for node in body.nodes for value in node.outputs)
+        return max((getattr(value.aval, "size", 0) for value in values), default=0)
+
+    def start(self, packers: Iterable[Packer], first: int = 0) -> tuple[list[BatchRun], DeviceWeights]:
+        """Returns a run for each batch from `first` on, whose lossy stream reads what these have packed."""
+        on_device = DeviceWeights(self.weights, {packer.path: packer for packer in packers})
+        pairs = zip(self.batches[first:], self.schedules[first:], strict=True)
+        return [BatchRun(batch, schedule, on_device) for batch, schedule in pairs], on_device
+
+    def results(self, packers: Iterable[Packer], first: int = 0) -> Iterator[tuple[Any, Any]]:
+        """Returns the exact and the lossy result of each batch, with one segment's weights in memory."""
+        runs, on_device = self.start(packers, first)
+        for position in range(max(len(run.schedule.segments) for run in runs) - 1):
+            for run in runs:
+                run.position = min(position, len(run.schedule.segments) - 1)
+                run.advance()
+            on_device.forget()
+        return (run.results() for run in runs)

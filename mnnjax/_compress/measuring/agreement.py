@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Arguments, StaticJit, batch_name, check_batches, fitting
+from mnnjax._compress.compress import compress_unchecked
 from mnnjax._divergence import decibels, row_sums, without_masked
 from mnnjax._graph.program import check_function
+from mnnjax._ops.resource import Resource
 from mnnjax._params.skeleton import is_array
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
@@ -68,6 +70,10 @@ class Original:
         if output.nbytes + sum(kept.nbytes for kept in self._kept.values()) <= _KEPT_BYTES:
             self._kept[index] = output
         return output
+
+    def pack(self, scheme: Any, moments: Mapping[str, Any] | None) -> dict[str, Resource]:
+        """Returns the resources that a scheme makes of the weights, by path."""
+        return compress_unchecked(self.apply, self.weights, self.batches[0], self.kwargs, scheme, moments)
 
     def agreement(self, run: StaticJit, params: Any, description: str | None = None) -> Agreement:
         """Compares `run(params, *batch)` with the original, each row of logits counting once."""

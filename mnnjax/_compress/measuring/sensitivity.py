@@ -1,5 +1,6 @@
 """Measures how far the output moves when one weight alone is compressed."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from mnnjax._compress.batches import StaticJit, only_output
 from mnnjax._compress.measuring.agreement import Original
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
+from mnnjax._ops.weight_format import format_of
 from mnnjax._params.weights import restore
 from mnnjax._progress import track
 
@@ -27,9 +29,14 @@ def check_sensitivity(op: str, method: Any, allowed: tuple[str | None, ...]) -> 
 
 def measure_sensitivity(original: Original, candidates: Sequence[Candidate], method: str) -> np.ndarray:
     """Returns each candidate's KL divergence, or without logits the output's relative squared error."""
-    if not candidates:
-        return np.zeros(0)
-    return (_by_swapping if method == "swap" else _by_gradient)(original, candidates)
+    # The gradient takes the errors of different channels as independent, which those of pruning are not.
+    is_pruned = np.array([format_of(resource).density(resource) < 1 for _, resource in candidates], bool)
+    is_swapped = is_pruned if method == "auto" else np.full(len(candidates), method == "swap")
+    found = np.zeros(len(candidates))
+    for measure, chosen in ((_by_swapping, is_swapped), (_by_gradient, ~is_swapped)):
+        if chosen.any():
+            found[chosen] = measure(original, list(itertools.compress(candidates, chosen)))
+    return found
 
 
 def _by_swapping(original: Original, candidates: Sequence[Candidate]) -> np.ndarray:

@@ -11,8 +11,9 @@ def fits(monkeypatch):
     found, pack_layer = {}, Packer.pack_layer
 
     def record(packer, index, weight, moment, split=None):
-        assert (packer.path, *index) not in found
-        found[packer.path, *index] = weight, moment
+        if moment is not None:  # The others are packed without data, for the result to be compared with.
+            assert (packer.path, *index) not in found
+            found[packer.path, *index] = weight, moment
         pack_layer(packer, index, weight, moment, split)
 
     monkeypatch.setattr(Packer, "pack_layer", record)

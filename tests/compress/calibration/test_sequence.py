@@ -122,6 +122,30 @@ def test_it_beats_moments_on_unseen_inputs(scheme):
     assert_close(jax.jit(mj.accelerate(scanned))(small, unseen), scanned(mj.decompress(small), unseen))
 
 
+def added(params, x):
+    start = x @ params["up"][0]
+    return start + jax.nn.relu(start @ params["up"][1]) @ params["down"][0] - start
+
+
+def features(params, x):
+    start = x @ params["up"][0]
+    end = block(block(start, pick(params, 1)), pick(params, 2))
+    return {"stream": end, "added": end - start}
+
+
+@pytest.mark.parametrize("apply", [added, pytest.param(features, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scheme", [mj.Quant(4), pytest.param(mj.Sparse(0.3), marks=pytest.mark.slow)])
+def test_a_residual_that_the_model_takes_away_again_is_not_made_up_for(apply, scheme):
+    params, (*batches, unseen) = STACKS | {"down": STACKS["down"] / 10}, inputs(9)
+
+    def errors(**options):
+        small = mj.decompress(mj.compress(apply, params, unseen, scheme=scheme, **options))
+        pairs = zip(*(jax.tree.leaves(apply(tree, unseen)) for tree in (small, params)), strict=True)
+        return np.array([np.linalg.norm(got - want) for got, want in pairs])
+
+    assert (errors(calibration=batches) < 1.15 * errors()).all()
+
+
 @pytest.mark.parametrize("size", [1.0, 1e-25, 1e25])
 def test_a_pruned_layer_keeps_its_output_power(size):
     weight, batches = STACKS["up"][0] * np.float32(size), inputs(4, rows=1024)
