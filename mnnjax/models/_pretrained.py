@@ -19,7 +19,7 @@ class Pretrained:
     """A folder with `config.json` and safetensors files, given by its path or its hub name."""
 
     def __init__(self, op: str, name: str | os.PathLike[str], location: Path | None = None) -> None:
-        self.op, self.name = op, os.fspath(name)
+        self.label = f"{op}: {os.fspath(name)}"
         self._location = location or locate(name)
         self.folder = self._location if self._location.is_dir() else self._location.parent
         if not (self.folder / "config.json").is_file():
@@ -27,7 +27,7 @@ class Pretrained:
         self.config = self.settings("config.json")
 
     def refusal(self, problem: str) -> ValueError:
-        return ValueError(f"{self.op}: {self.name} {problem}")
+        return ValueError(f"{self.label} {problem}")
 
     def settings(self, file: str) -> Settings:
         return Settings.if_present(self.folder / file)

@@ -9,20 +9,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFReader, GGUFValueType
 
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.locating import all_shards
 from mnnjax._ops.resource import round_up
 
 PLAIN_TYPES = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: jnp.bfloat16}
-NUMBER_TYPES = {
-    **dict(enumerate(["u1", "i1", "u2", "i2", "u4", "i4", "f4", "?"])),
-    10: "u8",
-    11: "i8",
-    12: "f8",
-}
-STRING, ARRAY = 8, 9
-ALIGNMENT = 32  # of tensors, unless the metadata gives another
+_NUMBER_TYPES: dict[Any, Any] = GGUFReader.gguf_scalar_to_np
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _MOST_ENTRIES = 1 << 22  # in a list of the header; the largest vocabularies have a few 100,000
@@ -85,19 +79,19 @@ class _Cursor:
 
     def value(self, kind: int, depth: int = 0) -> Any:
         """A list of numbers is left in the file, as a `Tensor`."""
-        if kind in NUMBER_TYPES:
-            dtype = np.dtype(NUMBER_TYPES[kind])
+        if kind in _NUMBER_TYPES:
+            dtype = np.dtype(_NUMBER_TYPES[kind])
             return np.frombuffer(self.take(dtype.itemsize), dtype).item()
-        if kind == STRING:
+        if kind == GGUFValueType.STRING:
             return self.text()
-        if kind != ARRAY or depth > 8:
+        if kind != GGUFValueType.ARRAY or depth > 8:
             raise self.source.damaged(f"its header has a value of the unknown type {kind}")
-        if (element := self.uint(4)) == STRING:
+        if (element := self.uint(4)) == GGUFValueType.STRING:
             return self.texts(self.count())
-        if element not in NUMBER_TYPES:
+        if element not in _NUMBER_TYPES:
             return [self.value(element, depth + 1) for _ in range(self.count())]
         size = self.uint(8)
-        numbers = self.source.tensor(self.position, (size,), NUMBER_TYPES[element], "a list of numbers")
+        numbers = self.source.tensor(self.position, (size,), _NUMBER_TYPES[element], "a list of numbers")
         self.position += numbers.nbytes
         return numbers
 
@@ -125,7 +119,7 @@ def _read_part(source: Source, metadata: dict[str, Any]) -> list[Entry]:
     tensors = cursor.count()
     own = {cursor.name(): cursor.value(cursor.uint(4)) for _ in range(cursor.count())}
     metadata.update(own)
-    alignment = own.get("general.alignment", ALIGNMENT)
+    alignment = own.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise source.damaged(f"its alignment of {alignment!r:.40} is no power of two")
     entries = []

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -87,12 +86,15 @@ class Checkpoint(abc.ABC):
     Attributes:
         label: The call and the model's name, with which errors begin.
         origin: The folder, or the GGUF file.
+        is_compressed: Whether any weight arrives as a resource.
+        nbytes: The size of the weights' files.
     """
 
+    label: str
+    origin: Path
     shapes: Shapes
-
-    def __init__(self, op: str, name: str | os.PathLike[str], origin: Path) -> None:
-        self.label, self.origin = f"{op}: {os.fspath(name)}", origin
+    is_compressed: bool
+    nbytes: int
 
     @property
     def model(self) -> Llama:
@@ -100,16 +102,6 @@ class Checkpoint(abc.ABC):
 
     def refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self.label} {problem}")
-
-    @property
-    @abc.abstractmethod
-    def is_compressed(self) -> bool:
-        """Whether any weight arrives as a resource."""
-
-    @property
-    @abc.abstractmethod
-    def nbytes(self) -> int:
-        """The size of the weights' files."""
 
     @abc.abstractmethod
     def read(self) -> tuple[Params, Iterator[Params]]:

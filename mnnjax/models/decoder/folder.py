@@ -20,16 +20,17 @@ COMPRESSED_WEIGHTS = "mnnjax.safetensors"
 
 class FolderCheckpoint(Checkpoint):
     def __init__(self, source: Pretrained) -> None:
-        super().__init__(source.op, source.name, source.folder)
+        self.label, self.origin = source.label, source.folder
         self._source, self.shapes = source, describe(source)
 
+    # Exporting opens a folder only for its tokenizer, so these two look for weights only when asked.
     @property
-    def is_compressed(self) -> bool:
+    def is_compressed(self) -> bool:  # type: ignore[override]
         modules = {name.rpartition(".")[0] for name in self._source.tensors}
         return any(codes_name(self._source.tensors, module) for module in modules)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> int:  # type: ignore[override]
         return sum(tensor.nbytes for tensor in self._source.tensors.values())
 
     def _bias(self, module: str, parameter: Parameter | None) -> np.ndarray | None:
@@ -78,9 +79,7 @@ class FolderCheckpoint(Checkpoint):
 class CompressedCheckpoint(FolderCheckpoint):
     """The same folder, but with unstacked parameters from `mnnjax.save`."""
 
-    @property
-    def is_compressed(self) -> bool:
-        return True
+    is_compressed = True
 
     def read(self) -> tuple[Params, Iterator[Params]]:
         outer = load(self.origin / COMPRESSED_WEIGHTS)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,10 +31,12 @@ def interleaving(outputs: int, head_size: int) -> np.ndarray:
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, op: str, name: str | os.PathLike[str], path: Path) -> None:
-        super().__init__(op, name, path)
-        values, self._entries = read_header(Source(path))
-        self._metadata = Settings(path, values)
+    def __init__(self, label: str, source: Source) -> None:
+        self.label, self.origin = label, source.path
+        values, self._entries = read_header(source)
+        self.is_compressed = any(entry.type not in PLAIN_TYPES for entry in self._entries.values())
+        self.nbytes = sum(part.size for part in {entry.source for entry in self._entries.values()})
+        self._metadata = Settings(source.path, values)
         stated = self._metadata.text("general.architecture")
         families = [family for family, record in ARCHITECTURES.items() if record.gguf_name == stated]
         if not families:
@@ -43,7 +44,7 @@ class GgufCheckpoint(Checkpoint):
             raise self.refusal(f"has the architecture {stated!r}, but only {known} are supported.")
         self._architecture, prefix = ARCHITECTURES[families[0]], f"{stated}."
         own = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
-        self.shapes = self._describe(families[0], Settings(path, own, prefix))
+        self.shapes = self._describe(families[0], Settings(source.path, own, prefix))
         places = {parameter.gguf_name() for parameter in OUTER.values()}
         for index in range(self.model.layers):
             places.update(parameter.gguf_name(index) for parameter in self._architecture.layer.values())
@@ -74,14 +75,6 @@ class GgufCheckpoint(Checkpoint):
             rope_theta=settings.number("rope.freq_base", Llama.rope_theta),
             origin=os.path.abspath(settings.path),
         )
-
-    @property
-    def is_compressed(self) -> bool:
-        return any(entry.type not in PLAIN_TYPES for entry in self._entries.values())
-
-    @property
-    def nbytes(self) -> int:
-        return sum(source.size for source in {entry.source for entry in self._entries.values()})
 
     def _entry(self, parameter: Parameter, layer: int | None = None) -> Entry:
         if (name := parameter.gguf_name(layer)) not in self._entries:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import TokenType
 
-from mnnjax._formats.checked_file import Tensor
+from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.json_settings import Settings
 from mnnjax.models.decoder.model import Llama
 from mnnjax.models.decoder.tokenizer import Tokenizer
@@ -248,13 +248,6 @@ def _post_processor(metadata: Settings, tokens: Sequence[str], adds_bos: bool) -
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special}
 
 
-def _details(metadata: Settings) -> Settings:
-    try:
-        return Settings(metadata.path, dict(json.loads(metadata.text(_DETAILS, "{}"))), f"{_DETAILS}.")
-    except (ValueError, TypeError, RecursionError):
-        raise metadata.refusal(_DETAILS, "it must be a JSON object") from None
-
-
 def from_metadata(label: str, metadata: Settings) -> Tokenizer:
     """Builds the tokenizer that a file was written from, or else one that does what llama.cpp would."""
     if not (tokens := metadata.texts(_PREFIX + "tokens", ())):
@@ -285,7 +278,8 @@ def from_metadata(label: str, metadata: Settings) -> Tokenizer:
     }
     ids = _token_ids(metadata, _NAMED.values())
     named = {name: tokens[ids[key]] for name, key in _NAMED.items() if ids.get(key) in range(len(tokens))}
-    if (details := _details(metadata)).values:
+    if _DETAILS in metadata:
+        details = Settings.read(Source(metadata.path, metadata.text(_DETAILS).encode()))
         tokenizer |= {stage: details.values.get(stage) for stage in _STAGES}
         named = details.section("named_tokens").values
     return Tokenizer.from_json(label, json.dumps(tokenizer), named, metadata.text(_TEMPLATE, ""))

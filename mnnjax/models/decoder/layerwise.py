@@ -68,18 +68,12 @@ def _in_layer(index: int) -> Iterator[None]:
         raise ValueError(f"layer {index}: {error}") from None
 
 
-def _numbered(
-    checkpoint: Checkpoint, layers: Iterator[Params], activity: str
-) -> Iterator[tuple[int, Params]]:
-    return ((index, next(layers)) for index in track(range(checkpoint.model.layers), activity))
-
-
 def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[Params]]:
     """Compresses without calibration. Returns the parameters outside the layers, and those of each."""
     parts, (outer, layers) = _Parts(checkpoint.model), checkpoint.read()
     outer = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
-    for index, layer in _numbered(checkpoint, layers, "Quantizing"):
+    for index, layer in enumerate(track(layers, "Quantizing", checkpoint.model.layers)):
         with _in_layer(index):
             small.append(compress(parts.block, layer, x, index, scheme=choose, progress=False))
     return outer, small
@@ -125,7 +119,7 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
         return compress_part(part, params, streams, choose)
 
     run, run_small, done = jax.jit(parts.block), jax.jit(accelerate(parts.block)), []
-    for index, layer in _numbered(checkpoint, layers, "Compressing"):
+    for index, layer in enumerate(track(layers, "Compressing", model.layers)):
         place = jnp.asarray(index)
         with _in_layer(index):
             done.append(fit(parts.block, layer, place))

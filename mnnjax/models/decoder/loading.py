@@ -17,7 +17,7 @@ def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
     if path.is_dir() and not any(path.glob("*.safetensors")):
         path /= only_gguf(os.fspath(name), (file.name for file in path.glob("[!.]*"))) or ""
     if path.is_file() and (path.suffix.lower() == ".gguf" or Source(path).head().startswith(b"GGUF")):
-        return GgufCheckpoint(op, name, path)
+        return GgufCheckpoint(f"{op}: {os.fspath(name)}", Source(path))
     source = Pretrained(op, name, path)
     is_compressed = (
         path.name == COMPRESSED_WEIGHTS if path.is_file() else (source.folder / COMPRESSED_WEIGHTS).is_file()
