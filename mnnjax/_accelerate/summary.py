@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import rich.cells
 
 from mnnjax._accelerate.accelerate import Accelerated, run_options
-from mnnjax._compress.compress import describe_layer
+from mnnjax._compress.packer import describe_layer
 from mnnjax._compress.schemes import TINY
 from mnnjax._graph.calls import FusedNode
 from mnnjax._graph.neighbours import Neighbours

@@ -4,57 +4,21 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
 from mnnjax._compress.batches import fitting, read_calibration
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
 from mnnjax._compress.calibration.streams import SegmentedModel, Streams
 from mnnjax._compress.measuring.warning import example_error, warn_if_wrecked
-from mnnjax._compress.packer import Packer, pack_all
+from mnnjax._compress.packer import Packer, make_packers, pack_all
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._graph.program import check_function, float_program
-from mnnjax._graph.usage import Usage, usage_of
-from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._graph.usage import usage_of
+from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, is_matrix, restore
-from mnnjax._weight_spec import WeightSpec
-
-
-def describe_layer(path: str, usage: Usage) -> Layer:
-    main, kinds = usage.main, tuple(sorted({use.kind for use in usage.uses}))
-    return Layer(path, tuple(main.view.weight.aval.shape), kinds, main.spec.layout, main.spec.groups)
-
-
-def _choose(scheme: Any, layer: Layer) -> Scheme | None:
-    chosen = scheme.for_layer(layer) if isinstance(scheme, Scheme) else scheme(layer)
-    if chosen is not None and not isinstance(chosen, Scheme):
-        raise TypeError(
-            f"compress: the scheme function gave {chosen!r} for {layer.path!r}. Return None or a scheme, "
-            "such as Quant(bits=4)."
-        )
-    return chosen
 
 
 def check_moments(op: str, moments: Any) -> None:
     if not isinstance(moments, Mapping | None):
         raise TypeError(f"{op}: moments is a {type(moments).__name__}. Pass the result of calibrate.")
-
-
-def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -> Any:
-    if moments is None or (layer.uses == ("lookup",) and layer.path not in moments):
-        return None
-    if layer.path not in moments:
-        raise ValueError(
-            f"compress: moments has no entry for {layer.path!r}. Calibrate with the same parameters, or set "
-            "that entry to None to pack the layer without data."
-        )
-    moment, stack_shape = moments[layer.path], layer.shape[: -len(spec.shape)]
-    if moment is not None and np.shape(moment)[: len(stack_shape)] != stack_shape:
-        raise ValueError(
-            f"compress: moments[{layer.path!r}] has shape {np.shape(moment)}, but a stack of layers needs "
-            f"one for each, on leading axes {stack_shape}. Pass the result of calibrate."
-        )
-    return moment
 
 
 def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
@@ -69,24 +33,6 @@ def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
             f"{max(left, key=left.__getitem__)!r}. mnnjax.summary says why.",
             stacklevel=3,
         )
-
-
-def _packers(
-    weights: Weights, usages: Mapping[str, Usage], scheme: Any, moments: Mapping[str, Any] | None = None
-) -> list[Packer]:
-    """Returns a packer for each weight that the function uses and the scheme takes."""
-    packers = []
-    for path, weight in zip(weights.paths, weights.values, strict=True):
-        if path not in usages or not usages[path].uses:
-            continue
-        if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
-            raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
-        layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
-        if (chosen := _choose(scheme, layer)) is not None:
-            moment = _moment(moments, layer, spec) if chosen._takes_moments else None
-            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
-            packers.append(Packer(path, weight, spec, chosen, takes_moment, moment))
-    return packers
 
 
 def _finish(weights: Weights, packers: Iterable[Packer]) -> Any:
@@ -160,7 +106,7 @@ def compress(
             usages = usage_of(float_program(apply, weights, batches[0].args, kwargs).graph)
     else:
         usages = usage_of(float_program(apply, weights, example_args, kwargs).graph)
-    packers = _packers(weights, usages, scheme, moments)
+    packers = make_packers(weights, usages, scheme, moments)
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
     if batches:
@@ -172,25 +118,14 @@ def compress(
     return _finish(weights, packers)
 
 
-def compress_unchecked(
-    apply: Callable[..., Any],
-    weights: Weights,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None,
-    scheme: Any,
-    moments: Mapping[str, Any] | None,
-) -> dict[str, Resource]:
-    """Packs weights for a caller that measures the result itself, and returns them by path."""
-    packers = _packers(weights, usage_of(float_program(apply, weights, args, kwargs).graph), scheme, moments)
-    return {packer.path: packer.resource() for packer in pack_all(packers, progress=True)}
-
-
 def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, scheme: Any) -> Any:
     """Calibrates one part of a model, whose earlier parts are compressed, and sets `streams.outputs`."""
     weights, batches = Weights.of("compress", params), read_calibration(streams.exact, None)
     for batch, lossy in zip(batches, read_calibration(streams.lossy, None), strict=True):
         batch.lossy = lossy.exact
-    packers = _packers(weights, usage_of(float_program(apply, weights, batches[0].args, None).graph), scheme)
+    packers = make_packers(
+        weights, usage_of(float_program(apply, weights, batches[0].args, None).graph), scheme
+    )
     check_weights(packers)
     stops = [packer for packer in packers if packer.takes_moment]
     model = SegmentedModel(apply, weights, stops, batches, streams.compiled)

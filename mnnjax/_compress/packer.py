@@ -3,16 +3,18 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from mnnjax._compress.schemes import LayerData, Scheme
+from mnnjax._compress.schemes import Layer, LayerData, Scheme
 from mnnjax._compress.solvers.damping import SplitMoment
+from mnnjax._graph.usage import Usage
 from mnnjax._ops.rearrange import pin, stack
 from mnnjax._ops.resource import Resource
+from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 from mnnjax._weight_spec import WeightSpec
 
@@ -96,4 +98,54 @@ def pack_all(packers: list[Packer], progress: bool = False) -> list[Packer]:
     share_pools(packers)
     for packer in track(packers, "Packing") if progress else packers:
         packer.pack_rest()
+    return packers
+
+
+def describe_layer(path: str, usage: Usage) -> Layer:
+    main, kinds = usage.main, tuple(sorted({use.kind for use in usage.uses}))
+    return Layer(path, tuple(main.view.weight.aval.shape), kinds, main.spec.layout, main.spec.groups)
+
+
+def _choose(scheme: Any, layer: Layer) -> Scheme | None:
+    chosen = scheme.for_layer(layer) if isinstance(scheme, Scheme) else scheme(layer)
+    if chosen is not None and not isinstance(chosen, Scheme):
+        raise TypeError(
+            f"compress: the scheme function gave {chosen!r} for {layer.path!r}. Return None or a scheme, "
+            "such as Quant(bits=4)."
+        )
+    return chosen
+
+
+def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -> Any:
+    if moments is None or (layer.uses == ("lookup",) and layer.path not in moments):
+        return None
+    if layer.path not in moments:
+        raise ValueError(
+            f"compress: moments has no entry for {layer.path!r}. Calibrate with the same parameters, or set "
+            "that entry to None to pack the layer without data."
+        )
+    moment, stack_shape = moments[layer.path], layer.shape[: -len(spec.shape)]
+    if moment is not None and np.shape(moment)[: len(stack_shape)] != stack_shape:
+        raise ValueError(
+            f"compress: moments[{layer.path!r}] has shape {np.shape(moment)}, but a stack of layers needs "
+            f"one for each, on leading axes {stack_shape}. Pass the result of calibrate."
+        )
+    return moment
+
+
+def make_packers(
+    weights: Weights, usages: Mapping[str, Usage], scheme: Any, moments: Mapping[str, Any] | None = None
+) -> list[Packer]:
+    """Returns a packer for each weight that the function uses and the scheme takes."""
+    packers = []
+    for path, weight in zip(weights.paths, weights.values, strict=True):
+        if path not in usages or not usages[path].uses:
+            continue
+        if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
+        layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
+        if (chosen := _choose(scheme, layer)) is not None:
+            moment = _moment(moments, layer, spec) if chosen._takes_moments else None
+            takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
+            packers.append(Packer(path, weight, spec, chosen, takes_moment, moment))
     return packers

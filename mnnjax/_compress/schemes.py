@@ -240,7 +240,7 @@ class Quant(Scheme):
     def _without_data(self) -> Scheme:
         return dataclasses.replace(self, method="minmax") if self._takes_moments else self
 
-    def for_layer(self, layer: Layer) -> Scheme | None:
+    def for_layer(self, layer: Layer) -> "Quant | None":
         if layer.is_tiny or "depthwise" in layer.uses:
             return None
         if layer.uses == ("lookup",):  # it has no inputs to feed errors back through

@@ -55,7 +55,7 @@ def _pack_options(
     def choose(scheme: Quant, layer: Layer) -> Scheme | None:
         chosen = scheme.for_layer(layer)
         known = [resource.bits for resource in options.get(layer.path, [])]
-        return chosen if isinstance(chosen, Quant) and chosen.bits not in known else None
+        return chosen if chosen and chosen.bits not in known else None
 
     # Sizes do not depend on the method, and this one takes no time.
     narrowest = original.pack(schemes[0]._without_data(), None)
@@ -120,12 +120,13 @@ def allocate_bits(
     original = Original(op, apply, params, batches, kwargs, logits)
     options = _pack_options(original, schemes, moments, budget)
 
-    places = {path: place for place, path in enumerate(original.weights.paths)}
-    candidates = [(places[path], resource) for path, own in options.items() for resource in own]
+    candidates = [(original.places[path], resource) for path, own in options.items() for resource in own]
     measured = iter(measure_sensitivity(original, candidates, sensitivity))
     costs = [np.array([next(measured) for _ in own]) for own in options.values()]
     sizes = [np.array([resource.nbytes for resource in own]) for own in options.values()]
-    fixed = total_nbytes(op, params) - sum(original.weights.values[places[path]].nbytes for path in options)
+    fixed = total_nbytes(op, params) - sum(
+        original.weights.values[original.places[path]].nbytes for path in options
+    )
     picks = least_cost(sizes, costs, budget - fixed)
 
     chosen = {path: own[pick] for (path, own), pick in zip(options.items(), picks, strict=True)}

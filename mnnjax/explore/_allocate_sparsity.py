@@ -139,7 +139,6 @@ def allocate_sparsity(
     sparsity = check_sparsity(op, sparsity)
     choices = _check_levels(op, levels, sparsity)
     original = Original(op, apply, params, batches, kwargs, logits)
-    places = {path: place for place, path in enumerate(original.weights.paths)}
     layers: dict[str, Layer] = {}
 
     def pack(picks: Mapping[str, int], default: int | None = None) -> dict[str, Resource]:
@@ -154,7 +153,7 @@ def allocate_sparsity(
     def measure(picks: Mapping[str, int], resources: Mapping[str, Resource]) -> None:
         pruned = [path for path, pick in picks.items() if choices[pick]]
         found = measure_sensitivity(
-            original, [(places[path], resources[path]) for path in pruned], sensitivity
+            original, [(original.places[path], resources[path]) for path in pruned], sensitivity
         )
         costs = dict(zip(pruned, found.tolist(), strict=True))
         for path, pick in picks.items():
@@ -167,7 +166,11 @@ def allocate_sparsity(
     used = moments if moments and scheme._takes_moments else {}
     curves = {
         path: _Curve(
-            layer, original.weights.values[places[path]], used.get(path), scheme.block_oc or 4, choices
+            layer,
+            original.weights.values[original.places[path]],
+            used.get(path),
+            scheme.block_oc or 4,
+            choices,
         )
         for path, layer in layers.items()
     }

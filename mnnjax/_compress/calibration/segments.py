@@ -14,15 +14,11 @@ from mnnjax._graph.passes.fuse import longest_calls
 from mnnjax._graph.uses import Use, UseNode
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.evaluation import evaluate
-from mnnjax._jaxpr.function import Function, Node, Operand, Value, free_values, reads
+from mnnjax._jaxpr.function import Function, Node, Operand, Value, ancestors, free_values, reads
 from mnnjax._ops.epilogue import Add
 
 LayerKey = tuple[str, Index]  # a weight's path, and an index into its leading axes
 JitCache = dict[Hashable, Callable[..., Any]]
-
-
-def _is_settled(view: View) -> bool:
-    return not view.computed_indices
 
 
 def _layer_key(view: View) -> LayerKey:
@@ -31,9 +27,7 @@ def _layer_key(view: View) -> LayerKey:
 
 def _is_product(use: Use, packers: Mapping[str, Packer]) -> bool:
     """Whether it multiplies by a packer's weight as that is packed."""
-    if use.kind == "lookup":
-        return False
-    return use.view.path in packers and use.fits(packers[use.view.path].spec)
+    return use.kind != "lookup" and use.view.path in packers and use.fits(packers[use.view.path].spec)
 
 
 class Eligibility(NamedTuple):
@@ -54,7 +48,10 @@ def find_eligibility(bodies: Iterable[Function], packers: Mapping[str, Packer]) 
             if isinstance(node, UseNode) and _is_product(node.use, packers):
                 others.remove(view := node.use.view)
                 layer_keys[_layer_key(view)] += 1
-                if not (can_stop and inner is body and _is_settled(view) and isinstance(node.use.x, Value)):
+                if (
+                    not (can_stop and inner is body and isinstance(node.use.x, Value))
+                    or view.computed_indices
+                ):
                     scattered.add(view.path)
             shared |= {view.path for view in others if isinstance(view, View)}
         shared |= {view.path for inner in body.walk() for view in inner.outputs if isinstance(view, View)}
@@ -68,10 +65,6 @@ def input_form(use: Use) -> Hashable:
     assert use.x_axes is not None
     window = use.spec.kernel, use.spec.groups, tuple(use.options.items())
     return use.x_axes.shuffle, use.x_shape, use.dtype, window
-
-
-def _run(body: Function, arguments: list[Any]) -> list[Any]:
-    return evaluate.run(body, {}, arguments)
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,7 +98,7 @@ class CompiledSegment:
 
         def picked(operand: Operand) -> Operand:
             """A view of one layer gets a weight of its own, so that the rest of its stack stays put."""
-            if not isinstance(operand, View) or not _is_settled(operand):
+            if not isinstance(operand, View) or operand.computed_indices:
                 return operand
             weight = layers.setdefault(_layer_key(operand), Value(operand.weight.aval))
             return dataclasses.replace(operand, weight=weight, layer=())
@@ -138,7 +131,7 @@ class CompiledSegment:
         )
         body = Function(list(inputs), nodes, list(self.results))
         key = equations, tuple(map(form, self.results))
-        self.function = cache.setdefault(key, jax.jit(functools.partial(_run, body)))
+        self.function = cache.setdefault(key, jax.jit(functools.partial(evaluate.run, body, {})))
 
 
 def _residual(call: Call) -> Arithmetic | None:
@@ -152,9 +145,9 @@ def _residual(call: Call) -> Arithmetic | None:
 
 
 def plan_segments(
-    body: Function, packers: Mapping[str, Packer], arguments: Collection[Value], outputs: Collection[Operand]
+    body: Function, packers: Mapping[str, Packer], arguments: Collection[Value]
 ) -> list[Segment]:
-    """Returns a segment for each input of the packers' products, and a last one for `outputs`.
+    """Returns a segment for each input of the packers' products, and a last one for the outputs.
 
     A node is in the first segment that needs it, so none runs twice.
     """
@@ -165,30 +158,19 @@ def plan_segments(
     unfitted = {node for group in by_input.values() for node in group}
     calls = longest_calls(body, lambda use: _is_product(use, packers))
     residuals = {call.node: _residual(call) for call in calls}
-    positions = {node: position for position, node in enumerate(body.nodes)}
-    makers = {value: node for node in body.nodes for value in node.outputs}  # of the values yet to come
-
-    def needed(operands: Collection[Operand]) -> list[Node]:
-        found, pending = set(), reads(list(operands))
-        while pending:
-            if (node := makers.get(pending.pop())) and node not in found:
-                found.add(node)
-                pending += reads(node.inputs)
-        return sorted(found, key=positions.__getitem__)
-
-    segments = []
+    segments, pending = [], body.nodes
     for group in by_input.values():
         residual = residuals[group[0]] if len(group) == 1 else None
-        if residual and not unfitted.isdisjoint(needed([residual.operand])):
+        if residual and not unfitted.isdisjoint(ancestors(pending, [residual.operand])):
             residual = None
         segment = Segment([], [node.use for node in group], residual)
-        segment.nodes = needed(segment.measured)
+        segment.nodes = ancestors(pending, segment.measured)
         segments.append(segment)
         unfitted.difference_update(group)
-        for value in (value for node in segment.nodes for value in node.outputs):
-            del makers[value]
-    segments.append(Segment(needed(outputs), []))
-    live, varying = set(reads(list(outputs))), {*arguments}.union(*(node.outputs for node in body.nodes))
+        done = set(segment.nodes)
+        pending = [node for node in pending if node not in done]
+    segments.append(Segment(ancestors(pending, body.outputs), []))
+    live, varying = set(reads(body.outputs)), {*arguments}.union(*(node.outputs for node in body.nodes))
     for segment in reversed(segments):
         segment.live = live = live | set(reads(segment.measured))
         live = live.union(*(reads(node.inputs) for node in segment.nodes))

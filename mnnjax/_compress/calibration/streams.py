@@ -85,7 +85,7 @@ class Schedule:
         self.parameters = {
             value: (path, ()) for value, path in zip(body.inputs, weights.paths, strict=False) if value
         }
-        self.segments = plan_segments(body, packers, self.arguments, body.outputs)
+        self.segments = plan_segments(body, packers, self.arguments)
         self.functions = [CompiledSegment(segment, cache) for segment in self.segments]
         self.positions = {segment.layer_keys: position for position, segment in enumerate(self.segments)}
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Arguments, StaticJit, batch_name, check_batches, fitting
-from mnnjax._compress.compress import compress_unchecked
+from mnnjax._compress.packer import make_packers, pack_all
 from mnnjax._divergence import decibels, row_sums, without_masked
-from mnnjax._graph.program import check_function
+from mnnjax._graph.program import check_function, float_program
+from mnnjax._graph.usage import usage_of
 from mnnjax._ops.resource import Resource
 from mnnjax._params.skeleton import is_array
 from mnnjax._params.weights import Weights
@@ -41,6 +42,7 @@ class Original:
         self.op, self.apply, self.params, self.kwargs, self.logits = op, apply, params, kwargs, logits
         self.batches: list[Arguments] = check_batches(op, batches)
         self.weights = Weights.of(op, params)
+        self.places = {path: place for place, path in enumerate(self.weights.paths)}
         self.weights.check_uncompressed(op)
         self.run = StaticJit(apply, kwargs)
         self._kept: dict[int, jax.Array] = {}
@@ -73,7 +75,9 @@ class Original:
 
     def pack(self, scheme: Any, moments: Mapping[str, Any] | None) -> dict[str, Resource]:
         """Returns the resources that a scheme makes of the weights, by path."""
-        return compress_unchecked(self.apply, self.weights, self.batches[0], self.kwargs, scheme, moments)
+        usages = usage_of(float_program(self.apply, self.weights, self.batches[0], self.kwargs).graph)
+        packers = pack_all(make_packers(self.weights, usages, scheme, moments), progress=True)
+        return {packer.path: packer.resource() for packer in packers}
 
     def agreement(self, run: StaticJit, params: Any, description: str | None = None) -> Agreement:
         """Compares `run(params, *batch)` with the original, each row of logits counting once."""

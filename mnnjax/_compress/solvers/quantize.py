@@ -42,7 +42,7 @@ def _with_moment(
             yield feedback.quantize(batch)
 
 
-def quantize(
+def _quantize(
     op: str, matrix: np.ndarray, groups: int, grid: Grid, method: str, input_moment: Any
 ) -> Iterator[QuantRows]:
     """Yields the rows of `[O, taps, I]`, quantized, in order and in chunks of any size."""
@@ -107,5 +107,5 @@ def pack_quant(
         "pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, coefficient=coefficient
     )
     storage_bits = check_storage_bits("pack_quant", grid.bits, storage_bits)
-    chunks = quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
+    chunks = _quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
     return QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)

@@ -1,4 +1,4 @@
-"""`save` and `load`: a tree of resources and arrays in one safetensors file. docs/files.md has the format."""
+"""Saves a tree of resources and arrays in one safetensors file, as docs/reference/files.md describes."""
 
 import contextlib
 import dataclasses

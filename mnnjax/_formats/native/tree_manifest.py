@@ -1,4 +1,4 @@
-"""A pytree's structure as JSON. Each node is an object with one key, its kind; docs/files.md lists them."""
+"""Holds a pytree's structure as JSON. A node's one key is its kind, from docs/reference/files.md."""
 
 import functools
 import inspect
