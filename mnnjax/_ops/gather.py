@@ -26,6 +26,7 @@ class Gather(Op, Generic[ResourceT]):
 
     BATCHED = ("ids",)
     STACKED = ("table",)
+    unpacks = True
 
     dtype: str
 
@@ -49,10 +50,6 @@ class Gather(Op, Generic[ResourceT]):
 
     def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         return False
-
-    @property
-    def unpacks(self) -> bool:
-        return True
 
     @property
     def weight_bytes(self) -> int:

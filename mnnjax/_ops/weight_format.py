@@ -99,7 +99,7 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
 
     def tuning_traits(self, resource: ResourceT) -> dict[str, Any]:
         """What the best kernel depends on, beside the weight's shape."""
-        return self.options(resource)
+        return resource._options()
 
     def density(self, resource: ResourceT) -> float:
         """The share of the weights that the kernels multiply."""

@@ -1,4 +1,4 @@
-"""Checks a call of a convolution or a linear layer, and runs it."""
+"""Runs a convolution or a linear layer, with the checks that all callers share."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from mnnjax._ops import primitive
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
 from mnnjax._ops.convolution.op import Convolution, convolution_operands
-from mnnjax._ops.epilogue import Epilogue, Step, public_steps
-from mnnjax._ops.op import dtype_name, float_array
+from mnnjax._ops.epilogue import Epilogue, Step
+from mnnjax._ops.op import dtype_name
 from mnnjax._ops.rearrange import check_layer
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sharding import keeping_row_sharding
@@ -121,12 +121,10 @@ def _run(
     return keeping_row_sharding(run, shape, x, resources, tuple(steps), layer)
 
 
-def _image_sizes(
-    caller: str, x: jax.Array, resource: Resource, window: Window
-) -> tuple[Geometry, tuple[int, ...]]:
-    """The geometry for channels-last images, and the result's shape."""
+def convolution_sizes(x: jax.Array, resource: Resource, window: Window) -> tuple[Geometry, tuple[int, ...]]:
+    """Gives the geometry for channels-last images, and the result's shape."""
     batch, *image, _ = x.shape
-    geometry = make_geometry(caller, batch, image, resource.spec.kernel or (1,) * len(image), *window)
+    geometry = make_geometry("conv", batch, image, resource.spec.kernel or (1,) * len(image), *window)
     return geometry, (batch, *geometry.output[-len(image) :], resource.spec.out_channels)
 
 
@@ -134,29 +132,8 @@ def fused_conv(
     x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, options: RunOptions
 ) -> jax.Array:
     """A convolution of channels-last images with any epilogue."""
-    geometry, shape = _image_sizes("conv", x, resource, window)
+    geometry, shape = convolution_sizes(x, resource, window)
     return _run("conv", geometry, x, [resource], steps, shape, options)
-
-
-def checked_conv(
-    caller: str,
-    x: Any,
-    resource: Resource,
-    window: Window,
-    activation: Any,
-    residual: Any,
-    data_format: str | None,
-    options: RunOptions,
-) -> jax.Array:
-    check_layer(caller, resource, options.layer)
-    x = float_array(caller, "x", x)
-    axis = channel_axis(caller, x, resource, data_format)
-    x = jnp.moveaxis(x, axis, -1)
-    geometry, shape = _image_sizes(caller, x, resource, window)
-    callers_shape = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])
-    steps = public_steps(caller, residual, activation, jax.ShapeDtypeStruct(callers_shape, x.dtype))
-    steps = jax.tree.map(lambda operand: jnp.moveaxis(operand, axis, -1), steps)
-    return jnp.moveaxis(_run(caller, geometry, x, [resource], steps, shape, options), -1, axis)
 
 
 def fused_linear(
@@ -165,19 +142,3 @@ def fused_linear(
     """The products with each resource side by side, then any epilogue: in one launch where a kernel can."""
     shape = (*x.shape[:-1], sum(resource.spec.out_channels for resource in resources))
     return _run("linear", Geometry(math.prod(x.shape[:-1])), x, resources, steps, shape, options)
-
-
-def checked_linear(
-    x: Any, resource: Resource, activation: Any, residual: Any, options: RunOptions
-) -> jax.Array:
-    check_layer("linear", resource, options.layer)
-    x, spec = float_array("linear", "x", x), resource.spec
-    if spec.taps != 1:
-        raise ValueError(f"linear: {resource} has a kernel of {spec.kernel}, not a matrix. Use conv.")
-    if x.shape[-1:] != (spec.in_channels,):
-        raise ValueError(
-            f"linear: x has shape {x.shape}, but {resource} takes {spec.in_channels} features in the "
-            'last axis. A weight of shape [outputs, inputs] is packed with layout="OI".'
-        )
-    result = jax.ShapeDtypeStruct((*x.shape[:-1], spec.out_channels), x.dtype)
-    return fused_linear(x, [resource], public_steps("linear", residual, activation, result), options)

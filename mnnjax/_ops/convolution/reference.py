@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,22 +13,6 @@ from mnnjax._ops.long_sums import CHAIN, LONGEST_PLAIN_SUM
 from mnnjax._ops.resource import Resource, ceil_div
 from mnnjax._ops.strassen.reference import strassen_product
 
-_FLOAT32 = jax.lax.Precision.HIGHEST  # NVIDIA GPUs would otherwise round the operands to TF32
-
-
-def _product(rows: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.matmul(rows, weight, precision=_FLOAT32)
-
-
-def _pointwise(
-    x: jax.Array, weight: jax.Array, geometry: Geometry, product: Callable[[jax.Array, jax.Array], jax.Array]
-) -> jax.Array:
-    """A 1x1 convolution: pad and subsample the image, then multiply its pixels by `[I, O]`."""
-    if not geometry.is_plain_product:
-        padding = [(0, 0, 0), *((low, high, 0) for low, high in geometry.padding), (0, 0, 0)]
-        x = jax.lax.pad(x, jnp.float32(0), padding)[:, :: geometry.stride[0], :: geometry.stride[1]]
-    return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], weight.shape[1])
-
 
 def convolve(
     x: jax.Array, matrix: jax.Array, groups: int, geometry: Geometry, strassen_depth: int = 0
@@ -36,9 +20,11 @@ def convolve(
     """NHWC by `[O, taps, I]`, in float32."""
     outputs, taps, inputs = matrix.shape
     if taps == groups == 1:
-        return _pointwise(
-            x, matrix[:, 0].T, geometry, lambda a, b: strassen_product(a, b, strassen_depth, _product)
-        )
+        if not geometry.is_plain_product:
+            padding = [(0, 0, 0), *((low, high, 0) for low, high in geometry.padding), (0, 0, 0)]
+            x = jax.lax.pad(x, jnp.float32(0), padding)[:, :: geometry.stride[0], :: geometry.stride[1]]
+        y = strassen_product(x.reshape(-1, inputs), matrix[:, 0].T, strassen_depth)
+        return y.reshape(*x.shape[:-1], outputs)
     return jax.lax.conv_general_dilated(
         x,
         matrix.transpose(1, 2, 0).reshape(*geometry.kernel, inputs, outputs),
@@ -47,7 +33,7 @@ def convolve(
         rhs_dilation=geometry.dilation,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=groups,
-        precision=_FLOAT32,
+        precision="highest",  # NVIDIA's GPUs would otherwise round the operands to TF32.
     )
 
 

@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
-import jax
 import numpy as np
 
+from mnnjax._ops.convolution import views
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.convolution.views import input_cotangent
 from mnnjax._ops.dense import cpu, gpu
 from mnnjax._ops.dense.resource import DenseResource, TiledResource
 from mnnjax._ops.gpu.launch import float_weight
 from mnnjax._ops.kernel_source import Buffer, Group
-from mnnjax._ops.op import FLOAT_TYPES, Candidate, Run
+from mnnjax._ops.op import FLOAT_TYPES, Candidate
 from mnnjax._ops.resource import TILE
 from mnnjax._ops.strassen.plans import strassen_candidates
 from mnnjax._ops.strassen.resource import DEEPEST
@@ -48,6 +47,7 @@ class SavedTiles(SavedForm[TiledT]):
 
 class TiledFormat(WeightFormat[TiledT]):
     unpacks = False
+    input_cotangent = staticmethod(views.input_cotangent)
 
     def candidates(self, op: Convolution[TiledT], device: Device) -> Iterator[Candidate]:
         if len(op.resources) > 1:
@@ -61,14 +61,6 @@ class TiledFormat(WeightFormat[TiledT]):
         code = FLOAT_TYPES.index(resource.storage_dtype.name)
         weight = {"weight": Buffer("ushort" if code else "float", buffers.weight)}
         return Group({**group.arguments, **weight}, group.headers, {"WEIGHT_TYPE": code})
-
-    def input_cotangent(
-        self, op: Convolution[TiledT], run: Run, resource: TiledT, layer: Any, cotangent: jax.Array
-    ) -> jax.Array | None:
-        return input_cotangent(op, run, resource, layer, cotangent)
-
-    def tuning_traits(self, resource: TiledT) -> dict[str, Any]:
-        return resource._options()
 
 
 class SavedDense(SavedTiles[DenseResource]):

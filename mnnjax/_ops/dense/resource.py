@@ -119,17 +119,6 @@ def tile_weight(
     return spec, _tile_matrix(matrix, dtype)
 
 
-def shared_or_new_tiles(
-    op: str, weight: Any, layout: str | None
-) -> tuple[WeightSpec, jax.Array, jax.Array | None]:
-    """The spec, tiles and bias of a `DenseResource`, or of an array."""
-    if not isinstance(weight, DenseResource):
-        return *tile_weight(op, weight, layout, 1), None
-    if layout not in (None, weight.layout):
-        raise ValueError(f"{op}: layout={layout!r} differs from that of {weight}. Leave layout out.")
-    return weight.spec, weight.weight, weight.bias
-
-
 def pack_dense(
     weight: Any,
     bias: Any = None,

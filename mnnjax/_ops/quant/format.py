@@ -5,11 +5,10 @@ from typing import Any, ClassVar
 
 import jax
 
+from mnnjax._ops.convolution import views
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.convolution.views import input_cotangent
 from mnnjax._ops.gather import Gather
-from mnnjax._ops.kernel_source import Group
-from mnnjax._ops.op import Candidate, Run
+from mnnjax._ops.op import Candidate
 from mnnjax._ops.quant import cpu, cpu_integer, gpu, readers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.quant.saved import SavedQuant
@@ -29,6 +28,9 @@ class QuantFormat(WeightFormat[QuantResource]):
         "gemv": "a 1x1 QuantResource without groups, and one row of input",
         **dict.fromkeys(("batched_gemv", "gemm", "dequant_gemm"), "a 1x1 QuantResource without groups"),
     }
+    reader = staticmethod(readers.reader)
+    in_floats = staticmethod(cpu_integer.with_rounding)
+    input_cotangent = staticmethod(views.input_cotangent)
 
     def algorithms(self, op: Convolution[QuantResource]) -> list[str]:
         if not op.resource.spec.is_pointwise:
@@ -55,22 +57,6 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def strassen_depths(self, resource: QuantResource) -> tuple[int, int]:
         return 0, DEEPEST
-
-    def reader(self, resource: QuantResource, buffers: Any, family: str, image: bool = False) -> Group:
-        return readers.reader(resource, buffers, family, image)
-
-    def in_floats(self, op: Convolution[QuantResource], product: Candidate) -> Candidate:
-        return cpu_integer.with_rounding(op, product)
-
-    def input_cotangent(
-        self,
-        op: Convolution[QuantResource],
-        run: Run,
-        resource: QuantResource,
-        layer: Any,
-        cotangent: jax.Array,
-    ) -> jax.Array | None:
-        return input_cotangent(op, run, resource, layer, cotangent)
 
     def image_size(self, resource: QuantResource) -> tuple[int, int] | None:
         return readers.image_size(resource) if resource.spec.is_pointwise else None

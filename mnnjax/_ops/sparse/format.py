@@ -1,20 +1,17 @@
 """The block-sparse format."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from mnnjax._ops.convolution.geometry import Pair
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.op import Candidate, Run, picked_layer
+from mnnjax._ops.op import Candidate
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.sparse import cpu, gpu, moved
+from mnnjax._ops.sparse import cpu, gpu, moved, transposed
 from mnnjax._ops.sparse.blocks import check_block_oc
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._ops.sparse.transposed import TransposedProduct, swapped_product
 from mnnjax._ops.sparse.unpacking import unpacked
 from mnnjax._ops.weight_format import NOT_A_WEIGHT, Arrays, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
@@ -66,6 +63,8 @@ class SparseFormat(WeightFormat[SparseResource]):
     resource_type = SparseResource
     saved_form = SavedSparse
     has_reader = False
+    with_taps = staticmethod(moved.with_taps)
+    input_cotangent = staticmethod(transposed.input_cotangent)
 
     def candidates(self, op: Convolution[SparseResource], device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(op, device) if len(op.resources) == 1 else iter(())
@@ -73,23 +72,6 @@ class SparseFormat(WeightFormat[SparseResource]):
     def tuning_traits(self, resource: SparseResource) -> dict[str, Any]:
         """Weights of about one density are the same layer."""
         return self.options(resource) | {"density": round(resource._density, 1)}
-
-    def input_cotangent(
-        self,
-        op: Convolution[SparseResource],
-        run: Run,
-        resource: SparseResource,
-        layer: Any,
-        cotangent: jax.Array,
-    ) -> jax.Array | None:
-        if resource.spec.is_pointwise and op.geometry.is_plain_product:
-            rows = cotangent.reshape(op.geometry.rows, resource.spec.out_channels)
-            operands = {"x": rows, "weight": dataclasses.replace(resource, bias=None), "layer": layer}
-            return run(TransposedProduct.of(operands), operands).reshape(op.operands["x"].shape)
-        return swapped_product(run, op.geometry, picked_layer(resource, layer), cotangent)
-
-    def with_taps(self, resource: SparseResource, kernel: Pair, taps: tuple[int, ...]) -> SparseResource:
-        return moved.with_taps(resource, kernel, taps)
 
     def density(self, resource: SparseResource) -> float:
         return resource._density

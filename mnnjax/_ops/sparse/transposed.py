@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.convolution.views import spread_back
 from mnnjax._ops.cpu.launch import task_launch
 from mnnjax._ops.cpu.work import worker_count
 from mnnjax._ops.kernel_source import Buffer
-from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run, candidate
+from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run, candidate, picked_layer
 from mnnjax._ops.resource import TILE, ceil_div
 from mnnjax._ops.sparse.moved import with_channels_swapped
 from mnnjax._ops.sparse.resource import SparseResource
@@ -24,6 +26,7 @@ class TransposedProduct(Op):
 
     BATCHED = ("x",)
     STACKED = ("weight",)
+    unpacks = True
 
     @property
     def resource(self) -> SparseResource:
@@ -46,10 +49,6 @@ class TransposedProduct(Op):
     def density(self) -> float:
         return self.resource._density
 
-    @property
-    def unpacks(self) -> bool:
-        return True
-
     def candidates(self, device: Device) -> Iterator[Candidate]:
         return iter([] if device.is_gpu else [candidate("direct", scatter)])
 
@@ -63,6 +62,16 @@ class TransposedProduct(Op):
     @property
     def tuning_key(self) -> str:
         return f"transposed sparse {self.result.shape} {self.resource.spec.out_channels}"
+
+
+def input_cotangent(
+    op: Convolution[SparseResource], run: Run, resource: SparseResource, layer: Any, cotangent: jax.Array
+) -> jax.Array | None:
+    if resource.spec.is_pointwise and op.geometry.is_plain_product:
+        rows = cotangent.reshape(op.geometry.rows, resource.spec.out_channels)
+        operands = {"x": rows, "weight": dataclasses.replace(resource, bias=None), "layer": layer}
+        return run(TransposedProduct.of(operands), operands).reshape(op.operands["x"].shape)
+    return swapped_product(run, op.geometry, picked_layer(resource, layer), cotangent)
 
 
 def swapped_product(

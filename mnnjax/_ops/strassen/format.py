@@ -3,8 +3,7 @@
 from typing import ClassVar
 
 from mnnjax._ops.dense.format import SavedTiles, TiledFormat
-from mnnjax._ops.strassen.resource import DEEPEST, StrassenResource
-from mnnjax._weight_spec import whole_number
+from mnnjax._ops.strassen.resource import StrassenResource, checked_depths
 
 
 class SavedStrassen(SavedTiles[StrassenResource]):
@@ -12,12 +11,7 @@ class SavedStrassen(SavedTiles[StrassenResource]):
     RESOURCE = StrassenResource
 
     def check_options(self) -> None:
-        whole_number(self.where, "max_depth", self.options["max_depth"], 0, DEEPEST)
-        whole_number(self.where, "min_depth", self.options["min_depth"], 0, self.options["max_depth"])
-        if not self.spec.is_pointwise:
-            raise ValueError(
-                f"{self.where}: a Strassen resource is 1x1 without groups, but this is {self.spec}."
-            )
+        checked_depths(self.where, self.spec, **self.options)
 
 
 class StrassenFormat(TiledFormat[StrassenResource]):

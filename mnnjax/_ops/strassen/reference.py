@@ -1,7 +1,5 @@
 """Strassen's recursion in plain JAX, and the rule for its depth."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,13 +45,11 @@ def _quadrants(matrix: jax.Array) -> list[jax.Array]:
     return [part for half in jnp.split(jnp.pad(matrix, padding), 2, -2) for part in jnp.split(half, 2, -1)]
 
 
-def strassen_product(
-    a: jax.Array, b: jax.Array, depth: int, product: Callable[[jax.Array, jax.Array], jax.Array]
-) -> jax.Array:
+def strassen_product(a: jax.Array, b: jax.Array, depth: int) -> jax.Array:
     """`a @ b` with `depth` levels of seven products. Each level's products form one batch."""
     if depth == 0:
-        return product(a, b)
+        return jnp.matmul(a, b, precision="highest")
     left = jnp.stack(_signed_sums(INPUT_SIGNS, _quadrants(a)))
     right = jnp.stack(_signed_sums(WEIGHT_SIGNS, _quadrants(b)))
-    c11, c12, c21, c22 = _signed_sums(OUTPUT_SIGNS.T, list(strassen_product(left, right, depth - 1, product)))
+    c11, c12, c21, c22 = _signed_sums(OUTPUT_SIGNS.T, list(strassen_product(left, right, depth - 1)))
     return jnp.block([[c11, c12], [c21, c22]])[..., : a.shape[-2], : b.shape[-1]]

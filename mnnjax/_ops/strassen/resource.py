@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mnnjax._ops.dense.resource import TiledResource, shared_or_new_tiles
+from mnnjax._ops.dense.resource import DenseResource, TiledResource, tile_weight
 from mnnjax._ops.resource import pack_bias, resource_class
-from mnnjax._weight_spec import whole_number
+from mnnjax._weight_spec import WeightSpec, whole_number
 
 DEEPEST = 5
 
@@ -15,6 +15,17 @@ class StrassenResource(TiledResource):
 
     min_depth: int = 0
     max_depth: int = DEEPEST
+
+
+def checked_depths(op: str, spec: WeightSpec, min_depth: int, max_depth: int) -> tuple[int, int]:
+    """Checks that a weight can recurse to these depths, and gives them as ints."""
+    if not spec.is_pointwise:
+        raise ValueError(
+            f"{op}: Strassen needs a 1x1 kernel without groups, but the weight has kernel {spec.kernel} "
+            f"as {spec.layout!r} and groups={spec.groups}. Check layout, or use pack_dense."
+        )
+    max_depth = whole_number(op, "max_depth", max_depth, 0, DEEPEST)
+    return whole_number(op, "min_depth", min_depth, 0, max_depth), max_depth
 
 
 def pack_strassen(
@@ -37,13 +48,14 @@ def pack_strassen(
         StrassenResource(64x32 IO, min_depth=0, max_depth=2, 8.2 kB)
     """
     op = "pack_strassen"
-    max_depth = whole_number(op, "max_depth", max_depth, 0, DEEPEST)
-    min_depth = whole_number(op, "min_depth", min_depth, 0, max_depth)
-    spec, tiles, own_bias = shared_or_new_tiles(op, weight, layout)
-    if not spec.is_pointwise:
-        raise ValueError(
-            f"{op}: Strassen needs a 1x1 kernel without groups, but the weight has kernel {spec.kernel} "
-            f"as {spec.layout!r} and groups={spec.groups}. Check layout, or use pack_dense."
-        )
-    bias = own_bias if bias is None else pack_bias(op, bias, spec)
-    return StrassenResource(spec=spec, weight=tiles, bias=bias, min_depth=min_depth, max_depth=max_depth)
+    if not isinstance(weight, DenseResource):
+        spec, tiles = tile_weight(op, weight, layout, 1)
+        weight = DenseResource(spec=spec, weight=tiles, bias=None)
+    elif layout not in (None, weight.layout):
+        raise ValueError(f"{op}: layout={layout!r} differs from that of {weight}. Leave layout out.")
+    spec = weight.spec
+    min_depth, max_depth = checked_depths(op, spec, min_depth, max_depth)
+    bias = weight.bias if bias is None else pack_bias(op, bias, spec)
+    return StrassenResource(
+        spec=spec, weight=weight.weight, bias=bias, min_depth=min_depth, max_depth=max_depth
+    )
