@@ -94,6 +94,7 @@ def test_a_grouped_transposed_convolution_is_compressed(tmp_path, groups, output
     x, weight = g.input("x", g.normal(1, 128, 3, 3)), g.constant(g.normal(128, outputs, 4, 4), "w")
     source = g.save(tmp_path / "a.onnx", {"y": g.ConvTranspose(x, weight, strides=[2, 2], group=groups)})
     model, params = mj.import_model(source)
+    assert params["w"].shape == (128, outputs, 4, 4)
     assert_close(jax.jit(model.apply)(params, **g.inputs)["y"], run_ort(source, g.inputs)["y"])
     small = mj.compress(model.apply, params, g.inputs["x"], scheme=model.exportable(mj.Quant(8)))
     mj.export_model(path := tmp_path / "small.onnx", model, small)

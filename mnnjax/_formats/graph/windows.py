@@ -47,8 +47,11 @@ def conv_transpose(
 ) -> Image:
     """The weight is [I, O / groups, ...]. `crop` is taken off the full result."""
     inputs, _, *kernel = weight.shape
+    if 1 < groups < inputs:
+        # The first axis counts groups as well as inputs, which no packed kernel's does. Looking its rows up
+        # lets `compress` pack the weight as a table.
+        weight = jnp.take(weight, np.arange(inputs, dtype=np.int32).reshape(groups, -1).T, 0, mode="clip")
     if groups > 1:
-        weight = weight.reshape(groups, inputs // groups, -1, *kernel).swapaxes(0, 1)
         weight = weight.reshape(inputs // groups, -1, *kernel)
     reaches = zip(spans(kernel, dilation), crop, strict=True)
     return _convolve(

@@ -71,7 +71,7 @@ class OnnxModel(Model):
     _SUFFIX = ".onnx"
 
     def __init__(self, source: Source) -> None:
-        self._file = parse(source, MOST_NODES, as_stored=False)
+        self._file = parse(source, MOST_NODES)
         super().__init__(source, read_graph(self._file))
 
     def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:

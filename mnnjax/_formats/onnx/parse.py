@@ -11,7 +11,6 @@ import onnx
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of, read_constant, read_model
 from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
-from mnnjax._formats.onnx.rewrites import regroup_transposed
 from mnnjax._formats.onnx.weight_paths import follow
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -81,8 +80,7 @@ def _gather_constants(graph: Any, names: Names) -> None:
         field.extend(kept)
 
 
-def parse(source: Source, most_nodes: float = math.inf, *, as_stored: bool = True) -> OnnxFile:
-    """Unless `as_stored`, weights that `compress` could not pack are laid out anew."""
+def parse(source: Source, most_nodes: float = math.inf) -> OnnxFile:
     model = read_model(source, most_nodes)
     names = Names(defined_names(model.graph))
     if not all(isinstance(name, str) for name in names):
@@ -90,8 +88,6 @@ def parse(source: Source, most_nodes: float = math.inf, *, as_stored: bool = Tru
     _gather_constants(model.graph, names)
     constants = {tensor.name: read_constant(source, tensor) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
-    if not as_stored:
-        regroup_transposed(model.graph, constants, names.fresh)
     scope = Scope(model.graph, {name: Weight(name, value) for name, value in constants.items()}, source)
     for node in scope.all_nodes():
         follow(node)
