@@ -740,7 +740,9 @@ def _linear_grid(d):
     real, d.rounds_to_codes = d.pick(*FLOATS), True
     x = d.x(shape, real) if d.kind == "QuantizeLinear" else d.codes(shape, dtype)
     zero = d.maybe(d.zero(dtype, *sizes))
-    d.node(x, d.scale(*sizes, dtype=real), zero, axis=axis if sizes else None, block_size=block)
+    names_type = d.kind == "QuantizeLinear" and d.opset >= 21 and not d.domain
+    options = {"block_size": block, "output_dtype": d.maybe(type_number(dtype)) if names_type else None}
+    d.node(x, d.scale(*sizes, dtype=real), zero, axis=axis if sizes else None, **options)
 
 
 @draws("DynamicQuantizeLinear")

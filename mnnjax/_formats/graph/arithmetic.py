@@ -1,7 +1,6 @@
 """Element-wise operators, reductions, products and norms. Arguments are named and mean as in ONNX."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,11 +64,11 @@ def leaky_relu(x: Any, slope: Any) -> Any:
     return jnp.where(x < 0, x * slope, x)
 
 
-def elu(x: Any, *, alpha: float = 1.0) -> Any:
+def elu(x: Any, alpha: float = 1.0) -> Any:
     return jax.nn.elu(x, alpha)
 
 
-def selu(x: Any, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Any:
+def selu(x: Any, alpha: float = 1.6732632, gamma: float = 1.050701) -> Any:
     return gamma * jax.nn.elu(x, alpha)
 
 
@@ -90,8 +89,8 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "l2": lambda xp, x, **over: xp.sqrt(xp.sum(x * x, **over)),
     "log_sum": lambda xp, x, **over: xp.log(xp.sum(x, **over)),
     "log_sum_exp": lambda xp, x, **over: jax.nn.logsumexp(x, **over),
-    "max": lambda xp, x, **over: xp.max(x, initial=None if x.size else _bounds(x.dtype)[0], **over),
-    "min": lambda xp, x, **over: xp.min(x, initial=None if x.size else _bounds(x.dtype)[1], **over),
+    "max": lambda xp, x, **over: xp.max(x, initial=None if x.size else bounds(x.dtype)[0], **over),
+    "min": lambda xp, x, **over: xp.min(x, initial=None if x.size else bounds(x.dtype)[1], **over),
     "mean": lambda xp, x, **over: _mean(x, **over),
     "prod": lambda xp, x, **over: xp.prod(x, **over),
     "sum": lambda xp, x, **over: xp.sum(x, **over),
@@ -99,7 +98,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _bounds(dtype: np.dtype) -> tuple[Any, Any]:
+def bounds(dtype: np.dtype) -> tuple[Any, Any]:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
@@ -184,6 +183,6 @@ def local_response_norm(
 ) -> Any:
     array, (channel,), rebuild = as_held(x, 1)
     window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
-    window[channel], padding[channel] = size, ((size - 1) // 2, math.ceil((size - 1) / 2))
+    window[channel], padding[channel] = size, ((size - 1) // 2, size // 2)
     sums = jax.lax.reduce_window(jnp.square(array), 0.0, jax.lax.add, window, [1] * x.ndim, padding)
     return rebuild(array / (bias + alpha / size * sums) ** beta)

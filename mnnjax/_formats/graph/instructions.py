@@ -32,7 +32,8 @@ class Operator(NamedTuple):
     is_cast: bool = False  # takes and gives `Typed` values
     # The type of each result in the file, or the input that has it. By default, see `typed_like`.
     result_types: tuple[np.dtype | int, ...] = ()
-    only: Mapping[str, Collection[Any]] = {}  # the values that it takes, of attributes that have others
+    # The values that it takes, of attributes that have others. The function gets only those that it names.
+    only: Mapping[str, Collection[Any]] = {}
 
     def bind(self, count: int, attributes: Mapping[str, Any], context: Mapping[str, Any]) -> "Operator":
         """Fills in all attributes, and what the function asks for of `context`, for `count` inputs."""
@@ -43,6 +44,8 @@ class Operator(NamedTuple):
             value = attributes.get(name, context.get(name))
             if value is not None and not (isinstance(value, int | str) and value in allowed):
                 raise UnsupportedLayer(f"with {name}={value!r:.40}")
+            if name not in signature.parameters:
+                keywords.pop(name, None)
         takes_any = any(taken.kind == taken.VAR_KEYWORD for taken in signature.parameters.values())
         if not takes_any and (unknown := set(keywords) - set(signature.parameters)):
             raise UnsupportedLayer(f"with the attribute {min(map(str, unknown))!r:.40}")

@@ -59,6 +59,17 @@ def _array(tensor: Tensor, dtype: Any) -> jax.Array:
     return pinned.freeze(array)
 
 
+class Names(collections.Counter[str]):
+    """How often each name is taken."""
+
+    def fresh(self, name: str) -> str:
+        """Takes the name or, if it is taken, one with a number behind it."""
+        self[name] += 1
+        while self[name] > 1:
+            self[name := f"{name}#{self[name]}"] += 1
+        return name
+
+
 class OpenInput(NamedTuple):
     """What a `jax.ShapeDtypeStruct` cannot say: an open size is None, and an open rank is `(...,)`."""
 
@@ -139,16 +150,12 @@ class Model(abc.ABC):
         fixed = deciding_shapes(self._instructions, [key for key, _ in graph.inputs.values()])
         self._constants: dict[Hashable, Typed] = {}
         self._keys: dict[str, Hashable] = {}  # of the parameters, by name
-        repeats: collections.Counter[str] = collections.Counter()
+        names = Names()
         for key, stored in graph.stored.items():
             if key in used and stored.read and (key in fixed or not stored.read_weight):
                 self._constants[key] = Typed.of(stored.read())
             elif key in used:
-                name = stored.name
-                while name in self._keys:
-                    repeats[stored.name] += 1
-                    name = f"{stored.name}#{repeats[stored.name] + 1}"
-                self._keys[name] = key
+                self._keys[names.fresh(stored.name)] = key
 
     def __repr__(self) -> str:
         return f"Model({str(self._source.path)!r}, inputs={list(self.inputs)}, outputs={list(self.outputs)})"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats.graph.arithmetic import reduce, scaled_channels
+from mnnjax._formats.graph.arithmetic import bounds, reduce, scaled_channels
 from mnnjax._formats.graph.values import Image, as_held, channels_last, checked_size
 
 Padding = Sequence[tuple[int, int]]  # in front of and behind each spatial axis
@@ -100,8 +100,7 @@ def pool(
     )
     kept = (slice(None), *map(slice, sizes))
     if kind == "max":
-        least = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
-        return Image(over_windows(pixels, np.array(least, x.dtype), jax.lax.max)[kept])
+        return Image(over_windows(pixels, np.array(bounds(x.dtype)[0], x.dtype), jax.lax.max)[kept])
     sums = over_windows(pixels, np.zeros((), x.dtype), jax.lax.add)[kept]
     counts = []
     for axis, (front, back) in enumerate(counted):

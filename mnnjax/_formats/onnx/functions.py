@@ -6,7 +6,7 @@ A parameter has the name of its attribute. Where a later operator set made that 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,98 +21,65 @@ from mnnjax._ops.resource import ceil_div
 Numbers = Sequence[int] | None
 
 
-def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+def halves(total: int, auto_pad: str) -> tuple[int, int]:
     front = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return front, total - front
 
 
-def _window(
-    x: Any, kernel: Sequence[int], strides: Numbers, dilations: Numbers, pads: Numbers, auto_pad: str
-) -> tuple[Sequence[int], windows.Padding, Sequence[int]]:
-    """Gives the stride, the padding and the dilation."""
-    rank = len(kernel)
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    if auto_pad.startswith("SAME"):
-        reaches = zip(x.shape[2:], windows.spans(kernel, dilations), strides, strict=True)
-        totals = [max((ceil_div(size, step) - 1) * step + span - size, 0) for size, span, step in reaches]
-        return strides, [_halves(total, auto_pad) for total in totals], dilations
-    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
-    return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
+class Window(NamedTuple):
+    """The attributes that convolutions and pools share, which they get as one."""
+
+    auto_pad: str = "NOTSET"
+    dilations: Numbers = None
+    group: int = 1
+    kernel_shape: Sequence[int] = ()
+    pads: Numbers = None
+    strides: Numbers = None
+
+    def over(self, x: Any, kernel: Sequence[int]) -> tuple[Sequence[int], windows.Padding, Sequence[int]]:
+        """Gives the stride, the padding and the dilation of a kernel on an image."""
+        rank = len(kernel)
+        strides, dilations = self.strides or [1] * rank, self.dilations or [1] * rank
+        if self.auto_pad.startswith("SAME"):
+            reaches = zip(x.shape[2:], windows.spans(kernel, dilations), strides, strict=True)
+            totals = [max((ceil_div(size, step) - 1) * step + span - size, 0) for size, span, step in reaches]
+            return strides, [halves(total, self.auto_pad) for total in totals], dilations
+        pads = self.pads if self.pads and self.auto_pad != "VALID" else [0] * 2 * rank
+        return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
 
 
-def conv(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
-) -> Any:
-    weight = plain(weight)
-    return windows.conv(
-        x, weight, bias, *_window(x, weight.shape[2:], strides, dilations, pads, auto_pad), group
-    )
+def conv(x: Any, weight: Any, bias: Any = None, *, window: Window) -> Any:
+    return windows.conv(x, plain(weight), bias, *window.over(x, weight.shape[2:]), window.group)
 
 
 def conv_transpose(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    output_padding: Numbers = None,
-    output_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    x: Any, weight: Any, bias: Any = None, *, window: Window, output_padding: Any = (), output_shape: Any = ()
 ) -> Any:
     weight, rank = plain(weight), x.ndim - 2
-    stride, padding, dilation = _window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    stride, padding, dilation = window.over(x, weight.shape[2:])
     crop = []
     for axis, span in enumerate(windows.spans(weight.shape[2:], dilation)):
         size, extra = x.shape[2 + axis], output_padding[axis] if output_padding else 0
         front, back = padding[axis]
-        if output_shape or auto_pad.startswith("SAME"):
+        if output_shape or window.auto_pad.startswith("SAME"):
             wanted = output_shape[axis - rank] if output_shape else size * stride[axis]
             total = (size - 1) * stride[axis] + span + extra - wanted
-            front = _halves(max(total, 0), auto_pad)[0]
+            front = halves(max(total, 0), window.auto_pad)[0]
             back = total - front if output_shape else max(total, 0) - front
         crop.append((front, back - extra))
-    return windows.conv_transpose(x, weight, bias, stride, crop, dilation, group)
+    return windows.conv_transpose(x, weight, bias, stride, crop, dilation, window.group)
 
 
-def pool(
-    kind: str,
-    x: Any,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Numbers = None,
-    pads: Numbers = None,
-    storage_order: int = 0,
-    strides: Numbers = None,
-) -> Any:
-    stride, padding, dilation = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    sizes = []
-    for size, span, step, (front, back) in zip(
-        x.shape[2:], windows.spans(kernel_shape, dilation), stride, padding, strict=True
-    ):
+def pool(kind: str, x: Any, *, window: Window, ceil_mode: int = 0, count_include_pad: int = 0) -> Any:
+    stride, padding, dilation = window.over(x, kernel := window.kernel_shape)
+    spans, sizes = windows.spans(kernel, dilation), []
+    for size, span, step, (front, back) in zip(x.shape[2:], spans, stride, padding, strict=True):
         room = size + front + back - span
         count = (ceil_div(room, step) if ceil_mode else room // step) + 1
         # A last window that would start in the padding behind the image is left out.
         sizes.append(count - 1 if ceil_mode and (count - 1) * step >= size + front else count)
     counted = padding if count_include_pad else [(0, 0)] * len(padding)
-    return windows.pool(
-        kind, x, kernel_shape, stride, dilation, [front for front, _ in padding], sizes, counted
-    )
+    return windows.pool(kind, x, kernel, stride, dilation, [front for front, _ in padding], sizes, counted)
 
 
 def _symmetric_coordinates(at: np.ndarray, scale: np.float32, size: int, count: int) -> np.ndarray:
@@ -151,13 +118,10 @@ def resize(
     sizes: Any = None,
     *,
     opset: int,
-    antialias: int = 0,
     axes: Numbers = None,
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Any:
@@ -185,10 +149,6 @@ def resize(
     return as_type(x, dtype)
 
 
-def upsample(x: Any, scales: Sequence[float], *, mode: str = "nearest") -> Any:
-    return resize(x, None, scales, opset=10, mode=mode)
-
-
 def pad(
     x: Any, pads: Sequence[int], value: Any = None, axes: Numbers = None, *, mode: str = "constant"
 ) -> Any:
@@ -197,7 +157,7 @@ def pad(
     return shapes.pad(x, dict(zip(axes, widths, strict=True)), mode, 0 if value is None else value)
 
 
-def split(x: Any, split: Numbers = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> list[Any]:
+def split(x: Any, split: Numbers = None, *, outputs: int, axis: int = 0) -> list[Any]:
     size = ceil_div(x.shape[axis], outputs)
     return shapes.split(x, split or [*[size] * (outputs - 1), x.shape[axis] - size * (outputs - 1)], axis)
 
@@ -213,7 +173,7 @@ def slices(x: Any, starts: Any, ends: Any, axes: Numbers = None, steps: Numbers 
     return shapes.slices(x, starts, ends, axes, steps)
 
 
-def cast_like(x: Typed, like: Typed, *, saturate: int = 1, round_mode: str = "") -> Typed:
+def cast_like(x: Typed, like: Typed) -> Typed:
     if like.dtype.name in ("int4", "uint4"):
         raise ValueError(f"a cast to the type {like.dtype.name.upper()} is not covered")
     return number_types.cast(x, like.dtype)
@@ -229,7 +189,7 @@ def triangle(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
     return (library(x).triu if upper else library(x).tril)(x, diagonal)
 
 
-def dropout(x: Any, ratio: Any = None, training_mode: Any = False, *, seed: int = 0, is_test: int = 1) -> Any:
+def dropout(x: Any, ratio: Any = None, training_mode: Any = False) -> Any:
     if training_mode and not (is_known(ratio) and ratio == 0):
         raise ValueError("it is in training mode; export the model for inference")
     return x
@@ -250,18 +210,7 @@ def softmax(function: Callable[..., Any], x: Any, *, opset: int, axis: int | Non
     return function(shapes.flatten(plain(x), axis=axis)).reshape(x.shape)  # over all later axes too
 
 
-def batch_norm(
-    x: Any,
-    scale: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Any:
+def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float = 1e-5) -> Any:
     if scale.ndim > 1:  # without `spatial`, each element of an item may have statistics of its own
         flat = [part.ravel() for part in map(plain, (scale, bias, mean, variance))]
         return batch_norm(shapes.flatten(plain(x)), *flat, epsilon=epsilon).reshape(x.shape)
@@ -269,13 +218,13 @@ def batch_norm(
 
 
 def layer_norm(
-    x: Any, scale: Any, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Any, scale: Any, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Any, ...]:
     y, mean, inverse = arithmetic.moments(x, range(axis_of(x, axis), x.ndim), epsilon)
     return arithmetic.scaled(y, scale, bias), mean, inverse
 
 
-def rms_norm(x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+def rms_norm(x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5) -> Any:
     return arithmetic.moments(x, range(axis_of(x, axis), x.ndim), epsilon, centred=False)[0] * scale
 
 
@@ -283,9 +232,7 @@ def instance_norm(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> An
     return arithmetic.scaled_channels(arithmetic.moments(x, range(2, x.ndim), epsilon)[0], scale, bias)
 
 
-def group_norm(
-    x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Any:
+def group_norm(x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5) -> Any:
     """Before operator set 21, the scale and the bias are by group."""
     scale, bias = (part.repeat(x.shape[1] // part.size) for part in (scale, bias))
     return arithmetic.scaled_channels(arithmetic.normalized_groups(x, num_groups, epsilon), scale, bias)
@@ -307,8 +254,6 @@ def attention(
     q_num_heads: int = 0,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = 1,
-    qk_matmul_output_mode: int = 0,
 ) -> Any:
     """There is no cache. Operands are [B, heads, T, features], or [B, T, heads * features]."""
     if is_flat := query.ndim == 3:

@@ -9,7 +9,7 @@ import numpy as np
 from mnnjax._formats.graph import arithmetic, shapes
 from mnnjax._formats.graph.values import pixelwise
 from mnnjax._formats.onnx import functions
-from mnnjax._formats.onnx.integer_functions import dequantize, matmul_to_float
+from mnnjax._formats.onnx.integer_functions import dequantize, matmul_to_float, padded
 
 Activations = Mapping[str, Callable[..., Any]]
 
@@ -23,9 +23,9 @@ def conv(
     *,
     activation: str = "Identity",
     activation_params: Sequence[float] = (),
-    **window: Any,
+    window: functions.Window,
 ) -> Any:
-    y = arithmetic.scaled(functions.conv(x, weight, bias, **window), None, residual)
+    y = arithmetic.scaled(functions.conv(x, weight, bias, window=window), None, residual)
     return pixelwise(lambda y: activations[activation](y, *activation_params))(y)
 
 
@@ -57,21 +57,9 @@ def skip_rms_norm(
     return y * scale, jnp.zeros_like(inverse), inverse, total
 
 
-def embed_layer_norm(
-    ids: Any,
-    segment_ids: Any,
-    words: Any,
-    positions: Any,
-    segments: Any,
-    scale: Any,
-    shift: Any,
-    mask: Any = None,
-    position_ids: Any = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> tuple[Any, Any, Any]:
+def embed_layer_norm(ids: Any, segment_ids: Any, *inputs: Any, epsilon: float = 1e-12) -> tuple[Any, ...]:
     """Gives the normalized sum of the embeddings, the length of each sequence, and the sum itself."""
+    words, positions, segments, scale, shift, mask, position_ids = padded(inputs, 7)
     position_ids = np.arange(ids.shape[1]) if position_ids is None else position_ids
     total = shapes.gather(words, ids) + shapes.gather(positions, position_ids)
     if segments is not None:
@@ -86,7 +74,7 @@ def quantized_embed_layer_norm(
     """The five tables and vectors come first, then the mask, their scales and their zero points."""
     parts = zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
     floats = [None if part[0] is None else dequantize(*part) for part in parts]
-    return embed_layer_norm(ids, segment_ids, *floats, inputs[5], **attributes)  # type: ignore[call-arg]
+    return embed_layer_norm(ids, segment_ids, *floats, inputs[5], **attributes)
 
 
 def _visible(mask: Any, batch: int, keys: int) -> Any:
@@ -125,40 +113,21 @@ def multi_head_attention(
 
 
 def _self_attention(
-    projected: Any, mask: Any, past: Any, addend: Any, qkv_hidden_sizes: Any = None, **attributes: Any
+    projected: Any, mask: Any, addend: Any, qkv_hidden_sizes: Any = None, **options: Any
 ) -> Any:
-    if past is not None:
-        raise ValueError("attention with a cache is not covered")
     query, key, value = functions.split(projected, qkv_hidden_sizes, outputs=3, axis=-1)
-    options = {name: value for name, value in attributes.items() if name not in UNUSED_BY_ATTENTION}
     return multi_head_attention(query, key, value, None, mask, addend, **options)
 
 
-UNUSED_BY_ATTENTION = {"do_rotary": (0,), "past_present_share_buffer": (0,), "rotary_embedding_dim": (0,)}
-
-
 def attention(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    mask: Any = None,
-    past: Any = None,
-    addend: Any = None,
-    **attributes: Any,
+    x: Any, weight: Any, bias: Any = None, mask: Any = None, past: Any = None, addend: Any = None, **rest: Any
 ) -> Any:
-    return _self_attention(arithmetic.gemm(x, weight, bias), mask, past, addend, **attributes)
+    if past is not None:
+        raise ValueError("attention with a cache is not covered")
+    return _self_attention(arithmetic.gemm(x, weight, bias), mask, addend, **rest)
 
 
-def quantized_attention(
-    x: Any,
-    weight: Any,
-    bias: Any,
-    x_scale: Any,
-    weight_scale: Any,
-    mask: Any = None,
-    x_zero: Any = None,
-    zero: Any = None,
-    **attributes: Any,
-) -> Any:
+def quantized_attention(x: Any, weight: Any, bias: Any, *inputs: Any, **attributes: Any) -> Any:
+    x_scale, weight_scale, mask, x_zero, zero = padded(inputs, 5)
     projected = matmul_to_float(x, weight, x_scale, weight_scale, x_zero, zero, bias)
-    return _self_attention(projected, mask, None, None, **attributes)
+    return _self_attention(projected, mask, None, **attributes)

@@ -12,10 +12,11 @@ from mnnjax._formats.graph.instructions import Instruction, Operator
 from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import scale_search
 from mnnjax._formats.onnx.constants import dtype_of, read_constant, type_name
+from mnnjax._formats.onnx.functions import Window
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import RUNTIME, Node, Scope, Weight
 from mnnjax._formats.onnx.parse import OnnxFile
-from mnnjax._formats.onnx.table import OPERATORS, TYPES
+from mnnjax._formats.onnx.table import IGNORED, OPERATORS, TYPES
 
 _ONLY_AS_RESOURCES = ("GatherBlockQuantized", "MatMulNBits")
 _DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # which can read a table's rows as floats instead
@@ -78,17 +79,16 @@ class _Reader:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, onnx.TensorProto) and type_name(value.data_type) in TYPES:
             return read_constant(self._file.source, value).read()
-        if all(
-            isinstance(item, int | float | str) for item in (value if isinstance(value, list) else [value])
-        ):
+        items = value if isinstance(value, list) else [value]
+        if all(isinstance(item, int | float | str) for item in items):
             return value
         raise UnsupportedLayer("with an attribute of a type that is not covered")
 
     def _use_resource(self, node: Node, inputs: list[Hashable]) -> dict[str, Any]:
         """Puts a resource in the place of the node's weight, and gives what its function then needs."""
         place, weight, layer, scale = _quantized_layer(node)
-        dtype = self._file.constants[scale].data.dtype if scale in self._file.constants else np.dtype("f4")
-        if dtype != np.float32 and node.kind not in _ONLY_AS_RESOURCES:
+        constants = self._file.constants
+        if scale in constants and constants[scale].type != "FLOAT" and node.kind not in _ONLY_AS_RESOURCES:
             raise UnsupportedLayer("its weights are rounded to 16 bits")
         unit = node.required(scale, "scale").read() if node.kind.endswith("Integer") else None
         if unit is not None and not unit.all():
@@ -101,7 +101,7 @@ class _Reader:
             self.instructions.append(
                 Instruction(f"the transpose of {name!r}", Operator(np.transpose), [key], [node])
             )
-        return {"dtype": dtype, "unit": unit}
+        return {"unit": unit}
 
     def _operator(self, node: Node, inputs: list[Hashable]) -> Operator:
         if node.bodies:
@@ -112,9 +112,7 @@ class _Reader:
             raise UnsupportedLayer("(laid out for one processor: optimize with ORT_ENABLE_EXTENDED instead)")
         if (operator := OPERATORS.get((node.domain, node.kind))) is None:
             raise UnsupportedLayer("")
-        if operator.results and any(
-            node.scope.consumers.get(name) for name in node.outputs[operator.results :]
-        ):
+        if operator.results and any(map(node.scope.consumers.get, node.outputs[operator.results :])):
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
         context = {"opset": self._file.opset, "outputs": len(node.outputs)}
         try:
@@ -122,7 +120,14 @@ class _Reader:
         except (UnsupportedLayer, DamagedError) as reason:  # the others can run on their codes
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None
-        attributes = {name: self._attribute(value) for name, value in node.attributes.items()}
+        attributes = {
+            name: self._attribute(value) for name, value in node.attributes.items() if name not in IGNORED
+        }
+        if node.kind in _ONLY_AS_RESOURCES:  # whose attributes have been read with the weight
+            attributes = {}
+        elif "auto_pad" in operator.only:
+            shared = {name: attributes.pop(name) for name in Window._fields if name in attributes}
+            attributes |= {"window": Window(**shared), "auto_pad": shared.get("auto_pad")}
         operator = operator.bind(len(inputs), attributes, context)
         if attributes.get("output_dtype") and "output_dtype" in operator.only:
             return operator._replace(result_types=(dtype_of(attributes["output_dtype"]),))

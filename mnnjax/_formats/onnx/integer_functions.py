@@ -3,18 +3,24 @@
 A weight may come as its codes. If it has become a resource, it comes as the floats that they stand for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph import arithmetic, shapes
 from mnnjax._formats.graph.arithmetic import is_integer
 from mnnjax._formats.graph.number_types import Typed, cast, for_computing
 from mnnjax._formats.graph.values import along, library, pixelwise, plain
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx.constants import dtype_of
+from mnnjax._formats.onnx.functions import Window
+
+
+def padded(inputs: Sequence[Any], count: int) -> list[Any]:
+    """Fills in the optional inputs that a node leaves out at its end."""
+    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def _spread(part: Any, x: Any, axis: int, block_size: int) -> Any:
@@ -52,7 +58,6 @@ def quantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    saturate: int = 1,
     quotient_type: Any = np.float32,
 ) -> Any:
     dtype = dtype_of(output_dtype or "UINT8") if zero is None else zero.dtype
@@ -67,11 +72,13 @@ def quantize(
     return rounded(x, *(_spread(part, x, axis, block_size) for part in (scale, zero)))
 
 
-def quantize_node(*operands: Typed, opset: int, precision: int = 0, **attributes: Any) -> Typed:
+def quantize_node(
+    *operands: Typed, opset: int, output_dtype: int = 0, precision: int = 0, **blocks: Any
+) -> Typed:
     """From operator set 23, the division is in the type of the scale, unless `precision` names another."""
     quotient_type = operands[1].dtype if opset >= 23 and not precision else np.float32
     held = [for_computing(cast(operand, operand.dtype), False) for operand in operands]
-    return Typed.of(quantize(*held, quotient_type=quotient_type, **attributes))
+    return Typed.of(quantize(*held, output_dtype=output_dtype, quotient_type=quotient_type, **blocks))
 
 
 def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:
@@ -91,33 +98,20 @@ def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, un
 
 
 def conv_integer(
-    x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None, *, unit: Any = None, **window: Any
+    x: Any, weight: Any, x_zero: Any = None, weight_zero: Any = None, *, unit: Any = None, window: Window
 ) -> Any:
     x = _centred(x, _spread(x_zero, x, 1, 0), is_float=unit is not None)
     if unit is None:
-        return functions.conv(
-            x, _centred(weight, _spread(weight_zero, weight, 0, 0), is_float=False), **window
-        )
-    return arithmetic.scaled_channels(functions.conv(x, weight, **window), 1 / unit)
+        weight = _centred(weight, _spread(weight_zero, weight, 0, 0), is_float=False)
+    y = functions.conv(x, weight, window=window)
+    return y if unit is None else arithmetic.scaled_channels(y, 1 / unit)
 
 
-def linear_conv(
-    x: Any,
-    x_scale: Any,
-    x_zero: Any,
-    weight: Any,
-    scale: Any,
-    zero: Any,
-    y_scale: Any,
-    y_zero: Any,
-    bias: Any = None,
-    **window: Any,
-) -> Any:
+def linear_conv(x: Any, x_scale: Any, x_zero: Any, *inputs: Any, window: Window) -> Any:
+    weight, scale, zero, y_scale, y_zero, bias = padded(inputs, 6)
     bias = None if bias is None else bias.astype(np.float32) * (x_scale * scale)
-    y = functions.conv(
-        dequantize(x, x_scale, x_zero), dequantize(weight, scale, zero, axis=0), bias, **window
-    )
-    return quantize(y, y_scale, y_zero)
+    x, weight = dequantize(x, x_scale, x_zero), dequantize(weight, scale, zero, axis=0)
+    return quantize(functions.conv(x, weight, bias, window=window), y_scale, y_zero)
 
 
 def matmul_to_float(
@@ -139,21 +133,8 @@ def linear_matmul(
     return quantize(y, y_scale, y_zero, axis=-2)
 
 
-def linear_gemm(
-    a: Any,
-    a_scale: Any,
-    a_zero: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero: Any,
-    c: Any = None,
-    y_scale: Any = None,
-    y_zero: Any = None,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Any:
+def linear_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = padded(inputs, 9)
     c = None if c is None else c.astype(np.float32) * (a_scale * b_scale)
     a, b = dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero, axis=0 if transB else 1)
     y = arithmetic.gemm(a, b, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
@@ -165,7 +146,7 @@ def between_codes(function: Callable[..., Any], count: int = 1, first: int = 0) 
 
     def linear(*inputs: Any, **attributes: Any) -> Any:
         triples = [inputs[at : at + 3] for at in range(first, first + 3 * count, 3)]
-        y_scale, y_zero = (*inputs[first + 3 * count :], None)[:2]
+        y_scale, y_zero = padded(inputs[first + 3 * count :], 2)
         y = function(*inputs[:first], *(dequantize(*triple) for triple in triples), **attributes)
         dtype = next(x.dtype for x in inputs[first:] if x is not None and is_integer(x))
         return quantize(y, y_scale, np.zeros((), dtype) if y_zero is None else y_zero)
@@ -178,23 +159,9 @@ def linear_concat(y_scale: Any, y_zero: Any, *inputs: Any, axis: int) -> Any:
     return quantize(shapes.concat(*parts, axis=axis), y_scale, y_zero)
 
 
-def average_pool(x: Any, *, channels_last: int = 0, **window: Any) -> Any:
-    return functions.pool("mean", x, **window) if window else windows.global_pool("mean", x)
-
-
-def matmul_nbits(
-    a: Any,
-    b: Any,
-    scales: Any,
-    zeros: Any = None,
-    g_idx: Any = None,
-    bias: Any = None,
-    **read_with_the_weight: Any,
-) -> Any:
+def matmul_nbits(a: Any, b: Any, scales: Any, zeros: Any = None, g_idx: Any = None, bias: Any = None) -> Any:
     return arithmetic.gemm(a, b, bias)
 
 
-def gather_blocks(
-    table: Any, indices: Any, scales: Any, zeros: Any = None, *, dtype: Any, **read_with_the_weight: Any
-) -> Any:
-    return shapes.gather(table, indices).astype(dtype)
+def gather_blocks(table: Any, indices: Any, scales: Any, zeros: Any = None) -> Any:
+    return shapes.gather(table, indices)

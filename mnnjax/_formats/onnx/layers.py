@@ -20,6 +20,7 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.graph import windows
 from mnnjax._formats.onnx import quantized, scale_search
 from mnnjax._formats.onnx.constants import Constant
+from mnnjax._formats.onnx.functions import halves
 from mnnjax._formats.onnx.nodes import COMPUTED, QUANTIZED_BY_GRAPH, RUNTIME, Node, Weight
 from mnnjax._formats.onnx.quantized import Codes
 
@@ -122,14 +123,15 @@ def _layer(node: Node, at: LayerInputs, weight: Weight, layout: str, groups: int
     layout = layout[::-1] if weight.transposed else layout
     spec = stored_spec(data.source, data.name, shape, layout, groups=groups)
     codes = _codes(node, at, weight, layout)
+    bias = _bias(node, at, spec.out_channels)
     if codes and (weight.offset or weight.reshaped):
         offset = node.required(weight.offset.input(1), "offset") if weight.offset else None
-        return quantized.block_rows(spec, codes, offset, _bias(node, at, spec.out_channels))
+        return quantized.block_rows(spec, codes, offset, bias)
     if codes:
-        return quantized.dequantize_linear(spec, codes, _bias(node, at, spec.out_channels))
+        return quantized.dequantize_linear(spec, codes, bias)
     if not is_float(data.dtype):
         raise UnsupportedLayer(f"its weight is {weight.constant.type}, with no scale")
-    return dense_layer(data, layout, _bias(node, at, spec.out_channels), groups)
+    return dense_layer(data, layout, bias, groups)
 
 
 def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
@@ -140,8 +142,7 @@ def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
     if mode not in ("SAME_UPPER", "SAME_LOWER"):
         raise UnsupportedLayer(f"it has the unknown auto_pad={mode!r:.80}")
     if max(stride) == 1:
-        pairs = [((span - 1) // 2, span // 2) for span in spans]
-        return tuple(pair if mode == "SAME_UPPER" else pair[::-1] for pair in pairs)
+        return tuple(halves(span - 1, mode) for span in spans)
     may_crop = any(step - span > 1 for step, span in zip(stride, spans, strict=True))
     if may_crop or (mode == "SAME_LOWER" and max(spans) > 1):
         raise UnsupportedLayer(

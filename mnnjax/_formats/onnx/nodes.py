@@ -1,6 +1,8 @@
 """The nodes of an ONNX graph, each with its constant inputs and its neighbours."""
 
 import collections
+import contextlib
+import graphlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -55,6 +57,16 @@ def _as_text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def _in_order(nodes: list["Node"], producers: Mapping[str, "Node"]) -> list["Node"]:
+    """Sorts nodes only if they need it. A cycle leaves them as they are, since only running minds it."""
+    makers = {node: [producers[name] for name in node.reads if name in producers] for node in nodes}
+    places = {node: place for place, node in enumerate(nodes)}
+    if any(places[maker] > places[node] for node in nodes for maker in makers[node]):
+        with contextlib.suppress(graphlib.CycleError):
+            return list(graphlib.TopologicalSorter(makers).static_order())
+    return nodes
+
+
 class Scope:
     """A graph or a subgraph, with each node after those that it reads.
 
@@ -65,7 +77,7 @@ class Scope:
     """
 
     def __init__(self, proto: Any, outer: Mapping[str, Weight], source: Source) -> None:
-        self.source, self.proto = source, proto
+        self.source = source
         self.inputs, self.outputs = ([value.name for value in ends] for ends in (proto.input, proto.output))
         self.weights: collections.ChainMap[str, Weight] = collections.ChainMap({}, outer)  # type: ignore[arg-type]
         self.derived: dict[str, int] = {}
@@ -79,20 +91,7 @@ class Scope:
                 self.consumers[name].append(node)
         defined = {*self.inputs, *self.producers}
         self.captures = [name for name in self.consumers if name not in defined]
-        self.nodes = list(self._in_order(nodes))
-
-    def _in_order(self, nodes: list["Node"]) -> Iterator["Node"]:
-        """Keeps the file's order where it can. A cycle is cut anywhere, since only running minds it."""
-        unread: dict[Node, list[str]] = {}  # of the nodes met so far
-        for first in nodes:
-            pending = [] if first in unread else [first]
-            while pending:
-                if (node := pending[-1]) not in unread:
-                    unread[node] = list(node.reads)
-                if not unread[node]:
-                    yield pending.pop()
-                elif (maker := self.producers.get(unread[node].pop())) and maker not in unread:
-                    pending.append(maker)
+        self.nodes = _in_order(nodes, self.producers)
 
     def all_nodes(self) -> Iterator["Node"]:
         for node in self.nodes:

@@ -1,6 +1,5 @@
 """Parses an ONNX file, once, into the records that both `import_weights` and `import_model` work from."""
 
-import collections
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.graph.model import Names
 from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of, read_constant, read_model
 from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
 from mnnjax._formats.onnx.weight_paths import follow
@@ -24,16 +24,6 @@ class OnnxFile(NamedTuple):
     opset: int
     constants: dict[str, Constant]
     scope: Scope
-
-
-class Names(collections.Counter[str]):
-    """How often a model defines each name."""
-
-    def fresh(self, name: str) -> str:
-        while name in self:
-            name += "_"
-        self[name] = 1
-        return name
 
 
 def defined_names(graph: Any) -> Iterator[str]:
@@ -62,7 +52,7 @@ def _gather_constants(graph: Any, names: Names) -> None:
         _gather_constants(body, names)
         for tensor in body.initializer:
             if names[tensor.name] > 1:
-                name, tensor.name = tensor.name, names.fresh(f"{tensor.name}#{len(names)}")
+                name, tensor.name = tensor.name, names.fresh(tensor.name)
                 body.node.insert(0, onnx.helper.make_node("Identity", [tensor.name], [name]))
         graph.initializer.extend(body.initializer)
         body.ClearField("initializer")

@@ -11,7 +11,6 @@ from onnx import TensorProto
 from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary, variadic
 from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
-from mnnjax._formats.graph.values import pixelwise
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import fused_functions as fused
 from mnnjax._formats.onnx import integer_functions as integers
@@ -45,6 +44,20 @@ _GROWING = [
 ]
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 _CODES: dict[str, Any] = {"output_dtype": (0, *_TYPE_NUMBERS)}
+_PLAIN_ATTENTION = {"do_rotary": (0,), "past_present_share_buffer": (0,)}
+# These attributes matter only in training, for types or outputs that are refused, or to how a runtime sums.
+IGNORED = {
+    *(
+        "extrapolation_value",
+        "is_test",
+        "mask_index_type",
+        "momentum",
+        "num_outputs",
+        "qk_matmul_output_mode",
+    ),
+    *("rotary_embedding_dim", "round_mode", "saturate", "seed", "softmax_precision", "spatial", "stash_type"),
+    "storage_order",
+}
 _SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
 _RESIZES = {
     "antialias": (0,),
@@ -55,8 +68,8 @@ _RESIZES = {
 }
 
 
-def _leaky_relu(x: Any, alpha: float = 0.01) -> Any:
-    return arithmetic.leaky_relu(x, alpha)
+def _upsample(x: Any, scales: Any, *, mode: str = "nearest") -> Any:
+    return functions.resize(x, None, scales, opset=10, mode=mode)
 
 
 _ELEMENTWISE: dict[str, Any] = {
@@ -65,13 +78,13 @@ _ELEMENTWISE: dict[str, Any] = {
     "Celu": lambda x, alpha=1.0: jax.nn.celu(x, alpha),
     "Clip": lambda x, min=None, max=None: arithmetic.clip(x, min, max),
     "Div": arithmetic.divide,
-    "Elu": lambda x, alpha=1.0: arithmetic.elu(x, alpha=alpha),
+    "Elu": arithmetic.elu,
     "Erf": lambda x: jax.lax.erf(x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: jax.nn.hard_swish(x),
     "Identity": lambda x: x,
     "IsInf": functions.is_infinite,
-    "LeakyRelu": _leaky_relu,
+    "LeakyRelu": lambda x, alpha=0.01: arithmetic.leaky_relu(x, alpha),
     "Max": variadic("maximum"),
     "Mean": lambda *terms: variadic("add")(*terms) / len(terms),
     "Min": variadic("minimum"),
@@ -80,7 +93,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "Pow": arithmetic.power,
     "PRelu": arithmetic.leaky_relu,
     "Relu": arithmetic.relu,
-    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: arithmetic.selu(x, alpha=alpha, gamma=gamma),
+    "Selu": arithmetic.selu,
     "Sigmoid": lambda x: jax.nn.sigmoid(x),
     "Softplus": lambda x: jax.nn.softplus(x),
     "Softsign": lambda x: jax.nn.soft_sign(x),
@@ -99,9 +112,7 @@ _STANDARD = {
     "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
     "BatchNormalization": on_images(functions.batch_norm, only={"training_mode": (0,)}),
     "Cast": Operator(
-        lambda x, *, to, saturate=1, round_mode="": number_types.cast(x, dtype_of(to)),
-        is_cast=True,
-        only={"to": _TYPE_NUMBERS[:-2]},
+        lambda x, *, to: number_types.cast(x, dtype_of(to)), is_cast=True, only={"to": _TYPE_NUMBERS[:-2]}
     ),
     "CastLike": Operator(functions.cast_like, is_cast=True),
     "Concat": on_images(shapes.concat),
@@ -138,7 +149,7 @@ _STANDARD = {
     "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
     "QLinearMatMul": Operator(integers.linear_matmul),
     "QuantizeLinear": Operator(integers.quantize_node, is_cast=True, only=_CODES | {"precision": (0, 1)}),
-    "Range": Operator(lambda *bounds, stash_type=1: shapes.arange(*bounds), (0, 1, 2), keeps_types=True),
+    "Range": Operator(shapes.arange, (0, 1, 2), keeps_types=True),
     "Reshape": Operator(shapes.reshape, (1,)),
     "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
     "RMSNormalization": Operator(functions.rms_norm, result_types=(1,)),
@@ -156,44 +167,49 @@ _STANDARD = {
     "Transpose": on_images(shapes.transpose),
     "Trilu": Operator(functions.triangle, (1,)),
     "Unsqueeze": Operator(shapes.unsqueeze, (1,)),
-    "Upsample": on_images(functions.upsample, 1, only={"mode": ("nearest", "linear", "cubic")}),
+    "Upsample": on_images(_upsample, 1, only=_RESIZES),
 }
 _STANDARD |= {name: _STANDARD[name]._replace(can_grow=True) for name in _GROWING}
 _STANDARD["SimplifiedLayerNormalization"] = _STANDARD["RMSNormalization"]  # ONNX Runtime's earlier name
 
-_CHANNELS_FIRST = _AUTO_PAD | {"channels_last": (0,)}
+
+def _between_codes(kind: str, count: int = 1, first: int = 0) -> Operator:
+    row = _STANDARD[kind]
+    return on_images(
+        integers.between_codes(row.function, count, first), only={**row.only, "channels_last": (0,)}
+    )
+
+
 _RUNTIME = {
     **{name: _STANDARD[name] for name in ("DequantizeLinear", "Gelu")},
     "QuantizeLinear": on_images(integers.quantize, only=_CODES),
     "BiasGelu": elementwise(lambda x, bias: arithmetic.gelu(x + bias)),
     "DynamicQuantizeMatMul": Operator(integers.dynamic_matmul),
     "FastGelu": elementwise(lambda x, bias=None: jax.nn.gelu(x if bias is None else x + bias)),
-    "Attention": Operator(fused.attention, only=fused.UNUSED_BY_ATTENTION),
+    "Attention": Operator(fused.attention, only=_PLAIN_ATTENTION),
     "EmbedLayerNormalization": Operator(fused.embed_layer_norm, results=3),
     "FusedConv": on_images(partial(fused.conv, _ELEMENTWISE), only=_AUTO_PAD | {"activation": _ELEMENTWISE}),
     "FusedGemm": Operator(partial(fused.gemm, _ELEMENTWISE), only={"activation": _ELEMENTWISE}),
     "FusedMatMul": Operator(fused.matmul),
     "MultiHeadAttention": Operator(fused.multi_head_attention),
-    "QAttention": Operator(fused.quantized_attention, only=fused.UNUSED_BY_ATTENTION),
+    "QAttention": Operator(fused.quantized_attention, only=_PLAIN_ATTENTION),
     "QEmbedLayerNormalization": Operator(fused.quantized_embed_layer_norm, results=2),
     "SkipLayerNormalization": Operator(fused.skip_layer_norm, results=4),
     "SkipSimplifiedLayerNormalization": Operator(fused.skip_rms_norm, results=4),
     "TransposeMatMul": Operator(fused.matmul),
-    "GatherBlockQuantized": Operator(integers.gather_blocks),
+    "GatherBlockQuantized": Operator(integers.gather_blocks, result_types=(2,)),
     "MatMulIntegerToFloat": Operator(integers.matmul_to_float),
     "MatMulNBits": Operator(integers.matmul_nbits),
     "QGemm": Operator(integers.linear_gemm),
-    "QLinearAdd": on_images(integers.between_codes(pixelwise(binary("add")), 2)),
-    "QLinearAveragePool": on_images(integers.between_codes(integers.average_pool), only=_CHANNELS_FIRST),
+    "QLinearAdd": _between_codes("Add", 2),
+    "QLinearAveragePool": _between_codes("AveragePool"),
     "QLinearConcat": on_images(integers.linear_concat),
-    "QLinearGlobalAveragePool": on_images(
-        integers.between_codes(integers.average_pool), only=_CHANNELS_FIRST
-    ),
-    "QLinearLeakyRelu": on_images(integers.between_codes(pixelwise(_leaky_relu))),
-    "QLinearMul": on_images(integers.between_codes(pixelwise(binary("multiply")), 2)),
-    "QLinearSigmoid": on_images(integers.between_codes(pixelwise(jax.nn.sigmoid))),
-    "QLinearSoftmax": on_images(integers.between_codes(_STANDARD["Softmax"].function)),
-    "QLinearWhere": on_images(integers.between_codes(pixelwise(arithmetic.where), 2, first=1)),
+    "QLinearGlobalAveragePool": _between_codes("GlobalAveragePool"),
+    "QLinearLeakyRelu": _between_codes("LeakyRelu"),
+    "QLinearMul": _between_codes("Mul", 2),
+    "QLinearSigmoid": _between_codes("Sigmoid"),
+    "QLinearSoftmax": _between_codes("Softmax"),
+    "QLinearWhere": _between_codes("Where", 2, first=1),
     "QuickGelu": elementwise(lambda x, alpha=1.702: x * jax.nn.sigmoid(alpha * x)),
 }
 

@@ -9,7 +9,7 @@ are symmetric, and those too large to fold.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ import onnx
 from onnx import TensorProto
 
 from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
+from mnnjax._formats.graph.model import Names
 from mnnjax._formats.onnx.nodes import RUNTIME, Node
-from mnnjax._formats.onnx.parse import Names, OnnxFile, defined_names
+from mnnjax._formats.onnx.parse import OnnxFile, defined_names
 from mnnjax._formats.onnx.weight_paths import NIBBLES
 from mnnjax._ops.quant.resource import QuantResource
 
@@ -26,6 +27,8 @@ _BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powe
 _FEWEST_FOR_KERNELS = 1 << 20  # weights of 4 bits; fewer stay in the cache as floats
 MOST_FOLDED = 1 << 27  # weights; ONNX Runtime folds no node whose result passes 1 GB
 _IN_INT8 = 4  # the accuracy level at which MatMulNBits has fast kernels
+
+_codes = functools.partial(code_stream, high_first=False)
 
 
 class Initializer(NamedTuple):
@@ -44,10 +47,6 @@ def _kernel_for(node: Node, name: str, layout: str) -> str | None:
     is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
     is_product = node.kind in ("MatMul", "Gemm") and is_plain and places == [1]
     return "MatMulNBits" if is_product and layout == ("OI" if options.get("transB") else "IO") else None
-
-
-def _codes(resource: QuantResource, bits: int, signed: bool = False) -> Iterator[np.ndarray]:
-    return code_stream(resource, bits, signed=signed, high_first=False)
 
 
 class WeightNodes:
@@ -93,12 +92,8 @@ class WeightNodes:
         own = stored_type(value)
         if own.name == "bfloat16" and self._file.opset < 13:  # which cannot cast it
             own = np.dtype("f4")
-        stored = self._store(
-            name if own == dtype else self._fresh(f"{name}_stored"),
-            value.shape,
-            own,
-            float_chunks(value, own),
-        )
+        stored = name if own == dtype else self._fresh(f"{name}_stored")
+        self._store(stored, value.shape, own, float_chunks(value, own))
         if own != dtype:
             self._finish(name, stored, own, dtype)
 
@@ -135,20 +130,17 @@ class WeightNodes:
         outputs, inputs = resource.spec.out_channels, resource.spec.group_inputs
         is_lookup, blocks = kind == "GatherBlockQuantized", inputs // block
         shape = (outputs, inputs * bits // 8) if is_lookup else (outputs, blocks, block * bits // 8)
-        codes = self._store(self._fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits))
+        codes = self._store(
+            self._fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits, signed=False)
+        )
         scale = self._grid_parts(name, resource, block)("scale", (outputs, blocks))
+        options: dict[str, Any] = {"domain": RUNTIME, "bits": bits, "block_size": block}
+        options |= {} if is_lookup else {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
         for node in self._file.scope.consumers[name]:
             result, bias = node.outputs[0], node.input(2)
             product = self._fresh(f"{result}/product") if bias else result
-            options: dict[str, Any] = {
-                "name": node.name,
-                "domain": RUNTIME,
-                "bits": bits,
-                "block_size": block,
-            }
-            options |= {} if is_lookup else {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
             operands = [codes, node.input(1), scale] if is_lookup else [node.input(0), codes, scale]
-            self.replaced[node] = [onnx.helper.make_node(kind, operands, [product], **options)]
+            self.replaced[node] = [onnx.helper.make_node(kind, operands, [product], node.name, **options)]
             if bias:
                 self.replaced[node].append(onnx.helper.make_node("Add", [product, bias], [result]))
 
