@@ -42,6 +42,8 @@ class StoredLayer:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     stack_shape: tuple[int, ...] = ()
     build_as: Callable[[Storage], Resource] | None = None  # None if it has only one form
+    floats: Tensor | None = None  # the weight, if the file holds it as plain floats
+    bias: Tensor | None = None
 
 
 class StoredArray(NamedTuple):
@@ -99,32 +101,24 @@ def stored_spec(
     return spec
 
 
-def _check_values(values: np.ndarray, good: np.ndarray, what: str, first_row: int, dtype: Any) -> None:
+def weights_as(dtype: np.dtype, values: np.ndarray, first_row: int = 0, what: str = "a weight") -> np.ndarray:
+    """Converts values whose first axis is the output channel. They must stay finite, and in float32 exact."""
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype, copy=False)
+        good = np.isfinite(result)
+        if dtype == np.float32 and values.itemsize > 4:
+            good &= result == values
     if not good.all():
         position = tuple(np.argwhere(~good)[0])
         raise UnsupportedLayer(
             f"{what} of output channel {first_row + position[0]} is {values[position]}, which is no "
             f"finite {dtype}"
         )
+    return result
 
 
 def exact_float32(values: np.ndarray, what: str, first_row: int = 0) -> np.ndarray:
-    """Converts values whose first axis is the output channel, if they are finite and none changes."""
-    with np.errstate(all="ignore"):
-        result = values.astype(np.float32, copy=False)
-        good = np.isfinite(result) & (result == values) if values.itemsize > 4 else np.isfinite(result)
-    _check_values(values, good, what, first_row, "float32")
-    return result
-
-
-def weights_as(dtype: np.dtype, values: np.ndarray, first_row: int = 0) -> np.ndarray:
-    """Like `exact_float32`, but a type of 16 bits may round."""
-    if dtype == np.float32:
-        return exact_float32(values, "a weight", first_row)
-    with np.errstate(all="ignore"):
-        result = values.astype(dtype, copy=False)
-        _check_values(values, np.isfinite(result), "a weight", first_row, dtype)
-    return result
+    return weights_as(np.dtype(np.float32), values, first_row, what)
 
 
 def read_bias(bias: Tensor | None, spec: WeightSpec) -> np.ndarray | None:
@@ -181,8 +175,10 @@ def dense_layer(weight: Tensor, layout: str, bias: Tensor | None = None, groups:
         raise UnsupportedLayer(f"its weight is {weight.dtype}, not a float of 16, 32 or 64 bits")
     dtype = weight.dtype if weight.dtype.itemsize < 8 else jnp.dtype("float32")
     spec = stored_spec(weight.source, weight.name, weight.shape, layout, dtype.name, groups)
-
-    return float_layer(spec, weight.dtype.name, weight.nbytes, functools.partial(_Matrix, weight, spec), bias)
+    layer = float_layer(
+        spec, weight.dtype.name, weight.nbytes, functools.partial(_Matrix, weight, spec), bias
+    )
+    return dataclasses.replace(layer, floats=weight, bias=bias)
 
 
 class Blocks(NamedTuple):
@@ -221,7 +217,7 @@ def quant_layer(
         return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec), storage_bits)
 
     build = functools.partial(build_as, Storage())
-    return StoredLayer(spec, encoding or grid.description, nbytes, build, build_as=build_as)
+    return StoredLayer(spec, encoding or grid.description, nbytes, build, build_as=build_as, bias=bias)
 
 
 def read_whole(load: Callable[[], Blocks]) -> Callable[[int, int], Blocks]:
@@ -242,21 +238,26 @@ def signed(codes: np.ndarray, bits: int) -> np.ndarray:
     return (codes - np.uint8(1 << (bits - 1))).view(np.int8)
 
 
+def unpack_fields(data: np.ndarray, count: int, width: int, *, high_first: bool) -> np.ndarray:
+    """Returns the first `count` fields of `width` bits in each row of bytes."""
+    if width == 8:
+        return data[..., :count]
+    if width in (1, 2, 4):
+        shifts = range(8 - width, -1, -width) if high_first else range(0, 8, width)
+        fields = np.stack([(data >> shift) & (2**width - 1) for shift in shifts], axis=-1)
+        return fields.reshape(*data.shape[:-1], -1)[..., :count]
+    bits = np.unpackbits(data, axis=-1, count=count * width, bitorder="big" if high_first else "little")
+    fields = np.zeros((*data.shape[:-1], count), np.min_scalar_type(2**width - 1))
+    for place in range(width) if high_first else reversed(range(width)):
+        fields += fields + bits[..., place::width]
+    return fields
+
+
 def bit_fields(stream: Tensor, start: int, stop: int, width: int, *, high_first: bool) -> np.ndarray:
-    """Fields `start` to `stop` of a byte stream that packs them `width` bits each."""
+    """Reads fields `start` to `stop` of a byte stream that packs them `width` bits each."""
     first = start - start % 8  # every eighth field starts on a byte
     data = stream.rows(first * width // 8, -(-stop * width // 8)).read()
-    if width == 8:
-        fields = data
-    elif width in (1, 2, 4):
-        shifts = range(0, 8, width)[:: -1 if high_first else 1]
-        fields = np.stack([(data >> shift) & (2**width - 1) for shift in shifts], axis=1).ravel()
-    else:
-        bits = np.unpackbits(data, count=(stop - first) * width, bitorder="big" if high_first else "little")
-        fields = np.zeros(stop - first, np.min_scalar_type(2**width - 1))
-        for column in bits.reshape(-1, width).T[:: 1 if high_first else -1]:
-            fields += fields + column
-    return fields[start - first : stop - first]
+    return unpack_fields(data, stop - first, width, high_first=high_first)[start - first :]
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:

@@ -145,10 +145,6 @@ def import_weights(
     return weights
 
 
-def _as_float32(read: Callable[[], Any]) -> np.ndarray:
-    return np.asarray(read(), np.float32)
-
-
 def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ...]) -> np.ndarray:
     try:
         resource = build()
@@ -170,13 +166,9 @@ def iter_float_layers(
     for name, array in contents.arrays.items() if contents.format.startswith("mnnjax") else ():
         if len(array.shape) in OUTPUT_LAST and is_matrix(array.shape) and "float" in array.dtype:
             spec = WeightSpec(array.shape, OUTPUT_LAST[len(array.shape)], array.dtype)
-            yield name, spec, functools.partial(_as_float32, array.read), {}
+            yield name, spec, lambda read=array.read: np.asarray(read(), np.float32), {}
     for name, layer in contents.layers.items():
         for index in np.ndindex(layer.stack_shape):
             label = f"{name}{list(index)}" if index else name
-            yield (
-                label,
-                layer.spec,
-                functools.partial(_float_weight, label, layer.build, index),
-                layer.options,
-            )
+            read = functools.partial(_float_weight, label, layer.build, index)
+            yield label, layer.spec, read, layer.options

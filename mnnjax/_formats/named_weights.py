@@ -94,11 +94,8 @@ def add_named_tensors(
 
     for name, weight in weights.items():
         main = weight.parts[0]
-        if (
-            not contents.add(name, describe, name, weight)
-            and main in tensors
-            and not is_float(tensors[main].dtype)
-        ):
+        is_layer = contents.add(name, describe, name, weight)
+        if not is_layer and main in tensors and not is_float(tensors[main].dtype):
             taken.add(main)  # floats stay among the arrays, for a caller who knows their layout
     contents.arrays.update(
         {name: StoredArray.of(each) for name, each in tensors.items() if name not in taken}

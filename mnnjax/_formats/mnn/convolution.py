@@ -5,10 +5,10 @@ import functools
 import math
 from typing import Any
 
-from mnnjax._formats.contents import UnsupportedLayer, stored_spec
+from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, stored_spec
 from mnnjax._formats.graph import windows
 from mnnjax._formats.mnn.schema import Record
-from mnnjax._formats.mnn.weights import ConvLayer, counts_in_codes, stored_weight
+from mnnjax._formats.mnn.weights import counts_in_codes, stored_weight
 from mnnjax._weight_spec import WeightSpec
 
 CAFFE, VALID, SAME = 0, 1, 2  # padding modes
@@ -64,7 +64,7 @@ def weight_spec(conv: Record, operator: str, count: int) -> WeightSpec:
     return stored_spec(conv.source, conv.label, shape, "OIHW", groups=groups_of(conv, operator))
 
 
-def convolution_layer(conv: Record, operator: str) -> ConvLayer:
+def convolution_layer(conv: Record, operator: str) -> StoredLayer:
     """Describes a convolution that holds its own weight."""
     options = window_options(conv)
     layer = stored_weight(conv, functools.partial(weight_spec, conv, operator))

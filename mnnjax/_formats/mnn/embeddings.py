@@ -42,12 +42,6 @@ def _quantized_table(source: Source, features: int, tie: Settings) -> StoredLaye
     return quant_layer(spec, Grid(bits, block, values == 1, dtype), codes.nbytes + alpha.nbytes, read, None)
 
 
-def _bfloat16_table(source: Source, features: int) -> StoredLayer:
-    data = source.beside("embeddings_bf16.bin")
-    table = data.tensor(0, (-(-data.size // (2 * features)), features), jnp.bfloat16, "the table")
-    return dense_layer(table, "OI")
-
-
 def add_embeddings(contents: Contents, model: Source) -> None:
     """Adds a language model's own embedding file. A tied table is the `lm_head` layer, and has none."""
     if model.path.stem.lower() != "llm" or not model.path.with_name("llm_config.json").is_file():
@@ -59,7 +53,9 @@ def add_embeddings(contents: Contents, model: Source) -> None:
             config.values["tie_embeddings"] = dict(zip(_TIE_KEYS, listed, strict=False))
         features = config.size("hidden_size")
         if not config.values.get("tie_embeddings"):
-            contents.add("embeddings", _bfloat16_table, source, features)
+            data = source.beside("embeddings_bf16.bin")
+            table = data.tensor(0, (-(-data.size // (2 * features)), features), jnp.bfloat16, "the table")
+            contents.add("embeddings", dense_layer, table, "OI")
         elif (tie := config.section("tie_embeddings")).size("weight_offset", low=0) == 0:
             contents.add("embeddings", _quantized_table, source, features, tie)
     except ValueError as error:

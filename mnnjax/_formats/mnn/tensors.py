@@ -86,7 +86,7 @@ class StoredTensors:
             self._make_up((at, "bias"), f"{name}.bias", (outputs,), 0, 0.1)
             return settings
         packed = Stored(name, layer.spec.shape, None, lambda: dataclasses.replace(layer.build(), bias=None))
-        self.stored[at, "weight"] = Stored.of(name, layer.weight, np.float32) if layer.weight else packed
+        self.stored[at, "weight"] = Stored.of(name, layer.floats, np.float32) if layer.floats else packed
         if layer.bias:
             self.stored[at, "bias"] = Stored.of(f"{name}.bias", layer.bias.reshape(outputs))
         return settings

@@ -1,6 +1,7 @@
 """MNN's encodings of a constant, and of a convolution's weight: floats or codes, dense or sparse."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -37,14 +38,6 @@ class NoWeights(UnsupportedLayer):
         super().__init__("the file holds no weights for it, as in MNN's benchmark models")
 
 
-@dataclasses.dataclass(frozen=True)
-class ConvLayer(StoredLayer):
-    """A layer with the parts that a graph keeps as arrays: its bias, and its weight if that is floats."""
-
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-
 def _scales(quan: Record) -> Tensor:
     return quan.array("alphaFp16" if quan["scaleStorage"] == 1 else "alpha")
 
@@ -62,7 +55,7 @@ def _check_sparse_size(record: Record, count: int, nbytes: int) -> None:
         )
 
 
-def _sparse_floats(conv: Record, spec_for: SpecFor) -> ConvLayer:
+def _sparse_floats(conv: Record, spec_for: SpecFor) -> StoredLayer:
     quan, bias = conv["quanParameter"], _own_bias(conv)
     count, nonzeros, index = quan["weightSize"], _scales(quan), quan["index"]
     nbytes = nonzeros.nbytes + index.nbytes
@@ -76,10 +69,8 @@ def _sparse_floats(conv: Record, spec_for: SpecFor) -> ConvLayer:
         if positions[-1] >= count or (positions[1:] <= positions[:-1]).any():
             raise conv.source.damaged(f"the positions of {conv.label} do not rise within its {count} weights")
         if not (finite := np.isfinite(values)).all():
-            first = finite.argmin()
-            raise UnsupportedLayer(
-                f"a weight of output channel {positions[first] // spec.depth} is not finite"
-            )
+            channel = positions[finite.argmin()] // spec.depth
+            raise UnsupportedLayer(f"a weight of output channel {channel} is not finite")
         shape = (spec.groups, spec.group_outputs, spec.group_inputs, spec.taps)
         group, output, channel, tap = np.unravel_index(positions, shape)
         bands = ceil_div(spec.group_outputs, height)
@@ -96,7 +87,7 @@ def _sparse_floats(conv: Record, spec_for: SpecFor) -> ConvLayer:
             arrays["bias"] = checked_bias
         return SparseResource._from_canonical(spec, arrays, block_oc=height)
 
-    return ConvLayer(spec, f"sparse, block_oc {height}", nbytes, build, bias=bias)
+    return StoredLayer(spec, f"sparse, block_oc {height}", nbytes, build, bias=bias)
 
 
 class _Codes:
@@ -112,7 +103,6 @@ class _Codes:
             if not 1 <= self._step_bits <= 32:
                 raise self._damaged(f"steps of {self._step_bits} bits")
             self._steps = self._take(ceil_div(self._listed * self._step_bits, 8))
-            self._chunk_ends: np.ndarray | None = None
         self.codebook = np.sort(self._take(self._number(1) or 256).read().view(np.int8))
         self._width = max(1, (len(self.codebook) - 1).bit_length())
         self._indices = self._take(ceil_div(self._listed * self._width, 8))
@@ -139,11 +129,13 @@ class _Codes:
         last = min(first + _STEPS_AT_A_TIME, self._listed)
         return bit_fields(self._steps, first, last, self._step_bits, high_first=True).cumsum(dtype=np.int64)
 
+    @functools.cached_property
+    def _chunk_ends(self) -> np.ndarray:
+        totals = [self._step_sums(first)[-1] for first in range(0, self._listed, _STEPS_AT_A_TIME)]
+        return np.cumsum([0, *totals])
+
     def scatter(self, codes: np.ndarray, start: int) -> None:
         """Writes the listed weights of a sparse buffer into `codes`, which begins at position `start`."""
-        if self._chunk_ends is None:
-            totals = [self._step_sums(first)[-1] for first in range(0, self._listed, _STEPS_AT_A_TIME)]
-            self._chunk_ends = np.cumsum([0, *totals])
         ends = self._chunk_ends
         if ends[-1] >= self.count:
             raise self._damaged(f"a position past its {self.count} weights")
@@ -158,7 +150,7 @@ def _bits_for(lowest: int, highest: int) -> int:
     return 1 + max(1, max(-lowest - 1, highest, 0).bit_length())
 
 
-def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
+def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
     kind, stored_lowest, factor = quan["type"], quan["aMin"], np.float32(quan["quantScale"])
     buffer, scales = quan["buffer"], _scales(quan)
     is_legacy = kind == _RAW_INT8 and stored_lowest == 0 and factor == 0
@@ -211,8 +203,7 @@ def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> ConvLaye
         return Blocks(codes.astype(np.int8, copy=False), scale * factor, offset)
 
     encoding = grid.description + (", sparse" if kind == SPARSE_CODES else "")
-    layer = quant_layer(spec, grid, buffer.nbytes + alpha.nbytes, read, bias, encoding)
-    return ConvLayer(**vars(layer), bias=bias)
+    return quant_layer(spec, grid, buffer.nbytes + alpha.nbytes, read, bias, encoding)
 
 
 def blob_tensor(blob: Record) -> Tensor:
@@ -228,12 +219,11 @@ def blob_tensor(blob: Record) -> Tensor:
     return tensor
 
 
-def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> ConvLayer:
+def _floats(weight: Tensor, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
     if not weight.size:
         raise NoWeights
     spec = spec_for(weight.size)
-    weight = weight.reshape(*spec.shape)
-    return ConvLayer(**vars(dense_layer(weight, spec.layout, bias, spec.groups)), weight=weight, bias=bias)
+    return dense_layer(weight.reshape(*spec.shape), spec.layout, bias, spec.groups)
 
 
 def counts_in_codes(conv: Record) -> bool:
@@ -243,7 +233,7 @@ def counts_in_codes(conv: Record) -> bool:
     return grid is not None and grid.array("scale").size > 0 and not has_tensor_scales
 
 
-def _int8(conv: Record, spec_for: SpecFor) -> ConvLayer:
+def _int8(conv: Record, spec_for: SpecFor) -> StoredLayer:
     """Describes a layer that has its codes, or its scales and an int32 bias, in `symmetricQuan`."""
     quan, grid = conv["quanParameter"], conv["symmetricQuan"]
     if quan is not None and quan.array("buffer").size and quan["type"] == CODES:
@@ -273,13 +263,10 @@ def _int8(conv: Record, spec_for: SpecFor) -> ConvLayer:
                     steps += grid["zeroPoint"] * listed(0, count).reshape(spec.out_channels, -1).sum(1)
                 values = steps * scale.read() - grid["outputZeroPoint"]
             bias = conv.source.hold(values.astype(np.float32), conv.label)
-    layer = quant_layer(
-        spec, Grid(8, spec.group_inputs, True, scale.dtype), nbytes + scale.nbytes, read, bias
-    )
-    return ConvLayer(**vars(layer), bias=bias)
+    return quant_layer(spec, Grid(8, spec.group_inputs, True, scale.dtype), nbytes + scale.nbytes, read, bias)
 
 
-def stored_weight(conv: Record, spec_for: SpecFor) -> ConvLayer:
+def stored_weight(conv: Record, spec_for: SpecFor) -> StoredLayer:
     """Describes the weight and the bias of a Convolution2D record."""
     quan, grid = conv["quanParameter"], conv["symmetricQuan"]
     has_buffer = quan is not None and quan.array("buffer").size > 0

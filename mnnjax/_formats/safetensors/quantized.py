@@ -19,6 +19,7 @@ from mnnjax._formats.contents import (
     read_whole,
     signed,
     stored_spec,
+    unpack_fields,
 )
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.named_weights import NamedWeight, computed_weight
@@ -75,15 +76,8 @@ class _Codes(NamedTuple):
 
 
 def _fields(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The first `count` fields in each row of words, as uint8."""
-    data = np.ascontiguousarray(words).view(np.uint8)
-    if 8 % bits == 0:
-        fields = np.stack([data >> shift & 2**bits - 1 for shift in range(0, 8, bits)], axis=-1)
-        return fields.reshape(len(data), -1)[:, :count]
-    digits = np.unpackbits(data, axis=1, count=count * bits, bitorder="little").reshape(
-        len(data), count, bits
-    )
-    return np.packbits(digits, axis=2, bitorder="little")[..., 0]
+    """Returns the first `count` fields in each row of words, as uint8."""
+    return unpack_fields(np.ascontiguousarray(words).view(np.uint8), count, bits, high_first=False)
 
 
 def _check_shape(tensor: Tensor, *shapes: tuple[int, ...]) -> None:
@@ -96,7 +90,7 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
     if len(shape) < 2:
         raise UnsupportedLayer(f"its codes of shape {shape} are not a matrix")
     outputs, inputs = shape[:2]
-    blocks, scale_dtype = stored.scales().shape[1], stored.scales().dtype
+    blocks = stored.scales().shape[1]
     block = stored.block or ceil_div(inputs, blocks)
     if order is not None:
         if order.shape != (inputs,) or order.min() < 0 or order.max() >= blocks:
@@ -113,6 +107,8 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
             f"its settings give no group size that cuts {inputs} inputs into {blocks} groups"
         )
     symmetric = not (stored.zeros and stored.zeros().any())
+    keeps_halves = symmetric and stored.scales().dtype == np.float16  # an offset needs float32 to be exact
+    grid = Grid(bits, min(block, inputs), symmetric, np.dtype("f2" if keeps_halves else "f4"))
     source = next(iter(module.parts.values())).source
     parts, nbytes = tuple(module.parts), sum(part.nbytes for part in module.parts.values())
 
@@ -128,13 +124,8 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
     def describe(layout: str, bias: Tensor | None) -> StoredLayer:
         if not layout.startswith("OI"):
             raise UnsupportedLayer(f"its codes are laid out as {layout}, which is not read")
-        grid = Grid(
-            bits, min(block, inputs), symmetric, np.dtype("f2" if symmetric and scale_dtype == "f2" else "f4")
-        )
-        spec = stored_spec(source, parts[0], shape, layout)
-        return quant_layer(
-            spec, grid, nbytes, read_whole(load), bias, f"{encoding} int{bits}, block {grid.block_size}"
-        )
+        spec, label = stored_spec(source, parts[0], shape, layout), f"{encoding} int{bits}"
+        return quant_layer(spec, grid, nbytes, read_whole(load), bias, f"{label}, block {grid.block_size}")
 
     if order is not None:
         label = f"{encoding} int{bits}, reordered"
@@ -167,10 +158,9 @@ def _taken_from_words(settings: Settings, bits: int) -> list[int] | None:
     return [0x24924924, 0x92492492, 0x49249249] if release < (7, 0) else None
 
 
-def _gptq(module: Module, settings: Settings) -> NamedWeight:
+def _gptq(module: Module, settings: Settings, words: Tensor, zeros: Tensor, scales: Tensor) -> NamedWeight:
     """`qweight` packs along the inputs, `[I * bits / 32, O]`; `qzeros` along the outputs."""
-    words, zeros = module.need("qweight", "int32", 2), module.need("qzeros", "int32", 2)
-    scales, order = module.need("scales", "float", 2), module.get("g_idx") and module.need("g_idx", "int", 1)
+    order = module.get("g_idx") and module.need("g_idx", "int", 1)
     version = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
     if version not in ("gptq", "gptq_v2"):
         raise UnsupportedLayer(
@@ -206,10 +196,8 @@ def _gptq(module: Module, settings: Settings) -> NamedWeight:
     return _weight(module, "GPTQ", stored)
 
 
-def _awq(module: Module, settings: Settings) -> NamedWeight:
+def _awq(module: Module, settings: Settings, words: Tensor, zeros: Tensor, scales: Tensor) -> NamedWeight:
     """`qweight`, `[I, O / 8]`, and `qzeros` both pack along the outputs, interleaved."""
-    words, zeros = module.need("qweight", "int32", 2), module.need("qzeros", "int32", 2)
-    scales = module.need("scales", "float", 2)
     version = settings.text("version", settings.text("format", "gemm"))
     if version.lower() != "gemm" or settings.size("bits", settings.size("w_bit", 4)) != 4:
         raise UnsupportedLayer(f"it is in AWQ's format {version!r}, and only 4-bit GEMM is read")
@@ -240,7 +228,9 @@ def gptq_or_awq(module: Module) -> NamedWeight:
             else "GPTQ and AWQ weights need the quantization_config of their config.json, beside the file"
         )
     check_gptq_or_awq(settings)
-    return _gptq(module, settings) if method == "gptq" else _awq(module, settings)
+    words, zeros = module.need("qweight", "int32", 2), module.need("qzeros", "int32", 2)
+    read = _gptq if method == "gptq" else _awq
+    return read(module, settings, words, zeros, module.need("scales", "float", 2))
 
 
 def _scaled(

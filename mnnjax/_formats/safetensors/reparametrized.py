@@ -1,6 +1,7 @@
 """The weights that PyTorch computes from other tensors: weight norm, spectral norm and pruning masks."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import is_float
 from mnnjax._formats.named_weights import NamedWeight, computed_weight, unread_weight
-from mnnjax._formats.tensor_names import split_name
 
 Shape = tuple[int, ...]
 
@@ -35,39 +35,20 @@ def _fits_vectors(weight: Shape, left: Shape, right: Shape) -> bool:
     return (left, right) == (weight[:1], (np.prod(weight[1:]),))
 
 
+# The name of the main tensor that stands in for a parameter, in PyTorch's old spelling and in its new one.
+# Either has two groups, the module and the parameter. Attention's own `bias_v` stands in for nothing.
+_STAND_IN = re.compile(
+    r"(|.*[./])(?!bias_v$)((?:weight|in_proj_|bias)[^./]*)_(?:v|orig)|(.*)parametrizations\.(.*)\.original1?"
+)
+_NEW = "parametrizations.{}."
 # The names of the parts, where {} is the parameter's; whether their shapes fit; and the formula.
 _FORMS: list[tuple[str, list[str], Callable[..., bool], Callable[..., np.ndarray]]] = [
     ("weight norm", ["{}_v", "{}_g"], _fits_gain, _normalized),
-    (
-        "weight norm",
-        ["parametrizations.{}.original1", "parametrizations.{}.original0"],
-        _fits_gain,
-        _normalized,
-    ),
+    ("weight norm", [_NEW + "original1", _NEW + "original0"], _fits_gain, _normalized),
     ("spectral norm", ["{}_orig", "{}_u", "{}_v"], _fits_vectors, _spectral),
-    (
-        "spectral norm",
-        ["parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"],
-        _fits_vectors,
-        _spectral,
-    ),
+    ("spectral norm", [_NEW + "original", _NEW + "0._u", _NEW + "0._v"], _fits_vectors, _spectral),
     ("pruning mask", ["{}_orig", "{}_mask"], tuple.__eq__, np.multiply),
 ]
-
-
-def _parameter(name: str) -> tuple[str, str] | None:
-    """The module and the parameter that a tensor stands in for, if its name is of that kind."""
-    module, leaf, _ = split_name(name)
-    if leaf in ("original", "original1") and "parametrizations." in module:
-        module, _, parameter = module.rpartition("parametrizations.")
-        return module, parameter[:-1]
-    if (
-        leaf.endswith(("_v", "_orig"))
-        and leaf.startswith(("weight", "in_proj_", "bias"))
-        and leaf != "bias_v"
-    ):
-        return module, leaf.rpartition("_")[0]
-    return None
 
 
 def _compute(formula: Callable[..., np.ndarray], parts: list[Tensor]) -> np.ndarray:
@@ -79,12 +60,12 @@ def reparametrized(tensors: Mapping[str, Tensor]) -> tuple[dict[str, NamedWeight
     """Such parameters under their own names: the weights, and those of rank 1, which are computed at once."""
     weights, vectors = {}, {}
     for name, main in tensors.items():
-        if not (found := _parameter(name)):
+        if not (match := _STAND_IN.fullmatch(name)):
             continue
-        module, parameter = found
+        module, parameter = (group for group in match.groups() if group is not None)
         for encoding, patterns, fits, formula in _FORMS:
             names = tuple(module + pattern.format(parameter) for pattern in patterns)
-            parts = [tensors[each] for each in names if each in tensors]
+            parts = [tensors[part] for part in names if part in tensors]
             is_whole = names[0] == name and len(parts) == len(names) and is_float(main.dtype)
             if not is_whole or not fits(*(part.shape for part in parts)):
                 continue
@@ -92,9 +73,8 @@ def reparametrized(tensors: Mapping[str, Tensor]) -> tuple[dict[str, NamedWeight
             if len(main.shape) < 2:
                 vectors[module + parameter] = main.source.hold(compute(), name)
             else:
-                weights[module + parameter] = computed_weight(
-                    main.source, main.shape, names, encoding, nbytes, compute
-                )
+                weight = computed_weight(main.source, main.shape, names, encoding, nbytes, compute)
+                weights[module + parameter] = weight
             break
         else:
             if len(main.shape) >= 2:
