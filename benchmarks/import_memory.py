@@ -8,7 +8,6 @@ memory before the call. Run as `python -m benchmarks.import_memory [CASE ...]`.
 import argparse
 import functools
 import json
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from onnx.helper import make_node
 
 import mnnjax as mj
 from benchmarks import resident, writers
+from benchmarks.turns import in_new_process
 
 RESULTS = Path(__file__).with_name("results") / "import_memory.json"
 SIZE, WIDTH = 10**9, 4096
@@ -120,8 +120,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in parser.parse_args().cases or CASES:
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            results[name] = pool.apply(_measure, [CASES[name](Path(folder)), OPTIONS.get(name, {})])
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = in_new_process(_measure, CASES[name](Path(folder)), OPTIONS.get(name, {}))
         print(name, results[name], flush=True)
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")

@@ -52,6 +52,16 @@ def medians(readings):
     return {name: statistics.median(values) for name, values in readings.items()}
 
 
+def _set_environment(environment):
+    os.environ.update(environment)
+
+
+def in_new_process(function, *arguments, **environment):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(_set_environment, environment).result()
+        return pool.submit(function, *arguments).result()
+
+
 def _serve(connection):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # MNN reports on every model that it loads.
     runs = {}

@@ -1,7 +1,6 @@
 """The memory and the CPU time of importing and exporting, each in a fresh process."""
 
 import gc
-import multiprocessing
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import mnnjax as mj
 from benchmarks import resident
 from benchmarks.accuracy import target
 from benchmarks.runtimes import convert
+from benchmarks.turns import in_new_process
 from benchmarks.writers import Builder
 
 LARGE = (4, 4096)  # layers and their width: few and large, so that a second copy of one would show
@@ -52,19 +52,17 @@ def _in_and_out(path, quantize):
     return rows
 
 
-def _fresh(*arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_in_and_out, arguments)
-
-
 def measure(options):
     result, targets = {}, []
     for suffix in (".onnx", ".mnn"):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"model{suffix}")
-            large = _fresh(_write(path, *LARGE), True)
-            large["import, 4 bits"] = _fresh(path.with_stem("small"), False)["import"]
-            usual, tenfold = (_fresh(_write(path, USUAL_NODES * times // 2, 16), False) for times in (1, 10))
+            large = in_new_process(_in_and_out, _write(path, *LARGE), True)
+            large["import, 4 bits"] = in_new_process(_in_and_out, path.with_stem("small"), False)["import"]
+            usual, tenfold = (
+                in_new_process(_in_and_out, _write(path, USUAL_NODES * times // 2, 16), False)
+                for times in (1, 10)
+            )
         result[suffix] = {
             "peak_over_file": {name: round(row["peak_over_file"], 2) for name, row in large.items()},
             "seconds": {

@@ -12,6 +12,7 @@ from benchmarks import figures
 from benchmarks.layers import costs, machine, report
 from benchmarks.layers.racing import Engines
 from benchmarks.layers.work import WORK
+from benchmarks.turns import in_new_process
 
 _TINY_TURNS = 8  # times as many: their time is nearly all dispatch, which varies by half from turn to turn
 
@@ -33,32 +34,30 @@ def _layers(pattern, turns):
 
 def _start_up():
     with tempfile.TemporaryDirectory() as cache:
-        return {
-            state: costs.in_new_process(costs.start_up, OPENCL_FFI_CACHE=cache) for state in ("empty", "warm")
-        }
+        return {state: in_new_process(costs.start_up, OPENCL_FFI_CACHE=cache) for state in ("empty", "warm")}
 
 
 def _memory():
     def second_run(work):  # the first may have to compile, and LLVM's memory is not the call's
-        return [
-            costs.in_new_process(costs.call_memory, work) for _ in range(1 + (work in costs.MEMORY_WORK[::2]))
-        ][-1]
+        return [in_new_process(costs.call_memory, work) for _ in range(1 + (work in costs.MEMORY_WORK[::2]))][
+            -1
+        ]
 
     return {f"{work.variant} {work.name}": second_run(work) for work in costs.MEMORY_WORK}
 
 
 def _tuning():
     with tempfile.TemporaryDirectory() as cache:
-        return costs.in_new_process(costs.untuned_over_tuned, OPENCL_FFI_CACHE=cache)
+        return in_new_process(costs.untuned_over_tuned, OPENCL_FFI_CACHE=cache)
 
 
 PARTS = {
     "overhead": lambda: {
-        "handler": costs.in_new_process(costs.overhead),
-        "callback": costs.in_new_process(costs.overhead, OPENCL_FFI_NATIVE="0"),
+        "handler": in_new_process(costs.overhead),
+        "callback": in_new_process(costs.overhead, OPENCL_FFI_NATIVE="0"),
     },
     "memory": _memory,
-    "packing": lambda: costs.in_new_process(costs.packing),
+    "packing": lambda: in_new_process(costs.packing),
     "start-up": _start_up,
     "tuning": _tuning,
 }
@@ -71,7 +70,7 @@ def main():
     )
     parser.add_argument("--turns", type=int, default=9)
     args = parser.parse_args()
-    described = costs.in_new_process(machine.describe)
+    described = in_new_process(machine.describe)
     path = report.results_path(described["vector_width"])
     results = json.loads(path.read_text()) if path.exists() else {}
     results["machine"] = described

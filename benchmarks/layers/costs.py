@@ -3,11 +3,8 @@
 Each function here is run in a new process.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
-import multiprocessing
-import os
 import time
 
 import jax
@@ -22,16 +19,6 @@ from benchmarks.shapes import ConvShape
 from benchmarks.turns import warm_seconds
 
 _CHAIN = 200
-
-
-def in_new_process(function, *arguments, **environment):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(_set_environment, environment).result()
-        return pool.submit(function, *arguments).result()
-
-
-def _set_environment(environment):
-    os.environ.update(environment)
 
 
 def _seconds_per_link(step, x, resource):
