@@ -172,11 +172,9 @@ OUT_OF_LINE void finish(const Operands* o, const Sizes* s, const Job* job, globa
 }
 
 kernel void attention_stream(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   Operands o = {ATTENTION, 0, {0, s.keys, 0}};
   Job job;
-  global float* own = own_scratch(scratch, &s);
   job.weights = SCRATCH(weights), job.queries = SCRATCH(queries);
   const int features = s.value_features, state_pitch = features + TILE, state_floats = PADDED(s.rows) * state_pitch;
   int task;

@@ -228,10 +228,8 @@ INLINE Span keys_of(global Tile* tile, int keys, float fill, int pass) {
 }
 
 kernel void attention_tiles(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   Operands o = {ATTENTION, 0, {0, s.keys, 0}};
-  global float* own = own_scratch(scratch, &s);
   global float *keys = SCRATCH(keys), *values = SCRATCH(values), *scores = SCRATCH(scores);
 #define FOR_TILES NO_UNROLL for (int row = first_row; row < stop_row; row += TILE)
 #define TILE_START (SCRATCH(tiles) + (row - first_row) / TILE * s.tile_floats)

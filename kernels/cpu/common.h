@@ -5,8 +5,6 @@
 // Sizes arrive at run time, so one build serves every layer. Clang's vector extensions stand in for the built-in
 // functions, which PoCL does not always inline. A float16 holds one tile of channels in one, two or four registers.
 //
-// A kernel returns at once if `sizes` is null. Such a launch makes the driver finish compiling it while JAX traces.
-//
 // Defines  IO_TYPE  of the input and the result: 0 float32, 1 float16, 2 bfloat16
 
 typedef struct {
@@ -135,11 +133,14 @@ INLINE int share(int index, int parts, int count) { return (long)index * count /
 // core's cache. Taking a line from another core can cost as much as reading it from memory.
 INLINE int own_index(const Sizes* s) { return (uint)get_global_id(0) % s->workers; }
 
-INLINE global float* own_scratch(global float* scratch, const Sizes* s) {
-  return scratch + (size_t)own_index(s) * s->worker_floats;
-}
+// Every kernel starts with this. It declares `s`, the sizes, and `own`, this worker's scratch. A launch with null
+// buffers does nothing, but makes the driver finish compiling the kernel while JAX traces.
+#define START_WORKER      \
+  if (!sizes) return;     \
+  const Sizes s = *sizes; \
+  global float* own = scratch + (size_t)own_index(&s) * s.worker_floats
 
-// One of a worker's arrays, where `own` is what `own_scratch` gave and `s` the sizes.
+// One of a worker's arrays.
 #define SCRATCH(name) (own + s.name##_offset)
 
 // Each worker has a range of the tasks, and then helps the next few with theirs. `queue` counts the workers that have

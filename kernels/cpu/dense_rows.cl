@@ -53,11 +53,9 @@ OUT_OF_LINE void multiply_tile(global const weight_type* w, global const float* 
 }
 
 kernel void dense_rows(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   const int tiles = (s.out_channels + TILE - 1) / TILE;
   for (int task, ready_row = -1; draw_task(queue, &s, &task);) {
     // The last rows reach back, so that all are real. Those that an earlier task has are not written.

@@ -56,12 +56,10 @@ INLINE void convolve(const Sizes s, global const io* image, global const float* 
 }
 
 kernel void depthwise(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
   // A depthwise weight is tiny, so each worker dequantizes all of it. The panels of a float one adjoin too.
-  global float* own = own_scratch(scratch, &s);
   global float* panels = SCRATCH(panels);
   global const float* taps = panel(&w, &s, 0, 0, s.depth, panels);
   for (int tile = 1; tile * TILE < s.out_channels; tile++)

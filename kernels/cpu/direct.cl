@@ -8,11 +8,9 @@
 // Defines  IN_PLACE  x is float32 and its own im2col, and is read where it lies
 
 kernel void direct(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   global float *panels = SCRATCH(panels), *inputs = SCRATCH(inputs), *partial = SCRATCH(partial);
 
   for (int task; draw_task(queue, &s, &task);) {

@@ -45,11 +45,9 @@ OUT_OF_LINE void depthwise_line(const Sizes* s, global const float* ring, global
 }
 
 kernel void expansion(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   global float *panels = SCRATCH(panels), *inputs = SCRATCH(inputs), *ring = SCRATCH(ring);
   fill_zeros(ring, s.taps_h * s.ring_pixels * WIDTH);  // what the lines do not cover is their padding
 

@@ -29,8 +29,7 @@ INLINE float8 eight_codes(global const uint* words, uint i) {
 }
 
 kernel void gather(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   for (int task; draw_task(queue, &s, &task);)
     for (int n = share(task, s.tasks, s.rows), stop = share(task + 1, s.tasks, s.rows); n < stop; n++) {

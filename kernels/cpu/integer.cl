@@ -179,11 +179,9 @@ INLINE void multiply_tiles(const Sizes* s, const Part* part, int tile, int tiles
 }
 
 kernel void integer(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;
-  global float* own = own_scratch(scratch, &s);
   Inputs inputs = {(global int2*)SCRATCH(seen), (global int*)SCRATCH(pixels), (global uint*)SCRATCH(table),
                    (global char*)SCRATCH(rounded)};
 

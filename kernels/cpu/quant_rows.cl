@@ -107,11 +107,9 @@ OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, globa
 }
 
 kernel void quant_rows(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Epilogue e = NEW_EPILOGUE;
   const Part parts[] = NEW_PARTS;
-  global float* own = own_scratch(scratch, &s);
   global Prepared* prepared = (global Prepared*)SCRATCH(prepared);
 #if SUBNORMAL
   const uint mode = __builtin_ia32_stmxcsr();

@@ -7,8 +7,7 @@ INLINE float8 rounded(float8 values, float8 steps) {
 }
 
 kernel void round_inputs(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   for (int task; draw_task(queue, &s, &task);)
     for (int row = share(task, s.tasks, s.rows), end = share(task + 1, s.tasks, s.rows); row < end; row += 8) {
       global const float* from[8];

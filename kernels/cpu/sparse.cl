@@ -171,11 +171,9 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
 }
 
 kernel void sparse(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const int bands = s.groups * s.group_bands;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *sums = SCRATCH(sums), *packed = SCRATCH(packed);
   global int* starts = (global int*)SCRATCH(starts);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;

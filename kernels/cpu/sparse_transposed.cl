@@ -9,9 +9,7 @@
 #define BANDS_A_LEVEL 256
 
 kernel void sparse_transposed(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
-  global float* own = own_scratch(scratch, &s);
+  START_WORKER;
   global float *partial = SCRATCH(partial), *sums = SCRATCH(sums);
   for (int task; draw_task(queue, &s, &task);) {
     const int first_row = task * TILE, rows = MIN(TILE, s.rows - first_row);

@@ -52,12 +52,10 @@ OUT_OF_LINE void finish_row(const Sizes* s, global const int* lists, global cons
 }
 
 kernel void strassen(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const int side = s.side, leaf_rows = (s.rows + side - 1) / side, panel_floats = s.chunk * TILE;
   const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *pixels = SCRATCH(pixels), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   fill_zeros(zeros, TILES * TILE);
 

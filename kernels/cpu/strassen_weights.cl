@@ -15,11 +15,9 @@ INLINE global const float* padded_panel(const Weights* w, const Sizes* s, int ti
 
 // A task is one chunk of one leaf.
 kernel void strassen_weights(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const Weights w = {WEIGHT};
   const int side = s.side, panel_floats = s.chunk * TILE;
-  global float* own = own_scratch(scratch, &s);
   global float* panels = SCRATCH(panels);
   global const float* quadrants[LARGEST_SIDE * LARGEST_SIDE];
   for (int task; draw_task(queue, &s, &task);) {

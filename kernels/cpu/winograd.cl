@@ -109,13 +109,11 @@ OUT_OF_LINE void finish_patch(const Sizes* s, global const float* sums, size_t p
 }
 
 kernel void winograd(PARAMETERS) {
-  if (!sizes) return;
-  const Sizes s = *sizes;
+  START_WORKER;
   const size_t sum_plane = s.sum_plane, input_plane = s.input_plane;
   const size_t tap = (size_t)s.in_channels * TILE;
   const int all_tiles = (s.out_channels + TILE - 1) / TILE, patches = s.batch * s.patches_h * s.patches_w;
   const Epilogue e = NEW_EPILOGUE;
-  global float* own = own_scratch(scratch, &s);
   global float *zeros = SCRATCH(zeros), *weights = SCRATCH(weights), *sums = SCRATCH(sums), *inputs = SCRATCH(inputs);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
 
