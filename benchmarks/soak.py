@@ -16,7 +16,7 @@ import numpy as np
 import mnnjax as mj
 import opencl_ffi
 from benchmarks import resident
-from opencl_ffi.memory import resident_bytes
+from opencl_ffi.memory import memory_of
 
 RESULTS = pathlib.Path(__file__).parent / "results/soak.json"
 RESOURCES, CALLS_EACH, WARM_UP = 1000, 100, 100
@@ -28,11 +28,12 @@ def soak():
     x = jax.device_put(rng.standard_normal((2, 256), np.float32))
     packers = [mj.pack_dense, mj.pack_quant, lambda weight: mj.pack_sparse(mj.prune(weight, 0.5), block_oc=4)]
     eager = functools.partial(mj.linear, backend="opencl")
+    memory = memory_of(opencl_ffi.current_device())
     jitted, samples = jax.jit(eager), []
     for index in range(WARM_UP + RESOURCES + 1):
         if index in (WARM_UP, WARM_UP + RESOURCES):
             gc.collect()
-            samples.append((resident.now(), resident_bytes(), opencl_ffi.stats().launches))
+            samples.append((resident.now(), memory.resident_bytes(), opencl_ffi.stats().launches))
         resource = packers[index % 3](rng.standard_normal((256, 256), np.float32))
         for call in range(CALLS_EACH):
             y = (jitted if call % 10 else eager)(x, resource).block_until_ready()

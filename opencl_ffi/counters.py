@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Totals since the process began. Read them as attributes or by name.
+    """Totals since the process began.
 
     Kernels inside XLA's own program run unseen, so each counts as one launch when it is compiled.
     """
@@ -16,12 +16,6 @@ class Stats:
     launches: int
     builds: int
     uploaded_bytes: int
-
-    def __getitem__(self, name: str) -> int:
-        return vars(self)[name]
-
-    def keys(self) -> list[str]:
-        return list(vars(self))
 
 
 _counts: collections.Counter[str] = collections.Counter()

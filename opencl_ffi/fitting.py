@@ -6,12 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.plan import (
-    Constant,
+    Argument,
     Derived,
     Image,
     Launch,
@@ -22,7 +20,6 @@ from opencl_ffi.plan import (
     Plan,
     Program,
     Result,
-    Scratch,
     arguments_of,
 )
 from opencl_ffi.queue import queue_for
@@ -46,9 +43,7 @@ def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) 
     for argument in plan.arguments():
         if isinstance(argument, Operand | Image) and not 0 <= argument.index < len(operands):
             raise ValueError(f"call: the plan uses {argument}, but there are {len(operands)} operands.")
-        if not isinstance(
-            argument, Operand | Result | Scratch | Part | Constant | Image | Derived | np.generic
-        ):
+        if not isinstance(argument, Argument):
             raise ValueError(
                 f"call: the argument {argument!r} has no OpenCL type. Pass a NumPy scalar, such as np.int32."
             )

@@ -1,7 +1,6 @@
 """What is kept in the memory of a device: weights while their owners live, and buffers for reuse."""
 
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -83,15 +82,7 @@ class DeviceMemory:
 
 
 _memories: dict[Device, DeviceMemory] = {}
-_memories_lock = threading.Lock()
 
 
 def memory_of(device: Device) -> DeviceMemory:
-    with _memories_lock:
-        return _memories.setdefault(device, DeviceMemory(device))
-
-
-def resident_bytes() -> int:
-    """The bytes of weights on all devices, repacked ones included and working buffers not."""
-    with _memories_lock:
-        return sum(memory.resident_bytes() for memory in _memories.values())
+    return _memories.setdefault(device, DeviceMemory(device))

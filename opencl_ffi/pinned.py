@@ -26,7 +26,6 @@ _PAGE = 4096  # for large arrays, which an integrated GPU can then read where th
 class Allocation:
     """The record of one pinned array. It lives exactly as long as the memory does."""
 
-    address: int
     nbytes: int
 
 
@@ -46,7 +45,7 @@ def freeze(array: np.ndarray) -> jax.Array:
     """Pins an array from `allocate` without copying it. The caller must not write to it again."""
     array.flags.writeable = False
     address = array.ctypes.data
-    _allocations[address] = Allocation(address, array.nbytes)
+    _allocations[address] = Allocation(array.nbytes)
     weakref.finalize(array.base, _allocations.pop, address, None)
     with jax.ensure_compile_time_eval():
         return jax.device_put(array, may_alias=True)

@@ -130,6 +130,9 @@ class Loop:
     condition: Scratch | None = None
 
 
+Argument = Operand | Result | Scratch | Part | Constant | Image | Derived | np.generic
+
+
 def arguments_of(launches: Sequence[Launch | Loop], enters_derived: bool = True) -> Iterator[Any]:
     """Every argument, with those inside a `Derived` or a `Loop`, and the whole of each `Part`."""
     for launch in launches:

@@ -202,11 +202,9 @@ class ReadyLaunch:
 
 
 _queues: dict[Any, Queue] = {}
-_queues_lock = threading.Lock()
 
 
 def queue_for(handle: Any) -> Queue:
-    with _queues_lock:
-        if handle not in _queues:
-            _queues[handle] = Queue(handle)
-        return _queues[handle]
+    return _queues.get(handle) or _queues.setdefault(
+        handle, Queue(handle)
+    )  # Racing threads get the same one.

@@ -42,37 +42,33 @@ def timed_commands(queue: Queue) -> Any:
     return cl.CommandQueue(queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
 
-class Stopwatch:
-    """Repeats the launches of each call, and records the seconds from the first's start to the last's end."""
-
-    def __init__(self, repeats: int, before_each: Callable[[Any], Any] | None) -> None:
-        self.seconds: list[float] = []
-        self._repeats, self._before_each = repeats, before_each
-
-    def time(self, queue: Queue, enqueue: Callable[[Any], list[Any]]) -> None:
-        commands, runs = timed_commands(queue), []
-        for _ in range(self._repeats):
-            if self._before_each:
-                self._before_each(commands)
-            runs.append(enqueue(commands))
-        commands.finish()
-        self.seconds += [(events[-1].profile.end - events[0].profile.start) * 1e-9 for events in runs]
-
-
-running: Stopwatch | None = None
+# While this is set, the uploading runner calls it after a run, with its queue and its launches.
+running: Callable[[Queue, Callable[[Any], list[Any]]], None] | None = None
 
 
 @contextlib.contextmanager
-def device_times(repeats: int, before_each: Callable[[Any], Any] | None = None) -> Iterator[list[float]]:
+def device_times(repeats: int, before_each: Callable[[Any], Any]) -> Iterator[list[float]]:
     """Collects the times of the uploading calls that end within the block, in whichever thread.
+
+    A time runs from the start of a call's first launch to the end of its last.
 
     Args:
         repeats: How often each call's launches are timed.
         before_each: Enqueues untimed work before each repeat, as the result of `sweeper` does.
     """
     global running
-    earlier, running = running, Stopwatch(repeats, before_each)
+    seconds: list[float] = []
+
+    def time(queue: Queue, enqueue: Callable[[Any], list[Any]]) -> None:
+        commands, runs = timed_commands(queue), []
+        for _ in range(repeats):
+            before_each(commands)
+            runs.append(enqueue(commands))
+        commands.finish()
+        seconds.extend((events[-1].profile.end - events[0].profile.start) * 1e-9 for events in runs)
+
+    earlier, running = running, time
     try:
-        yield running.seconds
+        yield seconds
     finally:
         running = earlier

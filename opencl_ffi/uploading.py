@@ -160,8 +160,8 @@ class _Run:
         if ids == earlier and self.layer is None and not runner.device.host_alignment:
             self._prepare_replay(outputs)
         Download(self.queue, outputs, results).finish()
-        if watch := stopwatch.running:
-            watch.time(self.queue, runner.sequence.enqueue)
+        if time := stopwatch.running:
+            time(self.queue, runner.sequence.enqueue)
 
     def _prepare_replay(self, outputs: Sequence[Any]) -> None:
         changing = [source for source in self.found if any(self.owners[i] is None for i in source.indices)]

@@ -54,7 +54,11 @@ def _race(apply, *arguments, per=1):
     row = {"first_call_s": round(_seconds(lambda: ours(*arguments)), 1)}
     before = opencl_ffi.stats()
     jax.block_until_ready(ours(*arguments))
-    row |= {name: opencl_ffi.stats()[name] - before[name] for name in ("launches", "uploaded_bytes")}
+    after = opencl_ffi.stats()
+    row |= {
+        "launches": after.launches - before.launches,
+        "uploaded_bytes": after.uploaded_bytes - before.uploaded_bytes,
+    }
     peer = _on_host(apply, *arguments)
     jax.block_until_ready(peer(*arguments))
     row |= _turns(lambda: ours(*arguments), lambda: peer(*arguments), per)

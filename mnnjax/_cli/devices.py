@@ -10,17 +10,7 @@ import numpy as np
 import opencl_ffi
 from mnnjax._cli.check import check_families
 from mnnjax._ops.resource import format_bytes
-from opencl_ffi import (
-    Device,
-    DeviceError,
-    Launch,
-    Operand,
-    Plan,
-    Program,
-    Result,
-    why_no_handler,
-    why_not_in_xla,
-)
+from opencl_ffi import Device, DeviceError, Launch, Operand, Plan, Program, Result
 
 _DOUBLE = Program(
     "kernel void twice(global const int* x, global int* y) { y[get_global_id(0)] = 2 * x[get_global_id(0)]; }"
@@ -61,12 +51,12 @@ def _version(package: str) -> str:
 def _route(device: Device) -> str:
     """How JAX reaches the kernels, and how to mend a slow way."""
     if jax.default_backend() != "cpu":
-        if fault := why_not_in_xla():
+        if fault := opencl_ffi.why_not_in_xla():
             return f'backend="auto" takes the reference: {fault.rstrip(".")}.'
         return "Kernels run inside JAX's own program, on its CUDA stream."
     if not device.shares_memory:
         return "Kernels run through the host callback, which uploads their inputs."
-    if absence := why_no_handler():
+    if absence := opencl_ffi.why_no_handler():
         return f"Kernels run through the host callback. The compiled handler is faster, but {absence}."
     return "Kernels run through the compiled handler."
 
@@ -93,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
         )
         print("   A test launch works." if fault is None else f"   FAILED. {fault}")
     if not devices and jax.default_backend() != "cpu":
-        raise DeviceError(str(why_not_in_xla()))
+        raise DeviceError(str(opencl_ffi.why_not_in_xla()))
     device = opencl_ffi.current_device()
     print(f"In use: {device}. {_route(device)}")
     print("To choose another, set PYOPENCL_CTX to part of its name or call opencl_ffi.use_device.")
