@@ -114,6 +114,13 @@ def test_vmap_is_one_launch(mapped):
     assert opencl_ffi.stats().launches == before + 1
 
 
+def test_the_reference_promotes_no_rank():
+    arrays, options = AttentionCase(5, 7, bias="ns", mask="bs", lengths=(3, 7), is_causal=True).make()
+    with jax.numpy_rank_promotion("raise"):
+        got = mj.attention(*arrays, **options, backend="reference")
+    assert_close(got, oracle(*arrays, **options))
+
+
 def test_gradient(kernels_ran):
     arrays = AttentionCase(18, 20).make()[0][:3]
 

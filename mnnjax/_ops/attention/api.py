@@ -137,7 +137,9 @@ def attention(
             operands["mask"] = _by_score("mask", mask, scores, kv_heads)
         if is_causal:
             stops = jnp.arange(queries, dtype=jnp.int32) + 1
-            operands["stops"] = (stops, "t") if lengths is None else (stops.clip(max=lengths[:, None]), "bt")
+            operands["stops"] = (
+                (stops, "t") if lengths is None else (stops[None].clip(max=lengths[:, None]), "bt")
+            )
         elif lengths is not None:
             operands["stops"] = (lengths, "b")
         sizes = dict(zip("btkghsd", (*operands["query"][0].shape, keys, value.shape[-1]), strict=True))

@@ -128,7 +128,7 @@ class Attention(Op):
 
         own = "".join(axis for axis in axes if axis in layout["query"] + layout["key"])
         scores = arrange(einsum(f"{layout['query']},{layout['key']}->{own}", query, key), own, axes)
-        keys = jnp.arange(self.sizes["s"])
+        keys = arrange(jnp.arange(self.sizes["s"]), "s", axes)
         visible = get("mask", True) & (keys >= get("starts", 0)) & (keys < get("stops", self.sizes["s"]))
         fill, adds_fill, biases_before = self.masking
         biases = [get(name, 0) for name in BIASES if name in layout]
