@@ -68,8 +68,6 @@ INLINE float8 expand(Reduced x) {
 
 INLINE float8 exp8(float8 x) { return expand(reduce(x)); }
 
-INLINE float8 larger(float8 a, float8 b) { return a > b ? a : b; }
-
 INLINE bool any_of(int8 flags) {
   const ulong4 words = as_ulong4(flags);
   return words.x | words.y | words.z | words.w;

@@ -73,8 +73,8 @@ OUT_OF_LINE void mask_scores(const Operands* o, const Sizes* s, const Job* job, 
 
 // Restates a row's state for the largest of these scores.
 OUT_OF_LINE void raise_top(global float* state, int features, const float8* scores) {
-  float8 top = larger(*scores, (float8)(TOP(state)));
-  top = larger(top, top.s45670123), top = larger(top, top.s23016745), top = larger(top, top.s10325476);
+  float8 top = MAX(*scores, (float8)(TOP(state)));
+  top = MAX(top, top.s45670123), top = MAX(top, top.s23016745), top = MAX(top, top.s10325476);
   const float8 keep = exp8(TOP(state) - top);
   NO_UNROLL for (int at = 0; at < features + 8; at += 8) AT8(state + at) *= keep;
   TOP(state) = top.s0;

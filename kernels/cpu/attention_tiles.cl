@@ -22,19 +22,11 @@ _Static_assert(sizeof(Tile) <= 4 * STATE_FLOATS, "the planner leaves too little 
 #define LINES(address) ((global float16*)(address))
 
 INLINE void transpose8(float8* v) {
-  float8 pairs[8], quads[8];
-  UNROLL for (int i = 0; i < 8; i += 2) {
-    pairs[i] = SHUFFLE(v[i], v[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-    pairs[i + 1] = SHUFFLE(v[i], v[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-  }
+  transpose_halves(v), transpose_halves(v + 4);
   UNROLL for (int i = 0; i < 4; i++) {
-    const int at = i / 2 * 4 + i % 2;
-    quads[2 * i] = SHUFFLE(pairs[at], pairs[at + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-    quads[2 * i + 1] = SHUFFLE(pairs[at], pairs[at + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-  }
-  UNROLL for (int i = 0; i < 4; i++) {
-    v[i] = SHUFFLE(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-    v[i + 4] = SHUFFLE(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    const float8 upper = v[i], lower = v[i + 4];
+    v[i] = SHUFFLE(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
+    v[i + 4] = SHUFFLE(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
   }
 }
 
@@ -117,7 +109,6 @@ OUT_OF_LINE void finish_scores(const Operands* o, const Sizes* s, global const T
 }
 
 INLINE float16 exp16(float16 x) { return (float16)(exp8(x.lo), exp8(x.hi)); }
-INLINE float16 larger16(float16 a, float16 b) { return a > b ? a : b; }
 
 // Turns half a tile's scores into weights, and returns their sum. Each step starts the next exp() before it
 // ends this one, since a whole one is too long a chain for the processor to overlap.
@@ -136,8 +127,8 @@ INLINE float8 weigh(global float* scores, int count, float8 top) {
 OUT_OF_LINE void soften(global Tile* tile, global float* scores, int count, float16* keep) {
   float16 top = tile->top, other = LINES(scores)[count - 1];
   NO_UNROLL for (int i = 0; i + 1 < count; i += 2)
-    top = larger16(LINES(scores)[i], top), other = larger16(LINES(scores)[i + 1], other);
-  top = larger16(other, top);
+    top = MAX(LINES(scores)[i], top), other = MAX(LINES(scores)[i + 1], other);
+  top = MAX(other, top);
   *keep = exp16(tile->top - top);
   tile->top = top;
   tile->total = tile->total * *keep + (float16)(weigh(scores, count, top.lo), weigh(scores + 8, count, top.hi));

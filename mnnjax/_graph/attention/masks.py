@@ -18,6 +18,7 @@ import numpy as np
 
 from mnnjax._graph.attention.walk import Labelled, Signed, Walk
 from mnnjax._graph.axes import Axes
+from mnnjax._jaxpr.function import Value
 
 _DEEPEST, _MOST_CONDITIONS = 16, 12  # steps that are followed back, and the booleans of one truth table
 _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
@@ -95,15 +96,11 @@ def as_added_mask(walk: Walk, bias: Signed) -> tuple[list[Signed], float] | None
 
 
 class Sum(NamedTuple):
-    """slope * (a key's index) + offset + the arrays + the `rows`, of which none depends on the key.
-
-    Each of the `rows` is an `arange` along these axes, with whether it is subtracted.
-    """
+    """This is slope * (a key's index) + offset + the arrays, none of which depends on the key."""
 
     slope: int = 0
     offset: int = 0
     arrays: tuple[Signed, ...] = ()
-    rows: tuple[tuple[Axes, bool], ...] = ()
 
     def plus(self, other: "Sum") -> "Sum":
         return Sum(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator]
@@ -122,10 +119,9 @@ def _sums(walk: Walk, array: Labelled, is_negated: bool, depth: int = _DEEPEST) 
     if not array.has(walk.keys):
         return [Sum(arrays=(Signed(array, is_negated),))]
     if iota := walk.maker(array.value, "iota"):
-        axes = Axes((tuple(array.axes.factors([iota.eqn.params["dimension"]])),))
-        if not Labelled(array.value, axes).has(walk.keys):
-            return [Sum(rows=((axes, is_negated),))]
-        return [Sum(sign)] if axes.dims == (walk.key_dim,) else []
+        axes = Axes((array.axes.dims[iota.eqn.params["dimension"]],))  # It is a broadcast of one `arange`.
+        indices = np.arange(axes.shape[0], dtype=np.int32)
+        return _sums(walk, Labelled(Value(jax.typeof(indices), indices), axes), is_negated)
     if tuple(array.axes.factors()) == walk.key_dim and (known := _known(array)) is not None:
         return [Sum(sign, sign * int(known.flat[0]))] if (np.diff(known.ravel()) == 1).all() else []
     node = walk.maker(array.value, "add", "sub", "neg", "abs", "convert_element_type")
@@ -154,16 +150,13 @@ def as_bounds(walk: Walk, condition: Signed) -> list[Sum]:
     return sums if all(abs(bound.slope) == 1 and abs(bound.offset) < 2**30 for bound in sums) else []
 
 
-def solved(
-    bound: Sum, read: Callable[[Labelled], jax.Array], arange: Callable[[Axes], jax.Array]
-) -> jax.Array:
+def solved(bound: Sum, read: Callable[[Labelled], jax.Array]) -> jax.Array:
     """Returns the first index that a bound of slope -1 allows, or the first that one of slope 1 does not.
 
     With `rest` for all but the index, `rest - index < 0` starts at `rest + 1`, and `index + rest < 0` stops
     at `-rest`. A model may give the largest integer for a window that is open, so the sum saturates.
     """
     terms = [(read(array), is_negated) for array, is_negated in bound.arrays]
-    terms += [(arange(axes), is_negated) for axes, is_negated in bound.rows]
     is_stop = bound.slope == 1
 
     def total(dtype: type) -> jax.Array:

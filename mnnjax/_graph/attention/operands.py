@@ -1,8 +1,7 @@
 """Makes the op's operands from the arrays that a match has found."""
 
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -14,74 +13,55 @@ from mnnjax._graph.axes import Axes
 from mnnjax._jaxpr.function import Value
 from mnnjax._ops.attention.op import BIASES, arrange
 
+Operands = dict[str, tuple[jax.Array, str]]  # Each has its layout, as `attend` takes them.
 _JOINS = {"scale": jnp.multiply, "mask": jnp.logical_and, "starts": jnp.maximum, "stops": jnp.minimum}
 
 
-class OperandPlan:
-    """Each array is taken from before its transposes and broadcasts, so none of the large ones is copied.
+def plan_operands(
+    walk: Walk, query: Labelled, key: Labelled, value: Labelled, steps: Steps, weight_axes: Axes
+) -> tuple[list[Labelled], Callable[[Mapping[Value, jax.Array]], Operands]]:
+    """Returns the arrays that the operands are made of, and a function that makes them from their values.
 
-    Attributes:
-        inputs: The values that the operands are made of.
-        sizes: The size of each letter that some operand has.
+    Each array is taken from before its transposes and broadcasts, so none of the large ones is copied.
     """
+    solutions = [as_bounds(walk, condition) for condition in steps.conditions]
+    bounds = [bound for found in solutions for bound in found]
+    booleans = [condition for condition, found in zip(steps.conditions, solutions, strict=True) if not found]
+    order = walk.layout(weight_axes).replace("s", "") + "s"
 
-    def __init__(
-        self, walk: Walk, query: Labelled, key: Labelled, value: Labelled, steps: Steps, weight_axes: Axes
-    ) -> None:
-        self._walk, self._steps, self._query, self._cache = walk, steps, query, {"key": key, "value": value}
-        bounds = [as_bounds(walk, condition) for condition in steps.conditions]
-        self._bounds = [bound for found in bounds for bound in found]
-        self._booleans = [mask for mask, found in zip(steps.conditions, bounds, strict=True) if not found]
-        self._order = self.layout(weight_axes).replace("s", "") + "s"
-
-        addends = [addend for bound in self._bounds for addend in bound.arrays]
-        pieces = (*steps.scales, *steps.biases, *self._booleans, *addends)
-        arrays = [query, key, value, *(piece.array for piece in pieces)]
-        self.inputs = [array.value for array in arrays]
-        every = [array.axes for array in arrays] + [axes for bound in self._bounds for axes, _ in bound.rows]
-        self.sizes = {letter: size for axes in every for letter, size in walk.sizes(axes).items()}
-
-    def layout(self, axes: Axes) -> str:
-        return "".join(self._walk.sizes(axes))
-
-    def _named(self, array: jax.Array, axes: Axes) -> tuple[jax.Array, str]:
-        """Returns the array with an axis for each of its letters, and those letters."""
-        return jnp.reshape(array, tuple(self._walk.sizes(axes).values())), self.layout(axes)
-
-    def _aligned(self, array: jax.Array, axes: Axes) -> jax.Array:
-        """Returns the array in a shape that broadcasts against the scores."""
-        array, layout = self._named(array, axes)
-        return arrange(array, layout, self._order) if layout else array
-
-    def _arange(self, axes: Axes) -> jax.Array:
-        return self._aligned(jnp.arange(math.prod(axes.shape)), axes)
-
-    def operands(self, given: Mapping[Value, jax.Array]) -> dict[str, tuple[jax.Array, str]]:
-        """Returns the operands of `attend`, given an array for each of the inputs."""
+    def make(given: Mapping[Value, jax.Array]) -> Operands:
+        def named(array: Labelled) -> tuple[jax.Array, str]:
+            """Returns the array with an axis for each of its letters, and those letters."""
+            sizes = walk.sizes(array.axes)
+            return jnp.reshape(given[array.value], tuple(sizes.values())), "".join(sizes)
 
         def read(array: Labelled) -> jax.Array:
-            return self._aligned(given[array.value], array.axes)
+            """Returns the array in a shape that broadcasts against the scores."""
+            x, layout = named(array)
+            return arrange(x, layout, order) if layout else x
 
         pieces: dict[str, list[jax.Array]] = {name: [] for name in _JOINS}
-        pieces["scale"] = [1 / read(x) if is_inverted else read(x) for x, is_inverted in self._steps.scales]
-        for bound in self._bounds:
-            pieces["stops" if bound.slope == 1 else "starts"].append(solved(bound, read, self._arange))
-        for array, is_inverted in self._booleans:
+        pieces["scale"] = [1 / read(x) if is_inverted else read(x) for x, is_inverted in steps.scales]
+        for bound in bounds:
+            pieces["stops" if bound.slope == 1 else "starts"].append(solved(bound, read))
+        for array, is_inverted in booleans:
             holds = ~read(array) if is_inverted else read(array)
-            if array.has(self._walk.keys):
+            if array.has(walk.keys):
                 pieces["mask"].append(holds)
-            else:  # it hides whole rows, and would multiply the size of a mask of keys
-                pieces["stops"].append(jnp.where(holds, jnp.int32(self.sizes["s"]), 0))
+            else:  # It hides whole rows, and would multiply the size of a mask of keys.
+                pieces["stops"].append(jnp.where(holds, jnp.int32(walk.key_dim[0].size), 0))
 
-        operands = {
-            name: (given[array.value], self.layout(array.axes)) for name, array in self._cache.items()
-        }
-        operands["query"] = self._named(given[self._query.value], self._query.axes)
-        operands["scale"] = jnp.float32(1), ""
-        for name, (bias, is_negated) in zip(BIASES, self._steps.biases, strict=False):
-            operands[name] = self._named(-given[bias.value] if is_negated else given[bias.value], bias.axes)
+        operands = {"query": named(query), "scale": (jnp.float32(1), "")}
+        for name, array in (("key", key), ("value", value)):
+            operands[name] = given[array.value], walk.layout(array.axes)
+        for name, (bias, is_negated) in zip(BIASES, steps.biases, strict=False):
+            addend, layout = named(bias)
+            operands[name] = -addend if is_negated else addend, layout
         for name in filter(pieces.get, _JOINS):
             joined = functools.reduce(_JOINS[name], pieces[name])
-            letters = (letter for letter, size in zip(self._order, joined.shape, strict=False) if size > 1)
+            letters = (letter for letter, size in zip(order, joined.shape, strict=False) if size > 1)
             operands[name] = joined.squeeze(), "".join(letters)
         return operands
+
+    others = (*steps.scales, *steps.biases, *booleans, *(term for bound in bounds for term in bound.arrays))
+    return [query, key, value, *(other.array for other in others)], make

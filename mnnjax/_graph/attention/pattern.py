@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from mnnjax._graph.attention.operands import OperandPlan
+from mnnjax._graph.attention.operands import plan_operands
 from mnnjax._graph.attention.scores import Steps, free_dims, one_axis, placed, read_scores
 from mnnjax._graph.attention.softmax import before_softmax
 from mnnjax._graph.attention.walk import FEATURES, VALUE_FEATURES, Labelled, Walk, values_of
@@ -84,21 +84,21 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node], contex
     axes = Axes((*shared, *(features + rows if side else rows + features)))
     while moves and (moved := rearranged(moves[0].eqn, axes)) and walk.admit(moved):
         moves, axes = moves[1:], moved
-    plan = OperandPlan(walk, query, key, value, scores.steps, weight_axes)
-    result, target = walk.sizes(axes), context.target
-    if not result.keys() <= plan.sizes.keys():
-        return None  # the result is a broadcast
-    layouts = {"key": plan.layout(key.axes), "value": plan.layout(value.axes), "result": "".join(result)}
-    if not policy.takes_attention(target, not beats_xla(layouts, plan.sizes, target.crossovers)):
+    sources, make_operands = plan_operands(walk, query, key, value, scores.steps, weight_axes)
+    sizes = {letter: size for source in sources for letter, size in walk.sizes(source.axes).items()}
+    layouts = {"key": walk.layout(key.axes), "value": walk.layout(value.axes), "result": walk.layout(axes)}
+    if not set(layouts["result"]) <= set(sizes):
+        return None  # The result is a broadcast.
+    if not policy.takes_attention(context.target, not beats_xla(layouts, sizes, context.target.crossovers)):
         return None
-    inputs = [*plan.inputs, layer] if isinstance(layer, Value) else plan.inputs
+    inputs = [source.value for source in sources] + ([layer] if isinstance(layer, Value) else [])
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(inputs, arrays, strict=True))
-        index = given[layer] if isinstance(layer, Value) else layer
-        index = None if index is None else clamped(index, len(given[key.value]))
-        operands, masking, backend = plan.operands(given), scores.steps.masking, context.options.backend
-        y = attend(operands, layouts["result"], plan.sizes, masking=masking, layer=index, backend=backend)
+        picked = given[layer] if isinstance(layer, Value) else layer
+        index = None if picked is None else clamped(picked, len(given[key.value]))
+        operands, masking, backend = make_operands(given), scores.steps.masking, context.options.backend
+        y = attend(operands, layouts["result"], sizes, masking=masking, layer=index, backend=backend)
         return [functools.reduce(lambda y, move: bind(move.eqn, [y])[0], moves, y.reshape(axes.shape))]
 
     return Substitute(inputs, last.outputs, function=run, label="attention")

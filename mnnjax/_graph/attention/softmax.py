@@ -2,11 +2,12 @@
 
 import math
 
-import numpy as np
-
 from mnnjax._graph.attention.walk import Labelled, Walk, values_of
 from mnnjax._graph.axes import Axes
-from mnnjax._jaxpr.primitives import Equation, open_jaxpr
+from mnnjax._graph.neighbours import Neighbours
+from mnnjax._jaxpr.building import Builder
+from mnnjax._jaxpr.function import reads
+from mnnjax._jaxpr.primitives import open_jaxpr
 
 
 def _is_reduction(walk: Walk, total: Labelled, name: str, terms: Labelled) -> bool:
@@ -19,38 +20,17 @@ def _is_reduction(walk: Walk, total: Labelled, name: str, terms: Labelled) -> bo
     return axes.shape == value.aval.shape and walk.is_same(walk.source(value, axes), terms)
 
 
-def _softmax_axes(eqn: Equation) -> tuple[list[int], list[int]] | None:
-    """Reads a `custom_jvp_call` of `jax.nn.softmax`, or returns None for a namesake, whose rule may differ.
-
-    It returns the result's axes that sum to 1, and its axis for each of the input's, which `vmap` may move.
-    """
-    jaxpr = open_jaxpr(eqn.params["call_jaxpr"])[0]
-    name, file = jaxpr.debug_info.func_name, (jaxpr.debug_info.func_filename or "").replace("\\", "/")
-    sums = [step for step in jaxpr.eqns if step.primitive.name == "reduce_sum"]
-    if not (sums and name == "_softmax" and "/jax/_src/" in file):
-        return None
-    value, order, summed = jaxpr.outvars[0], list(range(jaxpr.outvars[0].aval.ndim)), []
-    for step in reversed(jaxpr.eqns):
-        if value is sums[0].invars[0]:
-            summed = [order[axis] for axis in sums[0].params["axes"]]
-        if step.outvars[0] is value:
-            if step.primitive.name == "transpose":
-                order = [order[axis] for axis in np.argsort(step.params["permutation"])]
-            elif step.primitive.name not in ("div", "exp", "sub"):
-                return None
-            value = step.invars[0]
-    return (summed, order) if value is jaxpr.invars[0] else None
-
-
-def _before_call(walk: Walk, weights: Labelled) -> Labelled | None:
-    """Returns the scores, if the weights come from `jax.nn.softmax` with its own derivative, unmasked."""
-    node = walk.maker(weights.value, "custom_jvp_call")
-    if not node or not (found := _softmax_axes(node.eqn)):
-        return None
-    (summed, order), (scores, *others) = found, values_of(node)
-    is_over_keys = tuple(weights.axes.factors(summed)) == walk.key_dim
-    is_plain = all(walk.graph.number(other) == -math.inf for other in others)
-    return walk.source(scores, weights.axes.transpose(order)) if is_over_keys and is_plain else None
+def _inside_call(walk: Walk, weights: Labelled) -> Labelled:
+    """Steps into `jax.nn.softmax`, if it has its own derivative. A namesake's rule may differ from it."""
+    if (call := walk.maker(weights.value, "custom_jvp_call")) is None:
+        return weights
+    jaxpr = call.eqn.params["call_jaxpr"]
+    origin = open_jaxpr(jaxpr)[0].debug_info
+    if origin.func_name != "_softmax" or "/jax/_src/" not in (origin.func_filename or "").replace("\\", "/"):
+        return weights
+    body = Builder.build(jaxpr, dict(enumerate(call.inputs)))
+    walk.graph.maker.update(Neighbours(body).maker)
+    return walk.source(reads(body.outputs)[0], weights.axes)
 
 
 def before_softmax(walk: Walk, weights: Labelled) -> Labelled | None:
@@ -61,10 +41,8 @@ def before_softmax(walk: Walk, weights: Labelled) -> Labelled | None:
     """
     if weights.dtype != "float32":
         weights = walk.before(weights, "convert_element_type")
-    if weights.dtype != "float32":
+    if weights.dtype != "float32" or not (ratio := walk.operands(_inside_call(walk, weights), "div")):
         return None
-    if not (ratio := walk.operands(weights, "div")):
-        return _before_call(walk, weights)
     powers, total = ratio
     exponent = walk.operands(powers, "exp")
     if not exponent or not (difference := walk.operands(exponent[0], "sub")):

@@ -129,3 +129,6 @@ class Walk:
         ]
         letters = dict(zip(starts, FREE_LETTERS, strict=False))
         return {uncut.get(axis) or letters[axis, at]: size for axis, at, size in self._parts(axes)}
+
+    def layout(self, axes: Axes) -> str:
+        return "".join(self.sizes(axes))

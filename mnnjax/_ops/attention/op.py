@@ -51,7 +51,7 @@ def arrange(array: jax.Array, layout: str, wanted: str) -> jax.Array:
 def _in_chains(array: jax.Array, axis: int) -> jax.Array:
     """Splits the keys' axis in two, with zeros after the last key."""
     before, (keys, *after) = array.shape[:axis], array.shape[axis:]
-    padding = [(0, -keys % CHAIN if each == axis else 0) for each in range(array.ndim)]
+    padding = [(0, -keys % CHAIN if dim == axis else 0) for dim in range(array.ndim)]
     return jnp.pad(array, padding).reshape(*before, ceil_div(keys, CHAIN), CHAIN, *after)
 
 
@@ -86,9 +86,8 @@ class Attention(Op):
     @property
     def unit_axes(self) -> str:
         """The axes along which the keys or values change."""
-        return "".join(
-            a for a in self.layout["result"][:-1] if a in self.layout["key"] + self.layout["value"]
-        )
+        in_cache = self.layout["key"] + self.layout["value"]
+        return "".join(axis for axis in self.layout["result"][:-1] if axis in in_cache)
 
     @property
     def row_axes(self) -> str:
@@ -173,12 +172,10 @@ class Attention(Op):
             raise DeviceError("The kernels take operands of fewer than 2^31 elements. Split the batch.")
 
     def tuning_operands(self, operands: Operands) -> Operands:
-        names = ("query", "key", "value")
-        keys = dict(zip(names, jax.random.split(jax.random.key(0), 3), strict=True))
-        noise = {
-            name: jax.random.normal(keys[name], operands[name].shape, self.result.dtype) for name in names
-        }
-        return {**operands, **noise}
+        noisy, keys = dict(operands), jax.random.split(jax.random.key(0), 3)
+        for name, key in zip(("query", "key", "value"), keys, strict=True):
+            noisy[name] = jax.random.normal(key, operands[name].shape, self.result.dtype)
+        return noisy
 
     def batch_positions(self) -> list[int]:
         return self.positions(name for name in self.BATCHED if name in self.layout)
@@ -191,7 +188,8 @@ class Attention(Op):
             layer = operands[LAYER]  # the new axis stands before the stack's
             picked = {n: operands[n][:, layer] if n in names else operands[n][layer] for n in self.STACKED}
             operands = {**operands, **picked, LAYER: None}
-        layouts = tuple((name, axis * (name in (*names, "result")) + own) for name, own in self.layouts)
+        mapped = (*names, "result")
+        layouts = tuple((name, axis + own if name in mapped else own) for name, own in self.layouts)
         axes = (*self.axes, (axis, len(operands[next(iter(names))])))
         return run(dataclasses.replace(self, axes=axes, layouts=layouts), operands)
 

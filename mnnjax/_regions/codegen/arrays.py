@@ -12,7 +12,6 @@ from opencl_ffi import Constant
 
 Shape = tuple[int, ...]
 Element = Callable[[Code, str], str]  # the variable that holds the element at a position
-Term = Callable[[Code, str, str], str]  # likewise for one term of that element
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,10 +55,6 @@ class Array:
     def whole_cost(self) -> int:
         return self.cost + sum(x.cost for reduction in self.pending for x in reduction.operands)
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
-
     def at(self, code: Code, coordinates: Sequence[str]) -> str:
         return self.element(code, code.position(coordinates, self.shape))
 
@@ -74,14 +69,13 @@ class Reduction:
     It runs in the first kernel that needs it. Later ones read its totals from `kept`, so all see the same.
     """
 
+    name: str  # This element-wise primitive combines two terms.
     shape: Shape
     dtype: str
     count: int
-    term: Term
+    term: Callable[[Code, str, str], str]
     operands: Sequence[Array]  # which `term` reads
-    combine: Callable[[str, str], str]
-    start: str
-    is_contiguous: bool  # whether neighbouring terms lie side by side, rather than neighbouring elements
+    is_contiguous: bool = False  # whether neighbouring terms lie side by side, not neighbouring totals
 
     def __post_init__(self) -> None:
         self.has_run, self.kept = False, allocated(self.shape, self.dtype)

@@ -57,6 +57,15 @@ def template(name: str, dtype: str) -> str:
     return (_ANY | table).get(name, "").format("{0}", "{1}", BITS=bits, **types)
 
 
+def neutral(name: str, dtype: str) -> str:
+    """Returns the number that a reduction by this primitive starts from."""
+    low, high = (0.0, 1.0) if dtype == "bool" else (-np.inf, np.inf)
+    if "int" in dtype:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    start = {"add": 0, "mul": 1, "max": low, "min": high, "and": 1 if dtype == "bool" else -1, "or": 0}[name]
+    return number(start, dtype)
+
+
 def _conversion(source: str, target: str) -> str:
     if target == "bool":
         return "{0} != 0"

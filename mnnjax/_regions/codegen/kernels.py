@@ -9,6 +9,7 @@ from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._regions.codegen.arrays import Memory, Reduction, Update
 from mnnjax._regions.codegen.code import TYPES, Code
+from mnnjax._regions.codegen.elementwise import neutral, template
 from opencl_ffi import Device, DeviceError, Launch, arguments_of, fitted_launches
 
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
@@ -51,26 +52,28 @@ def _lanes(reduction: Reduction, group: int, device: Device) -> int:
 
 def _total(code: Code, reduction: Reduction, row: str, lane: str, lanes: int, group: int) -> str:
     """Each lane combines its terms in chains, which keeps a long sum accurate. The lanes meet in a tree."""
-    c_type, stride = TYPES[reduction.dtype], lanes * CHAIN
+    name, dtype = reduction.name, reduction.dtype
+    c_type, stride = TYPES[dtype], lanes * CHAIN
+    combine, start = template(name, dtype).format, neutral(name, dtype)
     total, has_terms = (
-        code.variable(c_type, reduction.start),
+        code.variable(c_type, start),
         f"{row} < {reduction.size} && first < {reduction.count}",
     )
     with code.block(f"for (int first = {lane}; {has_terms}; first += {stride})"):
         chain, stop = (
-            code.variable(c_type, reduction.start),
+            code.variable(c_type, start),
             code.let(f"min({reduction.count}, first + {stride})"),
         )
         with code.block(f"for (int step = first; step < {stop}; step += {lanes})"):
-            code.lines.append(f"{chain} = {reduction.combine(chain, reduction.term(code, row, 'step'))};")
-        code.lines.append(f"{total} = {reduction.combine(total, chain)};")
+            code.lines.append(f"{chain} = {combine(chain, reduction.term(code, row, 'step'))};")
+        code.lines.append(f"{total} = {combine(total, chain)};")
     if lanes == 1:
         return code.rounded(total, reduction.dtype)
     shared = f"lanes_of_{total}"
     own, other = f"{shared}[get_local_id(0)]", f"{shared}[get_local_id(0) + gap]"
     code.lines += [f"local {c_type} {shared}[{group}];", f"{own} = {total};", _BARRIER]
     with code.block(f"for (int gap = {lanes // 2}; gap; gap /= 2)"):
-        code.lines += [f"if ({lane} < gap) {own} = {reduction.combine(own, other)};", _BARRIER]
+        code.lines += [f"if ({lane} < gap) {own} = {combine(own, other)};", _BARRIER]
     return code.rounded(f"{shared}[get_local_id(0) - {lane}]", reduction.dtype)
 
 

@@ -1,11 +1,13 @@
 """Puts an op's own launches on a region's buffers."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mnnjax._jaxpr.primitives import Equation
-from mnnjax._ops.op import Buffers, Candidate, Op
+from mnnjax._ops.op import Buffers, Op
 from mnnjax._ops.planning import candidates, select
 from mnnjax._regions.codegen.arrays import Memory
 from opencl_ffi import (
@@ -63,14 +65,9 @@ def op_launches(op: Op, places: Sequence[Any], result: Memory, device: Device) -
     chosen, faults = select(op, device)[0], []
     assert chosen is not None
 
-    def choices(first: Candidate) -> Iterator[Candidate]:
-        yield first
-        kind = first.algorithm, first.reads_halves, first.rounds_input
-        for other in candidates(op, device):
-            if (other.algorithm, other.reads_halves, other.rounds_input) == kind:
-                yield other
-
-    for way in choices(chosen):
+    kind = operator.attrgetter("algorithm", "reads_halves", "rounds_input")
+    alike = (other for other in candidates(op, device) if kind(other) == kind(chosen))
+    for way in itertools.chain([chosen], alike):
         launches = way.planner(op, device, Buffers(op.unflatten(places), Result()), **dict(way.settings))
         try:
             return list(_with_own_memory(fitted_launches(device, launches), result))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ class _Planner:
     def _layer(self, stack: Array, layer: int) -> Array:
         """Returns the layer where it lies, if a buffer can start there, and otherwise a copy."""
         shape, index = stack.shape[1:], pick_layer(np.asarray(layer), stack.shape[0])
-        nbytes = stack.nbytes // stack.shape[0]
+        nbytes = math.prod(shape) * np.dtype(stack.dtype).itemsize
         if part := part_of(stack.place, index * nbytes, nbytes, self.device):
             return stored(shape, stack.dtype, part)
         return self.copy(moves.picked(stack, constant(index, np.int32)))

@@ -5,34 +5,17 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._jaxpr.primitives import Equation
 from mnnjax._ops.resource import ceil_div
-from mnnjax._regions.codegen.arrays import Array, Reduction, Shape, Term, formula, pending_in
-from mnnjax._regions.codegen.code import TYPES, Code, is_float, number
-from mnnjax._regions.codegen.elementwise import mapped, template
+from mnnjax._regions.codegen.arrays import Array, Reduction, Shape, formula, pending_in
+from mnnjax._regions.codegen.code import TYPES, Code, is_float
+from mnnjax._regions.codegen.elementwise import mapped, neutral, template
 from mnnjax._regions.codegen.moves import broadcast_to, replaced, transpose, unpadded
 
 _FEW, _STRETCH = 32, 1024  # elements that leave a device idle, and the terms that a work-group then takes
 Store = Callable[[Array], Array]  # runs a kernel, unless the array is in memory already
-
-
-def _neutral(name: str, dtype: str) -> str:
-    """Returns the number that a reduction by this element-wise primitive starts from."""
-    low, high = (0.0, 1.0) if dtype == "bool" else (-np.inf, np.inf)
-    if "int" in dtype:
-        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    start = {"add": 0, "mul": 1, "max": low, "min": high, "and": 1 if dtype == "bool" else -1, "or": 0}[name]
-    return number(start, dtype)
-
-
-def _reduction(
-    name: str, shape: Shape, dtype: str, count: int, term: Term, *operands: Array, is_contiguous: bool = False
-) -> Reduction:
-    combine = template(name, dtype).format
-    return Reduction(shape, dtype, count, term, operands, combine, _neutral(name, dtype), is_contiguous)
 
 
 def _reduced(name: str, x: Array, axes: Sequence[int]) -> Reduction:
@@ -44,7 +27,7 @@ def _reduced(name: str, x: Array, axes: Sequence[int]) -> Reduction:
         return ordered.at(code, [*code.coordinates(at, shape), *code.coordinates(step, sizes)])
 
     is_contiguous = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0) in axes
-    return _reduction(name, shape, x.dtype, math.prod(sizes), term, x, is_contiguous=is_contiguous)
+    return Reduction(name, shape, x.dtype, math.prod(sizes), term, [x], is_contiguous)
 
 
 def _spread(whole: Reduction, store: Store) -> Reduction:
@@ -56,8 +39,8 @@ def _spread(whole: Reduction, store: Store) -> Reduction:
     def term(code: Code, at: str, step: str) -> str:
         element, stretch = code.coordinates(at, (whole.size, stretches))
         own = code.let(f"{stretch} * {_STRETCH} + {step}")
-        is_inside = f"{own} < {whole.count}"
-        return code.choose(wide, is_inside, lambda: whole.term(code, element, own), lambda: whole.start)
+        is_inside, start = f"{own} < {whole.count}", neutral(whole.name, wide)
+        return code.choose(wide, is_inside, lambda: whole.term(code, element, own), lambda: start)
 
     first = dataclasses.replace(whole, shape=(whole.size, stretches), dtype=wide, count=_STRETCH, term=term)
     parts = store(first.as_array())
@@ -84,9 +67,9 @@ def _window(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> R
         by_axis = zip(own, params["window_strides"], taps, params["window_dilation"], strict=True)
         padded = [f"({output}) * {stride} + ({tap}) * {gap}" for output, stride, tap, gap in by_axis]
         source, is_inside = unpadded(code, padded, x.shape, lows, params["base_dilation"])
-        return code.choose(x.dtype, is_inside, lambda: x.at(code, source), lambda: _neutral(name, x.dtype))
+        return code.choose(x.dtype, is_inside, lambda: x.at(code, source), lambda: neutral(name, x.dtype))
 
-    return _reduction(name, shape, x.dtype, math.prod(window), term, x)
+    return Reduction(name, shape, x.dtype, math.prod(window), term, [x])
 
 
 def _running_sum(eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
@@ -97,7 +80,7 @@ def _running_sum(eqn: Equation, shape: Shape, store: Store, x: Array) -> Reducti
         value = x.at(code, replaced(own, axis, step))
         return code.let(f"{step} {sign} {own[axis]} ? {value} : 0", x.dtype)
 
-    return _reduction("add", shape, x.dtype, shape[axis], term, x)
+    return Reduction("add", shape, x.dtype, shape[axis], term, [x])
 
 
 def _product(eqn: Equation, shape: Shape, store: Store, *operands: Array) -> Reduction:
@@ -116,7 +99,7 @@ def _product(eqn: Equation, shape: Shape, store: Store, *operands: Array) -> Red
         return code.let(template("mul", dtype).format(*factors), dtype)
 
     is_contiguous = len(arrays[1].shape) - 1 in summed[1]
-    return _reduction("add", shape, dtype, math.prod(sizes), term, *arrays, is_contiguous=is_contiguous)
+    return Reduction("add", shape, dtype, math.prod(sizes), term, arrays, is_contiguous)
 
 
 def _over_axes(name: str, eqn: Equation, shape: Shape, store: Store, x: Array) -> Reduction:
