@@ -4,6 +4,7 @@ The function is traced on a copy of its arguments. What it sets or deletes in a 
 a further output of the graph, and is then set in the caller's own container.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Function, Operand, without_dead_code
-from mnnjax._jaxpr.primitives import Kind, inner_jaxprs
+from mnnjax._jaxpr.primitives import Kind, carried, inner_jaxprs
 from mnnjax._params.skeleton import Skeleton
 
 _ABSENT = object()
@@ -89,22 +90,36 @@ def _set(container: Any, key: Any, child: Any) -> None:
         setattr(container, key.name, child)
 
 
-def _origin(function: Function, operand: Operand) -> Operand:
-    """Follows an operand back through moves, and through inner functions that only hand it on."""
+def _origin(function: Function, operand: Operand) -> tuple[Operand, tuple[Any, ...]]:
+    """Follows an operand back through whatever only hands it on, to a value and the layer picked from it."""
     if isinstance(operand, View):
-        return operand if operand.casts else operand.weight
+        is_as_stored = (
+            not (operand.casts or operand.axes.shuffle) and operand.axes.shape == operand.layer_shape
+        )
+        return (operand.weight, operand.layer) if is_as_stored else (operand, ())
     node = next((node for node in reversed(function.nodes) if operand in node.outputs), None)
-    if node and node.kind & (Kind.MOVE | Kind.COPY | Kind.HINT):
+    if node and node.kind & (Kind.COPY | Kind.HINT):
         return _origin(function, node.inputs[0])
     if node is None or not node.bodies:
-        return operand
-    inner = list(zip(node.bodies, inner_jaxprs(node.eqn), strict=True))
-    origins = set()
-    for body, (_, positions) in inner[1:] if node.name == "while" else inner:
-        source = _origin(body, body.outputs[node.outputs.index(operand)])  # type: ignore[arg-type]
-        outer = dict(zip(body.inputs, positions, strict=True))
-        origins.add(_origin(function, node.inputs[outer[source]]) if source in outer else source)  # type: ignore[index]
-    return origins.pop() if len(origins) == 1 else operand
+        return operand, ()
+    index, carries, origins = node.outputs.index(operand), carried(node.eqn), set()  # type: ignore[arg-type]
+    # A loop hands on only the same carry, or the slices that it stacks again.
+    handed_on = range(len(node.inputs))
+    if node.kind is Kind.LOOP:
+        handed_on = carries[index : index + 1] or handed_on[carries.stop :]
+    bodies = list(zip(node.bodies, inner_jaxprs(node.eqn), strict=True))
+    for body, (_, positions) in bodies[1:] if node.name == "while" else bodies:
+        source, layer = _origin(body, body.outputs[index])
+        position = dict[Any, int](zip(body.inputs, positions, strict=True)).get(source)
+        if position in handed_on and not layer:
+            origins.add(_origin(function, node.inputs[position]))
+        elif position is None and node.kind is not Kind.LOOP:  # It is a weight, which is read in place.
+            origins.add((source, layer))
+        elif position is None and index >= len(carries) and layer[-1:] == (body.step,):
+            origins.add((source, layer[:-1]))
+        else:
+            return operand, ()
+    return origins.pop() if len(origins) == 1 else (operand, ())
 
 
 class InPlaceChanges:
@@ -120,9 +135,15 @@ class InPlaceChanges:
         nodes = list(_pairs(self._arguments, (params, args, kwargs)))
         self._result, outputs = Skeleton.split(self._apply(params, *args, **kwargs))
         self._count = len(outputs)
+        occurrences = collections.Counter(id(original) for original, _, _ in nodes)
         originals = {id(copy): original for original, copy, contents in nodes if contents is None}
         for original, copy, contents in nodes:
             for key, old, new in _differences(copy, contents) if contents else ():
+                if occurrences[id(original)] > 1:  # Each occurrence was a copy of its own.
+                    raise ValueError(
+                        f"accelerate: the function changes a {type(original).__name__} in place that its "
+                        "arguments hold twice. Pass it once."
+                    )
                 # A weight that is only put elsewhere stays packed.
                 skeleton, arrays = Skeleton.split(jax.tree.map(lambda x: originals.get(id(x), x), new))
                 self._edits.append(_Edit(original, key, skeleton, range(len(outputs), len(outputs + arrays))))
@@ -137,7 +158,7 @@ class InPlaceChanges:
         idle = {
             new
             for new, old in self._old_outputs.items()
-            if _origin(graph, graph.outputs[new]) is _origin(graph, graph.outputs[old])
+            if _origin(graph, graph.outputs[new]) == _origin(graph, graph.outputs[old])
         }
         self._edits = [edit for edit in self._edits if idle.isdisjoint(edit.outputs)]
         kept = [*range(self._count), *(at for edit in self._edits for at in edit.outputs)]

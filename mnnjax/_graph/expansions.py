@@ -112,9 +112,24 @@ def _flipped(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Exp
     return expanded, [with_variables(eqn, inputs)[0], *with_variables(flip.eqn, flip.inputs)]
 
 
+def _masked(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Expansion | None:
+    """XLA turns a product with booleans into a choice, so False hides a NaN or an infinity. So must we."""
+    result = eqn.outvars[0].aval
+    for side in (0, 1):
+        cast, other = graph.made_by(inputs[side], "convert_element_type"), inputs[1 - side]
+        if not cast or (cast.eqn.invars[0].aval.dtype, cast.outputs[0].aval.shape) != (bool, result.shape):
+            continue
+        number = graph.number(other)
+        if jnp.issubdtype(result.dtype, jnp.floating) and not (number is not None and np.isfinite(number)):
+            operands = [*with_variables(cast.eqn, cast.inputs), with_variables(eqn, inputs)[1 - side]]
+            return (lambda mask, x: jnp.where(mask, x, jnp.zeros_like(x))), operands
+    return None
+
+
 _RULES: dict[str, tuple[Any, ...]] = {
     "conv_general_dilated": (_padded, _flipped),
     "dot_general": (_concatenated, experts.batched, experts.gathered),
+    "mul": (_masked,),
     "ragged_dot_general": (experts.ragged,),
     "rev": (_flipped_twice,),
     **dict.fromkeys(("transpose", *names_of(Kind.CAST)), (_weights_first,)),

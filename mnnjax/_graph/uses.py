@@ -119,10 +119,10 @@ def _dtype(eqn: Equation, view: View, *others: Any) -> Any:
         if dtype.name not in FLOAT_TYPES:
             raise Unmappable(f"the ops do not compute in {dtype.name}")
     dtype = dtypes[0] if len(set(dtypes)) == 1 else jnp.dtype(jnp.float32)
-    seen = {view.weight.aval.dtype, *(cast.outvars[0].aval.dtype for cast in view.casts[-1:])}
-    for cast in view.casts:
-        rounded = cast.outvars[0].aval.dtype
-        if rounded.itemsize < 4 and rounded not in seen:
+    # An op reads a weight exactly. That stands for rounding it only beside an input that is as coarse.
+    allowed = {view.weight.aval.dtype, dtypes[-1]}
+    for rounded in (cast.outvars[0].aval.dtype for cast in view.casts):
+        if rounded.itemsize < 4 and rounded not in allowed:
             raise Unmappable(f"it is rounded to {rounded.name} and widened again")
     return dtype
 

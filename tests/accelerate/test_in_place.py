@@ -23,6 +23,10 @@ def add_to_object(state, y):
     state["cache"].steps += 1
 
 
+def swap_in_a_loop(state, y):
+    state["cache"].total = jax.lax.fori_loop(0, 1, lambda _, pair: pair[::-1], (y, state["cache"].total))[1]
+
+
 EDITS = {
     "set": lambda state, y: state.update(sum=state["sum"] + y),
     "set to an input": lambda state, y: state.update(sum=state["rows"][1]),
@@ -33,11 +37,13 @@ EDITS = {
     "append": lambda state, y: state["rows"].extend([y, -y]),
     "shorten": lambda state, y: state["rows"].pop(0),
     "object": add_to_object,
+    "transpose": lambda state, y: setattr(state["cache"], "total", state["cache"].total.T),
+    "swap in a loop": swap_in_a_loop,
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_two_calls_leave_the_state_that_apply_leaves(edit):
+def test_three_calls_leave_the_state_that_apply_leaves(edit):
     def apply(params, x, *, state):
         y = x @ params
         EDITS[edit](state, y)
@@ -45,7 +51,7 @@ def test_two_calls_leave_the_state_that_apply_leaves(edit):
 
     def state_after(function, params):
         state = {"sum": X, "count": 0, "rows": [X, 2 * X, 3 * X], "cache": Cache(jax.numpy.asarray(X), 0)}
-        for _ in range(2):
+        for _ in range(3):
             function(params, X, state=state)
         return jax.tree.map(jax.numpy.asarray, state)
 
@@ -84,3 +90,13 @@ def test_a_change_that_cannot_be_repeated_is_refused():
 
     with pytest.raises(ValueError, match=r"changes a Box .* return the new state"):
         mj.accelerate(apply)(mj.pack_dense(normal(32, 32)), Box(X))
+
+
+def test_a_changed_container_that_is_passed_twice_is_refused():
+    def apply(params, first, second):
+        first["x"] = first["x"] @ params
+        return second["x"]
+
+    state = {"x": X}
+    with pytest.raises(ValueError, match="hold twice"):
+        mj.accelerate(apply)(mj.pack_dense(normal(32, 32)), state, state)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
-from support.model_checks import assert_all_on_ops, check, everything, normal, reasons
+from support.model_checks import assert_all_on_ops, assert_close, check, everything, normal, reasons
 
 CONCATENATED = {
     "outputs": lambda ws, x: x @ jnp.concatenate(ws, 1),
@@ -84,3 +84,14 @@ def test_only_zeros_around_the_image_join_the_convolution(value, config, stays):
     check(apply, w, x)
     jaxpr = jax.make_jaxpr(mj.accelerate(apply))(mj.pack_dense(w, layout="OIHW"), x)
     assert any(eqn.primitive.name == "pad" for eqn in jaxpr.eqns) == stays
+
+
+def test_a_product_with_booleans_hides_nan_as_in_xla():
+    def apply(w, x, mask):
+        return (x @ w) * mask
+
+    w, x = mj.pack_dense(normal(8, 8)), jnp.asarray(normal(4, 8)).at[1].set(jnp.nan)
+    mask = jnp.ones((4, 8), bool).at[1].set(False)
+    got = jax.jit(mj.accelerate(apply, backend="opencl"))(w, x, mask)
+    assert (got[1] == 0).all()
+    assert_close(got, jax.jit(apply)(mj.decompress(w), x, mask))

@@ -105,3 +105,8 @@ def test_float64_runs_unpacked():
         w, x = mj.pack_dense(normal(12, 5)), normal(3, 12).astype(np.float64)
         got = mj.accelerate(lambda w, x: x @ w)(w, x)
         np.testing.assert_allclose(got, x @ normal(12, 5), atol=1e-14)
+
+
+def test_a_weight_that_is_rounded_beside_a_wider_input_stays_rounded():
+    summary = check(lambda w, x: x @ w.astype(jnp.bfloat16), normal(16, 8), normal(3, 16), bound=1e-6)
+    assert "rounded to bfloat16" in summary[""].reason
