@@ -83,6 +83,14 @@ def test_a_byte_that_starts_no_character_spoils_only_itself(tiny_llama):
     assert list(tokenizer.pieces(rest, [first])) == ["\n", "\ufffdo", " the", "é"]
 
 
+def test_files_with_a_byte_order_mark_give_the_same_ids(tiny_llama):
+    folder = random_folder(tiny_llama, 1)
+    want = open_checkpoint("test", folder).tokenizer().encode_chat(MESSAGES)
+    for file in folder.glob("*.json"):
+        file.write_text(file.read_text("utf-8"), "utf-8-sig")
+    assert open_checkpoint("test", folder).tokenizer().encode_chat(MESSAGES) == want
+
+
 def test_a_folders_own_code_is_never_run(tiny_llama):
     folder = tiny_llama(auto_map={"AutoConfig": "own.Config"})
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")

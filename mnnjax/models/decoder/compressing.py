@@ -12,7 +12,7 @@ from mnnjax._formats.atomic_write import check_writable, replacing
 from mnnjax._formats.gguf.encoding import BLOCK
 from mnnjax._formats.native.save_load import save
 from mnnjax._weight_spec import check_finite, whole_number
-from mnnjax.models.decoder import layerwise
+from mnnjax.models.decoder import layerwise, tokenizer
 from mnnjax.models.decoder.calibration_text import FEWEST_WINDOWS, sampled_windows, text_windows
 from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS
@@ -25,11 +25,7 @@ TOKENS = 65536
 
 _WINDOW = 512
 _SCORED_SHARE = 16  # One window in so many is kept out of the calibration.
-# A folder is no model until it has the last of these.
-_COPIED = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("added_tokens.json", "generation_config.json", "config.json"),
-)
+_COPIED = ("generation_config.json", *tokenizer.FILES)  # A folder is no model until it has the last.
 
 
 def is_gguf(output: Path) -> bool:

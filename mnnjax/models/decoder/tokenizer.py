@@ -1,10 +1,12 @@
 """Turns text, or a conversation, into a model's tokens, and its tokens back into text."""
 
+import codecs
 import dataclasses
 import functools
 import importlib
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,11 @@ if TYPE_CHECKING:
     import tokenizers
 
 Message = Mapping[str, Any]
+
+FILES = (  # All that bear on a folder's tokenizer.
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "config.json"),
+)
 
 # Unicode keeps these two noncharacters for a program's own use.
 _BREAK, _TWIN = "\ufdd0", "\ufdd1"
@@ -50,7 +57,11 @@ class Tokenizer:
         loader = _hub_module("transformers").AutoTokenizer
         try:
             (folder / "tokenizer.json").stat()  # without it, some classes make up an empty vocabulary
-            loaded = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            # Transformers refuses the byte order mark that some editors save, so it reads copies without one.
+            with tempfile.TemporaryDirectory() as copies:
+                for file in filter(Path.is_file, map(folder.joinpath, FILES)):
+                    Path(copies, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+                loaded = loader.from_pretrained(copies, trust_remote_code=False, local_files_only=True)
             pipeline, template = loaded.backend_tokenizer, loaded.chat_template
         except Exception as error:  # both libraries raise any class, and the base class too
             reason = " ".join(str(error).split())
