@@ -314,9 +314,8 @@ def test_vmap_and_grad_of_a_match_on_a_stack(axes, kernels_ran):
     jax.tree.map(assert_close, got, want)
 
 
-@pytest.mark.parametrize("scan", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_the_llama_reads_only_the_filled_part_of_its_cache(scan):
-    model = Llama(layers=2, heads=3, kv_heads=1, head_size=16, vocabulary=8, context=512, scan=scan)
+def tiny_llama(scan, **settings):
+    model = Llama(layers=2, heads=3, kv_heads=1, head_size=16, vocabulary=8, scan=scan, **settings)
     shapes = dict.fromkeys(("q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"), (48, 48))
     shapes |= {
         "k_proj": (48, 16),
@@ -326,8 +325,25 @@ def test_the_llama_reads_only_the_filled_part_of_its_cache(scan):
     }
     layers = {name: RNG.standard_normal((2, *shape), np.float32) / 4 for name, shape in shapes.items()}
     layers = layers if scan else [{name: each[at] for name, each in layers.items()} for at in range(2)]
-    params = {"embed_tokens": Q[0, :8, :3].reshape(8, 48), "norm": np.ones(48, np.float32), "layers": layers}
+    return model, {
+        "embed_tokens": Q[0, :8, :3].reshape(8, 48),
+        "norm": np.ones(48, np.float32),
+        "layers": layers,
+    }
+
+
+@pytest.mark.parametrize("scan", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_llama_reads_only_the_filled_part_of_its_cache(scan):
+    model, params = tiny_llama(scan, context=512)
     tokens, decode = RNG.integers(0, 8, (2, 8)), jax.jit(mj.accelerate(model.decode, backend="opencl"))
     cache = jax.tree.map(lambda each: each * np.nan, model.new_cache(2, 512))
     _, cache = decode(params, tokens[:, :7], cache, 0)
     assert_close(decode(params, tokens[:, 7:], cache, 7)[0], jax.jit(model.apply)(params, tokens)[:, -1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scan", [False, True])
+def test_the_llama_stores_no_mask(scan):
+    model, params = tiny_llama(scan, context=48_000, windows=(48_000, 4_096))
+    compiled = jax.jit(mj.accelerate(model.apply)).lower(params, np.zeros((1, 48_000), np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 48_000**2 / 10
