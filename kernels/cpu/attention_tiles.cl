@@ -86,15 +86,19 @@ OUT_OF_LINE void hide(const Operands* o, bool adds_fill, global const Tile* tile
                       int count) {
   const float fill = o->fill;
   const int16 firsts = tile->firsts, stops = tile->stops;
+#define HIDE(score, visible, hidden) score = (visible) ? score : (hidden)
+#define FLAGS as_float8(read_flags(o->mask + tile->mask[lane] + first + at, count - at))
 #define SEES(key) ((firsts <= (key)) & (stops > (key)))
-#define HIDE(score, visible, type) score = (visible) ? score : adds_fill ? score + fill : (type)fill
-  if (tile->any.has_holes) {
-    FOR_COLUMNS(scores, count, as_float8(read_flags(o->mask + tile->mask[lane] + first + at, count - at)),
-                HIDE(AT8(line), as_int8(column) & (side ? SEES(first + at + i).hi : SEES(first + at + i).lo), float8))
+  if (tile->any.has_holes && adds_fill) {  // One pass, or a key that both tests hide would get the fill twice.
+    FOR_COLUMNS(scores, count, FLAGS,
+                HIDE(AT8(line), as_int8(column) & (side ? SEES(first + at + i).hi : SEES(first + at + i).lo),
+                     AT8(line) + fill))
     return;
   }
   NO_UNROLL for (int i = 0, key = first; i < count; i++, key++)
-    if (key < tile->all.first || key >= tile->all.stop) HIDE(LINES(scores)[i], SEES(key), float16);
+    if (key < tile->all.first || key >= tile->all.stop)
+      HIDE(LINES(scores)[i], SEES(key), adds_fill ? LINES(scores)[i] + fill : (float16)fill);
+  if (tile->any.has_holes) FOR_COLUMNS(scores, count, FLAGS, HIDE(AT8(line), as_int8(column), (float8)fill))
 }
 
 // FINISH_SCORE, a step at a time for `count` keys from `first` on.
