@@ -149,8 +149,10 @@ def is_rewritten_and_right(seed):
     (y, gradients), (want_y, want_gradients) = got, run(apply, *arguments)
     np.testing.assert_allclose(y, want_y, rtol=0, atol=2e-5, err_msg=f"seed {seed}")
     for name, want in want_gradients[0].items():
+        # The scale's gradient is the sum of these terms, which cancel, so they decide its rounding.
+        size = np.linalg.norm(want_gradients[0]["q"] * arguments[0]["q"]) if name == "scale" else want
         # A gradient that a cast rounds may fall on either side of a tie.
-        errors = np.abs(gradients[0][name] - want) / max(1, np.abs(np.nan_to_num(want)).max())
+        errors = np.abs(gradients[0][name] - want) / max(1, np.abs(np.nan_to_num(size)).max())
         np.testing.assert_array_equal(np.isnan(gradients[0][name]), np.isnan(want), f"seed {seed}: {name}")
         assert np.mean(errors > 1e-4) < 0.01, f"seed {seed}: {name}"
     return True
