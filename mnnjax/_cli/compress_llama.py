@@ -5,9 +5,9 @@ import sys
 
 from mnnjax._cli.output import print_compressed
 from mnnjax._cli.quant_options import quant_scheme
-from mnnjax._compress.schemes import Quant, Scheme, Sparse
+from mnnjax._compress.schemes import Scheme, Sparse
 from mnnjax._formats.gguf.encoding import BLOCK, WIDTHS
-from mnnjax.models.decoder.compressing import TOKENS, Compression, is_gguf
+from mnnjax.models.decoder.compressing import TOKENS, Compression, default_scheme, is_gguf
 from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS
 
 
@@ -22,7 +22,7 @@ def _scheme(args: argparse.Namespace) -> Scheme:
         )
     if args.block_size not in (None, BLOCK):
         raise ValueError(f"--block-size={args.block_size} must be {BLOCK} for GGUF. A folder takes any.")
-    return Quant(args.bits or 4, block_size=BLOCK, symmetric=True, coefficient=False)
+    return default_scheme(args.output, args.bits or 4)
 
 
 def run(args: argparse.Namespace) -> int:

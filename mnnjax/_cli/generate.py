@@ -1,8 +1,10 @@
-"""Stream the text that a Llama-family model continues a prompt with, or chat with it."""
+"""Stream the text that a language model continues a prompt with, or chat with it."""
 
 import argparse
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +12,22 @@ import numpy as np
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
 from mnnjax._ops.resource import format_bytes
 from mnnjax._weight_spec import whole_number
-from mnnjax.models.decoder.generator import Generator
+from mnnjax.models.decoder.generator import CHAT_TOKENS, TEXT_TOKENS, Generator
 from mnnjax.models.decoder.loading import open_checkpoint
-from mnnjax.models.decoder.sampling import Sampler
 from mnnjax.models.decoder.tokenizer import Message
 from opencl_ffi import cache_folder
+
+# The options of `Generator.stream`, with their types and their help.
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "max_tokens": (int, f"the most tokens to add (else {TEXT_TOKENS}, or {CHAT_TOKENS} with --chat)"),
+    "temperature": (float, "0 takes the likeliest token (else 0, or 1 with another sampling option)"),
+    "top_p": (float, "draw among the likeliest tokens that make up this probability"),
+    "top_k": (int, "draw among this many likeliest tokens"),
+    "min_p": (float, "leave out tokens with less than this share of the top probability"),
+    "repetition_penalty": (float, "above 1, makes tokens that have appeared less likely"),
+    "system": (str, "a system message; implies --chat"),
+    "template_options": (json.loads, "the template's own, as '{\"enable_thinking\": false}'; implies --chat"),
+}
 
 
 def keep_compiled_steps() -> None:
@@ -33,37 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     prompt.required = False  # with nargs="?", Python 3.11 would refuse a prompt that follows an option
     parser.add_argument("--chat", action="store_true", help="apply the model's chat template")
-    parser.add_argument(
-        "--max-tokens", type=int, help="the most tokens to add (default: 64; with --chat, 512)"
-    )
     add_quant_arguments(parser)
     parser.add_argument("--compute-dtype", choices=("float16", "int8"), help="round activations to this type")
-    parser.add_argument(
-        "--temperature", type=float, help="0 takes the likeliest token (default: 0; with --top-p, 1)"
-    )
-    parser.add_argument(
-        "--top-p", type=float, help="draw among the likeliest tokens that make up this probability"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0 (default: 0)")
     parser.add_argument("--backend", choices=("auto", "reference", "opencl"), default="auto")
-
-
-def _settle_options(args: argparse.Namespace) -> None:
-    """Fills in the defaults that depend on other options, and checks the values."""
-    defaults = {
-        "max_tokens": 512 if args.chat else 64,
-        "temperature": float(args.top_p is not None),
-        "top_p": 1,
-    }
-    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
-    whole_number("options", "--max-tokens", args.max_tokens)
-    whole_number("options", "--seed", args.seed, 0)
-    if not 0 <= args.temperature < np.inf:
-        raise ValueError(f"--temperature {args.temperature} must be a finite number of at least 0.")
-    if not 0 < args.top_p <= 1:
-        raise ValueError(f"--top-p {args.top_p} must be above 0 and at most 1. For 90%, pass 0.9.")
-    if args.prompt is None and not args.chat:
-        raise ValueError("there is no prompt. Give some text to continue, or pass --chat to converse.")
+    text = parser.add_argument_group("the text", "Defaults come from the model's generation_config.json.")
+    for name, (kind, description) in _OPTIONS.items():
+        text.add_argument(f"--{name.replace('_', '-')}", type=kind, help=description)
+    text.add_argument("--stop", action="append", help="end the text before this string; may be repeated")
+    text.add_argument("--seed", type=int, default=0, help="for a temperature above 0 (default: 0)")
 
 
 def _lines() -> Iterator[str]:
@@ -76,60 +66,70 @@ def _lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _answer(generator: Generator, prompt: str | list[Message], max_tokens: int) -> str:
-    """Prints what follows a prompt, and then the speed. Returns the text."""
-    pieces = []
-    for piece in generator.stream(prompt, max_tokens):
-        pieces.append(piece)
-        print(piece, end="", flush=True)
-    print(flush=True)
-    (start, *times), length = generator.times, len(generator.encode(prompt))
+def _print_answer(generator: Generator, pieces: Iterable[str]) -> str:
+    """Prints the pieces as they come, and then the speed. Returns the text."""
+    text = ""
+    try:
+        for piece in pieces:
+            text += piece
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    usage = generator.usage
+    speed = (usage.prompt_tokens - usage.cached_tokens) / usage.prompt_seconds
     report = (
-        f"prompt: {length} tokens, {length / (times[0] - start):.0f} tokens/s\noutput: {len(times)} tokens"
+        f"prompt: {usage.prompt_tokens} tokens, {speed:.0f} tokens/s\noutput: {usage.output_tokens} tokens"
     )
-    if len(times) > 1:
-        report += f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    if usage.output_seconds:
+        report += f", {(usage.output_tokens - 1) / usage.output_seconds:.1f} tokens/s"
     print(report, file=sys.stderr)
-    return "".join(pieces)
+    return text
 
 
-def _converse(generator: Generator, max_tokens: int) -> None:
-    room = generator.model.context - min(max_tokens, generator.model.context // 2)
+def _converse(generator: Generator, options: dict[str, Any]) -> None:
+    """Answers each line, and forgets the earliest turns when they leave too little room for the answer."""
+    context, wanted = generator.model.context, generator.max_tokens(options.pop("max_tokens"), is_chat=True)
+    template = {name: options[name] for name in ("system", "template_options")}
     messages: list[Message] = []
     for line in _lines():
         messages.append({"role": "user", "content": line})
-        while len(messages) > 1 and len(generator.tokenizer.encode_chat(messages)) > room:
+        while (room := context - len(generator.encode(messages, **template))) < min(
+            wanted, context // 2
+        ) and messages[1:]:
             del messages[:2]
             print("The context is full, so the earliest turn is forgotten.", file=sys.stderr)
-        messages.append({"role": "assistant", "content": _answer(generator, messages, max_tokens)})
+        answer = _print_answer(generator, generator.stream(messages, max_tokens=min(wanted, room), **options))
+        messages.append({"role": "assistant", "content": answer})
 
 
 def run(args: argparse.Namespace) -> int:
     check_quant_arguments(args)
-    _settle_options(args)
-    checkpoint, sampler = (
-        open_checkpoint("model", args.model),
-        Sampler(args.temperature, args.top_p, args.seed),
+    is_chat = args.chat or args.system is not None or args.template_options is not None
+    if args.prompt is None and not is_chat:
+        raise ValueError("there is no prompt. Give some text to continue, or pass --chat to converse.")
+    checkpoint = open_checkpoint("model", args.model)
+    scheme = None if checkpoint.is_compressed else quant_scheme(args, default_bits=8)
+    generator = Generator(checkpoint, scheme, args.backend, args.compute_dtype)
+    options = {name: getattr(args, name) for name in (*_OPTIONS, "stop")}
+    options["seed"] = np.random.default_rng(whole_number("options", "--seed", args.seed, 0))
+    # This checks the prompt, the template and the options. The long work waits for the first piece.
+    pieces = generator.stream(
+        [{"role": "user", "content": args.prompt or ""}] if is_chat else args.prompt, **options
     )
-    options = {"backend": args.backend, "compute_dtype": args.compute_dtype}
-    generator = Generator(checkpoint, quant_scheme(args, default_bits=8), sampler, **options)
-    prompt = [{"role": "user", "content": args.prompt or ""}] if args.chat else args.prompt
-    generator.encode(prompt)  # This tries the prompt and the template before the long work.
-    if generator.tokenizer.template and not args.chat:
+    if generator.tokenizer.template and not is_chat:
         print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
-    how = f"from {format_bytes(checkpoint.nbytes)} by min/max; `mnnjax compress` makes it smaller"
+    if checkpoint.is_compressed and (args.bits or args.block_size):
+        print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
+    size = format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(generator.params)))
     if checkpoint.is_compressed:
-        how = "as the model's file has them"
-        if args.bits or args.block_size:
-            print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
-    weights = (
-        f"weights: {format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(generator.params)))}, {how}"
-    )
+        weights = f"weights: {size}, as the model's file has them"
+    else:
+        weights = f"weights: {size}, from {format_bytes(checkpoint.nbytes)} without calibration"
     if args.prompt is None:
         print(f"{weights}\nEach line is a message. Ctrl-D ends the conversation.", file=sys.stderr)
-        _converse(generator, args.max_tokens)
+        _converse(generator, options)
     else:
-        print("" if args.chat else args.prompt, end="", flush=True)
-        _answer(generator, prompt, args.max_tokens)
+        print("" if is_chat else args.prompt, end="", flush=True)
+        _print_answer(generator, pieces)
         print(weights, file=sys.stderr)
     return 0

@@ -2,6 +2,7 @@ import codecs
 import json
 import re
 import weakref
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import mnnjax as mj
 from mnnjax._cli.main import main
-from mnnjax.models import load_llama
+from mnnjax.models import compress_llama, load_llama
 from mnnjax.models.decoder import calibration_text, compressing, layerwise
 from mnnjax.models.decoder.folder import FolderCheckpoint
 from mnnjax.models.decoder.loading import open_checkpoint
@@ -223,3 +224,29 @@ def test_text_gives_the_same_windows_however_it_was_saved(tmp_path):
     np.testing.assert_array_equal(windows(b"\0", "notes/.DS_Store"), want)
     with pytest.raises(ValueError, match="is not text in UTF-8"):
         windows(text.encode("cp1252", "ignore"))
+
+
+@pytest.mark.slow
+def test_the_function_writes_what_the_command_does(folder, capsys):
+    command(capsys, "compress", folder, "-o", "command.gguf", "--calibration", "../text", "--tokens", 200)
+    result = compress_llama(folder, "function.gguf", calibration="../text", tokens=200)
+    assert Path("function.gguf").read_bytes() == Path("command.gguf").read_bytes()
+    assert (result.fitted_tokens, result.scored_tokens) == (144, 48) and 0 < result.kl < 1
+
+    def only_the_last(layer):
+        return mj.Quant(4) if layer.path == "layers/1/down_proj" else None
+
+    result = compress_llama(folder, scheme=only_the_last, calibration="../text", tokens=200)
+    packed = [isinstance(layer["down_proj"], mj.QuantResource) for layer in result.params["layers"]]
+    assert packed == [False, True]
+
+
+def test_the_function_refuses_before_the_long_work(folder, no_long_work):
+    for scheme in (mj.Quant(4), mj.Quant(8, block_size=32, symmetric=True)):
+        with pytest.raises(ValueError, match="GGUF cannot hold this scheme"):
+            compress_llama(folder, "out.gguf", scheme=scheme)
+    with pytest.raises(FileNotFoundError, match="Pass the path of some text"):
+        compress_llama(folder, "out", calibration="Once upon a time " * 100)
+    mj.export_model("a.gguf", *load_llama(folder))
+    with pytest.raises(ValueError, match="the model itself"):
+        compress_llama("a.gguf", "a.gguf")

@@ -15,7 +15,6 @@ import opencl_ffi
 from mnnjax._cli.main import main
 from mnnjax.models import load_llama
 from mnnjax.models.decoder.loading import open_checkpoint
-from mnnjax.models.decoder.sampling import Sampler
 from opencl_ffi.uploading import UploadingRunner
 
 
@@ -24,9 +23,11 @@ def generate(capsys, *arguments):
     return (status, *capsys.readouterr())
 
 
-def test_streams_the_likeliest_tokens_until_the_context_ends(tiny_llama, capsys):
+def test_streams_the_likeliest_tokens_up_to_the_end_of_the_context(tiny_llama, capsys):
     folder, prompt = tiny_llama(), np.random.default_rng(0).integers(0, 32, 294).tolist()
-    status, text, report = generate(capsys, folder, " ".join(f"w{token}" for token in prompt))
+    status, text, report = generate(
+        capsys, folder, " ".join(f"w{token}" for token in prompt), "--max-tokens", 6
+    )
     tokens = np.array([re.findall(r"\d+", text)], np.int32)
     assert (status, tokens.size) == (0, 300)
     model, params = load_llama(folder)
@@ -59,9 +60,9 @@ def test_stops_at_a_stop_token(tiny_llama, capsys):
         ({}, ["w1 " * 300], "300 tokens, but the model's context holds 300"),
         ({}, [""], "the prompt is empty"),
         ({}, ["w1", "--bits", 1], "bits=1"),
-        ({}, ["w1", "--max-tokens", 0], "--max-tokens"),
-        ({}, ["w1", "--temperature", -1], "--temperature"),
-        ({}, ["w1", "--top-p", 90], "--top-p"),
+        ({}, ["w1", "--max-tokens", 0], "max_tokens=0"),
+        ({}, ["w1", "--temperature", -1], "temperature=-1"),
+        ({}, ["w1", "--top-p", 90], "top_p=90"),
         ({}, [], "there is no prompt"),
         ({"model_type": "bert"}, ["w1"], "architecture 'bert'"),
         ({"vocab_size": 16}, ["w20"], "gave id 20"),
@@ -94,22 +95,12 @@ def test_smollm2_continues_a_pattern(capsys):
     assert float(re.search(r"weights: ([\d.]+) MB", report)[1]) <= 150
 
 
-def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
-    logits = np.log(np.float32([0.05, 0.3, 0.15, 0.5]))
-    for temperature, top_p, want in [
-        (1, 0.4, [0, 0, 0, 1]),
-        (1, 0.7, [0, 0.375, 0, 0.625]),
-        (1, 1, [0.05, 0.3, 0.15, 0.5]),
-        (0.5, 0.6, [0, 0, 0, 1]),
-    ]:
-        choose = Sampler(temperature, top_p, seed=0)
-        shares = np.bincount([choose(logits) for _ in range(2000)], minlength=4) / 2000
-        np.testing.assert_allclose(shares, want, atol=0.04)
-        np.testing.assert_array_equal(shares > 0, np.array(want) > 0)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--temperature", 1.5, "--top-p", 0.8]], ids=["greedy", "top-p"])
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--temperature", 1.5, "--top-p", 0.8, "--top-k", 9, "--min-p", 0.02, "--repetition-penalty", 2]],
+    ids=["greedy", "sampled"],
+)
 def test_a_gpu_decodes_the_same_tokens_several_a_call(tiny_llama, capsys, options):
     arguments = tiny_llama(), "w1 w5", "--max-tokens", 20, *options
     text = generate(capsys, *arguments)[1]

@@ -111,6 +111,10 @@ class Checkpoint(abc.ABC):
     def tokenizer(self) -> Tokenizer:
         """Reads the tokenizer and the chat template."""
 
+    @abc.abstractmethod
+    def generation_config(self) -> Settings:
+        """Reads how the model's makers would have it sample, under the keys of generation_config.json."""
+
     def check_ids(self, largest: int) -> None:
         if largest >= self.model.vocabulary:
             raise ValueError(

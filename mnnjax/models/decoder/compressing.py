@@ -4,20 +4,22 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mnnjax._compress.schemes import Layer, Scheme
+from mnnjax._compress.compress import compress
+from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._formats.atomic_write import check_writable, replacing
-from mnnjax._formats.gguf.encoding import BLOCK
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.gguf.encoding import BLOCK, encode
 from mnnjax._formats.native.save_load import save
 from mnnjax._weight_spec import check_finite, whole_number
 from mnnjax.models.decoder import layerwise, tokenizer
 from mnnjax.models.decoder.calibration_text import FEWEST_WINDOWS, sampled_windows, text_windows
 from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS
-from mnnjax.models.decoder.gguf_tokenizer import to_metadata
-from mnnjax.models.decoder.gguf_writing import check_holds, write_llama
+from mnnjax.models.decoder.gguf_writing import GGUF_HOLDS, check_holds, text_metadata, write_llama
 from mnnjax.models.decoder.loading import open_checkpoint
 from mnnjax.models.decoder.model import Params
 
@@ -28,8 +30,8 @@ _SCORED_SHARE = 16  # One window in so many is kept out of the calibration.
 _COPIED = ("generation_config.json", *tokenizer.FILES)  # A folder is no model until it has the last.
 
 
-def is_gguf(output: Path) -> bool:
-    return output.suffix.lower() == ".gguf"
+def is_gguf(output: Path | None) -> bool:
+    return output is not None and output.suffix.lower() == ".gguf"
 
 
 def _check_folder(folder: Path) -> None:
@@ -74,22 +76,52 @@ def _check_weights(checkpoint: Checkpoint) -> set[str]:
     return names
 
 
+def default_scheme(output: Path | None, bits: int = 4) -> Quant:
+    return (
+        Quant(bits, block_size=BLOCK, symmetric=True, coefficient=False) if is_gguf(output) else Quant(bits)
+    )
+
+
+def _check_scheme_fits_gguf(op: str, choose: layerwise.Chooser) -> None:
+    """Tries the scheme on one small weight, whose scales are low enough to bring out a coefficient."""
+    weight = np.random.default_rng(0).normal(0, 1e-4, (2 * BLOCK, 2 * BLOCK)).astype(np.float32)
+    path, moment = "layers/0/q_proj", np.eye(len(weight))
+    options: dict[str, Any] = {"scheme": choose, "moments": {path: moment}, "progress": False}
+    small = compress(lambda params, x: x @ params[path], {path: weight}, weight, **options)
+    try:
+        encode(small[path], "IO")
+    except UnsupportedLayer as reason:
+        raise ValueError(
+            f"{op}: GGUF cannot hold this scheme, by which a weight {reason}. {GGUF_HOLDS}"
+        ) from None
+
+
 class Compression:
     """Making one checks all that can be known beforehand, and `run` does the long work."""
 
     def __init__(
-        self, op: str, name: str, output: Path, scheme: Scheme, text: Path | None, tokens: int, seed: int
+        self,
+        op: str,
+        name: str | os.PathLike[str],
+        output: Path | None,
+        scheme: Scheme | layerwise.Chooser,
+        text: Path | None,
+        tokens: int,
+        seed: int,
     ) -> None:
-        if is_gguf(output):
+        if output and is_gguf(output):
             check_writable("output", output)
-        else:
+        elif output:
             _check_folder(output)
         self.checkpoint = checkpoint = open_checkpoint(op, name)
+        if output and output.exists() and output.samefile(checkpoint.origin):
+            raise ValueError(f"output {output} is the model itself, which would be lost. Choose another.")
         if checkpoint.is_compressed:
             raise checkpoint.refusal(
                 "is compressed already, and would lose accuracy twice. Start from the float model."
             )
-        self._output, self._scheme, self._random = output, scheme, np.random.default_rng(seed)
+        self._output, self._chosen = output, layerwise.chooser(op, checkpoint.model, scheme)
+        self._random = np.random.default_rng(whole_number(op, "seed", seed, 0))
         self._tokenizer, length = checkpoint.tokenizer(), min(_WINDOW, checkpoint.model.context)
         self._shape = (whole_number(op, "tokens", tokens, FEWEST_WINDOWS * length) // length, length)
         self._windows = None
@@ -99,16 +131,16 @@ class Compression:
         names = _check_weights(checkpoint)
         if is_gguf(output):
             check_holds(op, checkpoint.model, names)
-            to_metadata(self._tokenizer, checkpoint.model)
-        elif not checkpoint.origin.is_dir():
+            text_metadata(checkpoint, checkpoint.model)
+            _check_scheme_fits_gguf(op, self._choose)
+        elif output and not checkpoint.origin.is_dir():
             raise checkpoint.refusal(
                 "is a GGUF file, so the output must be one too. End its name with .gguf."
             )
 
     def _choose(self, layer: Layer) -> Scheme | None:
-        if is_gguf(self._output) and layer.shape[layer.layout.index("I")] % BLOCK:
-            return None
-        return self._scheme.for_layer(layer)
+        inputs = layer.shape[-len(layer.layout) :][layer.layout.index("I")]
+        return None if is_gguf(self._output) and inputs % BLOCK else self._chosen(layer)
 
     def _first_token(self) -> int | None:
         """Finds a token that comes before a text: its start, or else the end of the previous one."""
@@ -122,8 +154,45 @@ class Compression:
             windows = sampled_windows(checkpoint, self._first_token(), self._shape, self._random)
         scored = max(1, len(windows) // _SCORED_SHARE)
         result = layerwise.calibrated(checkpoint, self._choose, windows, scored)
-        if is_gguf(self._output):
+        if self._output and is_gguf(self._output):
             write_llama(self._output, result.model, result.params)
-        else:
+        elif self._output:
             _write_folder(self._output, checkpoint.origin, result.params)
         return result
+
+
+def compress_llama(
+    name_or_path: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    scheme: Scheme | layerwise.Chooser | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    tokens: int = TOKENS,
+    seed: int = 0,
+) -> layerwise.Compressed:
+    """Calibrates and compresses a float decoder one layer at a time, as `mnnjax compress` does.
+
+    Memory holds the compressed model, one layer and the tables in float32, and a few activations for each
+    token. The arguments and all weights are checked before the long work, and a failure leaves no output.
+
+    Args:
+        name_or_path: A float model that `load_llama` opens.
+        output: A new or empty folder, or a name that ends in ".gguf". With None, nothing is written.
+        scheme: A scheme, or a function from a `Layer` to a scheme or None, as in `mnnjax.compress`. The
+            default is `Quant(4)`, or llama.cpp's Q4_0 for a GGUF file.
+        calibration: A text file, or a folder of them. Without it, the model samples its own text.
+        tokens: The most tokens to use. One window of 512 in 16 is kept out, to score the result on.
+        seed: For the windows that are drawn or sampled.
+
+    Returns:
+        A record with the `model` and its compressed `params`; the `kl` divergence from the float model and
+        the share `top1` of equal likeliest tokens; and the counts `fitted_tokens` and `scored_tokens`.
+    """
+    target, text = (None if path is None else Path(path).expanduser() for path in (output, calibration))
+    if text and not os.path.exists(text):
+        raise FileNotFoundError(
+            f"compress_llama: calibration={os.fspath(text)!r:.80} is no file or folder. Pass the path "
+            "of some text."
+        )
+    scheme = default_scheme(target) if scheme is None else scheme
+    return Compression("compress_llama", name_or_path, target, scheme, text, tokens, seed).run()

@@ -3,64 +3,82 @@
 import functools
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._ops import policy
 from mnnjax._ops.target import current_target
-from mnnjax.models.decoder.model import Llama
+from mnnjax.models.decoder.model import Cache, Llama, Params
 from mnnjax.models.decoder.sampling import Sampler
 
 _WIDE, _WIDEST = 64, 256  # tokens of a prompt in one step, which bounds the memory of attention
-_PREPARING = 4 << 30  # a step of another width takes as long to prepare as this many bytes take to read
+_PREPARING = 4 << 30  # A step of another width takes as long to prepare as this many bytes take to read.
 _LEAST_CAPACITY = 256
+_FIRST_ROOM = 1024  # The cache starts with room for at most this many new tokens, and grows for more.
 _BURST = 16  # tokens in one call of a GPU that the cache must travel to
+_KEPT_BURSTS = 8  # compiled ones, as each setting of the sampler has its own
 
 
 class DecodingLoop:
-    """A step is compiled for each width and each size of the cache, so all prompts share a few of both."""
+    """A step is compiled for each width and each size of the cache, so all prompts share a few of both.
 
-    def __init__(self, model: Llama, params: Any, sampler: Sampler, **options: Any) -> None:
+    Before each step, the cache is brought up to the sequence at hand from the tokens that both begin with.
+    So a follow-up reads only its new tokens, and sequences that take turns are slower but still right.
+    """
+
+    def __init__(self, model: Llama, params: Params, **options: Any) -> None:
         """`options` are those of `accelerate`."""
-        self._model, self._params, self._sampler = model, params, sampler
+        self._model, self._params, self._options = model, params, options
         self._has_bursts = policy.region_device(current_target(options["backend"])) is not None
         self._decode = jax.jit(accelerate(model.decode, **options), donate_argnums=2)
-        self._burst = jax.jit(accelerate(self._several, **options), donate_argnums=2)
-        self._capacity, self._cache = 0, None
+        self._capacity, self._lock = 0, threading.Lock()
+        self._cache: Cache = None
         self._held: list[int] = []  # the tokens in the cache
         self._compiled = functools.cache(self._compile)
-        self._compiled_burst = functools.cache(self._compile_burst)
+        self._compiled_burst = functools.lru_cache(_KEPT_BURSTS)(self._compile_burst)
 
     def _compile(self, width: int, capacity: int) -> Callable[..., Any]:
         return self._decode.lower(self._params, np.zeros((1, width), np.int32), self._cache, 0).compile()
 
-    def _compile_burst(self, capacity: int) -> Callable[..., Any]:
-        noise = np.zeros((_BURST, self._model.vocabulary), np.float32) if self._sampler.temperature else None
-        return self._burst.lower(self._params, np.int32(0), self._cache, 0, noise).compile()
+    def _compile_burst(self, sampler: Sampler, capacity: int) -> Callable[..., Any]:
+        model = self._model
 
-    def _several(self, params: Any, token: Any, memory: Any, position: Any, noise: Any) -> Any:
-        """Returns the next `_BURST` tokens, and the cache."""
+        def burst(params: Params, token: Any, cache: Cache, position: Any, is_seen: Any, noise: Any) -> Any:
+            def step(state: Any, inputs: Any) -> Any:
+                (token, cache, is_seen), (position, noise) = state, inputs
+                logits, cache = model.decode(params, token.reshape(1, 1), cache, position)
+                token = sampler.in_jax(logits[0], is_seen, noise)
+                return (token, cache, is_seen | (jnp.arange(model.vocabulary) == token)), token
 
-        def step(state: Any, inputs: Any) -> Any:
-            logits, memory = self._model.decode(params, state[0].reshape(1, 1), state[1], inputs[0])
-            token = self._sampler.in_jax(logits[0], inputs[1])
-            return (token, memory), token
+            state, tokens = jax.lax.scan(step, (token, cache, is_seen), (position + np.arange(_BURST), noise))
+            return tokens, state[1]
 
-        (_, memory), tokens = jax.lax.scan(step, (token, memory), (position + np.arange(_BURST), noise))
-        return tokens, memory
+        noise = np.zeros((_BURST, model.vocabulary), np.float32) if sampler.temperature else None
+        arguments = self._params, np.int32(0), self._cache, 0, np.zeros(model.vocabulary, bool), noise
+        return jax.jit(accelerate(burst, **self._options), donate_argnums=2).lower(*arguments).compile()
 
-    def _after(self, token: int) -> list[int]:
-        """Returns one or more tokens. Those past the cache's end mean nothing."""
-        if not self._has_bursts:
-            return [self._sampler(np.asarray(self._step(len(self._held), [token]))[0])]
-        noise = self._sampler.noise(_BURST, self._model.vocabulary)
-        burst = self._compiled_burst(self._capacity)
-        tokens, self._cache = burst(self._params, np.int32(token), self._cache, len(self._held), noise)
-        return np.asarray(tokens).tolist()
+    def _reserve(self, length: int) -> None:
+        """Lengthens the cache to a power of two, or to the context. It keeps what it holds."""
+        if length > self._capacity:
+            capacity = min(max(_LEAST_CAPACITY, 1 << (length - 1).bit_length()), self._model.context)
+            cache = self._model.new_cache(1, capacity)
+            if self._held:
+                cache = jax.tree.map(
+                    lambda new, old: new.at[..., : self._capacity, :].set(old), cache, self._cache
+                )
+            self._cache, self._capacity = cache, capacity
+
+    def known(self, sequence: list[int]) -> int:
+        """Counts the first tokens that the cache holds. The last is always read again, for its logits."""
+        if self._held == sequence[:-1]:
+            return len(self._held)
+        return sum(itertools.takewhile(bool, map(operator.eq, self._held, sequence[:-1])))
 
     def _width(self, unread: int) -> int:
         is_quick = unread * sum(leaf.nbytes for leaf in jax.tree.leaves(self._params)) < _PREPARING
@@ -68,45 +86,74 @@ class DecodingLoop:
             return 1
         return _WIDE if unread < 2 * _WIDEST else _WIDEST
 
-    def _steps(self, prompt: list[int]) -> list[tuple[int, list[int]]]:
-        """Returns the position and the tokens of each step that reads what the cache lacks of a prompt."""
-        last = len(prompt) - 1
-        known = sum(itertools.takewhile(bool, map(operator.eq, self._held, prompt[:last])))
-        # A step may run past the prompt, since later tokens replace what it writes there, or repeat some.
+    def _catching_up(self, sequence: list[int], known: int) -> list[tuple[int, list[int]]]:
+        """Returns the position and the tokens of each step that reads from `known` up to the last token."""
+        if (last := len(sequence) - 1) == known:
+            return []
+        # A step may run past the sequence, since later tokens replace what it writes there, or repeat some.
         width = min(self._width(last - known), self._capacity)
         starts = [min(start, self._capacity - width) for start in range(known, last, width)]
-        padded = prompt + [0] * width
-        return [*((start, padded[start : start + width]) for start in starts), (last, prompt[last:])]
+        padded = sequence + [0] * width
+        return [(start, padded[start : start + width]) for start in starts]
 
-    def _step(self, position: int, tokens: list[int]) -> Any:
+    def _step(self, position: int, tokens: list[int]) -> jax.Array:
         step = self._compiled(len(tokens), self._capacity)
         logits, self._cache = step(self._params, np.array([tokens], np.int32), self._cache, position)
         return logits
 
-    def start(self, prompt: list[int], length: int) -> Iterator[int]:
-        """Compiles what a sequence of up to `length` tokens needs. The result yields those after `prompt`."""
-        if length > self._capacity:
-            self._capacity = min(max(_LEAST_CAPACITY, 1 << (length - 1).bit_length()), self._model.context)
-            self._cache, self._held = self._model.new_cache(1, self._capacity), []
-        steps = self._steps(prompt)
-        for _, chunk in steps:
-            self._compiled(len(chunk), self._capacity)
-        if self._has_bursts:
-            self._compiled_burst(self._capacity)
+    def _after(
+        self,
+        sequence: list[int],
+        sampler: Sampler,
+        is_seen: np.ndarray,
+        random: np.random.Generator,
+        is_first: bool,
+    ) -> list[int]:
+        """Returns one or more tokens that follow a sequence. The first comes alone, and so comes soon."""
+        self._reserve(len(sequence) + 1)
+        known, last = self.known(sequence), len(sequence) - 1
+        del self._held[known:]
+        for step in self._catching_up(sequence, known):
+            self._step(*step)
+        if self._has_bursts and not is_first:
+            noise = sampler.noise(random, _BURST, len(is_seen))
+            burst = self._compiled_burst(sampler, self._capacity)
+            chosen, self._cache = burst(
+                self._params, np.int32(sequence[-1]), self._cache, last, is_seen, noise
+            )
+            # The steps past the cache's end all write to its last place, and their tokens mean nothing.
+            tokens = np.asarray(chosen).tolist()[: self._capacity - len(sequence)]
         else:
-            self._compiled(1, self._capacity)
+            logits = np.asarray(self._step(last, sequence[last:]))[0]
+            tokens = [sampler.on_host(logits, is_seen, sampler.noise(random, len(is_seen)))]
+        self._held = sequence + tokens[:-1]
+        return tokens
 
-        def tokens() -> Iterator[int]:
-            for step in steps:
-                logits = self._step(*step)
-            self._held = list(prompt)
-            ahead = [self._sampler(np.asarray(logits)[0])]
-            while True:
-                token, *ahead = ahead
+    def prepare(self, prompt: list[int], count: int, sampler: Sampler) -> None:
+        """Compiles what `count` tokens after a prompt need, so that they come at an even pace."""
+        with self._lock:
+            self._reserve(min(len(prompt) + min(count, _FIRST_ROOM), self._model.context))
+            for width in {1, *(len(chunk) for _, chunk in self._catching_up(prompt, self.known(prompt)))}:
+                self._compiled(width, self._capacity)
+            if self._has_bursts:
+                self._compiled_burst(sampler, self._capacity)
+
+    def tokens(self, prompt: list[int], sampler: Sampler, random: np.random.Generator) -> Iterator[int]:
+        """Yields the tokens that follow a prompt. It raises if one is asked for past the context."""
+        sequence, is_seen = list(prompt), np.zeros(self._model.vocabulary, bool)
+        is_seen[prompt] = True
+        while len(sequence) < self._model.context:
+            with self._lock:
+                tokens = self._after(sequence, sampler, is_seen, random, len(sequence) == len(prompt))
+            for token in tokens:
+                if token < 0:
+                    raise ValueError(
+                        "the model gave logits that are not finite. Check its weights and compute_dtype."
+                    )
+                sequence.append(token)
+                is_seen[token] = True
                 yield token
-                if len(self._held) + 1 >= length:
-                    return
-                ahead = ahead or self._after(token)
-                self._held.append(token)
-
-        return tokens()
+        raise ValueError(
+            f"the model's context of {self._model.context} tokens ran out before the answer ended. Shorten "
+            f"the prompt, or ask for at most {len(sequence) - len(prompt)} tokens."
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.native.save_load import load
 from mnnjax._formats.safetensors.matrices import codes_name
 from mnnjax.models._pretrained import Pretrained
@@ -71,6 +72,9 @@ class FolderCheckpoint(Checkpoint):
     def read(self) -> tuple[Params, Iterator[Params]]:
         norm = self._source.tensor(f"{OUTER['norm'].module}.weight", self.shapes.of(OUTER["norm"]))
         return self._tables() | {"norm": norm}, map(self._layer, range(self.model.layers))
+
+    def generation_config(self) -> Settings:
+        return self._source.settings("generation_config.json")
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_folder(self.label, self.origin)

@@ -2,47 +2,151 @@
 
 import dataclasses
 import functools
+import itertools
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mnnjax._compress.schemes import Scheme
+import numpy as np
+from jax.typing import DTypeLike
+
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.schemes import Quant, Scheme
+from mnnjax._weight_spec import whole_number
 from mnnjax.models.decoder.checkpoint import Checkpoint, assemble
 from mnnjax.models.decoder.decoding import DecodingLoop
-from mnnjax.models.decoder.layerwise import without_data
+from mnnjax.models.decoder.layerwise import Chooser, chooser, without_data
+from mnnjax.models.decoder.loading import open_checkpoint
 from mnnjax.models.decoder.model import Params
 from mnnjax.models.decoder.sampling import Sampler
 from mnnjax.models.decoder.tokenizer import Message
 
+Prompt = str | Sequence[Message]
 
-class Generator:
-    """A model with its tokenizer. The weights are read when they are first needed.
+TEXT_TOKENS, CHAT_TOKENS = 64, 512  # the most in an answer, unless the caller or the model says
+
+_OP = "generate"
+# The settings of generation_config.json that would change the text, at the values that do not.
+_UNSUPPORTED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0
+    ),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), ()),
+}
+
+
+@dataclasses.dataclass
+class Usage:
+    """The tokens and the time that an answer has taken so far. Compiling before it is not counted.
 
     Attributes:
-        times: When the latest answer began, and when each of its tokens came.
+        prompt_tokens: The length of the prompt.
+        cached_tokens: How many of those the cache held already.
+        output_tokens: The tokens that the model chose, a stop token included.
+        prompt_seconds: The time to the first of them.
+        output_seconds: The time that the others took.
     """
 
-    def __init__(self, checkpoint: Checkpoint, scheme: Scheme, sampler: Sampler, **options: Any) -> None:
-        """`scheme` is for a float model, and `options` are those of `accelerate`."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    prompt_seconds: float = 0
+    output_seconds: float = 0
+
+
+def _until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """Ends a text before its first stop string. What may yet begin one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            held = held[: min(found)]
+            break
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
+        if safe := next(starts, len(held)):
+            yield held[:safe]
+            held = held[safe:]
+    if held:
+        yield held
+
+
+def _messages(prompt: Any, system: str | None) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, list | tuple) or not all(
+        isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}
+        for message in messages
+    ):
+        raise TypeError(
+            f"{_OP}: the prompt is {prompt!r:.80}, but must be a string, or a list of messages such as "
+            '{"role": "user", "content": "Hello"}.'
+        )
+    if not messages:
+        raise ValueError(f"{_OP}: there are no messages. Give at least one.")
+    if system is None:
+        return list(messages)
+    if messages[0]["role"] == "system":
+        raise ValueError(f"{_OP}: got system=, but the messages begin with a system message. Give only one.")
+    return [{"role": "system", "content": system}, *messages]
+
+
+class Generator:
+    """A compressed model with its tokenizer and its cache, from `load_generator`.
+
+    It keeps the tokens of the latest call in its cache. A prompt that begins with them, as the next turn of a
+    conversation does, costs only its new tokens.
+
+    Attributes:
+        model: The `Llama`.
+        usage: The `prompt_tokens`, `cached_tokens`, `output_tokens`, `prompt_seconds` and `output_seconds` of
+            the latest answer.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, scheme: Scheme | Chooser | None, backend: Any, compute_dtype: Any
+    ) -> None:
+        if checkpoint.is_compressed and scheme is not None:
+            raise checkpoint.refusal(
+                "is compressed already, and would lose accuracy twice. Leave out scheme=."
+            )
         self.model, self.tokenizer = dataclasses.replace(checkpoint.model, scan=True), checkpoint.tokenizer()
-        self._checkpoint, self._scheme, self._sampler, self._options = checkpoint, scheme, sampler, options
-        self.times: list[float] = []
+        self._choose = chooser("load_generator", self.model, Quant(8) if scheme is None else scheme)
+        self._checkpoint, self._options = checkpoint, {"backend": backend, "compute_dtype": compute_dtype}
+        accelerate(self.model.decode, **self._options)  # It checks the options.
+        self._config, self.usage = checkpoint.generation_config(), Usage()
+        for key, harmless in _UNSUPPORTED.items():
+            if self._config.values.get(key) and self._config.values[key] != harmless:
+                raise self._config.refusal(key, "that is not supported. Remove it from a copy of the folder")
 
     @functools.cached_property
     def params(self) -> Params:
+        """The compressed parameters, with the layers stacked."""
         if self._checkpoint.is_compressed:
             return assemble(*self._checkpoint.read(), scan=True)
-        return assemble(*without_data(self._checkpoint, self._scheme.for_layer), scan=True)
+        return assemble(*without_data(self._checkpoint, self._choose), scan=True)
 
     @functools.cached_property
     def _loop(self) -> DecodingLoop:
-        return DecodingLoop(self.model, self.params, self._sampler, **self._options)
+        return DecodingLoop(self.model, self.params, **self._options)
 
-    def encode(self, prompt: str | Sequence[Message]) -> list[int]:
-        """Returns the tokens of a text or a conversation, if the model can go on from them."""
-        tokens = (
-            self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
-        )
+    def encode(
+        self, prompt: Prompt, *, system: str | None = None, template_options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Returns the token ids that `stream` gives the model for these arguments."""
+        if isinstance(prompt, str) and system is None and template_options is None:
+            return self.tokenizer.encode(prompt)
+        if not isinstance(template_options, Mapping | None):
+            raise ValueError(f"{_OP}: template_options={template_options!r} must map names to values.")
+        return self.tokenizer.encode_chat(_messages(prompt, system), template_options or {})
+
+    def max_tokens(self, given: int | None, is_chat: bool) -> int:
+        """Returns the most tokens that `stream` adds, when it is given this limit."""
+        if given is None:
+            return self._config.size("max_new_tokens", CHAT_TOKENS if is_chat else TEXT_TOKENS)
+        return whole_number(_OP, "max_tokens", given)
+
+    def _check_prompt(self, tokens: list[int]) -> None:
         if not tokens:
             raise ValueError("the prompt is empty. Give some text to continue.")
         if len(tokens) >= self.model.context:
@@ -51,19 +155,111 @@ class Generator:
                 "the answer included. Shorten the prompt."
             )
         self._checkpoint.check_ids(max(tokens))
-        return tokens
 
-    def _tokens(self, prompt: list[int], max_tokens: int, stop_tokens: set[int | None]) -> Iterator[int]:
-        tokens = self._loop.start(prompt, min(len(prompt) + max_tokens, self.model.context))
-        self.times = [time.perf_counter()]
-        for token in tokens:
-            self.times.append(time.perf_counter())
-            if token in stop_tokens:
-                return
+    def _tokens(
+        self, prompt: list[int], count: int, sampler: Sampler, random: np.random.Generator
+    ) -> Iterator[int]:
+        self._loop.prepare(prompt, count, sampler)
+        self.usage = usage = Usage(len(prompt), self._loop.known(prompt))
+        start = time.perf_counter()
+        for token in itertools.islice(self._loop.tokens(prompt, sampler, random), count):
+            if usage.output_tokens:
+                usage.output_seconds += time.perf_counter() - start
+            else:
+                usage.prompt_seconds = time.perf_counter() - start
+            usage.output_tokens += 1
             yield token
+            start = time.perf_counter()
 
-    def stream(self, prompt: str | Sequence[Message], max_tokens: int) -> Iterator[str]:
-        """Yields the pieces of text that continue a text, or that answer a conversation."""
-        tokens, is_chat = self.encode(prompt), not isinstance(prompt, str)
-        stop_tokens = {*self.model.stop_tokens, self.tokenizer.named_id("eos_token") if is_chat else None}
-        return self.tokenizer.pieces(self._tokens(tokens, max_tokens, stop_tokens), [] if is_chat else tokens)
+    def stream(
+        self,
+        prompt_or_messages: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | np.random.Generator | None = 0,
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Iterator[str]:
+        """Yields the pieces of text that continue a prompt, or that answer a conversation.
+
+        An option that is None comes from the model's generation_config.json, or from its GGUF file, and means
+        what it does in Transformers. Unless that or an option asks for sampling, the likeliest token wins.
+
+        Args:
+            prompt_or_messages: A text to continue, or messages such as `{"role": "user", "content": "Hello"}`
+                for the model's chat template. In a message, a special token's spelling is plain text.
+            max_tokens: The most tokens to add. Without the model's own limit, it is 64, or 512 in a chat.
+            temperature: What the logits are divided by. At 0, the likeliest token is taken.
+            top_p: Draws among the fewest likeliest tokens whose probabilities reach this.
+            top_k: Draws among this many likeliest tokens, or among all at 0.
+            min_p: Leaves out the tokens with less than this share of the likeliest one's probability.
+            repetition_penalty: Above 1, it makes the tokens of the prompt and of the answer less likely.
+            stop: One or more strings. The text ends before the first that it would contain.
+            seed: For sampling. None gives another text each time.
+            system: A system message to put first. With it, a text is taken as the user's message.
+            template_options: The template's own variables, such as `{"enable_thinking": False}` or `tools`.
+                With them too, a text is taken as the user's message.
+
+        Raises:
+            ValueError: The prompt does not fit in the context. Or the answer fills the context before it ends
+                or has `max_tokens`, in which case all that fits is yielded first.
+        """
+        prompt = self.encode(prompt_or_messages, system=system, template_options=template_options)
+        self._check_prompt(prompt)
+        is_chat = (
+            not isinstance(prompt_or_messages, str) or system is not None or template_options is not None
+        )
+        max_tokens = self.max_tokens(max_tokens, is_chat)
+        if stop is None:
+            stop = self._config.texts("stop_strings", ())
+        stops = stop if isinstance(stop, list | tuple) else [stop]
+        if not all(isinstance(text, str) and text for text in stops):
+            raise ValueError(f"{_OP}: stop={stop!r} must be a string or a list of strings, and none empty.")
+        if not isinstance(seed, np.random.Generator | None):
+            whole_number(_OP, "seed", seed, 0)
+        options = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+        sampler = Sampler.of(_OP, self._config, options | {"repetition_penalty": repetition_penalty})
+
+        ends = {*self.model.stop_tokens, self.tokenizer.named_id("eos_token") if is_chat else None}
+        ends.update(map(self.tokenizer.special_id, stops))  # These have no text in which to be found.
+        tokens = self._tokens(prompt, max_tokens, sampler, np.random.default_rng(seed))
+        answer = itertools.takewhile(lambda token: token not in ends, tokens)
+        return _until(self.tokenizer.pieces(answer, [] if is_chat else prompt), stops)
+
+    def generate(self, prompt_or_messages: Prompt, **options: Any) -> str:
+        """Returns all that `stream` yields with the same options, which leaves out the prompt."""
+        return "".join(self.stream(prompt_or_messages, **options))
+
+
+def load_generator(
+    name_or_path: str | os.PathLike[str],
+    scheme: Scheme | Chooser | None = None,
+    *,
+    backend: str = "auto",
+    compute_dtype: DTypeLike | None = None,
+) -> Generator:
+    """Loads a decoder with its tokenizer, ready to generate text. It needs `pip install 'mnnjax[hub]'`.
+
+    Args:
+        name_or_path: Any model that `load_llama` opens.
+        scheme: How a float model is compressed, a layer at a time and without calibration, as in
+            `mnnjax.compress`. The default is `Quant(8)`, and `Dense()` loses nothing. A model that is
+            compressed already keeps its weights, and takes no scheme.
+        backend: As for `mnnjax.accelerate`.
+        compute_dtype: As for `mnnjax.accelerate`.
+
+    Example:
+        ```py
+        generator = load_generator("HuggingFaceTB/SmolLM2-135M-Instruct")
+        print(generator.generate([{"role": "user", "content": "What is the capital of France?"}]))
+        ```
+    """
+    generator = Generator(open_checkpoint("load_generator", name_or_path), scheme, backend, compute_dtype)
+    _ = generator.params  # A fault in the weights should show here, and the files may go afterwards.
+    return generator

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gguf import Keys
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import UnsupportedLayer
@@ -23,6 +24,14 @@ from mnnjax.models.decoder.architectures import (
 from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
 from mnnjax.models.decoder.model import Llama, Params
 from mnnjax.models.decoder.tokenizer import Tokenizer
+
+SAMPLING_KEYS = {  # by their names in generation_config.json
+    "temperature": Keys.General.SAMPLING_TEMP,
+    "top_p": Keys.General.SAMPLING_TOP_P,
+    "top_k": Keys.General.SAMPLING_TOP_K,
+    "min_p": Keys.General.SAMPLING_MIN_P,
+    "repetition_penalty": Keys.General.SAMPLING_PENALTY_REPEAT,
+}
 
 
 def interleaving(outputs: int, head_size: int) -> np.ndarray:
@@ -106,6 +115,13 @@ class GgufCheckpoint(Checkpoint):
     def read(self) -> tuple[Params, Iterator[Params]]:
         layers = (self._part(self._architecture.layer, index) for index in range(self.model.layers))
         return self._part(OUTER, None), layers
+
+    def generation_config(self) -> Settings:
+        values = {
+            name: self._metadata.values[key] for name, key in SAMPLING_KEYS.items() if key in self._metadata
+        }
+        samples = bool(values.keys() - {"repetition_penalty"})
+        return Settings(self.origin, {"do_sample": samples, "top_k": 0} | values)
 
     def tokenizer(self) -> Tokenizer:
         return gguf_tokenizer.from_metadata(self.label, self._metadata)

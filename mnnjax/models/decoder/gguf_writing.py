@@ -13,11 +13,17 @@ from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax._formats.importing import summarize
 from mnnjax._params.weights import Weights
 from mnnjax.models.decoder.architectures import ARCHITECTURES, GGUF_KEYS, OUTER, ROPE_DIVISORS, Parameter
-from mnnjax.models.decoder.checkpoint import Shapes
-from mnnjax.models.decoder.gguf_reading import interleaving
+from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
+from mnnjax.models.decoder.gguf_reading import SAMPLING_KEYS, interleaving
 from mnnjax.models.decoder.gguf_tokenizer import to_metadata
 from mnnjax.models.decoder.loading import open_checkpoint
 from mnnjax.models.decoder.model import Llama, Params
+from mnnjax.models.decoder.sampling import Sampler
+
+GGUF_HOLDS = (
+    f"It holds floats, and Quant(bits, block_size={BLOCK}, symmetric=True, coefficient=False) with 4, 5 or 8 "
+    "bits."
+)
 
 _OP = "export_model"
 
@@ -35,6 +41,18 @@ def check_holds(op: str, model: Llama, names: Collection[str]) -> None:
             f"{op}: GGUF's {architecture.gguf_name} has no place for {', '.join(homeless)}.{order} Keep the "
             "model in a folder, or with mnnjax.save."
         )
+
+
+def text_metadata(checkpoint: Checkpoint, model: Llama) -> dict[str, Any]:
+    """Returns the keys for the tokenizer, and for the ways in which the model's sampling is not greedy."""
+    sampler = Sampler.of(_OP, checkpoint.generation_config(), {})
+    if not sampler.temperature:
+        sampler = Sampler(repetition_penalty=sampler.repetition_penalty)
+    changed = {name: value for name, value in vars(sampler).items() if value != getattr(Sampler, name)}
+    sampling = {
+        SAMPLING_KEYS[name]: value if name == "top_k" else float(value) for name, value in changed.items()
+    }
+    return to_metadata(checkpoint.tokenizer(), model) | sampling
 
 
 def _model_metadata(shapes: Shapes) -> dict[str, Any]:
@@ -82,7 +100,7 @@ def write_llama(path: Path, model: Llama, small: Any) -> None:
     if model.origin is None:
         metadata["tokenizer.ggml.model"] = "none"
     else:
-        metadata |= to_metadata(open_checkpoint(_OP, model.origin).tokenizer(), model)
+        metadata |= text_metadata(open_checkpoint(_OP, model.origin), model)
     tensors: dict[Any, Encoded] = {}
     refused: dict[str, str] = {}
 
@@ -104,7 +122,6 @@ def write_llama(path: Path, model: Llama, small: Any) -> None:
             add(f"layers/{index}/{name}", ARCHITECTURES[model.architecture].layer[name], weight, index)
     if refused:
         raise ValueError(
-            f"{_OP}: GGUF cannot hold these exactly:{summarize(refused, most_lines=6)}\nIt holds floats, and "
-            f"Quant(bits, block_size={BLOCK}, symmetric=True, coefficient=False) with 4, 5 or 8 bits."
+            f"{_OP}: GGUF cannot hold these exactly:{summarize(refused, most_lines=6)}\n{GGUF_HOLDS}"
         )
     write_gguf(_OP, path, metadata, tensors)

@@ -60,10 +60,19 @@ class _Parts:
         return self.model._logits(outer, self.model._embed(outer, tokens))
 
 
+def chooser(op: str, model: Llama, scheme: Scheme | Chooser) -> Chooser:
+    if isinstance(scheme, Scheme):
+        return scheme.for_layer
+    if isinstance(scheme, type) or not callable(scheme):
+        raise TypeError(f"{op}: scheme={scheme!r} must be a scheme, such as Quant(4), or a function to one.")
+    return scheme
+
+
 @contextlib.contextmanager
-def _in_layer(index: int) -> Iterator[None]:
+def _in_layer(index: int, choose: Chooser) -> Iterator[Chooser]:
+    """Gives a layer's weights the paths that they have in the whole model, and its errors its number."""
     try:
-        yield
+        yield lambda layer: choose(dataclasses.replace(layer, path=f"layers/{index}/{layer.path}"))
     except ValueError as error:
         raise ValueError(f"layer {index}: {error}") from None
 
@@ -74,8 +83,8 @@ def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[
     outer = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
     for index, layer in enumerate(track(layers, "Quantizing", checkpoint.model.layers)):
-        with _in_layer(index):
-            small.append(compress(parts.block, layer, x, index, scheme=choose, progress=False))
+        with _in_layer(index, choose) as choose_here:
+            small.append(compress(parts.block, layer, x, index, scheme=choose_here, progress=False))
     return outer, small
 
 
@@ -113,7 +122,7 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
     scored, streams.outputs = streams.outputs[:held_out], streams.outputs[held_out:]
     del outer
 
-    def fit(part: Callable[..., Any], params: Params, *rest: Any) -> Params:
+    def fit(part: Callable[..., Any], params: Params, choose: Chooser, *rest: Any) -> Params:
         """Compresses the next part, on the outputs of the last."""
         streams.exact, streams.lossy = ([(pair[side], *rest) for pair in streams.outputs] for side in (0, 1))
         return compress_part(part, params, streams, choose)
@@ -121,8 +130,8 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
     run, run_small, done = jax.jit(parts.block), jax.jit(accelerate(parts.block)), []
     for index, layer in enumerate(track(layers, "Compressing", model.layers)):
         place = jnp.asarray(index)
-        with _in_layer(index):
-            done.append(fit(parts.block, layer, place))
+        with _in_layer(index, choose) as choose_here:
+            done.append(fit(parts.block, layer, choose_here, place))
         scored = jax.block_until_ready(
             [(run(layer, x, place), run_small(done[-1], z, place)) for x, z in scored]
         )
@@ -132,7 +141,7 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
         del outer["embed_tokens"]
     outer = jax.device_put(outer)
     if "lm_head" in outer:
-        small |= fit(parts.head, outer)
+        small |= fit(parts.head, outer, choose)
     kl, top1 = _agreement(model, outer, small, scored)
     return Compressed(
         model, small | {"layers": done}, kl, top1, windows[held_out:].size, windows[:held_out].size

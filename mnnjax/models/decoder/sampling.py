@@ -1,45 +1,115 @@
 """Chooses the next token from logits, on the host or inside a model's own call."""
 
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_WAYS, _ROUNDS = 64, 5  # of the search for top-p's threshold, which then has float32's precision
+from mnnjax._formats.json_settings import Settings
+
+_WAYS, _ROUNDS = 64, 5  # of the search for a threshold, which then has float32's precision
 _NEGLIGIBLE = 40  # temperatures below the top logit
+_TRANSFORMERS_TOP_K = 50  # for a model that samples, unless its file says otherwise
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "temperature": (lambda value: 0 <= value < np.inf, "a finite number of at least 0"),
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1, such as 0.9 for 90%"),
+    "top_k": (lambda value: value >= 0 and value % 1 == 0, "a whole number, or 0 for no limit"),
+    "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda value: 0 < value < np.inf, "a finite number above 0"),
+}
 
 
+def _gap_that_reaches(gaps: jax.Array, weights: jax.Array, target: Any) -> jax.Array:
+    """Returns the least gap for which the weights of the tokens within it add up to `target`.
+
+    A sort would end a GPU's region. So each round tries 64 bounds, and keeps the last that falls short.
+    """
+    too_near, width = jnp.float32(-1), _NEGLIGIBLE + 1.0
+    for _ in range(_ROUNDS):
+        width /= _WAYS
+        tried = too_near + width * jnp.arange(1, _WAYS + 1)
+        is_short = jnp.where(gaps <= tried[:, None], weights, 0).sum(1) < target
+        too_near = jnp.where(is_short, tried, too_near).max()
+    return jnp.where(gaps > too_near, gaps, jnp.inf).min()
+
+
+@dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Draws from the fewest likeliest tokens whose probabilities, at that temperature, reach `top_p`."""
+    """Applies the penalty, the temperature, `top_k`, `top_p` and `min_p` in turn, as Transformers does.
 
-    def __init__(self, temperature: float, top_p: float, seed: int) -> None:
-        self.temperature, self._top_p, self._random = temperature, top_p, np.random.default_rng(seed)
+    A token is drawn by adding Gumbel noise to the logits that are left, and taking the largest.
+    """
 
-    def noise(self, *shape: int) -> np.ndarray | None:
-        """Draws what is added to the logits before the largest is taken."""
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+
+    @classmethod
+    def of(cls, op: str, config: Settings, options: Mapping[str, Any]) -> Self:
+        """Takes the options that are not None, and the others from a generation_config.json."""
+        given = {name: value for name, value in options.items() if value is not None}
+        values = {name: config.values[name] for name in _RULES if name in config} | given
+        for name, value in values.items():
+            is_valid, rule = _RULES[name]
+            if not isinstance(value, numbers.Real) or not is_valid(value):
+                if name in given:
+                    raise ValueError(f"{op}: {name}={value!r} must be {rule}.")
+                raise config.refusal(name, f"it must be {rule}")
+        if config.flag("do_sample", False):
+            values.setdefault("top_k", _TRANSFORMERS_TOP_K)
+        elif not given.keys() - {"repetition_penalty"}:
+            values["temperature"] = 0
+        return cls(**{"temperature": 1} | values | {"top_k": int(values.get("top_k", 0))})
+
+    def noise(self, random: np.random.Generator, *shape: int) -> np.ndarray | None:
         if not self.temperature:
             return None
-        return (self.temperature * self._random.gumbel(size=shape)).astype(np.float32)
+        return (self.temperature * random.gumbel(size=shape)).astype(np.float32)
 
-    def __call__(self, logits: np.ndarray) -> int:
-        noise = self.noise(len(logits))
-        if noise is not None and self._top_p < 1:
-            ranked = np.sort(logits)[::-1].astype(np.float64)
+    def _penalized(self, numpy: Any, logits: Any, is_seen: Any) -> Any:
+        penalty = self.repetition_penalty
+        if penalty == 1:
+            return logits
+        return numpy.where(is_seen, numpy.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+    def on_host(self, logits: np.ndarray, is_seen: np.ndarray, noise: np.ndarray | None) -> int:
+        """Returns a token, or -1 if the logits are not finite. `is_seen` marks the tokens so far."""
+        logits = self._penalized(np, logits, is_seen)
+        if not np.isfinite(top := logits.max()):
+            return -1
+        if noise is None:
+            return int(logits.argmax())
+        if 0 < self.top_k < len(logits):
+            logits = np.where(logits >= np.partition(logits, -self.top_k)[-self.top_k], logits, -np.inf)
+        if self.top_p < 1:
+            ranked = np.sort(logits[logits > -np.inf])[::-1].astype(np.float64)
             with np.errstate(over="ignore"):
                 mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum()
-            least = ranked[np.searchsorted(mass, self._top_p * mass[-1])]
+            least = ranked[np.searchsorted(mass, self.top_p * mass[-1])]
             logits = np.where(logits >= least, logits, -np.inf)
-        return int((logits if noise is None else logits + noise).argmax())
+        if self.min_p:
+            logits = np.where(logits >= top + self.temperature * np.log(self.min_p), logits, -np.inf)
+        return int((logits + noise).argmax())
 
-    def in_jax(self, logits: jax.Array, noise: jax.Array | None) -> jax.Array:
-        """Makes the same choice. It searches for the threshold, since a sort would end a region."""
-        if noise is not None and self._top_p < 1:
-            gaps = jnp.where(logits == logits.max(), 0, (logits.max() - logits) / self.temperature)
-            mass, too_near, width = jnp.exp(-gaps), jnp.float32(-1), _NEGLIGIBLE + 1.0
-            for _ in range(_ROUNDS):
-                width /= _WAYS
-                tried = too_near + width * jnp.arange(1, _WAYS + 1)
-                is_short = jnp.where(gaps <= tried[:, None], mass, 0).sum(1) < self._top_p * mass.sum()
-                too_near = jnp.where(is_short, tried, too_near).max()
-            last = jnp.where(gaps > too_near, gaps, jnp.inf).min()
-            logits = jnp.where(gaps <= last, logits, -jnp.inf)
-        return (logits if noise is None else logits + noise).argmax().astype(jnp.int32)
+    def in_jax(self, logits: jax.Array, is_seen: jax.Array, noise: jax.Array | None) -> jax.Array:
+        """Makes the same choice as `on_host`."""
+        logits = self._penalized(jnp, logits, is_seen)
+        top = logits.max()
+        if noise is not None:
+            gaps = jnp.where(logits == top, 0, (top - logits) / self.temperature)
+            widest: Any = -np.log(self.min_p) if self.min_p else np.inf
+            mass = jnp.exp(-gaps)
+            if 0 < self.top_k < len(logits):
+                last = _gap_that_reaches(gaps, jnp.ones_like(gaps), self.top_k)
+                widest, mass = jnp.minimum(widest, last), jnp.where(gaps <= last, mass, 0)
+            if self.top_p < 1:
+                widest = jnp.minimum(widest, _gap_that_reaches(gaps, mass, self.top_p * mass.sum()))
+            logits = jnp.where(gaps <= widest, logits + noise, -jnp.inf)
+        return jnp.where(jnp.abs(top) < jnp.inf, logits.argmax(), -1).astype(jnp.int32)

@@ -93,6 +93,9 @@ class Tokenizer:
             index: token for index, token in self.pipeline.get_added_tokens_decoder().items() if token.special
         }
 
+    def special_id(self, spelling: str) -> int | None:
+        return next((index for index, token in self._special.items() if token.content == spelling), None)
+
     def _break_spellings(self, value: Any) -> Any:
         """Puts a break after the first character of each special token that the strings in `value` spell."""
         if isinstance(value, Mapping):
@@ -125,7 +128,7 @@ class Tokenizer:
         ids = copy.encode(text.replace(_BREAK, ""), add_special_tokens=False).ids
         return [originals.get(index, index) for index in ids]
 
-    def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any] | None = None) -> list[int]:
         """Applies the template with these options, in Jinja's sandbox.
 
         Only the template can write a special token. In a message, its spelling is plain text.
@@ -135,7 +138,7 @@ class Tokenizer:
                 f"{self.label} has no chat template. Give it plain text, or use an instruct model."
             )
         render = _hub_module("transformers.utils.chat_template_utils").render_jinja_template
-        options = {"add_generation_prompt": True, **self.named_tokens, **options}
+        options = {"add_generation_prompt": True, **self.named_tokens, **self._break_spellings(options or {})}
         try:
             (text,), _ = render([self._break_spellings(messages)], chat_template=self.template, **options)
         except Exception as error:  # a template is a program, and can fail in any way
