@@ -1,5 +1,7 @@
 """Small random decoders that Transformers builds, saves and runs."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,9 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "
 SIZES |= {"num_hidden_layers": 3, "vocab_size": 40, "max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA3 = {"head_dim": 16, "query_pre_attn_scalar": 10, "sliding_window": 5, "rope_local_base_freq": 30.0}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 TOKENS = np.random.default_rng(0).integers(0, 40, (2, 20), np.int32)
 
 
@@ -25,6 +30,16 @@ TOKENS = np.random.default_rng(0).integers(0, 40, (2, 20), np.int32)
         ("qwen2", {"sliding_window": 5}),
         ("qwen2", {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}),
         ("qwen3", {"head_dim": 16, "attention_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}}),
+        (
+            "gemma3_text",
+            GEMMA3 | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+        ),
+        (
+            "gemma3_text",
+            GEMMA3 | {"sliding_window": 500, "sliding_window_pattern": 2, "attention_bias": True},
+        ),
+        ("gemma3", GEMMA3 | {"sliding_window_pattern": 3}),
     ],
 )
 def test_logits(tmp_path, architecture, settings):
@@ -32,7 +47,10 @@ def test_logits(tmp_path, architecture, settings):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **SIZES, **settings)
+    settings = copy.deepcopy(SIZES | settings)
+    if architecture == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION}
+    config = transformers.AutoConfig.for_model(architecture, **settings)
     theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for name, parameter in theirs.named_parameters():

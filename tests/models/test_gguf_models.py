@@ -1,6 +1,7 @@
 """Decoders out to GGUF and back in. Those with llama.cpp's own programs need them on the PATH."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from mnnjax._formats.gguf.header import read_header
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax.models import load_llama
 from mnnjax.models.decoder.loading import open_checkpoint
+from support.tiny_decoders import GEMMA3
 from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TOKENS = np.zeros((1, 1), np.int32)
@@ -25,6 +27,7 @@ FAMILIES = {
     "llama": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "gemma3": GEMMA3,
 }
 
 
@@ -51,6 +54,7 @@ def values(params):
 @pytest.fixture
 def exported(tiny_llama, tmp_path):
     def export(kind="smollm", scheme=None, scan=False, **changes):
+        kind = "sentencepiece" if changes.get("model_type") == "gemma3_text" else kind
         folder = tiny_llama(tiny_tokenizer(kind), **changes)
         settings = {"chat_template": "{{ bos_token }}é", "bos_token": "<s>", "eos_token": "</s>"}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -80,6 +84,7 @@ def rewrite(path, changes=(), tensors=()):
         ("qwen2", scheme(5, block_size=None, method="search"), False, "Q5_0"),
         ("qwen3", scheme(7, block_size=32), False, "Q8_0"),
         ("qwen2", mj.Dense(storage_dtype=jnp.bfloat16), False, "BF16"),
+        pytest.param("gemma3", scheme(4), True, "Q4_0", marks=pytest.mark.slow),
     ],
 )
 def test_a_file_holds_the_very_weights(exported, family, chosen, scan, kind):
@@ -163,6 +168,18 @@ def test_other_models_parameters_and_tokenizers_are_refused(tiny_llama, tmp_path
         mj.export_model(tmp_path / "a.gguf", model, params | {"layers": params["layers"][:1]})
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (GEMMA3 | {"query_pre_attn_scalar": 4}, "attention_scale=0.5"),
+        (GEMMA3 | {"sliding_window_pattern": 2}, r"local_layers=\(0, 2, 4\)"),
+    ],
+)
+def test_a_setting_that_llama_cpp_would_replace_is_refused(exported, changes, message):
+    with pytest.raises(ValueError, match=f"has no place for .*{message}"):
+        exported(**changes)
+
+
 def test_a_window_limits_the_context(exported):
     windowed = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
     assert load_llama(exported(model_type="qwen2", **windowed)[0])[0].context == 7
@@ -183,7 +200,7 @@ def test_the_tokenizer_and_template_come_back(exported, kind):
     [
         ({"general.architecture": "gemma"}, {}, "architecture 'gemma'"),
         ({"llama.expert_count": 8}, {}, "llama.expert_count=8"),
-        ({"llama.rope.scaling.factor": 4.0}, {}, "llama.rope.scaling.factor=4.0"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}, {}, "scaling.type='yarn'"),
         ({"llama.rope.dimension_count": 8}, {}, "llama.rope.dimension_count=8"),
         ({"llama.block_count": 3}, {}, "no tensor 'blk.2.attn_q.weight'"),
         ({"llama.block_count": 1}, {}, "'blk.1.attn_k.bias', for which a llama model has no place"),
@@ -236,13 +253,26 @@ def test_llama_cpp_gives_the_same_tokens(exported, tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_llama_cpp_gives_gemmas_tokens(exported, tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode())
+    path, model, _ = exported(**GEMMA3)
+    found = llama_cpp("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape")
+    assert json.loads(found) == open_checkpoint("test", model.origin).tokenizer().encode(TEXT)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("llama", "ours"), ("qwen2", "ours"), ("qwen3", "ours"), ("llama", "Q4_K_M"), ("llama", "Q2_K")],
+    [
+        *itertools.product(FAMILIES, ["float", "ours"]),
+        ("llama", "Q4_K_M"),
+        ("llama", "Q2_K"),
+        ("gemma3", "Q4_K_M"),
+    ],
 )
 def test_llama_cpp_gives_the_same_logits(exported, tmp_path, family, kind):
     path, model, params = exported(scheme=scheme() if kind == "ours" else None, **FAMILIES[family])
-    if kind != "ours":
+    if kind not in ("float", "ours"):
         llama_cpp("llama-quantize", path, path := tmp_path / "theirs.gguf", kind, 1)
         model, params = load_llama(path, scan=True)
     options = "--save-logits", "--logits-output-dir", tmp_path, "-t", 1, "-fa", "off"
@@ -251,4 +281,4 @@ def test_llama_cpp_gives_the_same_logits(exported, tmp_path, family, kind):
     theirs = np.fromfile(tmp_path / f"llamacpp-{path.stem}.bin", np.float32)
     ours = jax.jit(mj.accelerate(model.apply))(params, tokens[None])[0, -1]
     # llama.cpp rounds each product's inputs to 8 bits, and its cache to 16.
-    assert np.linalg.norm(theirs - ours) < 0.05 * np.linalg.norm(ours)
+    assert np.linalg.norm(theirs - ours) < (0.005 if kind == "float" else 0.05) * np.linalg.norm(ours)

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 import mnnjax as mj
 from mnnjax.models import load_llama
 from mnnjax.models.decoder.loading import open_checkpoint
+from support.tiny_decoders import GEMMA3
 from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TEMPLATE = (
@@ -29,7 +30,7 @@ def random_folder(tiny_llama, seed):
     tokenizer = Tokenizer.from_str(tiny_tokenizer(kind).to_str())
     settings = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
     if kind == "sentencepiece":
-        model_type = pick("llama", "mistral")
+        model_type = pick("llama", "mistral", "gemma3_text")
         if scheme := pick(None, "first", "always", "never"):
             tokenizer.normalizer = None
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -45,7 +46,7 @@ def random_folder(tiny_llama, seed):
     )
     think, index = {"content": "<think>", "special": False}, tokenizer.get_vocab_size()
     settings |= pick({}, {"added_tokens_decoder": {index: think | {"normalized": pick(True, False)}}})
-    folder = tiny_llama(tokenizer, model_type=model_type)
+    folder = tiny_llama(tokenizer, **GEMMA3 if model_type == "gemma3_text" else {"model_type": model_type})
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "added_tokens.json").write_text(json.dumps(pick({}, {"<think>": index})))
     return folder

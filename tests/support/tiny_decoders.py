@@ -19,6 +19,14 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 
+GEMMA3 = {"model_type": "gemma3_text", "num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16}
+GEMMA3 |= {
+    "sliding_window": 5,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "rope_local_base_freq": 30.0,
+}
+GEMMA3 |= {"tie_word_embeddings": True}
+
 
 @pytest.fixture
 def tiny_llama(tmp_path):
@@ -29,7 +37,11 @@ def tiny_llama(tmp_path):
 
     def write(tokenizer=None, **changes):
         size = tokenizer.get_vocab_size() + 4 if tokenizer else 32
-        biased = {"qwen2": "qkv", "qwen3": "", "mistral": ""}.get(changes.get("model_type"), "k")
+        family, layers = (
+            changes.get("model_type", "llama"),
+            6 if changes.get("model_type") == "gemma3_text" else 2,
+        )
+        biased = {"llama": "k", "qwen2": "qkv"}.get(family, "")
         shapes = {
             "model.embed_tokens.weight": (size, 64),
             "lm_head.weight": (size, 64),
@@ -39,9 +51,11 @@ def tiny_llama(tmp_path):
         layer = {f"self_attn.{name}_proj": shape for name, shape in layer.items()}
         layer |= {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64, 96)}
         layer |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
-        if changes.get("model_type") == "qwen3":
+        if family == "gemma3_text":
+            layer |= {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}
+        if family.startswith(("qwen3", "gemma3")):
             layer |= {"self_attn.q_norm": (16,), "self_attn.k_norm": (16,)}
-        for index in range(2):
+        for index in range(layers):
             shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
             for name in (f"self_attn.{letter}_proj" for letter in biased):
                 shapes[f"model.layers.{index}.{name}.bias"] = layer[name][:1]

@@ -4,7 +4,7 @@ To add a family, write its `Architecture`, and give `Llama` a field for any step
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from gguf import MODEL_TENSOR, TENSOR_NAMES
@@ -44,6 +44,14 @@ class Parameter:
 Table = Mapping[str, Parameter]
 
 
+Fields = Mapping[str, Any]  # Those of a `Llama` by name, perhaps with its "width" and "inner" size.
+
+
+def _one_rotation(config: Settings) -> Settings:
+    # Transformers lets the older key replace the newer one as a whole.
+    return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+
+
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     """A family of decoders.
@@ -55,13 +63,49 @@ class Architecture:
         sliding_layers: Given config.json and the number of layers, those that attend within a window unless
             "layer_types" says otherwise. It gives None if the model has no windows at all.
         gguf_scales_rotation: Whether llama.cpp reads a divisor for each rotary frequency.
+        required: The keys of config.json that are supported at only one value.
+        rotation: Finds the settings of the rotary embedding in config.json.
+        norm_offset: What Transformers adds to the weight of each norm. `Llama` and GGUF hold the sum.
+        config_section: Where config.json has the decoder's settings, if it is part of a larger model.
+        module_prefix: What the names of its modules begin with in that case.
+        from_config: Gives the family's own fields of `Llama`, from config.json and the common fields.
+        from_gguf: Gives them as llama.cpp takes them, from a file's keys and the common fields.
+        to_gguf: Gives those keys. A model is written only if `from_gguf` turns them back into its fields.
     """
 
     gguf_name: str
     layer: Table
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    sliding_layers: Callable[[Settings, int], range | None] = lambda config, layers: None
+    sliding_layers: Callable[[Settings, int], Collection[int] | None] = lambda config, layers: None
     gguf_scales_rotation: bool = False
+    required: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"hidden_act": "silu"})
+    rotation: Callable[[Settings], Settings] = _one_rotation
+    norm_offset: float = 0
+    config_section: str | None = None
+    module_prefix: str = ""
+    from_config: Callable[[Settings, Fields], Fields] = lambda config, fields: {}
+    from_gguf: Callable[[Settings, Fields], Fields] = lambda settings, fields: {}
+    to_gguf: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
+
+    def windowed_layers(self, config: Settings, layers: int) -> tuple[int, ...]:
+        if (sliding := self.sliding_layers(config, layers)) is None:
+            return ()
+        full, windowed = kinds = ("full_attention", "sliding_attention")
+        chosen = config.texts(
+            "layer_types", tuple(windowed if at in sliding else full for at in range(layers))
+        )
+        if len(chosen) != layers or not set(chosen) <= set(kinds):
+            raise config.refusal("layer_types", f"it must give each of {layers} layers one of {kinds}")
+        return tuple(index for index, kind in enumerate(chosen) if kind == windowed)
+
+
+def windows(fields: Fields, windowed_layers: Collection[int], window: int) -> tuple[int, ...]:
+    """Returns the `windows` of a `Llama` in which these layers attend to the latest `window` tokens."""
+    if not windowed_layers or window >= fields["context"]:
+        return ()
+    return tuple(
+        window if index in windowed_layers else fields["context"] for index in range(fields["layers"])
+    )
 
 
 # The sizes that all families state, by their keys in config.json and in GGUF.
@@ -117,11 +161,88 @@ def _biases(projections: Table, **changes: Any) -> dict[str, Parameter]:
     }
 
 
+_ATTENTION_BIASES_NOT_IN_GGUF = _biases(_ATTENTION, switch="attention_bias", gguf_module=None)
+
+
 def _qwen_sliding_layers(config: Settings, layers: int) -> range | None:
     if not config.flag("use_sliding_window", False):
         return None
     return range(config.size("max_window_layers", 28, low=0), layers)
 
+
+# Gemma 3 has five layers with a window, and a rotation of their own, before each that sees all tokens.
+_GEMMA_PERIOD = 6
+
+
+def _gemma_local_layers(layers: int, period: int) -> tuple[int, ...]:
+    return tuple(index for index in range(layers) if (index + 1) % period)
+
+
+def _gemma_rotation(config: Settings) -> Settings:
+    rope = config.section("rope_parameters").section("full_attention")
+    return Settings(config.path, rope.values | config.section("rope_scaling").values, "rope_scaling.")
+
+
+def _gemma_from_config(config: Settings, fields: Fields) -> Fields:
+    local = config.section("rope_parameters").section("sliding_attention")
+    local.require(rope_type="default", partial_rotary_factor=1)
+    return {
+        "local_layers": _GEMMA3.windowed_layers(config, fields["layers"]),
+        "local_rope_theta": local.number("rope_theta", config.number("rope_local_base_freq", 10000)),
+        "embedding_scale": fields["width"] ** 0.5,
+        "attention_scale": config.number("query_pre_attn_scalar") ** -0.5,
+        "activation": "gelu",
+    }
+
+
+def _gemma_from_gguf(settings: Settings, fields: Fields) -> Fields:
+    settings.require(final_logit_softcapping=0)
+    window = settings.size("attention.sliding_window", 0, low=0)
+    period = settings.size("attention.sliding_window_pattern", _GEMMA_PERIOD)
+    local_layers = _gemma_local_layers(fields["layers"], period) if window else ()
+    # No key has the scale. llama.cpp knows the one model that differs, the 27B, by its number of layers.
+    scalar = fields["width"] // fields["heads"] if fields["layers"] == 62 else fields["head_size"]
+    return {
+        "windows": windows(fields, local_layers, window),
+        "local_layers": local_layers,
+        "local_rope_theta": settings.number("rope.freq_base_swa", 10000),
+        "embedding_scale": fields["width"] ** 0.5,
+        "attention_scale": scalar**-0.5,
+        "activation": "gelu",
+    }
+
+
+def _gemma_to_gguf(fields: Fields) -> Fields:
+    window = min((fields["context"], *fields["windows"])) if fields["local_layers"] else 0
+    return {
+        GGUF_KEYS["context"]: int(fields["context"]),
+        "attention.sliding_window": int(window),
+        "rope.freq_base_swa": float(fields["local_rope_theta"]),
+    }
+
+
+_GEMMA_NORMS = {  # What Transformers calls post_attention_layernorm here is not the MLP's norm.
+    "input_layernorm": _NORMS["input_layernorm"],
+    "attention_output_norm": Parameter(("width",), "post_attention_layernorm", MODEL_TENSOR.ATTN_POST_NORM),
+    "post_attention_layernorm": Parameter(("width",), "pre_feedforward_layernorm", MODEL_TENSOR.FFN_NORM),
+    "mlp_output_norm": Parameter(("width",), "post_feedforward_layernorm", MODEL_TENSOR.FFN_POST_NORM),
+}
+_GEMMA3 = Architecture(
+    "gemma3",
+    _ATTENTION | _MLP | _GEMMA_NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
+    {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+    | {"max_position_embeddings": 131072, "sliding_window": 4096, "rope_theta": 1e6}
+    | {"tie_word_embeddings": True, "eos_token_id": 1},
+    lambda config, layers: _gemma_local_layers(layers, config.size("sliding_window_pattern", _GEMMA_PERIOD)),
+    required={"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
+    | {"final_logit_softcapping": None, "attn_logit_softcapping": None},
+    rotation=_gemma_rotation,
+    norm_offset=1,
+    from_config=_gemma_from_config,
+    from_gguf=_gemma_from_gguf,
+    to_gguf=_gemma_to_gguf,
+)
 
 ARCHITECTURES = {  # by Transformers' "model_type"
     "llama": Architecture(
@@ -151,12 +272,10 @@ ARCHITECTURES = {  # by Transformers' "model_type"
     ),
     "qwen3": Architecture(
         "qwen3",
-        _ATTENTION
-        | _MLP
-        | _NORMS
-        | _HEAD_NORMS
-        | _biases(_ATTENTION, switch="attention_bias", gguf_module=None),
+        _ATTENTION | _MLP | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
         {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
         _qwen_sliding_layers,
     ),
+    "gemma3_text": _GEMMA3,
+    "gemma3": dataclasses.replace(_GEMMA3, config_section="text_config", module_prefix="language_model."),
 }

@@ -130,7 +130,7 @@ class Compression:
             checkpoint.check_ids(int(self._windows.max()))
         names = _check_weights(checkpoint)
         if is_gguf(output):
-            check_holds(op, checkpoint.model, names)
+            check_holds(op, checkpoint.shapes, names)
             text_metadata(checkpoint, checkpoint.model)
             _check_scheme_fits_gguf(op, self._choose)
         elif output and not checkpoint.origin.is_dir():

@@ -11,7 +11,7 @@ from mnnjax._formats.safetensors.matrices import codes_name
 from mnnjax.models._pretrained import Pretrained
 from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, Parameter
 from mnnjax.models.decoder.checkpoint import Checkpoint
-from mnnjax.models.decoder.config import describe
+from mnnjax.models.decoder.config import decoder_config, describe
 from mnnjax.models.decoder.model import Params
 from mnnjax.models.decoder.tokenizer import Tokenizer
 
@@ -23,6 +23,8 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, source: Pretrained) -> None:
         self.label, self.origin = source.label, source.folder
         self._source, self.shapes = source, describe(source)
+        family, self._config = decoder_config(source)
+        self._architecture = ARCHITECTURES[family]
 
     # Exporting opens a folder only for its tokenizer, so these two look for weights only when asked.
     @property
@@ -34,44 +36,55 @@ class FolderCheckpoint(Checkpoint):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(tensor.nbytes for tensor in self._source.tensors.values())
 
+    def _module(self, parameter: Parameter, layer: int | None = None) -> str:
+        in_layer = "" if layer is None else f"model.layers.{layer}."
+        return f"{self._architecture.module_prefix}{in_layer}{parameter.module}"
+
+    def _gain(self, norm: Parameter, layer: int | None = None) -> np.ndarray:
+        weight = self._source.tensor(f"{self._module(norm, layer)}.weight", self.shapes.of(norm))
+        return weight + self._architecture.norm_offset if self._architecture.norm_offset else weight
+
     def _bias(self, module: str, parameter: Parameter | None) -> np.ndarray | None:
         """Reads a projection's bias. AutoGPTQ saves one of zeros even where the model has none."""
         source, name = self._source, f"{module}.bias"
         if name not in source.tensors:
             return None
         bias = source.tensor(name, self.shapes.of(parameter) if parameter else None)
-        if parameter and (not parameter.switch or source.config.flag(parameter.switch, bool(bias.any()))):
+        if parameter and (not parameter.switch or self._config.flag(parameter.switch, bool(bias.any()))):
             return bias
         if not bias.any():
             return None
         if parameter and parameter.switch:
-            raise source.config.refusal(parameter.switch, f"the checkpoint has {name!r}")
+            raise self._config.refusal(parameter.switch, f"the checkpoint has {name!r}")
         raise self.refusal(f"has {name!r}, for which a {self.model.architecture} model has no place.")
 
     def _layer(self, index: int) -> Params:
-        table, layer = ARCHITECTURES[self.model.architecture].layer, dict[str, Any]()
+        table, layer = self._architecture.layer, dict[str, Any]()
         for name, parameter in table.items():
-            module, shape = f"model.layers.{index}.{parameter.module}", self.shapes.in_file(parameter)
+            module, shape = self._module(parameter, index), self.shapes.in_file(parameter)
             if parameter.layout == "IO":
                 layer[name], layer[f"{name}_order"] = self._source.matrix(module, shape, "IO")
                 layer[f"{name}_bias"] = self._bias(module, table.get(f"{name}_bias"))
             elif not parameter.is_bias:
-                layer[name] = self._source.tensor(f"{module}.weight", shape)
+                layer[name] = self._gain(parameter, index)
         return {name: value for name, value in layer.items() if value is not None}
 
     def _tables(self) -> Params:
         """As in Transformers, either of two tied tables may be left out, and two that differ are not tied."""
         source, both = self._source, [OUTER["embed_tokens"], OUTER["lm_head"]]
-        is_tied = source.config.flag("tie_word_embeddings", False)
-        present = [table for table in both if is_tied and source.has_weight(table.module)] or both
-        first, *head = (source.matrix(table.module, self.shapes.of(table), "OI")[0] for table in present)
+        is_tied = self._config.flag("tie_word_embeddings", False)
+        present = [table for table in both if is_tied and source.has_weight(self._module(table))] or both
+        first, *head = (
+            source.matrix(self._module(table), self.shapes.of(table), "OI")[0] for table in present
+        )
         if not head or (is_tied and isinstance(first, np.ndarray) and np.array_equal(first, head[0])):
             return {"embed_tokens": first}
         return {"embed_tokens": first, "lm_head": head[0]}
 
     def read(self) -> tuple[Params, Iterator[Params]]:
-        norm = self._source.tensor(f"{OUTER['norm'].module}.weight", self.shapes.of(OUTER["norm"]))
-        return self._tables() | {"norm": norm}, map(self._layer, range(self.model.layers))
+        return self._tables() | {"norm": self._gain(OUTER["norm"])}, map(
+            self._layer, range(self.model.layers)
+        )
 
     def generation_config(self) -> Settings:
         return self._source.settings("generation_config.json")

@@ -59,7 +59,8 @@ class GgufCheckpoint(Checkpoint):
             places.update(parameter.gguf_name(index) for parameter in self._architecture.layer.values())
         if self._architecture.gguf_scales_rotation and ROPE_DIVISORS.gguf_name() in self._entries:
             places.add(ROPE_DIVISORS.gguf_name())
-            self.shapes = self.shapes.with_model(rope_divisors=tuple(self._read(ROPE_DIVISORS).tolist()))
+            divisors = self._read(ROPE_DIVISORS) * np.array(self.model.rope_divisors or 1)
+            self.shapes = self.shapes.with_model(rope_divisors=tuple(divisors.tolist()))
         if unknown := sorted(self._entries.keys() - places):
             raise self.refusal(f"has {unknown[0]!r}, for which a {stated} model has no place.")
 
@@ -75,14 +76,22 @@ class GgufCheckpoint(Checkpoint):
             "attention.scale": 0,
             "rope.scaling.attn_factor": 1,
         }
-        if settings.text("rope.scaling.type", "linear") != "none":
-            plain |= {"rope.scaling.factor": 1, "rope.scale_linear": 1}
         settings.require(**plain)
+        scaling = settings.text("rope.scaling.type", "linear")
+        factor = (
+            1
+            if scaling == "none"
+            else settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1))
+        )
+        if factor != 1 and scaling != "linear":
+            raise settings.refusal("rope.scaling.type", "only 'linear' is supported")
         return shapes.with_model(
             stop_tokens=gguf_tokenizer.stop_tokens(self._metadata),
             norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
             rope_theta=settings.number("rope.freq_base", Llama.rope_theta),
+            rope_divisors=() if factor == 1 else (factor,) * shapes.sizes["pairs"],
             origin=os.path.abspath(settings.path),
+            **self._architecture.from_gguf(settings, shapes.sizes),
         )
 
     def _entry(self, parameter: Parameter, layer: int | None = None) -> Entry:

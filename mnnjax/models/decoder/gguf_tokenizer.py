@@ -41,6 +41,13 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _SPACE = "▁"
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+# Gemma has this step, which does nothing once the spaces are marked.
+_SPLIT_AT_SPACES = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
 _ADD_SPACE = {"type": "Prepend", "prepend": _SPACE}
 
 
@@ -108,8 +115,8 @@ def _adds_space(tokenizer: Json) -> bool:
     """Whether a SentencePiece model starts a text with a space."""
     steps = _steps(tokenizer.get("normalizer"), "normalizers")
     steps += _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
-    if steps in ([_ADD_SPACE, _MARK_SPACES], [_MARK_SPACES]):
-        return len(steps) == 2
+    if steps in ([_ADD_SPACE, _MARK_SPACES], [_MARK_SPACES], [_MARK_SPACES, _SPLIT_AT_SPACES]):
+        return _ADD_SPACE in steps
     is_metaspace = [step["type"] for step in steps] == ["Metaspace"]
     if is_metaspace and steps[0]["replacement"] == _SPACE and not steps[0]["split"]:
         return steps[0]["prepend_scheme"] != "never"
@@ -119,15 +126,18 @@ def _adds_space(tokenizer: Json) -> bool:
 def _vocabulary(tokenizer: Tokenizer, model: Json, size: int) -> tuple[list[str], np.ndarray]:
     """Returns each token's text and kind. A model may have more rows than its tokenizer has tokens."""
     tokens, kinds = [f"[PAD{index}]" for index in range(size)], np.full(size, TokenType.UNUSED, np.int32)
-    for text, index in tokenizer.pipeline.get_vocab().items():
+    for text, index in model["vocab"].items():
         if index >= size:
             raise _Unsupported(f"it has the id {index}, but the model has {size} tokens")
         is_byte = model["byte_fallback"] and _BYTE_TOKEN.fullmatch(text)
         tokens[index], kinds[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     for index, token in tokenizer.pipeline.get_added_tokens_decoder().items():
+        if index >= size:  # Gemma's text models have no row for the image's token.
+            continue
         if token.lstrip or token.rstrip or token.single_word:
             raise _Unsupported(f"its token {token.content!r} depends on the text around it")
         kind = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+        tokens[index] = token.content
         kinds[index] = TokenType.UNKNOWN if token.content == model["unk_token"] else kind
     return tokens, kinds
 
@@ -140,7 +150,8 @@ def _fields(tokenizer: Tokenizer, saved: Json, size: int, stop_tokens: Sequence[
     (tokens, kinds), merges = _vocabulary(tokenizer, model, size), model["merges"]
     fields: Json = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, merges))}
     if model["byte_fallback"]:
-        if (kinds == TokenType.BYTE).sum() != 256:
+        known = set(tokens)  # A byte's own character, such as a tab, may stand for it.
+        if not all(f"<0x{byte:02X}>" in known or (byte < 128 and chr(byte) in known) for byte in range(256)):
             raise _Unsupported("it lacks a token for some bytes")
         # SentencePiece joins the pair whose result has the best score.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -166,7 +177,9 @@ def _fields(tokenizer: Tokenizer, saved: Json, size: int, stop_tokens: Sequence[
     if len(stops) > len(_STOPS):
         raise _Unsupported(f"it has the stop tokens {stops}, but there are keys for {len(_STOPS)}")
     ids.update(zip(_STOPS, stops, strict=False))
-    return fields | {f"{key}_token_id": index for key, index in ids.items() if index is not None}
+    return fields | {
+        f"{key}_token_id": index for key, index in ids.items() if index is not None and index < size
+    }
 
 
 def to_metadata(tokenizer: Tokenizer, model: Llama) -> Json:

@@ -11,6 +11,7 @@ from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.gguf.encoding import BLOCK, encode
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax._formats.importing import summarize
+from mnnjax._formats.json_settings import Settings
 from mnnjax._params.weights import Weights
 from mnnjax.models.decoder.architectures import ARCHITECTURES, GGUF_KEYS, OUTER, ROPE_DIVISORS, Parameter
 from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
@@ -28,13 +29,15 @@ GGUF_HOLDS = (
 _OP = "export_model"
 
 
-def check_holds(op: str, model: Llama, names: Collection[str]) -> None:
+def check_holds(op: str, shapes: Shapes, names: Collection[str]) -> None:
     """Refuses a model, with layers that have these parameters, if llama.cpp would compute another."""
-    architecture = ARCHITECTURES[model.architecture]
+    model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture]
     table = architecture.layer
     homeless = [name for name in sorted(names) if name not in table or table[name].gguf_module is None]
-    if model.rope_divisors and not architecture.gguf_scales_rotation:
-        homeless.append("scaled rotary embeddings")
+    if len(set(model.rope_divisors)) > 1 and not architecture.gguf_scales_rotation:
+        homeless.append("a divisor for each rotary frequency")
+    again = architecture.from_gguf(Settings(Path(), dict(architecture.to_gguf(shapes.sizes))), shapes.sizes)
+    homeless += [f"{name}={getattr(model, name)}" for name in again if again[name] != getattr(model, name)]
     if homeless:
         order = " An order puts a projection's groups in activation order." if set(names) - set(table) else ""
         raise ValueError(
@@ -57,15 +60,18 @@ def text_metadata(checkpoint: Checkpoint, model: Llama) -> dict[str, Any]:
 
 def _model_metadata(shapes: Shapes) -> dict[str, Any]:
     model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture].gguf_name
-    # These architectures have no window in llama.cpp, so they are the same model only within one.
+    # Unless a family has keys for its windows, llama.cpp runs the same model only within the shortest.
     known = shapes.sizes | {"context": min((model.context, *model.windows))}
-    sizes = {key: int(known[name]) for name, key in GGUF_KEYS.items()} | {
+    sizes: dict[str, Any] = {key: int(known[name]) for name, key in GGUF_KEYS.items()} | {
         "vocab_size": int(model.vocabulary),
         "attention.value_length": int(model.head_size),
         "attention.layer_norm_rms_epsilon": float(model.norm_epsilon),
         "rope.dimension_count": int(model.head_size),
         "rope.freq_base": float(model.rope_theta),
     }
+    if len(set(model.rope_divisors)) == 1:
+        sizes |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(model.rope_divisors[0])}
+    sizes |= ARCHITECTURES[model.architecture].to_gguf(shapes.sizes)
     general = {"general.architecture": architecture, "general.quantization_version": 2}
     return general | {f"{architecture}.{key}": value for key, value in sizes.items()}
 
@@ -95,7 +101,7 @@ def _parts(model: Llama, small: Any) -> tuple[Shapes, Params, list[Params]]:
 
 def write_llama(path: Path, model: Llama, small: Any) -> None:
     shapes, outer, layers = _parts(model, small)
-    check_holds(_OP, model, {name for layer in layers for name in layer})
+    check_holds(_OP, shapes, {name for layer in layers for name in layer})
     metadata = _model_metadata(shapes)
     if model.origin is None:
         metadata["tokenizer.ggml.model"] = "none"
@@ -113,7 +119,7 @@ def write_llama(path: Path, model: Llama, small: Any) -> None:
             rows = data[interleaving(len(data), model.head_size)] if parameter.is_interleaved else data
             tensors[parameter.gguf_name(layer)] = Encoded(shape, kind, rows)
 
-    if model.rope_divisors:
+    if len(set(model.rope_divisors)) > 1:
         add("rope_divisors", ROPE_DIVISORS, np.array(model.rope_divisors, np.float32))
     for name, weight in outer.items():
         add(name, OUTER[name], weight)

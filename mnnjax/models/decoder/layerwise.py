@@ -117,7 +117,8 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
     outer, layers = checkpoint.read()
     small, embed = _table(parts, outer, choose), jax.jit(accelerate(model._embed))
     streams.outputs = [
-        (jnp.asarray(outer["embed_tokens"][window]), embed(small, window)) for window in windows[:, None]
+        (jnp.asarray(outer["embed_tokens"][window]) * model.embedding_scale, embed(small, window))
+        for window in windows[:, None]
     ]
     scored, streams.outputs = streams.outputs[:held_out], streams.outputs[held_out:]
     del outer

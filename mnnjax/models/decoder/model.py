@@ -17,6 +17,8 @@ Cache = Any
 
 Block = Callable[[jax.Array, Cache, Params, Any], tuple[jax.Array, Cache]]  # It takes a layer and its index.
 
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
+
 
 def _remember(memory: Any, layer: Any, new: jax.Array, start: Any) -> tuple[jax.Array, Any]:
     """Writes into one layer of the keys or values. Returns that layer, and all layers."""
@@ -46,6 +48,10 @@ class Llama:
         stop_tokens: The ids that end a text.
         rope_divisors: What each rotary frequency is divided by, or nothing if none is scaled.
         windows: How many of the latest tokens each layer attends to, or nothing if all see all.
+        local_layers: The layers that rotate by `local_rope_theta` instead, and without the divisors.
+        embedding_scale: What the tokens' embeddings are multiplied by.
+        attention_scale: What the attention scores are multiplied by, or None for `head_size ** -0.5`.
+        activation: "silu", or "gelu" in its tanh form.
         scan: Whether the layers' weights are stacked, and run by `jax.lax.scan`.
         origin: The folder or file that it was loaded from, where `mnnjax.export_model` finds the tokenizer.
     """
@@ -62,6 +68,11 @@ class Llama:
     rope_theta: float = 10000.0
     rope_divisors: tuple[float, ...] = ()
     windows: tuple[int, ...] = ()
+    local_layers: tuple[int, ...] = ()
+    local_rope_theta: float = 10000.0
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    activation: str = "silu"
     scan: bool = False
     origin: str | None = dataclasses.field(default=None, compare=False)
 
@@ -150,14 +161,23 @@ class Llama:
         table = params["lm_head" if "lm_head" in params else "embed_tokens"]
         return jnp.einsum("...d,vd->...v", self._norm(params["norm"], x), table)
 
-    def _rotation(self, positions: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        """Returns the rotary embedding of `[..., length, head_size]`, which pairs feature i with i + half."""
+    def _rotation(self, positions: jax.Array) -> Callable[[jax.Array, Any], jax.Array]:
+        """Returns a layer's rotary embedding of `[..., length, head_size]`. It pairs feature i with i + half."""
         half = self.head_size // 2
-        frequencies = self.rope_theta ** -(np.arange(half) / half) / np.array(self.rope_divisors or 1)
-        angles = positions[:, None] * frequencies.astype(np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
 
-        def rotate(x: jax.Array) -> jax.Array:
+        def cos_and_sin(theta: float, divisors: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
+            frequencies = theta ** -(np.arange(half) / half) / np.array(divisors or 1)
+            angles = positions[:, None] * frequencies.astype(np.float32)
+            return jnp.cos(angles), jnp.sin(angles)
+
+        usual = cos_and_sin(self.rope_theta, self.rope_divisors)
+        local = cos_and_sin(self.local_rope_theta, ()) if self.local_layers else usual
+
+        def rotate(x: jax.Array, layer: Any) -> jax.Array:
+            cos, sin = usual
+            if self.local_layers:
+                is_local = jnp.array([index in self.local_layers for index in range(self.layers)])[layer]
+                cos, sin = jnp.where(is_local, local[0], cos), jnp.where(is_local, local[1], sin)
             first, second = x[..., :half], x[..., half:]
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -173,7 +193,7 @@ class Llama:
         padding: Any,
     ) -> jax.Array:
         """Causal attention, in which the query heads that share a key head are rows of one product."""
-        rows = queries.reshape(len(keys), -1, self.head_size) * self.head_size**-0.5
+        rows = queries.reshape(len(keys), -1, self.head_size) * (self.attention_scale or self.head_size**-0.5)
         scores = jnp.einsum("brh,bsh->brs", rows, keys).reshape(len(keys), -1, len(positions), keys.shape[1])
         places = jnp.arange(keys.shape[1])
         visible = places <= positions[:, None]
@@ -187,7 +207,15 @@ class Llama:
 
     def _embed(self, params: Params, tokens: Any) -> jax.Array:
         x = jnp.take(params["embed_tokens"], tokens, axis=0)
-        return x.astype(jnp.promote_types(x.dtype, jnp.float32))  # the cache is float32
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))  # The cache is float32.
+        return x if self.embedding_scale == 1 else x * self.embedding_scale
+
+    def _mlp(self, layer: Params, x: jax.Array) -> jax.Array:
+        gated = _ACTIVATIONS[self.activation](_project(layer, "gate_proj", x)) * _project(layer, "up_proj", x)
+        return _project(layer, "down_proj", gated)
+
+    def _output_norm(self, layer: Params, name: str, x: jax.Array) -> jax.Array:
+        return self._norm(layer[name], x) if name in layer else x
 
     def _block_at(self, start: Any, length: int, padding: Any = None) -> Block:
         """Returns a function that runs any layer on `length` tokens from the position `start`."""
@@ -202,16 +230,16 @@ class Llama:
             )
             if "q_norm" in layer:
                 queries, keys = self._norm(layer["q_norm"], queries), self._norm(layer["k_norm"], keys)
-            keys, values = (heads.reshape(-1, *heads.shape[2:]) for heads in (rotate(keys), values))
+            keys, values = (heads.reshape(-1, *heads.shape[2:]) for heads in (rotate(keys, index), values))
             if cache is not None:
                 keys, all_keys = _remember(cache[0], index, keys, start)
                 values, all_values = _remember(cache[1], index, values, start)
                 cache = (all_keys, all_values)
-            mixed = self._attend(rotate(queries), keys, values, positions, index, padding)
-            x = x + _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
-            normed = self._norm(layer["post_attention_layernorm"], x)
-            gated = jax.nn.silu(_project(layer, "gate_proj", normed)) * _project(layer, "up_proj", normed)
-            return x + _project(layer, "down_proj", gated), cache
+            mixed = self._attend(rotate(queries, index), keys, values, positions, index, padding)
+            attended = _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
+            x = x + self._output_norm(layer, "attention_output_norm", attended)
+            transformed = self._mlp(layer, self._norm(layer["post_attention_layernorm"], x))
+            return x + self._output_norm(layer, "mlp_output_norm", transformed), cache
 
         return block
 
