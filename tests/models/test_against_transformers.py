@@ -16,6 +16,7 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_m
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA3 = {"head_dim": 16, "query_pre_attn_scalar": 10, "sliding_window": 5, "rope_local_base_freq": 30.0}
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 TOKENS = np.random.default_rng(0).integers(0, 40, (2, 20), np.int32)
 
@@ -39,6 +40,8 @@ TOKENS = np.random.default_rng(0).integers(0, 40, (2, 20), np.int32)
             "gemma3_text",
             GEMMA3 | {"sliding_window": 500, "sliding_window_pattern": 2, "attention_bias": True},
         ),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 16}),
+        ("qwen3_moe", EXPERTS | {"num_experts": 48, "use_sliding_window": True, "sliding_window": 5}),
         ("gemma3", GEMMA3 | {"sliding_window_pattern": 3}),
     ],
 )

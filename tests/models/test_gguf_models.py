@@ -18,7 +18,7 @@ from mnnjax._formats.gguf.header import read_header
 from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax.models import load_llama
 from mnnjax.models.decoder.loading import open_checkpoint
-from support.tiny_decoders import GEMMA3
+from support.tiny_decoders import GEMMA3, QWEN3_MOE
 from support.tiny_tokenizers import KINDS, TEXT, tiny_tokenizer
 
 TOKENS = np.zeros((1, 1), np.int32)
@@ -28,6 +28,7 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "gemma3": GEMMA3,
+    "qwen3moe": QWEN3_MOE,
 }
 
 
@@ -85,6 +86,8 @@ def rewrite(path, changes=(), tensors=()):
         ("qwen3", scheme(7, block_size=32), False, "Q8_0"),
         ("qwen2", mj.Dense(storage_dtype=jnp.bfloat16), False, "BF16"),
         pytest.param("gemma3", scheme(4), True, "Q4_0", marks=pytest.mark.slow),
+        pytest.param("qwen3moe", scheme(4), True, "Q4_0", marks=pytest.mark.slow),
+        pytest.param("qwen3moe", mj.Dense(storage_dtype=jnp.bfloat16), False, "BF16", marks=pytest.mark.slow),
     ],
 )
 def test_a_file_holds_the_very_weights(exported, family, chosen, scan, kind):
@@ -98,11 +101,12 @@ def test_a_file_holds_the_very_weights(exported, family, chosen, scan, kind):
     assert again == dataclasses.replace(model, **rounded)
 
     theirs = gguf.GGUFReader(path)
-    tensor = next(each for each in theirs.tensors if each.name == "blk.1.ffn_down.weight")
+    name, stored = ("down_experts", "ffn_down_exps") if model.experts else ("down_proj", "ffn_down")
+    tensor = next(each for each in theirs.tensors if each.name == f"blk.1.{stored}.weight")
     layers = values(want)["layers"]
-    ours = layers["down_proj"][1] if scan else layers[1]["down_proj"]
+    ours = layers[name][1] if scan else layers[1][name]
     assert (theirs.fields["general.architecture"].contents(), tensor.tensor_type.name) == (family, kind)
-    np.testing.assert_array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), ours.T)
+    np.testing.assert_array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), ours.mT)
 
 
 def test_types_that_differ_by_layer_stay_codes_in_a_stack_and_go_out_again(exported, tmp_path):
@@ -171,6 +175,7 @@ def test_other_models_parameters_and_tokenizers_are_refused(tiny_llama, tmp_path
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        (QWEN3_MOE | {"norm_topk_prob": False}, "normalizes_experts=False"),
         (GEMMA3 | {"query_pre_attn_scalar": 4}, "attention_scale=0.5"),
         (GEMMA3 | {"sliding_window_pattern": 2}, r"local_layers=\(0, 2, 4\)"),
     ],
@@ -178,6 +183,22 @@ def test_other_models_parameters_and_tokenizers_are_refused(tiny_llama, tmp_path
 def test_a_setting_that_llama_cpp_would_replace_is_refused(exported, changes, message):
     with pytest.raises(ValueError, match=f"has no place for .*{message}"):
         exported(**changes)
+
+
+@pytest.mark.slow
+def test_experts_whose_types_differ_by_layer_stay_codes(exported):
+    path, *_ = exported(**QWEN3_MOE)
+    weights, types = np.random.default_rng(0).standard_normal((16, 96, 64), "f"), gguf.GGMLQuantizationType
+    kinds = {"blk.0.ffn_up_exps.weight": types.Q4_0, "blk.1.ffn_up_exps.weight": types.Q8_0}
+    tensors = {
+        name: Encoded(weights.shape, kind, gguf.quantize(weights, kind)) for name, kind in kinds.items()
+    }
+    rewrite(path, tensors=tensors)
+    stacked = load_llama(path, scan=True)[1]["layers"]["up_experts"]
+    assert (stacked.bits, stacked.stack_shape) == (8, (2, 16))
+    np.testing.assert_array_equal(
+        values(stacked).mT, [gguf.dequantize(t.data, t.type) for t in tensors.values()]
+    )
 
 
 def test_a_window_limits_the_context(exported):
@@ -268,6 +289,7 @@ def test_llama_cpp_gives_gemmas_tokens(exported, tmp_path):
         ("llama", "Q4_K_M"),
         ("llama", "Q2_K"),
         ("gemma3", "Q4_K_M"),
+        ("qwen3moe", "Q4_K_M"),
     ],
 )
 def test_llama_cpp_gives_the_same_logits(exported, tmp_path, family, kind):

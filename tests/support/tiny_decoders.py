@@ -19,6 +19,8 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 
+QWEN3_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 96, "intermediate_size": 32}
+QWEN3_MOE |= {"num_experts": 16, "num_experts_per_tok": 3, "norm_topk_prob": True}
 GEMMA3 = {"model_type": "gemma3_text", "num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16}
 GEMMA3 |= {
     "sliding_window": 5,
@@ -49,7 +51,11 @@ def tiny_llama(tmp_path):
         }
         layer = {"q": (64, 64), "k": (32, 64), "v": (32, 64), "o": (64, 64)}
         layer = {f"self_attn.{name}_proj": shape for name, shape in layer.items()}
-        layer |= {"mlp.gate_proj": (96, 64), "mlp.up_proj": (96, 64), "mlp.down_proj": (64, 96)}
+        mlps = ["mlp"]
+        if family == "qwen3_moe":
+            mlps, layer["mlp.gate"] = [f"mlp.experts.{index}" for index in range(16)], (16, 64)
+        for mlp in mlps:
+            layer |= {f"{mlp}.gate_proj": (96, 64), f"{mlp}.up_proj": (96, 64), f"{mlp}.down_proj": (64, 96)}
         layer |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
         if family == "gemma3_text":
             layer |= {"pre_feedforward_layernorm": (64,), "post_feedforward_layernorm": (64,)}

@@ -11,7 +11,7 @@ from mnnjax._formats.gguf.header import PLAIN_TYPES
 from mnnjax._formats.gguf.writer import Encoded
 from mnnjax._ops.quant.grid import QuantRows
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.rearrange import canonical, unpack
+from mnnjax._ops.rearrange import canonical, unpack, unstack
 from mnnjax._ops.resource import is_resource
 
 BLOCK = 32
@@ -66,7 +66,15 @@ def _quantized(resource: QuantResource) -> Encoded:
 
 
 def encode(weight: Any, layout: str) -> Encoded:
-    """Encodes a vector, or a matrix of this layout as `[outputs, inputs]`. Raises `UnsupportedLayer`."""
+    """Encodes a vector, or matrices of this layout as `[..., outputs, inputs]`. Raises `UnsupportedLayer`."""
+    is_stack = bool(weight.stack_shape) if is_resource(weight) else weight.ndim > 2
+    if is_stack:
+        parts = [
+            encode(one, layout) for one in (unstack(weight) if is_resource(weight) else np.asarray(weight))
+        ]
+        if len(kinds := {part.type.name for part in parts}) > 1:
+            raise UnsupportedLayer(f"stacks matrices of the types {sorted(kinds)}, but a tensor has one")
+        return Encoded((len(parts), *parts[0].shape), parts[0].type, np.stack([part.data for part in parts]))
     if isinstance(weight, QuantResource):
         if (weight.layout, weight.groups) != (layout, 1):
             raise UnsupportedLayer(f"was packed as {weight.layout!r}, but the model reads it as {layout!r}")

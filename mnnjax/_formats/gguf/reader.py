@@ -97,6 +97,15 @@ def _with_layout(entry: Entry, weight: NamedWeight) -> NamedWeight:
     return weight._replace(layout="OI") if rank == 2 and not is_weight_name(name) else weight
 
 
+def matrices(entry: Entry) -> list[Entry]:
+    """Takes a stack of matrices apart, without reading it. Raises `UnsupportedLayer`."""
+    if entry.type not in PLAIN_TYPES and entry.type not in BLOCK_TYPES:
+        raise UnsupportedLayer(_why_unread(entry))
+    count, shape = entry.shape[0], entry.shape[1:]
+    size = (_plain(entry) if entry.type in PLAIN_TYPES else _blocks(entry)).nbytes // count
+    return [entry._replace(shape=shape, offset=entry.offset + index * size) for index in range(count)]
+
+
 def read_parameter(entry: Entry, layout: str, in_order: Callable[[np.ndarray], np.ndarray]) -> Any:
     """Reads a vector or a matrix, as float32 or as a resource. Raises `UnsupportedLayer`.
 

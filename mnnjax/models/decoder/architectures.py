@@ -25,6 +25,8 @@ class Parameter:
         switch: The key in config.json that says whether there is such a bias, if one does.
         is_interleaved: Whether GGUF puts the two halves of each head in turns, as llama.cpp then rotates
             neighbouring features.
+        stays_float: Whether the commands leave it alone. A router is small, and an error in it changes
+            which experts run.
     """
 
     axes: tuple[str, ...]
@@ -34,6 +36,12 @@ class Parameter:
     is_bias: bool = False
     switch: str | None = None
     is_interleaved: bool = False
+    stays_float: bool = False
+
+    @property
+    def is_experts(self) -> bool:
+        """Whether it stacks a matrix for each expert. Transformers numbers their modules, in place of "{}"."""
+        return len(self.axes) == 3
 
     def gguf_name(self, layer: int | None = None) -> str | None:
         if self.gguf_module is None:
@@ -64,6 +72,7 @@ class Architecture:
             "layer_types" says otherwise. It gives None if the model has no windows at all.
         gguf_scales_rotation: Whether llama.cpp reads a divisor for each rotary frequency.
         required: The keys of config.json that are supported at only one value.
+        size_keys: The keys of the common sizes, in config.json and in GGUF.
         rotation: Finds the settings of the rotary embedding in config.json.
         norm_offset: What Transformers adds to the weight of each norm. `Llama` and GGUF hold the sum.
         config_section: Where config.json has the decoder's settings, if it is part of a larger model.
@@ -79,6 +88,7 @@ class Architecture:
     sliding_layers: Callable[[Settings, int], Collection[int] | None] = lambda config, layers: None
     gguf_scales_rotation: bool = False
     required: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"hidden_act": "silu"})
+    size_keys: Mapping[str, tuple[str, str]] = dataclasses.field(default_factory=lambda: _SIZE_KEYS)
     rotation: Callable[[Settings], Settings] = _one_rotation
     norm_offset: float = 0
     config_section: str | None = None
@@ -86,6 +96,14 @@ class Architecture:
     from_config: Callable[[Settings, Fields], Fields] = lambda config, fields: {}
     from_gguf: Callable[[Settings, Fields], Fields] = lambda settings, fields: {}
     to_gguf: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
+
+    @property
+    def config_keys(self) -> dict[str, str]:
+        return {name: key for name, (key, _) in self.size_keys.items()}
+
+    @property
+    def gguf_keys(self) -> dict[str, str]:
+        return {name: key for name, (_, key) in self.size_keys.items()}
 
     def windowed_layers(self, config: Settings, layers: int) -> tuple[int, ...]:
         if (sliding := self.sliding_layers(config, layers)) is None:
@@ -118,8 +136,6 @@ _SIZE_KEYS = {
     "kv_heads": ("num_key_value_heads", "attention.head_count_kv"),
     "head_size": ("head_dim", "attention.key_length"),
 }
-CONFIG_KEYS = {name: key for name, (key, _) in _SIZE_KEYS.items()}
-GGUF_KEYS = {name: key for name, (_, key) in _SIZE_KEYS.items()}
 
 OUTER = {  # The parameters outside the layers are the same in all families.
     "embed_tokens": Parameter(("vocabulary", "width"), "model.embed_tokens", MODEL_TENSOR.TOKEN_EMBD),
@@ -215,7 +231,7 @@ def _gemma_from_gguf(settings: Settings, fields: Fields) -> Fields:
 def _gemma_to_gguf(fields: Fields) -> Fields:
     window = min((fields["context"], *fields["windows"])) if fields["local_layers"] else 0
     return {
-        GGUF_KEYS["context"]: int(fields["context"]),
+        "context_length": int(fields["context"]),
         "attention.sliding_window": int(window),
         "rope.freq_base_swa": float(fields["local_rope_theta"]),
     }
@@ -242,6 +258,50 @@ _GEMMA3 = Architecture(
     from_config=_gemma_from_config,
     from_gguf=_gemma_from_gguf,
     to_gguf=_gemma_to_gguf,
+)
+
+
+def _experts(settings: Settings, count_key: str, active_key: str) -> dict[str, Any]:
+    experts, active = settings.size(count_key), settings.size(active_key)
+    if active > experts:
+        raise settings.refusal(active_key, f"there are {experts} experts")
+    return {"experts": experts, "active_experts": active}
+
+
+def _qwen_experts_from_config(config: Settings, fields: Fields) -> Fields:
+    count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    normalizes = config.flag("norm_topk_prob", False)
+    return _experts(config, count_key, "num_experts_per_tok") | {"normalizes_experts": normalizes}
+
+
+_MIXTURE = {
+    "router": Parameter(("width", "experts"), "mlp.gate", MODEL_TENSOR.FFN_GATE_INP, "IO", stays_float=True),
+    "gate_experts": Parameter(
+        ("experts", "width", "inner"), "mlp.experts.{}.gate_proj", MODEL_TENSOR.FFN_GATE_EXP, "IO"
+    ),
+    "up_experts": Parameter(
+        ("experts", "width", "inner"), "mlp.experts.{}.up_proj", MODEL_TENSOR.FFN_UP_EXP, "IO"
+    ),
+    "down_experts": Parameter(
+        ("experts", "inner", "width"), "mlp.experts.{}.down_proj", MODEL_TENSOR.FFN_DOWN_EXP, "IO"
+    ),
+}
+_QWEN3_MOE = Architecture(
+    "qwen3moe",
+    _ATTENTION | _MIXTURE | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
+    {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8},
+    lambda config, layers: range(layers) if config.flag("use_sliding_window", False) else None,
+    required={"hidden_act": "silu", "decoder_sparse_step": 1, "mlp_only_layers": []},
+    size_keys=_SIZE_KEYS | {"inner": ("moe_intermediate_size", "expert_feed_forward_length")},
+    from_config=_qwen_experts_from_config,
+    from_gguf=lambda settings, fields: (
+        _experts(settings, "expert_count", "expert_used_count") | {"normalizes_experts": True}
+    ),
+    to_gguf=lambda fields: {
+        "expert_count": int(fields["experts"]),
+        "expert_used_count": int(fields["active_experts"]),
+        "feed_forward_length": int(fields["inner"] * fields["active_experts"]),
+    },
 )
 
 ARCHITECTURES = {  # by Transformers' "model_type"
@@ -276,6 +336,7 @@ ARCHITECTURES = {  # by Transformers' "model_type"
         {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
         _qwen_sliding_layers,
     ),
+    "qwen3_moe": _QWEN3_MOE,
     "gemma3_text": _GEMMA3,
     "gemma3": dataclasses.replace(_GEMMA3, config_section="text_config", module_prefix="language_model."),
 }

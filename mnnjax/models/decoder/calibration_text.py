@@ -13,7 +13,7 @@ from mnnjax._compress.schemes import Quant
 from mnnjax._ops.resource import ceil_div
 from mnnjax._progress import track
 from mnnjax.models.decoder.checkpoint import Checkpoint, assemble
-from mnnjax.models.decoder.layerwise import without_data
+from mnnjax.models.decoder.layerwise import chooser, without_data
 
 FEWEST_WINDOWS = 4  # some to fit, one to choose the fit's settings, and one to score
 
@@ -83,7 +83,7 @@ def sampled_windows(
 ) -> np.ndarray:
     """Has the model write, at 8 bits and a temperature of 1, after the token `first` or a random one."""
     model, (count, length) = dataclasses.replace(checkpoint.model, scan=True), shape
-    params = assemble(*without_data(checkpoint, Quant(8).for_layer), scan=True)
+    params = assemble(*without_data(checkpoint, chooser("sampling", model, Quant(8))), scan=True)
     sequence = sum(
         half.size * half.dtype.itemsize for half in jax.eval_shape(lambda: model.new_cache(1, length))
     )

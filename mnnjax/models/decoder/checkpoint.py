@@ -11,6 +11,8 @@ import numpy as np
 
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.safetensors.matrices import stack_layers
+from mnnjax._ops.rearrange import pin, unstack
+from mnnjax._ops.resource import is_resource
 from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, Parameter
 from mnnjax.models.decoder.model import Llama, Params
 from mnnjax.models.decoder.tokenizer import Tokenizer
@@ -18,6 +20,11 @@ from mnnjax.models.decoder.tokenizer import Tokenizer
 Shape = tuple[int, ...]
 
 _LARGEST = 1 << 16  # of the sizes that take memory before any tensor bears them out
+
+
+def full_shape(value: Any) -> Shape:
+    """Returns the shape of an array, or of the weights that a resource or a stack of them stands for."""
+    return (*value.stack_shape, *value.shape) if is_resource(value) else np.shape(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,8 @@ class Shapes:
         return tuple(self.sizes[axis] for axis in parameter.axes)
 
     def in_file(self, parameter: Parameter) -> Shape:
-        return self.of(parameter)[::-1] if parameter.layout == "IO" else self.of(parameter)
+        shape = self.of(parameter)
+        return (*shape[:-2], shape[-1], shape[-2]) if parameter.layout == "IO" else shape
 
     def fault(self, outer: Params, layers: Sequence[Params]) -> str | None:
         """Says how some parameters differ from the model's, if they do."""
@@ -75,7 +83,7 @@ class Shapes:
             for name, value in part.items():
                 if name not in shapes:
                     return f"'{prefix}{name}' is unknown"
-                if (found := getattr(value, "shape", None)) != shapes[name]:
+                if (found := full_shape(value)) != shapes[name]:
                     return f"'{prefix}{name}' has shape {found}, not {shapes[name]}"
         return None
 
@@ -130,6 +138,20 @@ def _on_device(params: Params) -> Params:
     }
 
 
+def _stack(values: list[Any]) -> Any:
+    """Stacks one parameter of all layers. Experts whose types differ by layer are put on one grid."""
+    shape = full_shape(values[0])
+    forms = {
+        (jax.tree.structure(value), *(leaf.dtype for leaf in jax.tree.leaves(value))) for value in values
+    }
+    if len(shape) < 3 or len(forms) == 1:
+        return stack_layers(values)
+    experts = stack_layers(
+        [one for value in values for one in (unstack(value) if is_resource(value) else value)]
+    )
+    return pin(jax.tree.map(lambda leaf: leaf.reshape(len(values), shape[0], *leaf.shape[1:]), experts))
+
+
 def _stacked(layers: list[Params]) -> Params:
     """Empties the layers as it goes, so that only one of their parameters is held twice."""
     names = dict.fromkeys(name for layer in layers for name in layer)
@@ -138,7 +160,7 @@ def _stacked(layers: list[Params]) -> Params:
             inputs, outputs = layer[name.rpartition("_")[0]].shape
             is_order = name.endswith("_order")
             layer[name] = np.arange(inputs, dtype=np.int32) if is_order else np.zeros(outputs, np.float32)
-    return {name: stack_layers([layer.pop(name) for layer in layers]) for name in names}
+    return {name: _stack([layer.pop(name) for layer in layers]) for name in names}
 
 
 def assemble(outer: Params, layers: Iterable[Params], scan: bool) -> Params:

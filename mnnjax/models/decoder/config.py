@@ -6,7 +6,7 @@ import numpy as np
 
 from mnnjax._formats.json_settings import Settings
 from mnnjax.models._pretrained import Pretrained
-from mnnjax.models.decoder.architectures import ARCHITECTURES, CONFIG_KEYS, windows
+from mnnjax.models.decoder.architectures import ARCHITECTURES, windows
 from mnnjax.models.decoder.checkpoint import Shapes
 from mnnjax.models.decoder.model import Llama
 
@@ -68,7 +68,9 @@ def describe(source: Pretrained) -> Shapes:
     architecture, generation = ARCHITECTURES[name], source.settings("generation_config.json")
     config.require(is_causal=True, **architecture.required)
     _check_quantization(config)
-    shapes = Shapes.read(config, CONFIG_KEYS, architecture=name, vocabulary=config.size("vocab_size"))
+    shapes = Shapes.read(
+        config, architecture.config_keys, architecture=name, vocabulary=config.size("vocab_size")
+    )
     model = shapes.model
     theta, divisors = _rotary(config, architecture.rotation(config), model.head_size)
     windowed = architecture.windowed_layers(config, model.layers)

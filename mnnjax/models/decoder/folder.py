@@ -7,10 +7,10 @@ import numpy as np
 
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.native.save_load import load
-from mnnjax._formats.safetensors.matrices import codes_name
+from mnnjax._formats.safetensors.matrices import codes_name, stack_layers
 from mnnjax.models._pretrained import Pretrained
 from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, Parameter
-from mnnjax.models.decoder.checkpoint import Checkpoint
+from mnnjax.models.decoder.checkpoint import Checkpoint, Shape
 from mnnjax.models.decoder.config import decoder_config, describe
 from mnnjax.models.decoder.model import Params
 from mnnjax.models.decoder.tokenizer import Tokenizer
@@ -58,11 +58,24 @@ class FolderCheckpoint(Checkpoint):
             raise self._config.refusal(parameter.switch, f"the checkpoint has {name!r}")
         raise self.refusal(f"has {name!r}, for which a {self.model.architecture} model has no place.")
 
+    def _expert(self, module: str, shape: Shape) -> Any:
+        weight, order = self._source.matrix(module, shape, "IO")
+        if order is not None:
+            raise self.refusal(
+                f"has {module!r} with groups in activation order, which an expert cannot have."
+            )
+        self._bias(module, None)  # It refuses any but zeros.
+        return weight
+
     def _layer(self, index: int) -> Params:
         table, layer = self._architecture.layer, dict[str, Any]()
         for name, parameter in table.items():
             module, shape = self._module(parameter, index), self.shapes.in_file(parameter)
-            if parameter.layout == "IO":
+            if parameter.is_experts:
+                layer[name] = stack_layers(
+                    [self._expert(module.format(at), shape[1:]) for at in range(shape[0])]
+                )
+            elif parameter.layout == "IO":
                 layer[name], layer[f"{name}_order"] = self._source.matrix(module, shape, "IO")
                 layer[f"{name}_bias"] = self._bias(module, table.get(f"{name}_bias"))
             elif not parameter.is_bias:

@@ -10,12 +10,12 @@ from gguf import Keys
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.gguf.header import PLAIN_TYPES, Entry, read_header
-from mnnjax._formats.gguf.reader import read_parameter
+from mnnjax._formats.gguf.reader import matrices, read_parameter
 from mnnjax._formats.json_settings import Settings
+from mnnjax._formats.safetensors.matrices import stack_layers
 from mnnjax.models.decoder import gguf_tokenizer
 from mnnjax.models.decoder.architectures import (
     ARCHITECTURES,
-    GGUF_KEYS,
     OUTER,
     ROPE_DIVISORS,
     Parameter,
@@ -66,17 +66,15 @@ class GgufCheckpoint(Checkpoint):
 
     def _describe(self, family: str, settings: Settings) -> Shapes:
         vocabulary, *_ = self._entry(OUTER["embed_tokens"]).shape or (0,)
-        shapes = Shapes.read(settings, GGUF_KEYS, architecture=family, vocabulary=vocabulary)
+        shapes = Shapes.read(
+            settings, self._architecture.gguf_keys, architecture=family, vocabulary=vocabulary
+        )
         if shapes.model.layers > len(self._entries):
-            raise settings.refusal(GGUF_KEYS["layers"], f"the file has {len(self._entries)} tensors")
+            raise settings.refusal("block_count", f"the file has {len(self._entries)} tensors")
         plain = dict.fromkeys(("attention.value_length", "rope.dimension_count"), shapes.model.head_size)
-        plain |= {
-            "expert_count": 0,
-            "attention.causal": True,
-            "attention.scale": 0,
-            "rope.scaling.attn_factor": 1,
-        }
-        settings.require(**plain)
+        plain |= {"attention.causal": True, "attention.scale": 0, "rope.scaling.attn_factor": 1}
+        own = self._architecture.from_gguf(settings, shapes.sizes)
+        settings.require(expert_count=own.get("experts", 0), **plain)
         scaling = settings.text("rope.scaling.type", "linear")
         factor = (
             1
@@ -91,7 +89,7 @@ class GgufCheckpoint(Checkpoint):
             rope_theta=settings.number("rope.freq_base", Llama.rope_theta),
             rope_divisors=() if factor == 1 else (factor,) * shapes.sizes["pairs"],
             origin=os.path.abspath(settings.path),
-            **self._architecture.from_gguf(settings, shapes.sizes),
+            **own,
         )
 
     def _entry(self, parameter: Parameter, layer: int | None = None) -> Entry:
@@ -110,6 +108,10 @@ class GgufCheckpoint(Checkpoint):
             return rows
 
         try:
+            if parameter.is_experts:
+                return stack_layers(
+                    [read_parameter(one, parameter.layout, in_order) for one in matrices(entry)]
+                )
             return read_parameter(entry, parameter.layout, in_order)
         except UnsupportedLayer as reason:
             raise self.refusal(f"has {entry.name!r}, which cannot be read: {reason}.") from None

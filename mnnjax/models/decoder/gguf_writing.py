@@ -13,7 +13,7 @@ from mnnjax._formats.gguf.writer import Encoded, write_gguf
 from mnnjax._formats.importing import summarize
 from mnnjax._formats.json_settings import Settings
 from mnnjax._params.weights import Weights
-from mnnjax.models.decoder.architectures import ARCHITECTURES, GGUF_KEYS, OUTER, ROPE_DIVISORS, Parameter
+from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, ROPE_DIVISORS, Parameter
 from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
 from mnnjax.models.decoder.gguf_reading import SAMPLING_KEYS, interleaving
 from mnnjax.models.decoder.gguf_tokenizer import to_metadata
@@ -62,7 +62,9 @@ def _model_metadata(shapes: Shapes) -> dict[str, Any]:
     model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture].gguf_name
     # Unless a family has keys for its windows, llama.cpp runs the same model only within the shortest.
     known = shapes.sizes | {"context": min((model.context, *model.windows))}
-    sizes: dict[str, Any] = {key: int(known[name]) for name, key in GGUF_KEYS.items()} | {
+    sizes: dict[str, Any] = {
+        key: int(known[name]) for name, key in ARCHITECTURES[model.architecture].gguf_keys.items()
+    } | {
         "vocab_size": int(model.vocabulary),
         "attention.value_length": int(model.head_size),
         "attention.layer_norm_rms_epsilon": float(model.norm_epsilon),
@@ -86,7 +88,7 @@ def _parts(model: Llama, small: Any) -> tuple[Shapes, Params, list[Params]]:
             stacks = jax.tree.map(np.asarray, layers)
             count = len(stacks["input_layernorm"])
             layers = [jax.tree.map(lambda leaf, i=index: leaf[i], stacks) for index in range(count)]
-        shapes = Shapes(model, *layers[0]["up_proj"].shape)
+        shapes = Shapes(model, *layers[0]["up_experts" if model.experts else "up_proj"].shape[-2:])
         fault = shapes.fault(outer, layers)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         fault = repr(error)

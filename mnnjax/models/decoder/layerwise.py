@@ -15,6 +15,7 @@ from mnnjax._compress.compress import compress, compress_part
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._divergence import row_sums
 from mnnjax._progress import track
+from mnnjax.models.decoder.architectures import ARCHITECTURES
 from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.model import Llama, Params
 
@@ -61,8 +62,11 @@ class _Parts:
 
 
 def chooser(op: str, model: Llama, scheme: Scheme | Chooser) -> Chooser:
+    """A function is followed exactly. A scheme leaves alone the layers that it would in `compress`, and routers."""
     if isinstance(scheme, Scheme):
-        return scheme.for_layer
+        table = ARCHITECTURES[model.architecture].layer
+        kept = tuple(f"/{name}" for name, parameter in table.items() if parameter.stays_float)
+        return lambda layer: None if layer.path.endswith(kept) else scheme.for_layer(layer)
     if isinstance(scheme, type) or not callable(scheme):
         raise TypeError(f"{op}: scheme={scheme!r} must be a scheme, such as Quant(4), or a function to one.")
     return scheme

@@ -26,7 +26,7 @@ def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
 
 
 def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Llama, Params]:
-    """Loads a Llama, Mistral, Qwen2, Qwen3 or Gemma 3 decoder. Of Gemma 3, only the text model is read.
+    """Loads a Llama, Mistral, Qwen2 or Qwen3 decoder, with or without experts, or Gemma 3's text model.
 
     Args:
         name: A hub name, such as "HuggingFaceTB/SmolLM2-135M", a folder with the same files, a folder from

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._ops.ragged import by_tiles
+
 Params = dict[str, Any]
 
 # Keys and values, both [batch * kv_heads, length, head_size]. Each is a list by layer, or a stack for a scan.
@@ -52,6 +54,9 @@ class Llama:
         embedding_scale: What the tokens' embeddings are multiplied by.
         attention_scale: What the attention scores are multiplied by, or None for `head_size ** -0.5`.
         activation: "silu", or "gelu" in its tanh form.
+        experts: The number of MLPs in each layer that a router chooses among, or 0 for one plain MLP.
+        active_experts: How many of them each token goes through.
+        normalizes_experts: Whether the weights of those are scaled to add up to 1.
         scan: Whether the layers' weights are stacked, and run by `jax.lax.scan`.
         origin: The folder or file that it was loaded from, where `mnnjax.export_model` finds the tokenizer.
     """
@@ -73,6 +78,9 @@ class Llama:
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     activation: str = "silu"
+    experts: int = 0
+    active_experts: int = 0
+    normalizes_experts: bool = True
     scan: bool = False
     origin: str | None = dataclasses.field(default=None, compare=False)
 
@@ -214,6 +222,29 @@ class Llama:
         gated = _ACTIVATIONS[self.activation](_project(layer, "gate_proj", x)) * _project(layer, "up_proj", x)
         return _project(layer, "down_proj", gated)
 
+    def _mixture(self, layer: Params, x: jax.Array) -> jax.Array:
+        """Sums the MLPs that the router chooses for each token. No expert's weights are copied for a token."""
+        rows, active = x.reshape(-1, x.shape[-1]), self.active_experts
+        weights, chosen = jax.lax.top_k(jax.nn.softmax(_project(layer, "router", rows)), active)
+        if self.normalizes_experts:
+            weights /= weights.sum(axis=-1, keepdims=True)
+
+        def through(tile: jax.Array, expert: jax.Array) -> jax.Array:
+            stacks = {f"{name}_proj": layer[f"{name}_experts"] for name in ("gate", "up", "down")}
+            own = {
+                name: jax.lax.dynamic_index_in_dim(stack, expert, keepdims=False)
+                for name, stack in stacks.items()
+            }
+            return self._mlp(own, tile)
+
+        chosen = chosen.ravel()
+        if len(chosen) <= self.experts:  # Few tokens share an expert, so sorting them would not pay.
+            outputs = jax.lax.map(lambda pair: through(*pair), (rows.repeat(active, axis=0)[:, None], chosen))
+        else:
+            order, counts = jnp.argsort(chosen), jnp.bincount(chosen, length=self.experts)
+            outputs = by_tiles(through, rows[order // active], counts)[jnp.argsort(order)]
+        return (outputs.reshape(len(rows), active, -1) * weights[..., None]).sum(axis=1).reshape(x.shape)
+
     def _output_norm(self, layer: Params, name: str, x: jax.Array) -> jax.Array:
         return self._norm(layer[name], x) if name in layer else x
 
@@ -238,7 +269,8 @@ class Llama:
             mixed = self._attend(rotate(queries, index), keys, values, positions, index, padding)
             attended = _project(layer, "o_proj", mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1))
             x = x + self._output_norm(layer, "attention_output_norm", attended)
-            transformed = self._mlp(layer, self._norm(layer["post_attention_layernorm"], x))
+            normed = self._norm(layer["post_attention_layernorm"], x)
+            transformed = self._mixture(layer, normed) if self.experts else self._mlp(layer, normed)
             return x + self._output_norm(layer, "mlp_output_norm", transformed), cache
 
         return block
