@@ -40,7 +40,7 @@ class Parameter:
 
     @property
     def is_experts(self) -> bool:
-        """Whether it stacks a matrix for each expert. Transformers numbers their modules, in place of "{}"."""
+        """Whether it stacks a matrix for each expert. Their numbers take the place of "{}" in `module`."""
         return len(self.axes) == 3
 
     def gguf_name(self, layer: int | None = None) -> str | None:
@@ -51,6 +51,17 @@ class Parameter:
 
 Table = Mapping[str, Parameter]
 
+
+# The sizes that all families state, by their keys in config.json and in GGUF.
+_SIZE_KEYS = {
+    "layers": ("num_hidden_layers", "block_count"),
+    "context": ("max_position_embeddings", "context_length"),
+    "width": ("hidden_size", "embedding_length"),
+    "inner": ("intermediate_size", "feed_forward_length"),
+    "heads": ("num_attention_heads", "attention.head_count"),
+    "kv_heads": ("num_key_value_heads", "attention.head_count_kv"),
+    "head_size": ("head_dim", "attention.key_length"),
+}
 
 Fields = Mapping[str, Any]  # Those of a `Llama` by name, perhaps with its "width" and "inner" size.
 
@@ -108,6 +119,7 @@ class Architecture:
     def windowed_layers(self, config: Settings, layers: int) -> tuple[int, ...]:
         if (sliding := self.sliding_layers(config, layers)) is None:
             return ()
+        sliding = set(sliding)
         full, windowed = kinds = ("full_attention", "sliding_attention")
         chosen = config.texts(
             "layer_types", tuple(windowed if at in sliding else full for at in range(layers))
@@ -121,21 +133,9 @@ def windows(fields: Fields, windowed_layers: Collection[int], window: int) -> tu
     """Returns the `windows` of a `Llama` in which these layers attend to the latest `window` tokens."""
     if not windowed_layers or window >= fields["context"]:
         return ()
-    return tuple(
-        window if index in windowed_layers else fields["context"] for index in range(fields["layers"])
-    )
+    windowed = set(windowed_layers)
+    return tuple(window if index in windowed else fields["context"] for index in range(fields["layers"]))
 
-
-# The sizes that all families state, by their keys in config.json and in GGUF.
-_SIZE_KEYS = {
-    "layers": ("num_hidden_layers", "block_count"),
-    "context": ("max_position_embeddings", "context_length"),
-    "width": ("hidden_size", "embedding_length"),
-    "inner": ("intermediate_size", "feed_forward_length"),
-    "heads": ("num_attention_heads", "attention.head_count"),
-    "kv_heads": ("num_key_value_heads", "attention.head_count_kv"),
-    "head_size": ("head_dim", "attention.key_length"),
-}
 
 OUTER = {  # The parameters outside the layers are the same in all families.
     "embed_tokens": Parameter(("vocabulary", "width"), "model.embed_tokens", MODEL_TENSOR.TOKEN_EMBD),

@@ -218,7 +218,7 @@ class Generator:
         max_tokens = self.max_tokens(max_tokens, is_chat)
         if stop is None:
             stop = self._config.texts("stop_strings", ())
-        stops = stop if isinstance(stop, list | tuple) else [stop]
+        stops: Any = stop if isinstance(stop, list | tuple) else [stop]
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"{_OP}: stop={stop!r} must be a string or a list of strings, and none empty.")
         if not isinstance(seed, np.random.Generator | None):

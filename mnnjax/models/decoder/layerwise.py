@@ -62,7 +62,7 @@ class _Parts:
 
 
 def chooser(op: str, model: Llama, scheme: Scheme | Chooser) -> Chooser:
-    """A function is followed exactly. A scheme leaves alone the layers that it would in `compress`, and routers."""
+    """A function is followed exactly. A scheme skips the layers that it does in `compress`, and routers."""
     if isinstance(scheme, Scheme):
         table = ARCHITECTURES[model.architecture].layer
         kept = tuple(f"/{name}" for name, parameter in table.items() if parameter.stays_float)

@@ -170,7 +170,7 @@ class Llama:
         return jnp.einsum("...d,vd->...v", self._norm(params["norm"], x), table)
 
     def _rotation(self, positions: jax.Array) -> Callable[[jax.Array, Any], jax.Array]:
-        """Returns a layer's rotary embedding of `[..., length, head_size]`. It pairs feature i with i + half."""
+        """Returns a layer's rotation of `[..., length, head_size]`, which pairs feature i with i + half."""
         half = self.head_size // 2
 
         def cos_and_sin(theta: float, divisors: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
@@ -223,7 +223,7 @@ class Llama:
         return _project(layer, "down_proj", gated)
 
     def _mixture(self, layer: Params, x: jax.Array) -> jax.Array:
-        """Sums the MLPs that the router chooses for each token. No expert's weights are copied for a token."""
+        """Sums the MLPs that the router chooses for each token. It copies no weight for a token."""
         rows, active = x.reshape(-1, x.shape[-1]), self.active_experts
         weights, chosen = jax.lax.top_k(jax.nn.softmax(_project(layer, "router", rows)), active)
         if self.normalizes_experts:
