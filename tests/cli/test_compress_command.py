@@ -234,11 +234,15 @@ def test_the_function_writes_what_the_command_does(folder, capsys):
     assert (result.fitted_tokens, result.scored_tokens) == (144, 48) and 0 < result.kl < 1
 
     def only_the_last(layer):
-        return mj.Quant(4) if layer.path == "layers/1/down_proj" else None
+        return {"layers/1/down_proj": mj.Quant(4), "embed_tokens": mj.Quant(4, method="minmax")}.get(
+            layer.path
+        )
 
     result = compress_llama(folder, scheme=only_the_last, calibration="../text", tokens=200)
     packed = [isinstance(layer["down_proj"], mj.QuantResource) for layer in result.params["layers"]]
     assert packed == [False, True]
+    table = mj.pack_quant(load_llama(folder)[1]["embed_tokens"], layout="OI", bits=4, method="minmax")
+    np.testing.assert_equal(mj.canonical(result.params["embed_tokens"]), mj.canonical(table))
 
 
 def test_the_function_refuses_before_the_long_work(folder, no_long_work):

@@ -97,7 +97,9 @@ def _table(parts: _Parts, outer: Params, choose: Chooser) -> Params:
 
     def by_search(layer: Layer) -> Scheme | None:
         scheme = choose(layer) if layer.path == "embed_tokens" else None
-        return dataclasses.replace(scheme, method="search") if isinstance(scheme, Quant) else scheme
+        if isinstance(scheme, Quant) and scheme.method in (None, "gptq"):
+            return dataclasses.replace(scheme, method="search")
+        return scheme
 
     small = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=by_search)
     return {name: small[name] for name in ("embed_tokens", "norm")}
