@@ -20,12 +20,20 @@ INLINE uint channel_word(global const uint* words, uint word) {
   RETURN_WORD(uint, OF_CHANNEL, PLACE_OF(word))
 }
 
+INLINE float8 steps_of(uint8 fields) {
+#ifdef LEVELS
+  return levels8(fields);
+#else
+  return CONVERT(as_int8(fields & CODE_MASK) - CODE_BIAS, float8);
+#endif
+}
+
 // Step i starts a word, or the second half of one of 16 codes.
 INLINE float8 eight_codes(global const uint* words, uint i) {
   const uint first = channel_word(words, i / PER_WORD) >> (PER_WORD > 8 ? CODE_SHIFT(i % PER_WORD) : 0);
   const uint second = PER_WORD < 8 ? channel_word(words, i / PER_WORD + 1) : first;
   const uint8 fields = (uint8)((uint4)first, (uint4)second) >> CODE_SHIFT((uint8)(0, 1, 2, 3, 4, 5, 6, 7) % PER_WORD);
-  return CONVERT(as_int8(fields & CODE_MASK) - CODE_BIAS, float8);
+  return steps_of(fields);
 }
 
 kernel void gather(PARAMETERS) {
@@ -56,7 +64,7 @@ kernel void gather(PARAMETERS) {
               write_row8(out + i, eight_codes(words, i) * scale + offset);
             }
           if (i == end) break;
-          const int code = (channel_word(words, i / PER_WORD) >> CODE_SHIFT(i % PER_WORD) & CODE_MASK) - CODE_BIAS;
+          const float code = steps_of((uint8)(channel_word(words, i / PER_WORD) >> CODE_SHIFT(i % PER_WORD))).s0;
           write1(out + i++, code * scale + offset);
         }
       }

@@ -34,12 +34,13 @@ _Static_assert(sizeof(Panel) + SEGMENT * TILE * TILES * 4 <= PANEL_BYTES, "room 
 INLINE void unpack_codes(global const uint* codes, int place, int words, global uint16* to, const Form form) {
   NO_UNROLL for (int word = 0; word < words; word++, to += PER_BYTE * variants_of(form) * TILES) {
     const uint16 packed = word_at(codes, place + word);
-    const uint16 bytes = (packed & CODE_MASK * 0x01010101) + (128 - CODE_BIAS) * 0x01010101;
-    if (form == BYTES)
-      UNROLL for (int i = 0; i < PER_BYTE; i++) to[i * TILES] = packed >> i * BITS & CODE_MASK * 0x01010101;
-    else  // the bias comes off, and a variant's bits say which of the odd codes are inverted
+    UNROLL for (int i = 0; i < PER_BYTE; i++) {
+      const uint16 values = value_bytes(packed, i, 0, VALUE_BITS), bytes = values + (128 - FIELD_BIAS) * 0x01010101;
+      // Unless they stay BYTES, the bias comes off, and a variant's bits say which of the odd codes are inverted.
       UNROLL for (int v = 0; v < variants_of(form); v++)
-        to[v * TILES] = bytes ^ (0x80808080 ^ (v & 1 ? 0x0000FF00 : 0) ^ (v & 2 ? 0xFF000000 : 0));
+        to[(i * variants_of(form) + v) * TILES] =
+            form == BYTES ? values : bytes ^ (0x80808080 ^ (v & 1 ? 0x0000FF00 : 0) ^ (v & 2 ? 0xFF000000 : 0));
+    }
   }
 }
 

@@ -14,7 +14,7 @@ typedef int Form;
 #define POSITIVE 1  // signed codes by inputs that are not negative, as after a ReLU
 #define SIGNED 2    // as above
 
-#if BITS > 4 && !HAS_VNNI
+#if VALUE_BITS > 4 && !HAS_VNNI
 #define IN_FORM(form, function, ...) \
   (form == POSITIVE ? function(__VA_ARGS__, POSITIVE) : function(__VA_ARGS__, SIGNED))
 #define FIRST_FORM POSITIVE
@@ -129,7 +129,7 @@ INLINE bool round_segment(global const io* const pixel[8], const size_t ahead, c
     starts[p] = tally.start;
   }
   const int8 both = reduce_eight(sums, false), low = as_int8(as_uint8(both) << 16) >> 16, high = (both - low) >> 16;
-  const uint8 start = form == SIGNED ? as_uint8(reduce_eight(starts, false)) : start_of(CODE_BIAS, low, high);
+  const uint8 start = form == SIGNED ? as_uint8(reduce_eight(starts, false)) : start_of(FIELD_BIAS, low, high);
   UNROLL for (int p = 0; p < 8; p++) {
     global Rounded* to = (global Rounded*)(rounded + p * rounded_bytes(form));
     if (form != POSITIVE) to->start = start[p];

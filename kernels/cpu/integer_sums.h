@@ -10,6 +10,23 @@
 #define AS __builtin_astype
 typedef ushort shorts __attribute__((ext_vector_type(32)));
 
+// A code's *value* is the unsigned number that is multiplied: its field, or with LEVELS its level plus 128.
+#ifdef LEVELS
+#define VALUE_BITS 8
+#else
+#define VALUE_BITS BITS
+#endif
+#define FIELD_BIAS (1 << (VALUE_BITS - 1))
+
+// For the i-th code of each byte, `bits` of its value from `shift` up.
+INLINE uint16 value_bytes(uint16 packed, const int i, const int shift, const int bits) {
+#ifdef LEVELS
+  return level_bytes(packed >> i * BITS, FIELD_BIAS, shift, (1 << bits) - 1);
+#else
+  return packed >> (shift + i * BITS) & ((1u << bits) - 1) * 0x01010101;
+#endif
+}
+
 // Up to version 21, clang declares the bytes that vpdpbusd multiplies as ints.
 #if __clang_major__ >= 22
 typedef uchar dot_unsigned;

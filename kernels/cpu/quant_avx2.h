@@ -6,9 +6,13 @@
 
 // The bits of a word whose codes are masked between two shifts. They have at most four codes, for four masks.
 #define SPAN (BITS == 2 ? 8 : 16)
+#ifdef LEVELS  // whose bytes are masked in place, but for the last, which is shifted down
+#define POSITION(slot) (LEVELS_AS_BYTES * ((slot) % 8 / 2 % 3 * 8))
+#else
 #define POSITION(slot) (CODE_SHIFT(slot) % SPAN)
+#endif
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(LEVELS)
 #define HAS_AVX2_LOOP 1
 
 #if SUBNORMAL

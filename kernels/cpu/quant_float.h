@@ -7,6 +7,14 @@
 //          SUBNORMAL  The masked code is not even converted: its bits are the float code * 2^-149. Each
 //                     segment's inputs are scaled up to match, so products and sums round just as they
 //                     would otherwise. Only for x86 CPUs that multiply subnormals at full speed.
+//          LEVELS_AS_BYTES  With LEVELS that are whole numbers, one shuffle turns four codes into bytes, which count
+//                     from the least level and then go the way of codes. Otherwise each is looked up as a float.
+
+#ifdef LEVELS
+#define FIELD_BIAS (LEVELS_AS_BYTES ? (int)-LEVEL_TABLE.s0 : 0)
+#else
+#define FIELD_BIAS CODE_BIAS
+#endif
 
 typedef struct {
   float input[SEGMENT];
@@ -26,7 +34,7 @@ typedef struct {
 
 // One row has no time to take the bias off each code, so its four sums start with the opposite of their total.
 #if (defined(__AVX512F__) || (defined(__AVX2__) && BITS < 8)) && CODE_BITS == BITS && !PORTABLE
-#define LATE_BIAS(rows) (rows == 1 ? CODE_BIAS : 0)
+#define LATE_BIAS(rows) (rows == 1 ? FIELD_BIAS : 0)
 #else
 #define LATE_BIAS(rows) 0
 #endif
@@ -58,7 +66,7 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   to->energy = sum_lanes(squares) + to->sum * to->sum;
   to->leaning = sum_lanes(squares) > 0 ? to->sum * to->sum / sum_lanes(squares) : 0;
   to->gain = gain;
-  to->start = -CODE_BIAS / 4.0f * to->sum / unit;
+  to->start = -FIELD_BIAS / 4.0f * to->sum / unit;
   to->unit = unit;
 }
 
@@ -69,8 +77,15 @@ INLINE float input_at(global const Prepared* x, int slot) { return x->input[slot
 
 INLINE void add_word(uint16 packed, global const float* inputs, float16 sum[ROWS][4], const int rows, uint16 origin) {
   UNROLL for (int j = 0; j < PER_WORD; j++) {
+#if !defined(LEVELS)
     if (j && !POSITION(j)) packed >>= SPAN;
     const float16 code = SIGNED_CODES(packed & (CODE_MASK << POSITION(j)), origin << POSITION(j));
+#elif LEVELS_AS_BYTES
+    const uint16 bytes = level_bytes(packed >> j % 2 * BITS, FIELD_BIAS, 0, 255);
+    const float16 code = SIGNED_CODES(j < 6 ? bytes & (255u << POSITION(j)) : bytes >> 24, origin << POSITION(j));
+#else
+    const float16 code = WORD_LEVELS(packed, j);
+#endif
     UNROLL for (int r = 0; r < rows; r++) sum[r][j % CHAINS(rows)] += code * inputs[r * sizeof(Prepared) / 4 + j];
   }
 }
@@ -80,7 +95,7 @@ INLINE void accumulate(global const uint* codes, int place, int words, global co
                        global const scale_type* scales, global const scale_type* offsets, float16* total,
                        const int rows, const bool from_origin, uint16 origin) {
   const int late_bias = from_origin ? 0 : LATE_BIAS(rows);
-  if (!from_origin) origin = CODE_BIAS - late_bias;
+  if (!from_origin) origin = FIELD_BIAS - late_bias;
   const int chains = CHAINS(rows);
   float16 sum[ROWS][4];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = late_bias ? x->start : 0;
@@ -98,7 +113,7 @@ INLINE void accumulate(global const uint* codes, int place, int words, global co
   }
   const float16 scale = read_scales(scales);
   float16 offset = offsets ? read_scales(offsets) : 0;
-  if (from_origin) offset += CONVERT(as_int16(origin) - CODE_BIAS, float16) * scale;
+  if (from_origin) offset += CONVERT(as_int16(origin) - FIELD_BIAS, float16) * scale;
   UNROLL for (int r = 0; r < rows; r++) {
     if (chains == 4) sum[r][0] += sum[r][2], sum[r][1] += sum[r][3];
     if (chains >= 2) sum[r][0] += sum[r][1];

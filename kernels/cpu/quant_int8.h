@@ -1,6 +1,6 @@
 // Products of quantized codes with inputs rounded to int8, for quant_rows.cl.
 //
-// One code from each byte of a word is multiplied by four input bytes: see integer_sums.h. An 8-bit code is taken
+// One code from each byte of a word is multiplied by four input bytes: see integer_sums.h. An 8-bit value is taken
 // in two *parts* of 4 bits, unless VNNI takes it whole.
 
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
 
 #define LATE_BIAS(rows) 0
 #define FROM_ORIGIN(rows, x) false
-#define PART_BITS (BITS == 8 && !HAS_VNNI ? 4 : BITS)
+#define PART_BITS (VALUE_BITS == 8 && !HAS_VNNI ? 4 : VALUE_BITS)
 #define PART_MASK (((1u << PART_BITS) - 1) * 0x01010101)
 
 INLINE float block_step(global const io* x, int count) { return as_float(largest_magnitude(x, count)) / 127; }
@@ -52,7 +52,7 @@ INLINE float input_at(global const Prepared* x, int slot) {
 // For one row and constant words, unrolled. With VNNI and a single sum, each instruction would wait for the one
 // before. So each code of a byte then has its own sum, and stays in place, where it counts a power of two times.
 #ifdef X86
-#define HAS_ONE_ROW_LOOP (BITS != 8 && (BITS != 4 || HAS_VNNI))
+#define HAS_ONE_ROW_LOOP (VALUE_BITS != 8 && (BITS != 4 || HAS_VNNI))
 #else  // Intel's runtime takes minutes to compile so many portable products
 #define HAS_ONE_ROW_LOOP 0
 #endif
@@ -87,7 +87,7 @@ INLINE void multiply_parts(global const uint* codes, int place, int words, globa
   NO_UNROLL for (int word = 0; word < words; word++) {
     const uint16 packed = shift ? word_at(codes, place + word) : next_word(codes, place + word);
     UNROLL for (int i = 0; i < PER_BYTE; i++) {
-      const uint16 four = packed >> (shift + i * BITS) & PART_MASK;
+      const uint16 four = value_bytes(packed, i, shift, PART_BITS);
       UNROLL for (int r = 0; r < rows; r++) sum[r] = add_products(sum[r], four, x[r].input[word * PER_BYTE + i]);
     }
   }
@@ -99,7 +99,7 @@ INLINE void accumulate(global const uint* codes, int place, int words, global co
                        const int rows, const bool from_origin, uint16 origin) {
   int16 sum[ROWS], high[ROWS];
   multiply_parts(codes, place, words, x, 0, sum, rows);
-  if (PART_BITS != BITS) {  // code - 128 = 16 * (high - 8) + (low - 8) + 8
+  if (PART_BITS != VALUE_BITS) {  // code - 128 = 16 * (high - 8) + (low - 8) + 8
     multiply_parts(codes, place, words, x, 4, high, rows);
     UNROLL for (int r = 0; r < rows; r++) sum[r] += 16 * high[r] + 8 * (int)x[r].sum;
   }

@@ -57,7 +57,7 @@ INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global con
   float16 total[ROWS];
   UNROLL for (int r = 0; r < rows; r++) total[r] = 0;
   // Each origin is found a segment early, or the products would wait for its division.
-  uint16 next_origin = from_origin && !symmetric ? origin_of(scales, offsets) : CODE_BIAS;
+  uint16 next_origin = from_origin && !symmetric ? origin_of(scales, offsets) : FIELD_BIAS;
   NO_UNROLL for (global const Segment* end = segments + s->segments; segments != end; segments++, x += rows) {
     const int at = segments->block * TILE;
     PREFETCH(scales + at + 16 * TILE);

@@ -1,6 +1,7 @@
 // The leaves of a QuantResource, and panels dequantized from them. See dense_weights.h.
 //
 // Defines  HALF_SCALES  whether scales and offsets are float16
+//          LEVELS       if it is defined, a code stands for one of them, and there are no offsets
 
 #define STEP_BYTES (TILE * BITS / 8)
 
@@ -36,7 +37,11 @@ INLINE size_t panel_address(const Weights* w, const Sizes* s, int tile, int firs
 }
 
 INLINE float16 dequantize(uint16 words, int position, float16 scale, float16 offset) {
+#ifdef LEVELS
+  return levels16(words >> CODE_SHIFT(position)) * scale;
+#else
   return CONVERT(as_int16((words >> CODE_SHIFT(position)) & CODE_MASK) - CODE_BIAS, float16) * scale + offset;
+#endif
 }
 
 OUT_OF_LINE global const float* panel(const Weights* w, const Sizes* s, int tile, int first_step, int steps,

@@ -67,7 +67,11 @@ INLINE float4 weight_at_origin(float4 origin, float4 step, float4 shift) {
 INLINE float4 weight4(WEIGHT_PARAMETERS, uint k, uint channel) {
   const float4 factor = *(global const float4*)(coefficient + channel);
   const uint4 fields = load_codes(codes, words, k / PER_WORD, channel) >> CODE_SHIFT(k % PER_WORD);
+#ifdef LEVELS
+  const float4 code = SELECT_LEVELS(float4, fields);
+#else
   const float4 code = convert_float4(as_int4(fields & CODE_MASK) - CODE_BIAS);
+#endif
   const int block = k % (uint)inputs / (uint)block_size;
   const float4 step = load_block(scale, half_scales, blocks, block, channel) * factor;
   const float4 shift = symmetric ? (float4)0 : load_block(offset, half_scales, blocks, block, channel) * factor;

@@ -68,6 +68,11 @@ def _quant(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
         yield Sample(f"int{bits} planes gemv", matrix, (1, 256), {"algorithm": "gemv"})
         yield Sample(f"int{bits} planes gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})
         yield Sample(f"int{bits} planes, int8 input", matrix, (1, 256), {"compute_dtype": jnp.int8})
+    for levels in ("nf4", "iq4"):  # which are looked up as floats, and as bytes
+        matrix = pack_quant(random(256, 45), random(45), levels=levels)
+        yield Sample(f"{levels} gemv", matrix, (1, 256), {"algorithm": "gemv"})
+        yield Sample(f"{levels} gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})
+    yield Sample("iq4, int8 input", matrix, (7, 256), {"compute_dtype": jnp.int8})
 
 
 def samples(random: Callable[..., np.ndarray]) -> list[Sample]:

@@ -52,8 +52,10 @@ def _check_options(args: argparse.Namespace) -> None:
     if args.sparsity is not None:
         if not 0 < args.sparsity < 1:
             raise ValueError(f"--sparsity={args.sparsity} must be above 0 and below 1. For 50%, pass 0.5.")
-        if args.bits is not None or args.block_size is not None:
-            raise ValueError("--sparsity prunes, while --bits and --block-size quantize. Choose one way.")
+        if args.bits is not None or args.block_size is not None or args.levels:
+            raise ValueError(
+                "--sparsity prunes, while --bits, --block-size and --levels quantize. Choose one way."
+            )
     if args.calibration is not None and not args.calibration.exists():
         raise FileNotFoundError(f"--calibration {args.calibration}: no such file or folder. Check the path.")
     model = Path(args.model).expanduser()
@@ -64,6 +66,10 @@ def _check_options(args: argparse.Namespace) -> None:
 def _compress_graph(args: argparse.Namespace) -> int:
     if args.tokens is not None:
         raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
+    if args.levels:
+        raise ValueError(
+            f"--levels is for language models: {args.model} has evenly spaced codes. Leave it out."
+        )
     quant = quant_scheme(args, default_bits=8)
     if quant.bits < 8 and args.calibration is None:
         quant = dataclasses.replace(quant, method="search")

@@ -1,6 +1,7 @@
 """`mnnjax compress` for a decoder, to a folder or to a GGUF file."""
 
 import argparse
+import dataclasses
 import sys
 
 from mnnjax._cli.output import print_compressed
@@ -20,9 +21,11 @@ def _scheme(args: argparse.Namespace) -> Scheme:
         raise ValueError(
             f"--bits={args.bits} must be one of {WIDTHS} for GGUF. A folder takes any from 2 to 8."
         )
+    if args.levels not in (None, "iq4"):
+        raise ValueError(f"--levels={args.levels} must be iq4 for GGUF. A folder takes any.")
     if args.block_size not in (None, BLOCK):
         raise ValueError(f"--block-size={args.block_size} must be {BLOCK} for GGUF. A folder takes any.")
-    return default_scheme(args.output, args.bits or 4)
+    return dataclasses.replace(default_scheme(args.output, args.bits or 4), levels=args.levels)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -118,8 +118,8 @@ def run(args: argparse.Namespace) -> int:
     )
     if generator.tokenizer.template and not is_chat:
         print("This model has a chat template. Pass --chat to have it answer.", file=sys.stderr)
-    if checkpoint.is_compressed and (args.bits or args.block_size):
-        print("The model is compressed already, so --bits and --block-size do nothing.", file=sys.stderr)
+    if checkpoint.is_compressed and (args.bits or args.block_size or args.levels):
+        print("The model is compressed already, so options such as --bits do nothing.", file=sys.stderr)
     size = format_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(generator.params)))
     if checkpoint.is_compressed:
         weights = f"weights: {size}, as the model's file has them"

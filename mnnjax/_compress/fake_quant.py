@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, make_grid
+from mnnjax._ops.quant.levels import LEVELS
 from mnnjax._weight_spec import WeightSpec, make_spec
 
 
@@ -20,13 +21,16 @@ def _to_half(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x.astype(jnp.float16))
 
 
+def _coefficient(sizes: jax.Array) -> jax.Array:
+    exponent = jnp.maximum(jnp.frexp(sizes.max(axis=(1, 2, 3), keepdims=True))[1] - 14, -100)
+    return jax.lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
+
+
 def _half_precision(
     grid: Grid, low: jax.Array, high: jax.Array, scale: jax.Array, offset: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The scale and offset that float16 and each row's coefficient stand for."""
-    largest = jnp.maximum(high, -low).max(axis=(1, 2, 3), keepdims=True)
-    exponent = jnp.maximum(jnp.frexp(largest)[1] - 14, -100)
-    unit = jax.lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
+    unit = _coefficient(jnp.maximum(high, -low))
     offset = _to_half(offset / unit).astype(jnp.float32)
     needed = jnp.maximum(
         _divide(high / unit - offset, grid.highest + 0.5), _divide(low / unit - offset, grid.lowest - 0.5)
@@ -36,14 +40,19 @@ def _half_precision(
     return half.astype(jnp.float32) * unit, offset * unit
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-@jax.jit(static_argnums=(1, 2))
-def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
-    outputs, taps, inputs = spec.matrix_shape
-    padding = ((0, 0), (0, 0), (0, -inputs % grid.block_size))
-    matrix = jnp.pad(spec.to_matrix(weight).astype(jnp.float32), padding, "edge")
-    blocks = matrix.reshape(outputs, taps, -1, grid.block_size)
-    low, high = blocks.min(axis=(1, 3), keepdims=True), blocks.max(axis=(1, 3), keepdims=True)
+def _on_levels(
+    blocks: jax.Array, low: jax.Array, high: jax.Array, grid: Grid, table: np.ndarray
+) -> jax.Array:
+    size = jnp.maximum(high, -low)
+    scale = _divide(jnp.where((high > -low) & (table[-1] < -table[0]), size, -size), table[0])
+    if grid.scale_dtype == np.float16:
+        scale = _to_half(scale / _coefficient(size)).astype(jnp.float32) * _coefficient(size)
+    steps = _divide(blocks, jnp.where(scale != 0, scale, jnp.inf))
+    places = jnp.searchsorted((table[1:] + table[:-1]) / 2, steps, method="compare_all")
+    return jnp.take(table, places) * scale
+
+
+def _on_even_grid(blocks: jax.Array, low: jax.Array, high: jax.Array, grid: Grid) -> jax.Array:
     if grid.symmetric:
         high = jnp.maximum(high, -low)
         low = -high
@@ -54,8 +63,22 @@ def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
         scale, offset = _half_precision(grid, low, high, scale, offset)
         origin, first_code = offset, 0
     steps = _divide(blocks - origin, jnp.where(scale > 0, scale, jnp.inf))
-    codes = jnp.clip(jax.lax.round(steps) + first_code, grid.lowest, grid.highest)
-    matrix = (codes * scale + offset).reshape(outputs, taps, -1)[:, :, :inputs]
+    return jnp.clip(jax.lax.round(steps) + first_code, grid.lowest, grid.highest) * scale + offset
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
+def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
+    outputs, taps, inputs = spec.matrix_shape
+    padding = ((0, 0), (0, 0), (0, -inputs % grid.block_size))
+    matrix = jnp.pad(spec.to_matrix(weight).astype(jnp.float32), padding, "edge")
+    blocks = matrix.reshape(outputs, taps, -1, grid.block_size)
+    low, high = blocks.min(axis=(1, 3), keepdims=True), blocks.max(axis=(1, 3), keepdims=True)
+    if grid.levels:
+        rounded = _on_levels(blocks, low, high, grid, LEVELS[grid.levels])
+    else:
+        rounded = _on_even_grid(blocks, low, high, grid)
+    matrix = rounded.reshape(outputs, taps, -1)[:, :, :inputs]
     return spec.from_matrix(matrix).astype(weight.dtype)
 
 
@@ -70,6 +93,7 @@ def fake_quant(
     bits: int = 4,
     block_size: int | None = 64,
     symmetric: bool = False,
+    levels: str | None = None,
     scale_dtype: Any = jnp.float16,
 ) -> jax.Array:
     """Returns `unpack(pack_quant(weight, ...))` in the dtype of `weight`, with the gradient of the identity.
@@ -86,5 +110,5 @@ def fake_quant(
     """
     weight = jnp.asarray(weight)
     spec = make_spec("fake_quant", weight.shape, weight.dtype, layout, groups)
-    grid = make_grid("fake_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype)
+    grid = make_grid("fake_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, levels=levels)
     return _rounded(weight, spec, grid)

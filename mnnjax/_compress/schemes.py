@@ -88,6 +88,10 @@ class Scheme:
         """Returns what `compress` does with a layer under this scheme. A scheme function can defer to it."""
         return None if layer.is_tiny or "lookup" in layer.uses else self
 
+    def _without_levels(self) -> "Scheme":
+        """Returns the nearest scheme whose codes, if it has any, are evenly spaced."""
+        return self
+
     def _pack(self, layer: LayerData) -> Resource:
         raise NotImplementedError
 
@@ -219,13 +223,14 @@ class Quant(Scheme):
     storage_bits: int | None = None
     block_size: int | None = 64
     symmetric: bool = False
+    levels: str | None = None
     scale_dtype: Any = jnp.float16
     coefficient: bool = True
     method: str | None = None
 
     def __post_init__(self) -> None:
         options = self.bits, self.block_size, self.symmetric, self.scale_dtype
-        make_grid("Quant", 1, *options, coefficient=self.coefficient)
+        make_grid("Quant", 1, *options, coefficient=self.coefficient, levels=self.levels)
         check_storage_bits("Quant", self.bits, self.storage_bits)
         _check_method("Quant", self.method, quantize.METHODS)
 
@@ -250,7 +255,11 @@ class Quant(Scheme):
     def _with_bits(self, bits: int) -> "Quant":
         """Returns this scheme at another width. Codes that were held in wider fields still are."""
         is_widened = self.storage_bits not in (None, self.bits)
-        return dataclasses.replace(self, bits=bits, storage_bits=widened_bits(bits) if is_widened else None)
+        even = self if bits == 4 else self._without_levels()
+        return dataclasses.replace(even, bits=bits, storage_bits=widened_bits(bits) if is_widened else None)
+
+    def _without_levels(self) -> "Quant":
+        return dataclasses.replace(self, levels=None, symmetric=self.symmetric or self.levels is not None)
 
     def _pack(self, layer: LayerData) -> Resource:
         method = self.method or ("minmax" if layer.moment is None else "gptq")

@@ -13,6 +13,7 @@ from mnnjax._formats.checked_file import CHUNK, Source, Tensor, row_ranges
 from mnnjax._ops.dense.resource import DenseResource
 from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.rearrange import pin
 from mnnjax._ops.resource import TILE, Resource, round_up
 from mnnjax._weight_spec import WeightSpec
 
@@ -189,6 +190,24 @@ class Blocks(NamedTuple):
     offset: np.ndarray | None = None
 
 
+def mxfp4_blocks(fields: np.ndarray, exponents: np.ndarray) -> Blocks:
+    """Decodes `[blocks, 32]` fields of a sign over three bits of size, and `[blocks, 1]` biased exponents."""
+    sizes = (fields & 7).view(np.int8)
+    scale = np.ldexp(np.float32(0.5), exponents.astype(np.int32) - 127)  # the levels are doubled
+    return Blocks(np.where(fields > 7, ~sizes, sizes), np.where(sizes.any(axis=1, keepdims=True), scale, 0))
+
+
+def _with_half_scales(resource: QuantResource) -> QuantResource:
+    """Returns a resource without offsets with float16 scales, if a coefficient makes those exact."""
+    scale = np.asarray(resource.scale)
+    coefficient = np.ldexp(np.float32(1), np.maximum(np.frexp(np.abs(scale).max(axis=1))[1] - 15, -100))
+    halves = (scale / coefficient[:, None]).astype(np.float16)
+    if not np.array_equal(halves * coefficient[:, None], scale):
+        return resource
+    leaves = {"scale": halves, "offset": np.zeros((1, 1, 1), np.float16), "coefficient": coefficient.ravel()}
+    return pin(dataclasses.replace(resource, **leaves))
+
+
 def quant_layer(
     spec: WeightSpec,
     grid: Grid,
@@ -214,7 +233,8 @@ def quant_layer(
 
     def build_as(storage: Storage) -> Resource:
         storage_bits = round_up(grid.bits, 4) if storage.widens_codes else grid.bits
-        return QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec), storage_bits)
+        resource = QuantResource._from_rows(spec, grid, chunks(), read_bias(bias, spec), storage_bits)
+        return _with_half_scales(resource) if grid.levels and grid.scale_dtype == np.float32 else resource
 
     build = functools.partial(build_as, Storage())
     return StoredLayer(spec, encoding or grid.description, nbytes, build, build_as=build_as, bias=bias)

@@ -50,7 +50,13 @@ def kl(want, got):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("output", "options"), [("out", ["--bits", 3]), ("out.gguf", []), ("pruned", ["--sparsity", 0.25])]
+    ("output", "options"),
+    [
+        ("out", ["--bits", 3]),
+        ("out.gguf", []),
+        ("levels.gguf", ["--levels", "iq4"]),
+        ("pruned", ["--sparsity", 0.25]),
+    ],
 )
 def test_the_output_is_what_was_scored_and_generate_runs_it(folder, capsys, output, options):
     status, report, notice = command(
@@ -134,6 +140,8 @@ def test_earlier_layers_floats_are_let_go(folder, monkeypatch, calibrates):
         ("-o out --block-size 0", "--block-size=0"),
         ("-o out --sparsity 50", "pass 0.5"),
         ("-o out --sparsity 0.5 --bits 4", "Choose one"),
+        ("-o out --levels nf4 --bits 8", "needs bits=4"),
+        ("-o out.gguf --levels nf4", "must be iq4 for GGUF"),
         ("-o out --tokens 100", "tokens=100"),
         ("-o out.gguf --bits 3", "(4, 5, 8) for GGUF"),
         ("-o out.gguf --block-size 64", "must be 32 for GGUF"),

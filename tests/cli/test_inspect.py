@@ -36,14 +36,14 @@ def test_a_saved_file(capsys):
 
 
 def test_names_stay_text(tmp_path, capsys):
-    other = (np.zeros((1, 17), np.uint8), GGMLQuantizationType.MXFP4)
+    other = (np.zeros((1, 50), np.uint8), GGMLQuantizationType.IQ1_S)
     path = write_gguf(
         tmp_path / "a.gguf", {"[/b]:smile:": normal(2, 2), "\x1b[2J": normal(2, 2), "[red]": other}
     )
     assert main(["inspect", str(path)]) == 0
     out = capsys.readouterr().out
     assert "[/b]:smile:" in out and "\x1b" not in out
-    assert "Skipped '[red]': MXFP4 is not a uniform grid." in out
+    assert "Skipped '[red]': IQ1_S is not a uniform grid." in out
 
 
 def test_errors_are_one_line(tmp_path, capsys):

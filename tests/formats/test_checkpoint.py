@@ -159,7 +159,7 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
         "e.weight_packed": np.zeros((2, 2), np.int32),
         "e.weight_scale": normal(2, 2),
         "f.up_blocks": np.zeros((2, 2, 16), np.uint8),
-        "f.up_scales": np.zeros((2, 2), np.uint8),
+        "f.up_scales": np.zeros((2, 3), np.uint8),
         "f.up_bias": normal(2, 2),
     }
     save_file(tensors, tmp_path / "a.safetensors")

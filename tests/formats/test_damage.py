@@ -15,7 +15,16 @@ from onnx.helper import make_node
 import mnnjax as mj
 from support.file_checks import assert_same, normal
 from support.paths import DATA, MNN_CASES
-from support.writers import gguf_blocks, mnn_conv, mnn_op, mutations, write_gguf, write_mnn, write_onnx
+from support.writers import (
+    gguf_blocks,
+    mnn_conv,
+    mnn_op,
+    mutations,
+    nf4_tensors,
+    write_gguf,
+    write_mnn,
+    write_onnx,
+)
 
 MNN = ["f32_1x1_odd", "f16_3x3", "f32_external", "q5_sym", "q4_llm_layout", "sparse_b4_3x3", "sparse_q4_asym"]
 FORMATS = ["q5_sym", "gguf", "onnx", "safetensors", "saved"]
@@ -68,6 +77,17 @@ def valid_file(kind, folder):
     if kind == "safetensors":
         safetensors.numpy.save_file({"a.weight": normal(2, 3), "a.bias": normal(2)}, folder / "a.safetensors")
         return folder / "a.safetensors"
+    if kind == "levels":
+        experts = {
+            "up_blocks": np.full((2, 2, 1, 16), 0x9A, "u1"),
+            "up_scales": np.full((2, 2, 1), 125, "u1"),
+        }
+        safetensors.numpy.save_file(nf4_tensors() | experts, folder / "a.safetensors")
+        return folder / "a.safetensors"
+    if kind == "gguf levels":
+        types = {name: gguf.GGMLQuantizationType[name] for name in ("MXFP4", "IQ4_NL", "IQ4_XS")}
+        tensors = {name: (gguf_blocks(rng, kind, (2, 256)), kind) for name, kind in types.items()}
+        return write_gguf(folder / "a.gguf", tensors)
     if kind == "saved":
         return Path(shutil.copyfile(DATA / "version1.safetensors", folder / "a.safetensors"))
     for source in MNN_CASES.glob(f"{kind}.mnn*"):
@@ -82,7 +102,10 @@ def valid_file(kind, folder):
         "gguf",
         "onnx",
         "safetensors",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("onnx int8", "mnn graph")),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("onnx int8", "mnn graph", "levels", "gguf levels")
+        ),
     ],
 )
 def test_mutated_models(tmp_path, kind):

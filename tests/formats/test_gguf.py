@@ -20,7 +20,7 @@ def test_block_types_match_the_gguf_package(tmp_path, monkeypatch, name):
 
     resource = only_layer(write_gguf(tmp_path / "a.gguf", {"w": (data, Type[name])})).resource
 
-    assert resource.bits == (8 if name[0] == "I" else int(name[1]))
+    assert resource.bits == (4 if name[0] == "I" else int(name[1]))
     # An offset is rounded once when it moves to the middle code; symmetric types have none.
     assert_close(mj.unpack(resource), want, 0 if resource.symmetric else 2**-23)
     x = normal(2, 512)
@@ -77,7 +77,7 @@ def test_the_biases_of_experts_are_no_layer(tmp_path):
 
 
 def test_other_types_are_refused_by_name(tmp_path):
-    kinds = [kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ", "MX", "NV"))]
+    kinds = [kind for kind in Type if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ", "NV"))]
     tensors = {
         kind.name.lower(): (np.zeros((2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind) for kind in kinds
     }

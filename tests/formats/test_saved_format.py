@@ -15,6 +15,7 @@ from support.samples import (
     documented_words,
     every_kind,
     kinds_in_planes,
+    kinds_with_levels,
     quant_arrays,
     ramp,
     sixteen_bit_kinds,
@@ -24,6 +25,7 @@ from support.samples import (
 VERSION_1 = DATA / "version1.safetensors"
 VERSION_2 = DATA / "version2.safetensors"
 VERSION_3 = DATA / "version3.safetensors"
+VERSION_4 = DATA / "version4.safetensors"
 
 
 @pytest.fixture
@@ -105,6 +107,25 @@ def test_only_codes_in_planes_make_version_3(path):
         mj.load(path)
 
 
+def test_a_version_4_file_opens_for_ever(path):
+    tree = mj.load(VERSION_4)
+    assert_same(tree, kinds_with_levels())
+    assert mj.unpack(tree["iq4"])[0, :3].tolist() == [0.875 * level for level in (-127, -10, 89)]
+    mj.save(path, tree)
+    assert path.read_bytes() == VERSION_4.read_bytes()
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "3"}))
+    with pytest.raises(ValueError, match="needs a newer format version"):
+        mj.load(path)
+
+
+@pytest.mark.parametrize("options", [{"levels": "nf5"}, {"levels": None}, {"bits": 3}, {"symmetric": False}])
+def test_wrong_levels_in_a_file_are_named(path, options):
+    mj.save(path, kinds_with_levels()["nf4"])
+    rewrite(path, lambda _, manifest, __: manifest["resources"][0]["options"].update(options))
+    with pytest.raises(ValueError, match=r"damaged.*levels"):
+        mj.load(path)
+
+
 @pytest.mark.parametrize("storage_bits", [0, 2, 4, 6, 64, "3", None])
 def test_a_wrong_storage_bits_in_a_file_is_named(path, storage_bits):
     mj.save(path, kinds_in_planes()["3 bits"])
@@ -128,9 +149,9 @@ def test_the_documented_order_as_another_program_reads_it():
 
 def test_a_newer_version_is_refused_by_name(path):
     mj.save(path, 1)
-    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "4"}))
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "5"}))
     for read in (mj.load, mj.import_weights):
-        with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 5.*Upgrade"):
             read(path)
 
 

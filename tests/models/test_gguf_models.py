@@ -228,8 +228,8 @@ def test_the_tokenizer_and_template_come_back(exported, kind):
         ({"llama.feed_forward_length": 32}, {}, r"'blk.0.ffn_gate.weight' of shape \(96, 64\)"),
         (
             {},
-            {"blk.0.attn_v.weight": Encoded((32, 64), 39, np.zeros((64, 17), "u1"))},
-            "MXFP4 is not a uniform",
+            {"blk.0.attn_v.weight": Encoded((32, 64), 40, np.zeros((32, 36), "u1"))},
+            "NVFP4 is not a uniform",
         ),
         ({"tokenizer.ggml.pre": "bloom"}, {}, "tokenizer.ggml.pre='bloom'"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer.ggml.model='bert'"),

@@ -99,6 +99,12 @@ def kinds_in_planes():
     }
 
 
+def kinds_with_levels():
+    """`version4.safetensors`, likewise."""
+    rows = WeightSpec((3, 40), "OI")
+    return {name: quant(rows, 4, 16, True, "float16", levels=name) for name in ("nf4", "iq4", "fp4")}
+
+
 def documented_words(codes, bits):
     """One channel's stored words, a bit at a time as docs/reference/files.md has them."""
     per_byte = 8 // bits

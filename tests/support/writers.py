@@ -1,5 +1,7 @@
 """Writes small files in the formats that are imported, and damages them."""
 
+import json
+
 import flatbuffers
 import numpy as np
 
@@ -11,6 +13,7 @@ from benchmarks.writers import write_gguf as write_gguf
 from benchmarks.writers import write_mnn as write_mnn
 from benchmarks.writers import write_onnx as write_onnx
 from mnnjax._formats.mnn.schema import OPERATORS
+from mnnjax._ops.quant.levels import LEVELS
 
 
 class MnnGraph:
@@ -85,6 +88,17 @@ def quantized_module(method, codes, scales, zeros, bits, order=None):
         if (zeros != 2 ** (bits - 1)).any():
             tensors["weight_zero_point"] = int32_words(zeros.T, bits).T
     return {name: np.ascontiguousarray(each) for name, each in tensors.items() if each is not None}
+
+
+def nf4_tensors(**state):
+    """A 3 x 32 matrix of all 16 codes in turn, whose first block of 64 spans two rows."""
+    text = json.dumps({"quant_type": "nf4", "blocksize": 64, "shape": [3, 32]} | state).encode()
+    return {
+        "fc.weight": np.tile(np.arange(1, 256, 34, dtype="u1"), 6)[:, None],
+        "fc.weight.absmax": np.float32([0.3, 7]),
+        "fc.weight.quant_map": LEVELS["nf4"],
+        "fc.weight.quant_state.bitsandbytes__nf4": np.frombuffer(text, "u1"),
+    }
 
 
 def quantization_config(method, bits, group):

@@ -10,7 +10,8 @@ H[0, 1] / H[1, 1] = 0.9, so the second weight aims at 0.4 + 0.9 * 0.4 = 0.76, an
 e = (0.4, -0.6), and e H eᵀ = 0.09: the weights are further off, and the output is much closer.
 With more inputs, the slopes are the rows of a triangular factor of H.
 
-Inside, arrays are `[K, rows]`, since each step works on one input of all rows.
+Inside, arrays are `[K, rows]`, since each step works on one input of all rows. There, codes are held as
+the floats that they stand for, so a table of levels changes only the rounding.
 """
 
 from collections.abc import Iterator
@@ -58,12 +59,11 @@ class _Rows:
             per_step[weight == 0] = 0  # pruned weights stay zero
         centred = weight - self.offset[blocks]
         pull += centred
-        lowest, highest = np.float32(-self.grid.highest - 1), np.float32(self.grid.highest)
         for k, code in enumerate(codes):
             np.dot(coupling[k], error, out=code)
             code += pull[k]
             code *= per_step[k]
-            np.minimum(np.maximum(np.rint(code, out=code), lowest, out=code), highest, out=code)
+            self.grid.snap(code, out=code)
             np.subtract(centred[k], code * scale[k], out=error[k])
 
 
@@ -136,7 +136,7 @@ class ErrorFeedback:
             self._refit_grids(state)
             self._revisit_codes(state)
         result = QuantRows(
-            state.codes.astype(np.int8)[np.argsort(self.order)].T.reshape(rows.shape),
+            grid.nearest_codes(state.codes)[np.argsort(self.order)].T.reshape(rows.shape),
             grid.stored(state.scale * state.to_stored).T,
             grid.stored(state.offset * state.to_stored).T,
             start.coefficient,

@@ -1,8 +1,11 @@
 """MNN's default quantizer: each block's grid runs from its least weight to its greatest."""
 
+import dataclasses
+
 import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, QuantRows, round_half_away
+from mnnjax._ops.quant.levels import LEVELS
 
 LARGEST_WEIGHT = 1e37
 
@@ -63,7 +66,20 @@ def round_to_grid(rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarr
     return QuantRows(codes, scale, offset, coefficient)
 
 
+def _to_levels(rows: np.ndarray, grid: Grid, table: np.ndarray) -> QuantRows:
+    """Puts each block's largest weight on the level furthest from zero, which a negative scale may take."""
+    low, high = block_range(rows, dataclasses.replace(grid, symmetric=False))
+    size = np.maximum(high, -low)
+    coefficient = coefficient_for(grid, size.max(axis=1))
+    is_turned = (high > -low) & (table[-1] < -table[0])
+    scale = grid.stored(np.where(is_turned, size, -size) / table[0] / coefficient[:, None])
+    step = grid.spread(np.where(scale != 0, scale * coefficient[:, None], np.inf), rows.shape[2])
+    return QuantRows(grid.nearest_codes(rows / step), scale, np.zeros_like(scale), coefficient)
+
+
 def minmax(rows: np.ndarray, grid: Grid) -> QuantRows:
     """Quantizes float32 `[rows, taps, I]`. With float32 scales, the arithmetic is MNN's."""
+    if grid.levels:
+        return _to_levels(rows, grid, LEVELS[grid.levels])
     low, high = block_range(rows, grid)
     return round_to_grid(rows, grid, low, (high - low) / np.float32(grid.highest - grid.lowest), (low, high))

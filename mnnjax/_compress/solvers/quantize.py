@@ -50,7 +50,7 @@ def _quantize(
         raise ValueError(f'{op}: method={method!r} must be "minmax", "hqq", "search" or "gptq".')
     if method == "hqq" and grid.symmetric:
         raise ValueError(
-            f'{op}: method="hqq" moves the offset, which symmetric=True leaves out. Use method="search".'
+            f'{op}: method="hqq" moves the offset, which levels and symmetric=True lack. Use method="search".'
         )
     if method == "gptq" and input_moment is None:
         raise missing_moment(op, method, "search")
@@ -73,6 +73,7 @@ def pack_quant(
     storage_bits: int | None = None,
     block_size: int | None = 64,
     symmetric: bool = False,
+    levels: str | None = None,
     scale_dtype: Any = jnp.float16,
     coefficient: bool = True,
     method: str = "minmax",
@@ -91,6 +92,8 @@ def pack_quant(
         block_size: Input channels that share a scale, with all their taps; the last block may be
             short. None gives each output channel one block.
         symmetric: Leaves the offset out. Only then do the zeros of a pruned weight stay exactly zero.
+        levels: "nf4", "iq4" or "fp4" spaces the 16 values of 4 bits unevenly, as bitsandbytes' NF4, GGUF's
+            IQ4 and MXFP4 do. Then `w = levels[code] * scale`, with no offset. "iq4" has no level of zero.
         scale_dtype: `jnp.float16`, or `jnp.float32` for scales that are to be trained.
         coefficient: False makes every channel's coefficient 1, so that the scales are plain float16
             numbers, as in GGUF. Those below 6e-5 then have fewer digits.
@@ -103,9 +106,8 @@ def pack_quant(
         QuantResource(128x32 IO, 4 bits, block_size=64, asymmetric, float16 scales, 2.4 kB)
     """
     spec, matrix = host_matrix("pack_quant", weight, layout, groups)
-    grid = make_grid(
-        "pack_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, coefficient=coefficient
-    )
+    options = bits, block_size, symmetric, scale_dtype
+    grid = make_grid("pack_quant", spec.group_inputs, *options, coefficient=coefficient, levels=levels)
     storage_bits = check_storage_bits("pack_quant", grid.bits, storage_bits)
     chunks = _quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
     return QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)

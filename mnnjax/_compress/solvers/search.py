@@ -6,8 +6,10 @@ import numpy as np
 
 from mnnjax._compress.solvers.minmax import minmax
 from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
+from mnnjax._ops.quant.levels import LEVELS
 
 _CUTS = (0.0, 0.35, 0.8, 1.4)  # how far inside its extreme weight an end of a grid starts, in steps
+_SHARES_OF_TABLE = np.geomspace(2 / 3, 1.2, 8, dtype=np.float32)
 _ROUNDS = 2  # of rounding and refitting, from each start
 _POLISHING_ROUNDS = 3  # from the best start
 _LEAST_SHARE = 1e-4  # of a block's greatest importance: a smaller one would drown in float32 sums
@@ -38,7 +40,7 @@ class _Search:
         for remaining in reversed(range(rounds)):
             np.subtract(self.blocks, offset, out=miss)
             miss *= reciprocal(scale)
-            np.rint(miss, out=codes).clip(-self.grid.highest - 1, self.grid.highest, out=codes)
+            self.grid.snap(miss, out=codes)
             miss -= codes
             error = self._mean(miss, miss) * np.square(scale)
             better = error < self.error
@@ -72,7 +74,10 @@ def _best_grids(rows: np.ndarray, grid: Grid, importance: np.ndarray) -> tuple[n
     search = _Search((blocks - centre) * reciprocal(size), share, grid)
 
     one, half = np.ones_like(size), grid.highest + 1
-    if grid.symmetric:
+    if grid.levels:  # the extreme weight starts near either end of the table
+        for reach in np.outer(-LEVELS[grid.levels][[0, -1]], _SHARES_OF_TABLE).ravel():
+            search.descend(one / reach, 0 * one, _ROUNDS)
+    elif grid.symmetric:
         for reach in half + np.linspace(-1, _CUTS[-1], len(_CUTS) ** 2, dtype=np.float32):
             search.descend(one / reach, 0 * one, _ROUNDS)
     else:
@@ -92,7 +97,7 @@ def search(rows: np.ndarray, grid: Grid, importance: np.ndarray) -> QuantRows:
     rows = rows / plain.coefficient[:, None, None]
     scale, offset = map(grid.stored, _best_grids(rows, grid, importance))
     steps = (rows - grid.spread(offset, inputs)) * grid.spread(reciprocal(scale), inputs)
-    codes = np.rint(steps).clip(-grid.highest - 1, grid.highest).astype(np.int8)
+    codes = grid.nearest_codes(steps)
 
     def error(*quantized: np.ndarray) -> np.ndarray:
         squares = np.square(grid.values(*quantized) - rows, dtype=np.float64) * importance

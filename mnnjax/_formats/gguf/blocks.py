@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._formats.contents import Blocks, signed
+from mnnjax._formats.contents import Blocks, mxfp4_blocks, signed
 from mnnjax._ops.quant.grid import Grid
 
 
@@ -85,17 +85,13 @@ def _q8_k(data: np.ndarray) -> Blocks:
     return Blocks(data[:, 4:260].view(np.int8), data[:, :4].view("<f4"))
 
 
-# The 16 uneven levels of IQ4 are whole numbers, so they are 8-bit codes.
-_IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
-
-
-def _iq4_nl(data: np.ndarray) -> Blocks:
-    return Blocks(_IQ4_LEVELS[_fields(data[:, 2:], 4, 16)], _half(data, 0))
-
-
 def _iq4_xs(data: np.ndarray) -> Blocks:
     factors = _fields(data[:, 4:8], 4, 1) | _fields(data[:, 2:4], 2, 1) << 4
-    return Blocks(_IQ4_LEVELS[_fields(data[:, 8:], 4, 16)], _half(data, 0) * signed(factors, 6))
+    return Blocks(signed(_fields(data[:, 8:], 4, 16), 4), _half(data, 0) * signed(factors, 6))
+
+
+def _mxfp4(data: np.ndarray) -> Blocks:
+    return mxfp4_blocks(_fields(data[:, 1:], 4, 16), data[:, :1])
 
 
 class BlockType(NamedTuple):
@@ -120,6 +116,7 @@ BLOCK_TYPES = {
     13: BlockType("Q5_K", 256, 176, Grid(5, 32, False, _F32), _q5_k),
     14: BlockType("Q6_K", 256, 210, Grid(6, 16, True, _F32), _q6_k),
     15: BlockType("Q8_K", 256, 292, Grid(8, 256, True, _F32), _q8_k),
-    20: BlockType("IQ4_NL", 32, 18, Grid(8, 32, True, _F16), _iq4_nl),
-    23: BlockType("IQ4_XS", 256, 136, Grid(8, 32, True, _F32), _iq4_xs),
+    20: BlockType("IQ4_NL", 32, 18, Grid(4, 32, True, _F16, levels="iq4"), _q4_0),
+    23: BlockType("IQ4_XS", 256, 136, Grid(4, 32, True, _F32, levels="iq4"), _iq4_xs),
+    39: BlockType("MXFP4", 32, 17, Grid(4, 32, True, _F32, levels="fp4"), _mxfp4),
 }

@@ -30,7 +30,7 @@ def _halves(values: np.ndarray, what: str) -> np.ndarray:
 
 
 def _blocks(rows: QuantRows, block_size: int, width: int, has_minimum: bool) -> np.ndarray:
-    """Returns the bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0."""
+    """Returns the bytes `[rows, blocks, bytes]` of Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0. IQ4_NL is as Q4_0."""
     codes: np.ndarray = rows.codes.reshape(len(rows.codes), -1, BLOCK).view(np.uint8)
     owners = np.arange(codes.shape[1]) * BLOCK // block_size
     unit = rows.coefficient[:, None].astype(np.float64)
@@ -50,6 +50,8 @@ def _quantized(resource: QuantResource) -> Encoded:
     shape = outputs, inputs = resource.spec.out_channels, resource.spec.depth
     width = min(width for width in WIDTHS if width >= resource.bits)
     has_minimum = not resource.symmetric and bool(np.asarray(resource.offset).any())
+    if resource.levels not in (None, "iq4"):
+        raise UnsupportedLayer(f'has levels={resource.levels!r}, but only those of "iq4" are written')
     if inputs % BLOCK:
         raise UnsupportedLayer(
             f"has {inputs} inputs, which are no whole blocks of {BLOCK}, so it must stay a float"
@@ -62,7 +64,8 @@ def _quantized(resource: QuantResource) -> Encoded:
         _blocks(resource._rows(start, stop), resource.block_size, width, has_minimum)
         for start, stop in row_ranges(outputs, inputs)
     ]
-    return Encoded(shape, GGMLQuantizationType[f"Q{width}_{int(has_minimum)}"], np.concatenate(data))
+    name = "IQ4_NL" if resource.levels else f"Q{width}_{int(has_minimum)}"
+    return Encoded(shape, GGMLQuantizationType[name], np.concatenate(data))
 
 
 def encode(weight: Any, layout: str) -> Encoded:

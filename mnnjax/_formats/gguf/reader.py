@@ -60,7 +60,9 @@ def _dequantized(entry: Entry) -> np.ndarray:
     kind = BLOCK_TYPES[entry.type]
     with np.errstate(all="ignore"):
         codes, scale, offset = kind.decode(_blocks(entry).read())
-        values = codes.reshape(-1, kind.grid.block_size) * scale.astype(np.float32).reshape(-1, 1)
+        values = kind.grid.steps(codes).reshape(-1, kind.grid.block_size) * scale.astype(np.float32).reshape(
+            -1, 1
+        )
         return (values if offset is None else values + offset.reshape(-1, 1)).reshape(entry.true_shape)
 
 

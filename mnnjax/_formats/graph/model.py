@@ -248,7 +248,7 @@ class Model(abc.ABC):
 
         def choose(layer: Layer) -> Scheme | None:
             chosen = scheme.for_layer(layer)
-            return chosen and self._nearest_scheme(self._keys[layer.path], layer, chosen)
+            return chosen and self._nearest_scheme(self._keys[layer.path], layer, chosen._without_levels())
 
         return choose
 
@@ -279,6 +279,8 @@ def write_model(path: Path, model: Model, small: Any) -> None:
         raise model._source.error("the file has changed since it was imported. Import it again.")
     changed = {name: value for name, value in params.items() if model._is_changed(name, value)}
     refusals = {name: model._refusal(model._keys[name], value) for name, value in changed.items()}
+    for name in (name for name, value in changed.items() if getattr(value, "levels", None)):
+        refusals[name] = "the format has only evenly spaced codes. Leave out `levels`."
     if lines := [f"\n  {name!r}: {reason}" for name, reason in refusals.items() if reason]:
         raise ValueError(
             f"export_model: {model._SUFFIX} cannot hold {len(lines)} of the layers exactly. Compress with "

@@ -24,7 +24,7 @@ from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._params.alias import Alias
 
-VERSION = 3  # the newest. A file has the oldest version that holds its resources
+VERSION = 4  # the newest. A file has the oldest version that holds its resources
 _VERSION_KEY, _MANIFEST_KEY, _CRC_KEY = "mnnjax.version", "mnnjax.manifest", "mnnjax.manifest_crc32"
 
 

@@ -14,6 +14,7 @@ from mnnjax._formats.safetensors import quantized
 from mnnjax._formats.safetensors.reader import QUANTIZED
 from mnnjax._formats.safetensors.settings import quantization_settings
 from mnnjax._ops.quant.grid import Grid, QuantRows
+from mnnjax._ops.quant.levels import LEVELS, are_integers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unpack
 from mnnjax._ops.resource import Resource, is_resource
@@ -50,18 +51,25 @@ def read_matrix(
 
 
 def _on_one_grid(layers: Sequence[QuantResource]) -> list[QuantResource]:
-    """The same values, with as many bits, scales and offsets as any of the layers needs."""
+    """Returns the same values, with as many bits, scales and offsets as any of the layers needs.
+
+    Where the layers' levels differ, they become the 8-bit codes that they equal.
+    """
+    share_levels = len({layer.levels for layer in layers}) == 1
     grid = Grid(
-        max(layer.bits for layer in layers),
+        max(layer.bits for layer in layers) if share_levels else 8,
         math.gcd(*(layer.block_size for layer in layers)),
         all(layer.symmetric for layer in layers),
         np.result_type(*(layer.scale.dtype for layer in layers)),
+        levels=layers[0].levels if share_levels else None,
     )
 
     def chunks(layer: QuantResource) -> Iterator[QuantRows]:
         owners = np.arange(0, layer.spec.depth, grid.block_size) // layer.block_size
         for start, stop in row_ranges(layer.spec.out_channels, layer.spec.depth):
             rows = layer._rows(start, stop)
+            if layer.levels and not share_levels:
+                rows = rows._replace(codes=LEVELS[layer.levels][rows.codes + 8].astype(np.int8))
             yield rows._replace(scale=rows.scale[:, owners], offset=rows.offset[:, owners])
 
     return [
@@ -74,6 +82,8 @@ def stack_layers(values: Sequence[Any]) -> Any:
     forms = {(jax.tree.structure(each), *(leaf.dtype for leaf in jax.tree.leaves(each))) for each in values}
     if is_resource(values[0]) and len(forms) == 1:
         return stack(values)
-    if all(isinstance(each, QuantResource) and each.spec == values[0].spec for each in values):
-        return stack(_on_one_grid(values))
+    if all(isinstance(value, QuantResource) and value.spec == values[0].spec for value in values):
+        tables = {value.levels for value in values}
+        if len(tables) == 1 or all(map(are_integers, tables)):
+            return stack(_on_one_grid(values))
     return jax.device_put(np.stack([unpack(value) if is_resource(value) else value for value in values]))

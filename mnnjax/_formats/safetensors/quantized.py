@@ -47,6 +47,10 @@ class Module:
         self.parts: dict[str, Tensor] = {}
         self.input_order: np.ndarray | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
     def get(self, name: str) -> Tensor | None:
         if tensor := self._tensors.get(self.prefix + name):
             self.parts[self.prefix + name] = tensor
@@ -110,7 +114,7 @@ def _weight(module: Module, encoding: str, stored: _Codes) -> NamedWeight:
     keeps_halves = symmetric and stored.scales().dtype == np.float16  # an offset needs float32 to be exact
     grid = Grid(bits, min(block, inputs), symmetric, np.dtype("f2" if keeps_halves else "f4"))
     source = next(iter(module.parts.values())).source
-    parts, nbytes = tuple(module.parts), sum(part.nbytes for part in module.parts.values())
+    parts, nbytes = tuple(module.parts), module.nbytes
 
     def load() -> Blocks:
         scale = np.broadcast_to(stored.scales().astype(np.float32), (outputs, blocks))

@@ -8,14 +8,15 @@ from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import Contents, StoredLayer, dense_layer, is_float, is_matrix
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.named_weights import NamedWeight, add_named_tensors, float_weight, unread_weight
-from mnnjax._formats.safetensors import quantized
+from mnnjax._formats.safetensors import four_bit_floats, quantized
 from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reparametrized import reparametrized
 from mnnjax._formats.safetensors.settings import quantization_settings
 from mnnjax._formats.tensor_names import Names, is_weight_name, split_name
 
-# The readers of quantized weights, by the end of the name of the tensor that has the codes.
+# The readers of quantized weights, by the end of the name of the tensor that shows the format.
 QUANTIZED: dict[str, Callable[[quantized.Module], NamedWeight]] = {
+    four_bit_floats.NF4_STATE: four_bit_floats.nf4,
     "qweight": quantized.gptq_or_awq,
     "weight_packed": quantized.packed,
     "weight._data": quantized.quanto,
@@ -36,11 +37,8 @@ _QUANTIZERS_DATA = re.compile(r"qzeros|g_idx|codes|bitmask|meta|(^|_)(ids|index|
 def _why_unread(name: str, tensors: Mapping[str, Tensor]) -> str | None:
     """The reason against a tensor that is part of a weight in a format that no resource holds."""
     tensor, (module, _, _) = tensors[name], split_name(name)
-    for kind in ("nf4", "fp4"):
-        if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
-            return f"{kind.upper()} is not a uniform grid"
-    if name.endswith("blocks") and name.removesuffix("blocks") + "scales" in tensors:
-        return "MXFP4 is not a uniform grid"
+    if f"{name}.quant_state.bitsandbytes__fp4" in tensors:
+        return "bitsandbytes' FP4 has other levels than the standard one, and only its NF4 is read"
     if tensor.dtype.name == "uint32" and name == f"{module}weight" and f"{module}scales" in tensors:
         return "MLX's packing is not read"
     return next((reason for end, reason in _UNREAD.items() if f".{name}".endswith(f".{end}")), None)
@@ -70,12 +68,19 @@ def _find_weight(
         return name, unread_weight(name, reason)
     if tensor.dtype.name == "void8" and "scale" not in leaf:
         return name, unread_weight(name, "its type is an FP4, FP6 or FP8 format, which is not a uniform grid")
-    if end and (end != "weight" or (tensor.dtype.name == "int8" and len(tensor.shape) >= 2)):
-        module = quantized.Module(name.removesuffix(end), tensors, settings)
-        try:
+    if end == four_bit_floats.NF4_STATE:
+        return None  # it is read with its codes
+    try:
+        if end == "weight" and (prefix := name.removesuffix(end)) + four_bit_floats.NF4_STATE in tensors:
+            return name, four_bit_floats.nf4(quantized.Module(prefix, tensors, settings))
+        if name.endswith("blocks") and (prefix := name.removesuffix("blocks")) + "scales" in tensors:
+            own_name = prefix[:-1] if prefix.endswith("_") else prefix + "weight"
+            return own_name, four_bit_floats.mxfp4(quantized.Module(prefix, tensors, settings))
+        if end and (end != "weight" or (tensor.dtype.name == "int8" and len(tensor.shape) >= 2)):
+            module = quantized.Module(name.removesuffix(end), tensors, settings)
             return module.prefix + "weight", QUANTIZED[end](module)
-        except ValueError as reason:  # of the weight, or of the settings that it needs
-            return name, unread_weight(name, str(reason).removesuffix("."))
+    except ValueError as reason:  # of the weight, or of the settings that it needs
+        return name, unread_weight(name, str(reason).removesuffix("."))
     if not names.may_be_weight(name):
         return None
     if tensor.dtype.name.startswith("float8"):

@@ -105,7 +105,7 @@ def few_rows(op: Convolution[Any], device: Device, buffers: Buffers, slices: int
     return [kernel.launch(ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, TILE), 4 * slices)]
 
 
-def _streaming(device: Device) -> list[Candidate]:
+def streaming_candidates(device: Device) -> list[Candidate]:
     fitting = [slices for slices in (64, 128, 16, 1) if launch.fits(device, 4 * slices, 64 * slices)]
     return [
         candidate(name, few_rows, slices=slices)
@@ -129,7 +129,9 @@ def candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate]:
     ]
     if "winograd" not in allowed:
         yield from (
-            _streaming(device) + direct if op.geometry.rows <= _FEW_ROWS else direct + _streaming(device)
+            streaming_candidates(device) + direct
+            if op.geometry.rows <= _FEW_ROWS
+            else direct + streaming_candidates(device)
         )
         return
     tiles = product.ranked_tiles(device, _patches(op), spec.in_channels, spec.out_channels, _POINTS)

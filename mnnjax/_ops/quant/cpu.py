@@ -11,6 +11,7 @@ from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant import cpu_integer
 from mnnjax._ops.quant.cpu_segments import SEGMENT, can_merge, segmented_weights, segments_of
+from mnnjax._ops.quant.levels import are_integers
 from mnnjax._ops.quant.readers import reader
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div
@@ -29,7 +30,7 @@ def in_registers(
     block_rows: int,
     portable: bool = False,
 ) -> list[Launch]:
-    resources, is_int8 = op.resources, op.compute_dtype == "int8"
+    resources, is_int8 = op.resources, cpu_integer.multiplies_integers(op)
     segments, rows = segments_of(op.resource), 8 if device.vector_width >= 16 else 4
     prepared_floats = (SEGMENT // 4 if is_int8 else SEGMENT) + 8  # the kernel checks it
     row_floats = len(segments) * prepared_floats
@@ -46,10 +47,19 @@ def in_registers(
         keeps_rows=True,
     )
     subnormal = not (is_int8 or portable) and device.handle.vendor == _AMD and device.vector_width >= 8
+    # AVX2 takes two slow shuffles and a blend to look a float up, where AVX-512 takes one shuffle.
+    levels, is_avx2 = op.resource.levels, "x86" in device.features and device.vector_width == 8
+    levels_as_bytes = are_integers(levels) and is_avx2 and not portable
+    subnormal &= levels is None or levels_as_bytes
     arguments = layer_arguments(op, device, buffers) | split.sizes() | segmented_weights(op, device, buffers)
     group = op.resource._planes.group_words
     defines = {"ROWS": rows, "CODE_BITS": op.resource.bits, "PREPARED_FLOATS": prepared_floats}
     defines |= {"PORTABLE": portable, "SUBNORMAL": subnormal}
+    if levels:
+        defines |= {
+            "LEVELS_AS_BYTES": levels_as_bytes,
+            "SLOW_PERMUTES": is_avx2 and device.handle.vendor == _AMD,
+        }
     defines["WHOLE_GROUPS"] = all(
         segment.first_word % group == segment.words % group == 0 for segment in segments
     )
@@ -96,12 +106,13 @@ def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Can
 
 
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    rows, is_int8 = op.geometry.rows, op.compute_dtype == "int8"
+    rows, is_int8 = op.geometry.rows, cpu_integer.multiplies_integers(op)
 
     def family(algorithm: str, *block_rows: int) -> list[Candidate]:
-        return [
+        products = [
             candidate(algorithm, in_registers, rounds_input=is_int8, block_rows=rows) for rows in block_rows
         ]
+        return products if is_int8 else [cpu_integer.with_rounding(op, product) for product in products]
 
     few = family("gemv", 1) + family("batched_gemv", _FEW_ROWS)
     many = family("gemm", 64, 32, 128) if is_int8 else family("gemm", 24, 48)

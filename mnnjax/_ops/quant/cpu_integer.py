@@ -9,6 +9,7 @@ from mnnjax._ops.cpu.work import SCRATCH_BYTES, product_cycles, split_work, work
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.cpu_segments import SEGMENT, segmented_weights, segments_of
+from mnnjax._ops.quant.levels import are_integers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, Launch, Scratch
@@ -16,6 +17,15 @@ from opencl_ffi import Device, Launch, Scratch
 _ROUNDED_FLOATS = SEGMENT * 9 // 16 + 4  # of one segment of one pixel; the kernel checks it
 _PANEL_BYTES = 9 << 10  # of the unpacked codes that stay in L1
 _ROUNDED_SLOT = 1
+
+
+def multiplies_integers(op: Convolution[QuantResource]) -> bool:
+    return op.compute_dtype == "int8" and are_integers(op.resource.levels)
+
+
+def _has_wide_values(resource: QuantResource) -> bool:
+    """Whether the numbers that the codes stand for need more than 4 bits."""
+    return resource.storage_bits > 4 or resource.levels is not None
 
 
 def _row_floats(op: Convolution[QuantResource]) -> int:
@@ -33,7 +43,7 @@ def integer(
     portable: bool = False,
 ) -> list[Launch]:
     """A task has at most `block_rows` rows, whose rounded inputs take about `cached_bytes` at most."""
-    spec, is_wide = op.resource.spec, op.resource.storage_bits > 4
+    spec, is_wide = op.resource.spec, _has_wide_values(op.resource)
     tiles = 2 if is_wide or device.vector_width >= 16 else 1
     workers = worker_count(device, product_cycles(op, device) / 2)
     row_floats, own_share = _row_floats(op), min(1, math.prod(op.stride) / spec.taps)
@@ -109,7 +119,7 @@ def with_rounding(op: Convolution[QuantResource], product: Candidate) -> Candida
 
 def pays(op: Convolution[QuantResource], device: Device) -> bool:
     """Scaling a sum costs as much as a few dozen of its products, of which AVX2 saves few on whole bytes."""
-    is_slow = op.resource.storage_bits > 4 and device.vector_width < 16
+    is_slow = _has_wide_values(op.resource) and device.vector_width < 16
     return op.resource.block_size >= 8 and op.resource.spec.depth > (24 if is_slow else 8)
 
 
@@ -118,7 +128,7 @@ def _applies(op: Convolution[QuantResource], device: Device) -> bool:
     has_instructions = "x86" in device.features and device.vector_width >= 8
     taps_start_at_words = spec.taps == 1 or spec.group_inputs % op.resource._planes.per_word == 0
     fits = 4 * _row_floats(op) * 16 * device.compute_units <= SCRATCH_BYTES
-    return op.compute_dtype == "int8" and has_instructions and taps_start_at_words and fits
+    return multiplies_integers(op) and has_instructions and taps_start_at_words and fits
 
 
 def candidates(op: Convolution[QuantResource], device: Device, algorithm: str) -> list[Candidate]:

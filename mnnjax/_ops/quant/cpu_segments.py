@@ -38,9 +38,7 @@ def segments_of(resource: QuantResource) -> list[Segment]:
 
 def can_merge(resources: tuple[QuantResource, ...]) -> bool:
     """Whether the weights are matrices that differ only in their output channels."""
-    kinds = {
-        (one.bits, one.storage_bits, one.block_size, one.symmetric, one.scale.dtype) for one in resources
-    }
+    kinds = {(*resource._options().items(), resource.scale.dtype) for resource in resources}
     return len(resources) <= _MOST_MERGED and len(kinds) == 1 and resources[0].spec.is_pointwise
 
 

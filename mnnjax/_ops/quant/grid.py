@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._ops.quant.levels import LEVELS, check_levels
 from mnnjax._weight_spec import whole_number
 
 
@@ -13,6 +14,7 @@ class QuantRows(NamedTuple):
     """Consecutive output channels of a quantized matrix.
 
     With b = i // block_size, w[o, t, i] = (codes[o, t, i] * scale[o, b] + offset[o, b]) * coefficient[o].
+    On a grid with levels, `Grid.steps(codes)` takes the codes' place.
     """
 
     codes: np.ndarray  # int8[rows, taps, I], from -2^(bits-1) to 2^(bits-1) - 1
@@ -35,9 +37,12 @@ class Grid:
     symmetric: bool
     scale_dtype: np.dtype
     coefficient: bool = True  # whether a row's may be other than 1
+    levels: str | None = None  # the name of the table that the codes index, if they are not evenly spaced
 
     @property
     def description(self) -> str:
+        if self.levels:
+            return f"{self.levels}, block {self.block_size}"
         return f"int{self.bits} {'symmetric' if self.symmetric else 'asymmetric'}, block {self.block_size}"
 
     @property
@@ -49,13 +54,33 @@ class Grid:
         """The least code of min/max. The methods that search use `-highest - 1` when symmetric too."""
         return -self.highest if self.symmetric else -self.highest - 1
 
+    def steps(self, codes: np.ndarray) -> np.ndarray:
+        """Returns what codes stand for, in units of the scale."""
+        return LEVELS[self.levels].take(codes + 8) if self.levels else codes
+
+    def nearest_codes(self, steps: np.ndarray) -> np.ndarray:
+        """Returns the int8 codes that are nearest to values in units of the scale."""
+        if not self.levels:
+            return np.rint(steps).clip(-self.highest - 1, self.highest).astype(np.int8)
+        table = LEVELS[self.levels]
+        midpoints = ((table[1:] + table[:-1]) / 2).reshape(-1, *[1] * steps.ndim)
+        return (steps > midpoints).sum(axis=0, dtype=np.int8) - np.int8(8)
+
+    def snap(self, steps: np.ndarray, out: np.ndarray) -> None:
+        """Sets `out` to `self.steps(self.nearest_codes(steps))`, quickly enough for the solvers' loops."""
+        if self.levels:
+            out[...] = self.steps(self.nearest_codes(steps))
+        else:
+            np.maximum(np.rint(steps, out=out), -self.highest - 1, out=out)
+            np.minimum(out, self.highest, out=out)
+
     def spread(self, per_block: np.ndarray, inputs: int) -> np.ndarray:
         """Repeats `[rows, blocks]` as float32 `[rows, 1, inputs]`."""
         return np.repeat(per_block.astype(np.float32, copy=False), self.block_size, axis=1)[:, None, :inputs]
 
     def values(self, codes: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The float32 `[rows, taps, I]` that codes stand for, before the coefficient."""
-        return codes * self.spread(scale, codes.shape[2]) + self.spread(offset, codes.shape[2])
+        return self.steps(codes) * self.spread(scale, codes.shape[2]) + self.spread(offset, codes.shape[2])
 
     def stored(self, parameter: np.ndarray) -> np.ndarray:
         """Scales or offsets, rounded to their stored type."""
@@ -72,6 +97,7 @@ def make_grid(
     scale_dtype: Any,
     *,
     coefficient: Any = True,
+    levels: Any = None,
 ) -> Grid:
     """Checks a quantizer's options for a weight with `inputs` input channels a group."""
     if scale_dtype not in (jnp.float16, jnp.float32, "float16", "float32"):
@@ -80,13 +106,9 @@ def make_grid(
         if not isinstance(flag, bool | np.bool_):
             raise ValueError(f"{op}: {name}={flag!r} must be True or False.")
     block = inputs if block_size is None else min(whole_number(op, "block_size", block_size), inputs)
-    return Grid(
-        whole_number(op, "bits", bits, 2, 8),
-        block,
-        bool(symmetric),
-        np.dtype(scale_dtype),
-        coefficient=bool(coefficient),
-    )
+    bits = whole_number(op, "bits", bits, 2, 8)
+    levels = check_levels(op, levels, bits)
+    return Grid(bits, block, bool(symmetric or levels), np.dtype(scale_dtype), bool(coefficient), levels)
 
 
 def round_half_away(values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mnnjax._ops.kernel_source import Buffer, Group
+from mnnjax._ops.quant.levels import LEVELS
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE
 from opencl_ffi import Image
@@ -35,8 +36,12 @@ def reader(resource: QuantResource, buffers: Any, family: str, image: bool = Fal
         "block_size": resource.block_size,
         "symmetric": resource.symmetric,
     }
-    macros = {"BITS": resource.storage_bits}
+    macros: dict[str, Any] = {"BITS": resource.storage_bits}
+    headers = ["planes.h"]
+    if resource.levels:
+        macros["LEVELS"] = ", ".join(f"{float(level).hex()}f" for level in LEVELS[resource.levels])
+        headers += ["levels.h"] if is_gpu else ["levels.h", "cpu/level_lookup.h"]
     if is_gpu:
         arguments |= {"inputs": resource.spec.group_inputs, "half_scales": half_scales}
     macros |= {"IMAGE": image} if is_gpu else {"HALF_SCALES": half_scales}
-    return Group(arguments, ("planes.h", f"{family}/quant_weights.h"), macros)
+    return Group(arguments, (*headers, f"{family}/quant_weights.h"), macros)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, QuantRows
+from mnnjax._ops.quant.levels import LEVELS
 from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.resource import TILE, Leaf, Resource, ceil_div, from_tiles, pack_bias, resource_class
 from mnnjax._weight_spec import WeightSpec, whole_number
@@ -19,6 +20,7 @@ class QuantResource(Resource):
     """A quantized weight from `pack_quant`.
 
     With b = i // block_size, w[o, t, i] = (code[o, t, i] * scale[o, b] + offset[o, b]) * coefficient[o].
+    With `levels`, the entry `code + 8` of that table takes the code's place, and there is no offset.
 
     Channel o is lane `o % TILE` of tile `o // TILE`. A channel's codes are in the order of their steps
     k = t * I + i, in 32-bit words as planes.py describes.
@@ -40,16 +42,19 @@ class QuantResource(Resource):
     storage_bits: int
     block_size: int  # at most I
     symmetric: bool
+    levels: str | None = None
 
     @property
     def _planes(self) -> Planes:
         return Planes(self.storage_bits)
 
     def _options(self) -> dict[str, Any]:
-        """Files and tuning keys name `storage_bits` only where it is neither 4 nor 8."""
+        """Files and tuning keys name `storage_bits` only where it is neither 4 nor 8, and any `levels`."""
         options = super()._options()
         if self.storage_bits == widened_bits(self.bits):
             del options["storage_bits"]
+        if self.levels is None:
+            del options["levels"]
         return options
 
     def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -87,9 +92,14 @@ class QuantResource(Resource):
             stored = words.swapaxes(1, 2).reshape(-1, words.shape[1], 4)[: spec.out_channels]
         else:
             stored = words[channels // TILE, :, channels % TILE]
-        codes = self._planes.fields(stored, spec.depth).astype(jnp.float32)
-        codes = codes.reshape(codes.shape[0], spec.taps, spec.group_inputs) - 2 ** (self.storage_bits - 1)
-        weight = codes * spread(self.scale)
+        fields = self._planes.fields(stored, spec.depth).reshape(
+            stored.shape[0], spec.taps, spec.group_inputs
+        )
+        if self.levels:
+            steps = jnp.take(LEVELS[self.levels], fields, mode="clip")
+        else:
+            steps = fields.astype(jnp.float32) - 2 ** (self.storage_bits - 1)
+        weight = steps * spread(self.scale)
         return weight if self.symmetric else weight + spread(self.offset)
 
     def _matrix(self) -> jax.Array:
@@ -161,10 +171,12 @@ class QuantResource(Resource):
             storage_bits=planes.bits,
             block_size=grid.block_size,
             symmetric=grid.symmetric,
+            levels=grid.levels,
         )
 
     def _details(self) -> list[str]:
         kind = "symmetric" if self.symmetric else "asymmetric"
+        kind = f"levels={self.levels!r}" if self.levels else kind
         storage = [f"storage_bits={self.storage_bits}"] if self.storage_bits != self.bits else []
         return [
             f"{self.bits} bits",

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, QuantRows
+from mnnjax._ops.quant.levels import check_levels
 from mnnjax._ops.quant.planes import Planes
 from mnnjax._ops.quant.resource import QuantResource, widened_bits
 from mnnjax._ops.resource import ceil_div
@@ -17,7 +18,7 @@ _CODES_AT_A_TIME = 1 << 20
 
 class SavedQuant(SavedForm[QuantResource]):
     OPTIONS: ClassVar[dict[str, type]] = {"bits": int, "block_size": int, "symmetric": bool}
-    LATER_OPTIONS: ClassVar[dict[str, type]] = {"storage_bits": int}
+    LATER_OPTIONS: ClassVar[dict[str, type]] = {"storage_bits": int, "levels": str}
 
     @property
     def _planes(self) -> Planes:
@@ -31,7 +32,8 @@ class SavedQuant(SavedForm[QuantResource]):
 
     def _grid(self, arrays: Mapping[str, Any]) -> Grid:
         scale_dtype = np.dtype("f2" if arrays["scale"].dtype == np.float16 else "f4")
-        return Grid(scale_dtype=scale_dtype, **{name: self.options[name] for name in self.OPTIONS})
+        options = {name: self.options[name] for name in self.OPTIONS}
+        return Grid(scale_dtype=scale_dtype, levels=self.options.get("levels"), **options)
 
     def _codes(self, stored: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """The signed codes of a few output channels at a time."""
@@ -46,6 +48,8 @@ class SavedQuant(SavedForm[QuantResource]):
     def check_options(self) -> None:
         bits = whole_number(self.where, "bits", self.options["bits"], 2, 8)
         whole_number(self.where, "block_size", self.options["block_size"], 1, self.spec.group_inputs)
+        if check_levels(self.where, self.options.get("levels"), bits) and not self.options["symmetric"]:
+            raise ValueError(f"{self.where}: it has both levels and offsets, which no weight has together.")
         if "storage_bits" in self.options and (self._planes.bits != bits or bits in (4, 8)):
             raise ValueError(
                 f"{self.where}: it has storage_bits={self._planes.bits} and bits={bits}, but a file names "
@@ -53,6 +57,8 @@ class SavedQuant(SavedForm[QuantResource]):
             )
 
     def version(self, arrays: Mapping[str, Any]) -> int:
+        if "levels" in self.options:
+            return 4
         return 3 if "storage_bits" in self.options else 1
 
     def shapes(self, arrays: Mapping[str, Any]) -> Shapes:

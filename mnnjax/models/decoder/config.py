@@ -10,7 +10,7 @@ from mnnjax.models.decoder.architectures import ARCHITECTURES, windows
 from mnnjax.models.decoder.checkpoint import Shapes
 from mnnjax.models.decoder.model import Llama
 
-_QUANTIZERS = ("gptq", "awq", "compressed-tensors")
+_QUANTIZERS = ("gptq", "awq", "compressed-tensors", "bitsandbytes")
 
 
 def _rotary(config: Settings, rope: Settings, head_size: int) -> tuple[float, tuple[float, ...]]:
