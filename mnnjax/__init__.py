@@ -3,8 +3,10 @@
 from mnnjax import testing
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._accelerate.summary import summary
+from mnnjax._compress.auto.scheme import Auto
 from mnnjax._compress.calibration.calibrate import calibrate
 from mnnjax._compress.compress import compress, decompress
+from mnnjax._compress.fake_compress import fake_compress
 from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
 from mnnjax._compress.solvers.prune import prune, prune_mask
@@ -28,6 +30,7 @@ from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
 from mnnjax._ops.tune import tune
 
 __all__ = [
+    "Auto",
     "Dense",
     "DenseResource",
     "Layer",
@@ -49,6 +52,7 @@ __all__ = [
     "dense_conv",
     "explain",
     "export_model",
+    "fake_compress",
     "fake_quant",
     "import_model",
     "import_weights",

@@ -44,7 +44,9 @@ def _in_and_out(path, quantize):
     rows = {"import": {"seconds": seconds, "peak_over_file": peak / path.stat().st_size}}
     trees = {"export": params}
     if quantize:
-        trees["export, 4 bits"] = mj.compress(model.apply, params, *model.inputs.values(), scheme=mj.Quant(4))
+        trees["export, 4 bits"] = mj.compress(
+            model.apply, params, *model.inputs.values(), scheme=mj.Quant(4, method="minmax")
+        )
     for name, tree in trees.items():
         output = path.with_stem("small" if "4" in name else "again")
         _, seconds, peak = _measured(lambda: mj.export_model(output, model, tree))  # noqa: B023

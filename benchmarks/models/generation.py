@@ -15,7 +15,9 @@ from mnnjax.models import load_llama
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SHORT, LONG = 128, 2000  # tokens of prompt
 DECODED = {SHORT: 64, LONG: 48}  # they fill a cache of 192 or 2,048
-Q4_0 = mj.Quant(4, block_size=32, symmetric=True, coefficient=False)  # and Q8_0 for the tied table
+Q4_0 = mj.Quant(
+    4, block_size=32, symmetric=True, coefficient=False, method="minmax"
+)  # and Q8_0 for the tied table
 
 
 def random_tokens(count):
@@ -25,7 +27,7 @@ def random_tokens(count):
 def load(*, scan, quantized):
     model, params = load_llama(MODEL, scan=scan)
     return model, mj.compress(
-        model.apply, params, random_tokens(SHORT), scheme=mj.Quant(4)
+        model.apply, params, random_tokens(SHORT), scheme=mj.Quant(4, method="minmax")
     ) if quantized else params
 
 

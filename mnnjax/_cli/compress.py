@@ -1,13 +1,15 @@
 """Calibrate and compress a model, write it out, and report its size and what it lost."""
 
 import argparse
-import dataclasses
+import functools
 from pathlib import Path
 
 from mnnjax._cli import compress_llama
 from mnnjax._cli.output import print_compressed
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
-from mnnjax._compress.schemes import Sparse
+from mnnjax._compress.auto.bound import UnmeasurableError
+from mnnjax._compress.auto.scheme import Auto
+from mnnjax._compress.schemes import Quant, Scheme, Sparse
 from mnnjax._compress_file.compress_file import compress_file
 from mnnjax._weight_spec import whole_number
 
@@ -39,6 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_quant_arguments(parser)
     parser.add_argument("--sparsity", type=float, help="prune this share of the weights instead")
     parser.add_argument(
+        "--max-kl", type=float, help="choose each layer's bits, within this KL divergence on --calibration"
+    )
+    parser.add_argument(
+        "--min-snr-db",
+        type=float,
+        help="choose each layer's bits, keeping this signal to noise in each output",
+    )
+    parser.add_argument(
         "--tokens",
         type=int,
         help=f"the most to calibrate a language model on (default: {compress_llama.TOKENS})",
@@ -63,6 +73,22 @@ def _check_options(args: argparse.Namespace) -> None:
         raise ValueError(f"--output {args.output} is the model itself, which would be lost. Choose another.")
 
 
+def _has_bound(args: argparse.Namespace) -> bool:
+    return args.max_kl is not None or args.min_snr_db is not None
+
+
+def _graph_scheme(args: argparse.Namespace) -> Scheme:
+    is_named = any(option is not None for option in (args.bits, args.block_size, args.sparsity))
+    if args.calibration is not None and not is_named:
+        return Auto(max_kl=args.max_kl, min_snr_db=args.min_snr_db)
+    if _has_bound(args):
+        raise ValueError(
+            "--max-kl and --min-snr-db choose the bits by measuring, so they need --calibration, and cannot "
+            "go with --bits, --block-size or --sparsity."
+        )
+    return quant_scheme(args, default_bits=8) if args.sparsity is None else Sparse(args.sparsity)
+
+
 def _compress_graph(args: argparse.Namespace) -> int:
     if args.tokens is not None:
         raise ValueError(f"--tokens is for language models, but {args.model} is none. Leave it out.")
@@ -70,13 +96,16 @@ def _compress_graph(args: argparse.Namespace) -> int:
         raise ValueError(
             f"--levels is for language models: {args.model} has evenly spaced codes. Leave it out."
         )
-    quant = quant_scheme(args, default_bits=8)
-    if quant.bits < 8 and args.calibration is None:
-        quant = dataclasses.replace(quant, method="search")
-    scheme = quant if args.sparsity is None else Sparse(args.sparsity)
-    report = compress_file(
-        args.model, args.output, scheme=scheme, calibration=args.calibration, seed=args.seed
+    run = functools.partial(
+        compress_file, args.model, args.output, calibration=args.calibration, seed=args.seed
     )
+    try:
+        report = run(scheme=_graph_scheme(args))
+    except UnmeasurableError:
+        if _has_bound(args):
+            raise
+        print("The calibration does not suffice to choose each layer's bits, so all get 8.")
+        report = run(scheme=Quant(8))
     checked, fitted = report.checked_batches, report.fitted_batches
     title = f"On {checked} held-back batches, of {checked + fitted}:"
     if not fitted:
@@ -89,4 +118,9 @@ def _compress_graph(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
     is_graph = Path(args.model).suffix.lower() in (".mnn", ".onnx")
+    if _has_bound(args) and not is_graph:
+        raise ValueError(
+            f"--max-kl and --min-snr-db are for .mnn and ONNX files, but {args.model} is none. Pass --bits; "
+            "the report gives the KL divergence."
+        )
     return _compress_graph(args) if is_graph else compress_llama.run(args)

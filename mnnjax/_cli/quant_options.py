@@ -9,7 +9,10 @@ from mnnjax._weight_spec import whole_number
 
 def add_quant_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--bits", type=int, help="bits per weight, 2 to 8 (default: 8; `compress` gives a language model 4)"
+        "--bits",
+        type=int,
+        help="bits per weight, 2 to 8 (default: 8; `compress` gives a language model 4, and chooses for "
+        "a graph with --calibration)",
     )
     parser.add_argument("--block-size", type=int, help="weights per scale (default: 64; GGUF has 32)")
     parser.add_argument(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -145,3 +145,16 @@ def read_calibration(calibration: Any, kwargs: Mapping[str, Any] | None) -> list
             "fit. Split it, as with np.array_split(array, 8), or pass moments=calibrate(...) instead."
         )
     return batches
+
+
+def has_data(arrays: Sequence[Any]) -> bool:
+    """Whether arguments hold data. Zeros, ones and shapes only say how the function is called."""
+    if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays):
+        return False
+    largest = max(arrays, key=lambda array: array.size, default=None)
+    return any(
+        array.size > 1 and bool((array != array.ravel()[0]).any())
+        for array in arrays
+        if array is largest
+        or jnp.issubdtype(array.dtype, np.integer)  # Tokens may come with a large, empty cache.
+    )

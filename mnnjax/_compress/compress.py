@@ -1,15 +1,19 @@
 """Replaces the weights in a parameter tree with resources, and back."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from mnnjax._compress.auto.scheme import Auto
+from mnnjax._compress.auto.search import AutoSearch
 from mnnjax._compress.batches import fitting, read_calibration
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
 from mnnjax._compress.calibration.streams import SegmentedModel, Streams
+from mnnjax._compress.calibration.without_data import fit_to_made_up_inputs, widen_small_layers
 from mnnjax._compress.measuring.warning import example_error, warn_if_wrecked
 from mnnjax._compress.packer import Packer, make_packers, pack_all
-from mnnjax._compress.schemes import Layer, Quant, Scheme
+from mnnjax._compress.schemes import Adapted, Layer, Quant, Scheme, check_scheme
 from mnnjax._graph.program import check_function, float_program
 from mnnjax._graph.usage import usage_of
 from mnnjax._ops.resource import is_resource
@@ -67,8 +71,8 @@ def compress(
         params: Any pytree, such as a dict, a Flax state or an Equinox module. It is not changed.
         example_args: Arrays or `jax.ShapeDtypeStruct`s. The result also serves other batch and image sizes.
             With `calibration`, the default is its first batch.
-        scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)` or `Quant()`, each of which leaves some layers
-            alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
+        scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)`, `Quant(bits)` or `Auto()`, each of which leaves
+            some layers alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
             The default, 8 bits, loses little with data or without. What loses more must be named.
         moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
         calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
@@ -84,14 +88,7 @@ def compress(
         'OI'
     """
     check_function("compress", apply)
-    for argument in example_args:
-        if isinstance(argument, Scheme):  # the model could take it for a flag, and the default would apply
-            raise TypeError(f"compress: {argument} is among the example arguments. Pass it as scheme=.")
-    if isinstance(scheme, type) or not (isinstance(scheme, Scheme) or callable(scheme)):
-        raise TypeError(
-            f"compress: scheme={scheme!r} must be a scheme, such as Quant(bits=4), or a function from a "
-            "Layer to one."
-        )
+    check_scheme("compress", scheme, example_args)
     check_moments("compress", moments)
     if moments is not None and calibration is not None:
         raise ValueError(
@@ -100,21 +97,26 @@ def compress(
         )
     weights = Weights.of("compress", params)
     weights.check_uncompressed("compress")
-    batches = None if calibration is None else read_calibration(calibration, kwargs)
-    if batches and not example_args:
-        with fitting(batches[0].name):
-            usages = usage_of(float_program(apply, weights, batches[0].args, kwargs).graph)
-    else:
-        usages = usage_of(float_program(apply, weights, example_args, kwargs).graph)
+    batches = [] if calibration is None else read_calibration(calibration, kwargs)
+    is_batch_example = batches and not example_args
+    with fitting(batches[0].name) if is_batch_example else contextlib.nullcontext():
+        program = float_program(apply, weights, batches[0].args if is_batch_example else example_args, kwargs)
+    usages = usage_of(program.graph)
     packers = make_packers(weights, usages, scheme, moments)
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
-    if batches:
+    named = Adapted(scheme) if isinstance(scheme, Scheme) else scheme
+    if batches and isinstance(named, Adapted) and isinstance(named.scheme, Auto):
+        packers = AutoSearch(apply, weights, usages, named, batches, progress).run()
+    elif batches:
         packers, error = pack_in_sequence(apply, weights, packers, batches, progress)
-        warn_if_wrecked(error, "the last quarter of the calibration", has_data=True)
+        warn_if_wrecked(error, "the last quarter of the calibration", is_calibrated=True)
     else:
+        if isinstance(named, Adapted) and moments is None:
+            widen_small_layers(packers)
+        fit_to_made_up_inputs(apply, program, packers, example_args, kwargs, progress)
         error = example_error(apply, weights, pack_all(packers, progress), example_args, kwargs)
-        warn_if_wrecked(error, "the example arguments", has_data=moments is not None)
+        warn_if_wrecked(error, "the example arguments", is_calibrated=moments is not None)
     return _finish(weights, packers)
 
 

@@ -14,14 +14,17 @@ from mnnjax._weight_spec import WeightSpec, make_spec
 
 def _divide(a: jax.Array, b: Any) -> jax.Array:
     # XLA would turn a division by a constant or a broadcast into a product, which rounds differently.
-    return a / jax.lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(b, jnp.float32), a.shape))
+    # The divisor depends on `a`, so that vmap cannot broadcast it after the barrier.
+    return a / jax.lax.optimization_barrier(jnp.where(jnp.isnan(a), a, jnp.asarray(b, jnp.float32)))
 
 
 def _to_half(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x.astype(jnp.float16))
 
 
-def _coefficient(sizes: jax.Array) -> jax.Array:
+def _coefficient(grid: Grid, sizes: jax.Array) -> jax.Array:
+    if not grid.coefficient:
+        return jnp.ones((), jnp.float32)
     exponent = jnp.maximum(jnp.frexp(sizes.max(axis=(1, 2, 3), keepdims=True))[1] - 14, -100)
     return jax.lax.bitcast_convert_type((exponent.astype(jnp.int32) + 127) << 23, jnp.float32)
 
@@ -30,7 +33,7 @@ def _half_precision(
     grid: Grid, low: jax.Array, high: jax.Array, scale: jax.Array, offset: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The scale and offset that float16 and each row's coefficient stand for."""
-    unit = _coefficient(jnp.maximum(high, -low))
+    unit = _coefficient(grid, jnp.maximum(high, -low))
     offset = _to_half(offset / unit).astype(jnp.float32)
     needed = jnp.maximum(
         _divide(high / unit - offset, grid.highest + 0.5), _divide(low / unit - offset, grid.lowest - 0.5)
@@ -46,7 +49,7 @@ def _on_levels(
     size = jnp.maximum(high, -low)
     scale = _divide(jnp.where((high > -low) & (table[-1] < -table[0]), size, -size), table[0])
     if grid.scale_dtype == np.float16:
-        scale = _to_half(scale / _coefficient(size)).astype(jnp.float32) * _coefficient(size)
+        scale = _to_half(scale / _coefficient(grid, size)).astype(jnp.float32) * _coefficient(grid, size)
     steps = _divide(blocks, jnp.where(scale != 0, scale, jnp.inf))
     places = jnp.searchsorted((table[1:] + table[:-1]) / 2, steps, method="compare_all")
     return jnp.take(table, places) * scale
@@ -95,9 +98,11 @@ def fake_quant(
     symmetric: bool = False,
     levels: str | None = None,
     scale_dtype: Any = jnp.float16,
+    coefficient: bool = True,
 ) -> jax.Array:
     """Returns `unpack(pack_quant(weight, ...))` in the dtype of `weight`, with the gradient of the identity.
 
+    `fake_compress` does this for a whole model.
     Put it around a weight in the loss, train, and pack the trained weight with the same options and
     `method="minmax"`. It works under `jit`, `vmap` and `grad`. The options are those of `pack_quant`.
 
@@ -110,5 +115,14 @@ def fake_quant(
     """
     weight = jnp.asarray(weight)
     spec = make_spec("fake_quant", weight.shape, weight.dtype, layout, groups)
-    grid = make_grid("fake_quant", spec.group_inputs, bits, block_size, symmetric, scale_dtype, levels=levels)
+    grid = make_grid(
+        "fake_quant",
+        spec.group_inputs,
+        bits,
+        block_size,
+        symmetric,
+        scale_dtype,
+        coefficient=coefficient,
+        levels=levels,
+    )
     return _rounded(weight, spec, grid)

@@ -45,6 +45,10 @@ class Packer:
         return self.weight.shape[: -len(self.spec.shape)]
 
     @property
+    def wants_data(self) -> bool:
+        return self.takes_moment and self.moment is None and self.scheme._wants_data
+
+    @property
     def is_packed(self) -> bool:
         return len(self.packed) == math.prod(self.stack_shape)
 
@@ -106,7 +110,7 @@ def describe_layer(path: str, usage: Usage) -> Layer:
     return Layer(path, tuple(main.view.weight.aval.shape), kinds, main.spec.layout, main.spec.groups)
 
 
-def _choose(scheme: Any, layer: Layer) -> Scheme | None:
+def choose_scheme(scheme: Any, layer: Layer) -> Scheme | None:
     chosen = scheme.for_layer(layer) if isinstance(scheme, Scheme) else scheme(layer)
     if chosen is not None and not isinstance(chosen, Scheme):
         raise TypeError(
@@ -144,7 +148,7 @@ def make_packers(
         if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
         layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
-        if (chosen := _choose(scheme, layer)) is not None:
+        if (chosen := choose_scheme(scheme, layer)) is not None:
             moment = _moment(moments, layer, spec) if chosen._takes_moments else None
             takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
             packers.append(Packer(path, weight, spec, chosen, takes_moment, moment))

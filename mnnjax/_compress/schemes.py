@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.fake_quant import fake_quant
 from mnnjax._compress.solvers import prune as pruning
 from mnnjax._compress.solvers import quantize
 from mnnjax._compress.solvers.damping import SplitMoment
 from mnnjax._compress.solvers.drift import from_rows, match_output_power, to_rows
+from mnnjax._compress.solvers.moment import typical_moment
 from mnnjax._compress.solvers.quantize import pack_quant
 from mnnjax._ops.dense.resource import check_storage_dtype, pack_dense
 from mnnjax._ops.quant.grid import make_grid
@@ -64,7 +67,9 @@ class LayerData(NamedTuple):
 
 
 class Scheme:
-    """The base of `Dense`, `Strassen`, `Sparse` and `Quant`."""
+    """The base of `Dense`, `Strassen`, `Sparse`, `Quant` and `Auto`."""
+
+    _prunes: ClassVar[bool] = False
 
     @property
     def _takes_moments(self) -> bool:
@@ -74,6 +79,11 @@ class Scheme:
     def _loses_little(self) -> bool:
         """Whether it keeps 8 bits or more of every weight, so that the result is not worth trying."""
         return True
+
+    @property
+    def _wants_data(self) -> bool:
+        """Whether, given no data, it is worth making some up. Only a `Quant` says so."""
+        return False
 
     def _without_data(self) -> "Scheme":
         """Returns the scheme that packs the same form quickly, from the weight alone."""
@@ -95,8 +105,19 @@ class Scheme:
     def _pack(self, layer: LayerData) -> Resource:
         raise NotImplementedError
 
+    def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
+        """Returns, computed in JAX, the weight that packing it without data would stand for."""
+        return weight
+
     def _share(self, layers: Sequence[LayerData]) -> Sequence["Scheme"]:
         raise NotImplementedError
+
+
+def _not_repeatable(scheme: Scheme, options: str) -> ValueError:
+    return ValueError(
+        f"fake_compress: a training step cannot repeat what {scheme} does. Give it {options}, here and "
+        "in compress."
+    )
 
 
 def _check_method(scheme: str, method: Any, methods: tuple[str, ...]) -> None:
@@ -122,6 +143,10 @@ class Dense(Scheme):
     def _pack(self, layer: LayerData) -> Resource:
         winograd = self.winograd and layer.spec.kernel == (3, 3) and layer.spec.groups == 1
         return pack_dense(layer.weight, **layer.axes, winograd=winograd, storage_dtype=self.storage_dtype)
+
+    def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
+        # XLA would drop a cast that is undone at once.
+        return jax.lax.optimization_barrier(weight.astype(self.storage_dtype)).astype(weight.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,6 +184,7 @@ class Sparse(Scheme):
     block_oc: int | None = 4
     method: str | None = None
     scope: str = "layer"
+    _prunes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sparsity", pruning.check_sparsity("Sparse", self.sparsity))
@@ -206,6 +232,15 @@ class Sparse(Scheme):
         height = self.block_oc if layer.sibling is None else layer.sibling.block_oc
         return pack_sparse(pruned, **layer.axes, block_oc=height)
 
+    def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
+        if self.method not in (None, "magnitude") or self._is_pooled:
+            raise _not_repeatable(self, 'method="magnitude" and scope="layer"')
+        share = self.sparsity if sparsity is None else sparsity
+        mask = pruning.prune_mask(
+            weight, share, layout=spec.layout, groups=spec.groups, block_oc=self.block_oc or 4
+        )
+        return jnp.where(mask, weight, 0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Quant(Scheme):
@@ -215,7 +250,11 @@ class Quant(Scheme):
     gets 8 bits, because fewer can ruin a language model.
 
     Attributes:
-        method: None is "gptq" for the layers that `compress` has `moments` for, else "minmax".
+        method: None is the best for the data at hand: "gptq" with calibration, and without it "minmax"
+            at 8 bits. With fewer bits and no data, `compress` runs the model on inputs that it makes up,
+            the same each time, and fits the weights to those. It also gives the smallest layers 8 bits,
+            for under a tenth more bytes, unless a scheme function chose the bits. "minmax" is the quick
+            way, and MNN's.
     """
 
     bits: int = 4
@@ -242,6 +281,14 @@ class Quant(Scheme):
     def _loses_little(self) -> bool:
         return self.bits == 8
 
+    @property
+    def _wants_data(self) -> bool:
+        return self.method is None and self.bits < 8
+
+    def _for_made_up_inputs(self, spec: WeightSpec) -> "Quant":
+        """Neighbouring pixels are correlated in any image, while other made-up data only shows sizes."""
+        return dataclasses.replace(self, method="gptq" if spec.kernel else "search")
+
     def _without_data(self) -> Scheme:
         return dataclasses.replace(self, method="minmax") if self._takes_moments else self
 
@@ -262,6 +309,44 @@ class Quant(Scheme):
         return dataclasses.replace(self, levels=None, symmetric=self.symmetric or self.levels is not None)
 
     def _pack(self, layer: LayerData) -> Resource:
-        method = self.method or ("minmax" if layer.moment is None else "gptq")
+        method, moment = self.method or ("minmax" if layer.moment is None else "gptq"), layer.moment
+        if self._wants_data and moment is None:
+            method = self._for_made_up_inputs(layer.spec).method or method
+            moment = typical_moment(layer.spec) if method == "gptq" else None
         options: dict[str, Any] = vars(self) | {"method": method}
-        return pack_quant(layer.weight, **layer.axes, input_moment=layer.moment, **options)
+        return pack_quant(layer.weight, **layer.axes, input_moment=moment, **options)
+
+    def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
+        if self.method not in (None, "minmax") or self._wants_data:
+            raise _not_repeatable(self, 'method="minmax"')
+        options = {
+            name: value for name, value in vars(self).items() if name not in ("storage_bits", "method")
+        }
+        return fake_quant(weight, layout=spec.layout, groups=spec.groups, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A scheme function that bends what a scheme gives each layer, as to what a file format holds.
+
+    `widths` are the bits that are worth choosing between.
+    """
+
+    scheme: Scheme
+    adapt: Callable[[Layer, Scheme], Scheme | None] = lambda layer, scheme: scheme
+    widths: Sequence[int] = range(3, 9)
+
+    def __call__(self, layer: Layer) -> Scheme | None:
+        chosen = self.scheme.for_layer(layer)
+        return chosen and self.adapt(layer, chosen)
+
+
+def check_scheme(op: str, scheme: Any, example_args: Sequence[Any]) -> None:
+    for argument in example_args:
+        if isinstance(argument, Scheme):  # the model could take it for a flag, and the default would apply
+            raise TypeError(f"{op}: {argument} is among the example arguments. Pass it as scheme=.")
+    if isinstance(scheme, type) or not (isinstance(scheme, Scheme) or callable(scheme)):
+        raise TypeError(
+            f"{op}: scheme={scheme!r} must be a scheme, such as Quant(bits=4), or a function from a "
+            "Layer to one."
+        )

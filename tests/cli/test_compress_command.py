@@ -74,7 +74,7 @@ def test_the_output_is_what_was_scored_and_generate_runs_it(folder, capsys, outp
     assert float(re.search(r"KL divergence ([\d.e-]+)", report)[1]) == pytest.approx(kl(want, got), rel=0.01)
     if output == "out":
         assert small["layers"]["up_proj"].storage_bits == 3
-        plain = mj.compress(model.apply, params, scored, scheme=mj.Quant(3))
+        plain = mj.compress(model.apply, params, scored, scheme=mj.Quant(3, method="minmax"))
         assert kl(want, got) < 0.7 * kl(want, log_probabilities(model, plain, scored))
 
     status, text, error = command(capsys, "generate", output, "--chat", "the way", "--max-tokens", 1)

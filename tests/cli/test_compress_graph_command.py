@@ -55,6 +55,22 @@ def test_a_folder_of_several_inputs_and_sizes(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".onnx", ".mnn"])
+def test_a_bound_chooses_the_bits(tmp_path, capsys, suffix):
+    source, _ = vision_model(tmp_path / "a.onnx")
+    source = source if suffix == ".onnx" else convert(source)
+    np.save(inputs := tmp_path / "inputs.npy", normal(100, 3, 12, 12))
+    sizes = []
+    for bound in (15, 40):
+        status, output = compress(source, "--calibration", inputs, "--min-snr-db", bound)
+        assert status == 0 and decibels(capsys.readouterr().out) > bound - 1.5
+        sizes.append(output.stat().st_size)
+    assert sizes[0] < sizes[1]
+    assert compress(source, "--max-kl", 0.02)[0] != 0
+    assert "need --calibration" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_pruning_without_calibration(tmp_path, capsys):
     status, output = compress(convert(vision_model(tmp_path / "a.onnx")[0]), "--sparsity", 0.75)
     assert status == 0 and "On random inputs" in capsys.readouterr().out

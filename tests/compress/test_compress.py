@@ -33,7 +33,10 @@ IDS = np.arange(64, dtype=np.int32).reshape(1, 8, 8)
 @pytest.mark.parametrize(
     ("scheme", "forms"),
     [
-        (mj.Quant(), {"table": "Quant, 8 bits", "conv": "Quant, 4 bits", "linear": "Quant, 4 bits"}),
+        (
+            mj.Quant(method="minmax"),
+            {"table": "Quant, 8 bits", "conv": "Quant, 4 bits", "linear": "Quant, 4 bits"},
+        ),
         (mj.Sparse(0.75), dict.fromkeys(("conv", "linear"), "Sparse, block_oc=4, 75% of blocks empty")),
         (mj.Dense(), {"conv": "Dense, winograd", "depthwise": "Dense", "linear": "Dense"}),
         (

@@ -35,6 +35,13 @@ def test_the_default_scheme_keeps_the_answers(name):
     assert kl < 0.02 and agreement >= 15 / 16
 
 
+def test_four_bits_without_data_keep_the_predictions():
+    model, params = load_resnet("timm/resnet18.a1_in1k")
+    x = photos(model)
+    small = mj.compress(model.apply, params, 0 * x[:1], scheme=mj.Quant(4))
+    assert divergence_and_agreement(model, params, small, x)[0] < 0.2
+
+
 @pytest.mark.parametrize("scheme", [mj.Sparse(0.5), mj.Quant(4, method="minmax")])
 def test_a_scheme_that_wrecks_a_resnet_is_reported(scheme):
     model, params = load_resnet("timm/resnet18.a1_in1k")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
+from mnnjax._compress.calibration import streams
 from mnnjax._compress.calibration.streams import BatchRun
-from mnnjax._compress.measuring import warning
 
 pytestmark = pytest.mark.filterwarnings("error:compress. this scheme wrecks")
 
@@ -56,7 +56,7 @@ def test_an_example_without_data_is_not_run(example, runs):
 
 def test_the_default_scheme_and_huge_activations_are_not_run(runs, monkeypatch):
     mj.compress(apply, PARAMS, X)
-    monkeypatch.setattr(warning, "_MOST_VALUES", X.size - 1)
+    monkeypatch.setattr(streams, "_MOST_VALUES", X.size - 1)
     mj.compress(apply, PARAMS, X, scheme=mj.Sparse(0.9))
     assert not runs
 

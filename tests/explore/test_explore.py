@@ -36,7 +36,7 @@ X = np.concatenate(BATCHES)
 
 @pytest.fixture(scope="module")
 def small():
-    return mj.compress(apply, PARAMS, X, scheme=mj.Quant(4))
+    return mj.compress(apply, PARAMS, X, scheme=mj.Quant(4, method="minmax"))
 
 
 def nbytes(tree):
@@ -131,7 +131,7 @@ def test_model_with_static_leaves():
     def run(model, x):
         return jax.vmap(model)(x)
 
-    report = explore.compare(run, model, mj.compress(run, model, X, scheme=mj.Quant(4)), [X])
+    report = explore.compare(run, model, mj.compress(run, model, X, scheme=mj.Quant(4, method="minmax")), [X])
     assert list(report.layers.index) == ["layers/0/weight", "layers/1/weight"]
     assert 0.5 < report.layers.sensitivity.sum() / report.kl < 2
 
@@ -145,7 +145,10 @@ def test_tied_table_and_scanned_layers():
         return x @ params["head"].T / 4
 
     ids = np.arange(50)
-    small, moments = mj.compress(run, params, ids, scheme=mj.Quant(4)), mj.calibrate(run, params, [ids])
+    small, moments = (
+        mj.compress(run, params, ids, scheme=mj.Quant(4, method="minmax")),
+        mj.calibrate(run, params, [ids]),
+    )
     report = explore.compare(run, params, small, [ids], moments=moments)
 
     assert list(report.layers.index) == ["embed", "layers"]
@@ -159,7 +162,7 @@ def test_function_without_a_gradient_is_pointed_to_swapping():
         return jax.lax.while_loop(lambda x: jnp.abs(x).max() > 2, lambda x: jnp.tanh(x @ params["w"]), x)
 
     params = {"w": normal(64, 64) / 8}
-    small = mj.compress(run, params, X, scheme=mj.Quant(4))
+    small = mj.compress(run, params, X, scheme=mj.Quant(4, method="minmax"))
     with pytest.raises(ValueError, match='sensitivity="swap"'):
         explore.compare(run, params, small, [X])
     report = explore.compare(run, params, small, [X], sensitivity="swap")
@@ -326,7 +329,7 @@ def test_keyword_arguments_may_have_any_name():
         return x @ params["head"] * key * values
 
     params = {"head": PARAMS["head"]}
-    small = mj.compress(lambda params, x: x @ params["head"], params, X, scheme=mj.Quant(4))
+    small = mj.compress(lambda params, x: x @ params["head"], params, X, scheme=mj.Quant(4, method="minmax"))
     report = explore.compare(keyed, params, small, [X], kwargs={"key": 0.5, "values": 2})
     assert report.layers.sensitivity["head"] == pytest.approx(report.kl, rel=0.3)
 

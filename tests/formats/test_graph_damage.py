@@ -20,7 +20,7 @@ def onnx_graph(path):
     x = g.Reshape(g.Resize(x, "", [1.0, 1, 2, 2]), g.Concat(g.Shape(x, end=2), [-1], axis=0))
     x = g.MatMul(g.Transpose(g.Slice(x, [1], [9], [2]), perm=[0, 2, 1]), g.normal(16, 2))
     model, params = mj.import_model(g.save(path, {"y": g.Softmax(x)}))
-    schemes = {"conv": mj.Quant(4), "linear": mj.Quant(4, symmetric=True)}
+    schemes = {"conv": mj.Quant(4, method="minmax"), "linear": mj.Quant(4, symmetric=True, method="minmax")}
     mj.export_model(
         path,
         model,

@@ -17,11 +17,11 @@ from support.writers import MnnGraph, mnn_conv
 slow = pytest.mark.slow
 
 SCHEMES = [
-    mj.Quant(4),
-    mj.Quant(4, symmetric=True, block_size=32),
-    pytest.param(mj.Quant(4, block_size=16), marks=slow),
-    pytest.param(mj.Quant(2, block_size=None), marks=slow),
-    pytest.param(mj.Quant(3, block_size=32, scale_dtype=jnp.float32), marks=slow),
+    mj.Quant(4, method="minmax"),
+    mj.Quant(4, symmetric=True, block_size=32, method="minmax"),
+    pytest.param(mj.Quant(4, block_size=16, method="minmax"), marks=slow),
+    pytest.param(mj.Quant(2, block_size=None, method="minmax"), marks=slow),
+    pytest.param(mj.Quant(3, block_size=32, scale_dtype=jnp.float32, method="minmax"), marks=slow),
     pytest.param(mj.Quant(5, symmetric=True, method="search"), marks=slow),
     pytest.param(mj.Quant(8), marks=slow),
     pytest.param(mj.Quant(8, symmetric=True, block_size=None), marks=slow),
@@ -80,7 +80,11 @@ def test_weights_are_exact_and_as_small(tmp_path, suffix, scheme):
 @pytest.mark.parametrize(
     ("suffix", "scheme"),
     [
-        *((suffix, mj.Quant(4, symmetric=each)) for suffix in (".onnx", ".mnn") for each in (False, True)),
+        *(
+            (suffix, mj.Quant(4, symmetric=each, method="minmax"))
+            for suffix in (".onnx", ".mnn")
+            for each in (False, True)
+        ),
         (".onnx", mj.Quant(8, block_size=24)),
         (".onnx", mj.Dense(storage_dtype=jnp.bfloat16)),
         (".mnn", mj.Sparse(0.75)),
@@ -121,7 +125,9 @@ def test_unusual_layers_in_onnx(tmp_path, opset):
         "halves": g.Cast(g.MatMul(g.Cast(x, to=10), np.float16(g.normal(5, 4))), to=1),
     }
     model, params = mj.import_model(g.save(path := tmp_path / "a.onnx", outputs))
-    small = mj.compress(model.apply, params, g.inputs["x"], scheme=lambda layer: mj.Quant(4, block_size=4))
+    small = mj.compress(
+        model.apply, params, g.inputs["x"], scheme=lambda layer: mj.Quant(4, block_size=4, method="minmax")
+    )
     assert sum(isinstance(each, mj.QuantResource) for each in small.values()) == len(outputs)
     mj.export_model(path, model, small)
     assert {each.domain: each.version for each in onnx.load(path).opset_import} == {"": opset}
@@ -138,7 +144,9 @@ def test_grouped_layers_in_mnn(tmp_path):
     model, params = mj.import_model(
         path := convert(g.save(tmp_path / "a.onnx", {"y": y}), "--groupConvNative")
     )
-    small = mj.compress(model.apply, params, g.inputs["x"], scheme=lambda layer: mj.Quant(4, block_size=16))
+    small = mj.compress(
+        model.apply, params, g.inputs["x"], scheme=lambda layer: mj.Quant(4, block_size=16, method="minmax")
+    )
     mj.export_model(path, model, small)
     assert_close(run(path, model, g.inputs), jax.jit(model.apply)(small, **g.inputs)["y"], 1e-4)
     with pytest.raises(ValueError, match="sparse kernels take no groups"):

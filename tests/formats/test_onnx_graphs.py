@@ -35,7 +35,9 @@ def test_an_image_is_transposed_once_and_its_steps_fuse(vision):
     equations = jax.make_jaxpr(model.apply)(params, x).eqns
     images = [eqn.invars[0].aval.shape for eqn in equations if eqn.primitive.name == "transpose"]
     assert [shape for shape in images if len(shape) == 4 and shape[0] == 2 and shape[2] > 1] == [x.shape]
-    rows = mj.summary(model.apply, mj.compress(model.apply, params, x, scheme=mj.Quant(4)), x)
+    rows = mj.summary(
+        model.apply, mj.compress(model.apply, params, x, scheme=mj.Quant(4, method="minmax")), x
+    )
     assert rows["block"].reason == "conv + scale + bias + residual + relu"
     assert rows["head"].reason == "linear + bias"
 

@@ -117,7 +117,7 @@ def test_an_accelerated_model_runs_from_its_file(path):
 
     table, ids = jnp.asarray(normal(96, 64)), np.array([1, 95])
     params = {"table": table, "head": table, "layers": [{"w": normal(64, 64), "b": normal(64)}]}
-    small = mj.compress(apply, params, ids, scheme=mj.Quant())
+    small = mj.compress(apply, params, ids, scheme=mj.Quant(4, method="minmax"))
     run = jax.jit(mj.accelerate(apply, backend="reference"))
 
     for loaded in (round_trip(path, small), mj.load(path, like=params)):
@@ -129,7 +129,10 @@ def test_a_saved_alias_starts_at_its_own_container(path):
     table = normal(64, 64)
     params = {"embed": {"table": table}, "head": {"w": table}}
     small = mj.compress(
-        lambda p, ids: p["embed"]["table"][ids] @ p["head"]["w"].T, params, np.arange(2), scheme=mj.Quant(4)
+        lambda p, ids: p["embed"]["table"][ids] @ p["head"]["w"].T,
+        params,
+        np.arange(2),
+        scheme=mj.Quant(4, method="minmax"),
     )
 
     loaded = round_trip(path, {"model": small})

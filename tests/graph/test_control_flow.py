@@ -123,7 +123,7 @@ def test_a_device_with_its_own_memory_gets_the_weights_once(stack_shape):
         return scanned(w, x)[0] if stack_shape else lax.fori_loop(0, 3, lambda _, x: layer(w, x), x)
 
     x = normal(1, 256)
-    small = mj.compress(apply, normal(*stack_shape, 256, 256), x, scheme=mj.Quant(4))
+    small = mj.compress(apply, normal(*stack_shape, 256, 256), x, scheme=mj.Quant(4, method="minmax"))
     device = dataclasses.replace(opencl_ffi.current_device(), is_gpu=True, shares_memory=False)
     with opencl_ffi.use_device(device):
         fast = jax.jit(mj.accelerate(apply, backend="opencl"))

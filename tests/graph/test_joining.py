@@ -71,7 +71,7 @@ class Block:
         slow(Block((1, 9, 20, 8), taps=(1, 7), stride=(2, 1), padding="VALID")),
         slow(Block((1, 1, 14, 8))),
         slow(Block((1, 120, 130, 16), 96)),
-        slow(Block((1, 14, 14, 70), 80, scheme=mj.Quant(4, block_size=32))),
+        slow(Block((1, 14, 14, 70), 80, scheme=mj.Quant(4, block_size=32, method="minmax"))),
         slow(Block(scheme=mj.Quant(8), compute_dtype=jnp.int8)),
         slow(Block(scheme=mj.Dense(storage_dtype=jnp.bfloat16))),
     ],

@@ -29,7 +29,10 @@ def test_casts_keep_their_dtypes(stored):
 
     w, x = jnp.asarray(normal(16, 8), stored), jnp.asarray(normal(3, 16), jnp.bfloat16)
     assert_all_on_ops(check(apply, w, x, bound=2**-7))  # the original rounds each weight to bfloat16
-    assert mj.decompress(mj.compress(apply, w, x, scheme=lambda layer: mj.Quant())).dtype == stored
+    assert (
+        mj.decompress(mj.compress(apply, w, x, scheme=lambda layer: mj.Quant(4, method="minmax"))).dtype
+        == stored
+    )
 
 
 IDS = np.array([[0, 9, -1, -10], [10, -11, 3, 300]], np.int32)

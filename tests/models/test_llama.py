@@ -93,7 +93,11 @@ def test_a_long_cache_is_updated_in_place(tiny_llama, scan, accelerated, batch, 
     model, params = load_llama(tiny_llama(max_position_embeddings=4096), scan=scan)
     tokens, cache = np.zeros((batch, width), np.int32), model.new_cache(batch, 4096)
     decode = mj.accelerate(model.decode) if accelerated else model.decode
-    params = mj.compress(model.apply, params, tokens, scheme=mj.Quant(4)) if accelerated else params
+    params = (
+        mj.compress(model.apply, params, tokens, scheme=mj.Quant(4, method="minmax"))
+        if accelerated
+        else params
+    )
     text = jax.jit(decode, donate_argnums=2).lower(params, tokens, cache, 5).compile().as_text()
     copies = re.findall(r"= f32\[([\d,]+)\]\S* (?:copy|transpose)\(", text)
     sizes = [math.prod(map(int, shape.split(","))) for shape in copies]
@@ -314,7 +318,7 @@ def test_llama3_slows_the_long_wavelengths(tiny_llama):
 def test_a_window_hides_earlier_tokens_also_when_accelerated(tiny_llama, kernels_ran):
     folder = tiny_llama(model_type="qwen2", use_sliding_window=True, sliding_window=3, max_window_layers=0)
     model, params = load_llama(folder, scan=True)
-    small = mj.compress(model.apply, params, TOKENS, scheme=mj.Quant(4))
+    small = mj.compress(model.apply, params, TOKENS, scheme=mj.Quant(4, method="minmax"))
     got, _ = jax.jit(mj.accelerate(model.decode, backend="opencl"))(small, TOKENS, model.new_cache(2, 16), 0)
     # Two layers reach back four tokens, and rotary embeddings depend only on distances.
     assert_close(got, jax.jit(model.apply)(mj.decompress(small), TOKENS[:, -5:])[:, -1])

@@ -45,7 +45,7 @@ IMAGES, TOKENS = normal(1, 24, 24, 3), np.arange(24, dtype=np.int32).reshape(2, 
     [
         (Convolutional(), IMAGES, mj.Dense()),
         (Convolutional(), IMAGES, mj.Sparse(0.5)),
-        (Encoder(), TOKENS, mj.Quant(4)),
+        (Encoder(), TOKENS, mj.Quant(4, method="minmax")),
     ],
     ids=["dense", "sparse", "encoder"],
 )
@@ -91,6 +91,8 @@ def test_a_decoding_loop_is_one_region(scan, capacity):
 
         return jax.lax.scan(step, (token, model.new_cache(1, capacity)), jnp.arange(5))[1]
 
-    (line,), uploaded = check(generate, mj.compress(model.apply, params, token, scheme=mj.Quant(4)), token)
+    (line,), uploaded = check(
+        generate, mj.compress(model.apply, params, token, scheme=mj.Quant(4, method="minmax")), token
+    )
     assert "ended by" not in line
     assert uploaded == token.nbytes

@@ -13,7 +13,7 @@ def normal(*shape, seed=0):
 
 def everything(layer):
     """A scheme that packs tiny layers too, so that tests can be small."""
-    return mj.Quant(bits=4, block_size=8, scale_dtype=np.float32)
+    return mj.Quant(bits=4, block_size=8, scale_dtype=np.float32, method="minmax")
 
 
 def assert_close(got, want, bound=2e-5):

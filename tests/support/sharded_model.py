@@ -35,7 +35,7 @@ def check_on_two_devices():
 
     random = np.random.default_rng(0)
     x, w, b = (random.standard_normal(shape, np.float32) for shape in ((4, 64), (64, 64), (64,)))
-    small = mj.compress(apply, {"w": w, "b": b}, x, scheme=mj.Quant(4))
+    small = mj.compress(apply, {"w": w, "b": b}, x, scheme=mj.Quant(4, method="minmax"))
     dense, fast = mj.decompress(small), mj.accelerate(apply, backend="opencl")
 
     by_batch = jax.shard_map(fast, mesh=mesh, in_specs=(whole, rows), out_specs=rows)

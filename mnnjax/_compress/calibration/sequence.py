@@ -69,17 +69,26 @@ def check_weights(packers: list[Packer]) -> None:
         check_finite("compress", repr(packer.path), np.asarray(packer.weight))
 
 
-def _first_held_back(batches: int) -> int:
+def first_held_back(batches: int) -> int:
     return batches - max(1, batches // _HELD_BACK)
 
 
 class SequentialPass:
-    """Fills some packers in one pass through a model. `corrects` lets a layer make up for those before it."""
+    """Fills some packers in one pass through a model.
+
+    `corrects` lets a layer make up for those before it. Without `is_lossy`, only the exact stream is run.
+    """
 
     def __init__(
-        self, model: SegmentedModel, packers: list[Packer], *, corrects: bool, progress: bool
+        self,
+        model: SegmentedModel,
+        packers: list[Packer],
+        *,
+        corrects: bool,
+        progress: bool,
+        is_lossy: bool = True,
     ) -> None:
-        self._model, self._corrects, self._progress = model, corrects, progress
+        self._model, self._corrects, self._progress, self._is_lossy = model, corrects, progress, is_lossy
         self._packers = {packer.path: packer for packer in packers}
 
     def _shown(self, items: Iterable[Any], description: str) -> Iterable[Any]:
@@ -124,9 +133,9 @@ class SequentialPass:
         if matrix is not None and not segment.residual and 2 * matrix.shape[1] > matrix.shape[2]:
             matrix = None
         on_device = None if matrix is None else jnp.asarray(matrix)
-        first_held_back = _first_held_back(len(runs))
+        held_back = first_held_back(len(runs))
         parts, rows = [], 0
-        for some in (runs[:first_held_back], runs[first_held_back:]):
+        for some in (runs[:held_back], runs[held_back:]):
             accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._model.cache)
             for run in some:
                 run.advance()
@@ -145,7 +154,7 @@ class SequentialPass:
     def run(self) -> list[BatchRun]:
         """Packs the layers in the order of their use, and returns each batch's run, stopped at the last."""
         self._pack_first()
-        runs, on_device = self._model.start(self._packers.values())
+        runs, on_device = self._model.start(self._packers.values() if self._is_lossy else [])
         stops = {keys for schedule in self._model.schedules for keys in schedule.positions if keys}
         for _ in self._shown(range(len(stops)), "Calibrating"):
             if waiting := _next_runs(runs, self._packers):
@@ -168,7 +177,7 @@ def pack_in_sequence(
     """
     check_weights(packers)
     model = SegmentedModel(apply, weights, [packer for packer in packers if packer.takes_moment], batches, {})
-    first = _first_held_back(len(batches))
+    first = first_held_back(len(batches))
     plain = pack_all([packer.emptied(packer.scheme._without_data()) for packer in packers])
     plain_error = OutputError.of(model.results(plain, first))
     for corrects in (True, False):

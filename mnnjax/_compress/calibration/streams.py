@@ -23,6 +23,8 @@ from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Env, Operand, Value
 from mnnjax._params.weights import Weights, restore
 
+_MOST_VALUES = 1 << 27  # in one array, for runs that the user did not ask for
+
 _restore = jax.jit(restore)
 
 
@@ -176,11 +178,11 @@ class SegmentedModel:
         self.schedules = [schedules[program] for program in programs]
 
     @property
-    def largest_size(self) -> int:
-        """The number of values in the largest array that the function computes."""
+    def fits_in_memory(self) -> bool:
+        """Whether no array that the function computes is huge."""
         bodies = [body for schedule in set(self.schedules) for body in schedule.program.graph.walk()]
         values = (value for body in bodies for node in body.nodes for value in node.outputs)
-        return max((getattr(value.aval, "size", 0) for value in values), default=0)
+        return all(getattr(value.aval, "size", 0) <= _MOST_VALUES for value in values)
 
     def start(self, packers: Iterable[Packer], first: int = 0) -> tuple[list[BatchRun], DeviceWeights]:
         """Returns a run for each batch from `first` on, whose lossy stream reads what these have packed."""

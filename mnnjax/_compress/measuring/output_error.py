@@ -12,7 +12,7 @@ import numpy as np
 from mnnjax._divergence import row_sums, without_masked
 from mnnjax._params.skeleton import is_array
 
-_SHORTEST_ROW = 8  # In a shorter row, the mean is too much of what the row says.
+SHORTEST_ROW = 8  # In a shorter row, the mean is too much of what the row says.
 _TIE = 1.15
 
 
@@ -27,7 +27,7 @@ def _sums(expected: jax.Array, actual: jax.Array) -> jax.Array:
     is_finite = jnp.isfinite(expected)
     expected, actual = (jnp.where(is_finite, without_masked(array), 0) for array in (expected, actual))
     both = jnp.stack([expected, actual - expected]) / jnp.maximum(jnp.abs(expected).max(), 1e-30)
-    if expected.ndim == 0 or expected.shape[-1] < _SHORTEST_ROW:
+    if expected.ndim == 0 or expected.shape[-1] < SHORTEST_ROW:
         return jnp.tile(jnp.square(both).reshape(2, -1).sum(axis=1), 2)
     # Logits often share an offset, which would hide any error, so rows are centred.
     divergences = [row_sums(expected, other, True)[0].sum() for other in (0 * expected, actual)]

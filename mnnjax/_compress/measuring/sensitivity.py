@@ -27,7 +27,9 @@ def check_sensitivity(op: str, method: Any, allowed: tuple[str | None, ...]) -> 
         raise ValueError(f"{op}: sensitivity={method!r} must be one of {allowed}.")
 
 
-def measure_sensitivity(original: Original, candidates: Sequence[Candidate], method: str) -> np.ndarray:
+def measure_sensitivity(
+    original: Original, candidates: Sequence[Candidate], method: str, progress: bool = True
+) -> np.ndarray:
     """Returns each candidate's KL divergence, or without logits the output's relative squared error."""
     # The gradient takes the errors of different channels as independent, which those of pruning are not.
     is_pruned = np.array([format_of(resource).density(resource) < 1 for _, resource in candidates], bool)
@@ -35,13 +37,13 @@ def measure_sensitivity(original: Original, candidates: Sequence[Candidate], met
     found = np.zeros(len(candidates))
     for measure, chosen in ((_by_swapping, is_swapped), (_by_gradient, ~is_swapped)):
         if chosen.any():
-            found[chosen] = measure(original, list(itertools.compress(candidates, chosen)))
+            found[chosen] = measure(original, list(itertools.compress(candidates, chosen)), progress)
     return found
 
 
-def _by_swapping(original: Original, candidates: Sequence[Candidate]) -> np.ndarray:
+def _by_swapping(original: Original, candidates: Sequence[Candidate], progress: bool) -> np.ndarray:
     found = []
-    for place, resource in track(candidates, "Measuring sensitivity"):
+    for place, resource in track(candidates, "Measuring sensitivity") if progress else candidates:
         values = list(original.weights.values)
         values[place] = restore(resource)
         agreement = original.agreement(original.run, original.weights.fill(values))
@@ -68,7 +70,7 @@ def _projected_error(gradient: jax.Array, weight: jax.Array, resource: Resource)
     return jnp.square((gradient * error).sum(axis=summed)).sum()
 
 
-def _by_gradient(original: Original, candidates: Sequence[Candidate]) -> np.ndarray:
+def _by_gradient(original: Original, candidates: Sequence[Candidate], progress: bool) -> np.ndarray:
     weights, places = original.weights, sorted({place for place, _ in candidates})
 
     def gradients(values: list[Any], key: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +86,7 @@ def _by_gradient(original: Original, candidates: Sequence[Candidate]) -> np.ndar
     for index in range(len(original.batches)):
         original.output(index)
     batches = original.batches * math.ceil(_LEAST_PROBES / len(original.batches))
-    for seed, batch in enumerate(track(batches, "Measuring sensitivity")):
+    for seed, batch in enumerate(track(batches, "Measuring sensitivity") if progress else batches):
         try:
             found, count = compiled(weights.values, jax.random.key(seed), *batch)
         except (ValueError, NotImplementedError) as error:

@@ -3,13 +3,10 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
-from mnnjax._compress.batches import Batch
+from mnnjax._compress.batches import Batch, has_data
 from mnnjax._compress.calibration.streams import SegmentedModel
 from mnnjax._compress.measuring.output_error import OutputError
 from mnnjax._compress.packer import Packer
@@ -18,20 +15,6 @@ from mnnjax._params.weights import Weights
 
 _WRECKED = 0.4  # of the output's size. For an ImageNet classifier, that is a KL divergence near 0.9.
 _MOST_ITEMS = 8
-_MOST_VALUES = 1 << 27  # in one array that the check computes
-
-
-def _is_real(arrays: Sequence[Any]) -> bool:
-    """Whether arguments hold data. Zeros, ones and shapes only say how the function is called."""
-    if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays):
-        return False
-    largest = max(arrays, key=lambda array: array.size, default=None)
-    return any(
-        array.size > 1 and bool((array != array.ravel()[0]).any())
-        for array in arrays
-        if array is largest
-        or np.issubdtype(array.dtype, np.integer)  # Tokens may come with a large, empty cache.
-    )
 
 
 def example_error(
@@ -46,7 +29,7 @@ def example_error(
     Only the first few items of a batch are run, and the weights are unpacked one layer at a time.
     """
     skeleton, arrays = Skeleton.split((args, dict(kwargs or {})))
-    if all(packer.scheme._loses_little for packer in packers) or not _is_real(arrays):
+    if all(packer.scheme._loses_little for packer in packers) or not has_data(arrays):
         return OutputError()
     items = max(arrays, key=lambda array: array.size).shape[:1]
     first_items = [
@@ -57,16 +40,18 @@ def example_error(
         with contextlib.suppress(Exception):
             batch = Batch("compress: the example", skeleton, inputs, inputs)
             model = SegmentedModel(apply, weights, packers, [batch], {})
-            if model.largest_size <= _MOST_VALUES:
+            if model.fits_in_memory:
                 return OutputError.of(model.results(packers))
     return OutputError()
 
 
-def warn_if_wrecked(error: OutputError, inputs: str, has_data: bool) -> None:
+def warn_if_wrecked(error: OutputError, inputs: str, is_calibrated: bool) -> None:
     if (share := math.sqrt(error.ratio)) <= _WRECKED or error.ratio_as_logits <= _WRECKED**2:
         return
     amount = f"is off by {share:.0%} of its size" if math.isfinite(share) else "is no longer finite"
-    way_out = "Use" if has_data else "Pass calibration= with typical inputs, which loses far less, or use"
+    way_out = (
+        "Use" if is_calibrated else "Pass calibration= with typical inputs, which loses far less, or use"
+    )
     warnings.warn(
         f"compress: this scheme wrecks the model: on {inputs}, its output{error.name} {amount}. {way_out} "
         "more bits or less sparsity. The default, Quant(8), loses little.",

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._weight_spec import check_finite
+from mnnjax._weight_spec import WeightSpec, check_finite
 
 _SYMMETRY_TOLERANCE = 0.02  # as a correlation; wide enough for a moment that was summed in bfloat16
 
@@ -80,3 +80,15 @@ def cholesky(op: str, unit: np.ndarray) -> np.ndarray:
         return scipy.linalg.cholesky(unit, lower=True, check_finite=False)
     except np.linalg.LinAlgError:
         raise not_a_moment(op, "is not positive semi-definite") from None
+
+
+def typical_moment(spec: WeightSpec) -> np.ndarray:
+    """Returns a moment `[groups, K, K]` like that of any convolution's inputs, for when none is measured.
+
+    Inputs share a positive mean, and the taps of one channel are the more correlated the nearer they are.
+    So rounding errors are made to cancel within a kernel and within an output channel, as in SQuant.
+    """
+    taps = np.array(list(np.ndindex(spec.kernel)))
+    nearness = 0.7 ** np.linalg.norm(taps[:, None] - taps, axis=-1) + 0.05 * np.eye(len(taps))
+    moment = np.kron(nearness.astype(np.float32), np.eye(spec.group_inputs, dtype=np.float32)) + 0.3
+    return np.broadcast_to(moment, (spec.groups, *moment.shape))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.schemes import Layer, Scheme
+from mnnjax._compress.schemes import Adapted, Layer, Scheme
 from mnnjax._formats.atomic_write import replacing
 from mnnjax._formats.checked_file import CHUNK, Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer, is_float
@@ -138,6 +138,7 @@ class Model(abc.ABC):
     """
 
     _SUFFIX: ClassVar[str]
+    _WIDTHS: tuple[int, ...] = (3, 4, 5, 6, 7, 8)  # the bits that the format holds without padding
 
     def __init__(self, source: Source, graph: ImportedGraph) -> None:
         if not graph.outputs:
@@ -246,11 +247,10 @@ class Model(abc.ABC):
         if not isinstance(scheme, Scheme):
             raise TypeError(f"exportable: scheme={scheme!r} must be a scheme, such as Quant(bits=4).")
 
-        def choose(layer: Layer) -> Scheme | None:
-            chosen = scheme.for_layer(layer)
-            return chosen and self._nearest_scheme(self._keys[layer.path], layer, chosen._without_levels())
+        def adapt(layer: Layer, chosen: Scheme) -> Scheme | None:
+            return self._nearest_scheme(self._keys[layer.path], layer, chosen._without_levels())
 
-        return choose
+        return Adapted(scheme, adapt, self._WIDTHS)
 
     @abc.abstractmethod
     def _refusal(self, key: Hashable, value: Any) -> str | None:

@@ -69,6 +69,7 @@ def _nearest_sparse(scheme: Sparse, layer: Layer) -> Scheme:
 
 class OnnxModel(Model):
     _SUFFIX = ".onnx"
+    _WIDTHS = (4, 8)
 
     def __init__(self, source: Source) -> None:
         self._file = parse(source, MOST_NODES)

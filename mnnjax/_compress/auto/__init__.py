@@ -1,0 +1,1 @@
+"""Chooses the form of each layer, for a bound on what the whole model loses."""

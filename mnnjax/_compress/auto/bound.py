@@ -1,0 +1,138 @@
+"""Measures how much of its bounds a compressed model uses up, on batches that nothing was fitted to."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mnnjax._compress.auto.scheme import Auto
+from mnnjax._compress.batches import Arguments, StaticJit
+from mnnjax._compress.measuring.output_error import SHORTEST_ROW, OutputError
+from mnnjax._divergence import row_sums, without_masked
+from mnnjax._params.skeleton import is_array
+
+_DEFAULT_RATIO = 0.007  # of an error to its output, read as logits
+_DEFAULT_SQUARED_RATIO = 0.15  # This holds even where the error falls on unlikely classes.
+_FEWEST_ROWS = 16
+_MARGIN = 1.5  # The error of one row varies by about this many times its mean.
+
+
+class UnmeasurableError(ValueError):
+    """The calibration or the function's outputs do not suffice to measure a bound."""
+
+
+def _float_outputs(result: Any) -> dict[str, jax.Array]:
+    return {
+        jax.tree_util.keystr(path): jnp.atleast_1d(leaf)
+        for path, leaf in jax.tree.leaves_with_path(result)
+        if is_array(leaf) and leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating)
+    }
+
+
+def _is_probabilities(output: jax.Array) -> bool:
+    return bool(output.shape[-1] > 1 and output.min() >= 0 and jnp.allclose(output.sum(-1), 1, atol=1e-3))
+
+
+class Bound:
+    """The bounds of an `Auto`, with the float model's outputs on the batches held back.
+
+    Attributes:
+        classes: The name of the output whose KL divergence matters most, or None if squared errors do.
+    """
+
+    def __init__(
+        self,
+        auto: Auto,
+        apply: Callable[..., Any],
+        params: Any,
+        batches: list[Arguments],
+        kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self._auto, self._apply, self._batches = auto, apply, batches
+        self._run = StaticJit(lambda *args, **kwargs: [_float_outputs(apply(*args, **kwargs))], kwargs)
+        self._expected = self._outputs(params)
+        first = self._expected[0]
+        if not first or any(np.isnan(output).any() for found in self._expected for output in found.values()):
+            raise UnmeasurableError(
+                "compress: Auto measures the function's float outputs, but on the last calibration batches "
+                "they are missing or NaN. Return the logits or values, and check those batches."
+            )
+        self._probabilities = {name for name, output in first.items() if _is_probabilities(output)}
+        self._sizes = {
+            name: float(np.linalg.norm(without_masked(first[name]).ravel())) or 1 for name in first
+        }
+        self.classes = self._find_classes(first)
+        rows = max(sum(math.prod(found[name].shape[:-1]) for found in self._expected) for name in first)
+        if all(output.ndim == 1 for output in first.values()) and self.classes is None:
+            rows = max(sum(found[name].size for found in self._expected) for name in first)
+        if rows < _FEWEST_ROWS:
+            raise UnmeasurableError(
+                f"compress: Auto measures its bound on the last quarter of calibration, which gives {rows} "
+                f"rows of output, but at least {_FEWEST_ROWS} are needed. Pass more items, or name a scheme "
+                "such as Quant(8)."
+            )
+        self._margin = 1 + _MARGIN / math.sqrt(rows)
+        self._score = self._metric(params)
+
+    def _find_classes(self, outputs: Mapping[str, jax.Array]) -> str | None:
+        names = [name for name, output in outputs.items() if output.shape[-1] > 1]
+        if len(outputs) > 1:
+            names = [name for name in names if name in self._probabilities or "logit" in name.lower()]
+        if self._auto.max_kl is None:
+            is_one_classifier = (
+                len(outputs) == len(names) == 1 and outputs[names[0]].shape[-1] >= SHORTEST_ROW
+            )
+            return names[0] if is_one_classifier and self._auto.min_snr_db is None else None
+        if len(names) != 1:
+            shapes = {name or "the result": output.shape for name, output in outputs.items()}
+            raise ValueError(
+                f"compress: max_kl needs one output with classes on its last axis, but the function gives "
+                f"{shapes}. Return only the logits, or use min_snr_db."
+            )
+        return names[0]
+
+    def _outputs(self, params: Any) -> list[dict[str, Any]]:
+        return [self._run(params, *batch)[0] for batch in self._batches]
+
+    def _metric(self, params: Any) -> float:
+        return 0.0 if self._auto.metric is None else float(self._auto.metric(self._apply, params))
+
+    def _logits(self, outputs: Mapping[str, jax.Array], name: str) -> jax.Array:
+        output = outputs[name].astype(jnp.float32) if name in self._probabilities else outputs[name]
+        return jnp.log(jnp.maximum(output, 1e-30)) if name in self._probabilities else output
+
+    def watched(self, params: Any, /, *args: Any, **kwargs: Any) -> jax.Array:
+        """Returns one array for sensitivities to be measured on: the logits, or all outputs at one size."""
+        outputs = _float_outputs(self._apply(params, *args, **kwargs))
+        if self.classes is not None:
+            return self._logits(outputs, self.classes)
+        return jnp.concatenate(
+            [without_masked(outputs[name]).ravel() / self._sizes[name] for name in outputs]
+        )
+
+    def used(self, params: Any) -> float:
+        """Returns the share that these float parameters use of the tightest bound. Over 1, it is broken."""
+        auto, shares = self._auto, []
+        pairs = list(zip(self._expected, self._outputs(params), strict=True))
+        if auto.max_kl is not None and (name := self.classes) is not None:
+            sums = [row_sums(self._logits(want, name), self._logits(got, name), True) for want, got in pairs]
+            shares.append(np.concatenate(sums, axis=1)[0].mean() / auto.max_kl)
+        if auto.min_snr_db is not None:
+            for name in self._expected[0]:
+                sums = [row_sums(want[name], got[name], False) for want, got in pairs]
+                *_, signal, noise = np.concatenate(sums, axis=1).sum(axis=1, dtype=np.float64)
+                shares.append(noise and noise / signal * 10 ** (auto.min_snr_db / 10))
+        if not shares and auto.metric is None:
+            for name in self._expected[0]:
+                read = self._logits if self._expected[0][name].shape[-1] >= SHORTEST_ROW else operator.getitem
+                error = OutputError.of((read(want, name), read(got, name)) for want, got in pairs)
+                as_logits = error.ratio if math.isnan(error.ratio_as_logits) else error.ratio_as_logits
+                shares += [as_logits / _DEFAULT_RATIO, error.ratio / _DEFAULT_SQUARED_RATIO]
+        shares = [share * self._margin for share in shares]
+        if auto.max_drop is not None:
+            shares.append(abs(self._metric(params) - self._score) / auto.max_drop)
+        return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))

@@ -1,0 +1,58 @@
+"""Packs layers as well as can be done without calibration data."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from mnnjax._compress.calibration.made_up_inputs import made_up_batches
+from mnnjax._compress.calibration.sequence import SequentialPass, check_weights
+from mnnjax._compress.calibration.streams import SegmentedModel
+from mnnjax._compress.packer import Packer
+from mnnjax._compress.schemes import Quant
+from mnnjax._graph.program import Program
+from mnnjax._params.skeleton import Skeleton
+
+_GROWTH = 0.095  # of the bits of all codes, which wider layers may add
+
+
+def widen_small_layers(packers: list[Packer]) -> None:
+    """Gives 8 bits to layers that are smaller than the average, the smallest first, while the bytes last.
+
+    A layer's relative error does not depend on its size, and reaches the output whether the layer is small
+    or large. So a small layer's is the cheapest to remove.
+    """
+    schemes = {packer: packer.scheme for packer in packers if isinstance(packer.scheme, Quant)}
+    sizes = {packer: math.prod(packer.spec.shape) for packer in packers if packer.wants_data}
+    spare = _GROWTH * sum(scheme.bits * packer.weight.size for packer, scheme in schemes.items())
+    for packer in sorted(sizes, key=sizes.__getitem__):
+        added = (8 - schemes[packer].bits) * packer.weight.size
+        if added <= spare and sizes[packer] * len(sizes) < sum(sizes.values()):
+            packer.scheme, spare = schemes[packer]._with_bits(8), spare - added
+
+
+def fit_to_made_up_inputs(
+    apply: Callable[..., Any],
+    program: Program,
+    packers: list[Packer],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    progress: bool,
+) -> None:
+    """Packs the layers whose scheme wants data. If the function does not run, it leaves them unpacked."""
+    if not (wanting := [packer for packer in packers if packer.wants_data]):
+        return
+    check_weights(wanting)
+    skeleton, _ = Skeleton.split((args, dict(kwargs or {})))
+    for batches in made_up_batches(program, skeleton):
+        fitted = [
+            packer.emptied(cast(Quant, packer.scheme)._for_made_up_inputs(packer.spec)) for packer in wanting
+        ]
+        # Any function may refuse another shape, give NaN on noise, or trace and yet not run here.
+        with contextlib.suppress(Exception):
+            model = SegmentedModel(apply, program.trace.weights, fitted, batches, {})
+            if model.fits_in_memory:
+                SequentialPass(model, fitted, corrects=False, progress=progress, is_lossy=False).run()
+                for packer, done in zip(wanting, fitted, strict=True):
+                    packer.packed = done.packed
+                return

@@ -1,0 +1,68 @@
+"""`Quant(4)` without data makes the most of the weights, the graph and made-up inputs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mnnjax as mj
+
+RNG = np.random.default_rng(0)
+GAIN = np.where(np.arange(64) % 16, 1, 30).astype("f")  # A few channels are large, as in a language model.
+TEXT = {"table": RNG.standard_normal((50, 64), "f"), "w": RNG.standard_normal((64, 64), "f")}
+KERNEL = {"w": RNG.standard_normal((3, 3, 8, 16), "f")}
+SMOOTH = RNG.standard_normal((2, 32, 32, 8), "f").cumsum(axis=1).cumsum(axis=2)
+
+
+def text(params, ids, mask):
+    return (params["table"][ids] * GAIN * mask[..., None]) @ params["w"]
+
+
+def image(params, x):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, params["w"], (1, 1), "VALID", dimension_numbers=numbers)
+
+
+def gain_over_minmax(apply, params, examples, inputs, compressed_with=None):
+    def error(scheme):
+        small = mj.decompress(mj.compress(compressed_with or apply, params, *examples, scheme=scheme))
+        return np.square(apply(params | {"w": small["w"]}, *inputs) - apply(params, *inputs)).sum()
+
+    return error(mj.Quant(4, method="minmax")) / error(mj.Quant(4))
+
+
+@pytest.mark.parametrize("example", [np.zeros((1, 1), np.int32), jax.ShapeDtypeStruct((1, 1), np.int32)])
+def test_made_up_tokens_show_the_large_channels(example):
+    inputs = np.arange(50)[None], np.ones((1, 50), np.int32)
+    assert gain_over_minmax(text, TEXT, (example, example), inputs) > 2
+
+
+@pytest.mark.slow
+def test_errors_cancel_on_smooth_images_even_if_the_model_cannot_run_on_noise():
+    assert gain_over_minmax(image, KERNEL, [0 * SMOOTH], [SMOOTH]) > 3
+    assert gain_over_minmax(image, KERNEL, [0 * SMOOTH], [SMOOTH], lambda p, x: image(p, jnp.log(x))) > 3
+
+
+@pytest.mark.slow
+def test_a_fixed_batch_size_is_kept_and_the_result_repeats():
+    def fixed(params, ids, mask):
+        return text(params, ids.reshape(3, 7), mask)
+
+    examples = [np.zeros((3, 7), np.int32)] * 2
+    assert gain_over_minmax(fixed, TEXT, examples, (np.arange(21).reshape(3, 7), examples[0] + 1)) > 2
+    first, second = (mj.compress(fixed, TEXT, *examples, scheme=mj.Quant(4)) for _ in range(2))
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+@pytest.mark.slow
+def test_small_layers_get_8_bits_for_under_a_tenth_more_unless_a_function_chose():
+    shapes = [(32, 32), (32, 64), (64, 256), (256, 32)]
+    params = [RNG.standard_normal(shape, "f") for shape in shapes]
+
+    def packed(scheme):
+        return mj.compress(lambda p, x: x @ p[0] @ p[1] @ p[2] @ p[3], params, jnp.zeros(32), scheme=scheme)
+
+    small, plain = packed(mj.Quant(4)), packed(mj.Quant(4, method="minmax"))
+    assert [layer.bits for layer in small] == [8, 4, 4, 4]
+    assert sum(layer.nbytes for layer in small) < 1.1 * sum(layer.nbytes for layer in plain)
+    assert {layer.bits for layer in plain + packed(mj.Quant(4).for_layer)} == {4}

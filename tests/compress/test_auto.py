@@ -1,0 +1,129 @@
+"""`Auto` keeps its bound on inputs that it never saw, in few bytes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mnnjax as mj
+
+slow = pytest.mark.slow
+RNG = np.random.default_rng(0)
+GAINS = {"major": 1, "middle": 0.2, "minor": 0.01}
+PARAMS = {name: RNG.standard_normal((64, 32), "f") / 4 for name in GAINS}
+BATCHES, UNSEEN = list(RNG.standard_normal((4, 128, 64), "f")), RNG.standard_normal((2048, 64), "f")
+
+
+def apply(params, x):
+    return sum(gain * x @ params[name] for name, gain in GAINS.items())
+
+
+def auto(function=apply, **bounds):
+    return mj.compress(function, PARAMS, scheme=mj.Auto(**bounds), calibration=BATCHES)
+
+
+def kl(small):
+    want, got = (jax.nn.log_softmax(apply(tree, UNSEEN)) for tree in (PARAMS, mj.decompress(small)))
+    return (np.exp(want) * (want - got)).sum(axis=1).mean()
+
+
+def noise(function, params):
+    want, got = function(PARAMS, UNSEEN), function(params, UNSEEN)
+    return float(np.square(got - want).sum() / np.square(want).sum())
+
+
+@pytest.mark.parametrize("max_kl", [0.003, pytest.param(0.03, marks=slow)])
+def test_a_kl_bound_holds_and_the_bits_go_where_they_matter(max_kl):
+    small = auto(max_kl=max_kl)
+    assert max_kl / 5 < kl(small) < max_kl
+    assert small["major"].bits > small["minor"].bits == 3
+
+
+@slow
+def test_probabilities_count_as_their_logits():
+    assert 0.0006 < kl(auto(lambda params, x: jax.nn.softmax(apply(params, x)), max_kl=0.003)) < 0.003
+
+
+@slow
+def test_every_output_keeps_its_signal_to_noise():
+    def faint(params, x):
+        return x @ params["minor"] / 1e6
+
+    small = mj.decompress(
+        auto(lambda *args: (apply(*args), faint(*args), apply(*args).argmax()), min_snr_db=30)
+    )
+    assert 1e-4 < noise(apply, small) < 1e-3 and 1e-4 < noise(faint, small) < 1e-3
+
+
+@slow
+def test_a_metric_bounds_it():
+    assert 1e-4 < noise(apply, mj.decompress(auto(metric=noise, max_drop=1e-3))) <= 1e-3
+
+
+@slow
+def test_the_default_is_no_looser_for_small_values_than_for_logits():
+    assert 5e-4 < noise(apply, mj.decompress(auto(lambda *args: apply(*args) / 100))) < 0.007
+
+
+@slow
+def test_a_function_without_a_gradient_is_measured_by_swapping():
+    def looped(params, x):
+        return jax.lax.while_loop(lambda y: jnp.abs(y).max() > 1e3, lambda y: y / 2, apply(params, x))
+
+    assert 0.0006 < kl(auto(looped, max_kl=0.003)) < 0.003
+
+
+@slow
+def test_floats_meet_any_bound_and_are_reported():
+    with pytest.warns(UserWarning, match="only by leaving 100% of the weights as floats") as caught:
+        small = auto(min_snr_db=120)
+    assert caught[0].filename == __file__
+    assert all(small[name] is PARAMS[name] for name in PARAMS)
+
+
+@slow
+def test_time_takes_the_forms_that_were_measured_fastest(monkeypatch):
+    from mnnjax._compress.auto import timing
+
+    def times(runs, seconds):
+        found = {name: run.args[1] for name, run in runs.items() if run().shape == (128, 32)}
+        return {name: 1.0 if getattr(form, "bits", 32) == 7 else 2.0 for name, form in found.items()}
+
+    monkeypatch.setattr(timing, "best_times", times)
+    assert {form.bits for form in auto(max_kl=0.03, minimize="time").values()} == {7}
+
+
+@slow
+def test_time_is_measured_on_convolutions():
+    params, images = (
+        {"w": RNG.standard_normal((3, 3, 16, 16), "f")},
+        RNG.standard_normal((4, 2, 8, 8, 16), "f"),
+    )
+
+    def convolve(params, x):
+        return jax.lax.conv_general_dilated(
+            x, params["w"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+
+    scheme = mj.Auto(min_snr_db=25, minimize="time")
+    small = mj.compress(convolve, params, scheme=scheme, calibration=list(images))
+    want, got = convolve(params, images[-1]), mj.accelerate(convolve)(small, images[-1])
+    assert np.linalg.norm(got - want) < 10 ** (-25 / 20) * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mj.Auto(max_kl=0), "max_kl=0"),
+        (lambda: mj.Auto(min_snr_db="30"), "min_snr_db='30'"),
+        (lambda: mj.Auto(max_drop=0.01), "go together"),
+        (lambda: mj.Auto(minimize="size"), "minimize='size'"),
+        (lambda: mj.compress(apply, PARAMS, UNSEEN, scheme=mj.Auto()), "with calibration="),
+        (lambda: mj.compress(apply, PARAMS, scheme=mj.Auto(), calibration=[UNSEEN[:4]] * 4), "gives 4 rows"),
+        (lambda: auto(lambda *args: apply(*args)[:, :1], max_kl=0.1), "one output with classes"),
+        (lambda: auto(lambda *args: apply(*args).argmax(axis=1)), "float outputs"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
