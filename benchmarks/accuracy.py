@@ -1,8 +1,9 @@
 """What compression costs SmolLM2-135M and ResNet-18 in accuracy, beside the targets.
 
-    python -m benchmarks.accuracy --text wiki.test.txt [PART ...]
+    python -m benchmarks.accuracy --text wiki.test.txt --photos FOLDER [PART ...]
 
-The text is WikiText-2's raw test split, with rows joined by blank lines. Each part runs in a process
+The text is WikiText-2's raw test split, with rows joined by blank lines. The folder has ImageNet's 1,000
+classes in the order of their names, each as one photo or a folder of them. Each part runs in a process
 of its own, and replaces its own entry in the results file.
 """
 
@@ -36,6 +37,7 @@ CALIBRATION_END = 200_000  # in characters
 LONG_END = 400_000  # likewise, for the parts that calibrate in sequence
 LONG_SCORED, LONG_CALIBRATION = 48, 128  # windows
 RANDOM_CHOICES = 5
+CALIBRATION_PHOTOS, SCORED_PHOTOS = 128, 500
 
 # Every photograph that ships inside scikit-image, by name. Calibration takes every other one.
 PHOTOS = (
@@ -291,7 +293,70 @@ def half_resnet(options: argparse.Namespace) -> Result:
     }
 
 
-IMAGE_PARTS = {part.__name__: part for part in (resnet, half_resnet)}
+def labelled_photos(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the centres of randomly chosen photos as uint8 RGB, and their labels."""
+    from PIL import Image, ImageOps
+
+    def is_photo(path: Path) -> bool:
+        return path.suffix.lower() in (".jpeg", ".jpg", ".png") and not path.name.startswith(".")
+
+    entries = ([entry] if entry.is_file() else sorted(entry.iterdir()) for entry in sorted(folder.iterdir()))
+    classes = [found for paths in entries if (found := list(filter(is_photo, paths)))]
+    if len(classes) != 1000:
+        raise SystemExit(
+            f"{folder} has {len(classes)} photos or folders of photos, but needs one per class: 1,000."
+        )
+    pairs = [(path, label) for label, paths in enumerate(classes) for path in paths]
+    order = np.random.default_rng(0).permutation(len(pairs))[: SCORED_PHOTOS + CALIBRATION_PHOTOS]
+    centres = [
+        ImageOps.fit(Image.open(pairs[at][0]).convert("RGB"), (size, size), bleed=0.025) for at in order
+    ]
+    return np.stack(centres), np.array([pairs[at][1] for at in order])
+
+
+def top1(name: str, options: argparse.Namespace) -> Result:
+    """Scores a ResNet's shortest calls on labelled photos that nothing was fitted to."""
+    model, params = models.load_resnet(name)
+    pixels, labels = labelled_photos(options.photos, model.image_size)
+    scored, labels = np.split(model.normalize(pixels[:SCORED_PHOTOS]), 25), labels[:SCORED_PHOTOS]
+    calibration = np.split(model.normalize(pixels[SCORED_PHOTOS:]), 8)
+    example = jax.ShapeDtypeStruct(scored[0].shape, np.float32)
+
+    def log_probabilities(apply: Callable[..., Any], tree: Any) -> np.ndarray:
+        run = jax.jit(apply)
+        return np.concatenate([jax.nn.log_softmax(run(tree, x)) for x in scored])
+
+    want = log_probabilities(model.apply, params)
+    rows = {"float": {"bytes": nbytes(params), "top1": np.mean(want.argmax(axis=1) == labels)}}
+    for label, arguments in {
+        "default": {},
+        "4 bits without data": {"scheme": mj.Quant(4)},
+        "auto": {"scheme": mj.Auto(), "calibration": calibration},
+    }.items():
+        start = time.perf_counter()
+        small = mj.compress(model.apply, params, example, **arguments)
+        rows[label] = {"seconds": time.perf_counter() - start, "bytes": nbytes(small)}
+        got = log_probabilities(mj.accelerate(model.apply, backend=options.backend), small)
+        rows[label] |= {
+            "top1": np.mean(got.argmax(axis=1) == labels),
+            "agreement": np.mean(got.argmax(axis=1) == want.argmax(axis=1)),
+            "kl": float((np.exp(want) * (want - got)).sum(axis=1).mean()),
+        }
+    exact, default, four_bits, auto = rows.values()
+    return {
+        "rows": rows,
+        "targets": [
+            target("the default's agreement", default["agreement"], 0.97, at_least=True),
+            target("agreement at 4 bits", four_bits["agreement"], 0.88, at_least=True),
+            target("KL at 4 bits", four_bits["kl"], 0.15),
+            target("Auto's loss of top-1", exact["top1"] - auto["top1"], 0.01),
+            target("Auto's share of the bytes", auto["bytes"] / exact["bytes"], 1 / 6),
+        ],
+    }
+
+
+LABELLED_PARTS = {f"top1_resnet{n}": functools.partial(top1, f"timm/resnet{n}.a1_in1k") for n in (18, 50)}
+IMAGE_PARTS = {part.__name__: part for part in (resnet, half_resnet)} | LABELLED_PARTS
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
     **{part.__name__: part for part in (cost, methods, mixed)},
     "four_bits": functools.partial(
@@ -312,14 +377,17 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file, for every part but the ResNet's")
+    parser.add_argument("--photos", type=Path, help="a folder of labelled photos, for the top1 parts")
     parser.add_argument("--backend", default="auto", choices=["auto", "reference", "opencl"])
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "accuracy.json")
     options = parser.parse_args()
-    parts = options.parts or list(PARTS)
+    parts = options.parts or [name for name in PARTS if options.photos or name not in LABELLED_PARTS]
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
     if set(parts) - set(IMAGE_PARTS) and not (options.text and options.text.is_file()):
         parser.error("--text must name a text file.")
+    if set(parts) & set(LABELLED_PARTS) and not (options.photos and options.photos.is_dir()):
+        parser.error("--photos must name a folder.")
 
     all_met = True
     for name in parts:
