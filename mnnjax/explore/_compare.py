@@ -138,9 +138,9 @@ def compare(
         >>> params, x = {"w": rng.standard_normal((64, 32), "f") / 8}, rng.standard_normal((100, 64), "f")
         >>> def apply(params, x):
         ...     return x @ params["w"]
-        >>> report = compare(apply, params, mj.compress(apply, params, x, scheme=mj.Quant(4)), [x])
+        >>> report = compare(apply, params, mj.compress(apply, params, x, scheme=mj.Quant(8)), [x])
         >>> report.nbytes, round(report.layers.snr_db["w"])
-        (1280, 21)
+        (2304, 46)
     """
     check_sensitivity("compare", sensitivity, ("auto", "gradient", "swap", None))
     check_moments("compare", moments)

@@ -36,7 +36,7 @@ X = np.concatenate(BATCHES)
 
 @pytest.fixture(scope="module")
 def small():
-    return mj.compress(apply, PARAMS, X, scheme=mj.Quant(4, method="minmax"))
+    return mj.compress(apply, PARAMS, X, scheme=mj.Quant(4))
 
 
 def nbytes(tree):

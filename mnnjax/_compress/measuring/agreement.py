@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Arguments, StaticJit, batch_name, check_batches, fitting
+from mnnjax._compress.calibration.without_data import fit_to_made_up_inputs
 from mnnjax._compress.packer import make_packers, pack_all
 from mnnjax._divergence import decibels, row_sums, without_masked
 from mnnjax._graph.program import check_function, float_program
@@ -75,9 +76,10 @@ class Original:
 
     def pack(self, scheme: Any, moments: Mapping[str, Any] | None) -> dict[str, Resource]:
         """Returns the resources that a scheme makes of the weights, by path."""
-        usages = usage_of(float_program(self.apply, self.weights, self.batches[0], self.kwargs).graph)
-        packers = pack_all(make_packers(self.weights, usages, scheme, moments), progress=True)
-        return {packer.path: packer.resource() for packer in packers}
+        program = float_program(self.apply, self.weights, self.batches[0], self.kwargs)
+        packers = make_packers(self.weights, usage_of(program.graph), scheme, moments)
+        fit_to_made_up_inputs(self.apply, program, packers, self.batches[0], self.kwargs, progress=True)
+        return {packer.path: packer.resource() for packer in pack_all(packers, progress=True)}
 
     def agreement(self, run: StaticJit, params: Any, description: str | None = None) -> Agreement:
         """Compares `run(params, *batch)` with the original, each row of logits counting once."""
