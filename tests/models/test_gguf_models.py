@@ -33,7 +33,9 @@ FAMILIES = {
 
 
 def scheme(bits=4, **changes):
-    return mj.Quant(bits, **{"block_size": 32, "symmetric": True, "coefficient": False} | changes)
+    return mj.Quant(
+        bits, **{"block_size": 32, "symmetric": True, "coefficient": False, "method": "minmax"} | changes
+    )
 
 
 def values(params):

@@ -155,13 +155,16 @@ class AutoSearch:
         count = max(1, 2 * len(self._fitted) // 3)
         moments, probes = self._moments(self._fitted[:count]), [p.emptied(p.scheme) for p in self._probes]
         for probe in probes:
-            probe.moment = moments.pop(probe.path, None)
+            probe.moment = moments.get(probe.path)
         used = self._used(probes)
         sensitivities = self._sensitivities(probes, self._fitted[count:] or self._fitted)
         sensitivities = np.maximum(sensitivities, 1e-9 * sensitivities.max() + 1e-30)
-        for probe in probes:
-            probe.moment = None
-        moments = self._moments(self._fitted)
+        if later := self._fitted[count:]:
+            others = self._moments(later)
+            # Weights that read the same input share one array, which must be updated only once.
+            for path in {id(moments[path]): path for path in others if path in moments}.values():
+                moments[path] += (others[path] - moments[path]) * np.float32(len(later) / len(self._fitted))
+            moments = others | moments
         for path, forms in self._forms.items():
             for form in forms.values():
                 form.moment = moments.get(path)
