@@ -53,8 +53,8 @@ def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     noise += 3 * noise.mean(axis=channels, keepdims=True)  # Colours vary less than brightness.
     lengths = [length if axis in axes else 1 for axis, length in enumerate(shape)]
     squares = sum(np.square(cycles) for cycles in np.ix_(*(np.fft.fftfreq(n, 1 / n) for n in lengths)))
-    noise = np.fft.ifftn(np.fft.fftn(noise, axes=axes) / np.sqrt(np.maximum(squares, 1)), axes=axes).real
-    return noise / noise.std()
+    pink = np.fft.ifftn(np.fft.fftn(noise, axes=axes) / np.sqrt(np.maximum(squares, 1)), axes=axes).real
+    return pink / pink.std()
 
 
 def _is_noise(example: Any) -> bool:
