@@ -6,9 +6,8 @@
 from opencl_ffi import pinned, tuning
 from opencl_ffi.bridge import call
 from opencl_ffi.cache import folder as cache_folder
-from opencl_ffi.counters import stats
-from opencl_ffi.device import (
-    Device,
+from opencl_ffi.choice import (
+    add_gpu_check,
     current_device,
     devices,
     host_device,
@@ -16,6 +15,8 @@ from opencl_ffi.device import (
     use_device,
     why_not_in_xla,
 )
+from opencl_ffi.counters import stats
+from opencl_ffi.device import Device
 from opencl_ffi.driver import check_not_forked
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.fitting import can_build, fitted_launches
@@ -50,6 +51,7 @@ __all__ = [
     "Program",
     "Result",
     "Scratch",
+    "add_gpu_check",
     "arguments_of",
     "cache_folder",
     "call",

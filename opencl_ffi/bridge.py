@@ -7,12 +7,24 @@ import jax
 import jax.numpy as jnp
 
 from opencl_ffi import callback, cuda, driver, native
-from opencl_ffi.device import Device, current_device
+from opencl_ffi.choice import current_device
+from opencl_ffi.device import Device
+from opencl_ffi.errors import DeviceError
 from opencl_ffi.fitting import fitted
 from opencl_ffi.in_place import InPlaceRunner
 from opencl_ffi.plan import Derived, Image, OperandSpec, Plan
 from opencl_ffi.queue import queue_for
 from opencl_ffi.uploading import UploadingRunner
+
+
+def _check_builtin(is_in_place: bool, jax_on_cpu: bool) -> None:
+    if not is_in_place:
+        raise DeviceError(
+            "The built-in device runs only plans that work in place, with one result and no Image, Derived, "
+            "Part or Loop. Install an OpenCL driver for this one."
+        )
+    if reason := native.why_no_handler() if jax_on_cpu else "JAX runs on an accelerator":
+        raise DeviceError(f"The built-in device needs the compiled handler, but {reason}.")
 
 
 def call(
@@ -56,7 +68,10 @@ def call(
             return cuda.stage(queue_for(device.handle).ptx, plan, specs, arrays, layer)
         needs_copies = any(isinstance(argument, Image | Derived) for argument in plan.arguments())
         runner: callback.Runner
-        if needs_copies or not (device.shares_memory and plan.is_plain):
+        is_in_place = device.shares_memory and plan.is_plain and not needs_copies
+        if device.is_builtin:
+            _check_builtin(is_in_place, jax_on_cpu)
+        if not is_in_place:
             runner = UploadingRunner(device, plan, specs, constant or {}, compared)
         elif native.why_no_handler():  # The two have separate locks, so a process uses only one of them.
             runner = InPlaceRunner(device, plan, specs)

@@ -16,8 +16,8 @@ from opencl_ffi import cache, embedded_pocl
 from opencl_ffi.errors import DeviceError
 
 NO_DRIVER = (
-    "No OpenCL device was found. On x86-64 Linux, run `pip install pocl-binary-distribution`; elsewhere, "
-    "install your GPU's OpenCL driver or PoCL (`apt install pocl-opencl-icd`)."
+    "No device was found. On Linux and macOS, run `pip install ziglang` for the built-in one. Elsewhere, "
+    "install an OpenCL driver for your GPU or CPU."
 )
 _NO_LINKER = (
     "PoCL cannot link kernels. It needs `ld` and the development files of libgcc and libc: install them "

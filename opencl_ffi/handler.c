@@ -6,6 +6,9 @@
 // every call, and PoCL crashes if two threads make the first use of one buffer at once.
 //
 // The plan is the call's attribute, so it is freed with its executable. Only kernels are kept here.
+//
+// The built-in device's kernels are functions, which call back into this library. So it is loaded globally, and
+// all that it exports starts with "opencl_ffi_".
 
 #include <errno.h>
 #include <stdio.h>
@@ -33,9 +36,13 @@ typedef struct {
 } Argument;
 
 typedef struct {
+  size_t rank, global_size[3], local_size[3];
+} Grid;
+
+typedef struct {
   int64_t kernel_key, arguments;
   size_t first_id;  // of an anonymous launch's copies, or 0. PoCL would compile an offset of 0 separately
-  size_t rank, global_size[3], local_size[3];
+  Grid grid;
   Argument argument[];
 } Launch;
 
@@ -44,7 +51,7 @@ typedef struct Kernel {
   int64_t key;
   Team* team;
   int is_compiled, copies;
-  void* handles[];  // one for each copy, so that threads share nothing
+  void* handles[];  // one for each copy, so that threads share nothing: an OpenCL kernel, or an Entry
 } Kernel;
 
 static Kernel* _Atomic kernels[BUCKETS];
@@ -65,7 +72,7 @@ static void close_teams(void) {
   }
 }
 
-void set_up(void** entry_points, const char* folder, size_t free_bytes) {
+void opencl_ffi_set_up(void** entry_points, const char* folder, size_t free_bytes) {
   memcpy(&cl, entry_points, sizeof cl);
   cache_folder = strdup(folder);
   least_free_bytes = free_bytes;
@@ -74,7 +81,7 @@ void set_up(void** entry_points, const char* folder, size_t free_bytes) {
 }
 
 // One thread adds kernels at a time. They are never removed, so readers need no lock.
-void add_kernel(int64_t key, Team* team, void** handles, int copies, _Bool is_compiled) {
+void opencl_ffi_add_kernel(int64_t key, Team* team, void** handles, int copies, _Bool is_compiled) {
   Kernel* kernel = malloc(sizeof *kernel + copies * sizeof *handles);
   *kernel = (Kernel){kernels[key % BUCKETS], key, team, is_compiled, copies};
   memcpy(kernel->handles, handles, copies * sizeof *handles);
@@ -87,7 +94,7 @@ static Kernel* find_kernel(int64_t key) {
   return kernel;
 }
 
-long launch_count(void) { return launches; }
+long opencl_ffi_launch_count(void) { return launches; }
 
 // malloc maps a large block afresh each time, and touching it page by page is slower than computing it.
 // A smaller result is often part of such a block: XLA allocates all of a call's temporaries as one.
@@ -111,7 +118,7 @@ static int grow_arena(Team* team, size_t bytes) {
 }
 
 // Whether the arena now holds `bytes`.
-int reserve(Team* team, size_t bytes) {
+int opencl_ffi_reserve(Team* team, size_t bytes) {
   if (bytes <= team->arena_bytes) return 1;
   pthread_mutex_lock(&team->in_use);
   const int has_room = grow_arena(team, bytes);
@@ -137,6 +144,7 @@ static int mend_cache(void) {
 }
 
 static int may_launch(const Kernel* kernel) {
+  if (!kernel->team->context) return 1;
   const int64_t now = nanoseconds();
   if (kernel->is_compiled && now < kernel->team->next_cache_check) return 1;
   kernel->team->next_cache_check = now + CACHE_CHECK_NANOSECONDS;
@@ -162,9 +170,68 @@ typedef struct {
   char** buffers;
 } Job;
 
-static int run_copy(const void* pointer, int copy, void* queue) {
+// Runs one work-item of a kernel of the built-in device, given the address of each argument.
+typedef void Entry(char** arguments);
+
+static _Thread_local struct {
+  const Grid* grid;
+  size_t id[3];
+} item;
+
+// For builtin.h: the running item's global id, its grid's size, or its group's size.
+size_t opencl_ffi_work_item(int question, unsigned axis) {
+  if (axis > 2) return question > 0;
+  return question == 0 ? item.id[axis] : question == 1 ? item.grid->global_size[axis] : item.grid->local_size[axis];
+}
+
+// XLA's threads take subnormals for zero, and a helper inherits the mode of whichever thread started it. With the
+// same mode for all, a result does not depend on which thread computed it.
+#if defined(__x86_64__)
+enum { FLUSH_SUBNORMALS = 0x8040 };
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+enum { FLUSH_SUBNORMALS = 1 << 24 };
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else  // There is no built-in device on other CPUs.
+enum { FLUSH_SUBNORMALS };
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) {}
+#endif
+
+// Runs share number `copy` of the grid's items, of `copies` nearly equal ones.
+void opencl_ffi_run_items(Entry* entry, char** arguments, const Grid* grid, size_t copy, size_t copies) {
+  const size_t width = grid->global_size[0], height = grid->global_size[1];
+  const size_t items = width * height * grid->global_size[2];
+  const uint64_t mode = float_mode();
+  set_float_mode(mode | FLUSH_SUBNORMALS);
+  item.grid = grid;
+  for (size_t at = items * copy / copies; at < items * (copy + 1) / copies; at++) {
+    item.id[0] = at % width, item.id[1] = at / width % height, item.id[2] = at / width / height;
+    entry(arguments);
+  }
+  set_float_mode(mode);
+}
+
+static int call_copy(const void* pointer, int copy, void* no_queue) {
   const Job* job = pointer;
   const Launch* launch = job->launch;
+  char* places[launch->arguments];
+  for (int i = 0; i < launch->arguments; i++)
+    places[i] = job->buffers[launch->argument[i].buffer] + launch->argument[i].offset;
+  opencl_ffi_run_items((Entry*)job->kernel->handles[copy], places, &launch->grid, copy, job->kernel->copies);
+  return 0;
+}
+
+static int enqueue_copy(const void* pointer, int copy, void* queue) {
+  const Job* job = pointer;
+  const Launch* launch = job->launch;
+  const Grid* grid = &launch->grid;
   void* kernel = job->kernel->handles[copy];
   int status = 0;
   for (int position = 0; position < launch->arguments && !status; position++) {
@@ -175,7 +242,7 @@ static int run_copy(const void* pointer, int copy, void* queue) {
   }
   const size_t offset[3] = {launch->first_id + copy};
   if (!status)
-    status = cl.enqueue(queue, kernel, launch->rank, offset, launch->global_size, launch->local_size, 0, NULL, NULL);
+    status = cl.enqueue(queue, kernel, grid->rank, offset, grid->global_size, grid->local_size, 0, NULL, NULL);
   return status ? status : cl.finish(queue);
 }
 
@@ -206,7 +273,7 @@ static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char
     if (!may_launch(kernel))
       return fail(frame, "The disk of the kernel cache is full. Make room, or set OPENCL_FFI_CACHE to another folder.");
     const Job job = {launch, kernel, buffers};
-    const int status = run_copies(team, run_copy, &job, kernel->copies);
+    const int status = run_copies(team, team->context ? enqueue_copy : call_copy, &job, kernel->copies);
     if (status) {
       char message[64];
       snprintf(message, sizeof message, "An OpenCL launch failed with status %d.", status);
@@ -218,7 +285,7 @@ static XLA_FFI_Error* run(XLA_FFI_CallFrame* frame, const Plan* plan, const char
   return NULL;
 }
 
-XLA_FFI_Error* run_plan(XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* opencl_ffi_run_plan(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
     metadata->api_version =

@@ -1,7 +1,7 @@
 """The compiled handler, which runs in-place plans without entering Python.
 
-It is built on first use, against the installed jaxlib, where a C compiler is at hand. Without one,
-or with OPENCL_FFI_NATIVE=0, the same plans run through the host callback.
+It is built on first use, against the installed jaxlib. If that fails, or with OPENCL_FFI_NATIVE=0, a driver's
+device runs the same plans through the host callback, and the built-in device cannot run.
 """
 
 import ctypes
@@ -11,10 +11,10 @@ import importlib.resources
 import math
 import os
 import pathlib
+import platform
 import shlex
 import shutil
-import subprocess
-import tempfile
+import sys
 import threading
 import warnings
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from opencl_ffi import cache, counters, driver
+from opencl_ffi import builtin, cache, compiler, counters, driver
 from opencl_ffi.device import Device
 from opencl_ffi.errors import DeviceError
 from opencl_ffi.exiting import wait_for_jax_at_exit
@@ -47,18 +47,20 @@ _lock = threading.Lock()
 _kernels: set[int] = set()  # the keys of those that the handler has
 
 
-def _compiled(compiler: Sequence[str]) -> pathlib.Path:
-    source = b"".join((importlib.resources.files("opencl_ffi") / name).read_bytes() for name in _SOURCES)
-    digest = hashlib.sha256(source + f"{jaxlib.__version__} {os.uname().machine}".encode()).hexdigest()[:16]
-    path = cache.folder("handler", for_code=True) / f"handler-{digest}.so"
-    if not (path.exists() and cache.is_whole_library(path.read_bytes())):
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = pathlib.Path(folder, path.name)
-            options = ["-O2", "-shared", "-fPIC", "-pthread", f"-I{jax.ffi.include_dir()}"]
-            command = [*compiler, *options, "-xc", "-", "-o", str(built)]
-            subprocess.run(command, input=source, capture_output=True, check=True)
-            built.replace(path)
-    return path
+def _source() -> str:
+    folder = importlib.resources.files("opencl_ffi")
+    return "".join((folder / name).read_text(encoding="utf-8") for name in _SOURCES)
+
+
+def build_handler(path: pathlib.Path, triple: str | None = None) -> None:
+    """Builds with the compiler that CC names, or else the bundled one, which can also cross-compile."""
+    source, named = path.with_suffix(".c"), shlex.split(os.environ.get("CC", ""))
+    source.write_text(_source(), encoding="utf-8")
+    include = f"-I{jax.ffi.include_dir()}"
+    if triple or (compiler.bundled() and not named):
+        compiler.link(source, path, triple or compiler.host_triple(), "-lc", include)
+    else:
+        compiler.run([*(named or ["cc"]), "-O2", "-shared", "-fPIC", "-pthread", include, source, "-o", path])
 
 
 @functools.cache
@@ -68,27 +70,29 @@ def _library() -> ctypes.CDLL | str:
         return "OPENCL_FFI_NATIVE is 0"
     if jax.default_backend() != "cpu":
         return f"JAX runs on a {jax.default_backend()}"
-    compiler = os.environ.get("CC", "").strip() or "cc"
+    if not (compiler.bundled() or os.environ.get("CC") or shutil.which("cc")):
+        return "there is no C compiler. Run `pip install ziglang`, or name one in CC"
     try:
-        library = ctypes.CDLL(str(_compiled(shlex.split(compiler))))
+        identity = (_source(), jaxlib.__version__, sys.platform, platform.machine())
+        library = compiler.cached_library("handler", identity, build_handler, ctypes.RTLD_GLOBAL)
         loader = driver.loader()
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        if compiler == "cc" and not shutil.which(compiler):
-            return "there is no C compiler. Install one, or name it in CC"
-        said = " ".join(getattr(error, "stderr", b"").decode(errors="replace").split())[:300]
-        reason = f"{compiler} could not build it ({said or error}). Set CC to a C compiler that works"
+    except (OSError, ValueError, DeviceError) as error:
+        said = " ".join(str(error).split())[:300]
+        reason = f"it does not build ({said}). Set CC to a C compiler that works, or unset it"
         warnings.warn(f"opencl_ffi: calls are slower without the compiled handler: {reason}.", stacklevel=1)
         return reason
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    library.set_up.argtypes = [pointer, ctypes.c_char_p, size]
-    library.new_team.argtypes, library.new_team.restype = [pointer] * 3, pointer
-    library.add_kernel.argtypes = [ctypes.c_int64, pointer, pointer, ctypes.c_int, ctypes.c_bool]
-    library.reserve.argtypes = [pointer, size]
-    library.launch_count.restype = ctypes.c_long
+    library.opencl_ffi_set_up.argtypes = [pointer, ctypes.c_char_p, size]
+    library.opencl_ffi_new_team.argtypes, library.opencl_ffi_new_team.restype = [pointer] * 3, pointer
+    library.opencl_ffi_add_kernel.argtypes = [ctypes.c_int64, pointer, pointer, ctypes.c_int, ctypes.c_bool]
+    library.opencl_ffi_reserve.argtypes = [pointer, size]
+    library.opencl_ffi_launch_count.restype = ctypes.c_long
     addresses = [ctypes.cast(getattr(loader, name), pointer) for name in _ENTRY_POINTS]
-    library.set_up((pointer * len(addresses))(*addresses), bytes(cache.pocl_folder()), cache.LEAST_FREE_BYTES)
-    counters.launch_counters.append(library.launch_count)
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.run_plan), platform="cpu")
+    library.opencl_ffi_set_up(
+        (pointer * len(addresses))(*addresses), bytes(cache.pocl_folder()), cache.LEAST_FREE_BYTES
+    )
+    counters.launch_counters.append(library.opencl_ffi_launch_count)
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.opencl_ffi_run_plan), platform="cpu")
     return library
 
 
@@ -101,7 +105,8 @@ def why_no_handler() -> str | None:
 
 def has_team(device: Device) -> bool:
     """Whether anonymous launches run on the handler's threads, which start much sooner than a driver's."""
-    return device.shares_memory and device.inline_handle is not None and not why_no_handler()
+    can_run_inline = device.is_builtin or device.inline_handle is not None
+    return device.shares_memory and can_run_inline and not why_no_handler()
 
 
 def _keep_forever(value: object) -> None:
@@ -110,30 +115,34 @@ def _keep_forever(value: object) -> None:
 
 
 @functools.cache
-def _team_of(queue: Queue, library: ctypes.CDLL) -> int:
+def _team_of(queue: Queue | None, library: ctypes.CDLL) -> int:
+    """The built-in device has no queue."""
+    if queue is None:
+        return library.opencl_ffi_new_team(None, None, None)
     _keep_forever(queue)
-    return library.new_team(queue.context.int_ptr, queue.handle.int_ptr, queue.commands.int_ptr)
+    return library.opencl_ffi_new_team(queue.context.int_ptr, queue.handle.int_ptr, queue.commands.int_ptr)
 
 
-def _kernel_key(library: ctypes.CDLL, queue: Queue, launch: Launch, copies: int) -> int:
+def _handles(device: Device, queue: Queue | None, launch: Launch, copies: int) -> list[int]:
+    if queue is None:
+        return [builtin.entry(launch, device.features, device.driver)] * copies
+    kernels = [queue.kernel(launch) for _ in range(copies)]
+    _keep_forever((kernels, launch.program))
+    return [kernel.int_ptr for kernel in kernels]
+
+
+def _kernel_key(
+    library: ctypes.CDLL, device: Device, queue: Queue | None, launch: Launch, copies: int
+) -> int:
     """Hands a kernel to the handler. The key is a hash, since a counter would let JAX's persistent
     compilation cache pair an executable with another process's kernel."""
-    program, where = launch.program, (queue.handle.name, queue.handle.platform.version)
-    identity = (
-        where,
-        program.source,
-        program.options,
-        launch.kernel,
-        launch.local_size,
-        len(launch.args),
-        copies,
-    )
-    key = int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]) >> 1
+    where = (queue.handle.name if queue else sorted(device.features), device.driver)
+    types = [arg.dtype.name if isinstance(arg, np.generic) else "buffer" for arg in launch.args]
+    what = (launch.program.source, launch.program.options, launch.kernel, types, launch.local_size, copies)
+    key = int.from_bytes(hashlib.sha256(repr((where, what)).encode()).digest()[:8]) >> 1
     if key not in _kernels:
-        kernels = [queue.kernel(launch) for _ in range(copies)]
-        _keep_forever((kernels, program))
-        handles = (ctypes.c_void_p * copies)(*(kernel.int_ptr for kernel in kernels))
-        library.add_kernel(key, _team_of(queue, library), handles, copies, launch.can_idle)
+        handles = (ctypes.c_void_p * copies)(*_handles(device, queue, launch, copies))
+        library.opencl_ffi_add_kernel(key, _team_of(queue, library), handles, copies, launch.can_idle)
         _kernels.add(key)
     return key
 
@@ -165,24 +174,33 @@ def stage(device: Device, plan: Plan, operands: Sequence[OperandSpec], buffers: 
     is_inline = device.inline_handle is not None and all(
         launch.anonymous or math.prod(launch.global_size) == 1 for launch in plan.launches
     )
-    queue = queue_for(device.inline_handle if is_inline else device.handle)
+    queue = None if device.is_builtin else queue_for(device.inline_handle if is_inline else device.handle)
     arena = _Arena(plan, len(operands))
     words = [word for spec in operands for word in (spec.nbytes, spec.layers)]
     with _lock:
         library = _library()
         assert not isinstance(library, str)
         for launch in plan.launches:
-            copies = math.prod(launch.global_size) if is_inline else 1
-            grid, group = ((1,), (1,)) if is_inline else (launch.global_size, launch.local_size)
-            first_id = copies if is_inline and launch.anonymous else 0
-            queue.finish_build(launch, grid, offset=min(first_id, 1))
-            if not launch.can_idle:
-                wait_for_jax_at_exit()
-            words += [_kernel_key(library, queue, launch, copies), len(launch.args), first_id, len(grid)]
+            grid, group, copies, first_id = launch.global_size, launch.local_size, 1, 0
+            if queue is None:
+                copies = min(math.prod(grid), device.compute_units)
+            else:
+                if is_inline:  # Each item is a launch of its own.
+                    grid, group, copies = (1,), (1,), math.prod(grid)
+                    first_id = copies if launch.anonymous else 0
+                queue.finish_build(launch, grid, offset=min(first_id, 1))
+                if not launch.can_idle:
+                    wait_for_jax_at_exit()
+            words += [
+                _kernel_key(library, device, queue, launch, copies),
+                len(launch.args),
+                first_id,
+                len(grid),
+            ]
             words += [*(*grid, 1, 1)[:3], *(*group, 1, 1)[:3]]
             words += [word for argument in launch.args for word in arena.place(argument)]
         team = _team_of(queue, library)
-    if not library.reserve(team, arena.scratch_bytes + len(arena.data)):
+    if not library.opencl_ffi_reserve(team, arena.scratch_bytes + len(arena.data)):
         raise DeviceError(
             f"There is no room for {arena.scratch_bytes:,} bytes of scratch. Use a smaller batch."
         )

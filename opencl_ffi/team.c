@@ -3,6 +3,11 @@
 // PoCL's threaded device sleeps between launches, and waking it takes longer than a small layer does.
 // Its inline device runs a kernel in whichever thread enqueues it. So the calling thread starts on the
 // work at once, and helpers, which stay awake for a moment after each launch, join in as they can.
+// The built-in device's team has no context and no queues, since its kernels are plain functions.
+//
+// Every atomic here is sequentially consistent, so Arm's weaker order changes nothing. A job's plain fields are
+// written before `unclaimed` is set, and read only by a thread that has since lowered it. The caller touches them
+// again only after it has seen `unfinished` reach zero.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -60,7 +65,7 @@ typedef struct Team {
 static Team* _Atomic teams;
 
 // One thread adds teams at a time.
-Team* new_team(void* context, void* device, void* queue) {
+Team* opencl_ffi_new_team(void* context, void* device, void* queue) {
   Team* team = malloc(sizeof *team);
   *team = (Team){.next = teams, .context = context, .device = device, .queue = queue};
   pthread_mutex_init(&team->in_use, NULL);
@@ -111,8 +116,8 @@ static void take_part(Team* team, void* queue, int own) {
 static void* help(void* argument) {
   Helper* self = argument;
   Team* team = self->team;
-  int status;
-  void* queue = cl.create_queue(team->context, team->device, 0, &status);
+  int status = 0;
+  void* queue = team->context ? cl.create_queue(team->context, team->device, 0, &status) : NULL;
   while (status) pause();  // its handle must stay valid
   for (;;) {
     const int64_t bedtime = nanoseconds() + AWAKE_NANOSECONDS;

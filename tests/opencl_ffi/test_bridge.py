@@ -12,7 +12,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
-from opencl_ffi import Constant, DeviceError, Launch, Operand, Plan, Program, Result, device, driver, native
+from opencl_ffi import Constant, DeviceError, Launch, Operand, Plan, Program, Result, driver, native
 from opencl_ffi.queue import Queue
 
 SCALE = Program(
@@ -69,14 +69,14 @@ def test_a_drivers_error_while_preparing_is_a_device_error(monkeypatch):
 
 
 def test_a_choice_is_told_from_the_default(monkeypatch):
-    host = device.host_device()
+    host = opencl_ffi.host_device()
     assert host.shares_memory
     monkeypatch.delenv("PYOPENCL_CTX", raising=False)
-    assert not device.is_chosen()
+    assert not opencl_ffi.is_chosen()
     with opencl_ffi.use_device(dataclasses.replace(host, shares_memory=False)):
-        assert device.is_chosen() and device.host_device() is host
+        assert opencl_ffi.is_chosen() and opencl_ffi.host_device() is host
     monkeypatch.setenv("PYOPENCL_CTX", "0")
-    assert device.is_chosen()
+    assert opencl_ffi.is_chosen()
 
 
 def test_use_device_retraces_and_restores():

@@ -16,15 +16,16 @@ def test_importing_and_packing_load_no_driver():
     run("check(backend='reference'); assert 'pyopencl' not in sys.modules")
 
 
-def test_without_a_driver_auto_works_and_opencl_says_what_to_install():
+def test_without_any_device_auto_works_and_opencl_says_what_to_install():
     run("""
 import pyopencl
 def no_platform():
     raise pyopencl.LogicError("clGetPlatformIDs failed: PLATFORM_NOT_FOUND_KHR")
 pyopencl.get_platforms = no_platform
+opencl_ffi.compiler.bundled = lambda: None
 check()
-assert "pocl-binary-distribution" in mj.explain(mj.linear, x, resource).reason
-with pytest.raises(opencl_ffi.DeviceError, match="pip install pocl-binary-distribution"):
+assert "ziglang" in mj.explain(mj.linear, x, resource).reason
+with pytest.raises(opencl_ffi.DeviceError, match="pip install ziglang"):
     check(backend="opencl")
 from mnnjax._cli.main import main
 assert main(["devices"]) == 2
@@ -43,7 +44,7 @@ with pytest.raises(opencl_ffi.DeviceError, match="apt install gcc libc6-dev"):
 def test_without_a_compiler_plans_run_through_the_callback(tmp_path):
     (tmp_path / "cc").write_text("#!/bin/sh\nexit 127\n")
     (tmp_path / "cc").chmod(0o755)
-    code = f"{ON_OPENCL}; assert opencl_ffi.why_no_handler()"
+    code = f"opencl_ffi.compiler.bundled = lambda: None; {ON_OPENCL}; assert opencl_ffi.why_no_handler()"
     run(code, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}", OPENCL_FFI_CACHE=str(tmp_path))
 
 

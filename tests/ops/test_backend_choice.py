@@ -20,7 +20,7 @@ each_variant = pytest.mark.parametrize("variant", ["dense", "strassen", "sparse"
 @pytest.fixture
 def beside_a_gpu():
     """The default device is a large GPU with its own memory, and the host has 16 cores."""
-    host = dataclasses.replace(opencl_ffi.device.host_device(), compute_units=16, vector_width=16)
+    host = dataclasses.replace(opencl_ffi.host_device(), compute_units=16, vector_width=16)
     gpu = dataclasses.replace(host, name="Large", is_gpu=True, shares_memory=False, compute_units=132)
     with use_target(target := Target(device=gpu, alternative=host)):
         yield target

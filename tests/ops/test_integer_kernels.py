@@ -13,6 +13,7 @@ import opencl_ffi
 from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from support.cases import Case, assert_within_bound, oracle, weight_with_zeros
+from support.devices import cpu_device
 from support.emulated_vnni import EMULATED_VNNI
 from support.guard_pages import guard_pages
 
@@ -25,7 +26,7 @@ PREFIXES = {"own": "", "vnni": EMULATED_VNNI, "portable": "#undef PORTABLE\n#def
 
 @pytest.fixture(autouse=True)
 def on_cpu(kernels_ran):
-    with opencl_ffi.use_device(next(device for device in opencl_ffi.devices() if not device.is_gpu)):
+    with opencl_ffi.use_device(cpu_device()):
         yield
 
 

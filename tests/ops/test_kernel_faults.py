@@ -16,6 +16,7 @@ from mnnjax._ops.op import candidate
 from mnnjax._ops.planning import candidates, run_candidate
 from mnnjax._ops.quant.cpu import in_registers
 from support.cases import PACKERS, Case, assert_within_bound, oracle, weight_with_zeros
+from support.devices import cpu_device
 from support.guard_pages import guard_pages
 
 FAMILIES = [
@@ -90,7 +91,7 @@ def test_tiles_and_splits_of_other_cpus(case, vector_width, cores, kernels_ran):
 def test_quantized_kernels_without_x86_built_ins(variant, compute_dtype, kernels_ran):
     case = Case(variant, (5, 200), (200, 33), {"block_size": 64}, {"compute_dtype": compute_dtype})
     x, resource, bias = case.make()
-    cpu = next(device for device in opencl_ffi.devices() if not device.is_gpu)
+    cpu = cpu_device()
     op, _, operands = call_of(case, x, resource)
     portable = candidate("batched_gemv", in_registers, rounds_input=True, block_rows=16, portable=True)
 
@@ -135,7 +136,7 @@ def test_a_huge_input_that_meets_zero_weights_leaves_no_trace(bits, symmetric, c
     bias = rng.standard_normal(20, np.float32)
     resource = mj.pack_quant(weight, bias, bits=bits, symmetric=symmetric)
     options = {"compute_dtype": compute_dtype, "activation": "relu"}
-    with opencl_ffi.use_device(next(device for device in opencl_ffi.devices() if not device.is_gpu)):
+    with opencl_ffi.use_device(cpu_device()):
         for size in (30, 100, 300, 1e3, 1e4, 1e6, 1e35):
             x = rng.standard_normal((5, 300), np.float32)  # a pass of four rows, and one of one
             x[2::2, 5::64] *= size

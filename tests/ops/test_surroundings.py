@@ -11,7 +11,7 @@ import pytest
 
 import opencl_ffi
 from mnnjax._cli import devices as devices_command
-from opencl_ffi import DeviceError, cache, cores, device, driver, embedded_pocl
+from opencl_ffi import DeviceError, cache, choice, cores, device, driver, embedded_pocl
 
 
 def disk(**fields):
@@ -119,14 +119,14 @@ class Handle:
 def test_only_a_gpu_outranks_a_cpu_and_old_pocl_is_known():
     handles = [Handle("ACCELERATOR", "OpenCL 1.2 FPGA"), Handle("CPU", "OpenCL 2.0 pocl 1.8 Linux")]
     fpga, pocl, gpu = (device._describe(each, None) for each in (*handles, Handle("GPU", "OpenCL 3.0")))
-    assert sorted([fpga, gpu, pocl], key=device._rank) == [fpga, pocl, gpu]
+    assert sorted([fpga, gpu, pocl], key=choice._rank) == [fpga, pocl, gpu]
     assert (pocl.platform, pocl.shares_memory, fpga.is_gpu) == ("PoCL 1.8", True, False)
 
 
 @pytest.mark.parametrize("option", ["-cl-std=CL1.1", "-Dchannel=while"])
 def test_a_compiler_that_cannot_build_real_kernels_is_refused(monkeypatch, option):
     working = opencl_ffi.current_device()
-    monkeypatch.setattr(device, "_PROBE", dataclasses.replace(device._PROBE, options=(option,)))
+    monkeypatch.setattr(choice, "_PROBE", dataclasses.replace(choice._PROBE, options=(option,)))
     with pytest.raises(DeviceError, match="cannot run a kernel"):
         opencl_ffi.use_device(working)
 
@@ -140,10 +140,10 @@ def test_a_gpu_that_is_passed_over_gives_a_warning(monkeypatch):
             raise DeviceError("Full cannot run a kernel")
 
     monkeypatch.delenv("PYOPENCL_CTX", raising=False)
-    monkeypatch.setattr(device, "devices", lambda: [full, working])
-    monkeypatch.setattr(device, "check_usable", check)
+    monkeypatch.setattr(choice, "devices", lambda: [full, working])
+    monkeypatch.setattr(choice, "check_usable", check)
     with pytest.warns(RuntimeWarning, match="a GPU is left unused. Full cannot run"):
-        assert device._default.__wrapped__() is working
+        assert choice._default.__wrapped__() is working
 
 
 def test_the_patch_of_pips_pocl_has_a_switch(monkeypatch):

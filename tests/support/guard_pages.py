@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import opencl_ffi
-from opencl_ffi import Constant, Derived, Image, Operand, Result, Scratch, driver
+from opencl_ffi import Constant, Derived, Image, Operand, Result, Scratch, builtin, driver, native
 from opencl_ffi.queue import queue_for
 
 _GUARD = 1 << 20  # more than a row of any buffer here
@@ -42,10 +42,21 @@ def _nans(nbytes):
     return np.full(nbytes, 0xFF, np.uint8)
 
 
+def _run_builtin(launch, arguments, device):
+    arrays = [np.asarray(argument) for argument in arguments]
+    addresses, grid = (
+        np.uintp([array.ctypes.data for array in arrays]),
+        np.uintp([1, *launch.global_size, *[1] * 5]),
+    )
+    entry = ctypes.c_void_p(builtin.entry(launch, device.features, device.driver))
+    share = (ctypes.c_size_t(0), ctypes.c_size_t(1))
+    native._library().opencl_ffi_run_items(entry, addresses.ctypes, grid.ctypes, *share)
+
+
 def run_guarded(plan, operands, device, at_end):
     """The bytes of the plan's result."""
     cl, is_inline = driver.pyopencl(), device.inline_handle and all(each.anonymous for each in plan.launches)
-    queue = queue_for(device.inline_handle if is_inline else device.handle)
+    queue = None if device.is_builtin else queue_for(device.inline_handle if is_inline else device.handle)
     place = {"at_end": at_end, "alignment": _GPU_ALIGNMENT if device.is_gpu else 1}
     inputs = [guarded(each, **place, is_written=False) for each in operands]
     scratch = {slot: guarded(_nans(nbytes), **place) for slot, nbytes in plan.scratch_sizes().items()}
@@ -68,13 +79,18 @@ def run_guarded(plan, operands, device, at_end):
                 memory = result
             case _:
                 return argument
-        return cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        return (
+            memory if queue is None else cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        )
 
     def run(launches, nbytes):
         result = guarded(_nans(nbytes), **place)
         for launch in launches:
             arguments = [bind(each, result) for each in launch.args]
-            queue.kernel(launch)(queue.commands, launch.global_size, launch.local_size, *arguments).wait()
+            if queue is None:
+                _run_builtin(launch, arguments, device)
+            else:
+                queue.kernel(launch)(queue.commands, launch.global_size, launch.local_size, *arguments).wait()
         return result
 
     return run(plan.launches, plan.result.size * plan.result.dtype.itemsize)

@@ -18,7 +18,6 @@ from mnnjax._ops.resource import TILE, ceil_div
 from opencl_ffi import Device, Launch
 
 _CACHED_BYTES = 4 << 20  # a gathered result beyond this would not stay in L2 anyway
-_AMD = "AuthenticAMD"  # its CPUs multiply subnormals at full speed; Intel's take a hundred cycles
 _FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so for every four rows
 
 
@@ -46,7 +45,8 @@ def in_registers(
         tile_cost=1,
         keeps_rows=True,
     )
-    subnormal = not (is_int8 or portable) and device.handle.vendor == _AMD and device.vector_width >= 8
+    # AMD's CPUs multiply subnormals at full speed. Intel's take a hundred cycles.
+    subnormal = not (is_int8 or portable) and "amd" in device.features and device.vector_width >= 8
     # AVX2 takes two slow shuffles and a blend to look a float up, where AVX-512 takes one shuffle.
     levels, is_avx2 = op.resource.levels, "x86" in device.features and device.vector_width == 8
     levels_as_bytes = are_integers(levels) and is_avx2 and not portable
@@ -58,7 +58,7 @@ def in_registers(
     if levels:
         defines |= {
             "LEVELS_AS_BYTES": levels_as_bytes,
-            "SLOW_PERMUTES": is_avx2 and device.handle.vendor == _AMD,
+            "SLOW_PERMUTES": is_avx2 and "amd" in device.features,
         }
     defines["WHOLE_GROUPS"] = all(
         segment.first_word % group == segment.words % group == 0 for segment in segments
