@@ -80,7 +80,7 @@ INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROW
     global const uint16* own = (global const uint16*)((global const long*)lane_codes + variant);
     UNROLL for (int t = 0; t < TILES; t++) {
       const uint16 codes = ROWS == 6 ? held[t] : own[t];
-#if HAS_VNNI
+#if HAS_DOT
       sum[r][t] = add_products(sum[r][t], codes, input);
 #else
       uint16 products =
@@ -92,6 +92,48 @@ INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROW
     }
   }
 }
+
+// Adds the products of a segment's lanes to the sums. The inputs of a spare lane are zero, so its codes do not matter.
+#if defined(ARM) && defined(__ARM_FEATURE_MATMUL_INT8) && ROWS == 6
+// smmla multiplies two rows by two channels, over eight inputs: two lanes. A register of its sums holds
+//
+//   row r channel c,  row r channel c + 1,  row r + 1 channel c,  row r + 1 channel c + 1
+//
+// So pairs[r] has the low eight channels of rows r and r + 1, and pairs[r + 1] the high eight.
+INLINE void multiply_lanes(global const Panel* panel, global const Rounded* x[ROWS], uint16 sum[ROWS][TILES],
+                           const int rows, const Form form) {
+#define ZIP(a, b, i) \
+  SHUFFLE(a, b, i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23)
+  UNROLL for (int t = 0; t < TILES; t++) {
+    uint16 pairs[ROWS] = {0};
+    NO_UNROLL for (size_t lane = 0; lane < panel->lanes; lane += 2) {
+      const uint16 first = SIGNED_BYTES(CODES_OF(panel)[lane * TILES + t]);
+      const uint16 second = SIGNED_BYTES(CODES_OF(panel)[(lane + 1) * TILES + t]);
+      const uint16 low = ZIP(first, second, 0), high = ZIP(first, second, 8);
+      UNROLL for (int r = 0; r < rows; r += 2) {
+        const uint4 inputs = (uint4)(*(global uint2*)(x[r]->input + lane), *(global uint2*)(x[r + 1]->input + lane));
+        pairs[r] = ARM(smmla, pairs[r], inputs, low);
+        pairs[r + 1] = ARM(smmla, pairs[r + 1], inputs, high);
+      }
+    }
+    UNROLL for (int r = 0; r < rows; r += 2) {
+      const ulong16 both = (ulong16)(AS(pairs[r], ulong8), AS(pairs[r + 1], ulong8));
+      sum[r][t] += as_uint16(both.even);
+      sum[r + 1][t] += as_uint16(both.odd);
+    }
+  }
+}
+#else
+INLINE void multiply_lanes(global const Panel* panel, global const Rounded* x[ROWS], uint16 sum[ROWS][TILES],
+                           const int rows, const Form form) {
+  const size_t lanes = panel->lanes;
+  size_t lane = 0;
+  NO_UNROLL do {
+    multiply_lane(panel, x, lane, sum, rows, form);
+    multiply_lane(panel, x, lane + 1, sum, rows, form);
+  } while ((lane += 2) < lanes);
+}
+#endif
 
 typedef struct {
   global const Panel *panels, *stop;
@@ -110,13 +152,7 @@ INLINE void multiply_pass(Pass* pass, int row, global float16* totals, const int
       x[r] = (global const Rounded*)(panel->inputs + panel->table[row + r]);
       UNROLL for (int t = 0; t < TILES; t++) sum[r][t] = form == POSITIVE ? 0 : x[r]->start;
     }
-    // The inputs of a spare lane are zero, so its codes do not matter.
-    const size_t lanes = panel->lanes;
-    size_t lane = 0;
-    NO_UNROLL do {
-      multiply_lane(panel, x, lane, sum, rows, form);
-      multiply_lane(panel, x, lane + 1, sum, rows, form);
-    } while ((lane += 2) < lanes);
+    multiply_lanes(panel, x, sum, rows, form);
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < TILES; t++) {
       const float16 code_sum = CONVERT(form == BYTES ? whole_sums(sum[r][t]) : as_int16(sum[r][t]), float16);
       totals[r * TILES + t] += weighted_sum(code_sum, x[r]->sum, panel->scale[t], panel->offset[t]) * x[r]->step;

@@ -10,11 +10,11 @@
 
 // The forms, which all give the same exact sums.
 typedef int Form;
-#define BYTES 0     // unsigned codes by signed inputs: for up to 4 bits, or with VNNI
+#define BYTES 0     // unsigned codes by signed inputs: for up to 4 bits, or with VNNI or sdot
 #define POSITIVE 1  // signed codes by inputs that are not negative, as after a ReLU
 #define SIGNED 2    // as above
 
-#if VALUE_BITS > 4 && !HAS_VNNI
+#if VALUE_BITS > 4 && !HAS_DOT
 #define IN_FORM(form, function, ...) \
   (form == POSITIVE ? function(__VA_ARGS__, POSITIVE) : function(__VA_ARGS__, SIGNED))
 #define FIRST_FORM POSITIVE

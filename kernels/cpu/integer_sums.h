@@ -3,9 +3,10 @@
 //
 // Without VNNI, products of bytes are added in pairs into two 16-bit sums. Those can run on only for codes of up to
 // 4 bits: a sum starts at -8 times its inputs, so it ends as 32 products of at most 8 * 127, which fit. That it
-// may wrap on the way does no harm. With VNNI, one instruction adds four products of any bytes to a 32-bit sum.
+// may wrap on the way does no harm. With VNNI, or with Arm's sdot, one instruction adds four products of any bytes
+// to a 32-bit sum.
 //
-// Defines  PORTABLE  use no x86 built-ins
+// Defines  PORTABLE  use no instructions of x86 or Arm
 
 #define AS __builtin_astype
 typedef ushort shorts __attribute__((ext_vector_type(32)));
@@ -57,6 +58,27 @@ typedef int dot_unsigned, dot_signed;
 #define HAS_VNNI 0
 #endif
 
+// ARM applies an instruction that adds to `sums` to a tile's four registers. It is assembly because clang's built-ins
+// for it change with its version.
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD) && !PORTABLE
+#define ARM_QUARTER(name, sums, a, b)                                              \
+  ({                                                                               \
+    uint4 total = sums;                                                            \
+    __asm__(#name " %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b));        \
+    total;                                                                         \
+  })
+#define ARM(name, sums, a, b)                                                                                   \
+  (uint16)(ARM_QUARTER(name, (sums).s0123, a, (b).s0123), ARM_QUARTER(name, (sums).s4567, a, (b).s4567),        \
+           ARM_QUARTER(name, (sums).s89ab, a, (b).s89ab), ARM_QUARTER(name, (sums).scdef, a, (b).scdef))
+#define HAS_DOT 1
+// Both operands are signed there, so a code of 8 bits is multiplied as 128 less.
+#define CODE_OFFSET (BITS == 8 ? 128 : 0)
+#define SIGNED_BYTES(codes) ((codes) ^ CODE_OFFSET * 0x01010101u)
+#else
+#define HAS_DOT HAS_VNNI
+#define CODE_OFFSET 0
+#endif
+
 // Keeps the order of the source. Integer additions commute, so LLVM would put them off and spill the products.
 #if defined(X86) && defined(__AVX512BW__)
 #define PIN(value) __asm__ volatile("" : "+v"(value))
@@ -91,11 +113,13 @@ INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001);
 
 // Sums of unsigned codes times signed inputs. They start from start_of(the codes' bias, the sums of the inputs
 // in the low and the high half of a lane), which takes eight rows at once.
-#if HAS_VNNI || (BITS > 4 && BITS < 8)  // two products of 7 bits fit a short, and are widened at once
-INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8(-bias * (low + high)); }
+#if HAS_DOT || (BITS > 4 && BITS < 8)  // two products of 7 bits fit a short, and are widened at once
+INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8((CODE_OFFSET - bias) * (low + high)); }
 INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) {
 #if HAS_VNNI
   return DOT_BYTES(sums, codes, (uint16)inputs);
+#elif HAS_DOT
+  return ARM(sdot, sums, (uint4)inputs, SIGNED_BYTES(codes));
 #else
   return sums + add_halves(multiply_bytes(codes, inputs));
 #endif

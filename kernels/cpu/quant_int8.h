@@ -1,7 +1,7 @@
 // Products of quantized codes with inputs rounded to int8, for quant_rows.cl.
 //
 // One code from each byte of a word is multiplied by four input bytes: see integer_sums.h. An 8-bit value is taken
-// in two *parts* of 4 bits, unless VNNI takes it whole.
+// in two *parts* of 4 bits, unless VNNI or sdot takes it whole.
 
 typedef struct {
   uint input[SEGMENT / 4];  // in the order of those products: 0 2 4 6 1 3 5 7, with two codes a byte
@@ -14,7 +14,7 @@ typedef struct {
 
 #define LATE_BIAS(rows) 0
 #define FROM_ORIGIN(rows, x) false
-#define PART_BITS (VALUE_BITS == 8 && !HAS_VNNI ? 4 : VALUE_BITS)
+#define PART_BITS (VALUE_BITS == 8 && !HAS_DOT ? 4 : VALUE_BITS)
 #define PART_MASK (((1u << PART_BITS) - 1) * 0x01010101)
 
 INLINE float block_step(global const io* x, int count) { return as_float(largest_magnitude(x, count)) / 127; }

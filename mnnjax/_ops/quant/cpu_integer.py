@@ -44,7 +44,8 @@ def integer(
 ) -> list[Launch]:
     """A task has at most `block_rows` rows, whose rounded inputs take about `cached_bytes` at most."""
     spec, is_wide = op.resource.spec, _has_wide_values(op.resource)
-    tiles = 2 if is_wide or device.vector_width >= 16 else 1
+    # On Arm, six rows of one tile fill the registers.
+    tiles = 2 if (is_wide and "arm" not in device.features) or device.vector_width >= 16 else 1
     workers = worker_count(device, product_cycles(op, device) / 2)
     row_floats, own_share = _row_floats(op), min(1, math.prod(op.stride) / spec.taps)
     cached_rows = int(cached_bytes / (row_floats * own_share * (4 if is_wide else 2)))
@@ -119,13 +120,13 @@ def with_rounding(op: Convolution[QuantResource], product: Candidate) -> Candida
 
 def pays(op: Convolution[QuantResource], device: Device) -> bool:
     """Scaling a sum costs as much as a few dozen of its products, of which AVX2 saves few on whole bytes."""
-    is_slow = _has_wide_values(op.resource) and device.vector_width < 16
+    is_slow = _has_wide_values(op.resource) and device.vector_width < 16 and "dotprod" not in device.features
     return op.resource.block_size >= 8 and op.resource.spec.depth > (24 if is_slow else 8)
 
 
 def _applies(op: Convolution[QuantResource], device: Device) -> bool:
     spec = op.resource.spec
-    has_instructions = "x86" in device.features and device.vector_width >= 8
+    has_instructions = "dotprod" in device.features or ("x86" in device.features and device.vector_width >= 8)
     taps_start_at_words = spec.taps == 1 or spec.group_inputs % op.resource._planes.per_word == 0
     fits = 4 * _row_floats(op) * 16 * device.compute_units <= SCRATCH_BYTES
     return multiplies_integers(op) and has_instructions and taps_start_at_words and fits
