@@ -16,6 +16,7 @@ from mnnjax._exporting import export_model
 from mnnjax._formats.graph.importing import import_model
 from mnnjax._formats.importing import import_weights
 from mnnjax._formats.native.save_load import load, save
+from mnnjax._gpu_check import check_untried_gpu as _check_untried_gpu
 from mnnjax._ops.attention.api import attention
 from mnnjax._ops.convolution.api import conv, dense_conv, linear, quant_conv, sparse_conv, strassen_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
@@ -28,6 +29,9 @@ from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._ops.strassen.resource import StrassenResource, pack_strassen
 from mnnjax._ops.tune import tune
+from opencl_ffi import add_gpu_check as _add_gpu_check
+
+_add_gpu_check(_check_untried_gpu)
 
 __all__ = [
     "Auto",
