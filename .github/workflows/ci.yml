@@ -22,8 +22,8 @@ jobs:
         # A change gets the default tier. The weekly run, and one started by hand, get the long tier.
         step: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["lint", "docs", "tests", "gpu", "wheel"]'
-          || '["lint", "docs", "tests", "gpu", "wheel", "slow", "pocl", "callback", "intel", "oclgrind", "llamacpp", "models", "nnx", "newest"]') }}
+          && '["lint", "docs", "tests", "gpu", "arm", "wheel"]'
+          || '["lint", "docs", "tests", "gpu", "arm", "wheel", "slow", "builtin", "armjax", "pocl", "callback", "intel", "oclgrind", "llamacpp", "models", "nnx", "newest"]') }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -35,7 +35,28 @@ jobs:
             3.12
             3.11
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.step == 'llamacpp'
+        if: matrix.step == 'llamacpp' || matrix.step == 'armjax'
       - run: bash .ci/run ${{ matrix.step }}
         env:
           CI_JAX: ${{ github.event_name == 'schedule' && 'newest' || 'oldest' }}
+
+  # A plain install on real Arm CPUs, where no driver serves the CPU.
+  machine:
+    name: ${{ matrix.runner }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04-arm, macos-latest]
+    env:
+      PYOPENCL_CTX: built-in
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install . pytest pytest-xdist
+      - run: mnnjax compare
+      - run: mnnjax devices --check
+      - run: pytest -q -n 2 tests/ops/test_equivalence.py tests/ops/test_random.py -k "not reference and not gpu"
