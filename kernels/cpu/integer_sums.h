@@ -71,12 +71,12 @@ typedef int dot_unsigned, dot_signed;
   (uint16)(ARM_QUARTER(name, (sums).s0123, a, (b).s0123), ARM_QUARTER(name, (sums).s4567, a, (b).s4567),        \
            ARM_QUARTER(name, (sums).s89ab, a, (b).s89ab), ARM_QUARTER(name, (sums).scdef, a, (b).scdef))
 #define HAS_DOT 1
-// Both operands are signed there, so a code of 8 bits is multiplied as 128 less.
-#define CODE_OFFSET (BITS == 8 ? 128 : 0)
-#define SIGNED_BYTES(codes) ((codes) ^ CODE_OFFSET * 0x01010101u)
+// Both operands are signed there, so a value of 8 bits is multiplied as 128 less.
+#define VALUE_OFFSET (VALUE_BITS == 8 ? 128 : 0)
+#define SIGNED_BYTES(codes) ((codes) ^ VALUE_OFFSET * 0x01010101u)
 #else
 #define HAS_DOT HAS_VNNI
-#define CODE_OFFSET 0
+#define VALUE_OFFSET 0
 #endif
 
 // Keeps the order of the source. Integer additions commute, so LLVM would put them off and spill the products.
@@ -114,7 +114,7 @@ INLINE uint16 add_halves(uint16 pairs) { return multiply_shorts(pairs, 0x10001);
 // Sums of unsigned codes times signed inputs. They start from start_of(the codes' bias, the sums of the inputs
 // in the low and the high half of a lane), which takes eight rows at once.
 #if HAS_DOT || (BITS > 4 && BITS < 8)  // two products of 7 bits fit a short, and are widened at once
-INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8((CODE_OFFSET - bias) * (low + high)); }
+INLINE uint8 start_of(int bias, int8 low, int8 high) { return as_uint8((VALUE_OFFSET - bias) * (low + high)); }
 INLINE uint16 add_products(uint16 sums, uint16 codes, uint inputs) {
 #if HAS_VNNI
   return DOT_BYTES(sums, codes, (uint16)inputs);

@@ -175,6 +175,12 @@ def test_integer_kernels_hold_arms_dot_products_and_sum_exactly(arm, bits, rows,
     assert arm.kernels == expected
 
 
+@pytest.mark.parametrize(("rows", "compute_dtype"), [(23, jnp.int8), (3, jnp.int8), (3, None)])
+def test_codes_that_stand_for_levels_are_right_on_arm(arm, rows, compute_dtype):
+    weight = mj.pack_quant(normal(128, 19), levels="iq4")
+    mj.testing.assert_backends_close(mj.linear, normal(rows, 128), weight, compute_dtype=compute_dtype)
+
+
 @pytest.mark.parametrize("triple", [LINUX, "aarch64-macos", "x86_64-macos"])
 def test_the_handler_links_for_other_machines(triple, tmp_path):
     native.build_handler(path := tmp_path / "handler.so", triple)
