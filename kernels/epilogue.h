@@ -26,6 +26,9 @@ INLINE real power_of_two(real t) {
 }
 
 INLINE real logistic(real y) {
+#if NATIVE_MATH  // A kernel for NVIDIA's GPUs alone asks for their instructions, which are as accurate.
+  return native_recip(1 + native_exp2(y * -M_LOG2E_F));
+#endif
   const real small = power_of_two(magnitude_of(y) * -M_LOG2E_F);
   return (y < 0 ? small : (real)1) / (1 + small);
 }

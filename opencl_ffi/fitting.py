@@ -69,9 +69,9 @@ def _shrunk(local_size: tuple[int, ...], limit: int) -> tuple[int, ...]:
 
 def _fitted_group(device: Device, launch: Launch) -> tuple[int, ...]:
     items, limit = math.prod(launch.local_size), device.max_group_size
-    if (
-        items > 1 and not device.is_builtin and (items <= limit or launch.independent)
-    ):  # one item always fits, and spares a build
+    # XLA alone builds an edited program that it runs, which may take more local memory than OpenCL allows.
+    is_built_here = not device.is_builtin and not (device.runs_in_xla and launch.program.edits)
+    if is_built_here and items > 1 and (items <= limit or launch.independent):  # one item always fits
         limit = min(limit, queue_for(device.handle).largest_group(launch))
     if items > limit and not launch.independent:
         raise DeviceError(

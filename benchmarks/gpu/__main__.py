@@ -1,6 +1,6 @@
 """The GPU kernels beside PyTorch, cuBLAS and cuDNN, against their targets.
 
-    JAX_PLATFORMS=cpu python -m benchmarks.gpu [--retune] [--output FILE]
+    JAX_PLATFORMS=cpu python -m benchmarks.gpu [--output FILE]
 
 It needs an NVIDIA GPU, its OpenCL driver, and PyTorch for CUDA. Every result is checked against float64.
 """
@@ -19,8 +19,8 @@ import opencl_ffi
 from benchmarks.gpu import clocks, work
 from benchmarks.shapes import RESNET50
 from benchmarks.turns import medians, take_turns
-from mnnjax._ops import primitive, winners
-from mnnjax._ops.planning import candidates, run_candidate, select
+from mnnjax._ops import primitive
+from mnnjax._ops.planning import select
 
 ROUNDS = 3
 PEER_ERROR = 0.02  # they round their operands to bfloat16
@@ -40,24 +40,6 @@ def _check(layer, got, algorithm):
         f"{layer.name}: {algorithm} is off by {error}"
     )
     return error
-
-
-def retune(layer):
-    """What `mj.tune` does, but checked on the GPU: the reference would take minutes on the host."""
-    (op, device, operands), seconds = _call(layer), {}
-    seen = set()
-    for each in candidates(op, device):
-        compiled = jax.jit(functools.partial(run_candidate, each, op, device))
-        with opencl_ffi.stopwatch.device_times(15, clocks.opencl_sweep()) as times:
-            got = compiled(operands).block_until_ready()
-        _check(layer, got.reshape(layer.expected.shape), each.algorithm)
-        # A plan can be listed under several algorithms, and the first is the one to name.
-        if (each.planner, each.settings) not in seen:
-            seen.add((each.planner, each.settings))
-            seconds[each.name] = statistics.median(times)
-    winners.shipped().setdefault(device.name, {})[op.tuning_key] = min(seconds, key=seconds.get)
-    select.cache_clear()
-    jax.clear_caches()
 
 
 def measure(layer):
@@ -127,17 +109,11 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--retune", action="store_true", help="first rewrite this device's shipped winners")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "gpu.json")
     options = parser.parse_args()
     device = opencl_ffi.current_device()
     if jax.default_backend() != "cpu" or "NVIDIA" not in device.platform:
         parser.error(f"this needs JAX_PLATFORMS=cpu and an NVIDIA OpenCL device, but the device is {device}")
-    if options.retune:
-        winners.shipped().pop(device.name, None)
-        for layer in work.layers(RESNET50):
-            retune(layer)
-        Path(str(winners.FILE)).write_text(json.dumps(winners.shipped(), indent=1) + "\n", encoding="utf-8")
     bandwidth = clocks.read_bandwidth()
     layers = {layer.name: measure(layer) for layer in work.layers(RESNET50)}
     reached = targets(layers, bandwidth)

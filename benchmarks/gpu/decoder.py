@@ -9,7 +9,7 @@ import numpy as np
 
 import mnnjax as mj
 
-BLOCK, HEAD = 128, 128
+HEAD = 128
 HALF = jnp.bfloat16
 
 
@@ -64,14 +64,15 @@ class Decoder:
         return jax.lax.fori_loop(0, count, one, (tokens, cache))
 
 
-def random_resource(seed, shape, layout, stack=()):
+def random_resource(seed, shape, layout, stack=(), bits=4, dtype="bfloat16"):
+    """A quantized weight in the default blocks of 64, whose products keep their input's size."""
     inputs = shape[layout.index("I")]
-    small = mj.pack_quant(np.ones((inputs, 16), np.float32), block_size=BLOCK)
+    small = mj.pack_quant(np.ones((inputs, 16), np.float32), bits=bits)
     tiles, keys = shape[layout.index("O")] // 16, jax.random.split(jax.random.key(seed, impl="rbg"), 3)
-    blocks, step = (*stack, tiles, *small.scale.shape[1:]), 0.2 / inputs**0.5
+    blocks, step = (*stack, tiles, *small.scale.shape[1:]), 3.2 / 2**bits / inputs**0.5
     return dataclasses.replace(
         small,
-        spec=dataclasses.replace(small.spec, shape=shape, layout=layout, dtype="bfloat16"),
+        spec=dataclasses.replace(small.spec, shape=shape, layout=layout, dtype=dtype),
         codes=jax.random.bits(keys[0], (*stack, tiles, *small.codes.shape[1:]), jnp.uint8),
         scale=jax.random.uniform(keys[1], blocks, jnp.float16, 0.8, 1.2),
         offset=jax.random.uniform(keys[2], blocks, jnp.float16, 0, 1),

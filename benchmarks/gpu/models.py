@@ -10,7 +10,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import statistics
 import time
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import numpy as np
 import mnnjax as mj
 import opencl_ffi
 from benchmarks.gpu import decoder
+from benchmarks.turns import medians, take_turns
 from mnnjax.models import ResNet
 
 ROUNDS, CACHE, TOKENS = 5, 256, 32
@@ -51,11 +51,11 @@ class Side:
 
 
 def _race(ours, peer, per=1):
-    sides, times = {"mnnjax_ms": ours, "jax_ms": peer}, {"mnnjax_ms": [], "jax_ms": []}
-    for _ in range(1 + ROUNDS):
-        for name, side in sides.items():
-            times[name].append(side.seconds())
-    row = {name: round(statistics.median(each[1:]) / per * 1e3, 3) for name, each in times.items()}
+    clocks = {"mnnjax_ms": ours.seconds, "jax_ms": peer.seconds}
+    take_turns(clocks, 1)
+    row = {
+        name: round(seconds / per * 1e3, 3) for name, seconds in medians(take_turns(clocks, ROUNDS)).items()
+    }
     return row | {"reached": round(row["jax_ms"] / row["mnnjax_ms"], 2)}
 
 
@@ -74,19 +74,26 @@ def _decoder_weights(scan):
     return [small, decoder.in_bfloat16(small)]
 
 
-def decoder_sides(function, batch, length, scan, calls=1):
+def decoder_sides(function, batch, length, scan, calls=1, cache_length=CACHE):
     tokens = jax.random.randint(jax.random.key(0), (batch, length), 0, MODEL.vocabulary)
     sides = []
     for apply, params in zip((mj.accelerate(function), function), _decoder_weights(scan), strict=True):
-        cache = MODEL.new_cache(batch, max(CACHE, length), scan)
-        args = [params, tokens, cache, jnp.int32(128 if length == 1 else 0)]
+        cache = MODEL.new_cache(batch, max(cache_length, length), scan)
+        args = [
+            params,
+            tokens,
+            cache,
+            jnp.int32(0 if length > 1 else 128 if cache_length == CACHE else cache_length - TOKENS),
+        ]
         sides.append(Side(jax.jit(apply, donate_argnums=2).lower(*args).compile(), args, calls))
     return sides
 
 
-def _loop(batch):
-    error = _error(*decoder_sides(MODEL.step, batch, 1, scan=True), DECODER_ERROR)
-    return _race(*decoder_sides(MODEL.generate, batch, 1, scan=False), per=TOKENS) | {"error": error}
+def _loop(batch, cache_length=CACHE):
+    """A cache that is longer than the usual one is full by the last token."""
+    sides = functools.partial(decoder_sides, batch=batch, length=1, cache_length=cache_length)
+    error = _error(*sides(MODEL.step, scan=True), DECODER_ERROR)
+    return _race(*sides(MODEL.generate, scan=False), per=TOKENS) | {"error": error}
 
 
 def _calls(length, calls):
@@ -138,6 +145,8 @@ WORK = {
     "loop": ("one sequence, 32 tokens in a loop", lambda: _loop(1), 3.3),
     "calls": ("one sequence, a call for each token, scanned", lambda: _calls(1, TOKENS), 2.5),
     "batch": ("16 sequences, 32 tokens in a loop", lambda: _loop(16), 2),
+    "long": ("16 sequences with full caches of 4,096", lambda: _loop(16, 4096), 1.15),
+    "wide": ("64 sequences with full caches of 1,024", lambda: _loop(64, 1024), 1.05),
     "prompt": ("a prompt of 2,048 tokens", lambda: _calls(2048, 1), 0.8),
     "memory": ("device memory while decoding, at most", _memory, 1.1),
     "dense": ("ResNet-50, dense, batch 1", lambda: _resnet(mj.Dense(), 1), 1.5),

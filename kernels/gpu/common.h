@@ -45,13 +45,16 @@ typedef ushort io;
 INLINE float load1(global const io* p) { return vload_half(0, (global const half*)p); }
 INLINE float4 load4(global const io* p) { return from_halves(*(global const uint2*)p); }
 INLINE void store1(global io* p, float v) { vstore_half_rte(v, 0, (global half*)p); }
+INLINE uint2 to_io4(float4 v) {
+  uint2 bits;
+  vstore_half4_rte(v, 0, (half*)&bits);
+  return bits;
+}
 INLINE void store4(global io* p, float4 v) {
 #ifdef ON_CPU  // PoCL 3.0 can give all items of a group one copy of a variable whose address a built-in takes
   vstore_half4_rte(v, 0, (global half*)p);
 #else  // one wide store, which the built-in's loose alignment would not allow
-  uint2 bits;
-  vstore_half4_rte(v, 0, (half*)&bits);
-  *(global uint2*)p = bits;
+  *(global uint2*)p = to_io4(v);
 #endif
 }
 #else
@@ -62,9 +65,10 @@ INLINE uint to_bfloat(float v) {
 INLINE float load1(global const io* p) { return as_float((uint)*p << 16); }
 INLINE float4 load4(global const io* p) { return from_bfloats(*(global const uint2*)p); }
 INLINE void store1(global io* p, float v) { *p = to_bfloat(v); }
-INLINE void store4(global io* p, float4 v) {
-  *(global uint2*)p = (uint2)(to_bfloat(v.x) | to_bfloat(v.y) << 16, to_bfloat(v.z) | to_bfloat(v.w) << 16);
+INLINE uint2 to_io4(float4 v) {
+  return (uint2)(to_bfloat(v.x) | to_bfloat(v.y) << 16, to_bfloat(v.z) | to_bfloat(v.w) << 16);
 }
+INLINE void store4(global io* p, float4 v) { *(global uint2*)p = to_io4(v); }
 #endif
 
 // For epilogue.h.

@@ -13,6 +13,7 @@
 //          WHOLE_WORDS   0 if a block or the inputs end inside a word.
 //          BLOCK_WORDS   the words in a block, or 0 to work that out from `block_size`
 //          DENORMALS     1 to try a faster sum of one row first: see denormal_codes.h
+//          MAY_ROUND     1 if that sum may lose as much as rounding the weights to 16 bits would
 //          SPLIT         1 if there are several splits
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
@@ -74,6 +75,16 @@ INLINE uint4 word_of_prefetch(const uint4* fetched, int word) {
     next_offset = SYMMETRIC ? 0 : load_block_bits(offset, HALF_SCALES, blocks, block, channel); \
     FETCH_CODES(word)                                                                           \
   }
+
+// A run's sum of codes times huge inputs may overflow though the result does not. This has no such sum.
+INLINE float plain_sum(global const io* x, WEIGHT_PARAMETERS, int channel, int start, int stop) {
+  float total = 0, chain = 0;
+  _Pragma("unroll 1") for (int i = start; i < stop; i++) {
+    chain += lane_of(weight4(WEIGHT, i, channel & ~3), channel % 4) * load1(x + i);
+    if (i % 256 == 255) total += chain, chain = 0;
+  }
+  return total + chain;
+}
 
 INLINE void multiply(local Shared* shared, bool denormals, global const io* restrict x, WEIGHT_PARAMETERS,
                      OUTPUT_PARAMETERS, int split_words) {
@@ -194,8 +205,10 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
     local const float* column = (local const float*)shared->slice_sums[item / CHANNELS] + item % CHANNELS;
     float chains[4] = {0, 0, 0, 0};
     UNROLL for (int slice = 0; slice < SLICES; slice++) chains[slice % 4] += column[slice * CHANNELS];
-    const float sum = chains[0] + chains[1] + (chains[2] + chains[3]);
+    float sum = chains[0] + chains[1] + (chains[2] + chains[3]);
     if (item < CHANNELS && first_channel + item < channels && first_row + r < rows) {
+      if (ROWS == 1 && !denormals && !isfinite(sum))
+        sum = plain_sum(x, WEIGHT, out_channel, start * PER_WORD, min(inputs, stop * PER_WORD));
       const size_t at = ((size_t)split * rows + first_row + r) * channels + out_channel;
       if (SPLIT)
         ((global float*)y)[at] = sum;

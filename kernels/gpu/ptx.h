@@ -1,22 +1,28 @@
-// The instructions of NVIDIA GPUs, from compute capability 8.0 on, that tensor.cl needs.
+// The instructions of NVIDIA GPUs, from compute capability 8.0 on, that the tensor-core kernels need.
 //
-// Defines  BFLOAT      1 if pairs hold bfloat16, 0 if they hold float16
-//          WARPGROUPS  1 for the asynchronous products of compute capability 9.0, which take 64 rows
+// Defines  OPERAND_TYPE  what a register holds, numbered as IO_TYPE: one TF32, two float16 or two bfloat16
+//          WARPGROUPS    1 for the asynchronous products of compute capability 9.0, which take 64 rows
 
-#if BFLOAT
+#if OPERAND_TYPE == 0
+#define MMA_SHAPE "m16n8k8"
+#define MMA_TYPES "f32.tf32.tf32.f32"
+#define PAIR_TYPE "f16x2"  // No pair is used, but the functions for pairs must compile.
+#elif OPERAND_TYPE == 2
+#define MMA_SHAPE "m16n8k16"
 #define MMA_TYPES "f32.bf16.bf16.f32"
 #define WGMMA_TYPES "f32.bf16.bf16"
 #define PAIR_TYPE "bf16x2"
 #else
+#define MMA_SHAPE "m16n8k16"
 #define MMA_TYPES "f32.f16.f16.f32"
 #define WGMMA_TYPES "f32.f16.f16"
 #define PAIR_TYPE "f16x2"
 #endif
 
-// c + a * b for a 16 x 16 and a 16 x 8 matrix, both spread over the 32 items of a warp.
+// c + a * b for a 16 x 16 and a 16 x 8 matrix, both spread over the 32 items of a warp. TF32 sums 8 steps.
 INLINE float4 mma(uint4 a, uint2 b, float4 c) {
   float d0, d1, d2, d3;
-  asm volatile("mma.sync.aligned.m16n8k16.row.col." MMA_TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
+  asm volatile("mma.sync.aligned." MMA_SHAPE ".row.col." MMA_TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
                : "=f"(d0), "=f"(d1), "=f"(d2), "=f"(d3)
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(c.x), "f"(c.y), "f"(c.z), "f"(c.w));
   return (float4)(d0, d1, d2, d3);
@@ -29,10 +35,23 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
   return d;
 }
 
+// Two floats, rounded to the nearest pair.
+INLINE uint to_pair(float low, float high) {
+  uint d;
+  asm("cvt.rn." PAIR_TYPE ".f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
 // a & mask | bits
 INLINE uint mask_and_set(uint a, uint mask, uint bits) {
   uint d;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(d) : "r"(a), "r"(mask), "r"(bits));
+  return d;
+}
+
+INLINE uint rotated_left(uint bits, uint count) {
+  uint d;
+  asm("shf.l.wrap.b32 %0, %1, %1, %2;" : "=r"(d) : "r"(bits), "r"(count));
   return d;
 }
 
@@ -43,6 +62,16 @@ INLINE uint2 zip_halves(uint a, uint b) {
   asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(high) : "r"(a), "r"(b));
   return (uint2)(low, high);
 }
+
+// A load that the compiler does not put off until its value is needed.
+INLINE uint4 load_now(global const uint4* from) {
+  uint x, y, z, w;
+  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"((ulong)from));
+  return (uint4)(x, y, z, w);
+}
+
+// Keeps the compiler from moving the making of `value` into a later branch.
+INLINE void compute_now(float4 value) { asm volatile("" : : "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)); }
 
 INLINE void start_copy(local uint4* to, global const uint4* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint)(size_t)to), "l"((ulong)from) : "memory");
@@ -61,8 +90,65 @@ INLINE void await_copies(void) {
 // the PTX, and has the driver build that.
 #define SM_90A "//sm_90a "
 
+// A ring of STAGES stages in local memory, which the last 128 items of a group fill and the first ITEMS empty.
+// A barrier in memory says when a stage is full, and the numbered one `1 + slot` when it is empty again.
+// Only a kernel that is built for sm_90a may declare more than 48 kB.
+#define RING(name, stage_bytes)                                                                              \
+  uint name##_address;                                                                                       \
+  asm volatile(SM_90A ".shared .align 1024 .b8 " #name "_bytes[%1]; mov.u32 %0, " #name "_bytes;"            \
+               : "=r"(name##_address)                                                                        \
+               : "n"(STAGES * ((stage_bytes) + 8)));                                                         \
+  local uint4* const name = (local uint4*)(size_t)name##_address;                                            \
+  const uint full_barriers = name##_address + STAGES * (stage_bytes);                                        \
+  if (get_local_id(0) < STAGES)                                                                              \
+    asm volatile("mbarrier.init.shared.b64 [%0], 128;" : : "r"(FULL_BARRIER(get_local_id(0))) : "memory");   \
+  barrier(CLK_LOCAL_MEM_FENCE)
+#define FULL_BARRIER(slot) (full_barriers + 8 * (uint)(slot))
+
+// The filling items run `work` and end. With many sums, they first give most of their registers to the others.
+#define AS_FILLERS(work)                                                                \
+  if (get_local_id(0) >= ITEMS) {                                                       \
+    if (SUM_REGISTERS) asm volatile(SM_90A "setmaxnreg.dec.sync.aligned.u32 56;");      \
+    work;                                                                               \
+    return;                                                                             \
+  }                                                                                     \
+  if (SUM_REGISTERS) asm volatile(SM_90A "setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(SUM_REGISTERS))
+
+#define mark_full_once_copied(slot) \
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" : : "r"(FULL_BARRIER(slot)) : "memory")
+// `lap` counts the times that the slot has been emptied. The fence lets the tensor cores see the copies.
+#define await_full(slot, lap)                                                                             \
+  asm volatile(SM_90A "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; "    \
+                      "@!done bra again; } fence.proxy.async.shared::cta;"                                \
+               :                                                                                          \
+               : "r"(FULL_BARRIER(slot)), "r"((lap) % 2)                                                  \
+               : "memory")
+#define mark_empty(slot) asm volatile("bar.arrive %0, %1;" : : "r"(1 + (slot)), "n"(ITEMS + 128) : "memory")
+#define await_empty(slot) asm volatile("bar.sync %0, %1;" : : "r"(1 + (slot)), "n"(ITEMS + 128) : "memory")
+
+// Lets the products that follow read these operands, which no instruction may still be making.
+#define hand_over(a, count)                                            \
+  UNROLL for (int i = 0; i < (count); i++) compute_now(as_float4((a)[i])); \
+  asm volatile(SM_90A "wgmma.fence.sync.aligned;")
+
+// Starts sums += a * b on four warps at once, for the 32 bytes of each row of `b` that `step` counts. `b` has
+// rows of 128 bytes, in which the 16 bytes at place p lie at p ^ row % 8. The planner spells out the instruction
+// as WIDE_PRODUCT, and its operands as WIDE_SUMS, since their number varies with the rows.
+#define start_wide_product(sums, a, b, step)             \
+  asm volatile(SM_90A WIDE_PRODUCT                       \
+               : WIDE_SUMS(sums)                         \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), \
+                 "l"((((uint)(size_t)(b) >> 4) + 2 * (step) & 0x3FFF) | 1 << 16 | 64ul << 32 | 1ul << 62))
+
+// No read of a sum may move above the wait.
+#define await_wide_products(sums)                           \
+  asm volatile(SM_90A "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"); \
+  UNROLL for (int i = 0; i < 2; i++) asm volatile("" : WIDE_SUMS(sums[i]))
+
 #define FOUR(v, at) "+f"(v[at]), "+f"(v[at + 1]), "+f"(v[at + 2]), "+f"(v[at + 3])
 #define ALL_32(v) FOUR(v, 0), FOUR(v, 4), FOUR(v, 8), FOUR(v, 12), FOUR(v, 16), FOUR(v, 20), FOUR(v, 24), FOUR(v, 28)
+
+#if OPERAND_TYPE
 
 // Starts what mma does for two pairs of operands and all 64 rows, on four warps at once. `b` is
 // uint4[4, 64]: eight of the 32 inputs, for each row.
@@ -89,3 +175,7 @@ INLINE void await_products(float4 d[2][8]) {
 }
 
 #endif
+#endif
+
+// The tests' portable twin of this file declares here the local memory through which its warps exchange operands.
+#define EXCHANGE(items)

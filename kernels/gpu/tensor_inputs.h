@@ -4,6 +4,9 @@
 #error "STEPS is 1, 2 or 4. WARPGROUPS needs 8 ROW_TILES and a multiple of 4 WARPS"
 #endif
 
+#define BFLOAT (OPERAND_TYPE == 2)
+// What one step of a code counts for. With this, no sum of a unit's products exceeds its largest input.
+#define CODE_STEP (BFLOAT ? 0x1p-16f : 1.0f)
 #define ROWS (ROW_TILES * 8)
 #define UNIT (STEPS * 32)
 
@@ -14,7 +17,7 @@ INLINE uint4 load_eight(global const io* p) {
   vstore_half8_rte((float8)(load4(p), load4(p + 4)), 0, (half*)&bits);
   return bits;
 #else
-  return *(global const uint4*)p;
+  return load_now((global const uint4*)p);
 #endif
 }
 

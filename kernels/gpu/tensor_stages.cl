@@ -21,7 +21,7 @@ kernel void tensor_stages(PARAMETERS) {
 #else
     stages[(i / 4 * ROWS + row) * 4 + i % 4] = in_pair_order(eights[i]);
 #endif
-    sum += BFLOAT ? as_float4(eights[i] << 16) + as_float4(eights[i] & 0xFFFF0000)
+    sum += BFLOAT ? as_float4(eights[i] << 16) * CODE_STEP + as_float4(eights[i] & 0xFFFF0000) * CODE_STEP
                   : from_halves(eights[i].xy) + from_halves(eights[i].zw);
   }
   ((global float*)(stages + STEPS * ROWS * 4))[row] = sum.x + sum.y + sum.z + sum.w;

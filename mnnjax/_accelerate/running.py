@@ -19,12 +19,13 @@ from mnnjax._jaxpr.evaluation import Evaluator, as_traced, evaluate, with_deriva
 from mnnjax._jaxpr.function import Env, Function, Node, Operand, Substitute
 from mnnjax._jaxpr.primitives import Kind, kind_of
 from mnnjax._jaxpr.witnesses import witness_indices, witness_result
-from mnnjax._ops import epilogue
+from mnnjax._ops import epilogue, policy
 from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
 from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 
 
@@ -97,6 +98,8 @@ def _run_op(calls: Sequence[Call], is_joined: bool, env: Env, options: RunOption
         return [fused_conv(x, resources[0], _epilogue(calls, env), use.window, options)]
     # In the op's own shape, XLA cancels these slices against any concatenation inside it.
     rows = x.reshape(*use.y_shape[:-1], use.spec.in_channels)
+    may_round = options.backend == "auto" and policy.may_round(current_target(), use.dtype, use.precision)
+    options = options._replace(may_round=may_round)
     y = fused_linear(rows, resources, _epilogue(calls, env), options)
     ends = np.cumsum([resource.spec.out_channels for resource in resources]).tolist()
     return [y[..., start:end] for start, end in zip([0, *ends], ends, strict=False)]

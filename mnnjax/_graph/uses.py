@@ -38,6 +38,7 @@ class Use:
     y_axes: Axes  # the equation's output, as a rearrangement of the op's
     dtype: Any  # that the op runs in
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    precision: Any = None  # that a linear layer's equation asks for
 
     @property
     def is_conv(self) -> bool:
@@ -145,7 +146,8 @@ def _linear(eqn: Equation, inputs: Sequence[Operand]) -> Use:
     channels = tuple(dims[dim] for dim in range(len(dims)) if dim not in contracting[side])
     y_axes = Axes(rows + channels if side else channels + rows)
     x_shape = (*Axes(rows).shape, spec.in_channels)
-    return Use("linear", view, spec, x, x_axes, x_shape, y_axes, _dtype(eqn, view, x_aval.dtype))
+    dtype, precision = _dtype(eqn, view, x_aval.dtype), eqn.params["precision"]
+    return Use("linear", view, spec, x, x_axes, x_shape, y_axes, dtype, precision=precision)
 
 
 def _image_axes(shape: Sequence[int], order: Sequence[int], channels: tuple[Factor, ...]) -> Axes:

@@ -74,7 +74,12 @@ class View(Operand):
             if is_resource(weight) and not weight.stack_shape:
                 weight = restore(weight, backend)
             weight = jax.tree.map(lambda leaf, index=index: jnp.asarray(leaf)[index], weight)
-        array = self.axes.apply(restore(weight, backend) if is_resource(weight) else jnp.asarray(weight))
+        if is_resource(weight):
+            dtypes = [cast.outvars[0].aval.dtype for cast in self.casts]
+            weight = restore(
+                weight, backend, next((dtype for dtype in dtypes if dtype != weight.dtype), None)
+            )
+        array = self.axes.apply(jnp.asarray(weight))
         for cast in self.casts:
             (array,) = bind(cast, [array])
         return array

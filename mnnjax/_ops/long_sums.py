@@ -8,7 +8,7 @@ LONGEST_PLAIN_SUM = 1152  # loses at most 1.7e-5, within the bound of 2e-5
 CHAIN = 512
 
 
-def long_sum_defines(terms: float, terms_per_step: int = 1) -> dict[str, int]:
+def long_sum_defines(terms: float, terms_per_step: int = 1, chain: int = CHAIN) -> dict[str, int]:
     """For a kernel that would otherwise add `terms` in a row. Its CHAIN counts steps."""
     is_long = terms > LONGEST_PLAIN_SUM
-    return {"LONG_SUM": is_long, "CHAIN": max(1, CHAIN // terms_per_step) if is_long else 1}
+    return {"LONG_SUM": is_long, "CHAIN": max(1, chain // terms_per_step) if is_long else 1}

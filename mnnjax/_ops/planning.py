@@ -1,7 +1,6 @@
 """Picks the kernels for an op on a device, and turns them into a call of `opencl_ffi`."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,20 +12,14 @@ from mnnjax._ops.op import LAYER, Buffers, Candidate, Op, Operands
 from opencl_ffi import Device, DeviceError, Operand, Plan, Result
 
 
-def candidates(op: Op, device: Device) -> Iterator[Candidate]:
-    """The ways to run `op`, with the shipped winner or else the best guess first."""
-    found, winner = op.candidates(device), winners.shipped_winner(op, device)
-    return found if winner is None else iter(sorted(found, key=lambda candidate: candidate.name != winner))
-
-
 @functools.lru_cache(maxsize=4096)
 def select(op: Op, device: Device) -> tuple[Candidate | None, bool]:
     """The candidate to run, and whether the user's tuning chose it."""
     if (winner := winners.recall(op, device)) is not None:
-        for candidate in candidates(op, device):
+        for candidate in op.candidates(device):
             if candidate.name.encode() == winner:
                 return candidate, True
-    return next(candidates(op, device), None), False
+    return next(op.candidates(device), None), False
 
 
 def nothing_fits(op: Op, device: Device) -> DeviceError:
@@ -61,7 +54,7 @@ def run_kernels(op: Op, device: Device, operands: Operands, **options: Any) -> j
     try:
         return run_candidate(chosen, op, device, operands, **options)
     except DeviceError as error:
-        for other in candidates(op, device):
+        for other in op.candidates(device):
             if other != chosen and other.algorithm == chosen.algorithm:
                 try:
                     return run_candidate(other, op, device, operands, **options)

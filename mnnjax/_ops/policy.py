@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from mnnjax._ops.convolution.op import Convolution, convolution_operands
+from mnnjax._ops.gpu import estimates
 from mnnjax._ops.op import Op, nbytes
 from mnnjax._ops.resource import Resource
-from mnnjax._ops.target import CPU_RATES, GPU_RATES, Route, Target
+from mnnjax._ops.target import CPU_RATES, GPU_RATES, Crossovers, Route, Target
 from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Device, DeviceError
 
@@ -113,25 +116,65 @@ def place(op: Op, target: Target) -> Placement:
 # A model's graph
 
 
+def may_round(target: Target, dtype: jnp.dtype, precision: Any) -> bool:
+    """Whether the kernels may round as a model's own product of this type and `precision` would.
+
+    On CUDA, that multiplies a weight of 16 bits, or rounds float32 to TF32 unless the model asks for more.
+    """
+    if target.route is not Route.CUDA:
+        return False
+    asked = precision if isinstance(precision, tuple) else (precision,)
+    allows_tf32 = all(level in (None, jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH) for level in asked)
+    return dtype.itemsize == 2 or allows_tf32
+
+
+def _unpacking_seconds(op: Convolution[Resource], device: Device, limits: Crossovers) -> float:
+    """Estimates unpacking a matrix, XLA's product with it, and a pass for the epilogue."""
+    matrix_bytes, result_bytes = op.work / op.geometry.rows * op.result.dtype.itemsize, nbytes(op.result)
+    unpacking = estimates.reading_seconds(op.weight_bytes + matrix_bytes, device)
+    rate = (
+        limits.unit_multiply_adds * 2 / op.result.dtype.itemsize
+        if op.may_round
+        else limits.unit_exact_multiply_adds
+    )
+    product = max(op.work / (rate * device.compute_units), estimates.reading_seconds(matrix_bytes, device))
+    slowdown = 1 if op.format.can_unpack(op.resource) else 3  # XLA unpacks in several passes.
+    return (
+        3 * estimates.LAUNCH_SECONDS
+        + slowdown * unpacking
+        + product
+        + estimates.reading_seconds(result_bytes, device)
+    )
+
+
 def why_unpack(
-    target: Target, resource: Resource, rows: int, dtype: jnp.dtype, compute_dtype: object
+    target: Target, resource: Resource, rows: int, dtype: jnp.dtype, *, is_matrix: bool, precision: Any
 ) -> str | None:
     """Why a product of `rows` rows or pixels is better left to XLA on the unpacked weight, or None.
 
-    On a GPU, a model's own product runs on tensor cores, in 16 bits or TF32. An op is exact in float32.
+    A matrix whose format can estimate its kernels goes by cost. Other layers go by the target's crossovers.
     """
     weight_format, spec, limits = format_of(resource), resource.spec, target.crossovers
-    if target.jax_platform != "gpu" or (weight_format.is_quantized and compute_dtype is not None):
+    reason = "XLA's product on tensor cores is faster at this many rows"
+    if target.jax_platform != "gpu":
         return None
+    if is_matrix and target.device and rows:
+        x = jax.ShapeDtypeStruct((rows, 1, 1, spec.in_channels), dtype)
+        one = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(resource.stack_shape) :], leaf.dtype), resource
+        )
+        rounds = may_round(target, dtype, precision)
+        op: Convolution[Resource] = Convolution.of(convolution_operands(x, [one]), may_round=rounds)
+        if (on_kernels := weight_format.cuda_seconds(op, target.device)) is not None:
+            return reason if _unpacking_seconds(op, target.device, limits) < on_kernels else None
     density = weight_format.density(resource)
     if density < (limits.even_density if spec.group_inputs < limits.fewest_inputs else limits.least_density):
         return None
-    has_tensor_kernels = weight_format.is_quantized and jnp.dtype(dtype).itemsize == 2 and spec.is_pointwise
+    has_tensor_kernels = weight_format.is_quantized and dtype.itemsize == 2 and spec.is_pointwise
     fewest_rows = limits.unpacking_rows_against_codes if has_tensor_kernels else limits.unpacking_rows
     dense_rows = rows * min(1, density / limits.even_density)  # that would cost the kernels as much
-    if dense_rows < fewest_rows or dense_rows * spec.depth * spec.out_channels < limits.unpacking_work:
-        return None
-    return "XLA's product on tensor cores is faster at this many rows"
+    is_short = dense_rows < fewest_rows or dense_rows * spec.depth * spec.out_channels < limits.unpacking_work
+    return None if is_short else reason
 
 
 def unpacks_by_kernel(target: Target) -> bool:

@@ -41,7 +41,10 @@ class Crossovers:
     # One op, whose reference is exact in float32: cuBLAS wins products that are this wide and this long.
     float32_outputs: int = 2048
     float32_work: int = 1 << 30
-    # A model's own product, which runs on tensor cores once the weight is unpacked.
+    # A model's own product, per second and compute unit: on tensor cores in 16 bits, and in full float32.
+    unit_multiply_adds: float = 2.7e12
+    unit_exact_multiply_adds: float = 0.18e12
+    # Where such a product overtakes kernels that have no estimate, as those of convolutions.
     unpacking_work: int = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more
     unpacking_rows: int = 64
     unpacking_rows_against_codes: int = 512  # where the kernels use tensor cores too, on the exact codes

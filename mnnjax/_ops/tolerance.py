@@ -18,7 +18,10 @@ def error_bound(
     |x| |w| for what cancels, and one unit in the last place of the output's type. Integers must be equal."""
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return np.zeros(expected.shape)
-    share, precision = 1e-4 if algorithm in ("strassen", "winograd") else 2e-5, jnp.finfo(expected.dtype)
+    precision = jnp.finfo(expected.dtype)
+    # What rounds its operands does so to the result's own type, or to TF32.
+    shares = {"strassen": 1e-4, "winograd": 1e-4, "rounded": max(float(precision.eps), 2**-9)}
+    share = shares.get(algorithm, 2e-5)
     magnitude = np.abs(np.nan_to_num(np.asarray(expected, np.float64), posinf=0, neginf=0))
     last_place = float(precision.eps) * np.exp2(
         np.floor(np.log2(np.maximum(magnitude, float(precision.tiny))))

@@ -10,7 +10,7 @@ import jax
 
 from mnnjax._ops import primitive, winners
 from mnnjax._ops.op import Candidate, Op, Operands
-from mnnjax._ops.planning import candidates, run_candidate, select
+from mnnjax._ops.planning import run_candidate, select
 from mnnjax._ops.rearrange import pin
 from mnnjax._ops.resource import is_resource
 from mnnjax._ops.tolerance import agrees
@@ -44,7 +44,7 @@ def _tune_op(op: Op, device: Device, operands: Operands) -> Tuned:
     def is_correct(outcome: tuple[jax.Array, str]) -> bool:
         return agrees(outcome[0], expected, outcome[1], terms)
 
-    trials = {candidate.name: trial(candidate) for candidate in candidates(op, device)}
+    trials = {candidate.name: trial(candidate) for candidate in op.candidates(device)}
     times = tuning.race(trials, is_correct, device)
     default, winner = next(iter(trials)), tuning.winner_of(times)
     if winner != default:  # the fastest of many was partly lucky, so it must beat the default once more

@@ -17,6 +17,7 @@ from opencl_ffi import Device
 if TYPE_CHECKING:
     from mnnjax._ops.convolution.op import Convolution
     from mnnjax._ops.gather import Gather
+    from mnnjax._ops.unpacking import Unpacking
 
 NOT_A_WEIGHT = "Gradients and optimizer state are no weights; keep them with Orbax."
 
@@ -105,9 +106,16 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
         """The share of the weights that the kernels multiply."""
         return 1.0
 
-    def matrix_on_gpu(self, resource: ResourceT, backend: str) -> jax.Array | None:
-        """The resource's `_matrix()` by a kernel, where XLA is slow at it. None leaves it to XLA."""
+    def cuda_seconds(self, op: "Convolution[ResourceT]", device: Device) -> float | None:
+        """Estimates the kernels' time for a matrix with JAX on CUDA. None leaves the choice to thresholds."""
         return None
+
+    def can_unpack(self, resource: ResourceT) -> bool:
+        """Whether `unpacking_candidates` has a GPU kernel for this resource."""
+        return False
+
+    def unpacking_candidates(self, op: "Unpacking[ResourceT]", device: Device) -> Iterator[Candidate]:
+        raise NotImplementedError
 
     def int8_block_size(self, resource: ResourceT) -> int | None:
         """The input channels that share a step when they are rounded to int8. None refuses that."""

@@ -9,21 +9,30 @@ import jax
 import jax.numpy as jnp
 
 from mnnjax._ops import policy
+from mnnjax._ops.op import FLOAT_TYPES
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._ops.target import current_target
+from mnnjax._ops.unpacking import unpacked
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.alias import Alias
 from mnnjax._params.paths import flatten
 from mnnjax._params.skeleton import is_array
 
 
-def restore(resource: Resource, backend: str = "reference") -> jax.Array:
-    """The weight that a resource replaced, in its shape and dtype. On a GPU, `backend` may allow a kernel."""
+def restore(resource: Resource, backend: str = "reference", next_dtype: Any = None) -> jax.Array:
+    """Gives the weight that a resource replaced, in its shape and dtype.
+
+    On a GPU, `backend` may allow a kernel. If the caller casts a float32 weight to `next_dtype` at once, the
+    kernel writes that type instead.
+    """
     may_launch = policy.unpacks_by_kernel(current_target(backend)) and not resource.stack_shape
-    matrix = format_of(resource).matrix_on_gpu(resource, backend) if may_launch else None
-    weight = unpack(resource) if matrix is None else resource.spec.from_matrix(matrix)
-    return weight.astype(jax.dtypes.canonicalize_dtype(resource.dtype))
+    dtype = jax.dtypes.canonicalize_dtype(resource.dtype)
+    if may_launch and dtype.name in FLOAT_TYPES and format_of(resource).can_unpack(resource):
+        is_narrowed = dtype == jnp.float32 and next_dtype in (jnp.float16, jnp.bfloat16)
+        matrix = unpacked(resource, backend, (next_dtype if is_narrowed else dtype).name)
+        return resource.spec.from_matrix(matrix)
+    return unpack(resource).astype(dtype)
 
 
 def is_matrix(value: Any) -> bool:

@@ -3,7 +3,7 @@
 
 INLINE float half_of(uint pair, int which) {
   const ushort bits = pair >> 16 * which;
-  return BFLOAT ? as_float((uint)bits << 16) : vload_half(0, (const half*)&bits);
+  return OPERAND_TYPE == 2 ? as_float((uint)bits << 16) : vload_half(0, (const half*)&bits);
 }
 
 INLINE uint pair_fma(uint a, uint b, uint c) {
@@ -11,18 +11,30 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
   for (int i = 0; i < 2; i++) {
     const float value = half_of(a, i) * half_of(b, i) + half_of(c, i);
     ushort bits = as_uint(value) >> 16;
-    if (!BFLOAT) vstore_half(value, 0, (half*)&bits);
+    if (OPERAND_TYPE != 2) vstore_half(value, 0, (half*)&bits);
     pair |= (uint)bits << 16 * i;
   }
   return pair;
 }
 
+INLINE uint to_pair(float low, float high) {
+#if IO_TYPE == 0
+  return 0;
+#else
+  return to_io4((float4)(low, high, 0, 0)).x;
+#endif
+}
+
 INLINE uint mask_and_set(uint a, uint mask, uint bits) { return a & mask | bits; }
+INLINE uint rotated_left(uint bits, uint count) { return rotate(bits, count); }
 INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
+INLINE uint4 load_now(global const uint4* from) { return *from; }
+INLINE void compute_now(float4 value) {}
 INLINE void start_copy(local uint4* to, global const uint4* from) { *to = *from; }
 INLINE void await_copies(void) {}
 
 INLINE float4 floats_of(uint low, uint high) {
+  if (OPERAND_TYPE == 0) return as_float4((uint4)(low, high, 0, 0) & 0xFFFFE000);
   return (float4)(half_of(low, 0), half_of(low, 1), half_of(high, 0), half_of(high, 1));
 }
 
@@ -41,6 +53,24 @@ __attribute__((noinline)) float4 exchanged_mma(local float4* exchange, uint4 a, 
   return c;
 }
 
+#define EXCHANGE(items) local float4 exchange[(items) * 3];
+// No items are set aside for filling, and the first 128 do so before all else. So the ring must hold every k-tile.
+#define RING(name, stage_bytes) local uint4 name[STAGES * (stage_bytes) / 16]
+#define AS_FILLERS(work)               \
+  if (get_local_id(0) < 128) { work; } \
+  barrier(CLK_LOCAL_MEM_FENCE)
+#define mark_full_once_copied(slot)
+#define await_full(slot, lap)
+#define mark_empty(slot)
+#define await_empty(slot)
+#define await_wide_products(sums)
+#define hand_over(a, count)
+#define start_wide_product(sums, a, b, step)                                                              \
+  for (int tile = 0; tile < ROWS / 8; tile++) {                                                           \
+    local const uint* row = (local const uint*)(b + (tile * 8 + lane / 4) * 8) + lane % 4;                \
+    const uint2 inputs = (uint2)(row[(2 * (step) ^ lane / 4) * 4], row[(2 * (step) + 1 ^ lane / 4) * 4]); \
+    vstore4(mma(a, inputs, vload4(tile, sums)), tile, sums);                                              \
+  }
 #define mma(a, b, c) exchanged_mma(exchange, a, b, c)
 #define await_products(d)
 #define start_products(d, a, b, adds)                                                            \

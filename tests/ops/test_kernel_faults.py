@@ -13,7 +13,7 @@ import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import primitive
 from mnnjax._ops.op import candidate
-from mnnjax._ops.planning import candidates, run_candidate
+from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant.cpu import in_registers
 from support.cases import PACKERS, Case, assert_within_bound, oracle, weight_with_zeros
 from support.devices import cpu_device
@@ -58,7 +58,7 @@ def test_every_tuning_candidate_builds_and_is_right(case, kernels_ran):
     x, resource, bias = case.make()
     op, device, operands = call_of(case, x, resource)
     expected, largest = oracle(x, resource, bias, **case.call)
-    for each in candidates(op, device):
+    for each in op.candidates(device):
         got = run_candidate(each, op, device, operands)
         assert_within_bound(got.reshape(expected.shape), expected, largest, each.algorithm)
 

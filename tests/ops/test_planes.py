@@ -10,10 +10,9 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import kernel_source, planning
+from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
-from mnnjax._ops.quant import gpu_tensor
-from support.cases import Case, assert_within_bound, op_of, oracle, pack_planes, weight_with_zeros
+from support.cases import Case, assert_within_bound, oracle, pack_planes, weight_with_zeros
 from support.emulated_vnni import EMULATED_VNNI
 from support.guard_pages import guard_pages
 
@@ -106,15 +105,6 @@ def test_allocate_bits_holds_every_width_in_its_own_bits():
     chosen = explore.allocate_bits(apply, params, batches, 2600, bits=(2, 3, 6))
     for small in (chosen.small, mj.compress(apply, params, batches[0], scheme=chosen)):
         assert {name: each.storage_bits for name, each in small.items()} == {"loud": 6, "quiet": 2}
-
-
-def test_tensor_cores_leave_planes_to_other_kernels(monkeypatch):
-    monkeypatch.setattr(gpu_tensor, "_builds", lambda device, program: True)
-    device = dataclasses.replace(opencl_ffi.current_device(), **NVIDIA)
-    for storage_bits in (3, 4):
-        resource = mj.pack_quant(normal(256, 32), bits=3, storage_bits=storage_bits)
-        op, _ = op_of(jax.ShapeDtypeStruct((8,), jnp.float16), resource)
-        assert ("tensor" in next(planning.candidates(op, device)).name) == (storage_bits == 4)
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_a_damaged_result_is_ignored(tuned_folder, damage):
 
 def test_a_wrong_candidate_is_never_accepted(monkeypatch):
     def with_a_wrong_one_first(op, device):
-        right = next(planning.candidates(op, device))
+        right = next(op.candidates(device))
 
         def clamps(op, device, buffers, **settings):
             wrong = {"epilogue": (Clamp(0.0, 1.0),)}

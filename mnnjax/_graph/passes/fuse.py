@@ -119,7 +119,12 @@ def _why_not_on_op(use: Use, context: Context) -> str | None:
     if options.backend != "auto" or use.kind not in ("linear", "conv") or is_symbolic(*use.y_axes.shape):
         return None
     rows = math.prod(use.y_axes.shape) // use.spec.out_channels
-    return policy.why_unpack(context.target, resource, rows, use.dtype, options.compute_dtype)
+    if format_of(resource).is_quantized and options.compute_dtype is not None:
+        return None  # Only the kernels round the input.
+    is_matrix = use.kind == "linear"
+    return policy.why_unpack(
+        context.target, resource, rows, use.dtype, is_matrix=is_matrix, precision=use.precision
+    )
 
 
 def _with_gates_left_out(calls: list[Call], context: Context) -> list[Call]:

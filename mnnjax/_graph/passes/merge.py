@@ -25,6 +25,7 @@ def merge_key(call: Call, context: Context) -> Hashable:
     return (
         input_key(call.use),
         steps,
+        call.use.precision,
         format_of(resource).name,
         *format_of(resource).options(resource).items(),
     )

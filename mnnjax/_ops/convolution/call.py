@@ -35,6 +35,7 @@ class RunOptions(NamedTuple):
     algorithm: str = "auto"
     compute_dtype: Any = None
     layer: Any = None
+    may_round: bool = False  # as `Convolution` has it
 
 
 def check_compute_dtype(op: str, compute_dtype: Any) -> str | None:
@@ -113,6 +114,7 @@ def _run(
             dilation=geometry.dilation,
             padding=geometry.padding,
             algorithm=options.algorithm,
+            may_round=options.may_round and rounding is None,
             compute_dtype=None if rounding == x.dtype.name else rounding,
         )
         op.check_algorithm(caller)

@@ -38,6 +38,9 @@ class Convolution(Op, Generic[ResourceT]):
         x: `[batch, H, W, I]`.
         weights: A tuple of resources. Several read the same input, and their outputs lie side by side.
         epilogue: A tuple of steps.
+
+    With `may_round`, kernels may round as a GPU does in a model's own product: the weight to the input's 16
+    bits, or both operands to TF32.
     """
 
     BATCHED = ("x",)
@@ -48,6 +51,7 @@ class Convolution(Op, Generic[ResourceT]):
     dilation: Pair = (1, 1)
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
     compute_dtype: str | None = None
+    may_round: bool = False
 
     @property
     def resources(self) -> tuple[ResourceT, ...]:
@@ -122,6 +126,8 @@ class Convolution(Op, Generic[ResourceT]):
 
     def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
         """cuBLAS wins the widest float32 products. Sparsity and tensor cores beat it even there."""
+        if self.may_round and self.format.is_quantized:
+            return False
         is_float32 = self.density == 1 and (self.compute_dtype or self.dtype) == "float32"
         return (
             is_float32

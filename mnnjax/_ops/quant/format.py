@@ -8,12 +8,13 @@ import jax
 from mnnjax._ops.convolution import views
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
-from mnnjax._ops.op import Candidate
+from mnnjax._ops.op import Candidate, candidate
 from mnnjax._ops.quant import cpu, cpu_integer, gpu, levels_on_gpu, readers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.quant.saved import SavedQuant
 from mnnjax._ops.strassen.plans import strassen_candidates
 from mnnjax._ops.strassen.resource import DEEPEST
+from mnnjax._ops.unpacking import Unpacking
 from mnnjax._ops.weight_format import WeightFormat
 from opencl_ffi import Device
 
@@ -28,6 +29,7 @@ class QuantFormat(WeightFormat[QuantResource]):
         "gemv": "a 1x1 QuantResource without groups, and one row of input",
         **dict.fromkeys(("batched_gemv", "gemm", "dequant_gemm"), "a 1x1 QuantResource without groups"),
     }
+    cuda_seconds = staticmethod(gpu.cuda_seconds)
     reader = staticmethod(readers.reader)
     in_floats = staticmethod(cpu_integer.with_rounding)
     input_cotangent = staticmethod(views.input_cotangent)
@@ -35,7 +37,8 @@ class QuantFormat(WeightFormat[QuantResource]):
     def algorithms(self, op: Convolution[QuantResource]) -> list[str]:
         if not op.resource.spec.is_pointwise:
             return []
-        return [name for name in self.ALGORITHMS if name != "gemv" or op.geometry.rows <= 1]
+        exact = [name for name in self.ALGORITHMS if name != "gemv" or op.geometry.rows <= 1]
+        return [*exact, "rounded"] if op.may_round else exact
 
     def candidates(self, op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
         family: Any = cpu
@@ -45,6 +48,12 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def gather_candidates(self, op: Gather[QuantResource], device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).gather_candidates(op, device)
+
+    def can_unpack(self, resource: QuantResource) -> bool:
+        return resource.block_size % 8 == resource.spec.group_inputs % 8 == 0
+
+    def unpacking_candidates(self, op: Unpacking[QuantResource], device: Device) -> Iterator[Candidate]:
+        yield candidate("direct", gpu.unpack)
 
     def rows(self, resource: QuantResource, channels: jax.Array) -> jax.Array:
         return resource._dequantize(channels)[:, 0]

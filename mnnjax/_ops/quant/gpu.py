@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
-from mnnjax._ops.gpu import launch, product
+from mnnjax._ops.gpu import estimates, launch, product
 from mnnjax._ops.gpu.merged import can_merge
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.quant import gpu_gemv, gpu_tensor
-from mnnjax._ops.quant.readers import reader
+from mnnjax._ops.quant import gpu_gemv, gpu_rounded, gpu_tensor
+from mnnjax._ops.quant.readers import reader, scale_defines
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import ceil_div, round_up
+from mnnjax._ops.resource import TILE, ceil_div, round_up
+from mnnjax._ops.unpacking import Unpacking
 from opencl_ffi import Device, Launch, Scratch
 
 _MOST_GEMV_ROWS = 24  # beyond this, a tiled product is the better guess
 _FEWEST_DEQUANTIZING_ROWS = 256
+_MOST_ROUNDING_PLANS = 12  # for the tuner to try
 
 
 def dequant_gemm(
@@ -55,6 +57,19 @@ def gather_candidates(op: Gather[QuantResource], device: Device) -> Iterator[Can
     return (candidate("gather", gather, image=image) for image in launch.storages(op.resource, device))
 
 
+def unpack(op: Unpacking[QuantResource], device: Device, buffers: Buffers) -> list[Launch]:
+    spec, steps = op.resource.spec, 16 // op.result.dtype.itemsize
+    arguments = {
+        "weight": reader(op.resource, buffers["weight"], "gpu"),
+        "matrix": Buffer("io", buffers.result, is_written=True),
+        "channels": spec.out_channels,
+        "depth": spec.depth,
+    }
+    defines = scale_defines(op.resource) | {"STEPS": steps}
+    kernel = launch.kernel(["quant_unpack.cl"], arguments, dtype=op.dtype, defines=defines)
+    return [kernel.elementwise(round_up(spec.out_channels, TILE) // 4 * (spec.depth // steps), device)]
+
+
 def _tiled(
     op: Convolution[QuantResource], device: Device, algorithm: str, planner: Callable[..., list[Launch]]
 ) -> list[Candidate]:
@@ -66,10 +81,44 @@ def _tiled(
     ]
 
 
+def _exact_seconds(op: Convolution[QuantResource], device: Device) -> float:
+    """Estimates the plans that `_rounding_plans` does not list. Picoseconds are per weight and unit."""
+    rows = op.geometry.rows
+    if rows == 1:
+        picoseconds = 25.0
+    elif gpu_tensor.applies(op, device) and not op.resource.levels:
+        picoseconds = max(65, 1.8 * round_up(rows, 32))
+    else:
+        picoseconds = min(26 * round_up(rows, 4), 13 * round_up(rows, 64))
+    return estimates.LAUNCH_SECONDS + op.work / rows * picoseconds * 1e-12 / device.compute_units
+
+
+def _rounding_plans(op: Convolution[QuantResource], device: Device) -> dict[Candidate, float]:
+    """Gives the plans that `may_round` allows and that are worth it, with their estimated seconds."""
+    if not op.may_round or op.geometry.rows == 1 or op.resource.levels:
+        return {}
+    found = gpu_rounded.plans(op, device)
+    if gpu_tensor.applies(op, device) and op.resource.storage_bits in (2, 4):  # These decode the quickest.
+        found |= gpu_tensor.few_rows(op, device)
+    # A small layer gains little from TF32, so it stays exact.
+    longest = _exact_seconds(op, device) * (0.75 if op.dtype == "float32" else 1.25)
+    return {plan: seconds for plan, seconds in found.items() if seconds < longest}
+
+
+def cuda_seconds(op: Convolution[QuantResource], device: Device) -> float:
+    return min([_exact_seconds(op, device), *_rounding_plans(op, device).values()])
+
+
+def _tensor_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
+    found = _rounding_plans(op, device)
+    quickest = sorted(found, key=found.__getitem__)[:_MOST_ROUNDING_PLANS]
+    return iter(dict.fromkeys([*quickest, *gpu_tensor.candidates(op, device)]))
+
+
 def _product_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     """Families that cannot win at this number of rows come last, with one candidate each."""
     spec, rows = op.resource.spec, op.geometry.rows
-    yield from gpu_tensor.candidates(op, device)
+    yield from _tensor_candidates(op, device)
     batched = gpu_gemv.candidates(op, device, "batched_gemv")
     fused = _tiled(op, device, "gemm", product.tiled)
     dequantizing = _tiled(op, device, "dequant_gemm", dequant_gemm)
@@ -89,7 +138,7 @@ def _product_candidates(op: Convolution[QuantResource], device: Device) -> Itera
 
 def _merged_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     if can_merge(op, lambda x: (x.bits, x.storage_bits, x.block_size, x.symmetric, x.scale.dtype)):
-        yield from gpu_tensor.candidates(op, device)
+        yield from _tensor_candidates(op, device)
         if op.geometry.rows <= _MOST_GEMV_ROWS:
             yield from gpu_gemv.candidates(op, device, "gemv" if op.geometry.rows == 1 else "batched_gemv")
         elif op.geometry.rows < _FEWEST_DEQUANTIZING_ROWS:

@@ -32,19 +32,19 @@ class Slicing(Config):
         return self.tiles * TILE // 4 * self.slices
 
 
-_FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, prefetch=2, spread=2)
+_FEW_CHANNELS = Slicing(tiles=1, slices=64, run=8, prefetch=4, spread=2)
 _SHORT_SUM = Slicing(tiles=1, slices=32, run=2, prefetch=2, spread=4, staged=2048)
-_MORE_CHANNELS = Slicing(tiles=1, slices=32, run=8, prefetch=4, spread=2)
+_MORE_CHANNELS = Slicing(tiles=1, slices=32, run=8, prefetch=8, spread=2)
 _MANY_CHANNELS = Slicing(tiles=2, slices=16, run=8, prefetch=4, spread=2)
 _MOST_CHANNELS = Slicing(tiles=4, slices=8, run=8, prefetch=4, spread=2)
 _HUGE_WEIGHT = Slicing(tiles=2, slices=16, run=16, prefetch=8, spread=1)
 _MANY_ROWS = Slicing(tiles=4, slices=16, run=4, prefetch=4, spread=1)
 _DESKTOP_SLICINGS = (
     *(_FEW_CHANNELS, _SHORT_SUM, _MORE_CHANNELS, _MANY_CHANNELS, _MOST_CHANNELS, _HUGE_WEIGHT, _MANY_ROWS),
-    Slicing(tiles=1, slices=64, run=8, prefetch=4, spread=2),
+    Slicing(tiles=1, slices=64, run=8, prefetch=2, spread=2),
     Slicing(tiles=2, slices=64, run=4, prefetch=2, spread=4),
     Slicing(tiles=2, slices=32, run=8, prefetch=4, spread=2),
-    Slicing(tiles=1, slices=32, run=8, prefetch=8, spread=2),
+    Slicing(tiles=1, slices=32, run=8, prefetch=4, spread=2),
 )
 _MODEST_SLICINGS = (
     Slicing(tiles=1, slices=16, run=4, prefetch=4, spread=2, staged=1024),
@@ -124,7 +124,7 @@ def gemv(
     split_words = round_up(ceil_div(words, splits), defines["RUN"] * defines["SPREAD"])
     splits = ceil_div(words, split_words)
     defines["ONE_STAGE"] = split_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
-    defines |= {"SPLIT": splits > 1, "DENORMALS": denormals}
+    defines |= {"SPLIT": splits > 1, "DENORMALS": denormals, "MAY_ROUND": op.may_round}
     groups = ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, slicing.tiles * TILE) * splits
     (x, picking), weight = _plain_rows(op, device, buffers), op.weight_group(device, buffers, image=image)
 
@@ -149,10 +149,10 @@ def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
     if not launch.is_desktop(device):
         return list(_MODEST_SLICINGS)
     tiles, words = ceil_div(op.out_channels, TILE), _words(op)
-    rows = op.geometry.rows
+    rows, load = op.geometry.rows, tiles / device.compute_units
     if _has_long_thin_sum(op, device):
         guess = _MANY_CHANNELS
-    elif rows == 1 and words >= 256 and 2 < tiles / device.compute_units <= 3:
+    elif rows == 1 and words >= 256 and (1.75 < load <= 3 or (load > 8 and op.resource.storage_bits == 4)):
         guess = _MORE_CHANNELS
     elif tiles <= 3 * device.compute_units:
         guess = _SHORT_SUM if rows > 1 or words < 4 * _FEW_CHANNELS.slices else _FEW_CHANNELS

@@ -1,25 +1,22 @@
 """Plans for quantized products on NVIDIA's tensor cores, through inline PTX."""
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.gpu import launch
+from mnnjax._ops.gpu import estimates, launch
 from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.planning import plan
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div
-from opencl_ffi import Device, Launch, Scratch, can_build
+from opencl_ffi import Device, Launch, Scratch
 
 _MOST_GEMV_ROWS = 32
-_TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))  # see ptx.h
+TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))  # see ptx.h
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,7 @@ class Warps(Config):
 
     warps: int
     row_tiles: int
-    strips: int = 1
+    units: int = 1
     warpgroups: bool = False
 
 
@@ -51,7 +48,12 @@ def _kernel(
 ) -> launch.Kernel:
     resource, steps = op.resource, _steps(op)
     defines = shape.defines() | scale_defines(resource)
-    defines |= {"BFLOAT": _is_bfloat(op), "STEPS": steps, "STAGE": _stage_bytes(op, shape) // 16}
+    defines |= {
+        "OPERAND_TYPE": 2 if _is_bfloat(op) else 1,
+        "MOVES_ORIGIN": not op.may_round,
+        "STEPS": steps,
+        "STAGE": _stage_bytes(op, shape) // 16,
+    }
     defines |= {"UNIT_IS_BLOCK": resource.block_size == 32 * steps, "WHOLE_QUADS": op.out_channels % 4 == 0}
     return launch.kernel(
         ["ptx.h", "tensor_inputs.h", file], arguments, name=name, dtype=op.dtype, defines=defines
@@ -59,17 +61,27 @@ def _kernel(
 
 
 def tensor_gemv(
-    op: Convolution[QuantResource], device: Device, buffers: Buffers, shape: Warps
+    op: Convolution[QuantResource], device: Device, buffers: Buffers, shape: Warps, splits: int
 ) -> list[Launch]:
-    groups = ceil_div(op.geometry.rows, 8 * shape.row_tiles) * ceil_div(op.out_channels, 32 * shape.strips)
-    weight, output = op.weight_group(device, buffers), launch.layer_output(op, device, buffers)
-    x, later = Buffer("io", buffers["x"]), later_weights(op, device, buffers)
-    kernel = _kernel(op, shape, "tensor.cl", "tensor_gemv", x=x, weight=weight, output=output, later=later)
-    return [kernel.launch(groups, 32 * shape.warps)]
+    units = op.resource.spec.depth // (32 * _steps(op))
+    split_units = ceil_div(units, splits)
+    splits = ceil_div(units, split_units)
+
+    def summing(output: Group) -> Launch:
+        operands = {
+            "x": Buffer("io", buffers["x"]),
+            "weight": op.weight_group(device, buffers),
+            "output": output,
+        }
+        operands["later"] = later_weights(op, device, buffers)
+        kernel = _kernel(op, shape, "tensor.cl", "tensor_gemv", **operands, split_units=split_units)
+        return kernel.launch(estimates.streaming_groups(op) * splits, 32 * shape.warps)
+
+    return launch.reduced(op, device, buffers, splits, summing)
 
 
 def _gemm_groups(op: Convolution[QuantResource], shape: Warps) -> int:
-    channel_blocks = ceil_div(op.out_channels, 32 * shape.strips * shape.warps)
+    channel_blocks = ceil_div(op.out_channels, 32 * shape.warps)
     return ceil_div(op.geometry.rows, 8 * shape.row_tiles) * channel_blocks
 
 
@@ -94,7 +106,7 @@ def tensor_gemm(
         }
         kernel = _kernel(op, shape, "tensor.cl", "tensor_gemm", **operands, split_units=split_units)
         if shape.warpgroups:
-            kernel = kernel._replace(program=dataclasses.replace(kernel.program, edits=_TO_SM_90A))
+            kernel = kernel._replace(program=dataclasses.replace(kernel.program, edits=TO_SM_90A))
         return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps)
 
     return [
@@ -103,38 +115,35 @@ def tensor_gemm(
     ]
 
 
-_builds = functools.cache(can_build)
-
-
-def _applies(op: Convolution[QuantResource], device: Device) -> bool:
-    if "NVIDIA" not in device.platform or not op.geometry.is_plain_product or not _steps(op):
+def applies(op: Convolution[QuantResource], device: Device) -> bool:
+    if "tensor_cores" not in device.features or not op.geometry.is_plain_product or not _steps(op):
         return False
-    if op.resource.storage_bits not in (4, 8):  # its operands are cut from whole nibbles or bytes, not planes
-        return False
-    if _is_bfloat(op):  # its mantissa has no room for a code of 8 bits
-        return op.resource.storage_bits == 4
-    return (op.compute_dtype or op.dtype) == "float16"
+    return (op.compute_dtype or op.dtype) in ("float16", "bfloat16")
 
 
-def _few_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    # A compute unit has registers for 16 warps, which its groups share.
-    groups_per_unit = op.out_channels / 32 / device.compute_units
-    has_long_sum = op.resource.spec.depth >= 16 * 32 * _steps(op)
-    for warps in (
-        (4, 8) if groups_per_unit > 2 else (16, 8) if groups_per_unit <= 1 and has_long_sum else (8, 4)
-    ):
-        shape = Warps(warps=warps, row_tiles=1 if op.geometry.rows <= 8 else 2)
-        if launch.fits(device, 32 * warps, 16 * warps * 8 * shape.row_tiles * (8 * shape.strips + 1)):
-            yield candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape)
+def few_rows(op: Convolution[QuantResource], device: Device) -> dict[Candidate, float]:
+    """Gives the plans that stream the codes, with their estimated seconds."""
+    tiles, found = estimates.row_tiles(op), {}
+    for splits, load, seconds in estimates.streaming(op, device, 23 if tiles == 1 else 35):
+        # A compute unit has registers for 16 warps, or for more with fewer loads each.
+        ahead = 128 if tiles == 1 and load <= 4 and op.resource.storage_bits <= 4 else 64
+        shape = Warps(
+            warps={1: 16, 2: 8}.get(load, 4), row_tiles=tiles, units=ceil_div(ahead, 32 * _steps(op))
+        )
+        found[candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape, splits=splits)] = seconds
+    return found
+
+
+def _few_rows(op: Convolution[QuantResource], device: Device) -> list[Candidate]:
+    found = few_rows(op, device)
+    return sorted(found, key=found.__getitem__)[:3]
 
 
 def _many_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
     rows = op.geometry.rows
-    large = [
-        Warps(warps=4, row_tiles=8, warpgroups=True),
-        Warps(warps=4, row_tiles=8),
-        Warps(warps=4, row_tiles=4),
-    ]
+    large = [Warps(warps=4, row_tiles=8), Warps(warps=4, row_tiles=4)]
+    if "warpgroups" in device.features:
+        large.insert(0, Warps(warps=4, row_tiles=8, warpgroups=True))
     for shape in [Warps(warps=4, row_tiles=2 if rows <= 16 else 4)] if rows <= _MOST_GEMV_ROWS else large:
         wanted = 2 * device.compute_units // _gemm_groups(op, shape)
         splits = max(1, min(wanted, launch.most_splits(op, device) // 4))
@@ -143,16 +152,13 @@ def _many_rows(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
 
 
 def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    """Those that the device's compiler accepts, which that of an older GPU does not."""
     rows = op.geometry.rows
-    if rows == 1 or not _applies(op, device):
+    if rows == 1 or not applies(op, device):
         return
     # Sharing the input through local memory takes a launch more, which only many channels repay.
     has_many_channels = op.out_channels > 400 * device.compute_units
-    if rows > _MOST_GEMV_ROWS:
-        families = [_many_rows]
-    else:
-        families = [_many_rows, _few_rows] if has_many_channels else [_few_rows, _many_rows]
-    for each in itertools.chain(*(family(op, device) for family in families)):
-        if all(_builds(device, step.program) for step in plan(each, op, device).launches):
-            yield each
+    if rows <= _MOST_GEMV_ROWS and not has_many_channels:
+        yield from _few_rows(op, device)
+    yield from _many_rows(op, device)
+    if rows <= _MOST_GEMV_ROWS and has_many_channels:
+        yield from _few_rows(op, device)

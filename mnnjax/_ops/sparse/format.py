@@ -3,16 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.op import Candidate
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.sparse import cpu, gpu, moved, transposed
+from mnnjax._ops.sparse import cpu, gpu, gpu_bands, moved, transposed
 from mnnjax._ops.sparse.blocks import check_block_oc
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._ops.sparse.unpacking import unpacked
 from mnnjax._ops.weight_format import NOT_A_WEIGHT, Arrays, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
@@ -63,6 +61,8 @@ class SparseFormat(WeightFormat[SparseResource]):
     resource_type = SparseResource
     saved_form = SavedSparse
     has_reader = False
+    cuda_seconds = staticmethod(gpu_bands.cuda_seconds)
+    unpacking_candidates = staticmethod(gpu_bands.unpacking_candidates)
     with_taps = staticmethod(moved.with_taps)
     input_cotangent = staticmethod(transposed.input_cotangent)
 
@@ -76,5 +76,5 @@ class SparseFormat(WeightFormat[SparseResource]):
     def density(self, resource: SparseResource) -> float:
         return resource._density
 
-    def matrix_on_gpu(self, resource: SparseResource, backend: str) -> jax.Array:
-        return unpacked(resource, backend)
+    def can_unpack(self, resource: SparseResource) -> bool:
+        return True

@@ -12,13 +12,13 @@ from mnnjax._ops.kernel_source import Buffer, Config, Group, table
 from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM, long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div, round_up
+from mnnjax._ops.sparse import gpu_bands
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.sparse.taps import tap_layout
 from opencl_ffi import Derived, Device, Launch, Result
 
 _MOST_CANDIDATES = 24
 _MOST_FETCHED = 40  # floats of input that an item holds in registers between two chunks
-_DEEPEST_USUAL = 3 * 3 * 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,15 +101,12 @@ def sparse(
     defines["WHOLE_QUADS"] = spec.group_outputs % 4 == 0
     split_chunks = ceil_div(tiling.chunks, splits)
     splits, (grid_height, grid_width) = ceil_div(tiling.chunks, split_chunks), tiling.layout.grid
-    # The maps are not known here. In usual layers a band is taken to be as dense as the mean, else full.
-    steps = spec.depth / splits
-    defines |= long_sum_defines(
-        steps * (resource._density if spec.depth <= _DEEPEST_USUAL else 1), tiling.chunk_steps
-    )
+    # The maps are not known here, so a band may be full. Few are, so chains are as long as the bound allows.
+    defines |= long_sum_defines(split_chunks * tiling.chunk_steps, tiling.chunk_steps, LONGEST_PLAIN_SUM)
     values = _ordered_blocks(op, device, buffers["weights"][0], tiling, shape.chunk)
 
     def summing(output: Group) -> Launch:
-        # NVIDIA's compiler is sensitive to this order: another cost some of the shipped winners a tenth.
+        # NVIDIA's compiler is sensitive to this order: another cost some layers a tenth.
         arguments = {
             "input": launch.layer_input(op, buffers),
             **{"values": Buffer("Block", values), "block_count": resource.values.shape[0]},
@@ -173,6 +170,7 @@ def _cost(
 
 
 def candidates(op: Convolution[SparseResource], device: Device) -> Iterator[Candidate]:
+    yield from gpu_bands.few_rows_candidates(op, device)
     geometry = op.geometry
     layouts = [0, *([1] if geometry.kernel[1] > 1 else []), *([2] if geometry.kernel[0] > 1 else [])]
     preferred = _DESKTOP_SHAPES if launch.is_desktop(device) else _MODEST_SHAPES

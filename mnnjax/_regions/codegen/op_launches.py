@@ -8,7 +8,7 @@ from typing import Any
 
 from mnnjax._jaxpr.primitives import Equation
 from mnnjax._ops.op import Buffers, Op
-from mnnjax._ops.planning import candidates, select
+from mnnjax._ops.planning import select
 from mnnjax._regions.codegen.arrays import Memory
 from opencl_ffi import (
     Derived,
@@ -66,7 +66,7 @@ def op_launches(op: Op, places: Sequence[Any], result: Memory, device: Device) -
     assert chosen is not None
 
     kind = operator.attrgetter("algorithm", "reads_halves", "rounds_input")
-    alike = (other for other in candidates(op, device) if kind(other) == kind(chosen))
+    alike = (other for other in op.candidates(device) if kind(other) == kind(chosen))
     for way in itertools.chain([chosen], alike):
         launches = way.planner(op, device, Buffers(op.unflatten(places), Result()), **dict(way.settings))
         try:

@@ -47,7 +47,7 @@ def covering_runs():
 
     def cover(case, x, resource):
         op, operands = call_of(case, x, resource)
-        for candidate in planning.candidates(op, device):
+        for candidate in op.candidates(device):
             needed = programs(planning.plan(candidate, op.adapted(candidate, operands)[0], device))
             if not needed <= covered:
                 covered.update(needed)

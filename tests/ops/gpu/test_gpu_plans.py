@@ -11,15 +11,14 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from benchmarks.shapes import RESNET50
-from mnnjax._ops import planning, primitive, winners
+from mnnjax._ops import planning, primitive
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
 from mnnjax._ops.epilogue import Add
-from mnnjax._ops.planning import candidates, run_candidate, select
+from mnnjax._ops.planning import run_candidate, select
 from mnnjax._ops.quant import gpu_tensor
 from mnnjax._ops.sparse.taps import axis_layout
-from mnnjax._ops.sparse.unpacking import unpacked
+from mnnjax._ops.unpacking import unpacked
 from support.cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 
 pytestmark = pytest.mark.gpu_cases
@@ -73,7 +72,7 @@ def test_no_candidate_exceeds_the_size_of_a_group(use_gpu, case):
     (op, _), real = op_of(x, resource, geometry), use_gpu()
     for platform, limit in itertools.product(("ARM", "AMD"), (1, 16, 64, 256)):
         device = dataclasses.replace(real, platform=platform, max_group_size=limit)
-        plans = [planning.plan(each, op, device) for each in candidates(op, device)]
+        plans = [planning.plan(each, op, device) for each in op.candidates(device)]
         assert plans
         assert max(launch.local_size[0] for plan in plans for launch in plan.launches) <= limit
     check(case)
@@ -198,7 +197,7 @@ def test_denormal_codes_take_inputs_of_any_magnitude(use_gpu, bits):
 def test_denormal_codes_give_way_to_the_exact_sum_only_where_digits_cancel(use_gpu, bits):
     device, (resource, meets_zeros) = use_gpu(**H100), weight_with_zeros(bits, jnp.float16)
     op, _ = op_of(np.ones((1, 512), np.float32), resource)
-    checked = next(candidates(op, device))
+    checked = next(op.candidates(device))
     exact = dataclasses.replace(checked, settings=(*checked.settings[:-1], ("denormals", False)))
     runs = [jax.jit(functools.partial(run_candidate, each, op, device)) for each in (checked, exact)]
     gave_way = []
@@ -223,10 +222,10 @@ def test_denormal_codes_give_way_to_the_exact_sum_only_where_digits_cancel(use_g
     ],
     ids=str,
 )
-def test_tensor_cores_run_only_where_they_build(use_gpu, case):
+def test_tensor_cores_run_only_where_there_are_some(use_gpu, case):
     """On any other device, which here claims to be NVIDIA's, the portable kernels take over."""
     real = opencl_ffi.current_device()
-    has_tensor_cores = "NVIDIA" in real.platform and real.handle.compute_capability_major_nv >= 8
+    has_tensor_cores = "tensor_cores" in real.features
     device = use_gpu(platform="NVIDIA CUDA")
     assert ("tensor" in check(case).name) == has_tensor_cores
     x, resource, bias = case.make()
@@ -262,33 +261,41 @@ def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tuned_folde
     assert "tuned plan" in mj.explain(gather, ids, table).reason
 
 
-def _measured_ops():
-    for shape in RESNET50:
-        sizes = ((shape.image,) * 2, (shape.kernel,) * 2, shape.stride, shape.kernel // 2, 1)
-        weight = np.ones(shape.weight, np.float32)
-        pruned = weight * (np.arange(weight.size // 4) % 10 == 0).repeat(4).reshape(weight.shape)
-        for resource in (
-            mj.pack_dense(weight),
-            mj.pack_dense(weight, winograd=True),
-            mj.pack_sparse(pruned, block_oc=4),
-        ):
-            yield op_of(jax.ShapeDtypeStruct((), "float32"), resource, make_geometry("conv", 32, *sizes))[0]
-    small = mj.pack_quant(np.ones((16, 4096), np.float32), layout="OI", block_size=128)
-    for outputs, rows, dtype in itertools.product(
-        (4096, 14336, 128256), (1, 16, 512), ("float32", "float16")
-    ):
-        resource = jax.tree.map(
-            lambda leaf, n=outputs // 16: jax.ShapeDtypeStruct((len(leaf) * n, *leaf.shape[1:]), leaf.dtype),
-            small,
-        )
-        spec = dataclasses.replace(small.spec, shape=(outputs, 4096))
-        yield op_of(jax.ShapeDtypeStruct((rows,), dtype), dataclasses.replace(resource, spec=spec))[0]
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("variant", ["int4", "int8", "planes", "sparse"])
+def test_a_kernel_unpacks_the_weight_that_xla_does(use_gpu, variant, dtype):
+    use_gpu()
+    resource = Case(variant, (1, 3, 3, 72), (3, 3, 72, 21)).make()[1]
+    np.testing.assert_array_equal(unpacked(resource, "opencl", dtype), resource._matrix().astype(dtype))
 
 
-def test_every_shipped_winner_is_the_first_candidate_of_its_layer(monkeypatch):
-    monkeypatch.setattr(gpu_tensor, "_builds", lambda device, program: True)
-    ((name, shipped),) = winners.shipped().items()
-    memory = {"memory": 80 << 30, "max_allocation": 20 << 30, "max_image": (32768, 32768)}
-    device = dataclasses.replace(opencl_ffi.current_device(), name=name, is_gpu=True, **H100, **memory)
-    first = {each.tuning_key: next(candidates(each, device)).name for each in _measured_ops()}
-    assert {layer: first.get(layer) for layer in shipped} == shipped
+@pytest.mark.parametrize("block_oc", [1, 2, 4, 8])
+def test_few_rows_read_a_sparse_matrix_without_sorting_it(use_gpu, block_oc):
+    device = use_gpu()
+    x, resource, bias = Case("sparse", (5, 700), (700, 43), {"block_oc": block_oc}).make()
+    op, operands = op_of(x, resource)
+    chosen = next(op.candidates(device))
+    assert [launch.kernel for launch in planning.plan(chosen, op, device).launches] == ["sparse_rows"]
+    assert_within_bound(run_candidate(chosen, op, device, operands)[:, 0, 0], *oracle(x, resource, bias))
+
+
+def test_one_full_band_of_a_sparse_weight_is_summed_within_the_bound(use_gpu):
+    device, weight = use_gpu(compute_units=1), np.zeros((4608, 64), np.float32)
+    weight[:, :4] = 1
+    x, resource = np.full((260, 4608), 1.0001, np.float32), mj.pack_sparse(weight, block_oc=4)
+    op, operands = op_of(x, resource)
+    whole = next(plan for plan in op.candidates(device) if dict(plan.settings)["splits"] == 1)
+    assert_within_bound(run_candidate(whole, op, device, operands)[:, 0, 0], *oracle(x, resource, 0))
+
+
+def test_a_huge_input_does_not_overflow_before_the_result(use_gpu):
+    use_gpu(platform="NVIDIA CUDA")
+    weight = np.random.default_rng(0).random((256, 5), np.float32) / 100
+    x, resource = np.full((1, 256), 1e37, np.float32), mj.pack_quant(weight, bits=8)
+    assert_within_bound(mj.linear(x, resource, backend="opencl"), *oracle(x, resource, 0))
+
+
+def test_a_kernel_unpacks_codes_with_levels(use_gpu):
+    use_gpu()
+    resource = mj.pack_quant(np.random.default_rng(0).standard_normal((128, 21), np.float32), levels="nf4")
+    np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), rtol=2e-7)

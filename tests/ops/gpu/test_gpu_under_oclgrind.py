@@ -19,15 +19,17 @@ import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
+from mnnjax._ops.op import candidate
 from mnnjax._ops.planning import run_candidate
-from mnnjax._ops.quant import gpu_tensor
-from mnnjax._ops.sparse.unpacking import unpacked
+from mnnjax._ops.quant import gpu_rounded, gpu_tensor
+from mnnjax._ops.unpacking import unpacked
 from opencl_ffi import Launch, Plan, Program, Result, queue
 from support.attention_cases import run_small_cases
 from support.cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
 from support.paths import DATA, ROOT, TESTS
 from support.region_checks import check
 from support.region_programs import IDS, LOOPS, MOVES, X
+from support.rounded_products import QUANTIZATIONS, assert_product_of_rounded, layer
 
 pytestmark = pytest.mark.oclgrind
 
@@ -71,6 +73,7 @@ def sparse():
         Case("sparse", (1, 4, 5, 6), (2, 3, 3, 10), {"groups": 2, "block_oc": 2}, dtype="float16"),
         Case("sparse", (9, 300), (300, 40), {"block_oc": 1, "sparsity": 0.1}),
         Case("sparse", (9, 37), (37, 9), {"block_oc": 8}),
+        Case("sparse", (300, 12), (12, 9), {"block_oc": 8}),  # too many rows for sparse_rows
     )
     x, resource, _ = Case("sparse", (1, 4, 5, 6), (3, 3, 6, 40)).make()
     rng = np.random.default_rng(0)
@@ -81,8 +84,8 @@ def sparse():
         }
         mangled = dataclasses.replace(resource, **garbage)
         assert np.isfinite(mj.conv(x, mangled, backend="opencl")).all()
-        assert np.isfinite(unpacked(mangled, "opencl")).all()
-    np.testing.assert_array_equal(unpacked(resource, "opencl"), resource._matrix())
+        assert np.isfinite(unpacked(mangled, "opencl", "float32")).all()
+    np.testing.assert_array_equal(unpacked(resource, "opencl", "float32"), resource._matrix())
 
 
 def quantized():
@@ -115,26 +118,54 @@ def _with_emulated_ptx(name, read=kernel_source._source):
     if name == "gpu/ptx.h":
         return (DATA / "emulated_ptx.h").read_text()
     source = read(name).replace("void multiply_step(", "void multiply_step(local float4* exchange, ")
-    source = source.replace(" multiply_step(d, ", " multiply_step(exchange, d, ")
-    return re.sub(r"(local \w+ (warp_sums|staged\[2\]))", r"local float4 exchange[ITEMS * 3]; \1", source)
+    return source.replace(" multiply_step(d, ", " multiply_step(exchange, d, ")
+
+
+def _with_emulated_tensor_cores():
+    kernel_source._source, gpu_rounded._FILLERS = _with_emulated_ptx, 0
+    gpu_tensor.TO_SM_90A = gpu_rounded.TO_SM_90A = ()
+    features = frozenset({"tensor_cores", "warpgroups"})
+    return dataclasses.replace(opencl_ffi.current_device(), **LARGE, features=features)
 
 
 def tensor_cores():
-    kernel_source._source, gpu_tensor._TO_SM_90A = _with_emulated_ptx, ()
-    device = dataclasses.replace(opencl_ffi.current_device(), **LARGE)
+    """The emulation needs all warps of a group to take equally many turns, so the plans are named."""
+    device = _with_emulated_tensor_cores()
     with_zeros, meets_zeros = weight_with_zeros(4, jnp.float16)
     huge = np.random.default_rng(0).standard_normal((2, 512)) * np.where(meets_zeros, 1e4, 1e-2)
-    for x, resource, bias in (
-        Case("int4", (5, 256), (256, 21), dtype="bfloat16").make(),
-        Case("int8", (35, 64), (64, 21), dtype="float16").make(),
-        (jnp.asarray(huge, jnp.float16), with_zeros, 0),
+    shape = gpu_tensor.Warps(warps=2, row_tiles=1, units=2)
+    streaming = candidate("batched_gemv", gpu_tensor.tensor_gemv, shape=shape, splits=1)
+    for x, resource in (
+        *(layer(3, 192, 21, ("bfloat16", "float16")[bits % 2], {"bits": bits}) for bits in range(2, 9)),
+        (jnp.asarray(huge, jnp.float16), with_zeros),
+        (
+            jnp.full((2, 192), 1e37, jnp.bfloat16),
+            mj.pack_quant(np.linspace(0, 0.01, 768).reshape(192, 4), bits=8),
+        ),
     ):
         op, operands = op_of(x, resource)
-        found = list(gpu_tensor.candidates(op, device))
-        assert len(found) == 3
-        for each in found:
-            got = run_candidate(each, op, device, operands)
-            assert_within_bound(got[:, 0, 0], *oracle(x, resource, bias))
+        assert_within_bound(run_candidate(streaming, op, device, operands)[:, 0, 0], *oracle(x, resource, 0))
+    x, resource = layer(35, 64, 21, "bfloat16", {"bits": 8})
+    op, operands = op_of(x, resource)
+    found = list(gpu_tensor.candidates(op, device))
+    assert len(found) == 3
+    for plan in found:
+        assert_within_bound(run_candidate(plan, op, device, operands)[:, 0, 0], *oracle(x, resource, 0))
+
+
+def rounding_tensor_cores():
+    device = _with_emulated_tensor_cores()
+    few, many = (
+        gpu_rounded.FewRows(warps=2, row_tiles=1, ahead=True),
+        gpu_rounded.ManyRows(rows=16, warps=4, stages=6),
+    )
+    for options in QUANTIZATIONS:
+        x, resource = layer(3, 192, 36, ("bfloat16", "float16", "float32")[options["bits"] % 3], options)
+        op, operands = op_of(x, resource, may_round=True)
+        for planner, shape in ((gpu_rounded.rounded_gemv, few), (gpu_rounded.rounded_gemm, many)):
+            plan = candidate("rounded", planner, shape=shape, splits=1)
+            assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
+        np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), atol=1e-6)
 
 
 def attention():
@@ -164,9 +195,10 @@ FAMILIES = {
     dense: {"product", "finish", "depthwise", "dense_rows"},
     fast_algorithms: {"winograd_weight", "winograd_input", "winograd_output"}
     | {"split_input", "split_weight", "split", "merge", "merge_output"},
-    sparse: {"sparse", "sparse_order", "sparse_unpack"},
+    sparse: {"sparse", "sparse_order", "sparse_rows", "sparse_unpack"},
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
+    rounding_tensor_cores: {"rounded_gemv", "rounded_gemm", "round_to_tf32", "quant_unpack"},
     attention: {"attention", "attention_stream"},
     regions: {"generated"},
 }
@@ -181,7 +213,7 @@ def under_oclgrind(family, log):
         "--uniform-writes",
         "--check-api",
         "--local-mem-size",
-        "65536",
+        "131072",
         "--log",
         log,
     ]

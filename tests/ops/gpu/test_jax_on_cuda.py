@@ -11,6 +11,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.planning import run_kernels
+from mnnjax._ops.primitive import op_p
 from mnnjax._ops.target import Crossovers, Target, current_target, use_target
 from support.cases import Case, assert_within_bound, op_of, oracle
 
@@ -56,42 +57,79 @@ def test_auto_takes_the_faster_on_cuda(on_cuda, rows, dtype, chosen, why):
     assert explanation.backend == chosen and why in explanation.reason
 
 
-@pytest.mark.parametrize(
-    ("rows", "dtype", "options", "ops"),
-    [
-        (32, "float32", {}, 1),
-        (256, "float32", {}, 0),
-        (256, "bfloat16", {}, 1),
-        (512, "bfloat16", {}, 0),
-        (512, "float32", {"compute_dtype": "float16"}, 1),
-        (512, "bfloat16", {"backend": "opencl"}, 1),
-    ],
-)
-def test_accelerate_leaves_many_rows_to_the_models_own_product(on_cuda, rows, dtype, options, ops):
+def hopper(features=("tensor_cores", "warpgroups")):
+    sizes = {"compute_units": 132, "local_memory": 49152, "max_group_size": 1024}
+    traits = {"is_gpu": True, "shares_memory": False, "runs_in_xla": True, "features": frozenset(features)}
+    return Target("gpu", dataclasses.replace(opencl_ffi.current_device(), **sizes, **traits))
+
+
+@functools.cache
+def matrix(form):
+    weight = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
+    if form == "nf4":
+        return mj.pack_quant(weight, levels=form, method="minmax")
+    return (
+        mj.pack_sparse(mj.prune(weight, 0.9), block_oc=4)
+        if form == "sparse"
+        else mj.pack_quant(weight, bits=form)
+    )
+
+
+def planners(target, form, rows, dtype, precision=None, **options):
+    """The planner of each op that `accelerate` makes of one product."""
+
     def apply(weight, x):
-        return x @ weight.astype(dtype)
+        return jnp.matmul(x, weight.astype(dtype), precision=precision)
 
-    small, x = mj.pack_quant(np.ones((1024, 1024), np.float32)), jnp.zeros((rows, 1024), dtype)
-    assert str(jax.make_jaxpr(mj.accelerate(apply, **options))(small, x)).count("mnnjax_op") == ops
-    if not options:
-        assert ("tensor cores" in str(mj.summary(apply, small, x))) == (ops == 0)
+    def ops(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is op_p:
+                yield eqn.params["op"]
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from ops(inner)
+
+    with use_target(target):
+        traced = jax.make_jaxpr(mj.accelerate(apply, **options))(matrix(form), jnp.zeros((rows, 2048), dtype))
+    return [next(op.candidates(target.device)).planner.__name__ for op in ops(traced.jaxpr)]
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "sparsity", "op"),
+    ("form", "rows", "dtype", "planner"),
     [
-        (1024, 1024, 0.9, "Unpacking"),
-        (512, 1024, 0.9, "Convolution"),
-        (8192, 1024, 0.98, "Convolution"),
-        (1 << 17, 8, 0.9, "Convolution"),
+        (4, 1, "bfloat16", "gemv"),
+        (4, 6, "bfloat16", "tensor_gemv"),
+        (8, 6, "bfloat16", "rounded_gemv"),
+        (3, 6, "float32", "rounded_gemv"),
+        (8, 160, "bfloat16", "rounded_gemm"),
+        (3, 160, "float16", "rounded_gemm"),
+        (4, 320, "float32", "rounded_gemm"),
+        (5, 8192, "bfloat16", "unpack"),
+        ("nf4", 160, "bfloat16", "unpack"),
+        ("sparse", 1, "bfloat16", "few_rows"),
+        ("sparse", 24, "float32", "few_rows"),
+        ("sparse", 160, "bfloat16", "unpack"),
     ],
 )
-def test_accelerate_unpacks_a_sparse_weight_where_tensor_cores_win(on_cuda, rows, inputs, sparsity, op):
-    weight = np.random.default_rng(0).standard_normal((inputs, 1024), np.float32)
-    small, x = mj.pack_sparse(mj.prune(weight, sparsity)), jnp.zeros((rows, inputs))
-    for backend_name, ops in (("auto", 1), ("reference", 0)):
-        run = mj.accelerate(lambda weight, x: x @ weight, backend=backend_name)
-        assert str(jax.make_jaxpr(run)(small, x)).count(f"op={op}") == ops
+def test_accelerate_chooses_by_cost(form, rows, dtype, planner):
+    assert planners(hopper(), form, rows, dtype) == [planner]
+
+
+def test_a_gpu_without_warpgroups_unpacks_sooner():
+    assert planners(hopper(["tensor_cores"]), 8, 6, "bfloat16") == ["rounded_gemv"]
+    assert planners(hopper(["tensor_cores"]), 8, 600, "bfloat16") == ["unpack"]
+
+
+def test_float32_is_rounded_only_as_the_models_precision_allows():
+    assert planners(hopper(), 8, 16, "float32", precision="tensorfloat32")[0].startswith("rounded")
+    assert planners(hopper(), 8, 16, "float32", precision="highest") in (["gemv"], ["unpack"])
+    with jax.default_matmul_precision("float32"):
+        assert planners(hopper(), 8, 4, "float32") == ["gemv"]
+
+
+def test_a_named_backend_or_compute_dtype_keeps_the_exact_kernels():
+    assert planners(hopper(), 8, 8192, "bfloat16", backend="opencl") == ["tensor_gemm"]
+    assert planners(hopper(), 8, 8192, "float32", compute_dtype="float16") == ["tensor_gemm"]
+    assert planners(hopper(), "sparse", 160, "float32", backend="reference") == []
 
 
 @pytest.mark.parametrize("variant", ["dense", "sparse", "int4"])
@@ -122,12 +160,14 @@ def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_r
         y = jax.lax.scan(lambda x, weight: (jnp.matmul(x, weight, precision="highest"), None), x, weights)[0]
         return jnp.sin(y).sum()
 
-    eager_to_unpack = dataclasses.replace(current_target(), crossovers=Crossovers(unpacking_work=0))
+    eager_to_unpack = dataclasses.replace(
+        current_target(), crossovers=Crossovers(unit_exact_multiply_adds=1e20)
+    )
     rng = np.random.default_rng(0)
     layers = [
         mj.pack_sparse(mj.prune(rng.normal(size=(24, 24)) / 3, each), block_oc=4) for each in (0.5, 0.8)
     ]
-    small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((128, 24), np.float32))
+    small, x = mj.stack(layers), jnp.asarray(rng.standard_normal((8192, 24), np.float32))
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf[::-1]]), small)
 
     def results(run):
