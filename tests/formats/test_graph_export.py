@@ -53,7 +53,7 @@ def run(path, model, inputs, **options):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".mnn"])
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*wrecks the model")  # as 2 bits do
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_weights_are_exact_and_as_small(tmp_path, suffix, scheme):
     path = tmp_path / f"a{suffix}"

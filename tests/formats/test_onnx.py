@@ -248,7 +248,7 @@ def test_no_layer_goes_unreported(path):
     assert "constant folding" in reasons["masked"]
 
 
-def test_layers_inside_a_function_are_reported_with_the_way_to_reach_them(path):
+def test_layers_inside_a_function_are_read(path):
     model = onnx.load(write_onnx(path, [make_node("Block", ["x"], ["y"], domain="com.microsoft")], {}))
     body = [
         make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(normal(4, 3))),
@@ -258,8 +258,6 @@ def test_layers_inside_a_function_are_reported_with_the_way_to_reach_them(path):
         onnx.helper.make_function("com.microsoft", "Block", ["x"], ["y"], body, model.opset_import)
     )
     onnx.save(model, path)
-    assert "inline_local_functions" in skipped(path)["Block"]
-    onnx.save(onnx.inliner.inline_local_functions(model), path)
     assert_linear_matches(path, 4)
 
 

@@ -163,6 +163,21 @@ def test_onnx_runtimes_own_operators_and_older_sets(tmp_path):
         assert np.abs(got[name] - want).max() <= 2e-5 * np.abs(want).max(), name
 
 
+def test_attention_with_pytorchs_guard_against_hidden_rows(tmp_path, kernels_ran):
+    g = Builder()
+    query, key, value = (g.input(name, g.normal(2, 8, 8, scale=1)) for name in ("query", "key", "value"))
+    g.inputs["value"][1, 0, 3] = np.nan
+    seen = g.input("seen", np.tri(8, k=-1, dtype=bool))  # so the first row sees no key
+    weights = g.Softmax(g.Add(g.MatMul(query, key), g.Where(seen, 0.0, -np.inf)), axis=-1)
+    y = g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), value)
+    model, params = mj.import_model(path := g.save(tmp_path / "a.onnx", {"y": y}))
+    assert mj.summary(model.apply, params, *g.inputs.values()).others == ("attention",)
+    want = run_ort(path, g.inputs)["y"]
+    np.testing.assert_allclose(jax.jit(model.apply)(params, **g.inputs)["y"], want, atol=1e-5)
+    got = jax.jit(mj.accelerate(model.apply, backend="opencl"))(params, **g.inputs)["y"]
+    np.testing.assert_allclose(got[0], want[0], atol=1e-5)
+
+
 def test_floats_that_decide_a_shape_stay_constants(tmp_path):
     g = Builder()
     x = g.input("x", normal(1, 2, 3, 3))
@@ -177,7 +192,7 @@ def test_all_that_is_not_covered_is_named(tmp_path):
     nodes = [
         make_node("NonZero", ["x"], ["a"]),
         make_node("NonZero", ["a"], ["b"]),
-        make_node("If", ["b"], ["c"], then_branch=branch, else_branch=branch),
+        make_node("SequenceMap", ["b"], ["c"], body=branch),
         make_node("Resize", ["c"], ["d"], antialias=1),
         make_node("Relu", ["d"], ["e"], slope=1),
         make_node("\x1b[2J", ["e"], ["y"], domain="mine"),
@@ -186,10 +201,10 @@ def test_all_that_is_not_covered_is_named(tmp_path):
         mj.import_model(write_onnx(tmp_path / "a.onnx", nodes, {}))
     assert str(caught.value).split("\n  ")[1:] == [
         r"'mine.\x1b[2J'",
-        "If (control flow)",
         "NonZero (2 times)",
         "Relu with the attribute 'slope'",
         "Resize with antialias=1",
+        "SequenceMap",
     ]
 
 

@@ -18,7 +18,8 @@ from support.runtimes import run_ort
 pytestmark = pytest.mark.slow
 
 OPERATORS = sorted(
-    {kind for domain, kind in DRAWS if not domain} - {"SimplifiedLayerNormalization"} | {"Constant"}
+    {kind for domain, kind in DRAWS if not domain} - {"SimplifiedLayerNormalization"}
+    | {"Constant", "If", "Loop", "Scan"}
 )
 
 
@@ -34,8 +35,10 @@ def is_refused(case):
         "Cast": types[-1].endswith("INT4"),
         "CastLike": types[-1].endswith("INT4"),
         "Dropout": len(node.output) > 1 or "training" in case.name,
+        "Loop": case.name == "test_loop11",  # whose count of results is an input
         "MaxPool": len(node.output) > 1,
         "Resize": options.get("antialias") or "keep_aspect_ratio_policy" in options or "tf_crop" in case.name,
+        "Scan": case.model.opset_import[0].version < 9,
     }
     lacks_a_type = any(re.match("FLOAT[468]|U?INT2|STRING|UNDEFINED", name) for name in types)
     return lacks_a_type or by_operator.get(node.op_type) or options.get("reduction") == b"mean"
@@ -71,7 +74,7 @@ def imported(case, folder, all_constant):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     (node,), inputs = model.graph.node, []
     row = table.OPERATORS.get(("", node.op_type))
-    fixed = {name for at, name in enumerate(node.input) if all_constant or at in row.known}
+    fixed = {name for at, name in enumerate(node.input) if all_constant or (row and at in row.known)}
     for declared, value in zip(model.graph.input, case.data_sets[0][0], strict=True):
         if declared.name in fixed and declared.type.HasField("tensor_type"):
             model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(value), declared.name))

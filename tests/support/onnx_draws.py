@@ -828,3 +828,49 @@ def _block_codes(d):
     depth = blocks * block - d.pick(0, 3)
     x, bias = d.x([*d.shape(1, 2), depth], dtype), d.maybe(d.array([outputs], dtype))
     d.node(x, codes, scale, zero, None, bias, K=depth, N=outputs, bits=bits, block_size=block)
+
+
+@draws("GRU LSTM RNN")
+def _recurrent(d):
+    (steps, batch, inputs, hidden), dtype = d.between(1, 4, 4), d.pick(*FLOATS)
+    direction, gates = d.pick(None, "reverse", "bidirectional"), {"RNN": 1, "GRU": 3, "LSTM": 4}[d.kind]
+    count = 2 if direction == "bidirectional" else 1
+    shapes = [[steps, batch, inputs], [count, gates * hidden, inputs], [count, gates * hidden, hidden]]
+    optional = [[count, 2 * gates * hidden], [count, batch, hidden]]
+    optional += [[count, batch, hidden], [count, 3 * hidden]] if d.kind == "LSTM" else []
+    bias, *states = (d.maybe(d.x(shape, dtype, -1, 1)) for shape in optional)
+    options = {"direction": direction, "hidden_size": hidden, "clip": d.maybe(d.real())}
+    options |= {"LSTM": {"input_forget": d.flag()}, "GRU": {"linear_before_reset": d.flag()}}.get(d.kind, {})
+    if d.flag():  # For an RNN, the runtime takes an alpha and a beta for every activation.
+        kinds = ["HardSigmoid", "Affine", "ScaledTanh"]
+        kinds += [] if d.kind == "RNN" else ["Relu", "Softsign", "LeakyRelu", "Elu", "Tanh"]
+        names = [d.pick(*kinds) for _ in range(count * max(gates - 1, 1))]
+        options |= {"activations": names} | {
+            f"activation_{key}": [d.real(0.2, 1) for _ in names] for key in ("alpha", "beta")
+        }
+    operands = (d.x(shape, dtype, -1, 1) for shape in shapes)
+    d.node(
+        *operands,
+        bias,
+        d.maybe(d.x([batch], "i4", 0, steps)),
+        *states,
+        outputs=3 if d.kind == "LSTM" else 2,
+        **options,
+    )
+
+
+@draws("GridSample")
+def _grid_sample(d):
+    shape, dtype = d.shape(4, 5 if d.opset >= 20 else 4), d.pick(*FLOATS)
+    mode = d.pick(None, "nearest", *(["linear", "cubic"] if d.opset >= 20 else ["bilinear", "bicubic"]))
+    grid = d.x([shape[0], *d.between(1, 3, len(shape) - 2), len(shape) - 2], dtype, -2, 2)
+    padding = d.pick(None, "border", "reflection")
+    d.node(d.x(shape, dtype), grid, mode=mode, padding_mode=padding, align_corners=d.flag())
+
+
+@draws("STFT")
+def _short_time_fourier(d):
+    length, parts, window = d.pick(4, 5, 8, 12), d.pick(1, 1, 2), d.flag()
+    signal = d.x([d.between(1, 2), d.between(12, 30), parts])
+    frame = (d.x([length]), d.maybe(length)) if window else (None, length)
+    d.node(signal, d.between(1, 5), *frame, onesided=d.flag() if parts == 1 else 0)

@@ -14,6 +14,7 @@ from mnnjax._formats.graph.number_types import Typed
 from mnnjax._formats.graph.values import pixelwise, plain
 
 MOST_NODES = 100_000
+_MOST_SHOWN = 9  # operands in an error; a subgraph may capture hundreds
 _MOST_KNOWN = 1 << 12  # numbers in a shape, a list of axes or the like
 
 parameters_of = functools.cache(inspect.signature)
@@ -29,7 +30,8 @@ class Operator(NamedTuple):
     reads_values: bool = True  # or only its input's shape
     results: int | None = 1  # the most that it gives; None for any number
     can_grow: bool = False  # an integer result may need more bits than its operands
-    is_cast: bool = False  # takes and gives `Typed` values
+    takes_typed: bool = False  # takes `Typed` values, and gives one or a list
+    constants: tuple[int, ...] = ()  # the inputs that decide a shape inside its subgraphs
     # The type of each result in the file, or the input that has it. By default, see `typed_like`.
     result_types: tuple[np.dtype | int, ...] = ()
     # The values that it takes, of attributes that have others. The function gets only those that it names.
@@ -74,8 +76,9 @@ class Instruction(NamedTuple):
 
     def run(self, values: Sequence[Typed | None]) -> list[Typed]:
         operator = self.operator
-        if operator.is_cast:
-            return [operator.function(*values)]
+        if operator.takes_typed:
+            typed = operator.function(*values)
+            return [typed] if isinstance(typed, Typed) else typed
         data = [value for position, value in enumerate(values) if value and position not in operator.known]
         in_64_bits = number_types.needs_64_bits(data, operator.can_grow)
 
@@ -116,7 +119,9 @@ def run_all(
             results = instruction.run(operands)
             values |= {key: results[at] for at, key in enumerate(instruction.outputs) if key is not None}
         except Exception as error:  # NumPy and JAX have many ways to say that shapes do not fit
-            shapes = ", ".join(f"{value.dtype}{list(value.held.shape)}" for value in operands if value)
+            shapes = ", ".join(
+                f"{value.dtype}{list(value.held.shape)}" for value in operands[:_MOST_SHOWN] if value
+            )
             raise InstructionError(f"{instruction.label} cannot run on ({shapes}): {error}") from error
         for key in instruction.inputs:  # outside jit, this frees the memory
             if last_reader.get(key) is instruction:
@@ -156,8 +161,7 @@ def deciding_shapes(instructions: Sequence[Instruction], inputs: Collection[Hash
             traced.update(key for key in instruction.outputs if key is not None)
     for instruction in reversed(instructions):
         is_needed = instruction.operator.reads_values and any(key in found for key in instruction.outputs)
-        chosen = (
-            key for at, key in enumerate(instruction.inputs) if is_needed or at in instruction.operator.known
-        )
+        fixed = instruction.operator.known + instruction.operator.constants
+        chosen = (key for at, key in enumerate(instruction.inputs) if is_needed or at in fixed)
         found.update(key for key in chosen if key is not None and key not in traced)
     return found

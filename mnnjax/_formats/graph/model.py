@@ -23,7 +23,6 @@ from mnnjax._formats.graph.instructions import (
     run_all,
 )
 from mnnjax._formats.graph.number_types import Typed, as_array, cast
-from mnnjax._ops.rearrange import check_single
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, restore
 from opencl_ffi import pinned
@@ -181,9 +180,10 @@ class Model(abc.ABC):
         weights = Weights.of(op, dict(params))
         params = weights.fill(weights.values)  # without aliases
         for name, key in self._keys.items():
-            if is_resource(params[name]):
-                check_single(op, params[name])
-            if (shape := getattr(params[name], "shape", None)) != self._graph.stored[key].shape:
+            shape = getattr(params[name], "shape", None)
+            if is_resource(params[name]):  # which is a stack for the two directions of a recurrent layer
+                shape = params[name].stack_shape + shape
+            if shape != self._graph.stored[key].shape:
                 raise ValueError(
                     f"{op}: params[{name!r}] has shape {shape}, but the file's has "
                     f"{self._graph.stored[key].shape}. Pass those that came with {self}."

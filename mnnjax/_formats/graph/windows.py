@@ -1,6 +1,8 @@
 """Convolution, pooling and resampling, of values whose axes are [N, C, ...]. All give images."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.graph.arithmetic import bounds, reduce, scaled_channels
-from mnnjax._formats.graph.values import Image, as_held, channels_last, checked_size
+from mnnjax._formats.graph.values import Image, as_held, channels_last, checked_size, library, plain
 
 Padding = Sequence[tuple[int, int]]  # in front of and behind each spatial axis
 
@@ -112,9 +114,13 @@ def pool(
     return Image(sums / functools.reduce(np.multiply.outer, counts)[..., None].astype(x.dtype))
 
 
-def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+def _tap_weight(mode: str, distance: Any, a: float) -> Any:
+    """Interpolates linearly, or by Keys' cubic with the coefficient `a`."""
+    if mode == "linear":
+        return 1 - distance
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    return np.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return library(distance).where(distance <= 1, near, far)
 
 
 def resample(
@@ -135,11 +141,49 @@ def resample(
     if mode == "nearest":
         return rebuild(read(positions))
     taps = np.floor(positions) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2])[:, None]
-    distance = np.abs(taps - positions)
-    weights = 1 - distance if mode == "linear" else _cubic(distance, cubic)
+    weights = _tap_weight(mode, np.abs(taps - positions), cubic)
     if inside_only:
         weights = weights * ((taps >= 0) & (taps < size))
         weights = weights / weights.sum(0)
     weights = weights.reshape(*taps.shape, *[1] * (x.ndim - 1 - place)).astype(np.float32)
     terms = [read(indices) * weight for indices, weight in zip(taps, weights, strict=True)]
     return rebuild(functools.reduce(jnp.add, terms).astype(x.dtype))
+
+
+def _folded_index(index: Any, size: int, padding: str, align_corners: bool) -> Any:
+    """Brings an index inside an axis. A mirror stands on the last pixel's centre, or else on its edge."""
+    if padding != "reflection":
+        return index.clip(0, size - 1)
+    period = max(2 * size - 2, 1) if align_corners else 2 * size
+    index = index % period
+    return jnp.where(index < size, index, period - index - (0 if align_corners else 1))
+
+
+def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool) -> Image:
+    """Reads an image at the points [N, ..., axes], which run from -1 to 1 and name the last axis first."""
+    pixels, points = jnp.asarray(channels_last(x)), jnp.asarray(plain(grid))
+    checked_size(*points.shape[:-1], x.shape[1])
+    if points.shape[-1] != x.ndim - 2 or x.ndim > 5:
+        raise ValueError(
+            f"its points have {points.shape[-1]} coordinates; it takes one for each of up to 3 axes"
+        )
+    taps_by_axis = []
+    for size, unit in zip(x.shape[2:], jnp.unstack(points, axis=-1)[::-1], strict=True):
+        position = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
+        taps = []
+        for offset in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]:
+            place = jnp.round(position) if mode == "nearest" else jnp.floor(position) + offset
+            weight = 1.0 if mode == "nearest" else _tap_weight(mode, abs(place - position), -0.75)
+            is_read = (place >= 0) & (place < size) if padding == "zeros" else True
+            taps.append(
+                (_folded_index(place.astype(np.int32), size, padding, align_corners), weight, is_read)
+            )
+        taps_by_axis.append(taps)
+    items, terms = np.arange(len(pixels)).reshape(-1, *[1] * (x.ndim - 2)), []
+    for corner in itertools.product(*taps_by_axis):
+        indices, weights, are_read = zip(*corner, strict=True)
+        term = pixels[items, *indices] * jnp.asarray(math.prod(weights))[..., None]
+        terms.append(
+            jnp.where(functools.reduce(jnp.logical_and, are_read, jnp.bool(True))[..., None], term, 0)
+        )
+    return Image(functools.reduce(jnp.add, terms))

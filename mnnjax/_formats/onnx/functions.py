@@ -273,3 +273,36 @@ def attention(
     y = jax.nn.softmax(jnp.where(seen, scores, np.finfo(np.float32).min)) @ value
     y = y if mask is None else jnp.where(seen.any(-1, keepdims=True), y, 0)
     return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1) if is_flat else y
+
+
+def guarded_product(weights: Any, value: Any) -> Any:
+    """Computes `where(isnan(weights), 0, weights) @ value`, as PyTorch writes attention with a mask.
+
+    A row of a softmax is NaN as a whole or not at all. So the guard can follow the product, and leave
+    attention in the form that `accelerate` knows. The zeros keep a NaN that comes from the values.
+    """
+    y = jnp.matmul(weights, value)
+    zeros = (0 * value).sum(-2, keepdims=weights.ndim > 1) if value.ndim > 1 else (0 * value).sum()
+    return jnp.where(jnp.isnan(y), zeros, y)
+
+
+def grid_sample(
+    x: Any, grid: Any, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Any:
+    return windows.grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
+
+
+def short_time_fourier(
+    signal: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1
+) -> Any:
+    """The signal is [B, samples, parts], real or complex, and the result [B, frames, bins, 2]."""
+    (step,), (length,) = listed(step), listed(len(window) if length is None else length)
+    signal = jnp.reshape(signal, (*signal.shape[:2], -1))
+    signal = signal[..., 0] if signal.shape[2] == 1 else jax.lax.complex(*jnp.unstack(signal, axis=2))
+    count = (signal.shape[1] - length) // step + 1
+    if min(step, length, count) < 1:
+        raise ValueError(f"its signal has no frames of {length} samples, {step} apart")
+    checked_size(len(signal), count, length, 2)
+    frames = signal[:, step * jnp.arange(count)[:, None] + jnp.arange(length)]
+    spectra = (jnp.fft.rfft if onesided else jnp.fft.fft)(frames if window is None else frames * window)
+    return jnp.stack([spectra.real, spectra.imag], -1)

@@ -8,15 +8,16 @@ import onnx
 
 from mnnjax._formats.checked_file import DamagedError
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
+from mnnjax._formats.graph.control_flow import Body, with_bodies
 from mnnjax._formats.graph.instructions import Instruction, Operator
 from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import scale_search
 from mnnjax._formats.onnx.constants import dtype_of, read_constant, type_name
-from mnnjax._formats.onnx.functions import Window
+from mnnjax._formats.onnx.functions import Window, guarded_product
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import RUNTIME, Node, Scope, Weight
 from mnnjax._formats.onnx.parse import OnnxFile
-from mnnjax._formats.onnx.table import IGNORED, OPERATORS, TYPES
+from mnnjax._formats.onnx.table import CONTROL_FLOW, IGNORED, OPERATORS, TYPES
 
 _ONLY_AS_RESOURCES = ("GatherBlockQuantized", "MatMulNBits")
 _DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # which can read a table's rows as floats instead
@@ -25,7 +26,7 @@ _DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # which can read a table's r
 def _check_wiring(scope: Scope, given: Iterable[str]) -> None:
     defined, damaged = {*given, *scope.inputs}, scope.source.damaged
     for name in scope.captures:
-        if name not in defined:
+        if not name or name not in defined:
             raise damaged(f"its graph uses the tensor {name!r}, which is missing")
     for node in scope.nodes:
         if early := [name for name in node.reads if name not in defined]:
@@ -59,6 +60,22 @@ def _quantized_layer(node: Node) -> tuple[int, Weight, StoredLayer, str]:
     else:
         scale = node.input(at.scale) or scale_search.product_scale(node, weight.name)
     return at.weight, weight, at.read(node, at, weight), scale
+
+
+def _softmax_behind_guard(product: Node, opset: int) -> str | None:
+    """Finds p in MatMul(Where(IsNaN(p), 0, p), v), where p is a softmax over the summed axis."""
+    makers, guard = product.scope.producers, product.scope.producers.get(product.input(0))
+    if product.kind != "MatMul" or not guard or guard.kind != "Where":
+        return None
+    test, zero, softmax = makers.get(guard.input(0)), guard.weight(1), makers.get(guard.input(2))
+    if not (test and zero and softmax and zero.is_as_stored) or (test.kind, softmax.kind) != (
+        "IsNaN",
+        "Softmax",
+    ):
+        return None
+    is_by_row = softmax.attributes.get("axis", -1 if opset >= 13 else 1) == -1
+    is_zero = zero.shape in ((), (1,)) and not zero.constant.read().any()
+    return guard.input(2) if is_by_row and is_zero and test.inputs == softmax.outputs else None
 
 
 class _Reader:
@@ -103,11 +120,35 @@ class _Reader:
             )
         return {"unit": unit}
 
+    def _attributes(self, node: Node) -> dict[str, Any]:
+        return {key: self._attribute(value) for key, value in node.attributes.items() if key not in IGNORED}
+
+    def _body(self, scope: Scope) -> Body:
+        _check_wiring(scope, scope.captures)
+        outer, self.instructions = self.instructions, []
+        for node in scope.nodes:
+            self.add_node(node)
+        own, self.instructions = self.instructions, outer
+        return Body(scope.inputs, own, scope.outputs)
+
+    def _control_flow(self, node: Node, inputs: list[Hashable]) -> Operator:
+        """Adds what the node's bodies capture to its `inputs`."""
+        function, names = CONTROL_FLOW[node.kind]
+        if node.bodies.keys() != set(names) or (node.kind == "Scan" and self._file.opset < 9):
+            raise UnsupportedLayer("without its subgraphs, or of an operator set before 9")
+        bodies = [self._body(node.bodies[name]) for name in names]
+        function = Operator(function).bind(len(bodies) + len(inputs), self._attributes(node), {}).function
+        operator, inputs[:] = with_bodies(function, bodies, list(inputs))
+        return operator
+
     def _operator(self, node: Node, inputs: list[Hashable]) -> Operator:
-        if node.bodies:
-            raise UnsupportedLayer("(control flow)")
+        if node.kind in CONTROL_FLOW and not node.domain:
+            return self._control_flow(node, inputs)
         if (node.domain, node.kind) in self._functions:
-            raise UnsupportedLayer("(a function: apply onnx.inliner.inline_local_functions first)")
+            raise UnsupportedLayer("(a function of another operator set than the model's)")
+        if weights := _softmax_behind_guard(node, self._file.opset):
+            inputs[0] = weights
+            return Operator(guarded_product).bind(len(inputs), {}, {})
         if node.domain == f"{RUNTIME}.nchwc" or node.kind.startswith("Nhwc"):
             raise UnsupportedLayer("(laid out for one processor: optimize with ORT_ENABLE_EXTENDED instead)")
         if (operator := OPERATORS.get((node.domain, node.kind))) is None:
@@ -120,9 +161,7 @@ class _Reader:
         except (UnsupportedLayer, DamagedError) as reason:  # the others can run on their codes
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None
-        attributes = {
-            name: self._attribute(value) for name, value in node.attributes.items() if name not in IGNORED
-        }
+        attributes = self._attributes(node)
         if node.kind in _ONLY_AS_RESOURCES:  # whose attributes have been read with the weight
             attributes = {}
         elif "auto_pad" in operator.only:

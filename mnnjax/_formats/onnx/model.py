@@ -72,7 +72,7 @@ class OnnxModel(Model):
     _WIDTHS = (4, 8)
 
     def __init__(self, source: Source) -> None:
-        self._file = parse(source, MOST_NODES)
+        self._file = parse(source, MOST_NODES, as_stored=False)
         super().__init__(source, read_graph(self._file))
 
     def _takes_shape(self, name: str, shape: tuple[int, ...]) -> bool:

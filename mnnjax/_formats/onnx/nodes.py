@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import graphlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ class Weight(NamedTuple):
         return not (self.transposed or self.quantize or self.dequantize)
 
 
+class Derived(NamedTuple):
+    """The last of `depth` nodes that work a value out from constants."""
+
+    maker: "Node"
+    depth: int
+
+
 def _not_constant(what: str) -> UnsupportedLayer:
     return UnsupportedLayer(f"its {what} is computed by the graph, not constant")
 
@@ -72,17 +80,17 @@ class Scope:
 
     Attributes:
         weights: Its constants by name, and those of the scopes around it.
-        derived: The values that a few nodes work out from constants, as scales may be, and how many nodes.
+        derived: The values that a few nodes work out from constants, as scales may be.
         captures: The names that it reads but does not define.
     """
 
-    def __init__(self, proto: Any, outer: Mapping[str, Weight], source: Source) -> None:
+    def __init__(self, proto: Any, outer: "Scope | None", source: Source) -> None:
         self.source = source
         self.inputs, self.outputs = ([value.name for value in ends] for ends in (proto.input, proto.output))
-        self.weights: collections.ChainMap[str, Weight] = collections.ChainMap({}, outer)  # type: ignore[arg-type]
-        self.derived: dict[str, int] = {}
+        self.weights: ChainMap[str, Weight] = outer.weights.new_child() if outer else ChainMap()
+        self.derived: ChainMap[str, Derived] = outer.derived.new_child() if outer else ChainMap()
         nodes = [Node(node, self) for node in proto.node]
-        self.producers = {name: node for node in nodes for name in node.outputs}
+        self.producers = {name: node for node in nodes for name in node.outputs if name}
         self.consumers: dict[str, list[Node]] = collections.defaultdict(list)
         caller = Node(onnx.NodeProto(op_type="output"), self)
         caller.inputs = caller.reads = self.outputs
@@ -116,7 +124,7 @@ class Node:
             except ValueError:  # a reference to a function's attribute, or an unknown type
                 raise scope.source.damaged(f"node {self.name!r} has a malformed attribute") from None
             if isinstance(value, onnx.GraphProto):
-                self.bodies[attribute.name] = Scope(value, scope.weights, scope.source)
+                self.bodies[attribute.name] = Scope(value, scope, scope.source)
             else:
                 self.attributes[attribute.name] = _as_text(value)
         captured = [name for body in self.bodies.values() for name in body.captures]
@@ -139,7 +147,7 @@ class Node:
         return self.scope.weights[name]
 
     def _derived(self, name: str, what: str) -> Constant:
-        maker, source = self.scope.producers[name], self.scope.source
+        maker, source = self.scope.derived[name].maker, self.scope.source
         first, second = (self.required(read, what).data.read() for read in maker.inputs)
         most = 2 * source.size  # scales, since each has at least a code to itself
         try:

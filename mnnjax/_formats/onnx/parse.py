@@ -8,8 +8,11 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.graph.control_flow import MOST_NESTED
 from mnnjax._formats.graph.model import Names
 from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of, read_constant, read_model
+from mnnjax._formats.onnx.gate_orders import fold_gate_orders
+from mnnjax._formats.onnx.inlining import inlined
 from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
 from mnnjax._formats.onnx.weight_paths import follow
 
@@ -70,16 +73,28 @@ def _gather_constants(graph: Any, names: Names) -> None:
         field.extend(kept)
 
 
-def parse(source: Source, most_nodes: float = math.inf) -> OnnxFile:
-    model = read_model(source, most_nodes)
+def _depth_of(graph: Any) -> int:
+    return max((1 + _depth_of(body) for body in bodies_of(graph)), default=0)
+
+
+def parse(source: Source, most_nodes: float = math.inf, *, as_stored: bool = True) -> OnnxFile:
+    """Unless `as_stored`, weights that `compress` could not pack are laid out anew."""
+    model = inlined(source, read_model(source, most_nodes))
+    if _depth_of(model.graph) > MOST_NESTED:
+        raise source.error(f"its subgraphs nest more than {MOST_NESTED} deep, the limit. Flatten the model.")
+    if sum(len(graph.node) for graph in all_graphs(model.graph)) > most_nodes:
+        raise source.error(f"its graphs have more than {most_nodes} nodes, the limit. Split the model.")
     names = Names(defined_names(model.graph))
     if not all(isinstance(name, str) for name in names):
         raise source.damaged("the name of a tensor is not UTF-8")
     _gather_constants(model.graph, names)
     constants = {tensor.name: read_constant(source, tensor) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
-    scope = Scope(model.graph, {name: Weight(name, value) for name, value in constants.items()}, source)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in STANDARD), default=1)
+    if not as_stored:
+        fold_gate_orders(source, model.graph, opset, constants, names.fresh)
+    scope = Scope(model.graph, None, source)
+    scope.weights.update({name: Weight(name, constant) for name, constant in constants.items()})
     for node in scope.all_nodes():
         follow(node)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in STANDARD), default=1)
     return OnnxFile(source, model, opset, constants, scope)

@@ -120,6 +120,6 @@ def read_onnx(source: Source) -> Contents:
             _PRODUCT.search(str(node.op_type)) or layers_of(node.domain, node.op_type)
             for node in function.node
         ):
-            reason = "layers inside a function are not read; apply onnx.inliner.inline_local_functions first"
+            reason = "it is a function of another operator set than the model's, so its layers are not read"
             reader.contents.skip(str(function.name), reason)
     return reader.contents

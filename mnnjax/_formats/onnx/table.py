@@ -1,5 +1,6 @@
 """The ONNX operators that `import_model` runs, a row each."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import TensorProto
 
-from mnnjax._formats.graph import arithmetic, number_types, shapes, windows
+from mnnjax._formats.graph import arithmetic, control_flow, number_types, recurrent, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary, variadic
-from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
+from mnnjax._formats.graph.instructions import Operator, elementwise, on_images, parameters_of
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import fused_functions as fused
 from mnnjax._formats.onnx import integer_functions as integers
@@ -45,20 +46,17 @@ _GROWING = [
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 _CODES: dict[str, Any] = {"output_dtype": (0, *_TYPE_NUMBERS)}
 _PLAIN_ATTENTION = {"do_rotary": (0,), "past_present_share_buffer": (0,)}
-# These attributes matter only in training, for types or outputs that are refused, or to how a runtime sums.
+# These attributes repeat what shapes say, or matter only in training, in what is refused, or to rounding.
 IGNORED = {
-    *(
-        "extrapolation_value",
-        "is_test",
-        "mask_index_type",
-        "momentum",
-        "num_outputs",
-        "qk_matmul_output_mode",
-    ),
-    *("rotary_embedding_dim", "round_mode", "saturate", "seed", "softmax_precision", "spatial", "stash_type"),
-    "storage_order",
+    *("extrapolation_value", "hidden_size", "is_test", "mask_index_type", "momentum", "num_outputs"),
+    *("qk_matmul_output_mode", "rotary_embedding_dim", "round_mode", "saturate", "seed", "softmax_precision"),
+    *("spatial", "stash_type", "storage_order"),
 }
 _SCATTERS = {"reduction": ("none", "add", "mul", "max", "min")}
+_SAMPLINGS = {
+    "mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
+    "padding_mode": ("zeros", "border", "reflection"),
+}
 _RESIZES = {
     "antialias": (0,),
     "coordinate_transformation_mode": functions.COORDINATES,
@@ -103,6 +101,43 @@ _ELEMENTWISE: dict[str, Any] = {
     "Where": arithmetic.where,
 }
 
+_GATES = {name.lower(): function for name, function in _ELEMENTWISE.items()} | {
+    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * jnp.tanh(beta * x),
+}
+
+
+def _recurrent(layer: Callable[..., Any], usual: list[str], results: int) -> Operator:
+    def run(
+        *operands: Any,
+        activations: Sequence[str] = (),
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        direction: str = "forward",
+        layout: int = 0,
+        **options: Any,
+    ) -> Any:
+        """Each activation that has an alpha or a beta takes the next from those lists."""
+        unused, gates = {"alpha": list(activation_alpha), "beta": list(activation_beta)}, []
+        for name in activations or usual * len(operands[1]):
+            taken = parameters_of(function := _GATES[name.lower()]).parameters
+            gates.append(
+                partial(
+                    function, **{key: left.pop(0) for key, left in unused.items() if left and key in taken}
+                )
+            )
+        return layer(*operands, activations=gates, direction=direction, layout=layout, **options)
+
+    return Operator(run, results=results, only={"direction": recurrent.DIRECTIONS, "layout": (0, 1)})
+
+
+# Each function takes the bodies that these attributes hold, and then the node's inputs.
+CONTROL_FLOW: dict[str, tuple[Callable[..., Any], list[str]]] = {
+    "If": (control_flow.branch, ["then_branch", "else_branch"]),
+    "Loop": (control_flow.loop, ["body"]),
+    "Scan": (control_flow.scan, ["body"]),
+}
+
 _STANDARD = {
     **{name: elementwise(function) for name, function in _ELEMENTWISE.items()},
     **{f"Reduce{name}": on_images(partial(arithmetic.reduce, kind), 1) for name, kind in _REDUCTIONS.items()},
@@ -112,9 +147,9 @@ _STANDARD = {
     "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
     "BatchNormalization": on_images(functions.batch_norm, only={"training_mode": (0,)}),
     "Cast": Operator(
-        lambda x, *, to: number_types.cast(x, dtype_of(to)), is_cast=True, only={"to": _TYPE_NUMBERS[:-2]}
+        lambda x, *, to: number_types.cast(x, dtype_of(to)), takes_typed=True, only={"to": _TYPE_NUMBERS[:-2]}
     ),
-    "CastLike": Operator(functions.cast_like, is_cast=True),
+    "CastLike": Operator(functions.cast_like, takes_typed=True),
     "Concat": on_images(shapes.concat),
     "ConstantOfShape": Operator(functions.constant_of_shape, (0,)),
     "Conv": on_images(functions.conv, only=_AUTO_PAD),
@@ -135,12 +170,15 @@ _STANDARD = {
     "Gemm": Operator(arithmetic.gemm),
     "GlobalAveragePool": on_images(partial(windows.global_pool, "mean")),
     "GlobalMaxPool": on_images(partial(windows.global_pool, "max")),
+    "GridSample": on_images(functions.grid_sample, only=_SAMPLINGS),
+    "GRU": _recurrent(recurrent.gru, ["Sigmoid", "Tanh"], 2),
     "GroupNormalization": on_images(functions.group_norm),
     "InstanceNormalization": on_images(functions.instance_norm),
     "LayerNormalization": Operator(functions.layer_norm, results=3, result_types=(0, _STATISTIC, _STATISTIC)),
     "LogSoftmax": on_images(partial(functions.softmax, jax.nn.log_softmax)),
     "LpNormalization": Operator(functions.lp_norm, only={"p": (1, 2)}),
     "LRN": on_images(arithmetic.local_response_norm),
+    "LSTM": _recurrent(recurrent.lstm, ["Sigmoid", "Tanh", "Tanh"], 3),
     "MatMul": Operator(lambda a, b: jnp.matmul(a, b)),
     "MatMulInteger": Operator(integers.matmul_integer),
     "MaxPool": on_images(partial(functions.pool, "max"), only=_AUTO_PAD),
@@ -148,11 +186,12 @@ _STANDARD = {
     "Pad": on_images(functions.pad, 1, 3, only={"mode": ("constant", "reflect", "edge", "wrap")}),
     "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
     "QLinearMatMul": Operator(integers.linear_matmul),
-    "QuantizeLinear": Operator(integers.quantize_node, is_cast=True, only=_CODES | {"precision": (0, 1)}),
+    "QuantizeLinear": Operator(integers.quantize_node, takes_typed=True, only=_CODES | {"precision": (0, 1)}),
     "Range": Operator(shapes.arange, (0, 1, 2), keeps_types=True),
     "Reshape": Operator(shapes.reshape, (1,)),
     "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
     "RMSNormalization": Operator(functions.rms_norm, result_types=(1,)),
+    "RNN": _recurrent(recurrent.rnn, ["Tanh"], 2),
     "ScatterElements": Operator(shapes.scatter_elements, only=_SCATTERS),
     "ScatterND": Operator(shapes.scatter_nd, only=_SCATTERS),
     "Shape": on_images(shapes.shape, reads_values=False),
@@ -162,6 +201,7 @@ _STANDARD = {
     "SpaceToDepth": on_images(shapes.space_to_depth, only={"mode": ("DCR", "CRD")}),
     "Split": on_images(functions.split, 1, results=None),
     "Squeeze": Operator(shapes.squeeze, (1,)),
+    "STFT": Operator(functions.short_time_fourier, (1, 3)),
     "Tile": Operator(shapes.tile, (1,)),
     "TopK": Operator(arithmetic.top_k, (1,), results=2, result_types=(0, _INDEX)),
     "Transpose": on_images(shapes.transpose),

@@ -22,6 +22,7 @@ from mnnjax._formats.onnx.nodes import RUNTIME, Node
 from mnnjax._formats.onnx.parse import OnnxFile, defined_names
 from mnnjax._formats.onnx.weight_paths import NIBBLES
 from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.rearrange import unstack
 
 _BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powers of two between these
 _FEWEST_FOR_KERNELS = 1 << 20  # weights of 4 bits; fewer stay in the cache as floats
@@ -47,6 +48,14 @@ def _kernel_for(node: Node, name: str, layout: str) -> str | None:
     is_plain = not options.get("transA") and options.get("alpha", 1) == options.get("beta", 1) == 1
     is_product = node.kind in ("MatMul", "Gemm") and is_plain and places == [1]
     return "MatMulNBits" if is_product and layout == ("OI" if options.get("transB") else "IO") else None
+
+
+def _layers_in(resource: QuantResource) -> list[QuantResource]:
+    return (
+        [layer for part in unstack(resource) for layer in _layers_in(part)]
+        if resource.stack_shape
+        else [resource]
+    )
 
 
 class WeightNodes:
@@ -93,7 +102,7 @@ class WeightNodes:
         if own.name == "bfloat16" and self._file.opset < 13:  # which cannot cast it
             own = np.dtype("f4")
         stored = name if own == dtype else self._fresh(f"{name}_stored")
-        self._store(stored, value.shape, own, float_chunks(value, own))
+        self._store(stored, self._file.constants[name].shape, own, float_chunks(value, own))
         if own != dtype:
             self._finish(name, stored, own, dtype)
 
@@ -152,9 +161,21 @@ class WeightNodes:
         fits_kernels = resource.symmetric and dtype == np.float32 and kernel_block >= _BLOCKS[0]
         gains = size > MOST_FOLDED or (bits == 4 and size >= _FEWEST_FOR_KERNELS)
         kinds = {_kernel_for(node, name, spec.layout) for node in self._file.scope.consumers[name]}
-        if fits_kernels and gains and len(kinds) == 1 and (kind := kinds.pop()):
+        if fits_kernels and gains and not resource.stack_shape and len(kinds) == 1 and (kind := kinds.pop()):
             return self._add_kernels(kind, name, resource, bits, kernel_block)
-        count, grid_part = size // spec.taps // block, self._grid_parts(name, resource, block)
+        if resource.stack_shape:
+            layers = [self._dequantized(name, layer, bits) for layer in _layers_in(resource)]
+            value = self._reshaped(self._node("Concat", *layers, axis=0), self._file.constants[name].shape)
+        else:
+            value = self._dequantized(name, resource, bits)
+        self._finish(name, value, np.dtype("f4"), dtype)
+
+    def _dequantized(self, name: str, resource: QuantResource, bits: int) -> str:
+        spec, block = resource.spec, equal_block(resource)
+        count, grid_part = (
+            spec.out_channels * spec.group_inputs // block,
+            self._grid_parts(name, resource, block),
+        )
         codes = self._signed_codes(name, resource, bits, (count, block * spec.taps))
         value = self._node(
             "Mul", self._node("Cast", codes, to=TensorProto.FLOAT), grid_part("scale", (count, 1))
@@ -165,4 +186,4 @@ class WeightNodes:
         value = self._reshaped(value, [spec.shape[axis] for axis in order])
         if order != sorted(order):
             value = self._node("Transpose", value, perm=np.argsort(order).tolist())
-        self._finish(name, value, np.dtype("f4"), dtype)
+        return value

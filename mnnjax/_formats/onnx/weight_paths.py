@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.onnx.constants import Constant
-from mnnjax._formats.onnx.nodes import Node, Scope, Weight
+from mnnjax._formats.onnx.nodes import Derived, Node, Scope, Weight
 
 # The two signed codes of 4 bits in each byte, the low one first.
 NIBBLES = ((np.stack(np.divmod(np.arange(256), 16)[::-1], 1) ^ 8) - 8).astype(np.int8)
@@ -16,7 +16,9 @@ _MOST_SCALE_STEPS = 3  # a product, a gather and a reshape, as `export_model` wr
 def _depth(scope: Scope, name: str) -> int | None:
     """How many nodes work a value out from stored constants, if they do."""
     weight = scope.weights.get(name)
-    return 0 if weight and weight.is_as_stored else scope.derived.get(name)
+    if weight and weight.is_as_stored:
+        return 0
+    return scope.derived[name].depth if name in scope.derived else None
 
 
 def _blocks_passed_on(node: Node, weight: Weight) -> Weight | None:
@@ -101,7 +103,7 @@ def follow(node: Node) -> None:
     elif node.kind in ("Mul", "Gather", "Reshape") and len(node.inputs) == 2:
         first, second = (_depth(scope, name) for name in node.inputs)
         is_new = (
-            scope.producers[result] is node and result not in scope.weights
+            scope.producers.get(result) is node and result not in scope.weights
         )  # so it is not its own source
         if is_new and first is not None and first < _MOST_SCALE_STEPS and second == 0:
-            scope.derived[result] = first + 1
+            scope.derived[result] = Derived(node, first + 1)
