@@ -145,6 +145,10 @@ def import_weights(
     return weights
 
 
+def _as_float32(read: Callable[[], Any]) -> np.ndarray:
+    return np.asarray(read(), np.float32)
+
+
 def _float_weight(name: str, build: Callable[[], Resource], index: tuple[int, ...]) -> np.ndarray:
     try:
         resource = build()
@@ -166,7 +170,7 @@ def iter_float_layers(
     for name, array in contents.arrays.items() if contents.format.startswith("mnnjax") else ():
         if len(array.shape) in OUTPUT_LAST and is_matrix(array.shape) and "float" in array.dtype:
             spec = WeightSpec(array.shape, OUTPUT_LAST[len(array.shape)], array.dtype)
-            yield name, spec, lambda read=array.read: np.asarray(read(), np.float32), {}
+            yield name, spec, functools.partial(_as_float32, array.read), {}
     for name, layer in contents.layers.items():
         for index in np.ndindex(layer.stack_shape):
             label = f"{name}{list(index)}" if index else name
