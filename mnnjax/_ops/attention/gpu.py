@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _COLUMNS, _KEY_BLOCK, _CHUNK = 16, 64, 32  # as in attention.cl
 _STREAM_FLOATS = 16  # in the local arrays of attention_stream.cl, for each item
 _MOST_STREAMED_ROWS, _MOST_STREAMED_FEATURES = 8, 256
+_SHARED_KEYS_PER_UNIT = 1024
 
 
 def _launches(
@@ -46,11 +47,13 @@ def tiles(op: "Attention", device: Device, buffers: Buffers, items: int, item_ro
     return _launches(op, buffers, "attention.cl", defines, groups, splits)
 
 
-def stream(op: "Attention", device: Device, buffers: Buffers, items: int) -> list[Launch]:
-    groups, blocks = op.count(op.unit_axes + op.row_axes), ceil_div(op.sizes["s"], items)
-    to_fill_device = min(blocks, 4 * device.compute_units // groups) if blocks > 2 else 1
+def stream(op: "Attention", device: Device, buffers: Buffers, items: int, rows: int) -> list[Launch]:
+    groups, blocks = op.count(op.unit_axes + op.row_axes) // rows, ceil_div(op.sizes["s"], items)
+    to_fill_device = (
+        min(blocks, (4 if rows == 1 else 8) * device.compute_units // groups) if blocks > 2 else 1
+    )
     splits = max(to_fill_device, ceil_div(blocks, CHAIN))
-    defines = {"ITEMS": items, "QUADS": op.sizes["h"] // 4, "VALUE_QUADS": op.sizes["d"] // 4}
+    defines = {"ITEMS": items, "ROWS": rows, "QUADS": op.sizes["h"] // 4, "VALUE_QUADS": op.sizes["d"] // 4}
     return _launches(op, buffers, "attention_stream.cl", defines, groups, splits)
 
 
@@ -63,7 +66,7 @@ def _rows_that_share_keys(layout: Mapping[str, str], sizes: Mapping[str, int]) -
 
 
 def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
-    """Whether few rows share the keys, since each reads them for itself, four features at a time."""
+    """Whether few rows share the keys, which the kernel reads four features at a time."""
     are_quads = all(sizes[axis] % 4 == 0 and sizes[axis] <= _MOST_STREAMED_FEATURES for axis in "hd")
     are_last = layout["key"].endswith("h") and layout["value"].endswith("d")
     return are_last and are_quads and _rows_that_share_keys(layout, sizes) <= _MOST_STREAMED_ROWS
@@ -79,9 +82,13 @@ def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int], crossovers: C
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     units, rows, enough_groups = op.count(op.unit_axes), op.count(op.row_axes), 2 * device.compute_units
     if _can_stream(op.layout, op.sizes):
-        for items in (128 if units * rows >= enough_groups else 256, 64):
-            if fits(device, items, 4 * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
-                yield candidate("streamed", stream, items=items)
+        # Rows share a read of the keys where there are enough of those to keep the device busy all the same.
+        is_large = units * op.sizes["s"] >= _SHARED_KEYS_PER_UNIT * device.compute_units
+        shared = max(count for count in (1, 2, 3, 4) if rows % count == 0) if is_large else 1
+        for own_rows in dict.fromkeys([shared, 1]):
+            for items in (128 if units * rows >= enough_groups or own_rows > 1 else 256, 64):
+                if fits(device, items, 4 * own_rows * (_STREAM_FLOATS * (items + 1) + op.sizes["h"])):
+                    yield candidate("streamed", stream, items=items, rows=own_rows)
     for items, item_rows in [(128, 4), (128, 2), (128, 1), (32, 1)]:
         row_block, row_bytes = items // _COLUMNS * item_rows, 4 * (_CHUNK + _KEY_BLOCK + _COLUMNS + 4) + 80
         is_full = rows > row_block // 2 and units * ceil_div(rows, row_block) >= enough_groups

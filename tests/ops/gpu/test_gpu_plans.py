@@ -299,3 +299,20 @@ def test_a_kernel_unpacks_codes_with_levels(use_gpu):
     use_gpu()
     resource = mj.pack_quant(np.random.default_rng(0).standard_normal((128, 21), np.float32), levels="nf4")
     np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), rtol=2e-7)
+
+
+@pytest.mark.parametrize(("heads", "compute_units"), [(8, 1), (6, 2)])
+def test_the_heads_of_a_group_share_one_read_of_a_long_cache(use_gpu, heads, compute_units):
+    """Each head has a mask of its own, and one of them sees no key."""
+    use_gpu(compute_units=compute_units, local_memory=49152)
+    rng = np.random.default_rng(0)
+    query = rng.standard_normal((2, 1, heads, 8), np.float32)
+    key, value = rng.standard_normal((2, 2, 700, 2, 8), np.float32)
+    lengths = rng.integers(1, 600, (2, heads, 1, 1))
+    lengths[1, 2] = 0
+    attend = functools.partial(mj.attention, mask=np.arange(700) < lengths)
+    planned = []
+    with primitive.observe(lambda op, device, _: planned.append(select(op, device)[0])), jax.disable_jit():
+        got = attend(query, key, value, backend="opencl")
+    assert dict(planned[0].settings)["rows"] == heads // 2
+    np.testing.assert_allclose(got, attend(query, key, value, backend="reference"), atol=2e-6)
