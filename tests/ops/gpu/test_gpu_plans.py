@@ -145,7 +145,7 @@ def test_a_sparse_weight_is_unpacked_exactly_from_any_order(use_gpu, block_oc, g
     mangled = dataclasses.replace(resource, values=whole_numbers, data_offset_map=jnp.asarray(steps))
     padded = dataclasses.replace(resource, nnz_map=resource.nnz_map.at[-1].set(0))
     for each in (resource, mangled, padded):
-        np.testing.assert_array_equal(unpacked(each, "opencl"), each._matrix())
+        np.testing.assert_array_equal(unpacked(each, "opencl", "float32"), each._matrix())
 
 
 def test_limits_that_nothing_fits_are_named(use_gpu):
