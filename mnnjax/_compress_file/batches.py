@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from mnnjax._formats.graph.model import Model
@@ -16,7 +17,9 @@ Shape = tuple[Any, ...]  # as an input declares it: an open size is None, and an
 
 _SUFFIXES = (".npy", ".npz")
 _LARGEST_BATCH, _BATCHES_WANTED = 8, 16  # where the model leaves the batch size open
-_RANDOM_BATCHES, _RANDOM_SIZE = 4, 64
+_RANDOM_BATCHES = 4
+# The sizes of open inner axes, and of an open last one. A recurrent state has its batch on an inner axis.
+_IMAGE_SIZES, _STREAM_SIZES = (64, 64), (1, 256)
 _HELD_BACK = 5  # one batch in so many
 _FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on
 
@@ -162,17 +165,28 @@ def split_batches(path: Path, model: Model, rng: np.random.Generator) -> tuple[l
     return batches[count:], batches[:count]
 
 
-def random_batches(model: Model, rng: np.random.Generator) -> list[Batch]:
+def _random_batch(model: Model, rng: np.random.Generator, inner: int, last: int) -> Batch:
     """Draws normal floats, and integers of 0 or 1, which any table and any mask takes."""
 
     def draw(name: str) -> np.ndarray:
         declared = model.inputs[name]
         if declared.shape == (...,):
             raise ValueError(f"The model does not say what shape {name!r} has. Pass inputs for calibration.")
-        shape = [size or (_RANDOM_SIZE if axis else 1) for axis, size in enumerate(declared.shape)]
+        guesses = [1, *[inner] * (len(declared.shape) - 2), last]
+        shape = [size or guess for size, guess in zip(declared.shape, guesses, strict=False)]
         is_float = declared.dtype.kind not in "iub"
         return np.asarray(
             rng.standard_normal(shape) if is_float else rng.integers(0, 2, shape), declared.dtype
         )
 
-    return [tuple(map(draw, model.inputs)) for _ in range(_RANDOM_BATCHES)]
+    return tuple(map(draw, model.inputs))
+
+
+def random_batches(model: Model, params: Any, rng: np.random.Generator) -> list[Batch]:
+    """Gives open axes the sizes of an image or a text or, if the model cannot run on those, of a stream."""
+    sizes = _IMAGE_SIZES
+    try:
+        jax.eval_shape(model.apply, params, *_random_batch(model, np.random.default_rng(0), *sizes))
+    except ValueError:
+        sizes = _STREAM_SIZES
+    return [_random_batch(model, rng, *sizes) for _ in range(_RANDOM_BATCHES)]

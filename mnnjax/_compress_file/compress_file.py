@@ -68,7 +68,7 @@ def compress_file(
             f"{path} is compressed already, as its layer {packed[0]!r} is. Pass the float model."
         )
     if calibration is None:
-        fitted, checked = list[Batch](), random_batches(model, rng)
+        fitted, checked = list[Batch](), random_batches(model, params, rng)
     else:
         fitted, checked = split_batches(Path(calibration).expanduser(), model, rng)
     small = compress(
