@@ -111,7 +111,7 @@ def _origin(function: Function, operand: Operand) -> tuple[Operand, tuple[Any, .
     for body, (_, positions) in bodies[1:] if node.name == "while" else bodies:
         source, layer = _origin(body, body.outputs[index])
         position = dict[Any, int](zip(body.inputs, positions, strict=True)).get(source)
-        if position in handed_on and not layer:
+        if position is not None and position in handed_on and not layer:
             origins.add(_origin(function, node.inputs[position]))
         elif position is None and node.kind is not Kind.LOOP:  # It is a weight, which is read in place.
             origins.add((source, layer))

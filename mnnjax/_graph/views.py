@@ -19,7 +19,7 @@ from mnnjax._params.weights import restore
 
 def clamped(index: Any, count: int) -> jax.Array | int:
     """Clamps an index as `dynamic_slice` does. One that is known stays a number."""
-    if isinstance(index, int | np.generic | np.ndarray) and 0 <= index < count:
+    if isinstance(index, int | np.generic | np.ndarray) and 0 <= int(index) < count:
         return int(index)
     index = jnp.asarray(index)  # It is narrowed last, since a large index would wrap around.
     witness_indices(index, count)

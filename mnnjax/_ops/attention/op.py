@@ -200,7 +200,7 @@ def attend(
     sizes: Mapping[str, int],
     *,
     masking: Masking,
-    layer: jax.Array | None = None,
+    layer: jax.Array | int | None = None,
     backend: str,
 ) -> jax.Array:
     """Runs attention on arrays with their layouts, and leaves to XLA the few orders that kernels cannot read.
