@@ -83,6 +83,7 @@ def compress(
         progress: Shows the time left, as a bar on a terminal and as lines in a log.
 
     Example:
+        >>> import numpy as np
         >>> params, x = {"w": np.ones((64, 32), np.float32)}, np.ones((1, 32), np.float32)
         >>> compress(lambda params, x: x @ params["w"].T, params, x)["w"].layout
         'OI'
