@@ -333,7 +333,7 @@ def test_import_weights_has_the_vectors_inside_operators(tmp_path):
 def test_all_that_is_not_covered_is_named(tmp_path):
     g = MnnGraph()
     x = g.input("x", (4,))
-    for kind in ("LSTM", "While", "LSTM"):
+    for kind in ("Where", "While", "Where"):
         g.op(kind, [x])
     g.op("BinaryOp", [x, x], 6, {0: 27})
     g.op("ReLU", [x], 51, {5: 1})
@@ -341,7 +341,7 @@ def test_all_that_is_not_covered_is_named(tmp_path):
         mj.import_model(g.save(tmp_path / "a.mnn"))
     assert str(caught.value).split("\n  ")[1:] == [
         "BinaryOp with opType=27",
-        "LSTM (2 times)",
         "ReLU with parameters that are not covered",
-        "While (control flow)",
+        "Where (2 times)",
+        "While without a subgraph",
     ]

@@ -436,6 +436,33 @@ def _(d):
     )
 
 
+@draws("Reverse")
+def _(d):
+    x = d.numbers(*d.shape())
+    return d.op([d.input(x), d.constant(d.between(0, x.ndim - 1))])  # MNN counts no axis from the back
+
+
+@draws("GridSample")
+def _(d):
+    spatial = d.shape(2, 3)
+    x = d.image(d.between(1, 9), *spatial)
+    grid = d.input(
+        d.floats(len(d.inputs["t0"]), *d.shape(len(spatial), len(spatial)), len(spatial)) / 2, NCHW
+    )
+    return d.op([x, grid], "GridSample", paddingMode=d.between(0, 1), alignCorners=d.flag())
+
+
+@draws("LSTM", "RNN")
+def _(d):
+    d.layout, d.bound = NCHW, 1e-3  # MNN approximates the activations
+    (steps, batch, features, hidden), directions = d.shape(4, 4), d.between(1, 2)
+    sums, states = (4 * hidden, 2) if d.kind == "LSTM" else (hidden, 1)
+    weights = [d.floats(directions, sums, *shape) / 4 for shape in ((features,), (hidden,), ())]
+    inputs = [d.input(d.floats(steps, batch, features)), *map(d.constant, weights)]
+    inputs += [d.input(d.floats(directions, batch, hidden)) for _ in range(d.pick(0, states))]
+    return d.op(inputs, "LSTM", outputs=1 + states, outputCount=hidden)
+
+
 @draws("Tile")
 def _(d):
     x = d.numbers(*d.shape(1, 4))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -214,7 +215,9 @@ def split(
 
 
 def slice_by_size(x: Any, starts: Any, sizes: Any) -> Any:
-    starts = [start + length if start < 0 else start for start, length in zip(starts, x.shape, strict=False)]
+    if isinstance(starts, jax.core.Tracer):  # as in a loop, which takes the rows of one step
+        return jax.lax.dynamic_slice(plain(x), list(starts), sizes)
+    starts = [at + length if at < 0 else at for at, length in zip(listed(starts), x.shape, strict=False)]
     ends = [None if size < 0 else start + size for start, size in zip(starts, sizes, strict=True)]
     return shapes.slices(x, starts, ends)
 
@@ -269,6 +272,19 @@ def blocks(function: Callable[..., Any], x: Any, *, layout: int, blockSize: int,
     return _as_image(
         x, layout, functools.partial(function, blocksize=blockSize, mode="CRD" if mode else "DCR")
     )
+
+
+def recurrent_layer(
+    layer: Callable[..., Any], activations: list[Any], x: Any, w: Any, r: Any, biases: Any, *states: Any
+) -> list[Any]:
+    """Runs an LSTM or an RNN that is laid out as in ONNX, but with the biases of `w` and `r` added up."""
+    direction = "forward" if len(w) == 1 else "bidirectional"
+    biases = jnp.concatenate([biases, jnp.zeros_like(biases)], axis=1)
+    return layer(x, w, r, biases, None, *states, activations=activations * len(w), direction=direction)
+
+
+def grid_sample(x: Any, grid: Any, *, paddingMode: int, alignCorners: bool) -> Any:
+    return windows.grid_sample(x, grid, "linear", "border" if paddingMode else "zeros", alignCorners)
 
 
 def floor_mod(a: Any, b: Any) -> Any:

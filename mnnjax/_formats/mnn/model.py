@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -37,7 +38,7 @@ class MnnModel(Model):
         self._net = read_net(source)
         reader = GraphReader(source, self._net, random_weights)
         super().__init__(source, reader.read())
-        self._ops, self._made_up = self._net["oplists"], reader.tensors.made_up
+        self._ops, self._made_up = reader.ops, reader.tensors.made_up
         self._int8_convolutions, self._vectors = reader.int8_convolutions, reader.vectors
 
     @functools.cached_property
@@ -115,5 +116,11 @@ class MnnModel(Model):
         by_operator: dict[int, dict[Any, Any]] = collections.defaultdict(dict)
         for (at, field), value in changed.items():
             by_operator[at][field] = value
-        ops = [functools.partial(self._rewritten, at, by_operator[at]) for at in range(len(self._ops))]
-        write_records(stream, self._net.replace(oplists=ops, bizCode=self._net["bizCode"] or b""))
+        ops = (functools.partial(self._rewritten, at, by_operator[at]) for at in range(len(self._ops)))
+
+        def with_next_ops(graph: Record, field: str) -> Record:
+            return graph.replace(**{field: list(itertools.islice(ops, len(graph[field] or ())))})
+
+        net = with_next_ops(self._net, "oplists")
+        subgraphs = [with_next_ops(graph, "nodes") for graph in net["subgraphs"] or ()]
+        write_records(stream, net.replace(subgraphs=subgraphs or None, bizCode=net["bizCode"] or b""))

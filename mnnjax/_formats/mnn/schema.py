@@ -58,6 +58,11 @@ _PARAMETERS = {  # an operator's, by their number in its union
         "widthScale:f heightScale:f outputWidth outputHeight resizeType alignCorners:? halfPixelCenters:? "
         "widthOffset:f heightOffset:f cubicCoeffA:f=-0.75 ctm:b depthScale:f outputDepth depthOffset:f",
     ),
+    24: (
+        "LSTM",
+        "outputCount weightSize clippingThreshold:f weightI:Blob weightH:Blob bias:Blob weightIQ:Blob "
+        "weightIA:Blob quantScale:f",
+    ),
     25: ("MatMul", "T transposeA:? transposeB:? weight:[f bias:[f"),
     28: ("PackParam", "dataType axis"),
     29: ("Permute", "dims:[i"),
@@ -99,7 +104,13 @@ _PARAMETERS = {  # an operator's, by their number in its union
     81: ("ELU", "alpha:f"),
     83: ("OneHotParam", "dType=1 axis=-1"),
     84: ("PadParam", "mode:b"),
+    85: (
+        "WhileParam",
+        "cond_graph:s body_graph:s aliases_inputs:[StringVec aliases_outputs:[s aliases_updates:[StringVec",
+    ),
+    86: ("IfParam", "then_graph:s else_graph:s aliases_inputs:[StringVec aliases_outputs:[StringVec"),
     88: ("LayerNorm", "axis:[i epsilon:f gamma:[f beta:[f group=1 external:[q useRMSNorm:?"),
+    91: ("GridSample", "mode:b paddingMode:b alignCorners:? backward:?"),
     94: ("CumSum", "exclusive:? reverse:?"),
     101: ("ShapeParam", "hasStart:? start hasEnd:? end"),
     103: ("FusedLinearParam", "convs:[Convolution2D"),
@@ -114,7 +125,8 @@ _TABLES = dict(_PARAMETERS.values()) | {
         "inputIndexes:[i main_type:B main:Parameter name:s outputIndexes:[i type defaultDimentionFormat:b=1 "
         "externalPath:s"
     ),
-    "SubGraph": "name:s inputs:[i outputs:[i tensors:[s nodes:[Op",
+    "SubGraph": "name:s inputs:[i outputs:[i tensors:[s nodes:[Op extraTensorDescribe:[TensorDescribe",
+    "StringVec": "data:[s",
     "ExtraInfo": "buffer:[b name:s version:s",
     "TensorDescribe": "blob:Blob index name:s regions:[Unread quantInfo:TensorQuantInfo",
     "TensorQuantInfo": "scale:f zero:f min:f=-128 max:f=127 type",

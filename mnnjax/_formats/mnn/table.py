@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._formats.graph import arithmetic, shapes, windows
+from mnnjax._formats.graph import arithmetic, recurrent, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary
 from mnnjax._formats.graph.instructions import Operator, elementwise, on_images
 from mnnjax._formats.graph.shapes import listed
@@ -17,6 +17,7 @@ from mnnjax._formats.graph.values import library
 from mnnjax._formats.mnn import functions
 from mnnjax._formats.mnn import integer_functions as integers
 from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC
+from mnnjax._formats.mnn.subgraphs import COPY
 
 # By their number in the schema. Booleans and 64-bit numbers are held in 32 bits.
 DATA_TYPES = {1: "f4", 2: "f4", 3: "i4", 4: "u1", 6: "i1", 9: "i4", 10: "i4"}
@@ -101,7 +102,7 @@ def _top_k(x: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> Any:
     return arithmetic.top_k(x, k, axis=listed(axis)[0], largest=largest)
 
 
-_LAYOUTS = (NCHW, NHWC, NC4HW4)
+_LAYOUTS, _IMAGES = (NCHW, NHWC, NC4HW4), (NCHW, NC4HW4)
 _SCATTERS = {"opType": functions.SCATTER_REDUCTIONS}
 _NOT_CAFFE = {"layout": (NCHW, NHWC)}  # whose ArgMax is another operator
 
@@ -138,10 +139,17 @@ ROWS = {
     ),
     "GatherND": Operator(lambda x, at, *, axis=0: shapes.gather_nd(x, at, batch_dims=axis)),
     "GatherV2": on_images(functions.gather, 2),
-    "Identity": on_images(lambda *values: values, results=None),
+    "GridSample": on_images(
+        functions.grid_sample,
+        only={"mode": (0,), "paddingMode": (0, 1), "backward": (False,), "layout": _IMAGES},
+    ),
+    "Identity": COPY,
     "Int8ToFloat": on_images(integers.from_int8),
     "Interp": on_images(functions.interpolate, 1, only={"resizeType": (1, 2, 3, 4), "ctm": range(6)}),
     "LayerNorm": Operator(functions.layer_norm, only={"own_layout": (NCHW, NHWC)}),
+    "LSTM": Operator(
+        partial(functions.recurrent_layer, recurrent.lstm, [jax.nn.sigmoid, jnp.tanh, jnp.tanh]), results=3
+    ),
     "MatMul": Operator(_matmul),
     "OneHot": Operator(lambda at, depth, on, off, *, axis: shapes.one_hot(at, depth, off, on, axis), (1,)),
     "Pack": Operator(lambda *parts, axis: library(*parts).stack(parts, axis)),
@@ -160,6 +168,8 @@ ROWS = {
     ),
     "ReLU6": elementwise(lambda x, *, minValue=0, maxValue=6: arithmetic.clip(x, minValue, maxValue)),
     "Reshape": on_images(functions.reshape, 1),
+    "Reverse": Operator(lambda x, axis: library(x).flip(x, listed(axis)[0]), (1,)),
+    "RNN": Operator(partial(functions.recurrent_layer, recurrent.rnn, [jnp.tanh]), results=2),
     "Scale": on_images(functions.scale),
     "ScatterElements": Operator(_scatter_elements, (3,), only=_SCATTERS),
     "ScatterNd": Operator(functions.scatter_nd, (2,), only=_SCATTERS),
@@ -169,7 +179,7 @@ ROWS = {
     "Sigmoid": elementwise(lambda x: jax.nn.sigmoid(x)),
     "Size": on_images(lambda x: np.prod(x.shape, dtype=np.int32), reads_values=False),
     "Slice": on_images(functions.split, 1, results=None),
-    "SliceTf": on_images(functions.slice_by_size, 1, 2),
+    "SliceTf": on_images(functions.slice_by_size, 2, constants=(1,)),
     "Softmax": on_images(lambda x, *, axis: arithmetic.softmax(x, axis)),
     "SpaceToDepth": on_images(partial(functions.blocks, shapes.space_to_depth)),
     "Squeeze": Operator(
