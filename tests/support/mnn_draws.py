@@ -534,18 +534,15 @@ def _(d):
 def _(d):
     x, is_onnx = d.numbers(*d.shape()), d.flag()
     axes, bounds = d.axes(x.ndim) if is_onnx else range(d.between(1, x.ndim)), []
-    backward = d.pick(
-        None, *(axis for axis in axes if axis % x.ndim >= x.ndim - 3)
-    )  # all that MNN can reverse
     for axis in axes:
-        size, step = x.shape[axis], d.between(1, 2) * (-1 if axis == backward else 1)
+        size = x.shape[axis]
         first = d.between(0, size - 1)
-        end = d.between(first + 1, size + 1) if step > 0 else d.between(-1, first - 1)
-        if end < 0:  # as exporters write "to the front"; MNN counts a nearer end from the back twice
-            end = -(2**31) + 1
-        elif end < size and d.flag():
-            end -= size
-        bounds.append([first - size * d.flag(), end, step])
+        end = d.between(first + 1, size + 1)
+        end -= size if end < size and d.flag() else 0
+        bounds.append([first - size * d.flag(), end, d.between(1, 2)])
+    if is_onnx and d.between(0, 2) == 0:  # a flip, as exporters write it; other backward steps overrun in MNN
+        x = d.numbers(*(size + 1 for size in x.shape[:3]))
+        axes, bounds = [d.axis(x.ndim)], [[-1, -(2**31) + 1, -1]]
     starts, ends, steps = (d.constant(row) for row in np.transpose(bounds))
     if is_onnx:
         return d.op([d.input(x), starts, ends, d.constant(axes), steps], "StridedSliceParam", fromType=1)
