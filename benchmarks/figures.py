@@ -31,19 +31,17 @@ def _number(value):
 def _headline():
     speeds = models.headline_speeds(_results("models"))
     rise = _results("accuracy")["four_bits"]["rows"]["in sequence"]["rise"]
-    on_cuda = _results("gpu_models")["work"]["one sequence, 32 tokens in a loop"]["reached"]
     rows = [
-        ("SmolLM2-135M at 4 bits, decoding", "CPU", speeds["4 bits"], f"Perplexity +{rise:.1%}, calibrated"),
-        ("ResNet-50 in float32", "CPU", speeds["float32"], "Random weights"),
-        ("ResNet-50 in int8", "CPU", speeds["int8"], "Random weights"),
-        ("ResNet-50, 90% sparse", "CPU", speeds["sparse"], "Random weights"),
-        ("An 8B decoder at 4 bits, decoding", "H100", [on_cuda, None], "Random weights"),
+        ("SmolLM2-135M at 4 bits, decoding", speeds["4 bits"], f"Perplexity +{rise:.1%}, calibrated"),
+        ("ResNet-50 in float32", speeds["float32"], "Random weights"),
+        ("ResNet-50 in int8", speeds["int8"], "Random weights"),
+        ("ResNet-50, 90% sparse", speeds["sparse"], "Random weights"),
     ]
     return markdown_table(
-        ["Model", "On", "Speed over plain JAX", "Speed over the fastest peer", "Accuracy"],
+        ["Model", "Speed over plain JAX", "Speed over the fastest peer", "Accuracy"],
         [
-            [model, device, *(f"{ratio:.2f}" if ratio else "" for ratio in ratios), accuracy]
-            for model, device, ratios, accuracy in rows
+            [model, *(f"{ratio:.2f}" if ratio else "" for ratio in ratios), accuracy]
+            for model, ratios, accuracy in rows
         ],
     )
 
