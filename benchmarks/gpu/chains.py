@@ -3,7 +3,8 @@
     python -m benchmarks.gpu.chains [--model NAME ...] [--dtype NAME ...] [--rows N ...] [--output FILE]
 
 Every layer has random weights of its own, so neither a cache nor XLA can share work between layers. The
-shapes are those of published models, and none was used to fit an estimate. Results are compared first.
+shapes are those of published models. Plans are ranked by figures from other shapes, but the point at which
+the policy unpacks was set with these in view. Results are compared first.
 """
 
 import argparse

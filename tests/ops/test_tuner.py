@@ -12,6 +12,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops import kernel_source, planning, winners
+from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.epilogue import Clamp
 from opencl_ffi import tuning
 
@@ -58,8 +59,10 @@ def test_a_damaged_result_is_ignored(tuned_folder, damage):
 
 
 def test_a_wrong_candidate_is_never_accepted(monkeypatch):
+    real_candidates = Convolution.candidates
+
     def with_a_wrong_one_first(op, device):
-        right = next(op.candidates(device))
+        right = next(real_candidates(op, device))
 
         def clamps(op, device, buffers, **settings):
             wrong = {"epilogue": (Clamp(0.0, 1.0),)}
@@ -68,7 +71,7 @@ def test_a_wrong_candidate_is_never_accepted(monkeypatch):
 
         return iter([dataclasses.replace(right, planner=clamps), right])
 
-    monkeypatch.setattr("mnnjax._ops.tune.candidates", with_a_wrong_one_first)
+    monkeypatch.setattr(Convolution, "candidates", with_a_wrong_one_first)
     (outcome,) = mj.tune(conv, np.zeros_like(X), RESOURCE)
     assert "clamps" not in outcome.winner
     assert outcome.default_seconds == math.inf

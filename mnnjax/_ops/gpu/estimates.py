@@ -1,7 +1,7 @@
 """How long the kernels of a matrix product take on an NVIDIA GPU, by class of shape.
 
-The figures were fitted on an H200, to matrices that no benchmark has. They are those of one compute unit, so
-they scale with the device. They need only rank plans, and tell when to unpack for XLA.
+The figures were fitted on an H200, and are those of one compute unit, so they scale with the device. They
+need only rank plans, and tell when to unpack for XLA.
 """
 
 from collections.abc import Iterator
