@@ -104,6 +104,7 @@ def _converse(generator: Generator, options: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_quant_arguments(args)
+    whole_number("options", "--seed", args.seed, 0)
     is_chat = args.chat or args.system is not None or args.template_options is not None
     if args.prompt is None and not is_chat:
         raise ValueError("there is no prompt. Give some text to continue, or pass --chat to converse.")
@@ -111,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
     scheme = None if checkpoint.is_compressed else quant_scheme(args, default_bits=8)
     generator = Generator(checkpoint, scheme, args.backend, args.compute_dtype)
     options = {name: getattr(args, name) for name in (*_OPTIONS, "stop")}
-    options["seed"] = np.random.default_rng(whole_number("options", "--seed", args.seed, 0))
+    options["seed"] = np.random.default_rng(args.seed)
     # This checks the prompt, the template and the options. The long work waits for the first piece.
     pieces = generator.stream(
         [{"role": "user", "content": args.prompt or ""}] if is_chat else args.prompt, **options

@@ -159,3 +159,12 @@ def test_one_odd_node_costs_no_other_layer(tmp_path):
     expected = {"fp8": "FP8", "omitted": "empty", "future": "type 99", "misfit": "do not fit"}
     expected |= {"integers": "0 scales", "no scale": "weight's scale", "recurrent": "LSTM"}
     assert_reasons(layers.skipped, expected)
+
+
+@pytest.mark.parametrize(("zero", "activation"), [(0, "relu"), (128, None)])
+def test_a_relu_that_is_folded_into_the_outputs_grid_is_among_the_options(tmp_path, zero, activation):
+    node = make_node("QLinearConv", ["x", "s", "x_zero", "w", "s", "w_zero", "s", "y_zero"], ["y"])
+    constants = {"s": np.float32(0.5), "w": np.ones((2, 2, 1, 1), np.int8), "w_zero": np.int8(0)}
+    constants |= {"x_zero": np.uint8(0), "y_zero": np.uint8(zero)}
+    (layer,) = mj.import_weights(write_onnx(tmp_path / "a.onnx", [node], constants)).values()
+    assert layer.options.get("activation") == activation

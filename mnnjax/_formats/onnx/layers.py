@@ -34,6 +34,7 @@ class LayerInputs(NamedTuple):
     scale: int | None = None
     zero: int | None = None
     input_scale: int | None = None  # an int32 bias counts in steps of this times the weight's scale
+    output_zero: int | None = None
 
 
 def _through(node: Node, step: Node, constant: Constant) -> Codes:
@@ -152,6 +153,15 @@ def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
     return "SAME"
 
 
+def _folded_activation(node: Node, at: LayerInputs) -> dict[str, Any]:
+    """A quantizer drops a ReLU, and makes the output's lowest code stand for 0 instead."""
+    zero = node.scope.weights.get(node.input(at.output_zero))
+    if zero is None or zero.constant.data.dtype.kind not in "iu":
+        return {}
+    codes = zero.constant.data.read()
+    return {"activation": "relu"} if (codes == np.iinfo(codes.dtype).min).all() else {}
+
+
 def _conv(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     kernel = weight.shape[2:]
     if len(kernel) not in (1, 2):
@@ -160,7 +170,7 @@ def _conv(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     spans = windows.spans(kernel, dilation)
     options = {"stride": stride, "padding": _padding(node, stride, spans), "dilation": dilation}
     layer = _layer(node, at, weight, OUTPUT_FIRST[2 + len(kernel)], node.count("group", 1))
-    return dataclasses.replace(layer, options=options)
+    return dataclasses.replace(layer, options=options | _folded_activation(node, at))
 
 
 def _matmul(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
@@ -169,7 +179,8 @@ def _matmul(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
     for name, value in neutral.items():
         if node.attributes.get(name, value) != value:
             raise UnsupportedLayer(f"it has {name}={node.attributes[name]}, which a resource cannot carry")
-    return _layer(node, at, weight, "OI" if node.attributes.get("transB") else "IO")
+    layer = _layer(node, at, weight, "OI" if node.attributes.get("transB") else "IO")
+    return dataclasses.replace(layer, options=_folded_activation(node, at))
 
 
 def _gather(node: Node, at: LayerInputs, weight: Weight) -> StoredLayer:
@@ -201,7 +212,7 @@ def _gather_quantized(node: Node, at: LayerInputs, weight: Weight) -> StoredLaye
     return quantized.gather_block_quantized(node, _blocks(node, at))
 
 
-_QLINEAR_CONV = [LayerInputs(_conv, 3, bias=8, scale=4, zero=5, input_scale=1)]
+_QLINEAR_CONV = [LayerInputs(_conv, 3, bias=8, scale=4, zero=5, input_scale=1, output_zero=7)]
 _STANDARD_LAYERS = {
     "Conv": [LayerInputs(_conv, 1, bias=2)],
     "ConvInteger": [LayerInputs(_conv, 1, zero=3)],
@@ -210,7 +221,7 @@ _STANDARD_LAYERS = {
     "MatMul": [LayerInputs(_matmul, 1)],
     "MatMulInteger": [LayerInputs(_matmul, 1, zero=3)],
     "QLinearConv": _QLINEAR_CONV,
-    "QLinearMatMul": [LayerInputs(_matmul, 3, scale=4, zero=5)],
+    "QLinearMatMul": [LayerInputs(_matmul, 3, scale=4, zero=5, output_zero=7)],
 }
 _RUNTIME_LAYERS = {
     "Attention": [LayerInputs(_matmul, 1, bias=2)],  # queries, keys and values in one product
@@ -225,7 +236,7 @@ _RUNTIME_LAYERS = {
     "QEmbedLayerNormalization": [
         LayerInputs(_gather, table, scale=table + 6, zero=table + 11) for table in (2, 3, 4)
     ],
-    "QGemm": [LayerInputs(_matmul, 3, bias=6, scale=4, zero=5, input_scale=1)],
+    "QGemm": [LayerInputs(_matmul, 3, bias=6, scale=4, zero=5, input_scale=1, output_zero=8)],
     "QLinearConv": _QLINEAR_CONV,
 }
 
