@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mnnjax._compress.auto.scheme import Auto
 from mnnjax._compress.auto.search import AutoSearch
 from mnnjax._compress.batches import fitting, read_calibration
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
@@ -107,7 +106,7 @@ def compress(
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
     named = Adapted(scheme) if isinstance(scheme, Scheme) else scheme
-    if batches and isinstance(named, Adapted) and isinstance(named.scheme, Auto):
+    if batches and isinstance(named, Adapted) and named.scheme._names_bound:
         packers = AutoSearch(apply, weights, usages, named, batches, progress).run()
     elif batches:
         packers, error = pack_in_sequence(apply, weights, packers, batches, progress)

@@ -70,6 +70,24 @@ class Scheme:
     """The base of `Dense`, `Strassen`, `Sparse`, `Quant` and `Auto`."""
 
     _prunes: ClassVar[bool] = False
+    _names_bound: ClassVar[bool] = False  # Such a scheme is searched for, and packs nothing itself.
+
+    @property
+    def _code_bits(self) -> int:
+        """The bits of a weight's code, or 0 if it has none."""
+        return 0
+
+    def _with_bits(self, bits: int) -> "Scheme":
+        """Returns this scheme with codes of another width, if it has codes."""
+        return self
+
+    def _for_made_up_inputs(self, spec: WeightSpec) -> "Scheme":
+        """Returns this scheme with the method that gains most from made-up inputs."""
+        return self
+
+    def _for_table(self) -> "Scheme":
+        """Returns this scheme for a weight whose inputs are unknown. A method that needs none stays."""
+        return self
 
     @property
     def _takes_moments(self) -> bool:
@@ -82,7 +100,7 @@ class Scheme:
 
     @property
     def _wants_data(self) -> bool:
-        """Whether, given no data, it is worth making some up. Only a `Quant` says so."""
+        """Whether, given no data, it is worth making some up."""
         return False
 
     def _without_data(self) -> "Scheme":
@@ -282,6 +300,13 @@ class Quant(Scheme):
         return self.bits == 8
 
     @property
+    def _code_bits(self) -> int:
+        return self.bits
+
+    def _for_table(self) -> "Quant":
+        return dataclasses.replace(self, method="search") if self.method in (None, "gptq") else self
+
+    @property
     def _wants_data(self) -> bool:
         return self.method is None and self.bits < 8
 
@@ -296,7 +321,7 @@ class Quant(Scheme):
         if layer.is_tiny or "depthwise" in layer.uses:
             return None
         if layer.uses == ("lookup",):  # it has no inputs to feed errors back through
-            return dataclasses.replace(self, method="search") if self.method == "gptq" else self
+            return self._for_table() if self.method == "gptq" else self
         return self._with_bits(8) if "lookup" in layer.uses else self
 
     def _with_bits(self, bits: int) -> "Quant":

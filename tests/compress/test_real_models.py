@@ -35,11 +35,15 @@ def test_the_default_scheme_keeps_the_answers(name):
     assert kl < 0.02 and agreement >= 15 / 16
 
 
-def test_four_bits_without_data_keep_the_predictions():
+def test_four_bits_without_data_lose_a_tenth_of_what_minmax_does():
     model, params = load_resnet("timm/resnet18.a1_in1k")
     x = photos(model)
-    small = mj.compress(model.apply, params, 0 * x[:1], scheme=mj.Quant(4))
-    assert divergence_and_agreement(model, params, small, x)[0] < 0.2
+
+    def divergence(method):
+        small = mj.compress(model.apply, params, 0 * x[:1], scheme=mj.Quant(4, method=method))
+        return divergence_and_agreement(model, params, small, x)[0]
+
+    assert divergence(None) < divergence("minmax") / 10
 
 
 @pytest.mark.parametrize("scheme", [mj.Sparse(0.5), mj.Quant(4, method="minmax")])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from mnnjax._compress.schemes import Layer, LayerData, Quant, Scheme
 from mnnjax._ops.resource import Resource
@@ -46,6 +46,7 @@ class Auto(Scheme):
     metric: Callable[[Callable[..., Any], Any], Any] | None = None
     max_drop: float | None = None
     minimize: str = "bytes"
+    _names_bound: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for name in ("max_kl", "min_snr_db", "max_drop"):

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,12 +49,8 @@ class _Choices:
     prices: np.ndarray  # in bytes or in seconds
 
 
-def _bits(packer: Packer) -> int:
-    return cast(Quant, packer.scheme).bits
-
-
 def _squared_step(packer: Packer) -> float:
-    return 1 / (2 ** _bits(packer) - 1) ** 2
+    return 1 / (2**packer.scheme._code_bits - 1) ** 2
 
 
 def _just_within(
@@ -104,9 +100,9 @@ class AutoSearch:
         self._forms: dict[str, dict[int, Packer]] = {}  # by path, and by bits
         for bits in scheme.widths:
             for packer in make_packers(weights, usages, dataclasses.replace(scheme, scheme=Quant(bits))):
-                self._forms.setdefault(packer.path, {}).setdefault(_bits(packer), packer)
+                self._forms.setdefault(packer.path, {}).setdefault(packer.scheme._code_bits, packer)
         self._probes = [
-            min(forms.values(), key=lambda form: abs(_bits(form) - _PROBE_BITS))
+            min(forms.values(), key=lambda form: abs(form.scheme._code_bits - _PROBE_BITS))
             for forms in self._forms.values()
         ]
         check_weights(self._probes)
@@ -137,15 +133,17 @@ class AutoSearch:
     def _choices(self, probe: Packer, sensitivity: float, timer: LayerTimer) -> _Choices:
         forms = list(self._forms[probe.path].values())
         losses = np.array([*map(_squared_step, forms), 0]) * sensitivity / _squared_step(probe)
-        widths = np.array([_bits(form) for form in (probe, *forms)])
+        widths = np.array([form.scheme._code_bits for form in (probe, *forms)])
         sizes = probe.resource().nbytes + (widths[1:] - widths[0]) * probe.weight.size / 8
         sizes = np.append(sizes, probe.weight.nbytes)
         if not self._is_timed:
             return _Choices([*forms, None], losses, sizes)
         dense, uses = probe.emptied(Dense()), self._usages[probe.path].uses
         seconds = timer.seconds(uses, [*forms, dense])
-        is_table = any(use.kind == "lookup" for use in uses)
-        return _Choices([*forms, None if is_table else dense], losses, seconds + _SECONDS_PER_BYTE * sizes)
+        is_looked_up = any(use.kind == "lookup" for use in uses)
+        return _Choices(
+            [*forms, None if is_looked_up else dense], losses, seconds + _SECONDS_PER_BYTE * sizes
+        )
 
     def run(self) -> list[Packer]:
         """Returns the filled packers of the layers that are not left as arrays."""

@@ -3,13 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from mnnjax._compress.calibration.made_up_inputs import made_up_batches
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights
 from mnnjax._compress.calibration.streams import SegmentedModel
 from mnnjax._compress.packer import Packer
-from mnnjax._compress.schemes import Quant
 from mnnjax._graph.program import Program
 from mnnjax._params.skeleton import Skeleton
 
@@ -22,13 +21,12 @@ def widen_small_layers(packers: list[Packer]) -> None:
     A layer's relative error does not depend on its size, and reaches the output whether the layer is small
     or large. So a small layer's is the cheapest to remove.
     """
-    schemes = {packer: packer.scheme for packer in packers if isinstance(packer.scheme, Quant)}
     sizes = {packer: math.prod(packer.spec.shape) for packer in packers if packer.wants_data}
-    spare = _GROWTH * sum(scheme.bits * packer.weight.size for packer, scheme in schemes.items())
+    spare = _GROWTH * sum(packer.scheme._code_bits * packer.weight.size for packer in packers)
     for packer in sorted(sizes, key=sizes.__getitem__):
-        added = (8 - schemes[packer].bits) * packer.weight.size
+        added = (8 - packer.scheme._code_bits) * packer.weight.size
         if added <= spare and sizes[packer] * len(sizes) < sum(sizes.values()):
-            packer.scheme, spare = schemes[packer]._with_bits(8), spare - added
+            packer.scheme, spare = packer.scheme._with_bits(8), spare - added
 
 
 def fit_to_made_up_inputs(
@@ -45,9 +43,7 @@ def fit_to_made_up_inputs(
     check_weights(wanting)
     skeleton, _ = Skeleton.split((args, dict(kwargs or {})))
     for batches in made_up_batches(program, skeleton):
-        fitted = [
-            packer.emptied(cast(Quant, packer.scheme)._for_made_up_inputs(packer.spec)) for packer in wanting
-        ]
+        fitted = [packer.emptied(packer.scheme._for_made_up_inputs(packer.spec)) for packer in wanting]
         # Any function may refuse another shape, give NaN on noise, or trace and yet not run here.
         with contextlib.suppress(Exception):
             model = SegmentedModel(apply, program.trace.weights, fitted, batches, {})

@@ -12,7 +12,7 @@ import numpy as np
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._compress.calibration.streams import Streams
 from mnnjax._compress.compress import compress, compress_part
-from mnnjax._compress.schemes import Layer, Quant, Scheme
+from mnnjax._compress.schemes import Layer, Scheme
 from mnnjax._divergence import row_sums
 from mnnjax._progress import track
 from mnnjax.models.decoder.architectures import ARCHITECTURES
@@ -97,9 +97,7 @@ def _table(parts: _Parts, outer: Params, choose: Chooser) -> Params:
 
     def by_search(layer: Layer) -> Scheme | None:
         scheme = choose(layer) if layer.path == "embed_tokens" else None
-        if isinstance(scheme, Quant) and scheme.method in (None, "gptq"):
-            return dataclasses.replace(scheme, method="search")
-        return scheme
+        return scheme and scheme._for_table()
 
     small = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=by_search)
     return {name: small[name] for name in ("embed_tokens", "norm")}
