@@ -24,6 +24,7 @@ from mnnjax._ops.dense.resource import DenseResource, pack_dense
 from mnnjax._ops.explain import explain
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.quant.widening import without_levels
 from mnnjax._ops.ragged import ragged_linear
 from mnnjax._ops.rearrange import canonical, pin, split, stack, unpack, unstack
 from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
@@ -82,4 +83,5 @@ __all__ = [
     "tune",
     "unpack",
     "unstack",
+    "without_levels",
 ]

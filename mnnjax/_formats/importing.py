@@ -93,6 +93,11 @@ def summarize(skipped: dict[str, str], most_lines: int) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
+def check_file_bits(op: str, storage_bits: Any) -> None:
+    if not (storage_bits is None or (isinstance(storage_bits, str) and storage_bits == "file")):
+        raise ValueError(f'{op}: storage_bits={storage_bits!r} must be None or "file".')
+
+
 def import_weights(
     path: str | os.PathLike[str], *, storage_dtype: Any = "file", storage_bits: str | None = "file"
 ) -> ImportedWeights:
@@ -125,8 +130,7 @@ def import_weights(
             f'import_weights: storage_dtype={storage_dtype!r} must be "file", jnp.float32, jnp.bfloat16 or '
             "jnp.float16."
         )
-    if not (storage_bits is None or (isinstance(storage_bits, str) and storage_bits == "file")):
-        raise ValueError(f'import_weights: storage_bits={storage_bits!r} must be None or "file".')
+    check_file_bits("import_weights", storage_bits)
     storage, contents = Storage(dtype, widens_codes=storage_bits is None), read_contents(path)
     weights = ImportedWeights()
     weights.skipped.update(contents.skipped)

@@ -127,3 +127,11 @@ def test_time_is_measured_on_convolutions():
 def test_what_cannot_be_measured_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_large_columns_do_not_hide_the_others_from_the_default():
+    def detector(params, x):
+        y = apply(params, x)
+        return jnp.concatenate([np.array([100, 200, 400, 500]) + 20 * y[:, :4], y[:, 4:]], axis=-1)
+
+    assert noise(lambda *args: detector(*args)[:, 4:], mj.decompress(auto(detector))) < 0.007

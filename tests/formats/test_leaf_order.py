@@ -1,7 +1,5 @@
 """Orbax and its like store leaves raw, so the order inside leaves is a file format too."""
 
-import pathlib
-
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -10,7 +8,8 @@ import pytest
 import mnnjax as mj
 from mnnjax._weight_spec import WeightSpec
 from support.file_checks import assert_same
-from support.samples import documented_words, every_kind, quant, quant_arrays, ramp
+from support.paths import DATA, MNN_CASES
+from support.samples import documented_words, every_kind, quant, quant_arrays, ramp, write_iq4_gguf
 
 
 def raw(resource):
@@ -101,10 +100,22 @@ def test_a_checkpoint_of_codes_in_nibbles_and_bytes_restores_into_a_target_that_
         small = mj.compress(lambda p, x: x @ p["three"], {"three": weight}, ramp(64), scheme=scheme)
         return small | {"six": mj.pack_quant(weight, bits=6, storage_bits=8)}
 
-    checkpoint = pathlib.Path(__file__).parents[1] / "data" / "orbax_widened_codes"
+    checkpoint = DATA / "orbax_widened_codes"
     with ocp.StandardCheckpointer() as checkpointer:
         restored = checkpointer.restore(checkpoint, packed(np.zeros((64, 16), np.float32)))
     assert_same(restored, packed(ramp(64, 16)))
+
+
+def test_a_checkpoint_of_imported_weights_restores_into_a_target_that_asks_for_their_old_leaves(tmp_path):
+    """The checkpoint was written when imports widened 5-bit codes, and IQ4's levels, to 8 bits."""
+    layers = mj.import_weights(write_iq4_gguf(tmp_path / "iq4.gguf"))
+    today = {
+        "graph": mj.import_model(MNN_CASES / "q5_sym.mnn", storage_bits=None)[1],
+        "gguf": mj.without_levels([layer.resource for layer in layers.values()]),
+    }
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(DATA / "orbax_widened_imports", jax.tree.map(np.zeros_like, today))
+    assert_same(restored, today)
 
 
 def test_orbax_refuses_another_leaf_order(tmp_path):

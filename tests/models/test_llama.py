@@ -189,7 +189,7 @@ def test_bfloat16_weights(tiny_llama):
         {"head_dim": 15},
         {"attention_bias": False},
         {"is_causal": False},
-        {"quantization_config": {"quant_method": "bitsandbytes"}},
+        {"quantization_config": {"quant_method": "hqq"}},
         {"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4}},
         {"layer_types": ["sliding_attention"], "model_type": "qwen2", "use_sliding_window": True},
     ],

@@ -80,7 +80,7 @@ def test_a_choice_is_told_from_the_default(monkeypatch):
 
 
 def test_use_device_retraces_and_restores():
-    devices, seen = opencl_ffi.devices(), []
+    devices, seen = [device for device in opencl_ffi.devices() if not device.is_builtin], []
     jitted = jax.jit(lambda: seen.append(opencl_ffi.current_device()))
     jitted()
     with opencl_ffi.use_device(len(devices) - 1):

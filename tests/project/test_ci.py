@@ -10,9 +10,11 @@ def test_the_script_the_workflow_and_the_manual_have_the_same_steps():
     default = re.search(r"^default=\((.*)\)", script, re.MULTILINE)[1].split()
     refused = subprocess.run(["bash", ROOT / ".ci/run", "lint", "typo"], capture_output=True, text=True)
     assert (refused.returncode, refused.stdout) == (2, "")
-    long = re.fullmatch(r"No step is called 'typo'.*: (.*)\n", refused.stderr)[1].split()
+    *long, last = re.fullmatch(r"No step is called 'typo'.*: (.*)\n", refused.stderr)[1].split()
+    assert last == "cuda"
 
-    assert long == re.findall(r"^step_(\w+)\(\)", script, re.MULTILINE)
+    # The step for CUDA needs a real GPU, so it is in neither tier.
+    assert long == [step for step in re.findall(r"^step_(\w+)\(\)", script, re.MULTILINE) if step != "cuda"]
     workflow = (ROOT / ".github/workflows/ci.yml").read_text()
     assert [json.loads(each) for each in re.findall(r"[&|] '(\[.*\])'", workflow)] == [default, long]
     manual = (ROOT / "docs/reference/testing.md").read_text()

@@ -3,6 +3,7 @@
 `version1.safetensors` is this tree as saved in format version 1. Add to neither; start another pair.
 """
 
+import gguf
 import jax.numpy as jnp
 import numpy as np
 
@@ -124,3 +125,17 @@ def documented_words(codes, bits):
                 group[holder] |= 1 << byte * 8 + planes + spare
         result += group[: min(kept, len(words) - start)]
     return np.array(result, "<u4")
+
+
+def write_iq4_gguf(path):
+    """Writes an IQ4_NL and an IQ4_XS matrix, with scales of 1/2, and a fixed pattern in their other bytes."""
+    writer = gguf.GGUFWriter(path, "llama")
+    for name, nbytes, blocks in [("IQ4_NL", 18, 8), ("IQ4_XS", 136, 1)]:
+        data = (np.arange(16 * blocks * nbytes) * 37 % 251).astype(np.uint8).reshape(16, blocks, nbytes)
+        data[..., :2] = [0, 0x38]
+        writer.add_tensor(f"{name}.weight", data.reshape(16, -1), raw_dtype=gguf.GGMLQuantizationType[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

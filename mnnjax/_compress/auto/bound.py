@@ -1,7 +1,6 @@
 """Measures how much of its bounds a compressed model uses up, on batches that nothing was fitted to."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from mnnjax._params.skeleton import is_array
 _DEFAULT_RATIO = 0.007  # of an error to its output, read as logits
 _DEFAULT_SQUARED_RATIO = 0.15  # This holds even where the error falls on unlikely classes.
 _FEWEST_ROWS = 16
+_FEWEST_WINNERS = 8  # In logits, at least this many classes come first in some row, if there are enough.
 _MARGIN = 1.5  # The error of one row varies by about this many times its mean.
 
 
@@ -35,6 +35,30 @@ def _float_outputs(result: Any) -> dict[str, jax.Array]:
 
 def _is_probabilities(output: jax.Array) -> bool:
     return bool(output.shape[-1] > 1 and output.min() >= 0 and jnp.allclose(output.sum(-1), 1, atol=1e-3))
+
+
+def _rows(outputs: list[jax.Array]) -> np.ndarray | None:
+    """Stacks the rows of one output from all batches, if there are enough and they have one length."""
+    if len({output.shape[-1] for output in outputs}) > 1:
+        return None
+    rows = np.concatenate([without_masked(output).reshape(-1, output.shape[-1]) for output in outputs])
+    return rows if len(rows) >= _FEWEST_ROWS else None
+
+
+def _could_be_logits(outputs: list[jax.Array]) -> bool:
+    """Where the same few columns always win, as a box's corners do, a softmax would hide all the others."""
+    rows = _rows(outputs)
+    if rows is None or rows.shape[1] < SHORTEST_ROW:
+        return False
+    winners = {*np.concatenate([np.ravel(output.argmax(axis=-1)) for output in outputs])}
+    return len(winners) >= min(_FEWEST_WINNERS, min(rows.shape) / 4)
+
+
+def _ratio_by_column(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Averages each column's squared error over its own variance, or the median one if that is larger."""
+    variances = expected.var(axis=0, dtype=np.float64)
+    floor = np.median(variances) or variances.mean() or np.square(expected).mean() or 1
+    return float((np.square(actual - expected).mean(axis=0) / np.maximum(variances, floor)).mean())
 
 
 class Bound:
@@ -65,6 +89,7 @@ class Bound:
         self._sizes = {
             name: float(np.linalg.norm(without_masked(first[name]).ravel())) or 1 for name in first
         }
+        self._logit_names = {name for name in first if _could_be_logits([x[name] for x in self._expected])}
         self.classes = self._find_classes(first)
         rows = max(sum(math.prod(found[name].shape[:-1]) for found in self._expected) for name in first)
         if all(output.ndim == 1 for output in first.values()) and self.classes is None:
@@ -83,9 +108,7 @@ class Bound:
         if len(outputs) > 1:
             names = [name for name in names if name in self._probabilities or "logit" in name.lower()]
         if self._auto.max_kl is None:
-            is_one_classifier = (
-                len(outputs) == len(names) == 1 and outputs[names[0]].shape[-1] >= SHORTEST_ROW
-            )
+            is_one_classifier = len(outputs) == len(names) == 1 and names[0] in self._logit_names
             return names[0] if is_one_classifier and self._auto.min_snr_db is None else None
         if len(names) != 1:
             shapes = {name or "the result": output.shape for name, output in outputs.items()}
@@ -114,6 +137,18 @@ class Bound:
             [without_masked(outputs[name]).ravel() / self._sizes[name] for name in outputs]
         )
 
+    def _default_shares(self, name: str, pairs: list[tuple[Any, Any]]) -> list[float]:
+        """Returns the shares that one output uses of the bounds that hold when none is named."""
+        if name in self._logit_names:
+            error = OutputError.of((self._logits(want, name), self._logits(got, name)) for want, got in pairs)
+            as_logits = error.ratio if math.isnan(error.ratio_as_logits) else error.ratio_as_logits
+            return [as_logits / _DEFAULT_RATIO, error.ratio / _DEFAULT_SQUARED_RATIO]
+        ratios = [OutputError.of((want[name], got[name]) for want, got in pairs).ratio]
+        expected, actual = (_rows([pair[side][name] for pair in pairs]) for side in (0, 1))
+        if expected is not None and actual is not None:
+            ratios.append(_ratio_by_column(expected, actual))
+        return [ratio / _DEFAULT_RATIO for ratio in ratios]
+
     def used(self, params: Any) -> float:
         """Returns the share that these float parameters use of the tightest bound. Over 1, it is broken."""
         auto, shares = self._auto, []
@@ -128,10 +163,7 @@ class Bound:
                 shares.append(noise and noise / signal * 10 ** (auto.min_snr_db / 10))
         if not shares and auto.metric is None:
             for name in self._expected[0]:
-                read = self._logits if self._expected[0][name].shape[-1] >= SHORTEST_ROW else operator.getitem
-                error = OutputError.of((read(want, name), read(got, name)) for want, got in pairs)
-                as_logits = error.ratio if math.isnan(error.ratio_as_logits) else error.ratio_as_logits
-                shares += [as_logits / _DEFAULT_RATIO, error.ratio / _DEFAULT_SQUARED_RATIO]
+                shares += self._default_shares(name, pairs)
         shares = [share * self._margin for share in shares]
         if auto.max_drop is not None:
             shares.append(abs(self._metric(params) - self._score) / auto.max_drop)

@@ -22,6 +22,7 @@ from mnnjax._params.skeleton import Skeleton
 _TOKENS = 2048
 _TEXT_LENGTH = 128  # The first token of a text is unlike the rest, so short examples are lengthened.
 _NOISE_VALUES = 2_500_000  # about 16 photos
+_LARGEST_DRAWN = 1 << 24  # Filtering noise takes ten times its memory, so a larger array is used as it is.
 _MOST_ITEMS = 512
 _BATCHES, _MOST_BATCHES = 2, 16
 _SHORTEST_EXTENT = 16  # A shorter axis is taken to hold channels.
@@ -63,24 +64,25 @@ def _is_noise(example: Any) -> bool:
 
 
 def _draw(rng: np.random.Generator, example: Any, shape: tuple[int, ...], table_size: int | None) -> Any:
+    dtype = jax.dtypes.canonicalize_dtype(example.dtype)
     if table_size:
-        return jnp.asarray(
-            rng.integers(0, min(table_size, jnp.iinfo(example.dtype).max), shape), example.dtype
-        )
+        return jnp.asarray(rng.integers(0, min(table_size, jnp.iinfo(dtype).max), shape), dtype)
     if not _is_noise(example):
         if shape == example.shape and example.ndim < 2 and not isinstance(example, jax.ShapeDtypeStruct):
             return example  # It is a setting, such as a position or a key.
-        return jnp.full(shape, example.ndim > 0, example.dtype)  # A mask hides nothing.
+        return jnp.full(shape, example.ndim > 0, dtype)  # A mask hides nothing.
+    if shape == example.shape and example.size > _LARGEST_DRAWN:
+        return jnp.zeros(shape, dtype) if isinstance(example, jax.ShapeDtypeStruct) else jnp.asarray(example)
     if example.dtype == np.uint8:
         return jnp.asarray((120 + 60 * _noise(rng, shape)).clip(0, 255), np.uint8)
     if not has_data([example]):
-        return jnp.asarray(_noise(rng, shape), example.dtype)
+        return jnp.asarray(_noise(rng, shape), dtype)
     real = np.asarray(example[:_MOST_ITEMS], np.float32)
     drawn = real.mean() + real.std() * _noise(rng, shape)
     if shape[1:] == real.shape[1:]:  # Up to half of a batch is the example's own items.
         count = min(len(real), shape[0] // 2)
         drawn[:count] = real[rng.permutation(len(real))[:count]]
-    return jnp.asarray(drawn, example.dtype)
+    return jnp.asarray(drawn, dtype)
 
 
 def made_up_batches(program: Program, skeleton: Skeleton) -> Iterator[list[Batch]]:
@@ -96,12 +98,20 @@ def made_up_batches(program: Program, skeleton: Skeleton) -> Iterator[list[Batch
     def rebatched(shape: tuple[int, ...]) -> tuple[int, ...]:
         return (max(1, wanted // _BATCHES // math.prod(shape[1:])), *shape[1:]) if len(shape) > 1 else shape
 
+    # State that is larger than the input, such as a cache, is drawn once and shared by all batches.
+    state = {
+        position: _draw(np.random.default_rng(position), example, example.shape, size)
+        for position, (example, size) in enumerate(zip(examples, table_sizes, strict=True))
+        if example.size > main.size
+    }
     for shape in dict.fromkeys([rebatched(longer), longer, rebatched(main.shape), main.shape]):
         rng, batches = np.random.default_rng(0), []
         for _ in range(np.clip(wanted // math.prod(shape), _BATCHES, _MOST_BATCHES)):
             arrays = [
-                _draw(rng, example, shape if example.shape == main.shape else example.shape, size)
-                for example, size in zip(examples, table_sizes, strict=True)
+                state[position]
+                if position in state
+                else _draw(rng, example, shape if example.shape == main.shape else example.shape, size)
+                for position, (example, size) in enumerate(zip(examples, table_sizes, strict=True))
             ]
             batches.append(Batch("compress: a made-up batch", skeleton, arrays, arrays))
         yield batches

@@ -6,18 +6,21 @@ from typing import Any
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.model import Model
-from mnnjax._formats.importing import require_onnx
+from mnnjax._formats.importing import check_file_bits, require_onnx
 from mnnjax._formats.mnn.model import MnnModel
+from mnnjax._ops.resource import is_resource
 
 
 def import_model(
-    path: str | os.PathLike[str], *, random_weights: bool = False
+    path: str | os.PathLike[str], *, random_weights: bool = False, storage_bits: str | None = "file"
 ) -> tuple[Model, dict[str, Any]]:
     """Reads a .mnn or ONNX file as a JAX function and its parameters.
 
     Args:
         path: The file. It stays open for as long as the model lives, since `export_model` copies its graph.
         random_weights: Makes up the weights that a .mnn file lacks, as MNN's benchmark models do.
+        storage_bits: "file" holds each code in the bits that the file gives it. None widens codes to 4 or
+            8 bits.
 
     Returns:
         The model and a dict of parameters by name, for `model.apply(params, *inputs)`. Float weights are
@@ -28,6 +31,7 @@ def import_model(
             are named.
         FileNotFoundError: There is no such file.
     """
+    check_file_bits("import_model", storage_bits)
     path = Path(path).expanduser()
     if path.suffix.lower() not in (".mnn", ".onnx") or path.is_dir():
         raise ValueError(
@@ -45,4 +49,13 @@ def import_model(
         from mnnjax._formats.onnx.model import OnnxModel
 
         model = OnnxModel(source)
-    return model, model._read_params()
+    params = model._read_params()
+    return model, params if storage_bits else {name: _widened(value) for name, value in params.items()}
+
+
+def _widened(value: Any) -> Any:
+    """Repacks a resource whose codes are held in their own bits, since packing otherwise widens them."""
+    options = value._options() if is_resource(value) and not value.stack_shape else {}
+    if options.pop("storage_bits", None) is None:
+        return value
+    return value._from_canonical(value.spec, value._all_arrays(), **options)
