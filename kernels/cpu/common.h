@@ -49,7 +49,7 @@ typedef ushort8 loose_ushort8 __attribute__((aligned(2)));
 typedef __fp16 half_vector __attribute__((ext_vector_type(8)));
 INLINE float8 from_half(ushort8 bits) { return CONVERT(__builtin_astype(bits, half_vector), float8); }
 #else
-INLINE float8 from_half(ushort8 bits) { return vload_half8(0, (const half*)&bits); }
+INLINE float8 from_half(ushort8 bits) { return vload_half8(0, (private const half*)&bits); }
 #endif
 
 #if IO_TYPE == 0
@@ -67,7 +67,7 @@ INLINE ushort8 narrow(float8 value) {
   return as_ushort8(__builtin_ia32_vcvtps2ph256(value, 0));
 #else
   ushort8 bits;
-  vstore_half8_rte(value, 0, (half*)&bits);
+  vstore_half8_rte(value, 0, (private half*)&bits);
   return bits;
 #endif
 }
@@ -115,7 +115,7 @@ typedef float4 loose_float4 __attribute__((aligned(4)));
 
 // Transposes the low 4x4 halves of four vectors, and the high ones. Shuffles across halves are slow, so
 // callers load each half from where it lies.
-INLINE void transpose_halves(float8 v[4]) {
+INLINE void transpose_halves(float8* v) {
 #define INTERLEAVE(a, b, at) SHUFFLE(a, b, at, at + 8, at + 1, at + 9, at + 4, at + 12, at + 5, at + 13)
 #define PAIR(a, b, at) SHUFFLE(a, b, at, at + 1, at + 8, at + 9, at + 4, at + 5, at + 12, at + 13)
   const float8 low01 = INTERLEAVE(v[0], v[1], 0), high01 = INTERLEAVE(v[0], v[1], 2);

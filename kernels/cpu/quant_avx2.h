@@ -4,6 +4,12 @@
 // ymm12 and ymm13 hold a word of the tile's low and high channels, ymm14 an input, and ymm15 a code. The assembler
 // unrolls a group: .Lplace counts its words and .Lslot its codes.
 
+// A compiler for SPIR, as Intel's and Oclgrind are, cannot set the mode of the CPU that it runs on.
+#ifndef __SSE__
+#undef SUBNORMAL
+#define SUBNORMAL 0
+#endif
+
 // The bits of a word whose codes are masked between two shifts. They have at most four codes, for four masks.
 #define SPAN (BITS == 2 ? 8 : 16)
 #ifdef LEVELS  // whose bytes are masked in place, but for the last, which is shifted down

@@ -150,6 +150,8 @@ def test_a_family_is_right_on_arm_linux_and_links_for_macos(arm, checks, kernel,
     for source in arm.sources:
         builtin.build_library(source, arm.options, "aarch64-macos", tmp_path / "kernel.so")
         assert cache.is_whole_library((tmp_path / "kernel.so").read_bytes())
+        # Newer PoCLs take a pointer without an address space as generic, which pip's does not.
+        builtin.compile_object(source, (*arm.options, "-cl-std=CL2.0", "-O0"), LINUX, tmp_path / "generic.o")
 
 
 @pytest.mark.parametrize(
