@@ -7,9 +7,10 @@ from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.views import View, follow, has_view, pick_layer
 from mnnjax._jaxpr.building import Builder
 from mnnjax._jaxpr.function import Function, Node, Operand, Value
-from mnnjax._jaxpr.primitives import Equation, Kind, carried, kind_of
+from mnnjax._jaxpr.primitives import Equation, Kind, carried, kind_of, names_of
 
 _WRAPS_NEGATIVE_INDEX = ("lt", "add", "select_n")
+_REPEATABLE = (*names_of(Kind.CAST | Kind.REARRANGE), *_WRAPS_NEGATIVE_INDEX)
 
 
 class GraphBuilder(Builder):
@@ -23,8 +24,7 @@ class GraphBuilder(Builder):
 
     def merges(self, node: Node) -> bool:
         """Layers that each cast one input, or each wrap one negative index, must be seen to share it."""
-        is_repeatable = node.kind & (Kind.CAST | Kind.REARRANGE) or node.name in _WRAPS_NEGATIVE_INDEX
-        return bool(is_repeatable) and not has_view(node.inputs)
+        return node.name in _REPEATABLE and not has_view(node.inputs)
 
     def entering(self, node: Node, step: Value) -> dict[int, Operand]:
         """A view enters unless a loop carries it or a mesh splits it. A scan's slice is a layer of it."""

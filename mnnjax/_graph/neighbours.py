@@ -1,6 +1,7 @@
 """Looks up who makes and who reads a value, and which number fills it."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,14 +35,23 @@ class Neighbours:
     """Who makes and who reads each value of a body."""
 
     def __init__(self, body: Function) -> None:
-        self.maker: dict[Operand, Node] = {value: node for node in body.nodes for value in node.outputs}
-        # A node is listed once for each time that it reads the value. None stands for the body's outputs.
-        self.readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for node in body.nodes:
+        self._body = body
+
+    # Both tables are built at their first use, since most passes find nothing to look around in most bodies.
+    @functools.cached_property
+    def maker(self) -> dict[Operand, Node]:
+        return {value: node for node in self._body.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """Lists a node once for each time that it reads the value. None stands for the body's outputs."""
+        readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for node in self._body.nodes:
             for value in reads(node.inputs):
-                self.readers[value].append(node)
-        for value in reads(body.outputs):
-            self.readers[value].append(None)
+                readers[value].append(node)
+        for value in reads(self._body.outputs):
+            readers[value].append(None)
+        return readers
 
     def replace(self, node: Node, replacement: Node) -> None:
         """Puts a node with the same outputs in another's place."""

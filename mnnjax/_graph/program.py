@@ -19,6 +19,8 @@ from mnnjax._ops.resource import is_resource
 from mnnjax._params.skeleton import Skeleton
 from mnnjax._params.weights import Weights, is_matrix, restore
 
+_restore = jax.jit(restore)  # Its cache lets layers of one shape share a trace.
+
 
 def check_function(op: str, apply: Any) -> None:
     if not callable(apply):
@@ -53,7 +55,7 @@ class Trace:
             results.append(result)
             return arrays
 
-        dense = [jax.eval_shape(restore, value) if is_resource(value) else value for value in weights.values]
+        dense = [_restore.eval_shape(value) if is_resource(value) else value for value in weights.values]
         return cls(jax.make_jaxpr(flat)(dense, data), weights, data, *results)
 
     def dense_arguments(self) -> list[Any]:

@@ -5,8 +5,8 @@ outside. An operand may be more than a value, such as a view of a weight. And a 
 stands for many equations.
 """
 
-import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,17 +15,17 @@ from mnnjax._jaxpr.primitives import Equation, Kind, carried, kind_of
 Env = dict["Value", Any]
 
 
-class Operand(abc.ABC):
-    """What a node reads."""
+class Operand:
+    """What a node reads. It is no `abc.ABC`, whose `isinstance` would slow every pass."""
 
     @property
-    @abc.abstractmethod
     def reads(self) -> list["Value"]:
         """The values that it is made from."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def read(self, env: Env) -> Any:
         """Gives it as an array."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,11 +58,11 @@ class Node:
     bodies: tuple["Function", ...] = ()
     entering: frozenset[int] = frozenset()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.eqn.primitive.name if self.eqn else type(self).__name__
 
-    @property
+    @functools.cached_property
     def kind(self) -> Kind:
         return kind_of(self.name)
 

@@ -5,6 +5,7 @@ JAX adds can cost speed, but never gives a wrong result.
 """
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,6 +60,7 @@ def kind_of(name: str) -> Kind:
     return _KINDS.get(name, Kind.OPAQUE)
 
 
+@functools.cache
 def names_of(kinds: Kind) -> tuple[str, ...]:
     """Lists the primitives of these kinds."""
     return tuple(name for name, kind in _KINDS.items() if kind & kinds)

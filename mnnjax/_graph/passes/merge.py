@@ -45,6 +45,8 @@ def last_products(graph: Function) -> dict[Operand, int]:
 
 def merge(graph: Function, context: Context) -> Function:
     """Puts each product into the latest group of its like, which takes the place of its first member."""
+    if sum(isinstance(node, FusedNode) for node in graph.nodes) < 2:
+        return graph
     last_product = last_products(graph)
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     groups: dict[int, list[Call]] = {}  # The key is the position of the first member.
