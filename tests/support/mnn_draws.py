@@ -350,6 +350,9 @@ def _(d):
     fields = {"resizeType": d.between(1, 4), "ctm": d.between(0, 5)}
     if len(sizes) == 3:  # MNN resizes a volume in no other way
         fields = {"resizeType": d.pick(1, 4), "ctm": d.pick(0, 1, 2, 4, 5)}
+    # MNN's bilinear result for a line depends on what ran before it, and may be zeros. So it gets a column.
+    if len(sizes) == 1 and fields["resizeType"] == 2:
+        sizes = (*sizes, 1)
     if fields["ctm"] == 0:
         fields |= {"alignCorners": d.flag(), "halfPixelCenters": d.flag()}
     inputs = [d.image(3, *sizes)]
