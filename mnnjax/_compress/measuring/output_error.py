@@ -64,7 +64,7 @@ class OutputError:
                     and not jax.dtypes.issubdtype(want.dtype, jax.dtypes.extended)
                 ):
                     name = jax.tree_util.keystr(path)
-                    totals[name] = totals.get(name, 0) + np.append(_sums(want, got), want.size)
+                    totals[name] = totals.get(name, 0) + np.array([*_sums(want, got).tolist(), want.size])
         errors = [
             cls(
                 name,
