@@ -34,7 +34,6 @@ class Kind(enum.Flag):
     SHARD_MAP = enum.auto()
 
     MOVE = REARRANGE | BROADCAST
-    IDENTITY = COPY | HINT | STOP_GRADIENT
     HAS_BODIES = CALL | WRAPPER | LOOP | BRANCH | SHARD_MAP
 
 

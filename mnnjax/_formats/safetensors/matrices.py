@@ -14,7 +14,7 @@ from mnnjax._formats.safetensors import quantized
 from mnnjax._formats.safetensors.reader import QUANTIZED
 from mnnjax._formats.safetensors.settings import quantization_settings
 from mnnjax._ops.quant.grid import Grid, QuantRows
-from mnnjax._ops.quant.levels import LEVELS, are_integers
+from mnnjax._ops.quant.levels import are_integers, as_byte_codes
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unpack
 from mnnjax._ops.resource import Resource, is_resource
@@ -69,7 +69,7 @@ def _on_one_grid(layers: Sequence[QuantResource]) -> list[QuantResource]:
         for start, stop in row_ranges(layer.spec.out_channels, layer.spec.depth):
             rows = layer._rows(start, stop)
             if layer.levels and not share_levels:
-                rows = rows._replace(codes=LEVELS[layer.levels][rows.codes + 8].astype(np.int8))
+                rows = rows._replace(codes=as_byte_codes(rows.codes, layer.levels))
             yield rows._replace(scale=rows.scale[:, owners], offset=rows.offset[:, owners])
 
     return [

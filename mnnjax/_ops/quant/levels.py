@@ -29,3 +29,8 @@ def check_levels(op: str, levels: Any, bits: int) -> str | None:
 def are_integers(levels: str | None) -> bool:
     """Whether each code stands for an int8, as evenly spaced ones do."""
     return levels is None or bool((LEVELS[levels] % 1 == 0).all())
+
+
+def as_byte_codes(codes: np.ndarray, levels: str) -> np.ndarray:
+    """Turns signed 4-bit codes into the 8-bit codes that equal their levels, which must be integers."""
+    return LEVELS[levels][codes + 8].astype(np.int8)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, QuantRows
-from mnnjax._ops.quant.levels import LEVELS, are_integers
+from mnnjax._ops.quant.levels import are_integers, as_byte_codes
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import stack, unstack
 from mnnjax._ops.resource import is_resource
@@ -21,7 +21,7 @@ def _in_bytes(resource: Any) -> Any:
     codes, scale, offset, coefficient = (arrays[name] for name in QuantRows._fields)
     if (coefficient != 1).any():  # It only served to hold the scales in 16 bits.
         scale, coefficient = scale.astype(np.float32) * coefficient[:, None], np.ones_like(coefficient)
-    rows = QuantRows(LEVELS[resource.levels][codes + 8].astype(np.int8), scale, offset, coefficient)
+    rows = QuantRows(as_byte_codes(codes, resource.levels), scale, offset, coefficient)
     grid = Grid(8, resource.block_size, True, scale.dtype)
     return QuantResource._from_rows(resource.spec, grid, [rows], arrays.get("bias"))
 
