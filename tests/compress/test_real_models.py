@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import skimage.data
-from PIL import Image
 
 import mnnjax as mj
 from mnnjax.models import load_resnet
@@ -16,6 +14,10 @@ OBJECTS, TEXTURES = ("chelsea", "coffee", "rocket", "camera", "astronaut", "coin
 
 
 def photos(model, names=OBJECTS + TEXTURES):
+    # The default tier collects this file too, and lacks these packages.
+    import skimage.data
+    from PIL import Image
+
     found = [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names]
     found += [photo.transpose(Image.FLIP_LEFT_RIGHT) for photo in found]
     return model.normalize(np.stack([photo.resize((224, 224)) for photo in found]))
