@@ -14,6 +14,12 @@ INLINE real apply_clamp(real y, float low, float high) {
   return (real)high < y ? (real)high : y;
 }
 
+// `grid` has the step and the zero point. Adding 1.5 * 2^23 rounds to the nearest even integer.
+INLINE real apply_round(real y, global const float* grid) {
+  const real steps = apply_clamp(y * (1 / grid[0]), -grid[1], 255 - grid[1]);
+  return (steps + 0x1.8p23f - 0x1.8p23f) * grid[0];
+}
+
 INLINE real magnitude_of(real y) { return AS_REAL(AS_REAL_BITS(y) & 0x7FFFFFFF); }
 
 // 2^t for t <= 0, to 2e-7, and 0 from -126.5 down.

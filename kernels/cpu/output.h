@@ -8,10 +8,23 @@ INLINE float16 read_floats(global const float* from, int count) {
   return *(loose_float16*)lanes;
 }
 
+typedef uchar16 loose_uchar16 __attribute__((aligned(1)));
+#define BYTES_AT(address) (*(global loose_uchar16*)(address))
+
+// The first `count` codes at `from`, then zeros.
+INLINE uchar16 read_codes(global const uchar* from, int count) {
+  if (count >= TILE) return BYTES_AT(from);
+  uchar lanes[TILE] = {0};
+  NO_UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+  return *(loose_uchar16*)lanes;
+}
+
 // Only `count` lanes of the operands exist.
 INLINE float16 run_epilogue(const Epilogue e, float16 y, size_t at, int channel, int count) {
 #define PER_CHANNEL(operand) read_floats(e.operand + channel, count)
 #define PER_ELEMENT(operand) read_tile(e.operand + at, count)
+#define PER_CODE(operand, grid) \
+  ((CONVERT(CONVERT(read_codes(e.operand + at, count), int16), float16) - (grid)[1]) * (grid)[0])
   EPILOGUE_STEPS
   return y;
 }

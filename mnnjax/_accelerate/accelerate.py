@@ -11,14 +11,18 @@ from mnnjax._accelerate.in_place import InPlaceChanges
 from mnnjax._accelerate.running import Accelerator
 from mnnjax._graph.attention import find_attention
 from mnnjax._graph.passes.fuse import fuse
+from mnnjax._graph.passes.hold_bytes import hold_bytes, holds_bytes
 from mnnjax._graph.passes.join import conv_and_depthwise
 from mnnjax._graph.passes.merge import merge
 from mnnjax._graph.passes.plain_convolutions import plain_convolution
 from mnnjax._graph.passes.pooling import max_pooling
 from mnnjax._graph.passes.prepare import prepare
+from mnnjax._graph.passes.round_inputs import round_inputs
 from mnnjax._graph.program import Program, Trace, check_function
 from mnnjax._graph.rewriting import Context, Pass, matching
 from mnnjax._jaxpr.building import Builder
+from mnnjax._jaxpr.evaluation import with_derivative_of
+from mnnjax._jaxpr.function import Env, all_nodes, reads
 from mnnjax._jaxpr.witnesses import witness_function
 from mnnjax._ops import policy
 from mnnjax._ops.backend import check_backend
@@ -30,19 +34,27 @@ from mnnjax._regions.primitive import Staged
 
 # Each sees what those before it have left.
 PASSES: list[Pass] = [
+    round_inputs,
     matching(find_attention),
     matching(plain_convolution),
-    matching(max_pooling),
     fuse,
+    hold_bytes,
+    matching(max_pooling),
     merge,
     matching(conv_and_depthwise),
     prepare,
 ]
 
 
+def _after_passes(program: Program, context: Context, may_hold_bytes: bool) -> Program:
+    passes = (step for step in PASSES if may_hold_bytes or step is not hold_bytes)
+    return program.rewritten(*(functools.partial(step, context=context) for step in passes))  # type: ignore[call-arg]
+
+
 class Accelerated(NamedTuple):
     """One call of a model, after all the passes. `accelerate` runs it, and `summary` prints it."""
 
+    source: Program  # before the passes
     program: Program
     context: Context
     changes: InPlaceChanges
@@ -64,8 +76,28 @@ class Accelerated(NamedTuple):
         program = Trace.of(changes, weights, args, kwargs).program(is_resource)
         program = dataclasses.replace(program, graph=changes.without_idle_edits(program.graph))
         context = Context(program.env(weights.values), options, current_target(options.backend))
-        steps = (functools.partial(step, context=context) for step in PASSES)  # type: ignore[call-arg]
-        return cls(program.rewritten(*steps), context, changes)
+        # Bytes have no derivative, and the wrapper that gives a graph another's allows no effects.
+        may_hold_bytes = not any(node.has_effects for node in program.graph.nodes)
+        return cls(program, _after_passes(program, context, may_hold_bytes), context, changes)
+
+    def _arrays(self) -> list[Any]:
+        trace, evaluator = self.program.trace, Accelerator(self.context.options)
+        if not holds_bytes(self.program.graph):
+            return self.program.arrays(evaluator, trace.weights.values, trace.data)
+        graph = self.source.graph
+        arguments = zip(graph.inputs, trace.weights.values + trace.data, strict=True)
+        env = self.source.env(trace.weights.values) | {value: array for value, array in arguments if value}
+
+        def run(program: Program, env: Env) -> list[Any]:
+            return evaluator.run(program.graph, env, [value and env[value] for value in graph.inputs])
+
+        operands = [*graph.outputs, *(operand for node in all_nodes(graph.nodes) for operand in node.inputs)]
+        return with_derivative_of(
+            lambda env: run(_after_passes(self.source, self.context, may_hold_bytes=False), env),
+            functools.partial(run, self.program),
+            [*env, *(value for value in reads(operands) if value.constant is not None)],
+            env,
+        )
 
     def in_regions(self) -> Staged | None:
         """Stages the graph as one primitive, if each op's result would otherwise cross a bus."""
@@ -78,8 +110,7 @@ class Accelerated(NamedTuple):
     def run(self) -> Any:
         trace, staged = self.program.trace, self.in_regions()
         if staged is None:
-            arrays = self.program.arrays(Accelerator(self.context.options), trace.weights.values, trace.data)
-            return self.changes.result(arrays)
+            return self.changes.result(self._arrays())
         arrays = staged.run()
         if staged.traced.has_regions and any(isinstance(array, jax.core.Tracer) for array in arrays):
             witness_function(Builder.build(trace.jaxpr), trace.dense_arguments)

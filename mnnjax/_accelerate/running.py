@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._graph.calls import Arithmetic, Call, FusedNode
+from mnnjax._graph.calls import Arithmetic, Call, EpilogueStep, FusedNode, Rounding
 from mnnjax._graph.passes.plain_convolutions import pack_array
+from mnnjax._graph.rounding import read_grid
 from mnnjax._graph.sharding import with_free_sharding
 from mnnjax._graph.uses import Use
 from mnnjax._graph.views import View
@@ -20,8 +21,10 @@ from mnnjax._jaxpr.function import Env, Function, Node, Operand, Substitute
 from mnnjax._jaxpr.primitives import Kind, kind_of
 from mnnjax._jaxpr.witnesses import witness_indices, witness_result
 from mnnjax._ops import epilogue, policy
-from mnnjax._ops.convolution.call import RunOptions, fused_conv, fused_linear
+from mnnjax._ops.convolution.call import RunOptions, convolution_sizes, fused_conv, fused_linear, shaped_steps
 from mnnjax._ops.convolution.conv_depthwise import JoinedLayer, joined_conv
+from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.in_bytes import Bytes, byte_product
 from mnnjax._ops.convolution.transposed import conv_transpose
 from mnnjax._ops.gather import shared_gather
 from mnnjax._ops.resource import Resource, is_resource
@@ -30,11 +33,13 @@ from mnnjax._ops.weight_format import format_of
 
 
 def _resource(use: Use, env: Env) -> Resource:
-    """Gives the use's resource, with at most one stack axis."""
+    """Gives the use's resource, with at most one stack axis, and without what the graph rounds for it."""
     view = use.view
     resource, depth = view.weight.read(env), len(view.layer)
     if not is_resource(resource):
         return pack_array(resource, use)
+    if resource._has_grid or not policy.rounds_rows_in_op(current_target("reference")):
+        resource = resource._with_rounding(None)
     if any(kind_of(cast.primitive.name) is Kind.STOP_GRADIENT for cast in view.casts):
         resource = jax.lax.stop_gradient(resource)
     if depth > 1:
@@ -61,18 +66,45 @@ def _look_up(use: Use, ids: jax.Array, table: Any, options: RunOptions) -> jax.A
     return jnp.where((inside == ids)[..., None], rows, jnp.asarray(fill, rows.dtype))
 
 
+def _step(step: EpilogueStep, use: Use, env: Env) -> epilogue.Step:
+    if isinstance(step, Rounding):
+        return epilogue.Round(read_grid(step.grid, env))
+    if not isinstance(step, Arithmetic):
+        return step
+    if isinstance(operand := step.operand.read(env), Bytes):
+        return epilogue.AddBytes(step.axes.undo(operand.codes, use.y_shape), operand.grid)
+    return step.kind(step.array(operand, use.y_shape))
+
+
 def _epilogue(calls: Sequence[Call], env: Env) -> list[epilogue.Step]:
     """Gives the steps of calls whose results lie side by side."""
+    steps = ([_step(step, call.use, env) for step in call.steps] for call in calls)
+    return epilogue.map_operands(lambda *parts: jnp.concatenate(parts, axis=-1), *steps)
 
-    def steps(call: Call) -> list[epilogue.Step]:
-        return [
-            step.kind(step.array(step.operand.read(env), call.use.y_shape))
-            if isinstance(step, Arithmetic)
-            else step
-            for step in call.steps
-        ]
 
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), *map(steps, calls))
+def _run_on_bytes(call: Call, env: Env, options: RunOptions) -> Any:
+    """Gives the call's output, which is `Bytes` if it writes those."""
+    use, x, resource = call.use, call.use.x.read(env), _resource(call.use, env)
+    assert use.x_axes is not None and call.input_grid is not None
+    if isinstance(x, Bytes):
+        x = x.moved(use.x_axes.undo(x.codes, use.x_shape), use.x_axes.unmixed_items)
+    else:
+        x = Bytes.of(use.channels_last(x), read_grid(call.input_grid, env))
+    operands = [(step.operand.read(env), step.axes) for step in call.arithmetic]
+    residuals = [
+        held.moved(held.codes, axes.unmixed_items) for held, axes in operands if isinstance(held, Bytes)
+    ]
+    geometry = (
+        convolution_sizes(x.codes, resource, use.window)[0] if use.is_conv else Geometry(use.y_shape[0])
+    )
+    steps = shaped_steps(_epilogue([call], env), geometry, use.y_shape, use.dtype)
+    layer = _flat_layer(use.view, env)
+    y = byte_product(
+        geometry, x, resource, steps, residuals, use.dtype, call.writes_bytes, options.backend, layer
+    )
+    if call.writes_bytes:
+        return y.moved(call.axes.apply(y.codes), call.axes.unmixed_items)
+    return call.axes.apply(y).astype(call.output.aval.dtype)
 
 
 def _run_op(calls: Sequence[Call], is_joined: bool, env: Env, options: RunOptions) -> list[jax.Array]:
@@ -80,7 +112,9 @@ def _run_op(calls: Sequence[Call], is_joined: bool, env: Env, options: RunOption
     x, options = use.x.read(env), options._replace(layer=_flat_layer(use.view, env))
     if use.kind == "lookup":
         return [_look_up(use, jnp.asarray(x), resources[0], options)]
-    if not format_of(resources[0]).is_quantized:  # Only quantized layers round their inputs.
+    stored = use.view.weight.read(env)
+    if not format_of(resources[0]).is_quantized or getattr(stored, "input_rounding", None):
+        # Only quantized layers round their inputs, and one that has a rounding of its own gets just that.
         options = options._replace(compute_dtype=None)
     if use.is_transposed:
         keywords = {name: getattr(options, name) for name in ("backend", "compute_dtype", "layer")}
@@ -137,6 +171,8 @@ class Accelerator(Evaluator):
         return operand.read(env, self.options.backend) if isinstance(operand, View) else operand.read(env)
 
     def run_node(self, node: Node, env: Env) -> Sequence[Any]:
+        if isinstance(node, FusedNode) and node.calls[0].input_grid:
+            return [_run_on_bytes((node.prepared or node.calls)[0], env, self.options)]
         if isinstance(node, FusedNode):
             results = self._run_with_derivative(node, env)
         elif isinstance(node, Substitute):
@@ -145,7 +181,8 @@ class Accelerator(Evaluator):
         else:
             return super().run_node(node, env)
         for result in jax.tree.leaves(results):
-            witness_result(result)
+            if not isinstance(result, Bytes):
+                witness_result(result)
         return results
 
     def _run_with_derivative(self, node: FusedNode, env: Env) -> list[jax.Array]:

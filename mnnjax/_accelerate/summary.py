@@ -18,7 +18,7 @@ from mnnjax._graph.usage import Usage, usage_of
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Operand, Substitute, all_nodes
 from mnnjax._jaxpr.primitives import Kind, names_of
-from mnnjax._ops.resource import Resource, format_bytes, is_resource
+from mnnjax._ops.resource import INPUT_ROUNDINGS, Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.weights import is_matrix
 
@@ -78,7 +78,10 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def describe_form(resource: Resource) -> str:
-    return ", ".join([format_of(resource).name.capitalize(), *format_of(resource).summary(resource)])
+    rounding = [INPUT_ROUNDINGS[resource.input_rounding]] if resource.input_rounding else []
+    return ", ".join(
+        [format_of(resource).name.capitalize(), *format_of(resource).summary(resource), *rounding]
+    )
 
 
 def _describe_calls(program: Program) -> dict[str | None, list[str]]:

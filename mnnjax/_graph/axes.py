@@ -72,6 +72,11 @@ class Axes:
         order = tuple(sorted(range(len(factors)), key=factors.__getitem__))
         return None if factors == sorted(factors) else (tuple(factor.size for factor in factors), order)
 
+    @property
+    def unmixed_items(self) -> int:
+        """The parts within which elements stay, if the first dimension does. With 0, no element moves."""
+        return self.shape[0] if self.shuffle else 0
+
     def apply(self, source: jax.Array) -> jax.Array:
         """Rearranges the source, which may come in any shape with its elements in order."""
         if self.shuffle and source.size:

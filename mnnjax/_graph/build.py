@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mnnjax._graph.expansions import expand
 from mnnjax._graph.neighbours import Neighbours
+from mnnjax._graph.rounding import RoundingNode, is_rounding
 from mnnjax._graph.views import View, follow, has_view, pick_layer
 from mnnjax._jaxpr.building import Builder
 from mnnjax._jaxpr.function import Function, Node, Operand, Value
@@ -40,6 +41,9 @@ class GraphBuilder(Builder):
     def add(self, eqn: Equation, inputs: list[Operand]) -> list[Operand]:
         if inputs and isinstance(inputs[0], View) and (views := _views_after(eqn, inputs[0], inputs[1:])):
             return views
+        if is_rounding(eqn):
+            self.nodes.append(RoundingNode(eqn, inputs, [Value(eqn.outvars[0].aval)]))
+            return list(self.nodes[-1].outputs)
         if expansion := expand(self._neighbours, eqn, inputs):
             return self.inline(*expansion)
         results = super().add(eqn, inputs)

@@ -44,12 +44,21 @@ class Arithmetic:
         return 1 / vector if self.name == "div" else vector
 
 
-EpilogueStep = Arithmetic | Activation | Clamp
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """A step that rounds to a fixed grid."""
+
+    grid: Operand
+
+
+EpilogueStep = Arithmetic | Activation | Clamp | Rounding
 
 
 def _word(step: EpilogueStep) -> str:
     if isinstance(step, Activation):
         return step.function
+    if isinstance(step, Rounding):
+        return "round"
     if isinstance(step, Clamp):
         return _CLAMP_NAMES.get((step.low, step.high), "clamp")
     if step.kind is Add:
@@ -67,6 +76,7 @@ class Call:
     steps: tuple[EpilogueStep, ...] = ()
     absorbed: tuple[Node, ...] = ()  # The steps stand for these nodes, in this order.
     shorter: "Call | None" = None  # This is the same use with fewer steps.
+    input_grid: Operand | None = None  # If there is one, the op reads its input as bytes on it.
 
     @property
     def last(self) -> Node:
@@ -75,6 +85,11 @@ class Call:
     @property
     def output(self) -> Value:
         return self.last.outputs[0]
+
+    @property
+    def writes_bytes(self) -> bool:
+        """Whether its last step rounds, and its output holds the `Bytes` that this gives."""
+        return self.output.aval.dtype == jnp.uint8
 
     @property
     def arithmetic(self) -> list[Arithmetic]:
@@ -95,7 +110,10 @@ class Call:
         """What it reads of the graph, for its value or for its derivative."""
         own = {node.outputs[0] for node in (self.node, *self.absorbed)}
         others = (operand for node in self.absorbed for operand in node.inputs if operand not in own)
-        return [self.use.x, self.use.view, *others, *(step.operand for step in self.arithmetic)]
+        grids = filter(
+            None, [self.input_grid, *(step.grid for step in self.steps if isinstance(step, Rounding))]
+        )
+        return [self.use.x, self.use.view, *others, *(step.operand for step in self.arithmetic), *grids]
 
     def affine_part(self) -> "Call":
         """Gives the call up to its first step that is no scale or bias."""
@@ -108,6 +126,8 @@ class Call:
         for is_affine, run in itertools.groupby(map(_word, self.steps), lambda word: word in _AFFINE_WORDS):
             names = list(run)
             words += [word for word in _AFFINE_WORDS if word in names] if is_affine else names
+        if self.input_grid:
+            words[-1] += ", bytes to bytes" if self.writes_bytes else ", from bytes"
         return " + ".join(words)
 
 

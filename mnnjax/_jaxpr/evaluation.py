@@ -71,27 +71,36 @@ def at_some(function: Callable[..., Any], values: Sequence[Any], free: Sequence[
     return of_free
 
 
+def call_with_derivative_of(
+    original: Callable[..., Any], function: Callable[..., Any], *arguments: Any
+) -> Any:
+    """Gives `function(*arguments)`, or under differentiation the equal `original(*arguments)`."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        free = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        of_free = at_some(lambda *leaves: original(*jax.tree.unflatten(structure, leaves)), primals, free)
+        return jax.jvp(of_free, [primals[at] for at in free], [tangents[at] for at in free])
+
+    call = jax.custom_jvp(lambda *leaves: function(*jax.tree.unflatten(structure, leaves)))
+    call.defjvp(rule, symbolic_zeros=True)
+    return call(*leaves)
+
+
 def with_derivative_of(
     original: Callable[[Env], list[Any]],
     function: Callable[[Env], list[Any]],
     operands: Iterable[Operand],
     env: Env,
 ) -> list[Any]:
-    """Gives `function(env)`, or under differentiation the equal `original(env)`. Both read `operands`."""
+    """Does the same for two functions that read `operands` from an environment."""
     values = traced_values(operands, env)
-    keys, (leaves, structure) = list(values), jax.tree.flatten(list(values.values()))
+    keys = list(values)
 
-    def rebuild(leaves: Sequence[Any]) -> Env:
-        return dict(zip(keys, jax.tree.unflatten(structure, leaves), strict=True))
+    def on_contents(run: Callable[[Env], list[Any]]) -> Callable[..., list[Any]]:
+        return lambda *contents: run(dict(zip(keys, contents, strict=True)))
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        free = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        of_free = at_some(lambda *leaves: original(rebuild(leaves)), primals, free)
-        return jax.jvp(of_free, [primals[at] for at in free], [tangents[at] for at in free])
-
-    call = jax.custom_jvp(lambda *leaves: function(rebuild(leaves)))
-    call.defjvp(rule, symbolic_zeros=True)
-    return call(*leaves)
+    return call_with_derivative_of(on_contents(original), on_contents(function), *values.values())
 
 
 def loop_arguments(evaluator: Evaluator, node: Node, env: Env) -> tuple[list[Any], list[Any], list[Any]]:

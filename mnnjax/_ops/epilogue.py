@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._ops.byte_grid import ByteGrid
 from mnnjax._ops.kernel_source import Buffer, Group
 
 ActivationName = Literal["relu", "relu6", "gelu", "gelu_tanh", "silu", "hard_swish", "sigmoid", "tanh"]
@@ -117,6 +118,51 @@ class Activation(Step):
         return f"apply_{self.function}(y)", {}
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Round(Step):
+    """Requantizes: it rounds to a grid, and gives the float that the code stands for."""
+
+    grid: ByteGrid
+
+    def apply(self, y: jax.Array) -> jax.Array:
+        return self.grid.round(y)
+
+    def in_kernel(self, name: str, buffers: Any) -> tuple[str, dict[str, Any]]:
+        grid = Buffer("float", buffers.grid.pairs)
+        return f"apply_round(y, e.{name} + {2 * self.grid.index})", {name: grid}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AddBytes(Step):
+    """A residual that is held in bytes. Only the kernels of a CPU take it."""
+
+    codes: Any
+    grid: ByteGrid
+
+    def apply(self, y: jax.Array) -> jax.Array:
+        return y + self.grid.decode(self.codes)
+
+    def in_kernel(self, name: str, buffers: Any) -> tuple[str, dict[str, Any]]:
+        arguments = {
+            name: Buffer("uchar", buffers.codes),
+            f"{name}_grid": Buffer("float", buffers.grid.pairs),
+        }
+        return f"y + PER_CODE({name}, e.{name}_grid + {2 * self.grid.index})", arguments
+
+
+def map_operands(function: Callable[..., Any], *epilogues: Any) -> Any:
+    """Maps the operands that follow the result's channels or elements, and keeps the first's grids."""
+
+    def is_grid(node: Any) -> bool:
+        return isinstance(node, ByteGrid)
+
+    return jax.tree.map(
+        lambda first, *rest: first if is_grid(first) else function(first, *rest), *epilogues, is_leaf=is_grid
+    )
+
+
 def apply(epilogue: Sequence[Step], y: jax.Array) -> jax.Array:
     return functools.reduce(lambda y, step: step.apply(y), epilogue, y)
 
@@ -165,7 +211,8 @@ def public_steps(op: str, residual: Any, activation: Any, result: jax.ShapeDtype
 def _coded(epilogue: Epilogue, buffers: Epilogue, prefix: str) -> tuple[str, dict[str, Any]]:
     """The C statements of the steps, and their arguments."""
     steps = list(zip(epilogue, buffers, strict=True))
-    if not steps or isinstance(epilogue[-1], Binary):  # so that layers with and without a ReLU share a build
+    # Layers with and without a ReLU share a build.
+    if not steps or isinstance(epilogue[-1], Binary | AddBytes):
         steps.append((Clamp(-np.inf, np.inf),) * 2)
     coded = [step.in_kernel(f"{prefix}{index}", held) for index, (step, held) in enumerate(steps)]
     arguments = {name: value for _, own in coded for name, value in own.items()}
@@ -181,7 +228,7 @@ def kernel_group(
     """
     statements, arguments = _coded(epilogue, buffers, "step")
     streams = [
-        name for name, value in arguments.items() if isinstance(value, Buffer) and value.element == "io"
+        name for name, value in arguments.items() if isinstance(value, Buffer) and value.element != "float"
     ]
     macros = {
         "EPILOGUE_STEPS": statements,

@@ -196,6 +196,18 @@ def takes_attention(target: Target, suits_cuda_libraries: bool) -> bool:
     return target.jax_platform == "cpu" or (target.route is Route.CUDA and not suits_cuda_libraries)
 
 
+def takes_bytes(target: Target, resource: Resource, sizes: Sequence[Any]) -> bool:
+    """Whether a layer with these sizes reads an input on a grid as bytes. Elsewhere it reads equal floats."""
+    are_known = not any(map(jax.export.is_symbolic_dim, sizes)) and 0 not in sizes
+    is_cpu = target.route is Route.SHARED and target.device is not None and not target.device.is_gpu
+    return is_cpu and are_known and format_of(resource).multiplies_bytes(resource)
+
+
+def rounds_rows_in_op(target: Target) -> bool:
+    """Whether ops round the rows that a resource asks for. If XLA does, any product may follow."""
+    return target.jax_platform == "cpu"
+
+
 def joins_depthwise(target: Target) -> bool:
     """Whether a convolution and the depthwise layer after it may run as one op."""
     return target.route is Route.SHARED

@@ -62,7 +62,8 @@ def canonical(resource: Resource) -> dict[str, np.ndarray]:
     O is the output channels, I the input channels of a group, and T the taps in H, W order.
 
     Returns:
-        For every resource that has one, `bias` float32[O]. Then, by type:
+        For every resource that has one, `bias` float32[O]. With a fixed grid for its input, `byte_grids`
+        float32[4] has that grid's step and zero point, and then those for its result. Then, by type:
 
         - Dense and Strassen: `weight` [O, T, I], in its `storage_dtype`.
         - Quantized: signed `codes` int8[O, T, I], `scale` and `offset` [O, blocks], and `coefficient`
@@ -73,7 +74,8 @@ def canonical(resource: Resource) -> dict[str, np.ndarray]:
           position `t * I + i`. The last band of each group is padded with zeros.
     """
     check_single("canonical", resource)
-    return {name: np.ascontiguousarray(array) for name, array in resource._all_arrays().items()}
+    arrays = resource._all_arrays() | ({"byte_grids": resource.byte_grids} if resource._has_grid else {})
+    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
 def _stack_leaves(*leaves: jax.Array) -> jax.Array:
@@ -133,7 +135,8 @@ def split(resource: ResourceT, n: int) -> ResourceT:
         raise ValueError(f"split: n={n} must divide the {count} {what} of {resource}. Choose another n.")
     shape = (*spec.shape[:axis], spec.shape[axis] // n, *spec.shape[axis + 1 :])
     shard = dataclasses.replace(spec, shape=shape, groups=max(1, spec.groups // n))
-    return stack([resource._shard(shard, index * shard.out_channels) for index in range(n)])
+    shards = (resource._shard(shard, index * shard.out_channels) for index in range(n))
+    return stack([part._with_rounding(resource.input_rounding, resource.byte_grids) for part in shards])
 
 
 def pin(tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import json
 import math
 import operator
@@ -27,6 +28,12 @@ class Leaf(NamedTuple):
 
     rank: int  # in a single resource
     dtypes: tuple[str, ...] = ()  # the only ones that leave it whole; by default, any floating point
+
+
+# The values of `Resource.input_rounding`, and how a table names them.
+INPUT_ROUNDINGS = {"rows": "int8 rows", "grid": "int8 grid", "shared grid": "int8 grid"}
+GRID_ROUNDINGS = ("grid", "shared grid")
+_GRID_LEAF = {"byte_grids": Leaf(1, ("float32",))}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -81,6 +88,14 @@ class Resource(abc.ABC):
 
     Every other field is static. A *stack* has extra leading axes on all of its leaves; the
     methods below take a single resource.
+
+    A weight of integer codes may ask that its layer's input be rounded to 8 bits, by `input_rounding`:
+
+    - "rows" gives each row or pixel a step of its own, as `compute_dtype=jnp.int8` does.
+    - "grid" rounds it to the first of `byte_grids`, which is then one more leaf.
+    - "shared grid" does too, and that grid was measured on the whole tensor. So the other such layers that
+      read the tensor, and the residuals, may read the same bytes. The second grid spans the layer's own
+      result after its scale, bias and activation, but before any residual.
     """
 
     LEAVES: ClassVar[dict[str, Leaf]]
@@ -90,6 +105,8 @@ class Resource(abc.ABC):
 
     spec: WeightSpec
     bias: jax.Array | None  # float32[O rounded up to TILE]
+    input_rounding: str | None = None
+    byte_grids: Any = None  # float32[4]: two steps, each followed by its zero point
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,6 +138,20 @@ class Resource(abc.ABC):
         """The size of all leaves."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
+    @property
+    def _has_grid(self) -> bool:
+        return self.input_rounding in GRID_ROUNDINGS
+
+    @property
+    def _leaves(self) -> dict[str, Leaf]:
+        """Without a grid there is no such leaf at all, since a raw checkpoint would need an entry for it."""
+        return self.LEAVES | _GRID_LEAF if self._has_grid else self.LEAVES
+
+    def _with_rounding(self, input_rounding: str | None, byte_grids: Any = None) -> Self:
+        """Gives the same weight with another rounding of its inputs."""
+        grids = pinned_copy(byte_grids) if isinstance(byte_grids, np.ndarray) else byte_grids
+        return dataclasses.replace(self, input_rounding=input_rounding, byte_grids=grids)
+
     @abc.abstractmethod
     def _leaf_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape that each leaf but the bias must have."""
@@ -131,7 +162,7 @@ class Resource(abc.ABC):
 
     def _as_kernels_read(self) -> Self:
         """Casts back the float leaves that `tree_map` has cast to a type that the kernels do not read."""
-        wanted = dict.fromkeys(self.LEAVES, jnp.float32) | self._kernel_dtypes()
+        wanted = dict.fromkeys(self._leaves, jnp.float32) | self._kernel_dtypes()
         cast = {
             name: leaf.astype(dtype)
             for name, dtype in wanted.items()
@@ -144,6 +175,7 @@ class Resource(abc.ABC):
     def _check_leaves(self, op: str) -> None:
         """Kernels take their sizes from `spec`, so a leaf that was cut would be read past its end."""
         shapes = self._leaf_shapes() | {"bias": (round_up(self.spec.out_channels, TILE),)}
+        shapes |= {"byte_grids": (4,)} if self._has_grid else {}
         owner, stack_shape = f"a {type(self).__name__} of shape {self.shape}", self.stack_shape
         for name, shape in shapes.items():
             leaf = getattr(self, name)
@@ -154,7 +186,7 @@ class Resource(abc.ABC):
                     f"{op}: `{name}` has shape {np.shape(leaf)}, but {owner} needs {stack_shape + shape}. "
                     "Leaves cannot be sliced or replaced: pack again, or shard with split."
                 )
-            wanted = self.LEAVES[name].dtypes
+            wanted = self._leaves[name].dtypes
             if leaf.dtype.name not in wanted if wanted else not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise ValueError(
                     f"{op}: `{name}` is {leaf.dtype}, but in {owner} it must be "
@@ -174,9 +206,10 @@ class Resource(abc.ABC):
     __array_ufunc__ = None  # makes NumPy defer to the above
 
     def _options(self) -> dict[str, Any]:
-        """The static fields other than `spec`."""
+        """The static fields that are the format's own."""
+        shared = {*self.LEAVES, *(field.name for field in dataclasses.fields(Resource))}
         names = [field.name for field in dataclasses.fields(self)]
-        return {name: getattr(self, name) for name in names if name not in ("spec", *self.LEAVES)}
+        return {name: getattr(self, name) for name in names if name not in shared}
 
     @abc.abstractmethod
     def _matrix(self) -> jax.Array:
@@ -216,6 +249,7 @@ class Resource(abc.ABC):
         leaves = [getattr(self, name) for name in self.LEAVES if name != "bias"]
         if all(hasattr(leaf, "shape") for leaf in [*leaves, *jax.tree.leaves(self)]):
             parts += self._details()
+            parts += [INPUT_ROUNDINGS[self.input_rounding]] if self.input_rounding else []
             parts += [f"stack of {'x'.join(map(str, self.stack_shape))}"] if self.stack_shape else []
             parts.append(format_bytes(self.nbytes))
         return f"{type(self).__name__}({', '.join(parts)})"
@@ -229,40 +263,43 @@ def _static_to_json(values: tuple[Any, ...]) -> bytes:
     return json.dumps([dataclasses.astuple(spec), *options]).encode()
 
 
-def _static_from_json(text: bytes) -> tuple[Any, ...]:
+def _static_from_json(count: int, text: bytes) -> tuple[Any, ...]:
+    """A program that an earlier release exported lacks the last fields, which are None by default."""
     (shape, *fields), *options = json.loads(text)
-    return (WeightSpec(tuple(shape), *fields), *options)
+    return (WeightSpec(tuple(shape), *fields), *options, *[None] * (count - 1 - len(options)))
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
     """Makes a subclass of `Resource` a frozen dataclass and a pytree with versioned keys."""
     cls = dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)(cls)
-    static = [field.name for field in dataclasses.fields(cls) if field.name not in cls.LEAVES]
-    keys = [jax.tree_util.GetAttrKey(name + cls.LEAF_ORDER) for name in cls.LEAVES]
+    names = [*cls.LEAVES, *_GRID_LEAF]
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in (*names, "input_rounding")]
+    static.append("input_rounding")
+    keys = [jax.tree_util.GetAttrKey(name + cls.LEAF_ORDER) for name in names]
 
-    get_fields, count = operator.attrgetter(*cls.LEAVES, *static), len(cls.LEAVES)
+    get_fields, count = operator.attrgetter(*names, *static), len(names)
 
     def flatten(resource: Resource) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Every call of a jitted model runs this for each of its weights."""
         fields = get_fields(resource)
-        return fields[:count], fields[count:]
+        return fields[: count if fields[-1] in GRID_ROUNDINGS else count - 1], fields[count:]
 
     def flatten_with_keys(resource: Resource) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves, values = flatten(resource)
-        return list(zip(keys, leaves, strict=True)), values
+        return list(zip(keys, leaves, strict=False)), values
 
     def unflatten(values: tuple[Any, ...], leaves: Any) -> ResourceT:
-        return cls(**dict(zip([*static, *cls.LEAVES], [*values, *leaves], strict=True)))
+        return cls(**dict(zip([*static, *names], [*values, *leaves], strict=False)))
 
-    for name in cls.LEAVES:  # so that a key path can be followed with getattr
+    for name in names:  # so that a key path can be followed with getattr
         setattr(cls, name + cls.LEAF_ORDER, property(lambda self, name=name: getattr(self, name)))  # type: ignore[misc]
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"mnnjax.{cls.__name__}{cls.LEAF_ORDER}",
         serialize_auxdata=_static_to_json,
-        deserialize_auxdata=_static_from_json,
+        deserialize_auxdata=functools.partial(_static_from_json, len(static)),
     )
     return cls
 

@@ -15,6 +15,7 @@ from mnnjax._weight_spec import WeightSpec
 from opencl_ffi import Device
 
 if TYPE_CHECKING:
+    from mnnjax._ops.convolution.in_bytes import ByteConvolution
     from mnnjax._ops.convolution.op import Convolution
     from mnnjax._ops.gather import Gather
     from mnnjax._ops.unpacking import Unpacking
@@ -39,6 +40,11 @@ class SavedForm(abc.ABC, Generic[ResourceT]):
     where: str
     spec: WeightSpec
     options: dict[str, Any]
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether the weights are integers with scales, beside which alone inputs may be rounded."""
+        return False
 
     def check_options(self) -> None:
         """Checks the values of the options, whose names and types are checked already."""
@@ -120,6 +126,14 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
     def int8_block_size(self, resource: ResourceT) -> int | None:
         """The input channels that share a step when they are rounded to int8. None refuses that."""
         return None
+
+    def multiplies_bytes(self, resource: ResourceT) -> bool:
+        """Whether `byte_candidates` has a CPU kernel for this weight."""
+        return False
+
+    def byte_candidates(self, op: "ByteConvolution[ResourceT]", device: Device) -> Iterator[Candidate]:
+        """The CPU kernels that read an input in bytes. Without any, the op decodes it for the others."""
+        return iter(())
 
     def strassen_depths(self, resource: ResourceT) -> tuple[int, int]:
         """The fewest and the most levels of Strassen's recursion on a 1x1 weight. Any needs `reader`."""

@@ -12,6 +12,7 @@ from mnnjax._compress.solvers.hqq import hqq
 from mnnjax._compress.solvers.minmax import minmax
 from mnnjax._compress.solvers.moment import host_moment, importance, missing_moment
 from mnnjax._compress.solvers.search import search
+from mnnjax._ops.byte_grid import check_range
 from mnnjax._ops.quant.grid import Grid, QuantRows, make_grid
 from mnnjax._ops.quant.resource import QuantResource, check_storage_bits
 from mnnjax._weight_spec import host_matrix
@@ -78,6 +79,7 @@ def pack_quant(
     coefficient: bool = True,
     method: str = "minmax",
     input_moment: Any = None,
+    input_range: tuple[float, float] | None = None,
 ) -> QuantResource:
     """Quantizes a weight so that `w = code * scale + offset`. The float weight is not kept.
 
@@ -100,6 +102,9 @@ def pack_quant(
         method: "minmax" (MNN's default), "hqq", "search" or "gptq".
         input_moment: The `[K, K]` mean of `x xᵀ` over the layer's unfolded inputs, as `calibrate`
             gives it; `[groups, K, K]` with groups. "search" can use it, and "gptq" needs it.
+        input_range: `(low, high)` makes the ops round their input to 256 evenly spaced values that span that
+            range and zero. Inputs outside it saturate. With `bits=8` and `block_size=None`, a CPU then sums
+            in integers. A NaN in the input may fill its whole image or row of the result.
 
     Example:
         >>> pack_quant(np.ones((128, 32), np.float32))
@@ -109,5 +114,7 @@ def pack_quant(
     options = bits, block_size, symmetric, scale_dtype
     grid = make_grid("pack_quant", spec.group_inputs, *options, coefficient=coefficient, levels=levels)
     storage_bits = check_storage_bits("pack_quant", grid.bits, storage_bits)
+    pair = None if input_range is None else check_range("pack_quant", "input_range", input_range)
     chunks = _quantize("pack_quant", matrix, spec.groups, grid, method, input_moment)
-    return QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)
+    resource = QuantResource._from_rows(spec, grid, chunks, bias, storage_bits)
+    return resource if pair is None else resource._with_rounding("grid", np.tile(pair, 2))

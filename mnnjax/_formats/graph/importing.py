@@ -58,4 +58,5 @@ def _widened(value: Any) -> Any:
     options = value._options() if is_resource(value) and not value.stack_shape else {}
     if options.pop("storage_bits", None) is None:
         return value
-    return value._from_canonical(value.spec, value._all_arrays(), **options)
+    widened = value._from_canonical(value.spec, value._all_arrays(), **options)
+    return widened._with_rounding(value.input_rounding, value.byte_grids)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._ops.byte_grid import are_grids
 from mnnjax._ops.rearrange import stack
-from mnnjax._ops.resource import Resource, as_kernels_read
+from mnnjax._ops.resource import GRID_ROUNDINGS, INPUT_ROUNDINGS, Resource, as_kernels_read
 from mnnjax._ops.weight_format import FORMATS, NOT_A_WEIGHT, SavedForm, format_of
 from mnnjax._weight_spec import check_finite, make_spec, whole_number
 
@@ -21,10 +22,11 @@ class Record:
     type: str
     form: SavedForm[Any]
     stack_shape: tuple[int, ...]
+    input_rounding: str | None
 
     @classmethod
     def of(cls, where: str, resource: Resource) -> "Record":
-        for name in resource.LEAVES:
+        for name in resource._leaves:
             leaf = getattr(resource, name)
             if leaf is None and name == "bias":
                 continue
@@ -36,11 +38,18 @@ class Record:
             raise ValueError(f"{error} {NOT_A_WEIGHT}") from None
         kind = format_of(resource)
         form = kind.saved_form(where, resource.spec, kind.options(resource))
-        return cls.from_json(where, cls(kind.name, form, resource.stack_shape).to_json())
+        return cls.from_json(
+            where, cls(kind.name, form, resource.stack_shape, resource.input_rounding).to_json()
+        )
 
     def to_json(self) -> dict[str, Any]:
         weight = {name: getattr(self.form.spec, name) for name in ("shape", "layout", "dtype", "groups")}
-        return {"type": self.type, **weight, "stack": self.stack_shape, "options": self.form.options}
+        fields = {"type": self.type, **weight, "stack": self.stack_shape, "options": self.form.options}
+        return fields | ({"input_rounding": self.input_rounding} if self.input_rounding else {})
+
+    def version(self, arrays: Mapping[str, Any]) -> int:
+        """Gives the first version of the file format that holds the resource."""
+        return max(self.form.version(arrays), 5 if self.input_rounding else 1)
 
     @classmethod
     def from_json(cls, where: str, fields: Mapping[str, Any]) -> "Record":
@@ -54,13 +63,18 @@ class Record:
         if {name: type(value) for name, value in options.items()} != form.OPTIONS | later:
             raise ValueError(f"{where}: {options} are not the options of a {kind} resource.")
         form.check_options()
-        return cls(kind, form, stack_shape)
+        rounding = fields.get("input_rounding")
+        if rounding is not None and not (rounding in tuple(INPUT_ROUNDINGS) and form.has_codes):
+            raise ValueError(f"{where}: input_rounding={rounding!r} does not suit this {kind} resource.")
+        return cls(kind, form, stack_shape, rounding)
 
     def check_shapes(self, arrays: Mapping[str, Any]) -> None:
         """Checks the shapes and dtypes of arrays, which need not have been read."""
         wanted = self.form.shapes(arrays)
         if "bias" in arrays:
             wanted["bias"] = ((self.form.spec.out_channels,), "float32")
+        if self.input_rounding in GRID_ROUNDINGS:
+            wanted["byte_grids"] = ((4,), "float32")
         wanted = {name: (self.stack_shape + shape, dtype) for name, (shape, dtype) in wanted.items()}
         found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
         if found != wanted:
@@ -70,6 +84,11 @@ class Record:
         for name, array in arrays.items():
             if jnp.issubdtype(array.dtype, jnp.floating):
                 check_finite(self.form.where, name, array)
+        if "byte_grids" in arrays and not are_grids(arrays["byte_grids"]):
+            raise ValueError(
+                f"{self.form.where}: its byte_grids need steps above 0, and whole zero points from 0 to 255. "
+                f"{NOT_A_WEIGHT}"
+            )
         for index in np.ndindex(self.stack_shape):
             self.form.check_values({name: array[index] for name, array in arrays.items()})
 
@@ -77,7 +96,8 @@ class Record:
         bias = (
             {} if resource.bias is None else {"bias": np.asarray(resource.bias)[: resource.spec.out_channels]}
         )
-        return self.form.to_arrays(resource) | bias
+        grids = {"byte_grids": resource.byte_grids} if resource._has_grid else {}
+        return self.form.to_arrays(resource) | bias | grids
 
     def to_arrays(self, resource: Resource) -> dict[str, np.ndarray]:
         """The arrays to save, checked as `load` will check them."""
@@ -101,4 +121,4 @@ class Record:
                 {name: array[i] for name, array in arrays.items()} for i in range(self.stack_shape[axis])
             )
             return stack([self.to_resource(member, axis + 1) for member in members])
-        return self.form.to_resource(arrays)
+        return self.form.to_resource(arrays)._with_rounding(self.input_rounding, arrays.get("byte_grids"))

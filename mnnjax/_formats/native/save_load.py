@@ -24,7 +24,7 @@ from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import Resource, is_resource
 from mnnjax._params.alias import Alias
 
-VERSION = 4  # the newest. A file has the oldest version that holds its resources
+VERSION = 5  # the newest. A file has the oldest version that holds its resources
 _VERSION_KEY, _MANIFEST_KEY, _CRC_KEY = "mnnjax.version", "mnnjax.manifest", "mnnjax.manifest_crc32"
 
 
@@ -79,7 +79,7 @@ class _Writer:
     def _resource(self, resource: Resource, name: str) -> Node:
         record = Record.of(f"save: the resource {name!r}", resource)
         tensors, arrays = {}, record.to_arrays(resource)
-        self.version = max(self.version, record.form.version(arrays))
+        self.version = max(self.version, record.version(arrays))
         for leaf, array in arrays.items():
             # One leaf can stand for different arrays in resources of different shapes.
             earlier = self._leaf_tensors.setdefault(id(getattr(resource, leaf)), [])
@@ -192,7 +192,7 @@ class SavedFile:
         record = Record.from_json(f"{self._source.path}: resource {index} is damaged", fields)
         tensors = {leaf: self._tensors[name] for leaf, name in fields["tensors"].items()}
         record.check_shapes(tensors)
-        if record.form.version(tensors) > self._version:
+        if record.version(tensors) > self._version:
             raise self._source.damaged(f"resource {index} needs a newer format version than the file's")
         return record, fields["tensors"]
 

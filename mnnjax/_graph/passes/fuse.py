@@ -13,11 +13,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from mnnjax._graph.axes import Axes
-from mnnjax._graph.calls import Arithmetic, Call, EpilogueStep, FusedNode
+from mnnjax._graph.calls import Arithmetic, Call, EpilogueStep, FusedNode, Rounding
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.passes.activations import find_activation
 from mnnjax._graph.passes.merge import last_products, merge_key
 from mnnjax._graph.rewriting import Context
+from mnnjax._graph.rounding import RoundingNode
 from mnnjax._graph.uses import UnpackingNode, Use, UseNode
 from mnnjax._graph.views import rearranged
 from mnnjax._jaxpr.function import Function, Node, Operand, Value
@@ -80,6 +81,9 @@ def _follow_result(
             nodes.append(reader)
         elif reader.outputs[0].aval.dtype not in (use.dtype, jnp.float32):
             return call
+        elif has_room and isinstance(reader, RoundingNode) and reader.inputs[0] is value:
+            steps.append(Rounding(reader.inputs[1]))
+            nodes.append(reader)
         elif reader.name == "convert_element_type" or reader.kind is Kind.COPY:
             nodes.append(reader)
         elif has_room and (step := _arithmetic(graph, reader, value, axes, use.dtype, last_product)):
@@ -119,7 +123,7 @@ def _why_not_on_op(use: Use, context: Context) -> str | None:
     if options.backend != "auto" or use.kind not in ("linear", "conv") or is_symbolic(*use.y_axes.shape):
         return None
     rows = math.prod(use.y_axes.shape) // use.spec.out_channels
-    if format_of(resource).is_quantized and options.compute_dtype is not None:
+    if format_of(resource).is_quantized and options.compute_dtype is not None and not resource.input_rounding:
         return None  # Only the kernels round the input.
     is_matrix = use.kind == "linear"
     return policy.why_unpack(

@@ -30,6 +30,7 @@ def _plain_call(node: Node | None) -> Call | None:
         and not use.view.layer
         and max(use.options["input_dilation"]) == 1
         and not call.has_whole_operand
+        and not call.input_grid
     )
     return call if is_plain else None
 

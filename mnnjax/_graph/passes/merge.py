@@ -18,7 +18,7 @@ def input_key(use: Use) -> Hashable:
 
 def merge_key(call: Call, context: Context) -> Hashable:
     """Is equal for calls that become one when their weights and per-channel operands lie side by side."""
-    if call.has_whole_operand or call.use.view.is_array:
+    if call.has_whole_operand or call.use.view.is_array or call.input_grid:
         return object()
     resource = context.resources[call.use.view.weight]
     steps = tuple(step.kind if isinstance(step, Arithmetic) else step for step in call.steps)
@@ -27,6 +27,7 @@ def merge_key(call: Call, context: Context) -> Hashable:
         steps,
         call.use.precision,
         format_of(resource).name,
+        resource.input_rounding,
         *format_of(resource).options(resource).items(),
     )
 

@@ -11,45 +11,64 @@ import numpy as np
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.rewriting import Context
 from mnnjax._jaxpr.function import Node, Substitute
-from mnnjax._jaxpr.primitives import bind, is_symbolic
+from mnnjax._jaxpr.primitives import Equation, bind, is_symbolic
 from mnnjax._ops import policy
 from mnnjax._ops.op import FLOAT_TYPES
 
 _MOST_TAPS = 25  # each is a term of one loop body
 
 
-def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
-    if node.name != "reduce_window_max" or not policy.restates_pooling(context.target):
-        return None
-    params, result = node.eqn.params, node.outputs[0].aval
+def is_max_pooling(node: Node) -> bool:
+    """Whether it takes the maxima of undilated windows of floats."""
+    if node.name != "reduce_window_max":
+        return False
+    is_plain = {*node.eqn.params["base_dilation"], *node.eqn.params["window_dilation"]} == {1}
+    return is_plain and node.outputs[0].aval.dtype.name in FLOAT_TYPES
+
+
+def _channels_last(eqn: Equation) -> list[int] | None:
+    """Orders the axes as the convolutions around the pooling have them. None leaves it to `reduce_window`."""
+    params, result = eqn.params, eqn.outvars[0].aval
     window, strides, padding = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
-    is_plain = {*params["base_dilation"], *params["window_dilation"]} == {1}
-    is_plain = is_plain and result.dtype.name in FLOAT_TYPES
     pooled = [dim for dim in range(result.ndim) if window[dim] > 1 or strides[dim] > 1 or any(padding[dim])]
     others = [dim for dim in range(result.ndim) if dim not in pooled]
-    if not (
-        is_plain and math.prod(window) <= _MOST_TAPS and len(others) == 2 and node.eqn.invars[0].aval.size
-    ):
+    if math.prod(window) > _MOST_TAPS or len(others) != 2 or not eqn.invars[0].aval.size:
         return None
-    if is_symbolic(*(result.shape[dim] for dim in pooled)):
-        return None
-    order = [others[0], *pooled, others[1]]  # channels last, as the convolutions around it have them
+    return None if is_symbolic(*(result.shape[dim] for dim in pooled)) else [others[0], *pooled, others[1]]
 
-    def tap(x: jax.Array, offsets: tuple[int, ...]) -> jax.Array:
+
+def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
+    """Pools floats as the equation does, or the unsigned codes that stand for them."""
+    order, shape = _channels_last(eqn), eqn.outvars[0].aval.shape
+    window, strides, padding = (
+        eqn.params[name] for name in ("window_dimensions", "window_strides", "padding")
+    )
+    if order is None:
+        return bind(eqn, [x])[0]
+    x, pooled = jnp.transpose(x, order), order[1:-1]
+    lowest = np.array(0 if x.dtype == jnp.uint8 else -np.inf, x.dtype)
+
+    def tap(offsets: tuple[int, ...]) -> jax.Array:
         """Takes the pixel at one place in every window. Padding each slice, not the image, copies nothing."""
         slices, config = [slice(None)], [(0, 0, 0)]
         for axis, (dim, offset) in enumerate(zip(pooled, offsets, strict=True), 1):
-            places = np.arange(result.shape[dim]) * strides[dim] + offset - padding[dim][0]
+            places = np.arange(shape[dim]) * strides[dim] + offset - padding[dim][0]
             inside = places[(places >= 0) & (places < x.shape[axis])].tolist()
             slices.append(slice(inside[0], inside[-1] + 1, strides[dim]) if inside else slice(0))
             config.append((int((places < 0).sum()), int((places >= x.shape[axis]).sum()), 0))
-        return jax.lax.pad(x[tuple(slices)], np.array(-np.inf, x.dtype), [*config, (0, 0, 0)])
+        return jax.lax.pad(x[tuple(slices)], lowest, [*config, (0, 0, 0)])
+
+    taps = [tap(offsets) for offsets in np.ndindex(*(window[dim] for dim in pooled))]
+    return functools.reduce(jnp.maximum, taps).transpose(np.argsort(order).tolist())
+
+
+def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
+    if not (is_max_pooling(node) and policy.restates_pooling(context.target) and _channels_last(node.eqn)):
+        return None
 
     @jax.custom_jvp
     def pool(x: jax.Array) -> jax.Array:
-        x = jnp.transpose(x, order)
-        taps = [tap(x, offsets) for offsets in np.ndindex(*(window[dim] for dim in pooled))]
-        return functools.reduce(jnp.maximum, taps).transpose(np.argsort(order).tolist())
+        return max_pool(node.eqn, x)
 
     @pool.defjvp
     def rule(primals: Any, tangents: Any) -> Any:  # of equal maxima, the original picks one

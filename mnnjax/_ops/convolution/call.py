@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mnnjax._jaxpr.evaluation import call_with_derivative_of
 from mnnjax._ops import primitive
+from mnnjax._ops.byte_grid import ByteGrid
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
+from mnnjax._ops.convolution.in_bytes import Bytes, byte_product
 from mnnjax._ops.convolution.op import Convolution, convolution_operands
-from mnnjax._ops.epilogue import Epilogue, Step
-from mnnjax._ops.op import dtype_name
+from mnnjax._ops.epilogue import Epilogue, Step, map_operands
+from mnnjax._ops.op import dtype_name, picked_layer
+from mnnjax._ops.policy import takes_bytes
 from mnnjax._ops.rearrange import check_layer
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sharding import keeping_row_sharding
+from mnnjax._ops.target import current_target
 from mnnjax._ops.weight_format import format_of
 
 _FORMATS = {2: ("NHWC", "NCHW"), 1: ("NWC", "NCW")}  # channels last, then first, by spatial rank
@@ -46,14 +51,23 @@ def check_compute_dtype(op: str, compute_dtype: Any) -> str | None:
 
 
 def input_rounding(op: str, resource: Resource, compute_dtype: Any) -> str | None:
-    """Checks `compute_dtype`, and returns the type that the input is rounded to, if any."""
+    """Checks `compute_dtype`, and returns the type that the input's rows are rounded to, if any.
+
+    A resource that asks for a rounding of its own gets just that.
+    """
     compute = check_compute_dtype(op, compute_dtype)
+    if resource.input_rounding:
+        return None if resource._has_grid else "int8"
     if compute == "int8" and format_of(resource).int8_block_size(resource) is None:
         raise ValueError(
             f"{op}: compute_dtype=int8 needs a QuantResource, but got {resource}. Use pack_quant, or "
             "leave compute_dtype out."
         )
     return None if compute == "float32" else compute
+
+
+def input_grid(resource: Resource, layer: Any) -> ByteGrid:
+    return ByteGrid(picked_layer(jnp.asarray(resource.byte_grids), layer))
 
 
 def channel_axis(op: str, x: jax.Array, resource: Resource, data_format: str | None) -> int:
@@ -86,6 +100,17 @@ def channel_axis(op: str, x: jax.Array, resource: Resource, data_format: str | N
     return 1 if is_first else -1
 
 
+def shaped_steps(steps: Sequence[Step], geometry: Geometry, shape: tuple[int, ...], dtype: Any) -> Epilogue:
+    """Shapes each operand for the op. It is like the result, of `shape`, or else has a value per channel."""
+
+    def shaped(array: jax.Array) -> jax.Array:
+        if array.shape == shape and array.dtype in (dtype, jnp.uint8):
+            return array.reshape(geometry.batch, *geometry.output, shape[-1])
+        return array.astype(jnp.float32).reshape(shape[-1])
+
+    return map_operands(shaped, tuple(steps))
+
+
 def _run(
     caller: str,
     geometry: Geometry,
@@ -95,19 +120,15 @@ def _run(
     shape: tuple[int, ...],
     options: RunOptions,
 ) -> jax.Array:
-    """An operand of a step is like the result, which has `shape`, or else has a value per channel."""
     for resource in resources:
         layer = check_layer(caller, resource, options.layer)
     rounding = input_rounding(caller, resources[0], options.compute_dtype)
 
-    def as_operand(array: jax.Array) -> jax.Array:
-        if array.shape == shape and array.dtype == x.dtype:
-            return array.reshape(geometry.batch, *geometry.output, shape[-1])
-        return array.astype(jnp.float32).reshape(shape[-1])
-
-    def run(x: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
-        images = x.reshape(geometry.batch, *geometry.image, x.shape[-1])
-        operands = convolution_operands(images, resources, jax.tree.map(as_operand, steps), layer)
+    def in_floats(images: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
+        if resources[0]._has_grid:
+            images = input_grid(resources[0], layer).round(images.astype(jnp.float32))
+            steps = map_operands(lambda operand: operand.astype(jnp.float32), steps)
+        operands = convolution_operands(images, [one._with_rounding(None) for one in resources], steps, layer)
         op: Convolution[Resource] = Convolution.of(
             operands,
             stride=geometry.stride,
@@ -118,7 +139,19 @@ def _run(
             compute_dtype=None if rounding == x.dtype.name else rounding,
         )
         op.check_algorithm(caller)
-        return primitive.run(caller, op, operands, options.backend).reshape(shape)
+        return primitive.run(caller, op, operands, options.backend).astype(x.dtype)
+
+    def in_bytes(images: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
+        held = Bytes.of(images, input_grid(resources[0], layer))
+        return byte_product(geometry, held, resources[0], steps, (), x.dtype, False, options.backend, layer)
+
+    def run(x: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
+        images = x.reshape(geometry.batch, *geometry.image, x.shape[-1])
+        arguments = (images, resources, shaped_steps(steps, geometry, shape, x.dtype), layer)
+        has_bytes = resources[0]._has_grid and options.algorithm == "auto"
+        if has_bytes and takes_bytes(current_target(options.backend), resources[0], (*images.shape, *shape)):
+            return call_with_derivative_of(in_floats, in_bytes, *arguments).reshape(shape)
+        return in_floats(*arguments).reshape(shape)
 
     return keeping_row_sharding(run, shape, x, resources, tuple(steps), layer)
 

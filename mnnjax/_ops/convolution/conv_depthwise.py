@@ -147,7 +147,10 @@ def _geometries(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer) -> 
 def can_join(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer, options: RunOptions) -> bool:
     """Whether the kernel takes these layers on NHWC images of `shape`, and is faster than two."""
     spec, (_, geometry) = first.resource.spec, _geometries(shape, first, last)
-    rounds = check_compute_dtype("conv", options.compute_dtype) == "int8"
+    rounds = (
+        check_compute_dtype("conv", options.compute_dtype) == "int8"
+        or first.resource.input_rounding == "rows"
+    )
     is_integer = rounds and format_of(first.resource).int8_block_size(first.resource) is not None
     margins = zip(geometry.padding, geometry.kernel, strict=True)
     return (
@@ -172,7 +175,7 @@ def joined_conv(x: jax.Array, first: JoinedLayer, last: JoinedLayer, options: Ru
     inner, geometry = _geometries(x.shape, first, last)
 
     def run(x: jax.Array, resources: Sequence[Resource], steps: Sequence[epilogue.Epilogue]) -> jax.Array:
-        steps = jax.tree.map(lambda vector: vector.astype(jnp.float32).reshape(-1), steps)
+        steps = epilogue.map_operands(lambda vector: vector.astype(jnp.float32).reshape(-1), steps)
         operands = {**convolution_operands(x, resources[:1], steps[0]), "last": (resources[1:], steps[1])}
         op = ConvDepthwise.of(
             operands,

@@ -218,7 +218,7 @@ class Convolution(Op, Generic[ResourceT]):
         results, start = [], 0
         for resource in operands["weights"]:
             own = slice(start, start := start + resource.spec.out_channels)
-            steps = jax.tree.map(lambda leaf, own=own: leaf[..., own], operands["epilogue"])
+            steps = epilogue.map_operands(lambda leaf, own=own: leaf[..., own], operands["epilogue"])
             results.append(run(self, {**operands, "weights": (resource,), "epilogue": steps}))
         return jnp.concatenate(results, axis=-1)
 

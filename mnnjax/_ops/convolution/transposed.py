@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from mnnjax._ops import epilogue, primitive
 from mnnjax._ops.backend import Backend, check_backend
 from mnnjax._ops.convolution.api import DataFormat, Padding, PerAxis
-from mnnjax._ops.convolution.call import Window, channel_axis, input_rounding
+from mnnjax._ops.convolution.call import Window, channel_axis, input_grid, input_rounding
 from mnnjax._ops.convolution.geometry import Geometry, make_geometry
 from mnnjax._ops.convolution.rounding import rounded
 from mnnjax._ops.convolution.views import Spreading, spread_product
@@ -91,11 +91,15 @@ def conv_transpose(
 
     def product(x: jax.Array, resource: Resource, layer: Any) -> jax.Array:
         x, kind = jnp.expand_dims(x.astype(jnp.float32), range(1, 5 - x.ndim)), format_of(resource)
-        if rounding:
+        if resource._has_grid:
+            x = input_grid(resource, layer).round(x)
+        elif rounding:
             x = rounded(x, rounding, resource.groups, kind.int8_block_size(resource))
         sizes = zip(strides, geometry.dilation, geometry.padding, geometry.output, strict=True)
         down, across = (Spreading(step, gap, low, outputs) for step, gap, (low, _), outputs in sizes)
-        y = spread_product(run, x, resource, layer, (down, across), is_flipped=flip_kernel)
+        y = spread_product(
+            run, x, resource._with_rounding(None), layer, (down, across), is_flipped=flip_kernel
+        )
         if resource.bias is not None:
             y += jnp.asarray(resource.bias)[... if layer is None else layer][:channels].astype(jnp.float32)
         return y.reshape(shape)

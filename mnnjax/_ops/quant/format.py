@@ -67,6 +67,10 @@ class QuantFormat(WeightFormat[QuantResource]):
     def int8_block_size(self, resource: QuantResource) -> int:
         return resource.block_size
 
+    def multiplies_bytes(self, resource: QuantResource) -> bool:
+        """Integer sums can run through a whole layer only if a channel has one scale."""
+        return resource.storage_bits == 8 and resource.block_size == resource.spec.group_inputs
+
     def strassen_depths(self, resource: QuantResource) -> tuple[int, int]:
         return 0, DEEPEST
 

@@ -19,6 +19,7 @@ _CODES_AT_A_TIME = 1 << 20
 class SavedQuant(SavedForm[QuantResource]):
     OPTIONS: ClassVar[dict[str, type]] = {"bits": int, "block_size": int, "symmetric": bool}
     LATER_OPTIONS: ClassVar[dict[str, type]] = {"storage_bits": int, "levels": str}
+    has_codes = True
 
     @property
     def _planes(self) -> Planes:

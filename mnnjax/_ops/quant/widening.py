@@ -23,7 +23,8 @@ def _in_bytes(resource: Any) -> Any:
         scale, coefficient = scale.astype(np.float32) * coefficient[:, None], np.ones_like(coefficient)
     rows = QuantRows(as_byte_codes(codes, resource.levels), scale, offset, coefficient)
     grid = Grid(8, resource.block_size, True, scale.dtype)
-    return QuantResource._from_rows(resource.spec, grid, [rows], arrays.get("bias"))
+    widened = QuantResource._from_rows(resource.spec, grid, [rows], arrays.get("bias"))
+    return widened._with_rounding(resource.input_rounding, resource.byte_grids)
 
 
 def without_levels(tree: Any) -> Any:
