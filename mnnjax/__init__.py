@@ -8,6 +8,7 @@ from mnnjax._compress.calibration.calibrate import calibrate
 from mnnjax._compress.compress import compress, decompress
 from mnnjax._compress.fake_compress import fake_compress
 from mnnjax._compress.fake_quant import fake_quant
+from mnnjax._compress.int8.scheme import Int8
 from mnnjax._compress.schemes import Dense, Layer, Quant, Sparse, Strassen
 from mnnjax._compress.solvers.prune import prune, prune_mask
 from mnnjax._compress.solvers.quantize import pack_quant
@@ -38,6 +39,7 @@ __all__ = [
     "Auto",
     "Dense",
     "DenseResource",
+    "Int8",
     "Layer",
     "Quant",
     "QuantResource",

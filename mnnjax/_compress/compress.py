@@ -10,6 +10,7 @@ from mnnjax._compress.batches import fitting, read_calibration
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
 from mnnjax._compress.calibration.streams import SegmentedModel, Streams
 from mnnjax._compress.calibration.without_data import fit_to_made_up_inputs, widen_small_layers
+from mnnjax._compress.int8.grids import fit_grids
 from mnnjax._compress.measuring.warning import example_error, warn_if_wrecked
 from mnnjax._compress.packer import Packer, make_packers, pack_all
 from mnnjax._compress.schemes import Adapted, Layer, Quant, Scheme, check_scheme
@@ -41,7 +42,9 @@ def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
 def _finish(weights: Weights, packers: Iterable[Packer]) -> Any:
     resources = {}
     for packer in packers:
-        resources[packer.path] = packer.resource()
+        resource = packer.resource()
+        if resource._has_grid or not packer.scheme._needs_grid:
+            resources[packer.path] = resource
         packer.packed.clear()  # A stack has copied them.
     return weights.replace(resources)
 
@@ -111,6 +114,8 @@ def compress(
     elif batches:
         packers, error = pack_in_sequence(apply, weights, packers, batches, progress)
         warn_if_wrecked(error, "the last quarter of the calibration", is_calibrated=True)
+        if any(packer.scheme._takes_grid for packer in packers):
+            fit_grids(apply, weights, packers, batches)
     else:
         if isinstance(named, Adapted) and moments is None:
             widen_small_layers(packers)

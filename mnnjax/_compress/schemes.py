@@ -71,6 +71,17 @@ class Scheme:
 
     _prunes: ClassVar[bool] = False
     _names_bound: ClassVar[bool] = False  # Such a scheme is searched for, and packs nothing itself.
+    _needs_grid: ClassVar[bool] = False  # A layer that gets no grid then stays an array.
+
+    @property
+    def _takes_grid(self) -> bool:
+        """Whether calibration may give what `_pack` returns a fixed grid for its inputs."""
+        return False
+
+    @property
+    def _insists_on_grid(self) -> bool:
+        """Whether it wants that grid even where it is slower or does harm."""
+        return False
 
     @property
     def _code_bits(self) -> int:
