@@ -7,6 +7,7 @@
 // Buffers  phases       int[phase_count, 3]: the origin's row and column, and the slots beyond the block's own
 //          row_offsets  int[K rounded up to a power of two]: where reduction step k starts in the packed input
 // Scratch  zeros, the starts of the bands, sums [TILE, VECTORS, LANES], packed [inputs, pitch]
+//          widened      with HAS_CODES, the float values of all bands if `holds_weight`, or else of one
 // Defines  BLOCK_OC     output channels in a block
 //          LANES        pixels in a vector
 //          VECTORS      vectors in registers for each of up to 4 channels
@@ -81,7 +82,31 @@ typedef struct {
   // The next positions' input and output are fetched a little with each block, behind the arithmetic.
   global const char *next_input, *next_output;
   int input_step, output_step;
+#if HAS_CODES
+  global const char* codes;
+  global const float *all_scales, *scale;  // the second is the current tile's
+  int kept, holds_weight;
+#endif
 } Blocks;
+
+#if HAS_CODES
+typedef char8 loose_char8 __attribute__((aligned(1)));
+
+// Writes a band's values as floats, and up to 15 more after them. Its first channels have the `count` scales at `scale`.
+INLINE void widen_band(const Blocks* w, int band, global const float* scale, int count, global float* to) {
+  float8 scales;
+  UNROLL for (int i = 0; i < 8; i++) scales[i] = scale[MIN(i % BLOCK_OC, count - 1)];
+  global const char *from = w->codes + (size_t)w->starts[band] * BLOCK_OC,
+                    *end = w->codes + (size_t)w->starts[band + 1] * BLOCK_OC;
+  if (w->codes + (size_t)w->kept * BLOCK_OC - end < 16) {
+    NO_UNROLL for (int i = 0; i < end - from; i++) to[i] = from[i] * scale[MIN(i % BLOCK_OC, count - 1)];
+    return;
+  }
+  NO_UNROLL for (; from < end; from += 16, to += 16)
+    UNROLL for (int i = 0; i < 16; i += 8)
+      AT8(to + i) = CONVERT(CONVERT(*(global const loose_char8*)(from + i), int8), float8) * scales;
+}
+#endif
 
 // The sums of `channels` channels from the first of `band` on.
 INLINE void walk_bands(Blocks* w, int band, int channels, global const float* packed, global float* sums,
@@ -93,6 +118,13 @@ INLINE void walk_bands(Blocks* w, int band, int channels, global const float* pa
   NO_UNROLL for (uint channel = 0; channel < channels; channel += HEIGHT, sums += HEIGHT * VECTORS * LANES) {
     const int first = w->starts[band + channel / BLOCK_OC], stop = w->starts[band + channel / BLOCK_OC + 1];
     global const float* values = w->values + (size_t)first * BLOCK_OC + channel % BLOCK_OC;
+#if HAS_CODES
+    if (!w->holds_weight) {
+      values = w->values + channel % BLOCK_OC;
+      if (channel % BLOCK_OC == 0)
+        widen_band(w, band + channel / BLOCK_OC, w->scale + channel, channels - channel, (global float*)w->values);
+    }
+#endif
     int block = first;
     NO_UNROLL do {
       const int chain_end = LONG_SUM ? MIN(stop, block + CHAIN) : stop;
@@ -158,6 +190,9 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
     }
     for (int tile = first_tile; tile < stop_tile; tile++) {
       const int channel = group * s->group_outputs + tile * TILE, channels = MIN(TILE, s->group_outputs - tile * TILE);
+#if HAS_CODES
+      w->scale = w->all_scales + channel;
+#endif
       multiply_bands(w, group * s->group_bands + tile * (TILE / BLOCK_OC), channels, packed, sums, count);
       if (channels == TILE) {
         finish(sums, AT16(bias + channel), offsets, count * LANES, channel, TILE, *e, y);
@@ -178,8 +213,18 @@ kernel void sparse(PARAMETERS) {
   global int* starts = (global int*)SCRATCH(starts);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
   starts[0] = 0;
-  for (uint band = 0, total = 0; band < bands; band++) starts[band + 1] = total += MIN(nnz_map[band], s.kept - total);
-  Blocks w = {values, data_offset_map, starts, row_offsets, s.step_mask, 0, 0, s.input_step, s.output_step};
+  for (uint band = 0, total = 0; band < bands; band++)
+    starts[band + 1] = total += MIN(nnz_map[band], MIN(s.kept - total, (uint)s.depth));
+  Blocks w = {0, data_offset_map, starts, row_offsets, s.step_mask, 0, 0, s.input_step, s.output_step};
+#if HAS_CODES
+  w.values = SCRATCH(widened), w.codes = values, w.all_scales = scale, w.kept = s.kept, w.holds_weight = s.holds_weight;
+  for (int group = 0, band = 0; s.holds_weight && group < s.groups; group++)
+    for (int channel = 0; channel < s.group_outputs; channel += BLOCK_OC, band++)
+      widen_band(&w, band, scale + group * s.group_outputs + channel, s.group_outputs - channel,
+                 SCRATCH(widened) + starts[band] * BLOCK_OC);
+#else
+  w.values = values;
+#endif
 
   for (int task, ready = -1; draw_task(queue, &s, &task);) {
     const int part = task % s.tile_parts, group = task / s.tile_parts % s.groups, run = task / s.tile_parts / s.groups;

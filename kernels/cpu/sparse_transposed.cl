@@ -23,11 +23,13 @@ kernel void sparse_transposed(PARAMETERS) {
         }
       float16 columns[BLOCK_OC];
       UNROLL for (int c = 0; c < BLOCK_OC; c++) columns[c] = *(loose_float16*)lanes[c];
+      float steps[BLOCK_OC];
+      UNROLL for (int c = 0; c < BLOCK_OC; c++) steps[c] = WEIGHT_OF(1.0f, band * BLOCK_OC + c);
       // The limits keep maps that tree_map has mangled from reaching outside the buffers.
       NO_UNROLL for (const uint stop = block + MIN(nnz_map[band], s.kept - block); block < stop; block++) {
         global float* to = partial + (size_t)MIN(data_offset_map[block], (uint)s.inputs - 1) * TILE;
         float16 sum = AT16(to);
-        UNROLL for (int c = 0; c < BLOCK_OC; c++) sum += columns[c] * values[(size_t)block * BLOCK_OC + c];
+        UNROLL for (int c = 0; c < BLOCK_OC; c++) sum += columns[c] * (values[(size_t)block * BLOCK_OC + c] * steps[c]);
         AT16(to) = sum;
       }
       if ((band + 1) % BANDS_A_LEVEL == 0 || band + 1 == s.bands)

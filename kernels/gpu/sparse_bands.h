@@ -19,6 +19,12 @@ INLINE uint blocks_before(int band, global const int* nnz_map, int block_count, 
   return min(*total, (uint)block_count);
 }
 
+#if HAS_CODES
+typedef struct __attribute__((aligned(BLOCK))) {
+  char of[BLOCK];
+} Block;
+#else
 typedef struct __attribute__((aligned(BLOCK < 4 ? 4 * BLOCK : 16))) {
   float of[BLOCK];
 } Block;
+#endif

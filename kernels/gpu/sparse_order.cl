@@ -74,7 +74,9 @@ kernel GROUP_OF(ITEMS) void sparse_order(PARAMETERS) {
     for (uint first = starts.y; first < starts.z; first += ITEMS) {
       const uint block = min(first + item, starts.z - 1);
       float value[TALLEST];
-      UNROLL for (int c = 0; c < TALLEST; c++) value[c] = values[(size_t)block * height + min(c, height - 1)];
+      UNROLL for (int c = 0; c < TALLEST; c++)
+        value[c] = WEIGHT_OF(values[(size_t)block * height + min(c, height - 1)],
+                             place * part_channels + min((within_part + band) * height + c, part_channels - 1));
       const int4 own = place_of(STEPS, block);
       const uint key = keys[item] = first + item < starts.z ? own.x - first_chunk : ITEMS;
       barrier(CLK_LOCAL_MEM_FENCE);

@@ -25,6 +25,9 @@ kernel GROUP_OF(ITEMS) void sparse_rows(PARAMETERS) {
   const uint stop = min(start + count, (uint)block_count);
   float sums[ROWS][BLOCK];
   UNROLL for (int i = 0; i < ROWS * BLOCK; i++) sums[i / BLOCK][i % BLOCK] = 0;
+  // Each value is scaled before it is multiplied, since a sum of bare codes could overflow where the result does not.
+  float scales[BLOCK];
+  UNROLL for (int c = 0; c < BLOCK; c++) scales[c] = WEIGHT_OF(1.0f, min((first_band + team) * BLOCK + c, channels - 1));
 
   _Pragma("unroll 1") for (uint first = start + item % TEAM; first < stop; first += IN_FLIGHT * TEAM) {
     Block fetched[IN_FLIGHT];
@@ -38,7 +41,7 @@ kernel GROUP_OF(ITEMS) void sparse_rows(PARAMETERS) {
       const bool is_kept = first + i * TEAM < stop && step < depth;
       UNROLL for (int r = 0; r < ROWS; r++) {
         const float input = is_kept ? load1(x + (size_t)min(first_row + r, rows - 1) * depth + step) : 0;
-        UNROLL for (int c = 0; c < BLOCK; c++) sums[r][c] += input * fetched[i].of[c];
+        UNROLL for (int c = 0; c < BLOCK; c++) sums[r][c] += input * (fetched[i].of[c] * scales[c]);
       }
     }
   }

@@ -17,7 +17,8 @@ kernel GROUP_OF(ITEMS) void sparse_unpack(PARAMETERS) {
   for (int band = first_band; band < min(first_band + group_bands, bands); band++) {
     const uint start = stop, within_part = band % part_bands * BLOCK;
     const int height = min(BLOCK, part_channels - (int)within_part);
-    global io* rows = matrix + (size_t)(band / part_bands * part_channels + within_part) * depth;
+    const int channel = band / part_bands * part_channels + within_part;
+    global io* rows = matrix + (size_t)channel * depth;
     stop = min(start + COUNT_OF(band), (uint)block_count);
     _Pragma("unroll 4") for (uint block = start + item + 1; block < stop; block += ITEMS)
       if (step_of(data_offset_map[block], depth) <= step_of(data_offset_map[block - 1], depth)) atomic_max(&is_disordered, 1);
@@ -34,7 +35,8 @@ kernel GROUP_OF(ITEMS) void sparse_unpack(PARAMETERS) {
         const Block kept = ((global const Block*)values)[block];
         if (step >= first + width && !is_alone) break;
         if (step >= first && step < first + width)
-          UNROLL for (int c = 0; c < BLOCK; c++) ((local float*)chunk[c])[step - first] += kept.of[c];
+          UNROLL for (int c = 0; c < BLOCK; c++)
+            ((local float*)chunk[c])[step - first] += WEIGHT_OF(kept.of[c], channel + min(c, height - 1));
       }
       barrier(CLK_LOCAL_MEM_FENCE);
       for (int i = item * VECTOR; i < width; i += ITEMS * VECTOR)

@@ -71,7 +71,8 @@ def canonical(resource: Resource) -> dict[str, np.ndarray]:
           power of two, and 1 with float32 scales.
         - Sparse: `values` float32[blocks, block_oc], `nnz_map` int32[bands] with the number of blocks
           in each band of `block_oc` channels, and `data_offset_map` int32[blocks] with each block's
-          position `t * I + i`. The last band of each group is padded with zeros.
+          position `t * I + i`. The last band of each group is padded with zeros. With `bits`, `values`
+          is int8, and a weight is its code times its channel's entry in `scale` float32[O].
     """
     check_single("canonical", resource)
     arrays = resource._all_arrays() | ({"byte_grids": resource.byte_grids} if resource._has_grid else {})

@@ -13,9 +13,9 @@ from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.convolution.op import Convolution, convolution_operands
 
 
-def pack_pruned(weight, bias=None, *, sparsity=0.7, block_oc=4, groups=1):
+def pack_pruned(weight, bias=None, *, sparsity=0.7, block_oc=4, groups=1, **options):
     pruned = mj.prune(weight, sparsity, block_oc=block_oc, groups=groups)
-    return mj.pack_sparse(pruned, bias, block_oc=block_oc, groups=groups)
+    return mj.pack_sparse(pruned, bias, block_oc=block_oc, groups=groups, **options)
 
 
 def pack_planes(weight, bias=None, *, bits=3, block_size=32, **options):
@@ -227,7 +227,14 @@ def _planes_cases():
     yield Case("planes", (2, 5, 6, 37), (3, 3, 37, 19), {"bits": 5}, {"stride": 2})
 
 
-CASES = [*_cases(), *_narrow_cases(), *_planes_cases()]
+def _sparse_code_cases():
+    """test_sparse_codes.py has the integer kernel."""
+    yield Case("sparse", (1, 6, 7, 12), (3, 3, 4, 27), {"groups": 3, "bits": 8})
+    yield Case("sparse", (3, 576), (576, 131), {"bits": 8})
+    yield Case("sparse", (2, 5, 6, 70), (3, 3, 70, 93), {"bits": 7, "block_oc": 8}, {"stride": 2}, "bfloat16")
+
+
+CASES = [*_cases(), *_narrow_cases(), *_planes_cases(), *_sparse_code_cases()]
 
 
 def weight_with_zeros(bits, scale_dtype, **options):

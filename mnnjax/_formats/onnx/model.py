@@ -86,7 +86,7 @@ class OnnxModel(Model):
     def _refusal(self, key: Hashable, value: Any) -> str | None:
         if key not in self._file.constants:
             return "the file has it quantized already, so it cannot change. Compress the float model."
-        return _REFUSALS.get(type(value))
+        return next((reason for kind, reason in _REFUSALS.items() if isinstance(value, kind)), None)
 
     def _write(self, stream: BinaryIO, changed: Mapping[Hashable, Any]) -> None:
         added = WeightNodes(self._file)

@@ -14,12 +14,14 @@ from mnnjax._ops.kernel_source import Buffer, table
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import TILE, ceil_div, round_up
+from mnnjax._ops.sparse.leaves import values_group
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.sparse.taps import TapLayout, tap_layout
 from opencl_ffi import Device, Launch
 
 _PACK_CYCLES = 0.4  # to transpose one value, in or out
 _CACHED_BYTES = 256 << 10  # a packed input larger than this falls out of L2
+_HELD_BYTES = 64 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +113,12 @@ def sparse(
     sizes["input_step"] = min(64, math.ceil(pixel_share * spec.in_channels * op.geometry.stride[1]))
     sizes["output_step"] = min(64, math.ceil(pixel_share * spec.out_channels)) * (packing.tile_parts == 1)
     fetches = runs < packing.position_blocks and sizes["input_step"] + sizes["output_step"] >= fetch_from
+    # Codes become floats once for all passes if those stay in the cache, and otherwise a band at a time.
+    sizes["holds_weight"] = 4 * resource.values.size <= _HELD_BYTES
+    widened = resource.values.size if sizes["holds_weight"] else spec.depth * resource.block_oc
     leaves = buffers["weights"][0]
     own = {
-        "values": Buffer("float", leaves.values),
+        "kept_values": values_group(resource, leaves),
         "nnz_map": Buffer("uint", leaves.nnz_map),
         "data_offset_map": Buffer("uint", leaves.data_offset_map),
         "phases": table(np.column_stack([layout.origins, packing.extra_slots()])),
@@ -133,6 +138,7 @@ def sparse(
                 "zeros": zeros,
                 "starts": round_up(resource.nnz_map.size + 1, TILE),
                 "sums": TILE * width * lanes,
+                "widened": round_up(widened, TILE) + TILE if resource.bits else 0,
                 "packed": spec.group_inputs * packing.pitch(),
             },
         )

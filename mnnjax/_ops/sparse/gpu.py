@@ -13,6 +13,7 @@ from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM, long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._ops.sparse import gpu_bands
+from mnnjax._ops.sparse.leaves import values_group
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.sparse.taps import tap_layout
 from opencl_ffi import Derived, Device, Launch, Result
@@ -75,12 +76,13 @@ def _ordered_blocks(
         **{"depth": spec.depth, "inputs": spec.group_inputs, "chunk_size": chunk},
     }
     arguments = {
-        "values": Buffer("float", leaves.values),
+        "kept_values": values_group(resource, leaves),
         "nnz_map": Buffer("int", leaves.nnz_map),
         "steps": Group(steps),
         "ordered": Buffer("float", Result(), is_written=True),
         **{"block_count": blocks, "height": height, "chunks": tiling.chunks},
         **{"part_bands": resource._group_bands, "column_bands": tiling.column_bands},
+        "part_channels": spec.group_outputs,
     }
     ordering = launch.kernel(["sparse_order.cl"], arguments, defines={"ITEMS": items})
     return Derived((ordering.launch(bands, items),), 4 * (blocks * (height + 1) + 1 + bands * tiling.chunks))

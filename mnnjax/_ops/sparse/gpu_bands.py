@@ -10,6 +10,7 @@ from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div
+from mnnjax._ops.sparse.leaves import values_group
 from mnnjax._ops.sparse.resource import SparseResource
 from mnnjax._ops.unpacking import Unpacking
 from opencl_ffi import Device, Launch
@@ -21,7 +22,7 @@ _MOST_ROWS = 256
 def _leaves(resource: SparseResource, buffers: Any) -> dict[str, Any]:
     """The arguments of sparse_bands.h."""
     return {
-        "values": Buffer("float", buffers.values),
+        "kept_values": values_group(resource, buffers),
         "nnz_map": Buffer("int", buffers.nnz_map),
         "data_offset_map": Buffer("int", buffers.data_offset_map),
         "block_count": resource.values.shape[0],

@@ -42,7 +42,8 @@ def with_taps(resource: SparseResource, kernel: Pair, taps: Sequence[int]) -> Sp
 
 @jax.jit
 def with_channels_swapped(resource: SparseResource) -> SparseResource:
-    """For a weight without groups. The result has blocks of 1, and inputs for whole bands."""
+    """For a weight without groups. The result has float blocks of 1, and inputs for whole bands."""
+    resource = resource._dequantized()
     spec, height, band = resource.spec, resource.block_oc, resource._bands()
     inputs = len(resource.nnz_map) * height
     tap, channel = jnp.divmod(resource.data_offset_map, spec.in_channels)

@@ -15,6 +15,7 @@ from mnnjax._ops.cpu.work import worker_count
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run, candidate, picked_layer
 from mnnjax._ops.resource import TILE, ceil_div
+from mnnjax._ops.sparse.leaves import values_group
 from mnnjax._ops.sparse.moved import with_channels_swapped
 from mnnjax._ops.sparse.resource import SparseResource
 from opencl_ffi import Device, Launch
@@ -91,7 +92,7 @@ def scatter(op: TransposedProduct, device: Device, buffers: Buffers) -> list[Lau
     arguments = {
         "x": Buffer("float", buffers["x"]),
         "y": Buffer("float", buffers.result, is_written=True),
-        "values": Buffer("float", leaves.values),
+        "kept_values": values_group(resource, leaves),
         "nnz_map": Buffer("uint", leaves.nnz_map),
         "data_offset_map": Buffer("uint", leaves.data_offset_map),
         **{"rows": rows, "inputs": inputs, "outputs": resource.spec.out_channels},
