@@ -1,4 +1,4 @@
-"""Four networks as users write them in Flax, with random weights. Nothing here knows of mnnjax."""
+"""Five networks as users write them in Flax, with random weights. Nothing here knows of mnnjax."""
 
 import functools
 import math
@@ -9,6 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 RESNET_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
+ODD_RESNET_STAGES = (
+    (40, 2),
+    (72, 3),
+    (152, 3),
+    (296, 2),
+)  # No width is a whole number of any engine's tiles.
 # Expansion, channels, blocks, and the first block's stride.
 MOBILENET_STAGES = (
     (1, 16, 1, 1),
@@ -38,12 +44,14 @@ class ConvNorm(nn.Module):
         return nn.BatchNorm(use_running_average=True, epsilon=EPSILON, name="norm")(x)
 
 
-class ResNet50(nn.Module):
+class ResNet(nn.Module):
+    stages: tuple[tuple[int, int], ...]
+
     @nn.compact
     def __call__(self, images):
-        x = nn.relu(ConvNorm(64, 7, 2, name="stem")(images))
+        x = nn.relu(ConvNorm(self.stages[0][0], 7, 2, name="stem")(images))
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        for stage, (width, blocks) in enumerate(RESNET_STAGES):
+        for stage, (width, blocks) in enumerate(self.stages):
             for block in range(blocks):
                 name, stride = f"block{stage}_{block}", 2 if stage and not block else 1
                 y = nn.relu(ConvNorm(width, name=f"{name}_reduce")(x))
@@ -123,7 +131,8 @@ class WhisperTinyEncoder(nn.Module):
 
 # Each network, and the shape of one input.
 NETWORKS = {
-    "resnet50": (ResNet50(), (224, 224, 3)),
+    "resnet50": (ResNet(RESNET_STAGES), (224, 224, 3)),
+    "odd_resnet": (ResNet(ODD_RESNET_STAGES), (184, 184, 3)),
     "mobilenet_v2": (MobileNetV2(), (224, 224, 3)),
     "bert_base": (BertBase(), (128,)),
     "whisper_tiny": (WhisperTinyEncoder(), (3000, 80)),
@@ -147,7 +156,7 @@ def random_variables(name):
         *_, owner, kind = (key.key for key in path)
         if kind in ("scale", "var"):
             # A trained branch adds little to its residual, and without that, rounding errors grow with depth.
-            is_branch = kind == "scale" and "_project" in jax.tree_util.keystr(path) and name == "resnet50"
+            is_branch = kind == "scale" and "_project" in jax.tree_util.keystr(path) and "resnet" in name
             return (rng.random(leaf.shape, np.float32) / 2 + 0.75) * (0.3 if is_branch else 1)
         spread = 0.1 if kind in ("bias", "mean") else 1
         if kind == "kernel":

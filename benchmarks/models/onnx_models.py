@@ -3,20 +3,28 @@
 The peers' optimizers look for just those patterns. Images and spectrograms are channels-first.
 """
 
+import functools
 import math
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
-from benchmarks.models.flax_models import EPSILON, HEAD_SIZE, MOBILENET_STAGES, PADDING_TOKEN, RESNET_STAGES
+from benchmarks.models.flax_models import (
+    EPSILON,
+    HEAD_SIZE,
+    MOBILENET_STAGES,
+    ODD_RESNET_STAGES,
+    PADDING_TOKEN,
+    RESNET_STAGES,
+)
 
 
 class _Graph:
     """Collects nodes. A value is a name, and any other operand becomes an initializer."""
 
-    def __init__(self, variables, batch, fused_attention):
+    def __init__(self, variables, batch, fused_attention, byte_weights):
         self.params, self.statistics = variables["params"], variables.get("batch_stats")
-        self.batch, self.fused_attention = batch, fused_attention
+        self.batch, self.fused_attention, self.byte_weights = batch, fused_attention, byte_weights
         self.nodes, self.initializers = [], []
 
     def _name(self, operand):
@@ -59,9 +67,16 @@ class _Graph:
     def layer_norm(self, x, layer):
         return self("LayerNormalization", x, layer["scale"], layer["bias"], epsilon=EPSILON, axis=-1)
 
+    def dequantized(self, weight):
+        """Unsigned codes with a scale for each output, as OpenVINO's own weight compression writes them."""
+        scale = np.abs(weight).max(axis=0) / 127
+        codes, zero = (np.rint(weight / scale) + 128).astype(np.uint8), np.full(len(scale), 128, np.uint8)
+        return self("DequantizeLinear", codes, scale, zero, axis=1)
+
     def dense(self, x, layer):
         outputs = layer["bias"].size if "bias" in layer else layer["kernel"].shape[-1]
-        y = self("MatMul", x, layer["kernel"].reshape(-1, outputs))
+        weight = layer["kernel"].reshape(-1, outputs)
+        y = self("MatMul", x, self.dequantized(weight) if self.byte_weights else weight)
         return self("Add", y, layer["bias"].ravel()) if "bias" in layer else y
 
     def mlp(self, x, layer):
@@ -86,10 +101,10 @@ class _Graph:
         return self.dense(self("Reshape", mixed, [self.batch, -1, heads * HEAD_SIZE]), layer["out"])
 
 
-def _resnet50(graph, x):
+def _resnet(stages, graph, x):
     x = graph("Relu", graph.conv_norm(x, "stem", 2))
     x = graph("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for stage, (_, blocks) in enumerate(RESNET_STAGES):
+    for stage, (_, blocks) in enumerate(stages):
         for block in range(blocks):
             name, stride = f"block{stage}_{block}", 2 if stage and not block else 1
             y = graph("Relu", graph.conv_norm(x, f"{name}_reduce"))
@@ -133,7 +148,8 @@ def _whisper_tiny(graph, x):
 
 
 _BUILDERS = {
-    "resnet50": _resnet50,
+    "resnet50": functools.partial(_resnet, RESNET_STAGES),
+    "odd_resnet": functools.partial(_resnet, ODD_RESNET_STAGES),
     "mobilenet_v2": _mobilenet_v2,
     "bert_base": _bert_base,
     "whisper_tiny": _whisper_tiny,
@@ -144,9 +160,13 @@ def channels_first(x):
     return np.ascontiguousarray(np.moveaxis(x, -1, 1))
 
 
-def build(name, variables, x, *, fused_attention=False):
-    """A model from "x" to "y". `fused_attention` uses ONNX Runtime's own operator, which only it can run."""
-    graph = _Graph(variables, len(x), fused_attention)
+def build(name, variables, x, *, fused_attention=False, byte_weights=False):
+    """A model from "x" to "y".
+
+    `fused_attention` uses ONNX Runtime's own operator, which only it can run. With `byte_weights`, the
+    products' weights have 8 bits, and the runtime may round their inputs as it runs.
+    """
+    graph = _Graph(variables, len(x), fused_attention, byte_weights)
     _BUILDERS[name](graph, "x")
     graph.nodes[-1].output[0] = "y"
     inputs = [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)]

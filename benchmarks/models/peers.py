@@ -8,17 +8,21 @@ from benchmarks.runtimes import mnn_tool, ort_session
 from benchmarks.turns import CORES, Ready
 
 
-def _ready(run, package, path):
-    facts = {"version": importlib.metadata.version(package), "bytes": path.stat().st_size}
-    return Ready({"call": run}, np.array(run()), facts)
+def prepare(runner, package, files):
+    """`files` has a path and an input for each phase. The result is that of all the phases, in a row."""
+    phases = {phase: runner(path, x) for phase, (path, x) in files.items()}
+    nbytes = min(path.stat().st_size for path, _ in files.values())
+    facts = {"version": importlib.metadata.version(package), "bytes": nbytes}
+    return Ready(phases, np.concatenate([np.ravel(run()) for run in phases.values()]), facts)
 
 
 def ort(path, x):
     session = ort_session(path, CORES)
-    return _ready(lambda: session.run(None, {"x": x})[0], "onnxruntime", path)
+    return lambda: session.run(None, {"x": x})[0]
 
 
-def openvino(path, x):
+def openvino(path, x, *, group_size=None):
+    """Where the CPU has VNNI, it rounds the inputs of 8-bit weights in groups of `group_size`."""
     import openvino
 
     # Left alone, it computes in bfloat16 on a CPU that has it.
@@ -27,8 +31,10 @@ def openvino(path, x):
         "INFERENCE_NUM_THREADS": CORES,
         "INFERENCE_PRECISION_HINT": "f32",
     }
+    if group_size:
+        settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = group_size
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return _ready(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0], "openvino", path)
+    return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
 def mnn(path, x, *, int8=False):
@@ -44,7 +50,7 @@ def mnn(path, x, *, int8=False):
         y = module.forward(given)
         return y.read().copy()
 
-    return _ready(run, "MNN", path)
+    return run
 
 
 def convert_for_mnn(source, path, *, int8=False):

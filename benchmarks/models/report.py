@@ -1,7 +1,6 @@
 """Compares the races with the targets, and turns them into the tables of docs/figures.md."""
 
 import json
-import statistics
 
 from benchmarks.layers.report import ROOT, markdown_table
 from benchmarks.models.generation import DECODED, LONG, SHORT
@@ -10,6 +9,7 @@ RESULTS = ROOT / "benchmarks/results/models.json"
 
 _TITLES = {
     "resnet50": "ResNet-50",
+    "odd_resnet": "A ResNet of odd widths",
     "mobilenet_v2": "MobileNetV2",
     "bert_base": "BERT-base",
     "whisper_tiny": "Whisper-tiny's encoder",
@@ -41,7 +41,9 @@ def _ms(race, *engines, phase="call"):
 
 
 def _lead(race, ours, *peers, phase="call"):
-    return _ms(race, *peers, phase=phase) / _ms(race, ours, phase=phase)
+    """Our speed over the fastest peer's, or None if the race lacks either."""
+    our_ms, their_ms = _ms(race, ours, phase=phase), _ms(race, *peers, phase=phase)
+    return our_ms and their_ms and their_ms / our_ms
 
 
 def _network_races(races):
@@ -50,18 +52,32 @@ def _network_races(races):
         yield from ((title, batch, races[network_key(network, batch)]) for batch in batches)
 
 
+def _network_targets(title, batch, race):
+    is_encoder = title in (_TITLES["bert_base"], _TITLES["whisper_tiny"])
+    lead = _lead(race, "dense", *_FLOAT_PEERS)
+    yield "dense over the fastest float peer", lead, 1 if title == _TITLES["mobilenet_v2"] else 1.1
+    lead = _lead(race, "int8", "ort-int8", "openvino-int8")
+    yield "int8 over the faster of ORT's and OpenVINO's", lead, 1.15 if is_encoder else 1.1
+    yield "int8 over our dense", _lead(race, "int8", "dense"), 1
+    if "sparse" in race and "sparse-int8" in race:
+        yield "90% sparse int8 over float sparse", _lead(race, "sparse-int8", "sparse"), 1.5
+        yield "float sparse bytes over int8's", race["sparse"]["bytes"] / race["sparse-int8"]["bytes"], 2
+    if title == _TITLES["resnet50"] and batch == 1:
+        yield "dense over XLA", _lead(race, "dense", "xla"), 1.2
+        yield "90% sparse over XLA", _lead(race, "sparse", "xla"), 2.5
+
+
+def network_targets(races):
+    """The networks' targets for which both sides have run."""
+    for title, batch, race in _network_races(races):
+        for name, measured, least in _network_targets(title, batch, race):
+            if measured:
+                yield f"{title}, batch {batch}: {name}", measured, least
+
+
 def _targets(races):
     """The name, the measurement, and the least that it should be."""
-    singles = {title: race for title, batch, race in _network_races(races) if batch == 1}
-    for title, race in singles.items():
-        yield f"{title}: dense over the fastest float peer", _lead(race, "dense", *_FLOAT_PEERS), 1.1
-        yield f"{title}: int8 over our dense", _lead(race, "int8", "dense"), 1
-    if len(singles) == len(_TITLES):
-        leads = [_lead(race, "int8", "ort-int8") for race in singles.values()]
-        yield "int8 over ORT's, geometric mean", statistics.geometric_mean(leads), 1
-    if race := singles.get("ResNet-50"):
-        yield "ResNet-50: dense over XLA", _lead(race, "dense", "xla"), 1.2
-        yield "ResNet-50: 90% sparse over XLA", _lead(race, "sparse", "xla"), 2.5
+    yield from network_targets(races)
     for key in _PROMPTS.keys() & races.keys():
         for ours in ("4bit-scanned", "4bit-unrolled"):
             lead = _lead(races[key], ours, "llama.cpp", phase="decode")
@@ -107,6 +123,7 @@ def _network_table(races, ours, peers):
             f"**{_lead(race, ours, *peers):.2f}**",
         ]
         for title, batch, race in _network_races(races)
+        if ours in race
     ]
     first = "float32, ms" if ours == "dense" else "int8, ms"
     return markdown_table([first, "batch", "mnnjax", *peers.values(), "our speed over the fastest"], rows)
@@ -114,13 +131,14 @@ def _network_table(races, ours, peers):
 
 def _sparse_table(races):
     rows = [
-        [str(batch), _cell(_ms(race, "sparse")), f"**{_lead(race, 'sparse', 'xla'):.2f}**"]
-        + [_cell(race[engine]["bytes"] / 1e6) for engine in ("sparse", "xla")]
+        [values, str(batch), _cell(_ms(race, ours)), f"**{_lead(race, ours, 'xla'):.2f}**"]
+        + [_cell(race[engine]["bytes"] / 1e6) for engine in (ours, "xla")]
+        for ours, values in (("sparse", "float32"), ("sparse-int8", "int8"))
         for _, batch, race in _network_races(races)
-        if "sparse" in race
+        if ours in race
     ]
     return markdown_table(
-        ["90% sparse ResNet-50, batch", "ms", "our speed over XLA", "MB", "MB in float32"], rows
+        ["90% sparse ResNet-50", "batch", "ms", "our speed over XLA", "MB", "MB, unpruned"], rows
     )
 
 

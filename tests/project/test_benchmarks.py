@@ -36,7 +36,7 @@ def test_onnx_runtime_computes_the_flax_network(tmp_path, monkeypatch):
     from benchmarks.models import cache, networks
 
     monkeypatch.setattr(cache, "FOLDER", tmp_path)
-    rows = race(networks.engines("mobilenet_v2", 1, ["ort"], with_profile=False), seconds=0)
+    rows = race(networks.engines("mobilenet_v2", ["ort"], with_profile=False), seconds=0)
     assert 0 < rows["ort"]["error"] < 1e-5
 
 
