@@ -1,8 +1,9 @@
 """A graph as a list of instructions, each an operator's JAX function with its attributes filled in."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.graph import number_types
+from mnnjax._formats.graph.grids import OnGrid, as_declared
 from mnnjax._formats.graph.number_types import Typed
 from mnnjax._formats.graph.values import pixelwise, plain
 
@@ -27,6 +29,8 @@ class Operator(NamedTuple):
     known: tuple[int, ...] = ()  # the inputs that decide a shape, which it gets as Python numbers
     keeps_types: bool = False  # gets those as NumPy arrays instead
     takes_images: bool = False
+    takes_grids: Container[int] = ()  # the inputs that it takes as `OnGrid`, where they are held so
+    keeps_grid: bool = False  # only picks and moves elements of its first input, as passes do with bytes
     reads_values: bool = True  # or only its input's shape
     results: int | None = 1  # the most that it gives; None for any number
     can_grow: bool = False  # an integer result may need more bits than its operands
@@ -66,6 +70,10 @@ def elementwise(function: Callable[..., Any], **options: Any) -> Operator:
     return on_images(pixelwise(function), **options)
 
 
+def _declared(value: Typed) -> Typed:
+    return value._replace(held=as_declared(value.held))
+
+
 class Instruction(NamedTuple):
     """`inputs` and `outputs` are the keys of values. None stands for one that is left out."""
 
@@ -76,6 +84,14 @@ class Instruction(NamedTuple):
 
     def run(self, values: Sequence[Typed | None]) -> list[Typed]:
         operator = self.operator
+        if operator.keeps_grid and values[0] and isinstance(source := values[0].held, OnGrid):
+            (moved,) = self.run([Typed.of(source.floats), *values[1:]])
+            return [values[0]._replace(held=dataclasses.replace(source, floats=moved.held))]
+        if operator.reads_values:
+            values = [
+                _declared(value) if value and position not in operator.takes_grids else value
+                for position, value in enumerate(values)
+            ]
         if operator.takes_typed:
             typed = operator.function(*values)
             return [typed] if isinstance(typed, Typed) else typed
@@ -89,6 +105,8 @@ class Instruction(NamedTuple):
                 array = _known(position, plain(number_types.cast(value, value.dtype).held))
                 return array if operator.keeps_types else array.tolist()
             held = number_types.for_computing(value, in_64_bits) if operator.reads_values else value.held
+            if isinstance(held, OnGrid) and not operator.takes_images:
+                return dataclasses.replace(held, floats=plain(held.floats))
             return held if operator.takes_images else plain(held)
 
         operands = [operand(position, value) for position, value in enumerate(values)]
@@ -126,7 +144,7 @@ def run_all(
         for key in instruction.inputs:  # outside jit, this frees the memory
             if last_reader.get(key) is instruction:
                 values.pop(key, None)
-    return [values[key] for key in outputs]
+    return [_declared(values[key]) for key in outputs]
 
 
 def _known(position: int, value: Any) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 A *known* value is a NumPy array: a constant, a shape, or what follows from those. It is worked out while
 tracing. An `Image` is channels-first to the file, but is held channels-last, so that a run of convolutions
-and the operators between them needs no transpose. Everything else is a JAX array.
+and the operators between them needs no transpose. Everything else is a JAX array. For a tensor that the file
+rounds to 8 bits, see grids.py.
 """
 
 import dataclasses
