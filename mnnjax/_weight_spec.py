@@ -11,6 +11,8 @@ import numpy as np
 
 ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
+TINY = 1024  # A layer with fewer weights costs more to call than it could save.
+
 _DEFAULT_LAYOUTS = {2: "IO", 3: "WIO", 4: "HWIO"}
 _MATRIX_ORDER = "OHWI"
 

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import rich.cells
 
 from mnnjax._accelerate.accelerate import Accelerated, run_options
-from mnnjax._compress.packer import describe_layer
-from mnnjax._compress.schemes import TINY
 from mnnjax._graph.calls import FusedNode
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.program import Program
@@ -21,6 +19,7 @@ from mnnjax._jaxpr.primitives import Kind, names_of
 from mnnjax._ops.resource import INPUT_ROUNDINGS, Resource, format_bytes, is_resource
 from mnnjax._ops.weight_format import format_of
 from mnnjax._params.weights import is_matrix
+from mnnjax._weight_spec import TINY
 
 
 class Row(NamedTuple):
@@ -111,19 +110,19 @@ def _describe_calls(program: Program) -> dict[str | None, list[str]]:
     return found
 
 
-def _why_array(path: str, usage: Usage | None) -> str:
+def _why_array(usage: Usage | None) -> str:
     if usage is None:
         return "the result does not depend on it"
     if not usage.uses:
         return f"no op applies: {usage.refusals[0]}"
-    layer = describe_layer(path, usage)
-    if layer.is_tiny:
+    kinds = sorted({use.kind for use in usage.uses})
+    if math.prod(usage.main.spec.shape) < TINY:
         return f"tiny: under {TINY} weights"
-    if "depthwise" in layer.uses:
+    if "depthwise" in kinds:
         return "depthwise: Quant and Sparse leave it"
-    if "lookup" in layer.uses:
+    if "lookup" in kinds:
         return "lookup table: only Quant packs it"
-    return f"{' and '.join(layer.uses)}: the scheme left it"
+    return f"{' and '.join(kinds)}: the scheme left it"
 
 
 def summary(
@@ -174,10 +173,10 @@ def summary(
         elif is_resource(value):
             refusals = usages.get(path, Usage()).refusals
             reasons = dict.fromkeys([*ops[path], *(f"unpacked: {refusal}" for refusal in refusals)])
-            reason = "; ".join(reasons) or _why_array(path, None)
+            reason = "; ".join(reasons) or _why_array(None)
             rows.append(Row(path, _shape(value), describe_form(value), value.nbytes, reason, bool(refusals)))
         else:
-            reason = _why_array(path, array_usages.get(path))
+            reason = _why_array(array_usages.get(path))
             reason += "".join(f"; runs as {call}" for call in dict.fromkeys(ops[path]))
             rows.append(Row(path, _shape(value), "array", _nbytes(value), reason, False))
     others = [

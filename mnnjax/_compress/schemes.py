@@ -23,9 +23,7 @@ from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.blocks import check_block_oc
 from mnnjax._ops.sparse.resource import pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
-from mnnjax._weight_spec import WeightSpec, whole_number
-
-TINY = 1024  # a layer with fewer weights costs more to call than it could save
+from mnnjax._weight_spec import TINY, WeightSpec, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
