@@ -42,6 +42,9 @@ typedef float8 loose_float8 __attribute__((aligned(4)));
 typedef float16 loose_float16 __attribute__((aligned(4)));
 typedef uint16 loose_uint16 __attribute__((aligned(4)));
 typedef ushort8 loose_ushort8 __attribute__((aligned(2)));
+typedef uchar8 loose_uchar8 __attribute__((aligned(1)));
+typedef uchar16 loose_uchar16 __attribute__((aligned(1)));
+#define BYTES_AT(address) (*(global loose_uchar16*)(address))
 #define AT8(address) (*(global loose_float8*)(address))
 #define AT16(address) (*(global loose_float16*)(address))
 

@@ -102,8 +102,6 @@ INLINE void multiply_lane(global const Panel* panel, global const Rounded* x[ROW
 // So pairs[r] has the low eight channels of rows r and r + 1, and pairs[r + 1] the high eight.
 INLINE void multiply_lanes(global const Panel* panel, global const Rounded* x[ROWS], uint16 sum[ROWS][TILES],
                            const int rows, const Form form) {
-#define ZIP(a, b, i) \
-  SHUFFLE(a, b, i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23)
   UNROLL for (int t = 0; t < TILES; t++) {
     uint16 pairs[ROWS] = {0};
     NO_UNROLL for (size_t lane = 0; lane < panel->lanes; lane += 2) {

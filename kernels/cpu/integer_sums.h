@@ -79,6 +79,10 @@ typedef int dot_unsigned, dot_signed;
 #define VALUE_OFFSET 0
 #endif
 
+// Interleaves the words of eight channels of two tiles, from channel i on, as smmla takes them.
+#define ZIP(a, b, i) \
+  SHUFFLE(a, b, i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23)
+
 // Keeps the order of the source. Integer additions commute, so LLVM would put them off and spill the products.
 #if defined(X86) && defined(__AVX512BW__)
 #define PIN(value) __asm__ volatile("" : "+v"(value))

@@ -8,12 +8,10 @@ INLINE float16 read_floats(global const float* from, int count) {
   return *(loose_float16*)lanes;
 }
 
-typedef uchar16 loose_uchar16 __attribute__((aligned(1)));
-#define BYTES_AT(address) (*(global loose_uchar16*)(address))
-
 // The first `count` codes at `from`, then zeros.
 INLINE uchar16 read_codes(global const uchar* from, int count) {
   if (count >= TILE) return BYTES_AT(from);
+  if (count == 8) return (uchar16)(*(global const loose_uchar8*)from, (uchar8)0);
   uchar lanes[TILE] = {0};
   NO_UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
   return *(loose_uchar16*)lanes;

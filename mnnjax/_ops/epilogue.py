@@ -7,6 +7,7 @@ which is its reference and gives its derivative, and one line of C over `kernels
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -208,15 +209,30 @@ def public_steps(op: str, residual: Any, activation: Any, result: jax.ShapeDtype
     return (Add(residual), *activation_steps(op, activation))
 
 
-def _coded(epilogue: Epilogue, buffers: Epilogue, prefix: str) -> tuple[str, dict[str, Any]]:
-    """The C statements of the steps, and their arguments."""
-    steps = list(zip(epilogue, buffers, strict=True))
-    # Layers with and without a ReLU share a build.
-    if not steps or isinstance(epilogue[-1], Binary | AddBytes):
-        steps.append((Clamp(-np.inf, np.inf),) * 2)
-    coded = [step.in_kernel(f"{prefix}{index}", held) for index, (step, held) in enumerate(steps)]
+def _coded(epilogue: Epilogue, buffers: Epilogue, prefix: str) -> tuple[list[str], dict[str, Any]]:
+    """The C statement of each step, and their arguments."""
+    steps = enumerate(zip(epilogue, buffers, strict=True))
+    coded = [step.in_kernel(f"{prefix}{index}", held) for index, (step, held) in steps]
     arguments = {name: value for _, own in coded for name, value in own.items()}
-    return " ".join(f"y = {expression};" for expression, _ in coded), arguments
+    return [f"y = {expression};" for expression, _ in coded], arguments
+
+
+def _ending_in_clamp(epilogue: Epilogue) -> Epilogue:
+    """Lets layers with and without a ReLU share a build."""
+    return (
+        (*epilogue, Clamp(-np.inf, np.inf)) if not epilogue or isinstance(epilogue[-1], Binary) else epilogue
+    )
+
+
+def _group(
+    statements: list[str], arguments: dict[str, Any], headers: tuple[str, ...], **macros: Any
+) -> Group:
+    streams = [
+        name for name, value in arguments.items() if isinstance(value, Buffer) and value.element != "float"
+    ]
+    macros["EPILOGUE_STEPS"] = " ".join(statements)
+    macros["FOR_EACH_PER_ELEMENT(f)"] = " ".join(f"f({name});" for name in streams)
+    return Group(arguments, ("epilogue.h", *headers), macros)
 
 
 def kernel_group(
@@ -226,15 +242,26 @@ def kernel_group(
 
     A kernel of two layers gives the second's steps and buffers as `last`.
     """
+    statements, arguments = _coded(_ending_in_clamp(epilogue), _ending_in_clamp(buffers), "step")
+    if not last:
+        return _group(statements, arguments, (f"{family}/output.h",))
+    later, more = _coded(_ending_in_clamp(last[0]), _ending_in_clamp(last[1]), "last_step")
+    return _group(statements, arguments | more, (f"{family}/output.h",), LAST_EPILOGUE_STEPS=" ".join(later))
+
+
+def folding_group(epilogue: Epilogue, buffers: Epilogue, *, writes_bytes: bool) -> Group:
+    """The same for kernels/cpu/byte_output.h, which folds the leading steps per channel into its scale."""
     statements, arguments = _coded(epilogue, buffers, "step")
-    streams = [
-        name for name, value in arguments.items() if isinstance(value, Buffer) and value.element != "float"
-    ]
-    macros = {
-        "EPILOGUE_STEPS": statements,
-        "FOR_EACH_PER_ELEMENT(f)": " ".join(f"f({name});" for name in streams),
-    }
-    if last:
-        macros["LAST_EPILOGUE_STEPS"], more = _coded(*last, "last_step")
-        arguments |= more
-    return Group(arguments, headers=("epilogue.h", f"{family}/output.h"), macros=macros)
+    folded = list(
+        itertools.takewhile(lambda step: isinstance(step, Binary) and step.is_per_channel, epilogue)
+    )
+    scaling = (text for text, step in zip(statements, folded, strict=False) if isinstance(step, Multiply))
+    return _group(
+        statements[len(folded) :],
+        arguments,
+        ("cpu/output.h", "cpu/byte_output.h"),
+        SCALE_STEPS=" ".join(scaling),
+        SHIFT_STEPS=" ".join(statements[: len(folded)]),
+        HAS_STEPS=len(epilogue) > len(folded),
+        WRITES_BYTES=writes_bytes,
+    )

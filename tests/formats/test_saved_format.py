@@ -149,9 +149,9 @@ def test_the_documented_order_as_another_program_reads_it():
 
 def test_a_newer_version_is_refused_by_name(path):
     mj.save(path, 1)
-    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "5"}))
+    rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "6"}))
     for read in (mj.load, mj.import_weights):
-        with pytest.raises(ValueError, match=r"format version 5.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 6.*Upgrade"):
             read(path)
 
 

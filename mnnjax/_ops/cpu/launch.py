@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._ops import epilogue
 from mnnjax._ops.convolution.geometry import Geometry
+from mnnjax._ops.convolution.in_bytes import ByteConvolution
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.kernel_source import Buffer, Signature
 from mnnjax._ops.op import Buffers
@@ -98,3 +100,31 @@ def layer_arguments(op: Convolution[Any], device: Device, buffers: Buffers) -> d
         "bias": op.bias_buffer(buffers),
         "epilogue": op.epilogue_group(device, buffers),
     }
+
+
+def byte_output(op: Convolution[Any], buffers: Buffers) -> dict[str, Any]:
+    """What kernels/cpu/byte_output.h takes: the result, its grid if it has one, and the epilogue."""
+    grid, steps, bounds = op.operands.get("y_grid"), op.epilogue, epilogue.Clamp(-np.inf, np.inf)
+    if grid and steps and isinstance(steps[-1], epilogue.Clamp):
+        steps, bounds = steps[:-1], steps[-1]
+    arguments = {
+        "y": Buffer("result", buffers.result, is_written=True),
+        "epilogue": epilogue.folding_group(steps, buffers["epilogue"][: len(steps)], writes_bytes=bool(grid)),
+    }
+    if not grid:
+        return arguments
+    limits = {"low": np.float32(bounds.low), "high": np.float32(bounds.high)}
+    return (
+        arguments | limits | {"y_grid": Buffer("float", buffers["y_grid"].pairs), "y_grid_index": grid.index}
+    )
+
+
+def byte_arguments(op: ByteConvolution[Any], device: Device, buffers: Buffers) -> dict[str, Any]:
+    """What every kernel that reads bytes takes, whatever its weight."""
+    inputs = {
+        "x": Buffer("uchar", buffers["x"]),
+        "x_grid": Buffer("float", buffers["x_grid"].pairs),
+        "x_grid_index": op.operands["x_grid"].index,
+        "bias": op.bias_buffer(buffers),
+    }
+    return layer_sizes(op) | inputs | byte_output(op, buffers)

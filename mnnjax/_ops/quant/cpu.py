@@ -9,7 +9,7 @@ from mnnjax._ops.dense.cpu import depthwise_candidates, direct_candidates, suits
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.quant import cpu_integer
+from mnnjax._ops.quant import cpu_bytes, cpu_integer
 from mnnjax._ops.quant.cpu_segments import SEGMENT, can_merge, segmented_weights, segments_of
 from mnnjax._ops.quant.levels import are_integers
 from mnnjax._ops.quant.readers import reader
@@ -117,6 +117,8 @@ def candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candi
     few = family("gemv", 1) + family("batched_gemv", _FEW_ROWS)
     many = family("gemm", 64, 32, 128) if is_int8 else family("gemm", 24, 48)
     many = cpu_integer.candidates(op, device, "gemm") + many
+    by_rows = cpu_bytes.row_candidates(op, device)
+    many = by_rows + many if cpu_bytes.prefers_rows(op, device) else many + by_rows
     if len(op.resources) > 1:
         if can_merge(op.resources) and (rows <= _FEW_ROWS or is_int8):
             yield from few + many if rows <= _FEW_ROWS else many + few

@@ -9,7 +9,7 @@ from mnnjax._ops.convolution import views
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.op import Candidate, candidate
-from mnnjax._ops.quant import cpu, cpu_integer, gpu, levels_on_gpu, readers
+from mnnjax._ops.quant import cpu, cpu_bytes, cpu_integer, gpu, levels_on_gpu, readers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.quant.saved import SavedQuant
 from mnnjax._ops.strassen.plans import strassen_candidates
@@ -32,6 +32,8 @@ class QuantFormat(WeightFormat[QuantResource]):
     cuda_seconds = staticmethod(gpu.cuda_seconds)
     reader = staticmethod(readers.reader)
     in_floats = staticmethod(cpu_integer.with_rounding)
+    multiplies_bytes = staticmethod(cpu_bytes.multiplies_bytes)
+    byte_candidates = staticmethod(cpu_bytes.candidates)
     input_cotangent = staticmethod(views.input_cotangent)
 
     def algorithms(self, op: Convolution[QuantResource]) -> list[str]:
@@ -66,10 +68,6 @@ class QuantFormat(WeightFormat[QuantResource]):
 
     def int8_block_size(self, resource: QuantResource) -> int:
         return resource.block_size
-
-    def multiplies_bytes(self, resource: QuantResource) -> bool:
-        """Integer sums can run through a whole layer only if a channel has one scale."""
-        return resource.storage_bits == 8 and resource.block_size == resource.spec.group_inputs
 
     def strassen_depths(self, resource: QuantResource) -> tuple[int, int]:
         return 0, DEEPEST
