@@ -10,7 +10,7 @@ from mnnjax._compress.batches import fitting, read_calibration
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
 from mnnjax._compress.calibration.streams import SegmentedModel, Streams
 from mnnjax._compress.calibration.without_data import fit_to_made_up_inputs, widen_small_layers
-from mnnjax._compress.int8.grids import fit_grids
+from mnnjax._compress.int8.calibrate import pack_with_grids
 from mnnjax._compress.measuring.warning import example_error, warn_if_wrecked
 from mnnjax._compress.packer import Packer, make_packers, pack_all
 from mnnjax._compress.schemes import Adapted, Layer, Quant, Scheme, check_scheme
@@ -42,9 +42,7 @@ def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
 def _finish(weights: Weights, packers: Iterable[Packer]) -> Any:
     resources = {}
     for packer in packers:
-        resource = packer.resource()
-        if resource._has_grid or not packer.scheme._needs_grid:
-            resources[packer.path] = resource
+        resources[packer.path] = packer.resource()
         packer.packed.clear()  # A stack has copied them.
     return weights.replace(resources)
 
@@ -105,17 +103,17 @@ def compress(
     with fitting(batches[0].name) if is_batch_example else contextlib.nullcontext():
         program = float_program(apply, weights, batches[0].args if is_batch_example else example_args, kwargs)
     usages = usage_of(program.graph)
-    packers = make_packers(weights, usages, scheme, moments)
+    packers = make_packers(weights, usages, scheme, moments, has_grids=bool(batches))
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
         _warn_of_arrays(weights, {packer.path for packer in packers})
     named = Adapted(scheme) if isinstance(scheme, Scheme) else scheme
     if batches and isinstance(named, Adapted) and named.scheme._names_bound:
         packers = AutoSearch(apply, weights, usages, named, batches, progress).run()
     elif batches:
-        packers, error = pack_in_sequence(apply, weights, packers, batches, progress)
+        rounds_inputs = any(packer.scheme._rounds_inputs for packer in packers)
+        pack = pack_with_grids if rounds_inputs else pack_in_sequence
+        packers, error = pack(apply, weights, packers, batches, progress)
         warn_if_wrecked(error, "the last quarter of the calibration", is_calibrated=True)
-        if any(packer.scheme._takes_grid for packer in packers):
-            fit_grids(apply, weights, packers, batches)
     else:
         if isinstance(named, Adapted) and moments is None:
             widen_small_layers(packers)

@@ -110,14 +110,22 @@ def describe_layer(path: str, usage: Usage) -> Layer:
     return Layer(path, tuple(main.view.weight.aval.shape), kinds, main.spec.layout, main.spec.groups)
 
 
-def choose_scheme(scheme: Any, layer: Layer) -> Scheme | None:
+def choose_scheme(scheme: Any, layer: Layer, has_grids: bool = False) -> Scheme | None:
+    """Returns the layer's scheme. `has_grids` says whether grids for inputs will be calibrated."""
     chosen = scheme.for_layer(layer) if isinstance(scheme, Scheme) else scheme(layer)
     if chosen is not None and not isinstance(chosen, Scheme):
         raise TypeError(
             f"compress: the scheme function gave {chosen!r} for {layer.path!r}. Return None or a scheme, "
             "such as Quant(bits=4)."
         )
-    return chosen
+    if chosen is None or has_grids:
+        return chosen
+    if chosen._insists_on_grid:
+        raise ValueError(
+            f'Int8: inputs="grid" needs the range of the inputs of {layer.path!r}. Pass calibration= to '
+            'compress, or use inputs="auto".'
+        )
+    return None if chosen._needs_grid else chosen
 
 
 def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -> Any:
@@ -138,7 +146,12 @@ def _moment(moments: Mapping[str, Any] | None, layer: Layer, spec: WeightSpec) -
 
 
 def make_packers(
-    weights: Weights, usages: Mapping[str, Usage], scheme: Any, moments: Mapping[str, Any] | None = None
+    weights: Weights,
+    usages: Mapping[str, Usage],
+    scheme: Any,
+    moments: Mapping[str, Any] | None = None,
+    *,
+    has_grids: bool = False,
 ) -> list[Packer]:
     """Returns a packer for each weight that the function uses and the scheme takes."""
     packers = []
@@ -148,7 +161,7 @@ def make_packers(
         if isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise ValueError(f"compress: {path!r} has no values. Call compress outside jit, on real weights.")
         layer, spec = describe_layer(path, usages[path]), usages[path].main.spec
-        if (chosen := choose_scheme(scheme, layer)) is not None:
+        if (chosen := choose_scheme(scheme, layer, has_grids)) is not None:
             moment = _moment(moments, layer, spec) if chosen._takes_moments else None
             takes_moment = chosen._takes_moments and layer.uses != ("lookup",)
             packers.append(Packer(path, weight, spec, chosen, takes_moment, moment))

@@ -77,6 +77,11 @@ class Scheme:
         return False
 
     @property
+    def _rounds_inputs(self) -> bool:
+        """Whether, with calibration, its layers may round their inputs in any way."""
+        return self._takes_grid
+
+    @property
     def _insists_on_grid(self) -> bool:
         """Whether it wants that grid even where it is slower or does harm."""
         return False

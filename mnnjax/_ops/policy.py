@@ -203,6 +203,12 @@ def takes_bytes(target: Target, resource: Resource, sizes: Sequence[Any]) -> boo
     return is_cpu and are_known and format_of(resource).multiplies_bytes(resource)
 
 
+def gains_from_seven_bits(target: Target) -> bool:
+    """Whether 7-bit weights multiply faster than whole bytes, whose pairs of products AVX2 would saturate."""
+    features = target.device.features if target.device and target.route is Route.SHARED else frozenset()
+    return "x86" in features and features.isdisjoint({"vnni", "avxvnni"})
+
+
 def rounds_rows_in_op(target: Target) -> bool:
     """Whether ops round the rows that a resource asks for. If XLA does, any product may follow."""
     return target.jax_platform == "cpu"

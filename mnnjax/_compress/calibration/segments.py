@@ -21,11 +21,11 @@ LayerKey = tuple[str, Index]  # a weight's path, and an index into its leading a
 JitCache = dict[Hashable, Callable[..., Any]]
 
 
-def _layer_key(view: View) -> LayerKey:
+def layer_key_of(view: View) -> LayerKey:
     return view.path, tuple(index for index in view.layer if isinstance(index, int))
 
 
-def _is_product(use: Use, packers: Mapping[str, Packer]) -> bool:
+def is_product(use: Use, packers: Mapping[str, Packer]) -> bool:
     """Whether it multiplies by a packer's weight as that is packed."""
     return use.kind != "lookup" and use.view.path in packers and use.fits(packers[use.view.path].spec)
 
@@ -45,9 +45,9 @@ def find_eligibility(bodies: Iterable[Function], packers: Mapping[str, Packer]) 
         can_stop = not any(isinstance(value.aval, jax.ref.AbstractRef) for value in values)
         for inner, node in ((nested, node) for nested in body.walk() for node in nested.nodes):
             others = [operand for at, operand in enumerate(node.inputs) if at not in node.entering]
-            if isinstance(node, UseNode) and _is_product(node.use, packers):
+            if isinstance(node, UseNode) and is_product(node.use, packers):
                 others.remove(view := node.use.view)
-                layer_keys[_layer_key(view)] += 1
+                layer_keys[layer_key_of(view)] += 1
                 if (
                     not (can_stop and inner is body and isinstance(node.use.x, Value))
                     or view.computed_indices
@@ -78,7 +78,7 @@ class Segment:
 
     @property
     def layer_keys(self) -> tuple[LayerKey, ...]:
-        return tuple(_layer_key(use.view) for use in self.uses)
+        return tuple(layer_key_of(use.view) for use in self.uses)
 
     @property
     def measured(self) -> list[Operand]:
@@ -100,7 +100,7 @@ class CompiledSegment:
             """A view of one layer gets a weight of its own, so that the rest of its stack stays put."""
             if not isinstance(operand, View) or operand.computed_indices:
                 return operand
-            weight = layers.setdefault(_layer_key(operand), Value(operand.weight.aval))
+            weight = layers.setdefault(layer_key_of(operand), Value(operand.weight.aval))
             return dataclasses.replace(operand, weight=weight, layer=())
 
         nodes = [
@@ -153,10 +153,10 @@ def plan_segments(
     """
     by_input: dict[Hashable, list[UseNode]] = collections.defaultdict(list)
     for node in body.nodes:
-        if isinstance(node, UseNode) and _is_product(node.use, packers):
+        if isinstance(node, UseNode) and is_product(node.use, packers):
             by_input[node.use.x, input_form(node.use)].append(node)
     unfitted = {node for group in by_input.values() for node in group}
-    calls = longest_calls(body, lambda use: _is_product(use, packers))
+    calls = longest_calls(body, lambda use: is_product(use, packers))
     residuals = {call.node: _residual(call) for call in calls}
     segments, pending = [], body.nodes
     for group in by_input.values():

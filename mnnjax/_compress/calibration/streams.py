@@ -146,7 +146,7 @@ class BatchRun:
         return program.trace.result.fill(exact), program.trace.result.fill(lossy)
 
 
-def _trace(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) -> list[Program]:
+def trace_batches(apply: Callable[..., Any], weights: Weights, batches: list[Batch]) -> list[Program]:
     """Returns a program for each batch. Batches of one shape share theirs."""
     distinct: dict[Batch, Program] = {}
     programs = []
@@ -171,7 +171,7 @@ class SegmentedModel:
         cache: JitCache,
     ) -> None:
         self.apply, self.weights, self.batches, self.cache = apply, weights, batches, cache
-        programs, by_path = _trace(apply, weights, batches), {packer.path: packer for packer in stops}
+        programs, by_path = trace_batches(apply, weights, batches), {packer.path: packer for packer in stops}
         self.eligible = find_eligibility((program.graph for program in set(programs)), by_path)
         sequenced = {path: by_path[path] for path in self.eligible.sequenced}
         schedules = {program: Schedule(program, weights, sequenced, cache) for program in set(programs)}
