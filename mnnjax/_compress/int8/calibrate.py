@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mnnjax._compress.batches import Batch
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.batches import Batch, StaticJit
 from mnnjax._compress.calibration.calibrate import not_finite
 from mnnjax._compress.calibration.segments import LayerKey, find_eligibility
 from mnnjax._compress.calibration.sequence import check_weights, first_held_back, pack_in_sequence
@@ -29,7 +30,6 @@ from mnnjax._compress.int8.balance import InputMeans
 from mnnjax._compress.int8.probing import Costs, Extent, Prober, Trial
 from mnnjax._compress.int8.scheme import Int8, pack_balanced
 from mnnjax._compress.int8.sites import connected, readers_of_one_tensor, with_neighbours
-from mnnjax._compress.int8.trying import rounded_results
 from mnnjax._compress.measuring.output_error import OutputError
 from mnnjax._compress.packer import Packer
 from mnnjax._ops.byte_grid import grid_pair
@@ -267,6 +267,16 @@ class _Calibration:
                         resource = resource._with_rounding("shared grid", grids[key])
                     filled[-1].packed[key[1]] = resource
         return filled
+
+
+def rounded_results(
+    apply: Callable[..., Any], weights: Weights, packers: Iterable[Packer], batches: Iterable[Batch]
+) -> list[Any]:
+    """Runs the packed model with its rounding of inputs. The reference does that and builds no kernels."""
+    small = weights.replace({packer.path: packer.resource() for packer in packers})
+    model = accelerate(apply, backend="reference")
+    run = StaticJit(lambda small, args, kwargs: [model(small, *args, **kwargs)])
+    return [run(small, batch.args, batch.kwargs)[0] for batch in batches]
 
 
 def pack_with_grids(
