@@ -59,3 +59,29 @@ def text_model(path, opset=14):
     x = dense(g.Add(g.Mul(x, 1 + g.normal(64, scale=0.1)), g.normal(64, scale=0.1)), "up", 64, 96)
     x = g.Mul(g.Mul(x, g.Add(g.Erf(g.Div(x, 2**0.5)), 1.0)), 0.5)
     return g.save(path, {"y": dense(x, "down", 96, 64)}), g.inputs
+
+
+def residual_model(path, opset=17, *, has_norms=True):
+    """A ResNet's stem and two of its blocks, then a MobileNetV2's block. Gives the path and its inputs."""
+    g = Builder(opset)
+
+    def layer(x, name, *shape, **options):
+        y = g.conv(x, *shape, name=name, pads=[shape[2] // 2] * 4, **options)
+        if not has_norms:
+            return y
+        gain = 1 + g.normal(shape[0], scale=0.2)
+        gain[:3] = -1, 0, 1e-12  # Trained networks have such channels.
+        shift, mean, spread = (g.normal(shape[0], scale=0.2) for _ in range(3))
+        return g.BatchNormalization(y, gain, shift, mean, np.exp(spread))
+
+    x = g.input("x", g.normal(4, 3, 16, 16, scale=1), ["batch", 3, 16, 16])
+    x = g.MaxPool(g.Relu(layer(x, "stem", 32, 3, 3, 3)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    x = g.Relu(g.Add(layer(g.Relu(layer(x, "first", 32, 32, 3, 3)), "second", 32, 32, 3, 3), x))
+    y = layer(x, "strided", 48, 32, 3, 3, strides=[2, 2])
+    x = g.Relu(g.Add(y, layer(x, "shortcut", 48, 32, 1, 1, strides=[2, 2])))
+    y = g.Clip(layer(x, "expand", 96, 48, 1, 1), 0.0, 6.0)
+    y = g.Clip(layer(y, "depthwise", 96, 1, 3, 3, group=96), 0.0, 6.0)
+    x = g.Relu(layer(g.Add(x, layer(y, "project", 48, 96, 1, 1)), "top", 64, 48, 1, 1))
+    head = g.constant(g.normal(40, 64), "head")
+    y = g.Gemm(g.Flatten(g.GlobalAveragePool(x)), head, g.normal(40), transB=1)
+    return g.save(path, {"y": y}), g.inputs

@@ -9,7 +9,7 @@ import onnx
 from mnnjax._formats.checked_file import DamagedError
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
 from mnnjax._formats.graph.control_flow import Body, with_bodies
-from mnnjax._formats.graph.instructions import Instruction, Operator
+from mnnjax._formats.graph.instructions import Instruction, Operator, on_images
 from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import scale_search
 from mnnjax._formats.onnx.constants import dtype_of, read_constant, type_name
@@ -17,7 +17,7 @@ from mnnjax._formats.onnx.functions import Window, guarded_product
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import RUNTIME, Node, Scope, Weight
 from mnnjax._formats.onnx.parse import OnnxFile
-from mnnjax._formats.onnx.table import CONTROL_FLOW, IGNORED, OPERATORS, TYPES
+from mnnjax._formats.onnx.table import CONTROL_FLOW, IGNORED, OPERATORS, SCALED_PRODUCTS, TYPES
 
 _ONLY_AS_RESOURCES = ("GatherBlockQuantized", "MatMulNBits")
 _DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # which can read a table's rows as floats instead
@@ -82,6 +82,7 @@ class _Reader:
     def __init__(self, file: OnnxFile) -> None:
         self._file = file
         self._functions = {(function.domain, function.name) for function in file.proto.functions}
+        self._scalings: set[Node] = set()  # the Muls whose scales the integer product before them applies
         self.refusals: list[str] = []
         self.stored: dict[Hashable, Stored] = {}
         self.instructions: list[Instruction] = []
@@ -118,7 +119,8 @@ class _Reader:
             self.instructions.append(
                 Instruction(f"the transpose of {name!r}", Operator(np.transpose), [key], [node])
             )
-        return {"unit": unit}
+        keeps_rank = unit is not None and unit.ndim < len(weight.shape)
+        return {"unit": unit, "scaling": keeps_rank and scale_search.dynamic_scaling(node, scale)}
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         return {key: self._attribute(value) for key, value in node.attributes.items() if key not in IGNORED}
@@ -149,19 +151,26 @@ class _Reader:
         if weights := _softmax_behind_guard(node, self._file.opset):
             inputs[0] = weights
             return Operator(guarded_product).bind(len(inputs), {}, {})
+        if node in self._scalings:
+            return on_images(lambda scaled, scales: scaled).bind(len(inputs), {}, {})
         if node.domain == f"{RUNTIME}.nchwc" or node.kind.startswith("Nhwc"):
             raise UnsupportedLayer("(laid out for one processor: optimize with ORT_ENABLE_EXTENDED instead)")
         if (operator := OPERATORS.get((node.domain, node.kind))) is None:
             raise UnsupportedLayer("")
         if operator.results and any(map(node.scope.consumers.get, node.outputs[operator.results :])):
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
-        context = {"opset": self._file.opset, "outputs": len(node.outputs)}
+        context: dict[str, Any] = {"opset": self._file.opset, "outputs": len(node.outputs)}
         try:
             context |= self._use_resource(node, inputs)
         except (UnsupportedLayer, DamagedError) as reason:  # the others can run on their codes
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None
+        if scaling := context.get("scaling"):
+            self._scalings.add(scaling)
+            operator = SCALED_PRODUCTS[node.kind]
         attributes = self._attributes(node)
+        if attributes.get("dilations", 1) not in (1, [1], [1, 1]):  # A window could miss the image.
+            operator = operator._replace(keeps_grid=False)
         if node.kind in _ONLY_AS_RESOURCES:  # whose attributes have been read with the weight
             attributes = {}
         elif "auto_pad" in operator.only:

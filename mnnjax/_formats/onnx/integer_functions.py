@@ -1,6 +1,7 @@
 """ONNX's and ONNX Runtime's quantized operators: each dequantizes, works in float32, and rounds its result.
 
 A weight may come as its codes. If it has become a resource, it comes as the floats that they stand for.
+So does an activation with one grid of 8 bits, as an `OnGrid`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 
 from mnnjax._formats.graph import arithmetic, shapes
 from mnnjax._formats.graph.arithmetic import is_integer
+from mnnjax._formats.graph.grids import CodeGrid, OnGrid, as_declared, floats_of, on_grid
 from mnnjax._formats.graph.number_types import Typed, cast, for_computing
-from mnnjax._formats.graph.values import along, library, pixelwise, plain
+from mnnjax._formats.graph.values import along, is_known, library, pixelwise, plain
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx.constants import dtype_of
 from mnnjax._formats.onnx.functions import Window
@@ -38,16 +40,25 @@ def _centred(codes: Any, zero: Any, *, is_float: bool) -> Any:
     return codes.astype(dtype) if zero is None else codes.astype(dtype) - zero.astype(dtype)
 
 
-def dequantize(
+def dequantize_node(
     x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     if not is_integer(x):
         return x
+    grid = CodeGrid(scale, np.zeros((), x.dtype) if zero is None else zero)
+    if isinstance(x, OnGrid) and x.grid.is_same(grid) and dtype == np.float32:
+        return on_grid(x, grid)
+    x = as_declared(x)
     scale, zero = (_spread(part, x, axis, block_size) for part in (scale, zero))
-    return pixelwise(lambda steps, scale: (steps * scale).astype(dtype))(
-        _centred(x, zero, is_float=True), scale
-    )
+    y = pixelwise(lambda steps, scale: (steps * scale).astype(dtype))(_centred(x, zero, is_float=True), scale)
+    # Rounding these changes none of them, but lets the next layer read bytes.
+    shows_grid = grid.suits_bytes and grid.zero.dtype == x.dtype and dtype == np.float32 and not is_known(x)
+    return on_grid(y, grid) if shows_grid else y
+
+
+def dequantize(x: Any, scale: Any, zero: Any = None, *, axis: int = 1) -> Any:
+    return floats_of(dequantize_node(x, scale, zero, axis=axis))
 
 
 def quantize(
@@ -61,6 +72,10 @@ def quantize(
     quotient_type: Any = np.float32,
 ) -> Any:
     dtype = dtype_of(output_dtype or "UINT8") if zero is None else zero.dtype
+    grid = CodeGrid(scale, np.zeros((), dtype) if zero is None else zero)
+    if grid.suits_bytes and x.dtype == quotient_type == np.float32 and not is_known(x):
+        return on_grid(x, grid, dtype)
+    x = as_declared(x)
 
     @pixelwise
     def rounded(x: Any, scale: Any, zero: Any) -> Any:
@@ -77,16 +92,30 @@ def quantize_node(
 ) -> Typed:
     """From operator set 23, the division is in the type of the scale, unless `precision` names another."""
     quotient_type = operands[1].dtype if opset >= 23 and not precision else np.float32
+    if operands[0].dtype != np.float32:
+        operands = (operands[0]._replace(held=as_declared(operands[0].held)), *operands[1:])
     held = [for_computing(cast(operand, operand.dtype), False) for operand in operands]
     return Typed.of(quantize(*held, output_dtype=output_dtype, quotient_type=quotient_type, **blocks))
 
 
-def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:
+def dynamic_quantize(x: Any) -> tuple[OnGrid, Any, Any]:
+    """The grid spans the whole tensor, so the items of a batch affect each other."""
     low, high = (arithmetic.reduce(kind, x, keepdims=0) for kind in ("min", "max"))
     low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
-    scale = jnp.where(high == low, 1, (high - low) / 255)
+    scale = (high - low) / 255
+    scale = jnp.where(scale == 0, 1, scale)
     zero = jnp.round(-low / scale).clip(0, 255).astype(np.uint8)
-    return quantize(x, scale, zero), scale, zero
+    return on_grid(x, CodeGrid(scale, zero), zero.dtype), scale, zero
+
+
+def scaled_matmul(a: OnGrid, b: Any, *zeros: Any) -> Any:
+    """A MatMulInteger with a resource, together with the Cast and the Mul by both scales that follow it."""
+    return jnp.matmul(a.floats, b)
+
+
+def scaled_conv(x: OnGrid, weight: Any, *zeros: Any, window: Window) -> Any:
+    """The same for a ConvInteger."""
+    return functions.conv(x.floats, weight, window=window)
 
 
 def matmul_integer(a: Any, b: Any, a_zero: Any = None, b_zero: Any = None, *, unit: Any = None) -> Any:

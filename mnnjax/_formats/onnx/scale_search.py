@@ -1,5 +1,7 @@
 """Finds a weight's scale where ONNX Runtime's quantizer applies it after the node that has the codes."""
 
+import onnx
+
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.onnx.nodes import Node
 
@@ -38,6 +40,25 @@ def product_scale(product: Node, codes: str) -> str:
     if len(factors) != 2 or len(found) != 1:
         raise UnsupportedLayer("the nodes after it do not show its weight's scale apart from its input's")
     return found[0]
+
+
+def dynamic_scaling(product: Node, scale: str) -> Node | None:
+    """Finds the Mul in Mul(Cast(product), Mul(input's scale, scale)), as the dynamic quantizer writes it."""
+    makers, readers = product.scope.producers, product.scope.consumers
+    rounding = makers.get(product.input(0))
+    if not rounding or rounding.kind != "DynamicQuantizeLinear":
+        return None
+    if rounding.outputs[::2] != [product.input(0), product.input(2)]:
+        return None
+    node = product
+    for kind, attributes in (("Cast", {"to": onnx.TensorProto.FLOAT}), ("Mul", {})):
+        value = node.outputs[0]
+        if [(reader.kind, reader.attributes) for reader in readers[value]] != [(kind, attributes)]:
+            return None
+        (node,) = readers[value]
+    scales = makers.get(node.input(1))
+    is_of_both = scales and scales.kind == "Mul" and set(scales.inputs) == {rounding.outputs[1], scale}
+    return node if is_of_both else None
 
 
 def table_scale(gather: Node, table: str) -> tuple[str, str]:

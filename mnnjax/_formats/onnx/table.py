@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from mnnjax._formats.graph import arithmetic, control_flow, number_types, recurrent, shapes, windows
 from mnnjax._formats.graph.arithmetic import binary, unary, variadic
-from mnnjax._formats.graph.instructions import Operator, elementwise, on_images, parameters_of
+from mnnjax._formats.graph.instructions import MOST_NODES, Operator, elementwise, on_images, parameters_of
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx import fused_functions as fused
 from mnnjax._formats.onnx import integer_functions as integers
@@ -43,6 +43,7 @@ _GROWING = [
     *("Abs", "Add", "BitwiseNot", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg", "Pow", "PRelu"),
     *("ScatterElements", "ScatterND", "Sub", "Sum", *(f"Reduce{name}" for name in _REDUCTIONS)),
 ]
+KEEPING_GRIDS = ("Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose")
 _AUTO_PAD: dict[str, Any] = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 _CODES: dict[str, Any] = {"output_dtype": (0, *_TYPE_NUMBERS)}
 _PLAIN_ATTENTION = {"do_rotary": (0,), "past_present_share_buffer": (0,)}
@@ -157,7 +158,7 @@ _STANDARD = {
     "ConvTranspose": on_images(functions.conv_transpose, only=_AUTO_PAD),
     "CumSum": Operator(arithmetic.cumulative_sum, (1,)),
     "DepthToSpace": on_images(shapes.depth_to_space, only={"mode": ("DCR", "CRD")}),
-    "DequantizeLinear": on_images(integers.dequantize, only=_CODES),
+    "DequantizeLinear": on_images(integers.dequantize_node, takes_grids=(0,), only=_CODES),
     "Dropout": on_images(functions.dropout, 2),
     "DynamicQuantizeLinear": on_images(integers.dynamic_quantize, results=3),
     "Einsum": Operator(lambda *operands, equation: jnp.einsum(equation, *operands)),
@@ -184,9 +185,11 @@ _STANDARD = {
     "MaxPool": on_images(partial(functions.pool, "max"), only=_AUTO_PAD),
     "OneHot": Operator(functions.one_hot, (1,), result_types=(-1,)),
     "Pad": on_images(functions.pad, 1, 3, only={"mode": ("constant", "reflect", "edge", "wrap")}),
-    "QLinearConv": on_images(integers.linear_conv, only=_AUTO_PAD),
-    "QLinearMatMul": Operator(integers.linear_matmul),
-    "QuantizeLinear": Operator(integers.quantize_node, takes_typed=True, only=_CODES | {"precision": (0, 1)}),
+    "QLinearConv": on_images(integers.linear_conv, takes_grids=(0,), only=_AUTO_PAD),
+    "QLinearMatMul": Operator(integers.linear_matmul, takes_grids=(0, 3)),
+    "QuantizeLinear": Operator(
+        integers.quantize_node, takes_typed=True, takes_grids=(0,), only=_CODES | {"precision": (0, 1)}
+    ),
     "Range": Operator(shapes.arange, (0, 1, 2), keeps_types=True),
     "Reshape": Operator(shapes.reshape, (1,)),
     "Resize": on_images(functions.resize, 1, 2, 3, only=_RESIZES),
@@ -210,19 +213,22 @@ _STANDARD = {
     "Upsample": on_images(_upsample, 1, only=_RESIZES),
 }
 _STANDARD |= {name: _STANDARD[name]._replace(can_grow=True) for name in _GROWING}
+_STANDARD |= {name: _STANDARD[name]._replace(keeps_grid=True) for name in KEEPING_GRIDS}
 _STANDARD["SimplifiedLayerNormalization"] = _STANDARD["RMSNormalization"]  # ONNX Runtime's earlier name
 
 
 def _between_codes(kind: str, count: int = 1, first: int = 0) -> Operator:
     row = _STANDARD[kind]
     return on_images(
-        integers.between_codes(row.function, count, first), only={**row.only, "channels_last": (0,)}
+        integers.between_codes(row.function, count, first),
+        takes_grids=range(first, first + 3 * count, 3),
+        only={**row.only, "channels_last": (0,)},
     )
 
 
 _RUNTIME = {
     **{name: _STANDARD[name] for name in ("DequantizeLinear", "Gelu")},
-    "QuantizeLinear": on_images(integers.quantize, only=_CODES),
+    "QuantizeLinear": on_images(integers.quantize, takes_grids=(0,), only=_CODES),
     "BiasGelu": elementwise(lambda x, bias: arithmetic.gelu(x + bias)),
     "DynamicQuantizeMatMul": Operator(integers.dynamic_matmul),
     "FastGelu": elementwise(lambda x, bias=None: jax.nn.gelu(x if bias is None else x + bias)),
@@ -232,18 +238,18 @@ _RUNTIME = {
     "FusedGemm": Operator(partial(fused.gemm, _ELEMENTWISE), only={"activation": _ELEMENTWISE}),
     "FusedMatMul": Operator(fused.matmul),
     "MultiHeadAttention": Operator(fused.multi_head_attention),
-    "QAttention": Operator(fused.quantized_attention, only=_PLAIN_ATTENTION),
+    "QAttention": Operator(fused.quantized_attention, takes_grids=(0,), only=_PLAIN_ATTENTION),
     "QEmbedLayerNormalization": Operator(fused.quantized_embed_layer_norm, results=2),
     "SkipLayerNormalization": Operator(fused.skip_layer_norm, results=4),
     "SkipSimplifiedLayerNormalization": Operator(fused.skip_rms_norm, results=4),
     "TransposeMatMul": Operator(fused.matmul),
     "GatherBlockQuantized": Operator(integers.gather_blocks, result_types=(2,)),
-    "MatMulIntegerToFloat": Operator(integers.matmul_to_float),
+    "MatMulIntegerToFloat": Operator(integers.matmul_to_float, takes_grids=(0, 1)),
     "MatMulNBits": Operator(integers.matmul_nbits),
-    "QGemm": Operator(integers.linear_gemm),
+    "QGemm": Operator(integers.linear_gemm, takes_grids=(0, 3)),
     "QLinearAdd": _between_codes("Add", 2),
     "QLinearAveragePool": _between_codes("AveragePool"),
-    "QLinearConcat": on_images(integers.linear_concat),
+    "QLinearConcat": on_images(integers.linear_concat, takes_grids=range(2, MOST_NODES, 3)),
     "QLinearGlobalAveragePool": _between_codes("GlobalAveragePool"),
     "QLinearLeakyRelu": _between_codes("LeakyRelu"),
     "QLinearMul": _between_codes("Mul", 2),
@@ -253,6 +259,11 @@ _RUNTIME = {
     "QuickGelu": elementwise(lambda x, alpha=1.702: x * jax.nn.sigmoid(alpha * x)),
 }
 
+# These stand for an integer product of a DynamicQuantizeLinear's result and a resource, and apply its scales.
+SCALED_PRODUCTS = {
+    "ConvInteger": on_images(integers.scaled_conv, takes_grids=(0,), only=_AUTO_PAD),
+    "MatMulInteger": Operator(integers.scaled_matmul, takes_grids=(0,)),
+}
 
 OPERATORS = {("", kind): row for kind, row in _STANDARD.items()}
 OPERATORS |= {(RUNTIME, kind): row for kind, row in _RUNTIME.items()}
