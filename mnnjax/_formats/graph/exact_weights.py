@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from mnnjax._formats.checked_file import CHUNK
+from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import TILE, from_tiles, is_resource, round_up
+from mnnjax._ops.sparse.resource import QuantizedSparseResource
 
 
 def stored_type(value: Any) -> np.dtype:
@@ -21,6 +23,17 @@ def float_chunks(value: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
     flat = np.ravel(np.asarray(unpack(value) if is_resource(value) else value))
     for start in range(0, flat.size, CHUNK):
         yield flat[start : start + CHUNK].astype(dtype, copy=False)
+
+
+def with_dense_codes(value: Any) -> Any:
+    """Gives a sparse resource of codes as a quantized one, with the same weights and grids. Others stay."""
+    if not isinstance(value, QuantizedSparseResource) or value.stack_shape:
+        return value
+    spec, scale = value.spec, value._canonical()["scale"].astype(np.float32)[:, None]
+    codes = np.asarray(value._unscaled_matrix()).astype(np.int8)
+    rows = QuantRows(codes, scale, np.zeros_like(scale), np.ones(spec.out_channels, np.float32))
+    dense = QuantResource._from_rows(spec, Grid(value.bits, spec.group_inputs, True, scale.dtype), [rows])
+    return dense._with_rounding(value.input_rounding, value.byte_grids)
 
 
 def equal_block(resource: QuantResource) -> int:

@@ -40,7 +40,7 @@ class Initializer(NamedTuple):
     chunks: Iterable[np.ndarray]  # worked out only as they are written
 
 
-def _kernel_for(node: Node, name: str, layout: str) -> str | None:
+def kernel_for(node: Node, name: str, layout: str) -> str | None:
     """ONNX Runtime's operator for what a node does with the matrix `name`, if it has one."""
     options, places = node.attributes, [at for at, read in enumerate(node.inputs) if read == name]
     if node.kind == "Gather" and (places, layout, options.get("axis", 0)) == ([0], "OI", 0):
@@ -65,28 +65,28 @@ class WeightNodes:
         self.initializers: list[Initializer] = []
         self.nodes: list[Any] = []
         self.replaced: dict[Node, list[Any]] = {}
-        self._file, self._fresh = file, Names([*defined_names(file.proto.graph), *file.constants]).fresh
+        self._file, self.fresh = file, Names([*defined_names(file.proto.graph), *file.constants]).fresh
 
     @functools.cached_property
     def _nibbles(self) -> str:
-        return self._array("nibbles", NIBBLES)
+        return self.array("nibbles", NIBBLES)
 
-    def _store(self, name: str, shape: Sequence[int], dtype: Any, chunks: Iterable[np.ndarray]) -> str:
+    def store(self, name: str, shape: Sequence[int], dtype: Any, chunks: Iterable[np.ndarray]) -> str:
         kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         self.initializers.append(Initializer(name, shape, kind, nbytes, chunks))
         return name
 
-    def _array(self, name: str, array: np.ndarray) -> str:
-        return self._store(self._fresh(name), array.shape, array.dtype, [array])
+    def array(self, name: str, array: np.ndarray) -> str:
+        return self.store(self.fresh(name), array.shape, array.dtype, [array])
 
     def _node(self, kind: str, first: str, *inputs: str, **attributes: Any) -> str:
-        output = self._fresh(f"{kind}_{len(self.nodes)}")
+        output = self.fresh(f"{kind}_{len(self.nodes)}")
         self.nodes.append(onnx.helper.make_node(kind, [first, *inputs], [output], **attributes))
         return output
 
     def _reshaped(self, value: str, shape: Sequence[int]) -> str:
-        return self._node("Reshape", value, self._array(f"{value}/shape", np.array(shape, np.int64)))
+        return self._node("Reshape", value, self.array(f"{value}/shape", np.array(shape, np.int64)))
 
     def _finish(self, name: str, value: str, dtype: np.dtype, wanted: np.dtype) -> None:
         """Gives the last node's result the weight's name and type."""
@@ -101,8 +101,8 @@ class WeightNodes:
         own = stored_type(value)
         if own.name == "bfloat16" and self._file.opset < 13:  # which cannot cast it
             own = np.dtype("f4")
-        stored = name if own == dtype else self._fresh(f"{name}_stored")
-        self._store(stored, self._file.constants[name].shape, own, float_chunks(value, own))
+        stored = name if own == dtype else self.fresh(f"{name}_stored")
+        self.store(stored, self._file.constants[name].shape, own, float_chunks(value, own))
         if own != dtype:
             self._finish(name, stored, own, dtype)
 
@@ -112,13 +112,13 @@ class WeightNodes:
         """Makes the float32 scales or offsets of equal blocks of this size, in a given shape."""
         grid, inputs = grid_of(resource), resource.spec.group_inputs
         has_coefficient = (grid["coefficient"] != 1).any()
-        coefficient = has_coefficient and self._array(f"{name}_coefficient", grid["coefficient"][:, None])
+        coefficient = has_coefficient and self.array(f"{name}_coefficient", grid["coefficient"][:, None])
         owners = np.arange(0, inputs, block, dtype=np.int32) // resource.block_size
-        picks = block != resource.block_size and self._array(f"{name}_blocks", owners)
+        picks = block != resource.block_size and self.array(f"{name}_blocks", owners)
 
         def grid_part(part: str, shape: Sequence[int]) -> str:
             values = grid[part] if coefficient or picks else grid[part].reshape(shape)
-            value = self._array(f"{name}_{part}", values)
+            value = self.array(f"{name}_{part}", values)
             value = value if values.dtype == np.float32 else self._node("Cast", value, to=TensorProto.FLOAT)
             value = self._node("Mul", value, coefficient) if coefficient else value
             value = self._node("Gather", value, picks, axis=1) if picks else value
@@ -128,10 +128,10 @@ class WeightNodes:
 
     def _signed_codes(self, name: str, resource: QuantResource, bits: int, shape: Sequence[int]) -> str:
         """Makes int8 codes. Few operator sets have a type of 4 bits, so pairs are looked up by their byte."""
-        name, size = self._fresh(f"{name}_quantized"), math.prod(shape)
+        name, size = self.fresh(f"{name}_quantized"), math.prod(shape)
         if bits == 8 or size % 2:
-            return self._store(name, shape, "i1", _codes(resource, 8, signed=True))
-        pairs = self._store(name, [size // 2], "u1", _codes(resource, 4, signed=True))
+            return self.store(name, shape, "i1", _codes(resource, 8, signed=True))
+        pairs = self.store(name, [size // 2], "u1", _codes(resource, 4, signed=True))
         indices = self._node("Cast", pairs, to=TensorProto.INT32)
         return self._reshaped(self._node("Gather", self._nibbles, indices), shape)
 
@@ -139,15 +139,13 @@ class WeightNodes:
         outputs, inputs = resource.spec.out_channels, resource.spec.group_inputs
         is_lookup, blocks = kind == "GatherBlockQuantized", inputs // block
         shape = (outputs, inputs * bits // 8) if is_lookup else (outputs, blocks, block * bits // 8)
-        codes = self._store(
-            self._fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits, signed=False)
-        )
+        codes = self.store(self.fresh(f"{name}_quantized"), shape, "u1", _codes(resource, bits, signed=False))
         scale = self._grid_parts(name, resource, block)("scale", (outputs, blocks))
         options: dict[str, Any] = {"domain": RUNTIME, "bits": bits, "block_size": block}
         options |= {} if is_lookup else {"K": inputs, "N": outputs, "accuracy_level": _IN_INT8}
         for node in self._file.scope.consumers[name]:
             result, bias = node.outputs[0], node.input(2)
-            product = self._fresh(f"{result}/product") if bias else result
+            product = self.fresh(f"{result}/product") if bias else result
             operands = [codes, node.input(1), scale] if is_lookup else [node.input(0), codes, scale]
             self.replaced[node] = [onnx.helper.make_node(kind, operands, [product], node.name, **options)]
             if bias:
@@ -160,7 +158,7 @@ class WeightNodes:
         kernel_block = math.gcd(block, _BLOCKS[1])
         fits_kernels = resource.symmetric and dtype == np.float32 and kernel_block >= _BLOCKS[0]
         gains = size > MOST_FOLDED or (bits == 4 and size >= _FEWEST_FOR_KERNELS)
-        kinds = {_kernel_for(node, name, spec.layout) for node in self._file.scope.consumers[name]}
+        kinds = {kernel_for(node, name, spec.layout) for node in self._file.scope.consumers[name]}
         if fits_kernels and gains and not resource.stack_shape and len(kinds) == 1 and (kind := kinds.pop()):
             return self._add_kernels(kind, name, resource, bits, kernel_block)
         if resource.stack_shape:
