@@ -1,6 +1,6 @@
 """Imported .mnn and ONNX models: accuracy at 4 bits, speed, and the cost of importing and exporting.
 
-    python -m benchmarks.graphs [--face FOLDER] [accuracy | speed | cost ...]
+    python -m benchmarks.graphs [--face FOLDER] [accuracy | speed | integers | cost ...]
 
 FOLDER is a clone of github.com/Linzaer/Ultra-Light-Fast-Generic-Face-Detector-1MB. Each part replaces its own
 entry in the results file.
@@ -12,7 +12,7 @@ import json
 from pathlib import Path
 
 RESULTS = Path(__file__).parent.parent / "results" / "graphs.json"
-PARTS = ("accuracy", "speed", "cost")
+PARTS = ("accuracy", "speed", "integers", "cost")
 
 
 def main():

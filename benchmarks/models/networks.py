@@ -36,7 +36,7 @@ def phase(batch):
     return f"batch {batch}"
 
 
-def _calibration(network):
+def calibration_batches(network):
     """Four batches, none of which is the input that is timed."""
     batch = 2 if network in _CONVOLUTIONAL else 1
     return [flax_models.example(network, batch, seed) for seed in (1, 2, 3, 4)]
@@ -55,7 +55,7 @@ def _jax_engine(network, batches, engine, with_profile, avx2):
         _use_avx2()
     if engine == "int8":
         variables = mj.compress(
-            apply, variables, calibration=_calibration(network), scheme=_SCHEMES[engine]()
+            apply, variables, calibration=calibration_batches(network), scheme=_SCHEMES[engine]()
         )
     elif engine in _SCHEMES:
         variables = mj.compress(apply, variables, flax_models.example(network, 1), scheme=_SCHEMES[engine]())
@@ -79,7 +79,7 @@ def _jax_engine(network, batches, engine, with_profile, avx2):
     return ready
 
 
-class _Files:
+class Files:
     """A network's cached files, each made when an engine first needs it."""
 
     def __init__(self, network):
@@ -119,7 +119,7 @@ class _Files:
         def quantize(path):
             calibration = None
             if self.network in _CONVOLUTIONAL:
-                images = onnx_models.channels_first(np.concatenate(_calibration(self.network)))
+                images = onnx_models.channels_first(np.concatenate(calibration_batches(self.network)))
                 calibration = np.resize(images, (-(-len(images) // batch), batch, *images.shape[1:]))
                 calibration = list(calibration)
             peers.quantize_for_ort(self.onnx(batch, fused_attention=fused_attention), path, calibration)
@@ -170,7 +170,7 @@ def _peer(files, engine, batches):
 
 
 def engines(network, chosen, with_profile, *, batches=None, avx2=False):
-    files = _Files(network)
+    files = Files(network)
 
     def engine(name):
         own_batches = batches or _usual_batches(network, name)

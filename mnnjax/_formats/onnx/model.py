@@ -84,9 +84,8 @@ def _nearest_sparse(scheme: Sparse, layer: Layer) -> Scheme:
 
 @_nearest.register
 def _nearest_int8(scheme: Int8, layer: Layer) -> Scheme:
-    """ONNX Runtime multiplies wider codes exactly only as unsigned ones, which is slower."""
-    is_free = scheme.weight_bits is None and "depthwise" not in layer.uses
-    return dataclasses.replace(scheme, weight_bits=7) if is_free else scheme
+    """ONNX Runtime multiplies codes of 8 bits exactly only as unsigned ones, which is slower."""
+    return dataclasses.replace(scheme, weight_bits=scheme.weight_bits or "mixed")
 
 
 class OnnxModel(Model):
