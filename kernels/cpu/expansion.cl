@@ -4,43 +4,66 @@
 // first layer a line at a time into a ring, and an output line as soon as the ring holds its taps. Channels are whole
 // tiles, the reduction is one chunk, and both epilogues have only operands per channel.
 //
-// Scratch  panels [TILES, depth, TILE], inputs [pixels of a band, pitch], ring [taps_h, ring_pixels, TILES, TILE]
+// A narrow line would fill the register tile badly. So with `is_narrow`, the band's first layer is computed at once,
+// into `plane`, and its lines are copied from there.
+//
+// Both sums are so short that a batch norm after them would take as long as they do. So each epilogue's leading
+// arithmetic is folded into a copy of the tile's weights and into the value that its sums start from.
+//
+// Scratch  panels [TILES, depth + 2, TILE], starts [TILES, TILE], filters [TILES, 1 + taps, TILE],
+//          inputs [pixels of a band, pitch], plane [pixels of a band, TILES, TILE], ring [taps_h, ring_pixels, TILES, TILE]
 // Defines  UNFOLDS  the first layer is no plain product
 //          PIXELS   outputs in registers; no line has fewer
 //          STEP_W   the depthwise layer's stride along a line
 
 #define WIDTH (TILES * TILE)
 
-INLINE float16 run_last_epilogue(const Epilogue e, float16 y, int channel) {
-  const int count = TILE;
-  LAST_EPILOGUE_STEPS
-  return y;
+#define STEPS_FUNCTION(name, steps)                               \
+  INLINE float16 name(const Epilogue e, float16 y, int channel) { \
+    const int count = TILE;                                       \
+    steps return y;                                               \
+  }
+STEPS_FUNCTION(first_scale, SCALE_STEPS)
+STEPS_FUNCTION(first_shift, SHIFT_STEPS)
+STEPS_FUNCTION(last_scale, LAST_SCALE_STEPS)
+STEPS_FUNCTION(last_shift, LAST_SHIFT_STEPS)
+STEPS_FUNCTION(run_last_epilogue, LAST_EPILOGUE_STEPS)
+
+INLINE void copy_scaled(global float* to, global const float* from, int steps, float16 scale) {
+  NO_UNROLL for (int i = 0; i < steps * TILE; i += TILE) AT16(to + i) = AT16(from + i) * scale;
 }
 
-// One line of one tile. Line i of the first layer lies in slot i % taps_h of the ring.
-OUT_OF_LINE void depthwise_line(const Sizes* s, global const float* ring, global const float* taps,
-                                global const float* bias, const Epilogue* epilogue, global float* y, int top,
-                                int channel) {
+// One line of one tile. `filter` has the sums' start and then the taps. Line i of the first layer lies in slot
+// i % taps_h of the ring, and `first_slot` is that of this line's first tap within the image.
+OUT_OF_LINE void depthwise_line(const Sizes* s, global const float* ring, global const float* filter,
+                                const Epilogue* epilogue, global float* y, int top, int first_slot, int channel) {
   const Epilogue e = *epilogue;
-  const int first_ky = MAX(0, -top), stop_ky = MIN(s->taps_h, s->inner_h - top), taps_w = s->taps_w;
+  const int first_ky = MAX(0, -top), lines = MIN(s->taps_h, s->inner_h - top) - first_ky;
+  const int taps_w = s->taps_w, width = s->last_w;
   const size_t line_floats = (size_t)s->ring_pixels * WIDTH, pitch = s->out_channels;
-  global const float *first_line = ring + (top + first_ky) % s->taps_h * line_floats, *end = ring + s->taps_h * line_floats;
-  NO_UNROLL for (int next = 0; next < s->last_w; next += PIXELS) {
-    const int ox = MIN(next, s->last_w - PIXELS);  // the last group overlaps the one before
+  global const float *first_line = ring + first_slot * line_floats, *end = ring + s->taps_h * line_floats;
+  global const float *first_tap = filter + (1 + first_ky * taps_w) * TILE, *ahead = y + width * pitch;
+  NO_UNROLL for (int next = 0; next < width; next += PIXELS) {
+    const int ox = MIN(next, width - PIXELS);  // the last group overlaps the one before
     global float* out = y + ox * pitch;
     float16 sum[PIXELS];
-    UNROLL for (int p = 0; p < PIXELS; p++) {
-      sum[p] = AT16(bias + channel);
-      PREFETCH(out + (s->last_w + p) * pitch);
+    UNROLL for (int p = 0; p < PIXELS; p++, ahead += pitch) {
+      sum[p] = AT16(filter);
+      PREFETCH(ahead);
     }
-    global const float *line = first_line, *tap = taps + first_ky * taps_w * TILE;
-    NO_UNROLL for (int ky = first_ky; ky < stop_ky; ky++) {
+    global const float *line = first_line, *tap = first_tap;
+    int ky = lines;
+    NO_UNROLL do {
       global const float* from = line + ox * STEP_W * WIDTH;
-      NO_UNROLL for (int kx = taps_w; kx; kx--, tap += TILE, from += WIDTH)
+      int kx = taps_w;
+      NO_UNROLL do {
         UNROLL for (int p = 0; p < PIXELS; p++) sum[p] += AT16(tap) * AT16(from + p * STEP_W * WIDTH);
+        tap += TILE, from += WIDTH;
+        OWN_REGISTER(from);  // or LLVM keeps each pixel for the next tap, and spills the sums
+      } while (--kx);
       if ((line += line_floats) == end) line = ring;
-    }
-    UNROLL for (int p = 0; p < PIXELS; p++) AT16(out + p * pitch) = run_last_epilogue(e, sum[p], channel);
+    } while (--ky);
+    UNROLL for (int p = 0; p < PIXELS; p++, out += pitch) AT16(out) = run_last_epilogue(e, sum[p], channel);
   }
 }
 
@@ -48,7 +71,10 @@ kernel void expansion(PARAMETERS) {
   START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
-  global float *panels = SCRATCH(panels), *inputs = SCRATCH(inputs), *ring = SCRATCH(ring);
+  global float *panels = SCRATCH(panels), *starts = SCRATCH(starts), *filters = SCRATCH(filters);
+  global float *inputs = SCRATCH(inputs), *plane = SCRATCH(plane), *ring = SCRATCH(ring);
+  const int tap_count = s.taps_h * s.taps_w;
+  const int panel_floats = (s.depth + 2) * TILE, filter_floats = (1 + tap_count) * TILE;
   fill_zeros(ring, s.taps_h * s.ring_pixels * WIDTH);  // what the lines do not cover is their padding
 
   for (int task; draw_task(queue, &s, &task);) {
@@ -63,22 +89,40 @@ kernel void expansion(PARAMETERS) {
 
     for (int tile = part * s.part_tiles, tiles; tile < stop_tile; tile += tiles) {
       tiles = tile + TILES <= stop_tile ? TILES : 1;
-      Product p = {.a_pitch = s.pitch, .depth = s.depth, .out_pitch = WIDTH, .is_result = true, .epilogue = e};
-      p.channel = tile * TILE, p.start = bias + tile * TILE;
-      p.b = panel(&w, &s, tile, 0, s.depth, panels);
-      if (tiles > 1) p.b_gap = panel(&w, &s, tile + 1, 0, s.depth, panels + (s.depth + 2) * TILE) - p.b;
+      NO_UNROLL for (int t = 0, channel = tile * TILE; t < tiles; t++, channel += TILE) {
+        global float *weights = panels + t * panel_floats, *filter = filters + t * filter_floats;
+        copy_scaled(weights, panel(&w, &s, tile + t, 0, s.depth, weights), s.depth, first_scale(e, 1, channel));
+        AT16(starts + t * TILE) = first_shift(e, AT16(bias + channel), channel);
+        copy_scaled(filter + TILE, taps + (size_t)channel * tap_count, tap_count, last_scale(e, 1, channel));
+        AT16(filter) = last_shift(e, AT16(last_bias + channel), channel);
+      }
+      Product p = {.a_pitch = s.pitch, .depth = s.depth, .epilogue = e};
+      p.channel = tile * TILE, p.start = starts, p.b = panels, p.b_gap = panel_floats, p.ahead_gap = 64;
+      const size_t next_panel = panel_address(&w, &s, tile + tiles, 0);
+      if (s.is_narrow) {
+        const int pixels = (stop_inner - first_inner) * s.inner_w;
+        p.a = rows, p.out = plane;
+        p.ahead = next_panel, p.ahead_step = MIN(64, 4 * STEP_BYTES * TILES * ROWS / pixels + 1);
+        multiply(&p, pixels, tiles);
+      }
       for (int line = first_line, inner = 0; line < stop_line; line++) {
         const int top = line * s.step_h - s.margin_top;
         for (inner = MAX(inner, top); inner < MIN(top + s.taps_h, s.inner_h); inner++) {
-          p.a = rows + (size_t)(inner - first_inner) * s.inner_w * s.pitch;
+          const size_t first_pixel = (size_t)(inner - first_inner) * s.inner_w;
           p.out = ring + (inner % s.taps_h * s.ring_pixels + s.margin_left) * WIDTH;
-          p.ahead = (size_t)(p.a + s.inner_w * s.pitch), p.ahead_gap = 64, p.ahead_step = 4 * 4 * ROWS;
+          if (s.is_narrow) {
+            copy_scaled(p.out, plane + first_pixel * WIDTH, s.inner_w * TILES, 1);
+            continue;
+          }
+          p.a = rows + first_pixel * s.pitch;
+          p.ahead = inner + 1 < stop_inner ? (size_t)(p.a + s.inner_w * s.pitch) : next_panel;
+          p.ahead_step = 4 * 4 * ROWS;
           multiply(&p, s.inner_w, tiles);
         }
         global float* out = y + ((size_t)image * s.last_h + line) * s.last_w * s.out_channels;
         for (int t = 0, channel = p.channel; t < tiles; t++, channel += TILE)
-          depthwise_line(&s, ring + t * TILE, taps + (size_t)channel * s.taps_h * s.taps_w, last_bias, &e,
-                         out + channel, top, channel);
+          depthwise_line(&s, ring + t * TILE, filters + t * filter_floats, &e, out + channel, top,
+                         MAX(top, 0) % s.taps_h, channel);
       }
     }
   }

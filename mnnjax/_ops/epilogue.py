@@ -235,33 +235,39 @@ def _group(
     return Group(arguments, ("epilogue.h", *headers), macros)
 
 
-def kernel_group(
-    epilogue: Epilogue, buffers: Epilogue, family: str, last: tuple[Epilogue, Epilogue] | None = None
-) -> Group:
-    """The arguments and source with which the "cpu" or "gpu" kernels run an epilogue.
-
-    A kernel of two layers gives the second's steps and buffers as `last`.
-    """
+def kernel_group(epilogue: Epilogue, buffers: Epilogue, family: str) -> Group:
+    """The arguments and source with which the "cpu" or "gpu" kernels run an epilogue."""
     statements, arguments = _coded(_ending_in_clamp(epilogue), _ending_in_clamp(buffers), "step")
-    if not last:
-        return _group(statements, arguments, (f"{family}/output.h",))
-    later, more = _coded(_ending_in_clamp(last[0]), _ending_in_clamp(last[1]), "last_step")
-    return _group(statements, arguments | more, (f"{family}/output.h",), LAST_EPILOGUE_STEPS=" ".join(later))
+    return _group(statements, arguments, (f"{family}/output.h",))
+
+
+def _fold(epilogue: Epilogue, statements: list[str], prefix: str = "") -> tuple[list[str], dict[str, str]]:
+    """Splits off the leading steps per channel, which a kernel can apply before its product.
+
+    Gives the other statements, and two macros: SCALE_STEPS turns 1 into a channel's factor, and SHIFT_STEPS
+    turns its bias into its last term. For (y + a) * b + c, those are y * b, and all three steps.
+    """
+    folded = list(
+        itertools.takewhile(lambda step: isinstance(step, Binary) and step.is_per_channel, epilogue)
+    )
+    scaling = (text for text, step in zip(statements, folded, strict=False) if isinstance(step, Multiply))
+    macros = {"SCALE_STEPS": " ".join(scaling), "SHIFT_STEPS": " ".join(statements[: len(folded)])}
+    return statements[len(folded) :], {prefix + name: text for name, text in macros.items()}
 
 
 def folding_group(epilogue: Epilogue, buffers: Epilogue, *, writes_bytes: bool) -> Group:
     """The same for kernels/cpu/byte_output.h, which folds the leading steps per channel into its scale."""
     statements, arguments = _coded(epilogue, buffers, "step")
-    folded = list(
-        itertools.takewhile(lambda step: isinstance(step, Binary) and step.is_per_channel, epilogue)
-    )
-    scaling = (text for text, step in zip(statements, folded, strict=False) if isinstance(step, Multiply))
-    return _group(
-        statements[len(folded) :],
-        arguments,
-        ("cpu/output.h", "cpu/byte_output.h"),
-        SCALE_STEPS=" ".join(scaling),
-        SHIFT_STEPS=" ".join(statements[: len(folded)]),
-        HAS_STEPS=len(epilogue) > len(folded),
-        WRITES_BYTES=writes_bytes,
-    )
+    rest, macros = _fold(epilogue, statements)
+    headers = ("cpu/output.h", "cpu/byte_output.h")
+    return _group(rest, arguments, headers, HAS_STEPS=bool(rest), WRITES_BYTES=writes_bytes, **macros)
+
+
+def joined_group(first: tuple[Epilogue, Epilogue], last: tuple[Epilogue, Epilogue]) -> Group:
+    """The same for kernels/cpu/expansion.cl, from each of two layers' steps and buffers. Both are folded."""
+    statements, arguments = _coded(_ending_in_clamp(first[0]), _ending_in_clamp(first[1]), "step")
+    later, more = _coded(_ending_in_clamp(last[0]), _ending_in_clamp(last[1]), "last_step")
+    rest, macros = _fold(first[0], statements)
+    last_rest, last_macros = _fold(last[0], later, "LAST_")
+    macros |= last_macros | {"LAST_EPILOGUE_STEPS": " ".join(last_rest)}
+    return _group(rest, arguments | more, ("cpu/output.h",), **macros)

@@ -70,6 +70,8 @@ class Block:
         slow(Block((1, 40, 16, 8), taps=(5, 4), stride=(3, 1), padding=((4, 1), (0, 3)))),
         slow(Block((1, 9, 20, 8), taps=(1, 7), stride=(2, 1), padding="VALID")),
         slow(Block((1, 1, 14, 8))),
+        slow(Block((2, 7, 7, 40))),
+        slow(Block((1, 11, 23, 8))),
         slow(Block((1, 120, 130, 16), 96)),
         slow(Block((1, 14, 14, 70), 80, scheme=mj.Quant(4, block_size=32, method="minmax"))),
         slow(Block(scheme=mj.Quant(8), compute_dtype=jnp.int8)),
@@ -123,7 +125,7 @@ def test_a_gpu_that_shares_memory_runs_the_two_layers(kernels_ran):
 
 @pytest.mark.parametrize(
     "block",
-    [Block(channels=40), Block((1, 9, 9, 8)), Block(padding=((3, 0), (1, -1))), Block(scheme=mj.Sparse(0.5))],
+    [Block(channels=40), Block((1, 9, 6, 8)), Block(padding=((3, 0), (1, -1))), Block(scheme=mj.Sparse(0.5))],
 )
 def test_layers_that_the_kernel_does_not_take_stay_apart(block):
     assert not block.is_joined(*block.make())

@@ -27,7 +27,8 @@ _PIXELS = 7  # fills AVX2's registers, and divides the usual widths
 # The first layer's depth. Its weights must stay in L1 beside the ring, and with int8 inputs, a deeper one
 # gains more from the integer kernel.
 _DEEPEST, _DEEPEST_IN_INT8 = 256, 28
-_NARROWEST, _WIDEST = 14, 1024  # of the image between the layers
+_WIDEST = 1024  # of the image between the layers
+_NARROW = 20  # A line of fewer pixels would leave much of a register tile unused.
 
 
 class JoinedLayer(NamedTuple):
@@ -107,18 +108,18 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
     sizes |= {"inner_h": inner_h, "inner_w": inner_w, "last_h": last_h, "last_w": last_w, "pitch": pitch}
     sizes |= {"taps_h": geometry.kernel[0], "taps_w": geometry.kernel[1], "step_h": step_h}
     sizes |= {"margin_top": geometry.padding[0][0], "margin_left": geometry.padding[1][0]}
-    sizes["ring_pixels"] = inner_w + sum(geometry.padding[1])
+    sizes |= {"ring_pixels": inner_w + sum(geometry.padding[1]), "is_narrow": inner_w < _NARROW}
     last = Buffers(_last(buffers.operands, None), buffers.result)
     own = {
         "weight": op.weight_group(device, buffers),
         "taps": op.last.weight_group(device, last).arguments["weight"],
         "last_bias": op.last.bias_buffer(last),
-        "epilogue": epilogue.kernel_group(
-            op.epilogue, buffers["epilogue"], "cpu", (op.last.epilogue, last["epilogue"])
+        "epilogue": epilogue.joined_group(
+            (op.epilogue, buffers["epilogue"]), (op.last.epilogue, last["epilogue"])
         ),
     }
     block_pixels = ((ceil_div(last_h, line_blocks) - 1) * step_h + geometry.kernel[0]) * inner_w
-    defines = {"ROWS": min(rows, 6), "TILES": tiles, "PITCH": 0, "IN_PLACE": True}
+    defines = {"ROWS": min(rows, 6), "TILES": tiles, "PITCH": 0, "IN_PLACE": True, "ONE_CHUNK": True}
     return [
         task_launch(
             ["multiply.h", "unfold.h", "expansion.cl"],
@@ -129,6 +130,9 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
             workers=workers,
             scratch={
                 "panels": tiles * (depth + 2) * TILE,
+                "starts": tiles * TILE,
+                "filters": tiles * (1 + geometry.kernel[0] * geometry.kernel[1]) * TILE,
+                "plane": block_pixels * tiles * TILE if sizes["is_narrow"] else 0,
                 "ring": geometry.kernel[0] * sizes["ring_pixels"] * tiles * TILE,
                 "inputs": unfolds * (block_pixels * pitch + TILE),
             },
@@ -165,7 +169,7 @@ def can_join(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer, option
         and geometry.dilation == (1, 1)
         and max(*geometry.kernel, *geometry.stride) <= 7
         and all(0 <= side < taps for sides, taps in margins for side in sides)
-        and _NARROWEST <= geometry.image[1] <= _WIDEST
+        and geometry.image[1] <= _WIDEST
         and geometry.output[1] >= _PIXELS
     )
 

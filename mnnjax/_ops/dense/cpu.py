@@ -19,7 +19,7 @@ def _reads_in_place(op: Convolution[Any], register_rows: int) -> bool:
     """With few outputs, a copy of the input is not worth its better layout. Twelve rows at a pitch that is
     known only at run time would need more address registers than there are."""
     is_plain = op.geometry.is_plain_product and op.resource.groups == 1 and op.dtype == "float32"
-    return is_plain and op.out_channels <= 192 and op.geometry.rows >= 64 and register_rows <= 6
+    return is_plain and op.out_channels <= 192 and op.geometry.rows >= 32 and register_rows <= 6
 
 
 def direct(
