@@ -102,6 +102,7 @@ class Resource(abc.ABC):
     # The version of the element order inside leaves. It ends every leaf's key, so that a checkpoint
     # library that stores leaves raw cannot restore one order into another.
     LEAF_ORDER: ClassVar[str] = "_v1"
+    _STATIC_FIELDS: ClassVar[list[str]]
 
     spec: WeightSpec
     bias: jax.Array | None  # float32[O rounded up to TILE]
@@ -146,6 +147,15 @@ class Resource(abc.ABC):
     def _leaves(self) -> dict[str, Leaf]:
         """Without a grid there is no such leaf at all, since a raw checkpoint would need an entry for it."""
         return self.LEAVES | _GRID_LEAF if self._has_grid else self.LEAVES
+
+    @functools.cached_property
+    def _flattened(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The leaves and the static fields, which every call of a jitted model asks for.
+
+        A resource is frozen, so it can keep them, and JAX then fetches them without running any Python.
+        """
+        leaves = tuple(getattr(self, name) for name in self._leaves)
+        return leaves, tuple(getattr(self, name) for name in self._STATIC_FIELDS)
 
     def _with_rounding(self, input_rounding: str | None, byte_grids: Any = None) -> Self:
         """Gives the same weight with another rounding of its inputs."""
@@ -278,12 +288,7 @@ def resource_class(cls: type[ResourceT]) -> type[ResourceT]:
     static.append("input_rounding")
     keys = [jax.tree_util.GetAttrKey(name + cls.LEAF_ORDER) for name in names]
 
-    get_fields, count = operator.attrgetter(*names, *static), len(names)
-
-    def flatten(resource: Resource) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Every call of a jitted model runs this for each of its weights."""
-        fields = get_fields(resource)
-        return fields[: count if fields[-1] in GRID_ROUNDINGS else count - 1], fields[count:]
+    cls._STATIC_FIELDS, flatten = static, operator.attrgetter("_flattened")
 
     def flatten_with_keys(resource: Resource) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves, values = flatten(resource)
