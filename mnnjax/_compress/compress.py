@@ -108,7 +108,7 @@ def compress(
         _warn_of_arrays(weights, {packer.path for packer in packers})
     named = Adapted(scheme) if isinstance(scheme, Scheme) else scheme
     if batches and isinstance(named, Adapted) and named.scheme._names_bound:
-        packers = AutoSearch(apply, weights, usages, named, batches, progress).run()
+        packers = AutoSearch(apply, weights, usages, named, batches, example_args, progress).run()
     elif batches:
         rounds_inputs = any(packer.scheme._rounds_inputs for packer in packers)
         pack = pack_with_grids if rounds_inputs else pack_in_sequence

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
+from mnnjax._compress.auto import search, timing
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)
@@ -83,32 +84,86 @@ def test_floats_meet_any_bound_and_are_reported():
 
 @slow
 def test_time_takes_the_forms_that_were_measured_fastest(monkeypatch):
-    from mnnjax._compress.auto import timing
-
     def times(runs, seconds):
         found = {name: run.args[1] for name, run in runs.items() if run().shape == (128, 32)}
-        return {name: 1.0 if getattr(form, "bits", 32) == 7 else 2.0 for name, form in found.items()}
+        wanted = {name: (getattr(form, "bits", 32), form.input_rounding) for name, form in found.items()}
+        return {name: 1.0 if wanted[name] == (7, None) else 2.0 for name in found}
 
     monkeypatch.setattr(timing, "best_times", times)
+    monkeypatch.setattr(search, "model_seconds", lambda apply, models, *args: [1.0] * len(models))
     assert {form.bits for form in auto(max_kl=0.03, minimize="time").values()} == {7}
 
 
+FILTERS = {name: RNG.standard_normal((3, 3, 16, 16), "f") / 8 for name in ("first", "second", "side")}
+IMAGES = list(RNG.standard_normal((5, 4, 8, 8, 16), "f"))
+
+
+def chain(params, x):
+    def convolve(x, name):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, params[name], (1, 1), "SAME", dimension_numbers=numbers)
+
+    hidden = jax.nn.relu(convolve(x, "first"))
+    return convolve(hidden, "second") + convolve(hidden, "side") / 1000
+
+
+def fastest_chain(monkeypatch, seconds_in_bytes, **bounds):
+    """Alone, a layer is fastest as floats. As a whole, a model without grids takes 1 second."""
+
+    def layer_seconds(self, use, forms):
+        return np.array([1.0 if isinstance(form.scheme, mj.Dense) else 2.0 for form in forms])
+
+    def model_seconds(apply, models, example, kwargs):
+        assert min(timing.model_seconds(apply, models, example, kwargs)) > 0
+        return [seconds_in_bytes if on_grids(small) else 1 for small in models]
+
+    monkeypatch.setattr(timing.LayerTimer, "_measure", layer_seconds)
+    monkeypatch.setattr(search, "model_seconds", model_seconds)
+    scheme, example = mj.Auto(minimize="time", **bounds), jax.ShapeDtypeStruct((1, 8, 8, 16), np.float32)
+    return mj.compress(chain, FILTERS, example, scheme=scheme, calibration=IMAGES[:4])
+
+
+def on_grids(small):
+    return {name for name, resource in small.items() if resource.input_rounding == "shared grid"}
+
+
+def chain_snr_db(apply, small):
+    want, got = chain(FILTERS, IMAGES[4]), apply(small, IMAGES[4])
+    return min(100, 10 * np.log10(np.square(want).sum() / (np.square(got - want).sum() + 1e-20)))
+
+
 @slow
-def test_time_is_measured_on_convolutions():
-    params, images = (
-        {"w": RNG.standard_normal((3, 3, 16, 16), "f")},
-        RNG.standard_normal((4, 2, 8, 8, 16), "f"),
-    )
+@pytest.mark.parametrize(
+    ("seconds_in_bytes", "min_snr_db", "expected"),
+    [(0.5, 20, set(FILTERS)), (2, 20, set()), (0.5, 60, {"side"})],
+)
+def test_grids_are_taken_where_the_bound_allows_if_the_whole_model_gains(
+    monkeypatch, seconds_in_bytes, min_snr_db, expected
+):
+    small = fastest_chain(monkeypatch, seconds_in_bytes, min_snr_db=min_snr_db)
+    assert on_grids(small) == expected
+    assert chain_snr_db(mj.accelerate(chain), small) > min_snr_db
 
-    def convolve(params, x):
-        return jax.lax.conv_general_dilated(
-            x, params["w"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
 
-    scheme = mj.Auto(min_snr_db=25, minimize="time")
-    small = mj.compress(convolve, params, scheme=scheme, calibration=list(images))
-    want, got = convolve(params, images[-1]), mj.accelerate(convolve)(small, images[-1])
-    assert np.linalg.norm(got - want) < 10 ** (-25 / 20) * np.linalg.norm(want)
+@slow
+def test_time_is_measured_on_convolutions_even_with_two_batches():
+    scheme = mj.Auto(min_snr_db=20, minimize="time")
+    small = mj.compress(chain, FILTERS, scheme=scheme, calibration=IMAGES[:2])
+    assert chain_snr_db(mj.accelerate(chain), small) > 20
+
+
+@slow
+def test_a_metric_sees_the_rounding_of_inputs(monkeypatch):
+    scores = []
+
+    def metric(apply, params):
+        scores.append(chain_snr_db(apply, params))
+        return scores[-1]
+
+    small = fastest_chain(monkeypatch, 0.5, metric=metric, max_drop=80)
+    assert on_grids(small) == set(FILTERS)
+    assert scores[-1] == pytest.approx(chain_snr_db(mj.accelerate(chain), small), abs=0.01)
+    assert scores[-1] < chain_snr_db(chain, mj.decompress(small))
 
 
 @pytest.mark.parametrize(

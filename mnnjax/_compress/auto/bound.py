@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._compress.auto.scheme import Auto
 from mnnjax._compress.batches import Arguments, StaticJit
 from mnnjax._compress.measuring.output_error import SHORTEST_ROW, OutputError
@@ -61,6 +62,17 @@ def _ratio_by_column(expected: np.ndarray, actual: np.ndarray) -> float:
     return float((np.square(actual - expected).mean(axis=0) / np.maximum(variances, floor)).mean())
 
 
+class _Model:
+    """A function, compiled to give its float outputs by name."""
+
+    def __init__(self, apply: Callable[..., Any], kwargs: Mapping[str, Any] | None) -> None:
+        self.apply = apply
+        self._run = StaticJit(lambda *args, **kwargs: [_float_outputs(apply(*args, **kwargs))], kwargs)
+
+    def outputs(self, params: Any, batches: list[Arguments]) -> list[dict[str, Any]]:
+        return [self._run(params, *batch)[0] for batch in batches]
+
+
 class Bound:
     """The bounds of an `Auto`, with the float model's outputs on the batches held back.
 
@@ -77,8 +89,8 @@ class Bound:
         kwargs: Mapping[str, Any] | None,
     ) -> None:
         self._auto, self._apply, self._batches = auto, apply, batches
-        self._run = StaticJit(lambda *args, **kwargs: [_float_outputs(apply(*args, **kwargs))], kwargs)
-        self._expected = self._outputs(params)
+        self._on_floats, self._on_resources = _Model(apply, kwargs), _Model(accelerate(apply), kwargs)
+        self._expected = self._on_floats.outputs(params, batches)
         first = self._expected[0]
         if not first or any(np.isnan(output).any() for found in self._expected for output in found.values()):
             raise UnmeasurableError(
@@ -101,7 +113,7 @@ class Bound:
                 "such as Quant(8)."
             )
         self._margin = 1 + _MARGIN / math.sqrt(rows)
-        self._score = self._metric(params)
+        self._score = self._metric(apply, params)
 
     def _find_classes(self, outputs: Mapping[str, jax.Array]) -> str | None:
         names = [name for name, output in outputs.items() if output.shape[-1] > 1]
@@ -118,11 +130,8 @@ class Bound:
             )
         return names[0]
 
-    def _outputs(self, params: Any) -> list[dict[str, Any]]:
-        return [self._run(params, *batch)[0] for batch in self._batches]
-
-    def _metric(self, params: Any) -> float:
-        return 0.0 if self._auto.metric is None else float(self._auto.metric(self._apply, params))
+    def _metric(self, apply: Callable[..., Any], params: Any) -> float:
+        return 0.0 if self._auto.metric is None else float(self._auto.metric(apply, params))
 
     def _logits(self, outputs: Mapping[str, jax.Array], name: str) -> jax.Array:
         output = outputs[name].astype(jnp.float32) if name in self._probabilities else outputs[name]
@@ -149,10 +158,10 @@ class Bound:
             ratios.append(_ratio_by_column(expected, actual))
         return [ratio / _DEFAULT_RATIO for ratio in ratios]
 
-    def used(self, params: Any) -> float:
-        """Returns the share that these float parameters use of the tightest bound. Over 1, it is broken."""
-        auto, shares = self._auto, []
-        pairs = list(zip(self._expected, self._outputs(params), strict=True))
+    def used(self, params: Any, *, is_packed: bool = False) -> float:
+        """Returns the share that these parameters use of the tightest bound. Over 1, it is broken."""
+        auto, model, shares = self._auto, self._on_resources if is_packed else self._on_floats, []
+        pairs = list(zip(self._expected, model.outputs(params, self._batches), strict=True))
         if auto.max_kl is not None and (name := self.classes) is not None:
             sums = [row_sums(self._logits(want, name), self._logits(got, name), True) for want, got in pairs]
             shares.append(np.concatenate(sums, axis=1)[0].mean() / auto.max_kl)
@@ -166,5 +175,5 @@ class Bound:
                 shares += self._default_shares(name, pairs)
         shares = [share * self._margin for share in shares]
         if auto.max_drop is not None:
-            shares.append(abs(self._metric(params) - self._score) / auto.max_drop)
+            shares.append(abs(self._metric(model.apply, params) - self._score) / auto.max_drop)
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))

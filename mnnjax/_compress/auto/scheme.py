@@ -23,10 +23,10 @@ class Auto(Scheme):
     Attributes:
         max_kl: The most mean KL divergence, in nats, of the logits or probabilities on the last axis.
         min_snr_db: The least ratio of each float output to its error, in decibels.
-        metric: Your own score, `metric(apply, params)`, which is called with float parameters.
+        metric: Your own score, `metric(apply, params)`, which must run the `apply` that it is given.
         max_drop: The most that `metric` may move from the original's, so either direction may be the bad one.
         minimize: "bytes", or "time", which measures each form of each layer on this device, at the shapes of
-            the example arguments.
+            the example arguments. Layers may then also become `Int8`.
 
     Example:
         >>> import numpy as np

@@ -4,10 +4,13 @@ Each layer is packed once, at 4 bits, and its sensitivity is measured: the loss 
 That loss goes with the square of the grid's step, which gives it at the other widths, and the layers' losses
 add up. So for any allowance of loss, a knapsack picks the cheapest forms. The sum is only an estimate, so
 the model is then packed and measured, and the allowance is moved until the bound is just met.
+
+For time, each form of each layer is timed alone. That says little of a layer on a grid, which is fast only
+if its neighbours hand it bytes and take bytes from it. So the search runs twice: without `Int8`, and with it,
+on the assumption that every grid pays. The two results then race as whole models.
 """
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,71 +18,34 @@ from typing import Any
 import jax
 import numpy as np
 
+from mnnjax._compress.auto.allowance import Choices, cheapest_within
 from mnnjax._compress.auto.bound import Bound
 from mnnjax._compress.auto.scheme import Auto
-from mnnjax._compress.auto.timing import LayerTimer
-from mnnjax._compress.batches import Batch
+from mnnjax._compress.auto.timing import LayerTimer, model_seconds
+from mnnjax._compress.batches import Arguments, Batch
 from mnnjax._compress.calibration.calibrate import sum_moments
 from mnnjax._compress.calibration.sequence import check_weights, first_held_back
+from mnnjax._compress.int8.calibrate import pack_with_grids
+from mnnjax._compress.int8.scheme import Int8
 from mnnjax._compress.measuring.agreement import Original
 from mnnjax._compress.measuring.sensitivity import measure_sensitivity
 from mnnjax._compress.packer import Packer, make_packers, pack_all
 from mnnjax._compress.schemes import Adapted, Dense, Quant
-from mnnjax._compress.solvers.knapsack import least_cost
 from mnnjax._graph.usage import Usage
 from mnnjax._params.weights import Weights, restore
 from mnnjax._progress import track
 
 _PROBE_BITS = 4
-_TRIES = 6  # After this many, the first model within the bound ends the search.
-_CLOSE_ENOUGH = 0.85  # of the bound
-_MOST_CHANGE = 8  # of the allowance, from one try to the next
+_BACKWARD_PASSES = 2  # A bit is worth a factor of 4 in loss, so rough sensitivities serve.
+_TIME_IN_BYTES = 0.5  # What a layer on a grid is assumed to take, of the time of its fastest other form.
 _SECONDS_PER_BYTE = 1e-13  # This only breaks ties in time.
 _NOTABLE_FLOATS = 0.1  # of the weights
 
 _restore = jax.jit(restore)
 
 
-@dataclasses.dataclass
-class _Choices:
-    """The forms of one weight, from the narrowest up. The last is float, and None stands for an array."""
-
-    forms: list[Packer | None]
-    losses: np.ndarray
-    prices: np.ndarray  # in bytes or in seconds
-
-
 def _squared_step(packer: Packer) -> float:
     return 1 / (2**packer.scheme._code_bits - 1) ** 2
-
-
-def _just_within(
-    measure: Callable[[list[int]], float], weights: list[_Choices], allowance: float
-) -> list[int]:
-    """Returns the cheapest picks found within the bound, of which `measure` gives the share used."""
-    losses, prices = [weight.losses for weight in weights], [weight.prices for weight in weights]
-    floats = [len(loss) - 1 for loss in losses]
-    tried: dict[tuple[int, ...], float] = {tuple(floats): 0.0}
-    passed, failed = 0.0, math.inf  # the allowances that are known to be small enough, and too large
-    for number in range(4 * _TRIES):
-        picks = least_cost(losses, prices, allowance)
-        if tuple(picks) not in tried:
-            tried[tuple(picks)] = measure(picks)
-        used = tried[tuple(picks)]
-        if used <= 1:
-            passed = allowance
-        else:
-            failed = allowance
-        if _CLOSE_ENOUGH <= used <= 1 or (passed and (len(tried) > _TRIES or failed < 1.1 * passed)):
-            break
-        aim = (1 + _CLOSE_ENOUGH) / 2 if number < _TRIES else _CLOSE_ENOUGH / 2
-        allowance *= np.clip(aim / max(used, 1e-9), 1 / _MOST_CHANGE, _MOST_CHANGE)
-        if not passed < allowance < failed:
-            allowance = math.sqrt(passed * failed)
-    within = (picks for picks, used in tried.items() if used <= 1)
-    return list(
-        min(within, key=lambda picks: sum(price[at] for price, at in zip(prices, picks, strict=True)))
-    )
 
 
 class AutoSearch:
@@ -92,11 +58,14 @@ class AutoSearch:
         usages: Mapping[str, Usage],
         scheme: Adapted,
         batches: list[Batch],
+        example: Arguments,
         progress: bool,
     ) -> None:
         assert isinstance(scheme.scheme, Auto)
         self._apply, self._weights, self._usages, self._progress = apply, weights, usages, progress
         self._is_timed, self._kwargs = scheme.scheme.minimize == "time", batches[0].kwargs
+        self._scheme, self._batches, self._timer = scheme, batches, LayerTimer()
+        self._example = example or batches[0].args
         self._forms: dict[str, dict[int, Packer]] = {}  # by path, and by bits
         for bits in scheme.widths:
             for packer in make_packers(weights, usages, dataclasses.replace(scheme, scheme=Quant(bits))):
@@ -114,50 +83,62 @@ class AutoSearch:
         shown = track(batches, "Measuring moments") if self._progress else batches
         return sum_moments("compress", self._apply, self._weights, shown, self._kwargs, self._forms).means()
 
+    def _packed(self, packers: list[Packer]) -> Any:
+        return self._weights.replace({packer.path: packer.resource() for packer in packers})
+
     def _used(self, packers: list[Packer]) -> float:
         """Packs these, and returns the share of the bound that the model then uses."""
         resources = {packer.path: packer.resource() for packer in pack_all(packers, self._progress)}
+        if any(packer.scheme._rounds_inputs for packer in packers):
+            return self._bound.used(self._weights.replace(resources), is_packed=True)
+        # As floats, every try runs the function that is compiled already.
         pairs = zip(self._weights.paths, self._weights.values, strict=True)
         values = [_restore(resources[path]) if path in resources else value for path, value in pairs]
         return self._bound.used(self._weights.fill(values))
 
-    def _sensitivities(self, probes: list[Packer], batches: list[Any]) -> np.ndarray:
+    def _sensitivities(self, packers: list[Packer], batches: list[Any]) -> dict[Packer, float]:
         is_logits = self._bound.classes is not None
         original = Original("compress", self._bound.watched, self._params, batches, self._kwargs, is_logits)
-        candidates = [(original.places[probe.path], probe.resource()) for probe in probes]
+        candidates = [(original.places[packer.path], packer.resource()) for packer in packers]
         try:
-            return measure_sensitivity(original, candidates, "gradient", self._progress)
+            found = measure_sensitivity(original, candidates, "gradient", self._progress, _BACKWARD_PASSES)
         except ValueError:  # The function has no finite gradient.
-            return measure_sensitivity(original, candidates, "swap", self._progress)
+            found = measure_sensitivity(original, candidates, "swap", self._progress)
+        return dict(zip(packers, np.maximum(found, 1e-9 * found.max() + 1e-30), strict=True))
 
-    def _choices(self, probe: Packer, sensitivity: float, timer: LayerTimer) -> _Choices:
+    def _choices(self, probe: Packer, sensitivity: float) -> Choices:
         forms = list(self._forms[probe.path].values())
         losses = np.array([*map(_squared_step, forms), 0]) * sensitivity / _squared_step(probe)
         widths = np.array([form.scheme._code_bits for form in (probe, *forms)])
         sizes = probe.resource().nbytes + (widths[1:] - widths[0]) * probe.weight.size / 8
         sizes = np.append(sizes, probe.weight.nbytes)
         if not self._is_timed:
-            return _Choices([*forms, None], losses, sizes)
+            return Choices([*forms, None], losses, sizes)
         dense, uses = probe.emptied(Dense()), self._usages[probe.path].uses
-        seconds = timer.seconds(uses, [*forms, dense])
+        seconds = self._timer.seconds(uses, [*forms, dense])
         is_looked_up = any(use.kind == "lookup" for use in uses)
-        return _Choices(
-            [*forms, None if is_looked_up else dense], losses, seconds + _SECONDS_PER_BYTE * sizes
-        )
+        return Choices([*forms, None if is_looked_up else dense], losses, seconds + _SECONDS_PER_BYTE * sizes)
 
-    def run(self) -> list[Packer]:
-        """Returns the filled packers of the layers that are not left as arrays."""
-        if not self._probes:
-            return []
-        # On the batches that it was fitted to, a wide layer would seem to lose less than it does.
-        count = max(1, 2 * len(self._fitted) // 3)
-        moments, probes = self._moments(self._fitted[:count]), [p.emptied(p.scheme) for p in self._probes]
-        for probe in probes:
-            probe.moment = moments.get(probe.path)
-        used = self._used(probes)
-        sensitivities = self._sensitivities(probes, self._fitted[count:] or self._fitted)
-        sensitivities = np.maximum(sensitivities, 1e-9 * sensitivities.max() + 1e-30)
-        if later := self._fitted[count:]:
+    def _integer_forms(self, batches: list[Batch]) -> list[Packer]:
+        """Calibrates the model as `Int8` does, and returns the layers that then multiply in integers."""
+        packers = make_packers(self._weights, self._usages, dataclasses.replace(self._scheme, scheme=Int8()))
+        if not any(packer.scheme._rounds_inputs for packer in packers):
+            return []  # The model's file format has no such layers.
+        packers, _ = pack_with_grids(self._apply, self._weights, packers, batches, self._progress)
+        return [packer for packer in packers if packer.scheme._rounds_inputs]
+
+    def _with_integers(self, others: Choices | None, form: Packer, loss: float) -> Choices:
+        """Adds an integer form to a layer's choices. A depthwise or tiny layer has no others yet."""
+        uses, dense = self._usages[form.path].uses, form.emptied(Dense())
+        others = others or Choices([None], np.zeros(1), self._timer.seconds(uses, [dense]))
+        if form.resource()._has_grid:
+            return others.with_form(form, loss, _TIME_IN_BYTES * others.prices.min())
+        own, dense_seconds = self._timer.seconds(uses, [form, dense])
+        return others.with_form(form, loss, others.prices[-1] * own / dense_seconds)
+
+    def _share_moments(self, moments: dict[str, np.ndarray], later: list[Any]) -> None:
+        """Adds the later batches to the moments of the first, and gives every form its own."""
+        if later:
             others = self._moments(later)
             # Weights that read the same input share one array, which must be updated only once.
             for path in {id(moments[path]): path for path in others if path in moments}.values():
@@ -166,25 +147,40 @@ class AutoSearch:
         for path, forms in self._forms.items():
             for form in forms.values():
                 form.moment = moments.get(path)
-        timer, pairs = LayerTimer(), list(zip(probes, sensitivities, strict=True))
-        shown = track(pairs, "Timing") if self._progress and self._is_timed else pairs
-        choices = [self._choices(probe, sensitivity, timer) for probe, sensitivity in shown]
 
-        def packers(picks: list[int]) -> list[Packer]:
-            return [form for own, at in zip(choices, picks, strict=True) if (form := own.forms[at])]
+    def run(self) -> list[Packer]:
+        """Returns the filled packers of the layers that are not left as arrays."""
+        if not self._probes:
+            return []
+        # On the batches that it was fitted to, a wide layer would seem to lose less than it does.
+        count = max(1, 2 * len(self._fitted) // 3)
+        integers = self._integer_forms(self._batches[:count]) if self._is_timed else []
+        moments, probes = self._moments(self._fitted[:count]), [p.emptied(p.scheme) for p in self._probes]
+        for probe in probes:
+            probe.moment = moments.get(probe.path)
+        used = self._used(probes)
+        losses = self._sensitivities(probes + integers, self._fitted[count:] or self._fitted)
+        self._share_moments(moments, self._fitted[count:])
+        shown = track(probes, "Timing") if self._progress and self._is_timed else probes
+        choices = {probe.path: self._choices(probe, losses[probe]) for probe in shown}
+        allowance = sum(losses[probe] for probe in probes) / np.clip(used, 1e-3, 1e6)
+        chosen = pack_all(cheapest_within(self._used, list(choices.values()), allowance))
+        if not self._is_timed:  # For time, floats may just be the fastest.
+            self._report_floats(chosen)
+        if not integers:
+            return chosen
+        for form in integers:
+            choices[form.path] = self._with_integers(choices.get(form.path), form, losses[form])
+        finalists = chosen, pack_all(cheapest_within(self._used, list(choices.values()), allowance))
+        seconds = model_seconds(self._apply, list(map(self._packed, finalists)), self._example, self._kwargs)
+        return finalists[np.argmin(seconds)]
 
-        allowance = sensitivities.sum() / np.clip(used, 1e-3, 1e6)
-        picks = _just_within(lambda picks: self._used(packers(picks)), choices, allowance)
-        self._report_floats(choices, picks)
-        return pack_all(packers(picks))
-
-    def _report_floats(self, choices: list[_Choices], picks: list[int]) -> None:
-        """Warns if much is left float for the bound's sake. For time, floats may just be the fastest."""
-        left = [
-            probe for probe, own, at in zip(self._probes, choices, picks, strict=True) if not own.forms[at]
-        ]
+    def _report_floats(self, chosen: list[Packer]) -> None:
+        """Warns if much is left float for the bound's sake."""
+        paths = {packer.path for packer in chosen}
+        left = [probe for probe in self._probes if probe.path not in paths]
         share = sum(probe.weight.size for probe in left) / sum(probe.weight.size for probe in self._probes)
-        if share >= _NOTABLE_FLOATS and not self._is_timed:
+        if share >= _NOTABLE_FLOATS:
             warnings.warn(
                 f"compress: Auto meets its bound only by leaving {share:.0%} of the weights as floats, such "
                 f"as {left[0].path!r}. Loosen the bound for a smaller model.",

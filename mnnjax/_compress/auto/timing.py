@@ -1,18 +1,36 @@
-"""Measures how long a layer takes on this device in a given form."""
+"""Measures how long a layer takes on this device in a given form, and how long a whole model takes."""
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.batches import Arguments, StaticJit
 from mnnjax._compress.packer import Packer
 from mnnjax._compress.schemes import LayerData
 from mnnjax._graph.uses import Use
 from mnnjax._ops.convolution.api import conv, linear
+from mnnjax._params.skeleton import Skeleton
 from opencl_ffi.tuning import best_times
+
+
+def model_seconds(
+    apply: Callable[..., Any], models: list[Any], example: Arguments, kwargs: Mapping[str, Any]
+) -> list[float]:
+    """Times the accelerated function on each of these parameters, in turns. Zeros stand in for a shape."""
+    example = jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, example
+    )
+    accelerated = accelerate(apply)
+    # A result may hold more than arrays, which jit cannot return.
+    run = StaticJit(lambda *args, **kwargs: Skeleton.split(accelerated(*args, **kwargs))[1], kwargs)
+    times = best_times({str(at): run.bind(small, *example) for at, small in enumerate(models)})
+    return [times[str(at)] for at in range(len(models))]
 
 
 class LayerTimer:

@@ -1,5 +1,6 @@
 """Measures how far the output moves when one weight alone is compressed."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,8 +20,6 @@ from mnnjax._progress import track
 
 Candidate = tuple[int, Resource]  # a place in the original's `weights.values`, and what would replace it
 
-_LEAST_PROBES = 4
-
 
 def check_sensitivity(op: str, method: Any, allowed: tuple[str | None, ...]) -> None:
     if method not in allowed:
@@ -28,14 +27,18 @@ def check_sensitivity(op: str, method: Any, allowed: tuple[str | None, ...]) -> 
 
 
 def measure_sensitivity(
-    original: Original, candidates: Sequence[Candidate], method: str, progress: bool = True
+    original: Original, candidates: Sequence[Candidate], method: str, progress: bool = True, passes: int = 4
 ) -> np.ndarray:
-    """Returns each candidate's KL divergence, or without logits the output's relative squared error."""
+    """Returns each candidate's KL divergence, or without logits the output's relative squared error.
+
+    For the gradient, the batches are repeated until there are `passes` backward passes or more.
+    """
     # The gradient takes the errors of different channels as independent, which those of pruning are not.
     is_pruned = np.array([format_of(resource).density(resource) < 1 for _, resource in candidates], bool)
     is_swapped = is_pruned if method == "auto" else np.full(len(candidates), method == "swap")
     found = np.zeros(len(candidates))
-    for measure, chosen in ((_by_swapping, is_swapped), (_by_gradient, ~is_swapped)):
+    by_gradient = functools.partial(_by_gradient, passes=passes)
+    for measure, chosen in ((_by_swapping, is_swapped), (by_gradient, ~is_swapped)):
         if chosen.any():
             found[chosen] = measure(original, list(itertools.compress(candidates, chosen)), progress)
     return found
@@ -70,7 +73,9 @@ def _projected_error(gradient: jax.Array, weight: jax.Array, resource: Resource)
     return jnp.square((gradient * error).sum(axis=summed)).sum()
 
 
-def _by_gradient(original: Original, candidates: Sequence[Candidate], progress: bool) -> np.ndarray:
+def _by_gradient(
+    original: Original, candidates: Sequence[Candidate], progress: bool, passes: int
+) -> np.ndarray:
     weights, places = original.weights, sorted({place for place, _ in candidates})
 
     def gradients(values: list[Any], key: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +90,7 @@ def _by_gradient(original: Original, candidates: Sequence[Candidate], progress: 
     compiled, totals, counts = StaticJit(gradients, original.kwargs), np.zeros(len(candidates)), 0.0
     for index in range(len(original.batches)):
         original.output(index)
-    batches = original.batches * math.ceil(_LEAST_PROBES / len(original.batches))
+    batches = original.batches * math.ceil(passes / len(original.batches))
     for seed, batch in enumerate(track(batches, "Measuring sensitivity") if progress else batches):
         try:
             found, count = compiled(weights.values, jax.random.key(seed), *batch)
