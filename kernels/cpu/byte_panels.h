@@ -2,12 +2,15 @@
 // RUN consecutive bytes of input, and the offset of those bytes from an output pixel's first input. So one loop
 // serves every kernel size, stride and grouping. Codes that a run has no use for are zero.
 //
-// Without VNNI or sdot, pmaddubsw adds pairs of products into shorts, and widening those costs as much again. So a
-// run's four words are added up as shorts first. A short then sums eight products, whose inputs are 0 to 255. If the
-// eight codes' magnitudes add up to at most 257, that sum lies in a window of 2^16 numbers, and starting it from the
-// right `start` makes the window that of a short. For example, codes of 60, -40 and six zeros give -10200 to 15300.
-// Starting from 10200 - 32768, that is -32768 to -7268. Nearly all runs of 7-bit codes fit. One that does not is
-// listed as two with half the codes each, and so on, so the sums are exact for any weight.
+// Without VNNI or sdot, pmaddubsw adds pairs of products into shorts, and widening those costs as much again. So the
+// products of a *span* of words are added up as shorts first. Inputs are 0 to 255, so if the magnitudes of a short's
+// codes add up to at most 257, its sum lies in a window of 2^16 numbers. Starting it from the right `start` makes that
+// the window of a short. For example, codes of 60, -40 and zeros give -10200 to 15300, and starting from 10200 - 32768
+// they give -32768 to -7268.
+//
+// A run goes on the first list if all its four words make one span, which holds for most 7-bit codes. It goes on the
+// second if they make two spans, which holds for all of those. Otherwise its codes are halved, and it is listed twice.
+// So the sums are exact for any weight.
 //
 // Defines  TILES  channel tiles in registers
 
@@ -19,10 +22,12 @@
 #define HAS_MATMUL 0
 #endif
 
+#define LISTS (HAS_DOT ? 1 : 2)
+
 typedef struct {
   uint16 codes[RUN_WORDS][TILES];
 #if !HAS_DOT
-  uint16 start[TILES];
+  uint16 start[2][TILES];  // of each span
 #endif
 } Run;
 
@@ -30,72 +35,93 @@ typedef struct {
   Affine affine[TILES];
   float16 offset[TILES];  // what multiplies a row's sum of inputs, unless the weight is symmetric
   uint16 start[TILES];    // takes the zero point, and the runs' own starts, off the sums
-  int first_run, runs;
+  int first[LISTS], stop[LISTS];  // its runs on each list
 } Panel;
 
 _Static_assert(sizeof(Panel) <= 4 * PANEL_FLOATS && sizeof(Run) <= 4 * RUN_FLOATS, "the planner's sizes");
 
+// The second list starts at `most_runs` in both arrays.
 typedef struct {
   global Run* runs;
   global int* offsets;
-  int count;
-  uint16 code_sums[TILES], starts[TILES];
-} RunList;
+  int stop[2];
+  uint16 code_sums[TILES], starts[TILES];  // of the panel at hand
+} RunLists;
 
 typedef char tile_codes __attribute__((ext_vector_type(4 * TILE)));
 #define BYTE_ONES 0x01010101u
 
-// Lists a run if its sums are sure to be exact.
-INLINE bool list_run(RunList* list, const uint16 codes[RUN_WORDS][TILES], int offset) {
-  global Run* run = list->runs + list->count;
-  uint16 sums[TILES] = {0};
 #if HAS_DOT
+INLINE bool list_run(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int offset) {
+  global Run* run = lists->runs + lists->stop[0];
   UNROLL for (int t = 0; t < TILES; t++) UNROLL for (int word = 0; word < RUN_WORDS; word++) {
 #if HAS_VNNI
-    sums[t] = DOT_BYTES(sums[t], (uint16)BYTE_ONES, codes[word][t]);
+    lists->code_sums[t] = DOT_BYTES(lists->code_sums[t], (uint16)BYTE_ONES, codes[word][t]);
 #else
-    sums[t] = ARM(sdot, sums[t], (uint4)BYTE_ONES, codes[word][t]);
+    lists->code_sums[t] = ARM(sdot, lists->code_sums[t], (uint4)BYTE_ONES, codes[word][t]);
 #endif
     // smmla takes two words of two channels in a register: first those of the low eight channels.
     const uint16 first = codes[word & 2][t], second = codes[word | 1][t];
     run->codes[word][t] = !HAS_MATMUL ? codes[word][t] : word % 2 ? ZIP(first, second, 8) : ZIP(first, second, 0);
   }
-#else
-  uint16 excess = 0;
-  UNROLL for (int t = 0; t < TILES; t++) {
-    shorts magnitudes = 0;
-    UNROLL for (int word = 0; word < RUN_WORDS; word++) {
-      const tile_codes own = AS(codes[word][t], tile_codes);
-      const shorts pair = AS(multiply_bytes(AS(own < (tile_codes)0 ? -own : own, uint16), BYTE_ONES), shorts);
-      excess |= AS((shorts)128 - pair, uint16);  // pmaddubsw itself saturates beyond this
-      magnitudes += pair;
-      sums[t] = add_shorts(sums[t], multiply_bytes(BYTE_ONES, codes[word][t]));
-      run->codes[word][t] = codes[word][t];
-    }
-    excess |= AS((shorts)257 - magnitudes, uint16);
-    const shorts negative = (magnitudes - AS(sums[t], shorts)) >> (shorts)1;
-    run->start[t] = AS(negative * (shorts)255 ^ (shorts)0x8000, uint16);
-    sums[t] = add_halves(sums[t]);
-  }
-  const ulong4 either = as_ulong4(excess.lo | excess.hi);
-  if ((either.x | either.y | either.z | either.w) & 0x8000800080008000) return false;
-  UNROLL for (int t = 0; t < TILES; t++) list->starts[t] += add_halves(run->start[t]);
-#endif
-  UNROLL for (int t = 0; t < TILES; t++) list->code_sums[t] += sums[t];
-  list->offsets[list->count++] = offset;
+  lists->offsets[lists->stop[0]++] = offset;
   return true;
 }
+#else
+INLINE bool has_negative(signed_shorts values) {
+  const ulong8 words = AS(values, ulong8);
+  const ulong4 either = words.lo | words.hi;
+  return (either.x | either.y | either.z | either.w) & 0x8000800080008000;
+}
 
-// Quarters of codes are at most 32 in magnitude, so they always fit.
-OUT_OF_LINE void list_in_parts(RunList* list, const uint16 codes[RUN_WORDS][TILES], int offset) {
-  uint16 pending[3][RUN_WORDS][TILES];
-  UNROLL for (int i = 0; i < RUN_WORDS * TILES; i++) pending[0][i / TILES][i % TILES] = codes[i / TILES][i % TILES];
-  for (int top = 0; top >= 0;) {
-    UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int t = 0; t < TILES; t++) {
-      const tile_codes whole = AS(pending[top][word][t], tile_codes), part = whole >> (tile_codes)1;
-      pending[top][word][t] = AS(whole - part, uint16), pending[top + 1][word][t] = AS(part, uint16);
+// The start of a span whose codes have these sums of magnitudes and of values.
+INLINE uint16 span_start(signed_shorts magnitudes, signed_shorts sums) {
+  return AS((AS(magnitudes - sums, shorts) >> (shorts)1) * (shorts)255 ^ (shorts)0x8000, uint16);
+}
+
+// Lists a run if its sums are sure to be exact.
+INLINE bool list_run(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int offset) {
+  signed_shorts magnitudes[2][TILES] = {0}, sums[2][TILES] = {0}, room = 0, room_as_one = 0;
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int word = 0; word < RUN_WORDS; word++) {
+      const tile_codes own = AS(codes[word][t], tile_codes);
+      const signed_shorts magnitude = AS(multiply_bytes(AS(own < (tile_codes)0 ? -own : own, uint16), BYTE_ONES), signed_shorts);
+      const signed_shorts sum = AS(multiply_bytes(BYTE_ONES, codes[word][t]), signed_shorts);
+      // pmaddubsw itself saturates if the two codes of one sign add up to more than 128.
+      room |= (signed_shorts)256 - magnitude - (sum < (signed_shorts)0 ? -sum : sum);
+      magnitudes[word / 2][t] += magnitude, sums[word / 2][t] += sum;
     }
-    for (top++; top >= 0 && list_run(list, pending[top], offset);) top--;
+    room |= (signed_shorts)257 - magnitudes[0][t] | (signed_shorts)257 - magnitudes[1][t];
+    room_as_one |= (signed_shorts)257 - magnitudes[0][t] - magnitudes[1][t];
+  }
+  if (has_negative(room)) return false;
+  const bool has_two_spans = has_negative(room_as_one);
+  const int at = has_two_spans ? lists->stop[1] : lists->stop[0];
+  lists->stop[0] += !has_two_spans, lists->stop[1] += has_two_spans;
+  lists->offsets[at] = offset;
+  global Run* run = lists->runs + at;
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int word = 0; word < RUN_WORDS; word++) run->codes[word][t] = codes[word][t];
+    const signed_shorts both = sums[0][t] + sums[1][t];
+    lists->code_sums[t] += add_halves(AS(both, uint16));
+    if (has_two_spans)
+      UNROLL for (int i = 0; i < 2; i++) lists->starts[t] += add_halves(run->start[i][t] = span_start(magnitudes[i][t], sums[i][t]));
+    else
+      lists->starts[t] += add_halves(run->start[0][t] = span_start(magnitudes[0][t] + magnitudes[1][t], both));
+  }
+  return true;
+}
+#endif
+
+// Halves of codes are at most 64 in magnitude, so they always fit.
+OUT_OF_LINE void list_halves(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int offset) {
+  NO_UNROLL for (int i = 0; i < 2; i++) {
+    uint16 halves[RUN_WORDS][TILES];
+    UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int t = 0; t < TILES; t++) {
+      const tile_codes whole = AS(codes[word][t], tile_codes), lower = whole >> (tile_codes)1;
+      halves[word][t] = AS(i ? whole - lower : lower, uint16);
+    }
+    list_run(lists, halves, offset);
   }
 }
 
@@ -117,15 +143,19 @@ OUT_OF_LINE void gather_run(const Sizes* s, global const uint* stored, int first
 
 // A *segment* is `segment_taps` taps of a line of the kernel, whose inputs adjoin. Its last run steps back, so that
 // no read passes its end. Only a segment shorter than a run is overrun, and the planner leaves room for that.
-OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero, RunList* shared, global Panel* panel) {
-  RunList list = {shared->runs, shared->offsets, shared->count};
+OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero, RunLists* shared, global Panel* panel) {
+  RunLists lists = {shared->runs, shared->offsets, {shared->stop[0], shared->stop[1]}};
   const int channel = tile * TILE, last_tile = (s->out_channels - 1) / TILE;
   const int first_group = channel / s->group_outputs;
   const int last_group = (MIN(channel + TILES * TILE, s->out_channels) - 1) / s->group_outputs;
   const int first = first_group * s->group_inputs, stop = (last_group + 1) * s->group_inputs * s->segment_taps;
   const int last_position = MAX(s->in_channels * s->segment_taps - RUN, 0);
   global const uint* stored[TILES];
-  UNROLL for (int t = 0; t < TILES; t++) stored[t] = w->codes + (size_t)MIN(tile + t, last_tile) * s->words * TILE;
+  uint16 exists[TILES];
+  UNROLL for (int t = 0; t < TILES; t++) {
+    stored[t] = w->codes + (size_t)MIN(tile + t, last_tile) * s->words * TILE;
+    exists[t] = as_uint16((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < s->out_channels - (tile + t) * TILE);
+  }
   NO_UNROLL for (int tap = 0; tap < s->kernel_h * s->kernel_w; tap += s->segment_taps) {
     const int pixel = tap / s->kernel_w * s->dilation_h * s->in_w + tap % s->kernel_w * s->dilation_w;
     NO_UNROLL for (int at = first; at < stop; at += RUN) {
@@ -136,21 +166,20 @@ OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero
         UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int t = 0; t < TILES; t++) {
           global const uint* from = stored[t] + (size_t)(step / 4 + word) * TILE;
           PREFETCH(from + 32 * TILE);
-          codes[word][t] = (WORDS_AT(from) ^ 0x80808080) & (position + 4 * word < at ? 0 : ~0u);
+          codes[word][t] = (WORDS_AT(from) ^ 0x80808080) & exists[t] & (position + 4 * word < at ? 0 : ~0u);
         }
       } else {
         gather_run(s, w->codes, channel, tap * s->group_inputs, position, at, apart);
         UNROLL for (int i = 0; i < RUN_WORDS * TILES; i++) codes[i / TILES][i % TILES] = apart[i / TILES][i % TILES];
       }
-      if (!list_run(&list, codes, pixel * s->in_channels + position)) {
-        RunList copy = list;  // Copies let the common case keep both in registers.
+      if (!list_run(&lists, codes, pixel * s->in_channels + position)) {
+        RunLists copy = lists;  // Copies let the common case keep both in registers.
         UNROLL for (int i = 0; i < RUN_WORDS * TILES; i++) apart[i / TILES][i % TILES] = codes[i / TILES][i % TILES];
-        list_in_parts(&copy, apart, pixel * s->in_channels + position);
-        list = copy;
+        list_halves(&copy, apart, pixel * s->in_channels + position);
+        lists = copy;
       }
     }
   }
-  UNROLL for (int t = 0; t < TILES; t++) panel->start[t] = -list.starts[t] - (zero - VALUE_OFFSET) * list.code_sums[t];
-  panel->first_run = shared->count, panel->runs = list.count - shared->count;
-  shared->count = list.count;
+  UNROLL for (int t = 0; t < TILES; t++) panel->start[t] = -lists.starts[t] - (zero - VALUE_OFFSET) * lists.code_sums[t];
+  UNROLL for (int i = 0; i < LISTS; i++) panel->first[i] = shared->stop[i], panel->stop[i] = shared->stop[i] = lists.stop[i];
 }

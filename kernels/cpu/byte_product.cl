@@ -12,7 +12,7 @@ typedef uint loose_uint __attribute__((aligned(1)));
 
 #if HAS_MATMUL  // sum[r] has the low eight channels of rows r and r + 1, as integer.cl explains, and sum[r + 1] the rest.
 INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], size_t offset, uint16 sum[ROWS][TILES],
-                         const int rows) {
+                         const int rows, const int span) {
   UNROLL for (int r = 0; r < rows; r += 2) {
     const uint4 upper = as_uint4(BYTES_AT(x[r] + offset)) ^ 0x80808080, lower = as_uint4(BYTES_AT(x[r + 1] + offset)) ^ 0x80808080;
     UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int t = 0; t < TILES; t++) {
@@ -23,7 +23,7 @@ INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], siz
 }
 #elif HAS_DOT
 INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], size_t offset, uint16 sum[ROWS][TILES],
-                         const int rows) {
+                         const int rows, const int span) {
   UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int r = 0; r < rows; r++) {
     const uint input = ((global const loose_uint*)(x[r] + offset))[word];
     UNROLL for (int t = 0; t < TILES; t++) {
@@ -38,7 +38,7 @@ INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], siz
 }
 #else
 INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], size_t offset, uint16 sum[ROWS][TILES],
-                         const int rows) {
+                         const int rows, const int span) {
   UNROLL for (int r = 0; r < rows; r++) {
 #ifdef X86  // Each row reads the codes from L1 again, since they would not fit in registers beside the sums.
     __asm__ volatile("" : "+r"(run));
@@ -47,13 +47,13 @@ INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], siz
     UNROLL for (int word = 0; word < RUN_WORDS; word++) {
       const uint input = ((global const loose_uint*)(x[r] + offset))[word];
       UNROLL for (int t = 0; t < TILES; t++) {
-        narrow[t] = add_shorts(word ? narrow[t] : run->start[t], multiply_bytes(input, run->codes[word][t]));
+        const uint16 earlier = word % span ? narrow[t] : run->start[word / span][t];
+        narrow[t] = add_shorts(earlier, multiply_bytes(input, run->codes[word][t]));
         PIN(narrow[t]);
+        if (word % span < span - 1) continue;
+        sum[r][t] += add_halves(narrow[t]);
+        PIN(sum[r][t]);
       }
-    }
-    UNROLL for (int t = 0; t < TILES; t++) {
-      sum[r][t] += add_halves(narrow[t]);
-      PIN(sum[r][t]);
     }
   }
 }
@@ -64,66 +64,85 @@ typedef struct {
   global const Panel* panels;
   global const Run* runs;
   global const int* offsets;
-  global const uchar* x;
-  global const ulong* firsts;
+  global const ulong* firsts;  // addresses
   global const float *row_sums, *steps;
   int first_row, rows, channels;
 } Block;
 
-INLINE void multiply_panel(const Block* block, global const Panel* panel, int row, uint16 totals[ROWS][TILES],
-                           const int rows) {
+// The runs of one panel.
+typedef struct {
+  global const Run* runs[LISTS];
+  global const int *offsets[LISTS], *stop[LISTS];
+  global const uint16* start;
+} Pass;
+
+INLINE void multiply_rows(const Pass pass, global const ulong* firsts, uint16 totals[][TILES], const int rows) {
   global const uchar* x[ROWS];
   uint16 sum[ROWS][TILES];
   UNROLL for (int r = 0; r < rows; r++) {
-    x[r] = block->x + block->firsts[row + r];
-    UNROLL for (int t = 0; t < TILES; t++) sum[r][t] = HAS_MATMUL ? 0 : panel->start[t];
+    x[r] = (global const uchar*)firsts[r];
+    UNROLL for (int t = 0; t < TILES; t++) sum[r][t] = HAS_MATMUL ? 0 : pass.start[t];
   }
-  global const Run* run = block->runs + panel->first_run;
-  global const int *offset = block->offsets + panel->first_run, *stop = offset + panel->runs;
-  NO_UNROLL do multiply_run(run++, x, *offset, sum, rows);
-  while (++offset != stop);
+  UNROLL for (int i = 0; i < LISTS; i++) {
+    global const Run* run = pass.runs[i];
+    NO_UNROLL for (global const int* offset = pass.offsets[i]; offset != pass.stop[i]; offset++)
+      multiply_run(run++, x, *offset, sum, rows, RUN_WORDS >> i);
+  }
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < TILES; t++) {
 #if HAS_MATMUL
     const ulong16 both = (ulong16)(AS(sum[r & -2][t], ulong8), AS(sum[r | 1][t], ulong8));
-    totals[r][t] = as_uint16(r % 2 ? both.odd : both.even) + panel->start[t];
+    totals[r][t] = as_uint16(r % 2 ? both.odd : both.even) + pass.start[t];
 #else
     totals[r][t] = sum[r][t];
 #endif
   }
 }
 
-INLINE void emit_rows(const Block* block, const Output out, global const Panel* panel, int t, int row, int rows,
-                      int channel, const uint16 totals[ROWS][TILES], int lanes) {
+#define LAST_ROWS (HAS_MATMUL ? 2 : 1)
+// Rows whose sums are finished together. Shorter loops would wait for their last results too often.
+#define STRIP 24
+
+OUT_OF_LINE void multiply_strip(const Block* block, global const Panel* panel, int row, int rows, uint16 totals[][TILES]) {
+  Pass pass = {.start = panel->start};
+  UNROLL for (int i = 0; i < LISTS; i++) {
+    pass.runs[i] = block->runs + panel->first[i];
+    pass.offsets[i] = block->offsets + panel->first[i], pass.stop[i] = block->offsets + panel->stop[i];
+  }
+  global const ulong *firsts = block->firsts + row, *stop = firsts + rows;
+  NO_UNROLL for (; firsts + ROWS <= stop; firsts += ROWS, totals += ROWS) multiply_rows(pass, firsts, totals, ROWS);
+  NO_UNROLL for (; firsts < stop; firsts += LAST_ROWS, totals += LAST_ROWS) multiply_rows(pass, firsts, totals, LAST_ROWS);
+}
+
+INLINE void emit_strip(const Block* block, const Output out, global const Panel* panel, int t, int row, int rows,
+                       int channel, const uint16 totals[][TILES], int lanes) {
   const Affine affine = panel->affine[t];
-  size_t at = (size_t)(block->first_row + row) * block->channels + channel;
-  NO_UNROLL for (int r = 0; r < rows; r++, at += block->channels) {
+  const size_t pitch = block->channels;
+  global const float *row_sums = block->row_sums + row, *steps = block->steps + (ROW_STEPS ? row : 0);
+  size_t at = (block->first_row + row) * pitch + channel;
+  NO_UNROLL for (size_t r = 0; r < rows; r++, at += pitch) {
     float16 sum = CONVERT(as_int16(totals[r][t]), float16);
     if (SYMMETRIC && !ROW_STEPS) {
       sum = sum * affine.scale + affine.shift;
     } else {
-      sum = SYMMETRIC ? sum * affine.scale : sum * affine.scale + block->row_sums[row + r] * panel->offset[t];
-      sum = sum * (ROW_STEPS ? block->steps[row + r] : 1) + affine.shift;
+      sum = SYMMETRIC ? sum * affine.scale : sum * affine.scale + row_sums[r] * panel->offset[t];
+      sum = sum * (ROW_STEPS ? steps[r] : 1) + affine.shift;
     }
     emit_bytes(out, at, channel, sum, 0, lanes);
   }
 }
 
-#define LAST_ROWS (HAS_MATMUL ? 2 : 1)
-
-OUT_OF_LINE void multiply_block(const Block* shared, const Output* output, int first_channel, int stop_channel) {
-  const Block block = *shared;
-  const Output out = *output;
-  NO_UNROLL for (int row = 0, rows; row < block.rows; row += rows) {
-    const bool is_whole = row + ROWS <= block.rows;
-    rows = is_whole ? ROWS : MIN(LAST_ROWS, block.rows - row);
-    global const Panel* panel = block.panels;
+OUT_OF_LINE void multiply_block(const Block* block, const Output* output, int first_channel, int stop_channel) {
+  NO_UNROLL for (int row = 0; row < block->rows; row += STRIP) {
+    const int rows = MIN(STRIP, block->rows - row);
+    global const Panel* panel = block->panels;
     NO_UNROLL for (int channel = first_channel; channel < stop_channel; panel++) {
-      uint16 totals[ROWS][TILES];
-      if (is_whole) multiply_panel(&block, panel, row, totals, ROWS);
-      else multiply_panel(&block, panel, row, totals, LAST_ROWS);
+      uint16 totals[STRIP][TILES];
+      multiply_strip(block, panel, row, rows, totals);
       NO_UNROLL for (int t = 0; t < TILES && channel < stop_channel; t++, channel += TILE) {
-        if (channel + TILE <= stop_channel) emit_rows(&block, out, panel, t, row, rows, channel, totals, TILE);
-        else emit_rows(&block, out, panel, t, row, rows, channel, totals, stop_channel - channel);
+        const int lanes = stop_channel - channel;
+        if (lanes >= TILE) emit_strip(block, *output, panel, t, row, rows, channel, totals, TILE);
+        else if (lanes == 8) emit_strip(block, *output, panel, t, row, rows, channel, totals, 8);
+        else emit_strip(block, *output, panel, t, row, rows, channel, totals, lanes);
       }
     }
   }
@@ -148,8 +167,8 @@ kernel void byte_product(PARAMETERS) {
   const float step = x_grid[2 * s.x_grid_index], zero = x_grid[2 * s.x_grid_index + 1];
   global Panel* panels = (global Panel*)SCRATCH(panels);
   global ulong* firsts = (global ulong*)SCRATCH(firsts);
-  RunList list = {(global Run*)SCRATCH(runs), (global int*)SCRATCH(offsets)};
-  Block block = {panels, list.runs, list.offsets, x, firsts, SCRATCH(row_sums), .channels = s.pitch};
+  RunLists lists = {(global Run*)SCRATCH(runs), (global int*)SCRATCH(offsets)};
+  Block block = {panels, lists.runs, lists.offsets, firsts, SCRATCH(row_sums), .channels = s.pitch};
 
   for (int task, ready = -1, filled = -1, filled_stop; draw_task(queue, &s, &task);) {
     block.first_row = task / s.tile_parts * s.block_rows;
@@ -159,8 +178,9 @@ kernel void byte_product(PARAMETERS) {
       ready = block.first_row;
       int ox = ready % s.out_w, oy = ready / s.out_w % s.out_h, image = ready / s.out_w / s.out_h;
       NO_UNROLL for (int r = 0; r < block.rows; r++) {
-        firsts[r] = (((size_t)image * s.in_h + oy * s.stride_h) * s.in_w + ox * s.stride_w) * s.in_channels;
-        if (!SYMMETRIC) SCRATCH(row_sums)[r] = sum_of_inputs(&s, x + firsts[r], zero);
+        const size_t pixel = ((size_t)image * s.in_h + oy * s.stride_h) * s.in_w + ox * s.stride_w;
+        firsts[r] = (size_t)(x + pixel * s.in_channels);
+        if (!SYMMETRIC) SCRATCH(row_sums)[r] = sum_of_inputs(&s, x + pixel * s.in_channels, zero);
         if (++ox < s.out_w) continue;
         ox = 0;
         if (++oy == s.out_h) oy = 0, image++;
@@ -170,17 +190,18 @@ kernel void byte_product(PARAMETERS) {
     const int first = task % s.tile_parts * s.part_tiles * TILE, stop = MIN(first + s.part_tiles * TILE, s.out_channels);
     for (int channel = first; channel < stop; channel = filled_stop) {
       if (filled != channel) {  // A small layer's panels serve all of a worker's tasks.
-        filled = filled_stop = channel, list.count = 0;
-        global Panel* panel = panels;
-        do {
-          fill_panel(&s, &w, filled_stop / TILE, zero, &list, panel);
+        filled = filled_stop = channel, lists.stop[0] = 0, lists.stop[1] = s.most_runs;
+        for (global Panel* panel = panels; filled_stop < stop; panel++) {
+          fill_panel(&s, &w, filled_stop / TILE, zero, &lists, panel);
           NO_UNROLL for (int t = 0; t < TILES && filled_stop < stop; t++, filled_stop += TILE) {
             const float16 unit = AT16(w.coefficient + filled_stop) * step;
             const int column = s.column + filled_stop, lanes = stop - filled_stop;
             panel->affine[t] = affine_of(out, read_scales(w.scale + filled_stop) * unit, AT16(bias + filled_stop), column, lanes);
             if (!SYMMETRIC) panel->offset[t] = affine_of(out, read_scales(w.offset + filled_stop) * unit, 0, column, lanes).scale;
           }
-        } while (filled_stop < stop && (list.count + panel++->runs) * sizeof(Run) <= CACHED_RUN_BYTES);
+          const int runs = lists.stop[0] + lists.stop[1] - s.most_runs;
+          if (runs + runs / (panel - panels + 1) > CACHED_RUNS) break;  // The next is about as long.
+        }
       }
       multiply_block(&block, &out, s.column + channel, s.column + MIN(filled_stop, stop));
     }

@@ -10,6 +10,7 @@
 
 #define AS __builtin_astype
 typedef ushort shorts __attribute__((ext_vector_type(32)));
+typedef short signed_shorts __attribute__((ext_vector_type(32)));
 
 // A code's *value* is the unsigned number that is multiplied: its field, or with LEVELS its level plus 128.
 #ifdef LEVELS
@@ -102,7 +103,6 @@ typedef int dot_unsigned, dot_signed;
 INLINE uint16 multiply_bytes(uint16 a, uint16 b) { return X86(pmaddubsw, char, a, b); }
 INLINE uint16 multiply_shorts(uint16 a, uint16 b) { return X86(pmaddwd, short, a, b); }
 #else
-typedef short signed_shorts __attribute__((ext_vector_type(32)));
 INLINE uint16 multiply_bytes(uint16 a, uint16 b) {
   const shorts low = AS(AS(AS(b, shorts) << (shorts)8, signed_shorts) >> (signed_shorts)8, shorts);
   const shorts high = AS(AS(b, signed_shorts) >> (signed_shorts)8, shorts);

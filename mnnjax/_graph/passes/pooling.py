@@ -46,13 +46,19 @@ def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
     if order is None:
         return bind(eqn, [x])[0]
     x, pooled = jnp.transpose(x, order), order[1:-1]
-    lowest = np.array(0 if x.dtype == jnp.uint8 else -np.inf, x.dtype)
+    lowest, lows = (
+        np.array(-np.inf, x.dtype) if x.dtype != jnp.uint8 else np.uint8(0),
+        [low for low, _ in padding],
+    )
+    if x.dtype == jnp.uint8:  # XLA does not vectorise padded slices of bytes, and copying those costs little.
+        sides = [(*padding[dim], 0) for dim in order]
+        x, lows = jax.lax.optimization_barrier(jax.lax.pad(x, lowest, sides)), [0] * x.ndim
 
     def tap(offsets: tuple[int, ...]) -> jax.Array:
         """Takes the pixel at one place in every window. Padding each slice, not the image, copies nothing."""
         slices, config = [slice(None)], [(0, 0, 0)]
         for axis, (dim, offset) in enumerate(zip(pooled, offsets, strict=True), 1):
-            places = np.arange(shape[dim]) * strides[dim] + offset - padding[dim][0]
+            places = np.arange(shape[dim]) * strides[dim] + offset - lows[dim]
             inside = places[(places >= 0) & (places < x.shape[axis])].tolist()
             slices.append(slice(inside[0], inside[-1] + 1, strides[dim]) if inside else slice(0))
             config.append((int((places < 0).sum()), int((places >= x.shape[axis]).sum()), 0))

@@ -17,7 +17,7 @@ from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Constant, Device, Launch, Scratch
 
 _RUN = 16  # the bytes of input that kernels/cpu/byte_panels.h multiplies at a time
-_CACHED_RUN_BYTES = 12 << 10  # of the panels that stay in L1 together
+_CACHED_RUN_BYTES = 12 << 10  # of the codes of the panels that stay in L1 together
 _DEEPEST = 1 << 16  # So many products of 255 and 128 fit in 32 bits.
 _MOST_TAPS, _WIDEST_DEPTHWISE = 512, 32  # So many products fit in a float's 24 bits, and a line is unrolled.
 _LARGEST_IMAGE = 1 << 31  # in bytes, since the runs' offsets are ints
@@ -74,21 +74,21 @@ def _product(
     segment_taps = geometry.kernel[1] if spec.groups == op.dilation[1] == 1 else 1
     panel_groups = min(spec.groups, ceil_div(tiles * TILE, spec.group_outputs) + 1)
     runs = spec.taps // segment_taps * ceil_div(panel_groups * spec.group_inputs * segment_taps, _RUN)
-    run_floats, panel_floats = 5 * tiles * TILE, (4 * tiles + 1) * TILE
-    # The panels before the last fit in L1, and a run may be listed in four parts.
+    run_floats, panel_floats = 6 * tiles * TILE, (4 * tiles + 1) * TILE
+    # The panels before the last fit in L1, and a run may be listed twice.
     cached_runs = _CACHED_RUN_BYTES // (_RUN * tiles * TILE)
-    most_runs = cached_runs + 4 * runs
+    most_runs = cached_runs + 2 * runs
     scratch = {
-        "runs": most_runs * run_floats,
+        "runs": 2 * most_runs * run_floats,
         "panels": (cached_runs + 1) * panel_floats,
         "firsts": round_up(2 * split.block_rows + 2, TILE),
-        **{"row_sums": split.block_rows, "offsets": most_runs},
+        **{"row_sums": split.block_rows, "offsets": 2 * most_runs},
     }
     own = {
         "weight": op.weight_group(device, buffers, index),
         "bias": op.bias_buffer(buffers, index),
         **{"out_channels": spec.out_channels, "group_outputs": spec.group_outputs},
-        **{"segment_taps": segment_taps, "pitch": op.out_channels},
+        **{"segment_taps": segment_taps, "pitch": op.out_channels, "most_runs": most_runs},
         "column": sum(earlier.spec.out_channels for earlier in op.resources[:index]),
     }
     defines = {"ROWS": rows, "TILES": tiles, "RUN_FLOATS": run_floats, "PANEL_FLOATS": panel_floats}
@@ -97,7 +97,7 @@ def _product(
         ["integer_sums.h", "byte_panels.h", "byte_product.cl"],
         arguments | own | split.sizes(),
         dtype=op.dtype,
-        defines=defines | {"CACHED_RUN_BYTES": _CACHED_RUN_BYTES},
+        defines=defines | {"CACHED_RUNS": cached_runs},
         tasks=split.tasks,
         workers=workers,
         scratch=scratch,
