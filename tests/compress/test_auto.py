@@ -95,15 +95,19 @@ def test_time_takes_the_forms_that_were_measured_fastest(monkeypatch):
 
 
 FILTERS = {name: RNG.standard_normal((3, 3, 16, 16), "f") / 8 for name in ("first", "second", "side")}
+FILTERS["depthwise"] = RNG.standard_normal((3, 3, 1, 16), "f") / 3
 IMAGES = list(RNG.standard_normal((5, 4, 8, 8, 16), "f"))
 
 
 def chain(params, x):
     def convolve(x, name):
-        numbers = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(x, params[name], (1, 1), "SAME", dimension_numbers=numbers)
+        options = {
+            "dimension_numbers": ("NHWC", "HWIO", "NHWC"),
+            "feature_group_count": 16 // params[name].shape[2],
+        }
+        return jax.lax.conv_general_dilated(x, params[name], (1, 1), "SAME", **options)
 
-    hidden = jax.nn.relu(convolve(x, "first"))
+    hidden = jax.nn.relu(convolve(convolve(x, "first"), "depthwise"))
     return convolve(hidden, "second") + convolve(hidden, "side") / 1000
 
 
@@ -124,7 +128,9 @@ def fastest_chain(monkeypatch, seconds_in_bytes, **bounds):
 
 
 def on_grids(small):
-    return {name for name, resource in small.items() if resource.input_rounding == "shared grid"}
+    return {
+        name for name, resource in small.items() if getattr(resource, "input_rounding", None) == "shared grid"
+    }
 
 
 def chain_snr_db(apply, small):

@@ -121,7 +121,8 @@ class AutoSearch:
 
     def _integer_forms(self, batches: list[Batch]) -> list[Packer]:
         """Calibrates the model as `Int8` does, and returns the layers that then multiply in integers."""
-        packers = make_packers(self._weights, self._usages, dataclasses.replace(self._scheme, scheme=Int8()))
+        scheme = dataclasses.replace(self._scheme, scheme=Int8())
+        packers = make_packers(self._weights, self._usages, scheme, has_grids=True)
         if not any(packer.scheme._rounds_inputs for packer in packers):
             return []  # The model's file format has no such layers.
         packers, _ = pack_with_grids(self._apply, self._weights, packers, batches, self._progress)
