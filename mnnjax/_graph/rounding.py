@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Env, Node, Operand, Value
 from mnnjax._jaxpr.primitives import Equation
-from mnnjax._ops.byte_grid import ByteGrid, round_to_grid
+from mnnjax._ops.byte_grid import ByteGrid, round_to_grid, round_to_measured_grid
 
 INPUT_GRID, RESULT_GRID = 0, 1  # the places in a resource's `byte_grids`
 
@@ -30,9 +30,23 @@ class StoredGrid(Operand):
         return read_grid(self, env).pair
 
 
+@dataclasses.dataclass(frozen=True)
+class MeasuredGrid(Operand):
+    """The grid of a call of `round_to_measured_grid`."""
+
+    pair: Operand
+
+    @property
+    def reads(self) -> list[Value]:
+        return self.pair.reads
+
+    def read(self, env: Env) -> jax.Array:
+        return self.pair.read(env)
+
+
 def read_grid(grid: Operand, env: Env) -> ByteGrid:
     if not isinstance(grid, StoredGrid):
-        return ByteGrid(jnp.asarray(grid.read(env)))
+        return ByteGrid(jnp.asarray(grid.read(env)), is_measured=isinstance(grid, MeasuredGrid))
     pairs, layer = grid.view.weight.read(env).byte_grids, tuple(grid.view.indices(env))
     return ByteGrid(jnp.asarray(pairs)[layer] if layer else pairs, grid.index)
 
@@ -45,9 +59,15 @@ class RoundingNode(Node):
     def of(cls, x: Operand, aval: Any, grid: Operand) -> "RoundingNode":
         return cls(_equation(aval), [x, grid], [Value(aval)])
 
+    @property
+    def grid(self) -> Operand:
+        is_measured = self.eqn.params["name"] == round_to_measured_grid.__name__
+        return MeasuredGrid(self.inputs[1]) if is_measured else self.inputs[1]
+
 
 def is_rounding(eqn: Equation) -> bool:
-    return eqn.primitive.name == "jit" and eqn.params["name"] == "mnnjax_round_to_grid" and _is_unmapped(eqn)
+    names = round_to_grid.__name__, round_to_measured_grid.__name__
+    return eqn.primitive.name == "jit" and eqn.params["name"] in names and _is_unmapped(eqn)
 
 
 def _is_unmapped(eqn: Equation) -> bool:

@@ -16,10 +16,12 @@ class ByteGrid:
     """The values `(code - zero) * step` for the codes 0 to 255. The zero point is a whole number among them.
 
     `pairs` may hold several grids, so that a kernel can read a resource's leaf without XLA slicing it.
+    `is_measured` says that it came from `round_to_measured_grid`.
     """
 
     pairs: Any  # float32[2 * n]: a step and a zero point for each grid
     index: int = dataclasses.field(default=0, metadata={"static": True})
+    is_measured: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def pair(self) -> jax.Array:
@@ -65,7 +67,16 @@ def mnnjax_round_to_grid(x: jax.Array, pair: jax.Array) -> jax.Array:
     return _nearest(x, pair)
 
 
-round_to_grid = mnnjax_round_to_grid
+@jax.jit
+def mnnjax_round_to_measured_grid(x: jax.Array, pair: jax.Array) -> jax.Array:
+    """Rounds to a grid that was measured on `x` itself, so that its step is NaN if any element is.
+
+    Whatever is computed from the bytes then shows the NaN, and nothing needs to look for one.
+    """
+    return _nearest(x, pair)
+
+
+round_to_grid, round_to_measured_grid = mnnjax_round_to_grid, mnnjax_round_to_measured_grid
 
 
 def grid_pair(low: float, high: float) -> np.ndarray:

@@ -112,3 +112,19 @@ def test_an_input_of_codes_is_read_as_bytes(tmp_path, kernels_ran):
     assert mj.summary(model.apply, params, g.inputs["x"])["w"].reason == "linear, from bytes"
     got = jax.jit(mj.accelerate(model.apply))(params, **g.inputs)["y"]
     assert_close(got, run_ort(path, g.inputs, optimize=False)["y"])
+
+
+@pytest.mark.parametrize("rounds_result", [False, pytest.param(True, marks=slow)])
+def test_a_dynamic_grid_spans_the_batch_and_shows_a_nan(tmp_path, kernels_ran, rounds_result):
+    g = Builder()
+    x = g.input("x", g.normal(8, 64, scale=1) * np.float32([30, *[1] * 7])[:, None])
+    codes, step, zero = g.DynamicQuantizeLinear(x, outputs=3)
+    sums = g.MatMulInteger(codes, g.constant(g.rng.integers(-64, 65, (64, 32), "i1"), "w"), zero)
+    y = g.Mul(g.Cast(sums, to=onnx.TensorProto.FLOAT), g.Mul(step, 0.01))
+    if rounds_result:
+        y = g.DequantizeLinear(g.QuantizeLinear(y, 0.5, np.int8(0)), 0.5, np.int8(0))
+    model, params = mj.import_model(path := g.save(tmp_path / "a.onnx", {"y": y}))
+    run = jax.jit(mj.accelerate(model.apply))
+    assert_close(run(params, **g.inputs)["y"], run_ort(path, g.inputs)["y"])
+    g.inputs["x"][5, 7] = np.nan
+    assert np.isnan(run(params, **g.inputs)["y"]).all()

@@ -7,6 +7,7 @@ So does an activation with one grid of 8 bits, as an `OnGrid`.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,10 +15,11 @@ from mnnjax._formats.graph import arithmetic, shapes
 from mnnjax._formats.graph.arithmetic import is_integer
 from mnnjax._formats.graph.grids import CodeGrid, OnGrid, as_declared, floats_of, on_grid
 from mnnjax._formats.graph.number_types import Typed, cast, for_computing
-from mnnjax._formats.graph.values import along, is_known, library, pixelwise, plain
+from mnnjax._formats.graph.values import along, as_held, is_known, library, pixelwise, plain
 from mnnjax._formats.onnx import functions
 from mnnjax._formats.onnx.constants import dtype_of
 from mnnjax._formats.onnx.functions import Window
+from mnnjax._ops.byte_grid import round_to_measured_grid
 
 
 def padded(inputs: Sequence[Any], count: int) -> list[Any]:
@@ -100,12 +102,20 @@ def quantize_node(
 
 def dynamic_quantize(x: Any) -> tuple[OnGrid, Any, Any]:
     """The grid spans the whole tensor, so the items of a batch affect each other."""
-    low, high = (arithmetic.reduce(kind, x, keepdims=0) for kind in ("min", "max"))
+    array, _, rebuild = as_held(x)
+    # On a CPU, XLA's separate minimum and maximum are slower than this, and pass over a NaN.
+    low, high = jax.lax.reduce(
+        (jax.lax.stop_gradient(array),) * 2,
+        (np.array(np.inf, array.dtype), np.array(-np.inf, array.dtype)),
+        lambda first, second: (jax.lax.min(first[0], second[0]), jax.lax.max(first[1], second[1])),
+        range(array.ndim),
+    )
     low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
     scale = (high - low) / 255
     scale = jnp.where(scale == 0, 1, scale)
     zero = jnp.round(-low / scale).clip(0, 255).astype(np.uint8)
-    return on_grid(x, CodeGrid(scale, zero), zero.dtype), scale, zero
+    grid = CodeGrid(scale, zero)
+    return OnGrid(rebuild(round_to_measured_grid(array, grid.pair)), grid, zero.dtype), scale, zero
 
 
 def scaled_matmul(a: OnGrid, b: Any, *zeros: Any) -> Any:

@@ -109,7 +109,7 @@ class _Rewriter:
 
     def rewritten(self, node: Node) -> list[Node]:
         if isinstance(node, RoundingNode):
-            self.unrounded[node.outputs[0]], self.grids[node.outputs[0]] = node.inputs
+            self.unrounded[node.outputs[0]], self.grids[node.outputs[0]] = node.inputs[0], node.grid
         elif isinstance(node, FusedNode):
             (call,) = node.calls
             if call.steps and isinstance(last := call.steps[-1], Rounding):

@@ -1,6 +1,7 @@
 """A convolution that reads its input as bytes on a grid, and may write its result so too."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -38,7 +39,7 @@ class Bytes:
 
     @classmethod
     def of(cls, x: jax.Array, grid: ByteGrid) -> Self:
-        return cls(grid.encode(x), grid, x.size, {id(x): x}, {})
+        return cls(grid.encode(x), grid, x.size, {} if grid.is_measured else {id(x): x}, {})
 
     def moved(self, codes: jax.Array, items: int = 0) -> Self:
         """Gives other codes on the same grid, for which elements moved only within so many parts."""
@@ -46,8 +47,10 @@ class Bytes:
 
     def with_nans(self, y: jax.Array) -> jax.Array:
         """Fills the items of `y`, which was computed from this tensor, that had a NaN."""
+        if not (self.sources or self.vectors):
+            return y
         found = [jnp.isnan(source).reshape(self.items, -1).any(axis=1) for source in self.sources.values()]
-        is_lost = jnp.stack(found).any(axis=0)
+        is_lost = functools.reduce(jnp.logical_or, found, jnp.zeros(self.items, bool))
         if self.vectors:  # One pass over them all costs less than one for each.
             is_lost |= jnp.isnan(jnp.concatenate(list(self.vectors.values()))).any()
         return jnp.where(is_lost[:, None], jnp.nan, y.reshape(self.items, -1)).reshape(y.shape)
@@ -142,6 +145,8 @@ def byte_product(
     inputs = (x, *residuals)
     sources = {key: source for held in inputs for key, source in held.sources.items()}
     vectors = {key: vector for held in inputs for key, vector in held.vectors.items()}
+    if y_grid and x.grid.is_measured:
+        vectors[id(x.grid.pairs)] = x.grid.pairs
     for step in steps if y_grid else ():
         if isinstance(step, epilogue.Binary):
             (vectors if step.is_per_channel else sources)[id(step.operand)] = step.operand
