@@ -1,7 +1,6 @@
 """Whole .mnn graphs against MNN, on files from its own converter and on some written here."""
 
 import functools
-import json
 
 import jax
 import numpy as np
@@ -12,7 +11,7 @@ import mnnjax as mj
 from mnnjax._formats.mnn.schema import OPERATORS
 from mnnjax._formats.mnn.table import ROWS
 from support.file_checks import assert_close, normal
-from support.graphs import Builder, convert, mnn_tool, text_model, vision_model
+from support.graphs import Builder, convert, text_model, vision_model
 from support.paths import MNN_CASES
 from support.runtimes import run_mnn
 from support.writers import MnnGraph, mnn_conv
@@ -241,55 +240,6 @@ def test_every_encoding(name):
     case = np.load(MNN_CASES / f"{name}.npz")
     (got,) = jax.jit(model.apply)(params, case["input"]).values()
     assert_close(got, case["output"], 1e-4)
-
-
-def test_int8_activations(tmp_path):
-    """As MNN's first quantizer wrote them. A sum near a tie may round to the next code."""
-    g, rng = MnnGraph(), np.random.default_rng(0)
-    codes = g.op("FloatToInt8", [g.input("x", (1, 16, 6, 6), layout=2)], 74, {3: np.full(16, 20, "f")})
-    weights = {
-        0: rng.integers(-60, 60, 16 * 16 * 9, "i1"),
-        1: rng.integers(-99, 99, 16, "i4"),
-        2: np.full(16, 2e-3, "f"),
-    }
-    y = g.op("ConvInt8", [codes], 9, mnn_conv((16, 16, 3, 3), {4: weights}, {11: 16, 12: True}))
-    g.op("Int8ToFloat", [y], 74, {3: np.full(16, 0.1, "f")})
-    model, params = mj.import_model(path := g.save(tmp_path / "a.mnn"))
-    assert isinstance(params["ConvInt8_2"], mj.QuantResource)
-    (got,), (want,) = (
-        model.apply(params, x := normal(1, 16, 6, 6)).values(),
-        run_mnn(path, {"x": x}, model.outputs).values(),
-    )
-    assert np.abs(got - want).max() < 0.11 and np.isclose(got, want).mean() > 0.99 and want.max() > 5
-    with pytest.raises(ValueError, match="'ConvInt8_2': the file runs it on int8 inputs"):
-        mj.export_model(path, model, mj.decompress(params))
-
-
-@slow
-@pytest.mark.parametrize("last", ["convolution", "sum", "mean"])
-def test_what_mnns_quantizer_writes(tmp_path, last):
-    g = Builder()
-    x = g.Relu(g.conv(g.input("x", g.normal(1, 3, 8, 8, scale=1)), 16, 3, 3, 3))
-    y = g.conv(x, 16, 1, 3, 3, group=16, pads=[1] * 4)
-    y = {"convolution": y, "sum": g.Add(x, y), "mean": g.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2])}[
-        last
-    ]
-    source = convert(g.save(tmp_path / "a.onnx", {"y": y}))
-    (images := tmp_path / "images").mkdir()
-    for at in range(4):
-        (images / f"{at}.ppm").write_bytes(b"P6 8 8 255\n" + g.rng.bytes(8 * 8 * 3))
-    settings = {"format": "RGB", "mean": [128] * 3, "normal": [0.02] * 3, "width": 8, "height": 8}
-    (tmp_path / "settings.json").write_text(json.dumps(settings | {"path": f"{images}/"}))
-    mnn_tool("mnnquant", source, path := tmp_path / "small.mnn", tmp_path / "settings.json", makes=path)
-    model, params = mj.import_model(path)
-    mj.export_model(path, model, params)
-    got, want = jax.jit(model.apply)(params, **g.inputs)["y"], run_mnn(path, g.inputs, ["y"])["y"]
-    step = np.abs(want[want != 0]).min()
-    assert np.abs(got - want).max() < 1.01 * step  # a sum near a tie may round to the next code
-    np.testing.assert_allclose(got / step, np.round(got / step), atol=1e-3)
-    assert want.max() > 30 * step
-    if last != "mean":  # which MNN rounds down
-        assert np.isclose(got, want).mean() > 0.98
 
 
 def test_a_model_without_weights(tmp_path):

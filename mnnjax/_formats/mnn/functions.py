@@ -48,7 +48,7 @@ def _as_image(x: Any, layout: int, function: Callable[[Any], Any]) -> Any:
     return convert(function(x), layout=NC4HW4, dest=layout)
 
 
-def _activated(x: Any, activation: str | None) -> Any:
+def activated(x: Any, activation: str | None) -> Any:
     functions = {"relu": arithmetic.relu, "relu6": lambda x: arithmetic.clip(x, 0, 6)}
     return pixelwise(functions[activation])(x) if activation else x
 
@@ -57,7 +57,7 @@ def conv(x: Any, weight: Any, bias: Any = None, *, layout: int, groups: int, opt
     stride, padding, dilation = (options[name] for name in ("stride", "padding", "dilation"))
     weight, bias = plain(weight), plain(bias)
     y = _as_image(x, layout, lambda x: windows.conv(x, weight, bias, stride, padding, dilation, groups))
-    return _activated(y, options["activation"])
+    return activated(y, options["activation"])
 
 
 def deconv(
@@ -81,7 +81,7 @@ def deconv(
     weight = plain(weight).reshape(-1, common["outputCount"] // groups, *kernel)
     run = functools.partial(windows.conv_transpose, weight=weight, bias=bias, stride=stride, crop=crop)
     y = _as_image(x, layout, functools.partial(run, dilation=options["dilation"], groups=groups))
-    return _activated(y, options["activation"])
+    return activated(y, options["activation"])
 
 
 def pool(x: Any, *, layout: int, parameter: Record, type: int = 0) -> Any:

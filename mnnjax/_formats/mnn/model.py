@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -16,12 +15,18 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
 from mnnjax._formats.graph.model import Model
 from mnnjax._formats.mnn.graph import GraphReader
+from mnnjax._formats.mnn.grid_plan import GridLayer, GridPlan
+from mnnjax._formats.mnn.grid_records import GridWriter
+from mnnjax._formats.mnn.nodes import Node, Scope
 from mnnjax._formats.mnn.record_reader import read_net
 from mnnjax._formats.mnn.record_writer import Chunks, write_records
 from mnnjax._formats.mnn.schema import Record, operator_type
 from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, most_kept, weight_fields
 from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import SparseResource
+
+NewWeights = dict[int, dict[Any, Any]]  # by operator, and then by field
 
 
 def _fitting_block(inputs: int, wanted: int | None) -> int | None:
@@ -38,7 +43,7 @@ class MnnModel(Model):
         self._net = read_net(source)
         reader = GraphReader(source, self._net, random_weights)
         super().__init__(source, reader.read())
-        self._ops, self._made_up = reader.ops, reader.tensors.made_up
+        self._ops, self._scopes, self._made_up = reader.ops, reader.scopes, reader.tensors.made_up
         self._int8_convolutions, self._vectors = reader.int8_convolutions, reader.vectors
 
     @functools.cached_property
@@ -60,7 +65,7 @@ class MnnModel(Model):
             return None
         if isinstance(scheme, Quant):
             return dataclasses.replace(scheme, block_size=_fitting_block(layer.shape[1], scheme.block_size))
-        if not isinstance(scheme, Sparse):
+        if not isinstance(scheme, Sparse) or getattr(scheme, "bits", None):
             return scheme
         limit = most_kept(math.prod(layer.shape[2:]), scheme.block_oc or 4, (key[0], 0) in self._vectors)
         if layer.groups == 1 and 1 - scheme.sparsity <= limit:
@@ -78,7 +83,8 @@ class MnnModel(Model):
             return f'it is packed as {value.layout!r}. Pack it with layout="OIHW".'
         inputs, op = value.spec.group_inputs, self._ops[key[0]]
         if isinstance(value, SparseResource):
-            if op["main"]["common"]["group"] > 1 or "Depthwise" in operator_type(op):
+            has_groups = op["main"]["common"]["group"] > 1 or "Depthwise" in operator_type(op)
+            if has_groups and not value.bits:
                 return "MNN's sparse kernels take no groups. Use Quant, or leave it an array."
         elif value.block_size < inputs and equal_block(value) % BLOCK_MULTIPLE:
             return (
@@ -112,15 +118,33 @@ class MnnModel(Model):
             fields.setdefault("bias", np.zeros(parameter["common"]["outputCount"]))
         return op.replace(main=parameter.replace(**fields)) if fields else op
 
+    def _grid_layers(self, scope: Scope, by_operator: NewWeights) -> dict[int, GridLayer]:
+        layers = {}
+        for node in scope.nodes:
+            if isinstance(weight := by_operator[node.at].get("weight"), Resource) and weight._has_grid:
+                bias = by_operator[node.at].get("bias", node.parameter.numbers("bias") or 0)
+                layers[node.at] = GridLayer.of(node, weight, bias)
+        return layers
+
+    def _rewritten_graph(self, scope: Scope, by_operator: NewWeights) -> Record:
+        """An operator is given as a function, so that its arrays are made only when it is written."""
+        if not (layers := self._grid_layers(scope, by_operator)):
+            ops = [functools.partial(self._rewritten, node.at, by_operator[node.at]) for node in scope.nodes]
+            return scope.record.replace(**{scope.ops_field: ops})
+        writer = GridWriter(scope, GridPlan(scope, layers, self._vectors))
+
+        def edited(node: Node, fields: dict[str, Any]) -> Record:
+            return writer.with_steps(node, self._rewritten(node.at, by_operator[node.at]).replace(**fields))
+
+        operators: list[Any] = []
+        for node in scope.nodes:
+            before, fields, after = writer.edit(node)
+            operators += [*before, functools.partial(edited, node, fields), *after]
+        return writer.graph().replace(**{scope.ops_field: operators})
+
     def _write(self, stream: BinaryIO, changed: Mapping[Any, Any]) -> None:
-        by_operator: dict[int, dict[Any, Any]] = collections.defaultdict(dict)
+        by_operator: NewWeights = collections.defaultdict(dict)
         for (at, field), value in changed.items():
             by_operator[at][field] = value
-        ops = (functools.partial(self._rewritten, at, by_operator[at]) for at in range(len(self._ops)))
-
-        def with_next_ops(graph: Record, field: str) -> Record:
-            return graph.replace(**{field: list(itertools.islice(ops, len(graph[field] or ())))})
-
-        net = with_next_ops(self._net, "oplists")
-        subgraphs = [with_next_ops(graph, "nodes") for graph in net["subgraphs"] or ()]
+        net, *subgraphs = (self._rewritten_graph(scope, by_operator) for scope in self._scopes)
         write_records(stream, net.replace(subgraphs=subgraphs or None, bizCode=net["bizCode"] or b""))

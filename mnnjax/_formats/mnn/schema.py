@@ -171,6 +171,8 @@ _OPERATOR_RUNS = {  # by the number of the first
     603: "LayerNorm GridSample",
 }
 OPERATORS = {at: name for first, run in _OPERATOR_RUNS.items() for at, name in enumerate(run.split(), first)}
+_OPERATOR_NUMBERS = {name: number for number, name in OPERATORS.items()}
+_TABLE_NUMBERS = {name: number for number, name in PARAMETER_TABLES.items()}
 
 
 class Field(NamedTuple):
@@ -252,6 +254,13 @@ class Record(dict[str, Any]):
 
 def operator_type(op: Record) -> str:
     return OPERATORS.get(op["type"], f"operator {op['type']}")
+
+
+def new_operator(kind: str, name: str, inputs: list[int], outputs: list[int], parameter: Record) -> Record:
+    op = Record(
+        "Op", type=_OPERATOR_NUMBERS[kind], name=name.encode(), inputIndexes=inputs, outputIndexes=outputs
+    )
+    return op.replace(main_type=_TABLE_NUMBERS[parameter.kind], main=parameter)
 
 
 def vector_name(operator_name: str, field: str) -> str:

@@ -116,16 +116,16 @@ ROWS = {
     "CastLike": Operator(lambda x, like: x.astype(like.dtype)),
     "Concat": on_images(shapes.concat),
     "ConvertTensor": on_images(functions.convert, only={"dest": _LAYOUTS}),
-    "ConvInt8": on_images(integers.conv),
+    "ConvInt8": on_images(integers.conv, takes_grids=(0,)),
     "Convolution": on_images(functions.conv),
     "ConvolutionDepthwise": on_images(functions.conv),
     "CumSum": Operator(arithmetic.cumulative_sum, (1,)),
     "Deconvolution": on_images(functions.deconv),
     "DeconvolutionDepthwise": on_images(functions.deconv),
     "DepthToSpace": on_images(partial(functions.blocks, shapes.depth_to_space)),
-    "DepthwiseConvInt8": on_images(integers.conv),
+    "DepthwiseConvInt8": on_images(integers.conv, takes_grids=(0,)),
     "Eltwise": elementwise(_eltwise, only={"type": _ELTWISE}),
-    "EltwiseInt8": on_images(integers.add),  # whatever its type says
+    "EltwiseInt8": on_images(integers.add, takes_grids=(0, 1)),  # whatever its type says
     "ELU": elementwise(arithmetic.elu),
     "ExpandDims": Operator(
         lambda x, at=None, *, axis=0: shapes.unsqueeze(x, axis if at is None else at), (1,)
@@ -144,7 +144,7 @@ ROWS = {
         only={"mode": (0,), "paddingMode": (0, 1), "backward": (False,), "layout": _IMAGES},
     ),
     "Identity": COPY,
-    "Int8ToFloat": on_images(integers.from_int8),
+    "Int8ToFloat": on_images(integers.from_int8, takes_grids=(0,)),
     "Interp": on_images(functions.interpolate, 1, only={"resizeType": (1, 2, 3, 4), "ctm": range(6)}),
     "LayerNorm": Operator(functions.layer_norm, only={"own_layout": (NCHW, NHWC)}),
     "LSTM": Operator(

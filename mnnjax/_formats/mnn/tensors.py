@@ -4,6 +4,7 @@ A weight's key is its operator's number, with the name of the field that holds i
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -12,11 +13,14 @@ import jax
 import numpy as np
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.contents import StoredLayer, UnsupportedLayer
 from mnnjax._formats.graph.model import Stored
 from mnnjax._formats.mnn.convolution import convolution_layer, groups_of, height_and_width, window_options
-from mnnjax._formats.mnn.schema import NC4HW4, WEIGHT_FIELDS, Record, operator_type, vector_name
+from mnnjax._formats.mnn.nodes import Node
+from mnnjax._formats.mnn.schema import NC4HW4, WEIGHT_FIELDS, Record, vector_name
+from mnnjax._formats.mnn.tensor_grids import CONVOLUTIONS
 from mnnjax._formats.mnn.weights import NoWeights, blob_tensor
+from mnnjax._ops.resource import Resource
 
 _COUNTS = {
     "slope": "slopeCount",
@@ -24,6 +28,15 @@ _COUNTS = {
     "biasData": "channels",
 }  # which give their lengths
 _MOST_RANDOM = 1 << 28  # weights in a model
+
+
+def _resource(layer: StoredLayer, is_int8: bool) -> Resource:
+    """Builds a weight without its bias. The integer kernels need a byte for each code, however narrow."""
+    resource = dataclasses.replace(layer.build(), bias=None)
+    if is_int8 and getattr(resource, "storage_bits", 8) < 8:
+        options = resource._options() | {"storage_bits": 8}
+        return resource._from_canonical(resource.spec, resource._canonical(), **options)
+    return resource
 
 
 class StoredTensors:
@@ -68,14 +81,17 @@ class StoredTensors:
             elif field in _COUNTS and not parameter.array(first).size:
                 self._make_up(key, own_name, (parameter[_COUNTS[field]],), 0.5, 0.1)
 
-    def add_convolution(self, at: int, name: str, op: Record) -> dict[str, Any]:
+    def add_convolution(self, node: Node, is_int8: bool) -> dict[str, Any]:
         """Stores any weight and bias of its own, and returns its groups and its options."""
-        conv, operator = op["main"], operator_type(op)
-        settings = {"options": window_options(conv), "groups": (groups := groups_of(conv, operator))}
+        at, name, conv, operator = node.at, node.name, node.parameter, node.kind
+        options, groups = window_options(conv), groups_of(conv, operator)
+        if is_int8 and operator in CONVOLUTIONS:  # MNN leaves a ReLU6's upper bound to the result's grid.
+            options["activation"] = "relu" if conv["common"]["relu"] or conv["common"]["relu6"] else None
+        settings = {"options": options, "groups": groups}
         common, outputs = conv["common"], conv["common"]["outputCount"]
         if common["hasOutputShape"] or groups < 1:
             raise UnsupportedLayer(f"it has {groups} groups, or takes its output's shape as an input")
-        if op.array("inputIndexes").size > 1:
+        if len(node.inputs) > 1:
             return settings
         try:
             layer = convolution_layer(conv, operator)
@@ -85,7 +101,7 @@ class StoredTensors:
             self._make_up((at, "weight"), name, (outputs, *kernel), 0, max(1, math.prod(kernel)) ** -0.5)
             self._make_up((at, "bias"), f"{name}.bias", (outputs,), 0, 0.1)
             return settings
-        packed = Stored(name, layer.spec.shape, None, lambda: dataclasses.replace(layer.build(), bias=None))
+        packed = Stored(name, layer.spec.shape, None, functools.partial(_resource, layer, is_int8))
         self.stored[at, "weight"] = Stored.of(name, layer.floats, np.float32) if layer.floats else packed
         if layer.bias:
             self.stored[at, "bias"] = Stored.of(f"{name}.bias", layer.bias.reshape(outputs))

@@ -12,6 +12,7 @@ from mnnjax._formats.mnn.schema import Record
 from mnnjax._formats.mnn.weights import CODES, FLOAT16, SPARSE_CODES
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import unpack
+from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import SparseResource
 
 BLOCK_MULTIPLE = 16  # of input channels, as MNN's integer kernels need
@@ -37,23 +38,73 @@ def _alpha(resource: QuantResource, allows_halves: bool) -> dict[str, Any]:
     return {"alpha": values, "quantScale": 1.0}
 
 
+def _shape_field(dims: tuple[int, int]) -> tuple[np.ndarray, bool]:
+    """Gives the bytes that a buffer of codes starts with, and whether its sizes take 32 bits."""
+    is_wide = max(dims) > 0xFFFF
+    return np.append(np.uint8(len(dims)), np.array(dims, "<u4" if is_wide else "<u2").view("u1")), is_wide
+
+
+def _codebook(bits: int) -> np.ndarray:
+    half = 1 << (bits - 1)
+    return np.append(np.uint8(2 * half % 256), np.arange(-half, half, dtype=np.int8).view("u1"))
+
+
 def _quantized(resource: QuantResource, allows_half_scales: bool) -> Record:
     spec, bits, block = resource.spec, resource.bits, equal_block(resource)
     dims = (spec.out_channels * spec.group_inputs // block, block * spec.taps)
-    is_wide, half = max(dims) > 0xFFFF, 1 << (bits - 1)
-    head = [[2], np.array(dims, "<u4" if is_wide else "<u2").view("u1"), [2 * half % 256]]
-    codebook = np.arange(-half, half, dtype=np.int8).view("u1")
+    (shape, is_wide), half = _shape_field(dims), 1 << (bits - 1)
     codes = code_stream(resource, bits, signed=False, high_first=True)
     return Record(
         "IDSTQuan",
-        buffer=Chunks(itertools.chain(head, [codebook], codes)),  # type: ignore[arg-type]
+        buffer=Chunks(itertools.chain([shape, _codebook(bits)], codes)),
         type=CODES,
         aMaxOrBits=bits,
         aMin=-half if resource.symmetric else _OFFSET_FIRST,
         readType=0 if resource.symmetric else dims[0],
         shapeInt32=is_wide,
-        **_alpha(resource, allows_half_scales),
+        **_alpha(resource, allows_half_scales and not resource._has_grid),
     )
+
+
+def _bit_stream(fields: np.ndarray, width: int) -> np.ndarray:
+    return np.packbits(np.unpackbits(fields.astype(np.uint8)[:, None], axis=1)[:, 8 - width :])
+
+
+def _sparse_codes(resource: SparseResource, bits: int) -> Record:
+    """Lists the nonzero codes in OIHW order, each with the step from the one before.
+
+    Zeros are listed too where a step would not fit its bits. With 2 bits, the codes 5 and 9 at the places 1
+    and 8 become the steps 1 3 3 1 and the codes 5 0 0 9.
+    """
+    spec = resource.spec
+    codes = np.asarray(resource._unscaled_matrix().astype(np.int8)).swapaxes(1, 2).ravel()
+    places = np.flatnonzero(codes) if codes.any() else np.zeros(1, np.int64)  # it needs an entry
+    gaps = np.diff(places, prepend=0)
+
+    def fillers(width: int) -> np.ndarray:
+        return np.maximum(gaps - 1, 0) // (2**width - 1)
+
+    width = min(range(2, 9), key=lambda width: (len(gaps) + fillers(width).sum()) * (width + bits))
+    longest, entries = 2**width - 1, np.cumsum(fillers(width) + 1) - 1
+    steps, listed = np.full(entries[-1] + 1, longest), np.zeros(entries[-1] + 1, np.int16)
+    steps[entries], listed[entries] = gaps - longest * fillers(width), codes[places]
+    shape, is_wide = _shape_field((spec.out_channels, spec.depth))
+    counts = np.append(np.array([len(steps)], "<u4").view("u1"), np.uint8(width))
+    half = 1 << (bits - 1)
+    parts = [shape, counts, _bit_stream(steps, width), _codebook(bits), _bit_stream(listed + half, bits)]
+    fields = {"type": SPARSE_CODES, "aMaxOrBits": bits, "aMin": -half, "shapeInt32": is_wide}
+    return Record("IDSTQuan", buffer=Chunks(parts), alpha=channel_scales(resource), quantScale=1.0, **fields)
+
+
+def channel_scales(resource: Resource) -> np.ndarray | None:
+    """Gives each channel's scale, if the codes are what MNN's int8 operators take: symmetric, in bytes."""
+    if isinstance(resource, SparseResource):
+        return resource._canonical().get("scale")
+    assert isinstance(resource, QuantResource)
+    if not resource.symmetric or resource.block_size < resource.spec.group_inputs or resource.bits < 5:
+        return None
+    grid = grid_of(resource)
+    return grid["scale"][:, 0] * grid["coefficient"]
 
 
 def most_kept(taps: int, block_oc: int, takes_vectors: bool) -> float:
@@ -93,6 +144,8 @@ def weight_fields(value: Any, *, takes_vectors: bool, allows_half_scales: bool) 
     fields: dict[str, Any] = dict.fromkeys(("weight", "quanParameter", "sparseParameter", "symmetricQuan"))
     if isinstance(value, QuantResource):
         return fields | {"quanParameter": _quantized(value, allows_half_scales)}
+    if isinstance(value, SparseResource) and value.bits:
+        return fields | {"quanParameter": _sparse_codes(value, value.bits)}
     if isinstance(value, SparseResource):
         return fields | _sparse(value, takes_vectors)
     if stored_type(value) == np.float16:

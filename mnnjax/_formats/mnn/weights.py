@@ -21,11 +21,12 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.mnn.schema import BLOB_TYPES, Record
 from mnnjax._ops.quant.grid import Grid, round_half_away
 from mnnjax._ops.resource import Resource, ceil_div
-from mnnjax._ops.sparse.resource import SparseResource
+from mnnjax._ops.sparse.resource import SparseResource, highest_code, pack_sparse
 from mnnjax._weight_spec import WeightSpec
 
 CODES, SPARSE_CODES, FLOAT16, _RAW_INT8 = 1, 2, 3, 4
 _STEPS_AT_A_TIME = 1 << 16
+_MOST_LISTED = 0.6  # of a layer's codes, for it to stay sparse; MNN also lists layers that were never pruned
 
 # The file's size does not bound a sparse layer's, so a damaged count could ask for any amount of memory.
 _SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE = 1 << 24, 1024
@@ -97,15 +98,15 @@ class _Codes:
         self._rest, wide_shape, sparse = quan["buffer"], quan["shapeInt32"], quan["type"] == SPARSE_CODES
         dims = self._take((4 if wide_shape else 2) * self._number(1)).read()
         self.count = math.prod(dims.view("<u4" if wide_shape else "<u2").tolist())
-        self._listed = self._number(4) if sparse else self.count
+        self.listed_count = self._number(4) if sparse else self.count
         if sparse:
             self._step_bits = self._number(1)
             if not 1 <= self._step_bits <= 32:
                 raise self._damaged(f"steps of {self._step_bits} bits")
-            self._steps = self._take(ceil_div(self._listed * self._step_bits, 8))
+            self._steps = self._take(ceil_div(self.listed_count * self._step_bits, 8))
         self.codebook = np.sort(self._take(self._number(1) or 256).read().view(np.int8))
         self._width = max(1, (len(self.codebook) - 1).bit_length())
-        self._indices = self._take(ceil_div(self._listed * self._width, 8))
+        self._indices = self._take(ceil_div(self.listed_count * self._width, 8))
 
     def _damaged(self, what: str) -> ValueError:
         return self._rest.source.damaged(f"{self._rest.name} has {what}")
@@ -126,12 +127,12 @@ class _Codes:
         return self.codebook[indices]
 
     def _step_sums(self, first: int) -> np.ndarray:
-        last = min(first + _STEPS_AT_A_TIME, self._listed)
+        last = min(first + _STEPS_AT_A_TIME, self.listed_count)
         return bit_fields(self._steps, first, last, self._step_bits, high_first=True).cumsum(dtype=np.int64)
 
     @functools.cached_property
     def _chunk_ends(self) -> np.ndarray:
-        totals = [self._step_sums(first)[-1] for first in range(0, self._listed, _STEPS_AT_A_TIME)]
+        totals = [self._step_sums(first)[-1] for first in range(0, self.listed_count, _STEPS_AT_A_TIME)]
         return np.cumsum([0, *totals])
 
     def scatter(self, codes: np.ndarray, start: int) -> None:
@@ -148,6 +149,24 @@ class _Codes:
 
 def _bits_for(lowest: int, highest: int) -> int:
     return 1 + max(1, max(-lowest - 1, highest, 0).bit_length())
+
+
+def _as_sparse(layer: StoredLayer) -> StoredLayer:
+    """Describes a layer of symmetric codes, with one scale for each channel, by its nonzero blocks."""
+
+    def build() -> Resource:
+        spec, arrays = layer.spec, layer.build()._all_arrays()
+        codes = arrays["codes"].swapaxes(1, 2).reshape(spec.shape).astype(np.float32)
+        blocks = pack_sparse(codes, layout=spec.layout, groups=spec.groups)
+        arrays |= blocks._canonical()
+        arrays["values"], arrays["scale"] = (
+            arrays["values"].astype(np.int8),
+            arrays["scale"][:, 0].astype(np.float32),
+        )
+        bits = 7 if np.abs(codes).max() <= highest_code(7) else 8
+        return SparseResource._from_canonical(spec, arrays, block_oc=blocks.block_oc, bits=bits)
+
+    return dataclasses.replace(layer, build=build, build_as=None)
 
 
 def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:
@@ -203,7 +222,10 @@ def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> StoredLa
         return Blocks(codes.astype(np.int8, copy=False), scale * factor, offset)
 
     encoding = grid.description + (", sparse" if kind == SPARSE_CODES else "")
-    return quant_layer(spec, grid, buffer.nbytes + alpha.nbytes, read, bias, encoding)
+    layer = quant_layer(spec, grid, buffer.nbytes + alpha.nbytes, read, bias, encoding)
+    # With offsets, a pruned weight is not exactly zero. And a sparse resource has no blocks of scales.
+    is_pruned = stream is not None and stream.listed_count <= _MOST_LISTED * stream.count
+    return _as_sparse(layer) if is_pruned and symmetric and blocks == 1 < spec.group_inputs else layer
 
 
 def blob_tensor(blob: Record) -> Tensor:
