@@ -280,13 +280,11 @@ def test_mnn_can_round_the_rows_of_a_layer_without_a_grid(tmp_path, bits):
     assert 1e-3 < relative_error(run_mnn(path, {"x": x}, ["y"], low_memory=True)["y"], exact) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("sparsity", "block_oc", "bits"), [(0.5, 4, 8), (0.9, 1, 7), (0.998, 4, 8), (1, 1, 7)]
-)
-def test_sparse_codes_stay_sparse(tmp_path, sparsity, block_oc, bits):
+@pytest.mark.parametrize(("sparsity", "block_oc"), [(0.5, 4), (0.9, 1), (0.998, 4), (1, 1)])
+def test_sparse_codes_stay_sparse(tmp_path, sparsity, block_oc):
     model, params, x = one_layer(tmp_path)
     pruned = mj.prune(params["y"], sparsity, layout="OIHW", block_oc=block_oc)
-    sparse = mj.pack_sparse(pruned, layout="OIHW", block_oc=block_oc, bits=bits)
+    sparse = mj.pack_sparse(pruned, layout="OIHW", block_oc=block_oc, bits=8)
     mj.export_model(path := tmp_path / "small.mnn", model, small := params | {"y": sparse})
     assert path.stat().st_size < 900 + 2 * np.count_nonzero(pruned)
     assert_close(run_mnn(path, {"x": x}, ["y"])["y"], jax.jit(model.apply)(small, x)["y"], 1e-5)

@@ -70,7 +70,7 @@ def _bit_stream(fields: np.ndarray, width: int) -> np.ndarray:
     return np.packbits(np.unpackbits(fields.astype(np.uint8)[:, None], axis=1)[:, 8 - width :])
 
 
-def _sparse_codes(resource: SparseResource, bits: int) -> Record:
+def _sparse_codes(resource: SparseResource) -> Record:
     """Lists the nonzero codes in OIHW order, each with the step from the one before.
 
     Zeros are listed too where a step would not fit its bits. With 2 bits, the codes 5 and 9 at the places 1
@@ -84,15 +84,14 @@ def _sparse_codes(resource: SparseResource, bits: int) -> Record:
     def fillers(width: int) -> np.ndarray:
         return np.maximum(gaps - 1, 0) // (2**width - 1)
 
-    width = min(range(2, 9), key=lambda width: (len(gaps) + fillers(width).sum()) * (width + bits))
+    width = min(range(2, 9), key=lambda width: (len(gaps) + fillers(width).sum()) * (width + 8))
     longest, entries = 2**width - 1, np.cumsum(fillers(width) + 1) - 1
     steps, listed = np.full(entries[-1] + 1, longest), np.zeros(entries[-1] + 1, np.int16)
     steps[entries], listed[entries] = gaps - longest * fillers(width), codes[places]
     shape, is_wide = _shape_field((spec.out_channels, spec.depth))
     counts = np.append(np.array([len(steps)], "<u4").view("u1"), np.uint8(width))
-    half = 1 << (bits - 1)
-    parts = [shape, counts, _bit_stream(steps, width), _codebook(bits), _bit_stream(listed + half, bits)]
-    fields = {"type": SPARSE_CODES, "aMaxOrBits": bits, "aMin": -half, "shapeInt32": is_wide}
+    parts = [shape, counts, _bit_stream(steps, width), _codebook(8), listed + 128]
+    fields = {"type": SPARSE_CODES, "aMaxOrBits": 8, "aMin": -128, "shapeInt32": is_wide}
     return Record("IDSTQuan", buffer=Chunks(parts), alpha=channel_scales(resource), quantScale=1.0, **fields)
 
 
@@ -145,7 +144,7 @@ def weight_fields(value: Any, *, takes_vectors: bool, allows_half_scales: bool) 
     if isinstance(value, QuantResource):
         return fields | {"quanParameter": _quantized(value, allows_half_scales)}
     if isinstance(value, SparseResource) and value.bits:
-        return fields | {"quanParameter": _sparse_codes(value, value.bits)}
+        return fields | {"quanParameter": _sparse_codes(value)}
     if isinstance(value, SparseResource):
         return fields | _sparse(value, takes_vectors)
     if stored_type(value) == np.float16:

@@ -21,7 +21,7 @@ from mnnjax._formats.contents import (
 from mnnjax._formats.mnn.schema import BLOB_TYPES, Record
 from mnnjax._ops.quant.grid import Grid, round_half_away
 from mnnjax._ops.resource import Resource, ceil_div
-from mnnjax._ops.sparse.resource import SparseResource, highest_code, pack_sparse
+from mnnjax._ops.sparse.resource import SparseResource, pack_sparse
 from mnnjax._weight_spec import WeightSpec
 
 CODES, SPARSE_CODES, FLOAT16, _RAW_INT8 = 1, 2, 3, 4
@@ -158,13 +158,9 @@ def _as_sparse(layer: StoredLayer) -> StoredLayer:
         spec, arrays = layer.spec, layer.build()._all_arrays()
         codes = arrays["codes"].swapaxes(1, 2).reshape(spec.shape).astype(np.float32)
         blocks = pack_sparse(codes, layout=spec.layout, groups=spec.groups)
-        arrays |= blocks._canonical()
-        arrays["values"], arrays["scale"] = (
-            arrays["values"].astype(np.int8),
-            arrays["scale"][:, 0].astype(np.float32),
-        )
-        bits = 7 if np.abs(codes).max() <= highest_code(7) else 8
-        return SparseResource._from_canonical(spec, arrays, block_oc=blocks.block_oc, bits=bits)
+        arrays |= blocks._canonical() | {"scale": arrays["scale"][:, 0].astype(np.float32)}
+        arrays["values"] = arrays["values"].astype(np.int8)
+        return SparseResource._from_canonical(spec, arrays, block_oc=blocks.block_oc, bits=8)
 
     return dataclasses.replace(layer, build=build, build_as=None)
 
