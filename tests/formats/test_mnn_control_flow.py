@@ -1,17 +1,17 @@
 """Recurrent layers, branches and loops, as MNN's converter writes them, against MNN."""
 
 import jax
+import numpy as np
 import onnx
 import pytest
 
 import mnnjax as mj
 from support.file_checks import assert_close, normal
 from support.graphs import Builder, convert
-from support.runtimes import run_mnn
+from support.runtimes import run_mnn, run_ort
 from support.writers import MnnGraph, mutations
 
 slow = pytest.mark.slow
-APPROXIMATED = 1e-3  # MNN's sigmoid and tanh are short polynomials
 
 
 def recurrent_model(path, kind, *, steps=7, batch=2, directions=1, has_state=True):
@@ -27,7 +27,7 @@ def recurrent_model(path, kind, *, steps=7, batch=2, directions=1, has_state=Tru
     return convert(g.save(path, dict(zip(["y", "last_h", "last_c"], results, strict=False)))), g.inputs
 
 
-def assert_agrees(path, model, params, inputs, bound=APPROXIMATED):
+def assert_agrees(path, model, params, inputs, bound=1e-5):
     got = jax.jit(model.apply)(params, **inputs)
     for name, want in run_mnn(path, inputs, model.outputs).items():
         assert_close(got[name], want, bound)
@@ -51,20 +51,42 @@ def test_recurrent_layers(tmp_path, kind, options):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_a_recurrent_layer_is_one_scan_and_comes_back_smaller(tmp_path, kind):
-    path, inputs = recurrent_model(tmp_path / "a.onnx", kind, steps=300)
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_a_stream_of_steps_does_not_drift(tmp_path, kind):
+    """Each runtime carries its own state from call to call."""
+    path, inputs = recurrent_model(tmp_path / "a.onnx", kind, steps=1, batch=1)
     model, params = mj.import_model(path)
-    assert len(jax.make_jaxpr(model.apply)(params, **inputs).eqns) < 100
+    apply = jax.jit(model.apply)
+    runtimes = [
+        lambda inputs: apply(params, **inputs),
+        lambda inputs: run_mnn(path, inputs, model.outputs),
+        lambda inputs: run_ort(path.with_suffix(".onnx"), inputs),
+    ]
+    states = [{name: inputs[name] for name in inputs if name != "x"}] * len(runtimes)
+    for x in normal(30, 1, 1, 48):
+        results = [run({"x": x} | state) for run, state in zip(runtimes, states, strict=True)]
+        states = [{name: np.asarray(result[f"last_{name}"]) for name in states[0]} for result in results]
+        for theirs in results[1:]:
+            assert_close(results[0]["y"], theirs["y"], 1e-5)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "directions"), [("LSTM", 1), ("GRU", 1), ("LSTM", 2)])
+def test_a_recurrent_layer_is_one_scan_and_comes_back_smaller(tmp_path, kind, directions):
+    path, inputs = recurrent_model(tmp_path / "a.onnx", kind, steps=300, directions=directions)
+    model, params = mj.import_model(path)
+    assert len(jax.make_jaxpr(model.apply)(params, **inputs).eqns) < 100 * directions
     small = mj.compress(
         model.apply, params, *map(inputs.get, model.inputs), scheme=model.exportable(mj.Quant(8))
     )
-    assert sum(isinstance(value, mj.QuantResource) for value in small.values()) == 2
+    assert sum(isinstance(value, mj.QuantResource) for value in small.values()) == 2 * directions
     mj.export_model(output := tmp_path / "small.mnn", model, small)
     spared = sum(params[name].nbytes - small[name].nbytes for name in params)
     assert path.stat().st_size - output.stat().st_size > 0.9 * spared > 15_000
     assert_agrees(output, model, small, inputs)
-    assert_agrees(output, *mj.import_model(output), inputs)
+    again, imported = mj.import_model(output)
+    assert_agrees(output, again, imported, inputs)
+    assert list(map(type, imported.values())) == [type(small[name]) for name in imported]
     got = jax.jit(mj.accelerate(model.apply))(small, **inputs)["y"]
     assert_close(got, jax.jit(model.apply)(small, **inputs)["y"], 1e-4)
 
@@ -121,3 +143,17 @@ def test_damage_gives_a_value_error_or_a_result(tmp_path, text, shape):
             assert str(path) in str(error)
             refused += 1
     assert 0 < refused < 300
+
+
+@slow
+def test_grids_go_out_inside_a_loop(tmp_path):
+    path, inputs = recurrent_model(tmp_path / "a.onnx", "LSTM")
+    model, params = mj.import_model(path)
+    small = {
+        name: mj.pack_quant(value, layout="OIHW", bits=8, input_range=(-1, 1)) if value.ndim == 4 else value
+        for name, value in params.items()
+    }
+    mj.export_model(output := tmp_path / "small.mnn", model, small)
+    want = jax.jit(mj.accelerate(model.apply, backend="reference"))(small, **inputs)["y"]
+    assert_close(run_mnn(output, inputs, ["y"])["y"], want, 1e-5)
+    assert_agrees(output, *mj.import_model(output), inputs)

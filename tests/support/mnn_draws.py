@@ -457,7 +457,7 @@ def _(d):
 
 @draws("LSTM", "RNN")
 def _(d):
-    d.layout, d.bound = NCHW, 1e-3  # MNN approximates the activations
+    d.layout = NCHW
     (steps, batch, features, hidden), directions = d.shape(4, 4), d.between(1, 2)
     sums, states = (4 * hidden, 2) if d.kind == "LSTM" else (hidden, 1)
     weights = [d.floats(directions, sums, *shape) / 4 for shape in ((features,), (hidden,), ())]
