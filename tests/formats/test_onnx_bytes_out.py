@@ -110,14 +110,32 @@ def test_a_result_keeps_its_floats_where_no_grid_was_measured_for_it(tmp_path):
     """A layer's second grid spans what follows its activation, and its bias even if the graph computes it."""
     g = Builder()
     x = g.Relu(g.conv(g.input("x", g.normal(1, 16, 8, 8, scale=1)), 32, 16, 3, 3))
-    y = g.conv(x, 32, 32, 1, 1)
-    x = g.Mul(y, g.Sigmoid(y))
+    x = g.Tanh(g.conv(x, 32, 32, 1, 1))
     x = g.Add(g.conv(x, 32, 32, 1, 1), g.Add(g.GlobalAveragePool(x), 9.0))
     source = g.save(tmp_path / "a.onnx", {"y": g.conv(x, 32, 32, 1, 1)})
     path, model, small = exported(source, g.inputs, lambda model: mj.Int8(inputs="grid"))
     assert kinds_in_runtime(path)["QLinearConv"] == 1
     ours = accelerated(model, small, g.inputs)
     assert distance(run_ort(path, g.inputs)["y"], ours) < 0.3 * distance(ours, run_ort(source, g.inputs)["y"])
+
+
+@slow
+def test_convolutions_before_other_activations_run_in_integers_too(tmp_path):
+    g = Builder(opset=20)
+    x = g.input("x", g.normal(4, 16, 8, 8, scale=3))
+    activations = [
+        lambda y: g.Mul(y, g.Sigmoid(y)),
+        lambda y: g.Mul(g.HardSigmoid(y, alpha=1 / 6), y),
+        *(g.HardSwish, g.Gelu, g.LeakyRelu, lambda y: g.PRelu(y, g.normal(16, 1, 1, scale=0.3))),
+    ]
+    parts = [activation(g.conv(x, 16, 16, 3, 3)) for activation in activations]
+    source = g.save(tmp_path / "a.onnx", {"y": g.Neg(g.Concat(*parts, axis=1))})
+    path, model, small = exported(source, g.inputs, lambda model: mj.Int8(inputs="grid"))
+    assert kinds_in_runtime(path)["QLinearConv"] == len(parts)
+    ours, theirs = accelerated(model, small, g.inputs), run_ort(path, g.inputs)["y"]
+    # Each further rounding adds a third of a step on average. A grid that cut a range short would add more.
+    for got, want in zip(*(np.split(y, len(parts), 1) for y in (theirs, ours)), strict=True):
+        assert np.std(got - want) < 0.7 * np.ptp(want) / 255
 
 
 @slow

@@ -6,8 +6,9 @@ Runtime asks for more: it runs a convolution in integers only if its result is r
     y = relu(batch_norm(conv(x)) + x)
 
 the next layer's grid for `y` moves back across the ReLU, which changes no value, and so reaches the sum. The
-batch norm goes into the convolution, whose result is rounded to the second grid of its resource. That last
-rounding is the only one that `accelerate` does not do.
+batch norm goes into the convolution, whose result is rounded to the second grid of its resource. Only that
+last rounding is one that `accelerate` does not do. Before a smooth activation, such as SiLU, there is
+another, whose grid follows from the one after it.
 """
 
 from collections.abc import Mapping
@@ -18,14 +19,18 @@ import numpy as np
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import Node, Scope
 from mnnjax._formats.onnx.table import KEEPING_GRIDS
-from mnnjax._ops.byte_grid import HIGHEST_CODE
+from mnnjax._ops.byte_grid import HIGHEST_CODE, ByteGrid, grid_pair
+from mnnjax._ops.epilogue import FUNCTIONS
 from mnnjax._ops.resource import Resource, is_resource
 
 _PRODUCTS = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _FUSED_PRODUCTS = ("FusedConv", "FusedGemm", "FusedMatMul")
 _AVERAGES = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax")
-# No activation is written with these, so a tensor that one of them reads is a layer's whole result.
-_MIXING = (*_AVERAGES, "AveragePool", "Concat", "Conv", "ConvTranspose", "MaxPool", "Pad", "Resize")
+# No epilogue takes these, so a tensor that one of them reads is what a layer's result grid spans.
+_BEYOND_EPILOGUES = {*_AVERAGES, "AveragePool", "Concat", "Conv", "ConvTranspose", "MaxPool", "Pad", "Resize"}
+_BEYOND_EPILOGUES |= {"LeakyRelu", "PRelu", "Split"}
+_ACTIVATIONS = {"Gelu": "gelu", "HardSwish": "hard_swish"}
+_LOWEST_SUM = -16.0  # Below it, those activations and SiLU are as good as zero.
 
 
 class StepAndZero(NamedTuple):
@@ -38,6 +43,14 @@ class StepAndZero(NamedTuple):
         """Whether clamping to these bounds changes no code."""
         first, last = np.rint(np.float32([low, high]) / np.float32(self.step)) + self.zero
         return bool(first <= 0 and last >= HIGHEST_CODE)
+
+    def before(self, function: str) -> "StepAndZero":
+        """Gives the grid of the inputs over which an activation's result changes its code on this grid."""
+        inputs = np.linspace(_LOWEST_SUM, HIGHEST_CODE * self.step - _LOWEST_SUM, 1 << 14, dtype=np.float32)
+        codes = np.asarray(ByteGrid(np.float32(self)).encode(FUNCTIONS[function](inputs)))
+        (changes,) = np.nonzero(np.diff(codes))
+        low, high = (inputs[changes[0]], inputs[changes[-1] + 1]) if changes.size else (0, 0)
+        return StepAndZero(*grid_pair(float(low), float(high) + self.step).tolist())
 
 
 def grids_of(resource: Resource) -> tuple[StepAndZero, StepAndZero]:
@@ -93,7 +106,7 @@ class RoundingPlaces:
                 self._add_layers(name, value)
         with_grids = [node for node, resource in self.layers.items() if resource._has_grid]
         self.convs = {node: folded for node in with_grids if (folded := self._folded(node))}
-        self._averaged = self._find_averaged()
+        self._images = self._find_images()
         self._place()
 
     def _add_layers(self, name: str, resource: Resource) -> None:
@@ -163,19 +176,37 @@ class RoundingPlaces:
         is_alone = len(node.outputs) == 1 and not node.domain
         return is_alone and (node.kind in KEEPING_GRIDS or self.clamp_bounds(node) is not None)
 
-    def _find_averaged(self) -> set[str]:
-        """Finds the tensors that may have one value per channel. Adding one is a bias, not a residual."""
-        found = set(self._scope.weights)
+    def _activation(self, name: str) -> tuple[str, str] | None:
+        """Finds a smooth activation that alone reads a tensor. Gives its epilogue's name and its result."""
+        readers = self._scope.consumers[name]
+        if (
+            len(readers) == 2
+            and readers[1].kind == "Mul"
+            and self._only_reader(readers[0].outputs[0]) is readers[1]
+        ):
+            gate = readers[0]
+            is_hard = gate.kind == "HardSigmoid" and np.allclose(
+                [gate.attributes.get("alpha", 0.2), gate.attributes.get("beta", 0.5)], [1 / 6, 0.5], 4e-6, 0
+            )
+            function = "silu" if gate.kind == "Sigmoid" else "hard_swish" if is_hard else None
+        else:
+            function = _ACTIVATIONS.get(readers[0].kind) if len(readers) == 1 else None
+        return (function, readers[-1].outputs[0]) if function else None
+
+    def _find_images(self) -> set[str]:
+        """Finds the tensors that surely have pixels. Adding any other may be a bias, and no residual."""
+        images: set[str] = set()
+        vectors = set(self._scope.weights)
         for node in self._scope.nodes:
-            if node.kind in (*_AVERAGES, "Gemm", "Unsqueeze") or found.issuperset(node.reads):
-                found.update(node.outputs)
-        return found
+            if node.kind in (*_AVERAGES, "Gemm", "Shape") or vectors.issuperset(node.reads):
+                vectors.update(node.outputs)
+            elif node.kind == "Conv" or images.intersection(node.reads):
+                images.update(node.outputs)
+        return images
 
     def _residual_sum(self, name: str) -> Node | None:
         reader = self._only_reader(name)
-        return (
-            reader if reader and reader.kind == "Add" and self._averaged.isdisjoint(reader.inputs) else None
-        )
+        return reader if reader and reader.kind == "Add" and self._images.issuperset(reader.inputs) else None
 
     def _must_stay_float(self, name: str) -> bool:
         """Whether a tensor leaves the graph, or meets a layer that was given no grid, as may suit it ill."""
@@ -188,16 +219,21 @@ class RoundingPlaces:
         )
 
     def _result_grid(self, conv: Node, name: str) -> StepAndZero | None:
-        """Gives the grid of a convolution's result, after any clamp, where its readers agree on none."""
+        """Gives the grid of a convolution's result, after any activation, where its readers agree on none."""
         total = self._residual_sum(name)
         is_shared = self.layers[conv].input_rounding == "shared grid"
         if not is_shared or self._must_stay_float(total.outputs[0] if total else name):
             return None
-        is_whole_result = total or any(node.kind in _MIXING for node in self._readers(name))
+        is_whole_result = total or any(node.kind in _BEYOND_EPILOGUES for node in self._readers(name))
         return self._shared.get(name, grids_of(self.layers[conv])[1] if is_whole_result else None)
 
     def _place(self) -> None:
-        ends = {self._after_clamp(folded.result): conv for conv, folded in self.convs.items()}
+        results = {folded.result: conv for conv, folded in self.convs.items()}
+        activations = {name: found for name in results if (found := self._activation(name))}
+        ends = {
+            activations[name][1] if name in activations else self._after_clamp(name): conv
+            for name, conv in results.items()
+        }
         for total in filter(None, map(self._residual_sum, ends)):
             self.read_on |= {(total, x): self._shared[x] for x in total.inputs if x in self._shared}
         for node in reversed(self._scope.nodes):
@@ -206,6 +242,9 @@ class RoundingPlaces:
             grid = grids.pop() if len(grids) == 1 else None
             if not grid and result in ends:
                 grid = self._result_grid(ends[result], result)
+            elif result in activations and activations[result][1] in self.made_on:
+                function, end = activations[result]
+                grid = self.made_on[end].before(function)
             if grid:
                 self.made_on[result] = grid
                 if self._keeps_grid(node):
