@@ -21,6 +21,25 @@ typedef struct {
   float16 start;  // takes the zero point off the sums
 } Channels;
 
+// How far a column lies from the first.
+INLINE long distance_of(const Sizes* s, const int column) {
+  return STRIDE_W ? column : (long)(column / PIXELS) * s->dilation_w + (long)(column % PIXELS) * s->stride_w;
+}
+
+INLINE void list_pixels(const Sizes* s, global const uchar* image, global const uchar* padding, int oy, int ox,
+                        global ulong* pixels) {
+  const long top = (long)oy * s->stride_h - s->pad_top, left = (long)ox * s->stride_w - s->pad_left;
+  const bool is_inside = left >= 0 && left + distance_of(s, COLUMNS - 1) < s->in_w;
+  NO_UNROLL for (int ky = 0; ky < s->kernel_h; ky++, pixels += COLUMNS) {
+    const long iy = top + (long)ky * s->dilation_h;
+    const ulong width = (ulong)iy < s->in_h ? s->in_w : 0, first = (size_t)image + (iy * s->in_w + left) * s->in_channels;
+    UNROLL for (int column = 0; column < COLUMNS; column++) pixels[column] = first + distance_of(s, column) * s->in_channels;
+    if (is_inside && width) continue;
+    UNROLL for (int column = 0; column < COLUMNS; column++)
+      pixels[column] = (ulong)(left + distance_of(s, column)) < width ? pixels[column] : (size_t)padding;
+  }
+}
+
 // Sums LANES channels, of which `count` exist.
 INLINE void sum_lanes(const Sizes* s, global const ulong* pixels, global const float* taps, lanes start, size_t channel,
                       int count, float* totals) {
@@ -83,20 +102,16 @@ kernel void byte_depthwise(PARAMETERS) {
   }
 
   const int line_strips = (s.out_w + PIXELS - 1) / PIXELS, strips = s.batch * s.out_h * line_strips;
-  for (int task; draw_task(queue, &s, &task);)
-    for (int strip = share(task, s.tasks, strips), end = share(task + 1, s.tasks, strips); strip < end; strip++) {
-      const int line = strip / line_strips, ox = strip % line_strips * PIXELS;
-      global const uchar* image = x + (size_t)(line / s.out_h) * s.in_h * s.in_w * s.in_channels;
-      const long top = (long)(line % s.out_h) * s.stride_h - s.pad_top, left = (long)ox * s.stride_w - s.pad_left;
-      NO_UNROLL for (int ky = 0; ky < s.kernel_h; ky++) {
-        const long iy = top + (long)ky * s.dilation_h;
-        const ulong width = (ulong)iy < s.in_h ? s.in_w : 0;
-        UNROLL for (int column = 0; column < COLUMNS; column++) {
-          const long ix = left + (STRIDE_W ? column : (long)(column / PIXELS) * s.dilation_w + (long)(column % PIXELS) * s.stride_w);
-          pixels[ky * COLUMNS + column] = (size_t)((ulong)ix < width ? image + (iy * s.in_w + ix) * s.in_channels : padding);
-        }
-      }
-      const size_t first = ((size_t)line * s.out_w + ox) * s.out_channels;
-      convolve_strip(&s, &out, pixels, SCRATCH(taps), tiles, first, MIN(PIXELS, s.out_w - ox));
+  for (int task; draw_task(queue, &s, &task);) {
+    const int first = share(task, s.tasks, strips), line = first / line_strips;
+    int ox = first % line_strips * PIXELS, oy = line % s.out_h, image = line / s.out_h;
+    NO_UNROLL for (int left = share(task + 1, s.tasks, strips) - first; left; left--) {
+      list_pixels(&s, x + (size_t)image * s.in_h * s.in_w * s.in_channels, padding, oy, ox, pixels);
+      const size_t at = (((size_t)image * s.out_h + oy) * s.out_w + ox) * s.out_channels;
+      convolve_strip(&s, &out, pixels, SCRATCH(taps), tiles, at, MIN(PIXELS, s.out_w - ox));
+      if ((ox += PIXELS) < s.out_w) continue;
+      ox = 0;
+      if (++oy == s.out_h) oy = 0, image++;
     }
+  }
 }

@@ -86,17 +86,19 @@ def _run_on_bytes(call: Call, env: Env, options: RunOptions) -> Any:
     """Gives the call's output, which is `Bytes` if it writes those."""
     use, x, resource = call.use, call.use.x.read(env), _resource(call.use, env)
     assert use.x_axes is not None and call.input_grid is not None
+    geometry = Geometry(use.y_shape[0])
+    if use.is_conv:
+        geometry, _ = convolution_sizes(use.x_shape, resource, use.window)
     if isinstance(x, Bytes):
         x = x.moved(use.x_axes.undo(x.codes, use.x_shape), use.x_axes.unmixed_items)
     else:
-        x = Bytes.of(use.channels_last(x), read_grid(call.input_grid, env))
+        images = use.channels_last(x).reshape(geometry.batch, *geometry.image, -1)
+        grid = read_grid(call.input_grid, env)
+        x = Bytes.of(images, grid, options.backend)
     operands = [(step.operand.read(env), step.axes) for step in call.arithmetic]
     residuals = [
         held.moved(held.codes, axes.unmixed_items) for held, axes in operands if isinstance(held, Bytes)
     ]
-    geometry = (
-        convolution_sizes(x.codes, resource, use.window)[0] if use.is_conv else Geometry(use.y_shape[0])
-    )
     steps = shaped_steps(_epilogue([call], env), geometry, use.y_shape, use.dtype)
     layer = _flat_layer(use.view, env)
     y = byte_product(

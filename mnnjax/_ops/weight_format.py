@@ -15,7 +15,7 @@ from mnnjax._weight_spec import WeightSpec
 from opencl_ffi import Device
 
 if TYPE_CHECKING:
-    from mnnjax._ops.convolution.in_bytes import ByteConvolution
+    from mnnjax._ops.convolution.byte_op import ByteConvolution
     from mnnjax._ops.convolution.op import Convolution
     from mnnjax._ops.gather import Gather
     from mnnjax._ops.unpacking import Unpacking

@@ -7,7 +7,7 @@ node goes before the pooling, which gives the same values.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from mnnjax._graph.passes.pooling import is_max_pooling
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.rounding import INPUT_GRID, RESULT_GRID, RoundingNode, StoredGrid
 from mnnjax._graph.uses import Use, UseNode
-from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, in_order
+from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, free_values, in_order, reads
 from mnnjax._jaxpr.primitives import Kind
 from mnnjax._ops import policy
 from mnnjax._ops.convolution.rounding import rounded
@@ -45,6 +45,16 @@ def _residual_sums(calls: list[Call]) -> dict[Node, Value]:
         for node in call.absorbed
         if node.name == "add" and step.operand in node.inputs
     }
+
+
+def _fixed_values(graph: Function, parameters: Collection[Value]) -> set[Value]:
+    """Finds the values that follow from parameters and constants alone."""
+    constants = (value for value in free_values(graph.nodes) if value.constant is not None)
+    fixed = {*parameters, *(value for value in constants if not isinstance(value.constant, jax.core.Tracer))}
+    for node in graph.nodes:
+        if fixed.issuperset(reads(node.inputs)):
+            fixed.update(node.outputs)
+    return fixed
 
 
 class _Rewriter:
@@ -92,11 +102,18 @@ class _Rewriter:
             x, aval, readers = source, source.aval, [maker]
         self.insert(RoundingNode.of(x, aval, StoredGrid(node.use.view, INPUT_GRID)), readers)
 
-    def round_shortcuts(self) -> None:
-        """Rounds each result that only a residual sum reads, which no layer's input grid would reach."""
+    def round_shortcuts(self, parameters: Collection[Value]) -> None:
+        """Rounds each result that only a residual sum reads, which no layer's input grid would reach.
+
+        A result's grid was measured before any step with data in it. In a batch of one, such a step looks
+        like a bias, so the operands' sources are checked.
+        """
+        fixed = _fixed_values(self.graph, parameters)
         for node, residual in self.sums.items():
             call = self.results.get(residual)
-            if call and not call.has_whole_operand and self.neighbours.only_reader(residual) is node:
+            if not call or call.has_whole_operand or self.neighbours.only_reader(residual) is not node:
+                continue
+            if all(step.operand in fixed for step in call.arithmetic):
                 grid = StoredGrid(call.use.view, RESULT_GRID)
                 self.insert(RoundingNode.of(residual, residual.aval, grid), [node])
 
@@ -142,5 +159,5 @@ def round_inputs(graph: Function, context: Context) -> Function:
             rewriter.insert(_row_rounding(node, format_of(resource).int8_block_size(resource)), [node])
         elif node not in rewriter.done:
             rewriter.round_to_grid(node)
-    rewriter.round_shortcuts()
+    rewriter.round_shortcuts(context.parameters)
     return rewriter.result()

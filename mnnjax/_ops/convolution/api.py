@@ -67,7 +67,7 @@ def conv(
     x, window = float_array("conv", "x", x), Window(stride, padding, dilation)
     axis = call.channel_axis("conv", x, resource, data_format)
     x = jnp.moveaxis(x, axis, -1)
-    _, shape = call.convolution_sizes(x, resource, window)
+    _, shape = call.convolution_sizes(x.shape, resource, window)
     callers_shape = shape if axis == -1 else (shape[0], shape[-1], *shape[1:-1])
     steps = public_steps("conv", residual, activation, jax.ShapeDtypeStruct(callers_shape, x.dtype))
     steps = jax.tree.map(lambda operand: jnp.moveaxis(operand, axis, -1), steps)

@@ -142,7 +142,7 @@ def _run(
         return primitive.run(caller, op, operands, options.backend).astype(x.dtype)
 
     def in_bytes(images: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
-        held = Bytes.of(images, input_grid(resources[0], layer))
+        held = Bytes.of(images, input_grid(resources[0], layer), options.backend)
         return byte_product(geometry, held, resources[0], steps, (), x.dtype, False, options.backend, layer)
 
     def run(x: jax.Array, resources: Sequence[Resource], steps: Epilogue, layer: Any) -> jax.Array:
@@ -156,9 +156,11 @@ def _run(
     return keeping_row_sharding(run, shape, x, resources, tuple(steps), layer)
 
 
-def convolution_sizes(x: jax.Array, resource: Resource, window: Window) -> tuple[Geometry, tuple[int, ...]]:
+def convolution_sizes(
+    x_shape: Sequence[int], resource: Resource, window: Window
+) -> tuple[Geometry, tuple[int, ...]]:
     """Gives the geometry for channels-last images, and the result's shape."""
-    batch, *image, _ = x.shape
+    batch, *image, _ = x_shape
     geometry = make_geometry("conv", batch, image, resource.spec.kernel or (1,) * len(image), *window)
     return geometry, (batch, *geometry.output[-len(image) :], resource.spec.out_channels)
 
@@ -167,7 +169,7 @@ def fused_conv(
     x: jax.Array, resource: Resource, steps: Sequence[Step], window: Window, options: RunOptions
 ) -> jax.Array:
     """A convolution of channels-last images with any epilogue."""
-    geometry, shape = convolution_sizes(x, resource, window)
+    geometry, shape = convolution_sizes(x.shape, resource, window)
     return _run("conv", geometry, x, [resource], steps, shape, options)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mnnjax._ops import epilogue
+from mnnjax._ops.convolution.byte_op import ByteConvolution
 from mnnjax._ops.convolution.geometry import Geometry
-from mnnjax._ops.convolution.in_bytes import ByteConvolution
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.kernel_source import Buffer, Signature
 from mnnjax._ops.op import Buffers

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._ops.convolution.in_bytes import ByteConvolution
+from mnnjax._ops.convolution.byte_op import ByteConvolution
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import byte_arguments, byte_output, layer_sizes, task_launch
 from mnnjax._ops.cpu.work import product_cycles, split_work, worker_count
