@@ -43,7 +43,9 @@ class Bytes:
         """Rounds NHWC images."""
         lines = images.shape[0] * images.shape[1]
         codes, marks = encode_rows(images.reshape(lines, -1), grid, backend)
-        return cls(codes.reshape(images.shape), grid, lines, {} if grid.is_measured else {id(marks): marks}, {})
+        return cls(
+            codes.reshape(images.shape), grid, lines, {} if grid.is_measured else {id(marks): marks}, {}
+        )
 
     def moved(self, codes: jax.Array, items: int = 0) -> Self:
         """Gives other codes on the same grid, for which elements moved only within so many parts."""
@@ -54,8 +56,10 @@ class Bytes:
         found = [
             marks.reshape(self.items, -1).any(axis=1, keepdims=True) for marks in self.nan_marks.values()
         ]
-        if self.vectors:  # A sum of squares is the quickest way that XLA has to meet them all.
-            joined = jnp.concatenate(list(self.vectors.values()))
+        if self.vectors:
+            # An element that waits for `y` keeps XLA from running this beside the kernels, on their cores.
+            after_y = jnp.isnan(y.ravel()[:1]).astype(jnp.float32)
+            joined = jnp.concatenate([after_y, *self.vectors.values()])
             found.append(jnp.isnan(joined @ joined))
         if not found:
             return y
