@@ -9,6 +9,7 @@ from mnnjax._cli.output import print_compressed
 from mnnjax._cli.quant_options import add_quant_arguments, check_quant_arguments, quant_scheme
 from mnnjax._compress.auto.bound import UnmeasurableError
 from mnnjax._compress.auto.scheme import Auto
+from mnnjax._compress.int8.scheme import Int8
 from mnnjax._compress.schemes import Quant, Scheme, Sparse
 from mnnjax._compress_file.compress_file import compress_file
 from mnnjax._weight_spec import whole_number
@@ -41,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_quant_arguments(parser)
     parser.add_argument("--sparsity", type=float, help="prune this share of the weights instead")
     parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="round the inputs of a graph's layers to bytes too, so that they multiply in integers",
+    )
+    parser.add_argument(
         "--max-kl", type=float, help="choose each layer's bits, within this KL divergence on --calibration"
     )
     parser.add_argument(
@@ -66,6 +72,11 @@ def _check_options(args: argparse.Namespace) -> None:
             raise ValueError(
                 "--sparsity prunes, while --bits, --block-size and --levels quantize. Choose one way."
             )
+    others = args.bits, args.block_size, args.levels, args.sparsity
+    if args.int8 and (_has_bound(args) or any(option is not None for option in others)):
+        raise ValueError(
+            "--int8 is a scheme of its own. Leave out the options for bits, sparsity and bounds."
+        )
     if args.calibration is not None and not args.calibration.exists():
         raise FileNotFoundError(f"--calibration {args.calibration}: no such file or folder. Check the path.")
     model = Path(args.model).expanduser()
@@ -78,6 +89,8 @@ def _has_bound(args: argparse.Namespace) -> bool:
 
 
 def _graph_scheme(args: argparse.Namespace) -> Scheme:
+    if args.int8:
+        return Int8()
     is_named = any(option is not None for option in (args.bits, args.block_size, args.sparsity))
     if args.calibration is not None and not is_named:
         return Auto(max_kl=args.max_kl, min_snr_db=args.min_snr_db)
@@ -123,4 +136,6 @@ def run(args: argparse.Namespace) -> int:
             f"--max-kl and --min-snr-db are for .mnn and ONNX files, but {args.model} is none. Pass --bits; "
             "the report gives the KL divergence."
         )
+    if args.int8 and not is_graph:
+        raise ValueError(f"--int8 is for .mnn and ONNX files, but {args.model} is none. Pass --bits=8.")
     return _compress_graph(args) if is_graph else compress_llama.run(args)

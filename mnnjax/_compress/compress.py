@@ -62,23 +62,24 @@ def compress(
     It traces `apply(params, *example_args, **kwargs)` to learn how each weight is used. An array found at
     several paths is packed once, with a leafless alias at the other paths.
 
-    A scheme is always followed. If it prunes, or keeps under 8 bits, the result is tried on the first items
-    of the example arguments or on the last batches of `calibration`, and a warning gives the error if the
-    outputs are wrecked. Zeros and shapes are no inputs to try it on.
+    A scheme is always followed. If it prunes, rounds inputs or keeps under 8 bits, the result is tried on the
+    first items of the example arguments or on the last batches of `calibration`, and a warning gives the
+    error if the outputs are wrecked. Zeros and shapes are no inputs to try it on.
 
     Args:
         apply: Any JAX function. Leaves and arguments that are not arrays are static.
         params: Any pytree, such as a dict, a Flax state or an Equinox module. It is not changed.
         example_args: Arrays or `jax.ShapeDtypeStruct`s. The result also serves other batch and image sizes.
             With `calibration`, the default is its first batch.
-        scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)`, `Quant(bits)` or `Auto()`, each of which leaves
-            some layers alone. Or a function from a `Layer` to a scheme or None, which is followed exactly.
-            The default, 8 bits, loses little with data or without. What loses more must be named.
+        scheme: `Dense()`, `Strassen()`, `Sparse(sparsity)`, `Quant(bits)`, `Int8()` or `Auto()`, each of
+            which leaves some layers alone. Or a function from a `Layer` to a scheme or None, which is
+            followed exactly. The default, 8 bits, loses little with data or without.
         moments: From `calibrate`. With them, `Quant` and `Sparse` lose much less accuracy.
         calibration: Two or more batches, as for `calibrate`, in place of `moments`. It loses less still:
             each layer is fitted to the inputs that the compressed layers before it give, and makes up
             for their errors. The last quarter of the batches decides how far, and on those the result is
             never clearly worse than without data. Memory holds a few layers' inputs for all batches, twice.
+            `Int8` takes the ranges of its grids from them.
         kwargs: Keyword arguments for `apply`.
         progress: Shows the time left, as a bar on a terminal and as lines in a log.
 
@@ -105,7 +106,8 @@ def compress(
     usages = usage_of(program.graph)
     packers = make_packers(weights, usages, scheme, moments, has_grids=bool(batches))
     if isinstance(scheme, Scheme):  # a function is told of every layer, and has chosen
-        _warn_of_arrays(weights, {packer.path for packer in packers})
+        certain = (p for p in packers if p.scheme._insists_on_grid or not p.scheme._needs_grid)
+        _warn_of_arrays(weights, {packer.path for packer in certain})
     named = Adapted(scheme) if isinstance(scheme, Scheme) else scheme
     if batches and isinstance(named, Adapted) and named.scheme._names_bound:
         packers = AutoSearch(apply, weights, usages, named, batches, example_args, progress).run()

@@ -65,11 +65,12 @@ class LayerData(NamedTuple):
 
 
 class Scheme:
-    """The base of `Dense`, `Strassen`, `Sparse`, `Quant` and `Auto`."""
+    """The base of `Dense`, `Strassen`, `Sparse`, `Quant`, `Int8` and `Auto`."""
 
     _prunes: ClassVar[bool] = False
     _names_bound: ClassVar[bool] = False  # Such a scheme is searched for, and packs nothing itself.
     _needs_grid: ClassVar[bool] = False  # A layer that gets no grid then stays an array.
+    _rounds_rows: ClassVar[bool] = False  # What it packs rounds its inputs even without calibration.
 
     @property
     def _takes_grid(self) -> bool:
@@ -79,7 +80,7 @@ class Scheme:
     @property
     def _rounds_inputs(self) -> bool:
         """Whether, with calibration, its layers may round their inputs in any way."""
-        return self._takes_grid
+        return self._rounds_rows or self._takes_grid
 
     @property
     def _insists_on_grid(self) -> bool:

@@ -204,9 +204,12 @@ def takes_bytes(target: Target, resource: Resource, sizes: Sequence[Any]) -> boo
 
 
 def gains_from_seven_bits(target: Target) -> bool:
-    """Whether 7-bit weights multiply faster than whole bytes, whose pairs of products AVX2 would saturate."""
-    features = target.device.features if target.device and target.route is Route.SHARED else frozenset()
-    return "x86" in features and features.isdisjoint({"vnni", "avxvnni"})
+    """Whether weights are better held to 7 bits, since AVX2's sums of two products saturate on whole bytes.
+
+    VNNI has no such limit. But a model that is compressed beside it may be run without it, and ONNX Runtime
+    uses it only for the signed codes that are safe in a file for any x86.
+    """
+    return target.route is Route.SHARED and target.device is not None and "x86" in target.device.features
 
 
 def rounds_rows_in_op(target: Target) -> bool:

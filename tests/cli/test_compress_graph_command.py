@@ -71,6 +71,33 @@ def test_a_bound_chooses_the_bits(tmp_path, capsys, suffix):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".onnx", ".mnn"])
+@pytest.mark.parametrize("is_calibrated", [True, False])
+def test_int8_gives_a_file_that_the_runtime_runs(tmp_path, capsys, suffix, is_calibrated):
+    source, _ = vision_model(tmp_path / "a.onnx")
+    source = source if suffix == ".onnx" else convert(source)
+    np.save(examples := tmp_path / "inputs.npy", normal(20, 3, 12, 12))
+    status, output = compress(source, "--int8", *(["--calibration", examples] if is_calibrated else []))
+    assert status == 0 and decibels(capsys.readouterr().out) > 25
+    assert output.stat().st_size < 0.5 * source.stat().st_size
+    inputs = {"x": normal(8, 3, 12, 12, seed=1)}
+    want, got = (
+        (run_ort(path, inputs) if suffix == ".onnx" else run_mnn(path, inputs, ["y"]))["y"]
+        for path in (source, output)
+    )
+    assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)
+    if suffix == ".onnx" and is_calibrated:
+        assert b"QuantizeLinear" in output.read_bytes().replace(b"DynamicQuantizeLinear", b"")
+
+
+def test_int8_goes_with_no_other_scheme_and_no_language_model(tmp_path, capsys):
+    assert compress(tmp_path / "a.onnx", "--int8", "--bits", 4)[0] != 0
+    assert "--int8 is a scheme of its own" in capsys.readouterr().err
+    assert compress(tmp_path / "a.gguf", "--int8")[0] != 0
+    assert "--int8 is for .mnn and ONNX files" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_pruning_without_calibration(tmp_path, capsys):
     status, output = compress(convert(vision_model(tmp_path / "a.onnx")[0]), "--sparsity", 0.75)
     assert status == 0 and "On random inputs" in capsys.readouterr().out

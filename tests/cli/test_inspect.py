@@ -3,6 +3,7 @@ import json
 import numpy as np
 from gguf import GGMLQuantizationType
 
+import mnnjax as mj
 from mnnjax._cli.main import main
 from support.file_checks import normal
 from support.paths import DATA, MNN_CASES
@@ -33,6 +34,14 @@ def test_a_saved_file(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "quant/1 3x5x4 WIO int3 symmetric, block 2 96 B groups=2" in lines
     assert lines[-1].startswith("mnnjax, version 1. Layers: 11,")
+
+
+def test_a_saved_layer_that_rounds_its_inputs(tmp_path, capsys):
+    mj.save(
+        path := tmp_path / "a.safetensors", {"w": mj.pack_quant(normal(8, 4), bits=8, input_range=(0, 6))}
+    )
+    assert main(["inspect", str(path)]) == 0
+    assert "block 8, int8 grid" in capsys.readouterr().out
 
 
 def test_names_stay_text(tmp_path, capsys):

@@ -11,6 +11,7 @@ high. Neighbouring pixels are alike too, so the same is first done among the tap
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mnnjax._compress.solvers.minmax import minmax
@@ -24,8 +25,8 @@ _MOST_FLIPS = 96  # of one sum. K errors add up to about √(K / 12) steps.
 class InputMeans(NamedTuple):
     """The mean and the variance of each of a layer's input channels."""
 
-    mean: np.ndarray
-    variance: np.ndarray
+    mean: np.ndarray | jax.Array
+    variance: np.ndarray | jax.Array
 
     @classmethod
     def typical(cls, channels: int) -> "InputMeans":

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from mnnjax._compress.calibration.segments import LayerKey
+from mnnjax._compress.int8.balance import InputMeans
 from mnnjax._compress.int8.sites import Site, find_sites
 from mnnjax._compress.measuring.output_error import SHORTEST_ROW
 from mnnjax._compress.packer import Packer
 from mnnjax._divergence import without_masked
+from mnnjax._graph.axes import Axes
 from mnnjax._graph.program import Program
 from mnnjax._graph.rewriting import rewrite
 from mnnjax._graph.uses import find_uses
@@ -33,8 +35,7 @@ class Extent(NamedTuple):
 
     input_range: Any  # (low, high)
     result_range: Any
-    mean: Any  # of each input channel
-    variance: Any
+    means: InputMeans
 
 
 class Trial(NamedTuple):
@@ -113,7 +114,7 @@ class Prober:
         for site in self.sites:
             x, y = _by_item(site.use.channels_last(site.use.x.read(env))), site.call.output.read(env)
             ranges = [jnp.array([array.min(), array.max()], jnp.float32) for array in (x, y)]
-            found[site.key] = Extent(*ranges, x.mean(axis=(0, 1)), x.var(axis=(0, 1)))
+            found[site.key] = Extent(*ranges, InputMeans(x.mean(axis=(0, 1)), x.var(axis=(0, 1))))
         return found, [output.read(env) for output in self._program.graph.outputs]
 
     def result(self, arrays: list[Any]) -> Any:
@@ -143,27 +144,29 @@ class Prober:
     def _costs(
         self, arguments: Sequence[Any], trials: Mapping[LayerKey, Trial], key: jax.Array
     ) -> dict[LayerKey, Costs]:
-        arrays, gradients = self._gradients(arguments, key)
+        """Prices each layer's trial. Without a gradient all is free, and only a run can judge the choice."""
+        try:
+            arrays, gradients = self._gradients(arguments, key)
+        except (ValueError, NotImplementedError):  # as for a `while_loop`, or a callback
+            return {site.key: Costs() for site in self.sites}
         return {site.key: _site_costs(site, trials[site.key], arrays, gradients) for site in self.sites}
 
 
 def _site_costs(site: Site, trial: Trial, arrays: Env, gradients: Mapping[Any, jax.Array]) -> Costs:
-    use, call, costs = site.use, site.call, Costs()
+    use, call = site.use, site.call
 
     def of_input(array: jax.Array) -> jax.Array:
         return _by_item(use.channels_last(array))
 
-    def of_result(array: jax.Array, axes: Any) -> jax.Array:
+    def of_result(array: jax.Array, axes: Axes) -> jax.Array:
         items = use.x_shape[0] if len(use.x_shape) > 1 else 1
         return _by_item(axes.undo(array, (items, -1, use.spec.out_channels)))
 
+    x = of_input(use.x.read(arrays))
+    by_rows = rounded(x, "int8", use.spec.groups, use.spec.group_inputs)
+    costs = Costs(rows=_cost(of_input(gradients[call.node]), by_rows - x))
     if trial.input_grids is not None:
-        x = of_input(use.x.read(arrays))
-        by_rows = rounded(x, "int8", use.spec.groups, use.spec.group_inputs)
-        costs = costs._replace(
-            input_grids=_grid_costs(of_input(gradients[use.x]), x, trial.input_grids),
-            rows=_cost(of_input(gradients[call.node]), by_rows - x),
-        )
+        costs = costs._replace(input_grids=_grid_costs(of_input(gradients[use.x]), x, trial.input_grids))
     if trial.result_grids is not None:
         gradient, y = (of_result(found[call.output], call.axes) for found in (gradients, arrays))
         costs = costs._replace(result_grids=_grid_costs(gradient, y, trial.result_grids))

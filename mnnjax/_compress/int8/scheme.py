@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,18 +29,19 @@ class Int8(Scheme):
     Each output channel has one scale. With `calibration=`, convolutions that feed each other get fixed grids
     for their inputs, and pass bytes from one to the next. Depthwise and tiny convolutions are then taken
     too. Every other layer, and each whose grid would cost too much accuracy, rounds each row or pixel of its
-    input by itself. Lookup tables get `Quant(8)`.
+    input by itself. One that even this would harm reads floats. Lookup tables get `Quant(8)`.
 
     Attributes:
-        weight_bits: 8, or 7, which are held in 8 and run about twice as fast on x86 without VNNI. "mixed"
-            gives 8 to the layers that need them. None is "mixed" on such a CPU, and 8 elsewhere. Depthwise
+        weight_bits: 8, or 7, which are held in 8 and run up to twice as fast on x86 without VNNI. "mixed"
+            gives 8 only to the layers that need them. None is "mixed" on x86, and 8 elsewhere. Depthwise
             layers always get 8.
-        inputs: "auto" chooses as above. "rows" never fixes a grid. "grid" needs calibration, and fixes one
-            for every layer that the function applies once, whatever that costs.
+        inputs: "auto" chooses as above. "rows" rounds by rows everywhere. "grid" needs calibration, and
+            fixes a grid for every layer that the function applies once, whatever that costs.
     """
 
     weight_bits: int | str | None = None
     inputs: str = "auto"
+    _rounds_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.weight_bits not in (None, 7, 8, "mixed"):
@@ -49,8 +50,8 @@ class Int8(Scheme):
             raise ValueError(f'Int8: inputs={self.inputs!r} must be "auto", "grid" or "rows".')
 
     @property
-    def _rounds_inputs(self) -> bool:
-        return True
+    def _loses_little(self) -> bool:
+        return False
 
     @property
     def _takes_grid(self) -> bool:

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mnnjax._compress.batches import Batch, has_data
+from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.batches import Batch, StaticJit, has_data
 from mnnjax._compress.calibration.streams import SegmentedModel
 from mnnjax._compress.measuring.output_error import OutputError
 from mnnjax._compress.packer import Packer
@@ -15,6 +16,16 @@ from mnnjax._params.weights import Weights
 
 _WRECKED = 0.4  # of the output's size. For an ImageNet classifier, that is a KL divergence near 0.9.
 _MOST_ITEMS = 8
+
+
+def rounded_results(
+    apply: Callable[..., Any], weights: Weights, packers: list[Packer], batches: list[Batch]
+) -> list[Any]:
+    """Runs the packed model with its rounding of inputs. The reference does that, and builds no kernels."""
+    small = weights.replace({packer.path: packer.resource() for packer in packers})
+    model = accelerate(apply, backend="reference")
+    run = StaticJit(lambda small, args, kwargs: [model(small, *args, **kwargs)])
+    return [run(small, batch.args, batch.kwargs)[0] for batch in batches]
 
 
 def example_error(
@@ -40,6 +51,9 @@ def example_error(
         with contextlib.suppress(Exception):
             batch = Batch("compress: the example", skeleton, inputs, inputs)
             model = SegmentedModel(apply, weights, packers, [batch], {})
+            if model.fits_in_memory and any(packer.scheme._rounds_rows for packer in packers):
+                exact, lossy = (rounded_results(apply, weights, some, [batch]) for some in ([], packers))
+                return OutputError.of(zip(exact, lossy, strict=True))
             if model.fits_in_memory:
                 return OutputError.of(model.results(packers))
     return OutputError()

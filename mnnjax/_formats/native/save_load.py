@@ -21,7 +21,7 @@ from mnnjax._formats.native import tree_manifest
 from mnnjax._formats.native.resource_record import Record
 from mnnjax._formats.native.tree_manifest import Node
 from mnnjax._formats.safetensors import file_layout
-from mnnjax._ops.resource import Resource, is_resource
+from mnnjax._ops.resource import INPUT_ROUNDINGS, Resource, is_resource
 from mnnjax._params.alias import Alias
 
 VERSION = 5  # the newest. A file has the oldest version that holds its resources
@@ -264,6 +264,8 @@ class SavedFile:
         nbytes = sum(self._tensors[name].nbytes for leaf, name in names.items() if leaf != "bias")
         build = functools.partial(self._resource, index)
         encoding = record.form.encoding({leaf: self._tensors[name] for leaf, name in names.items()})
+        if record.input_rounding:
+            encoding += f", {INPUT_ROUNDINGS[record.input_rounding]}"
         return StoredLayer(record.form.spec, encoding, nbytes, build, stack_shape=record.stack_shape)
 
 
