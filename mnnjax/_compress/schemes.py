@@ -349,7 +349,10 @@ class Quant(Scheme):
         return dataclasses.replace(self, levels=None, symmetric=self.symmetric or self.levels is not None)
 
     def _pack(self, layer: LayerData) -> Resource:
-        method, moment = self.method or ("minmax" if layer.moment is None else "gptq"), layer.moment
+        method, moment = (
+            self.method or ("minmax" if layer.moment is None else "gptq"),
+            layer.split or layer.moment,
+        )
         if self._wants_data and moment is None:
             method = self._for_made_up_inputs(layer.spec).method or method
             moment = typical_moment(layer.spec) if method == "gptq" else None

@@ -1,6 +1,7 @@
 """Sums, on the device, the products of a layer's inputs x in the exact stream and z in the lossy one."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,43 +9,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.calibration.calibrate import not_finite, unfold
+from mnnjax._compress.calibration.panels import mirrored, panel_rows, sum_panels
 from mnnjax._compress.calibration.segments import JitCache, input_form
 from mnnjax._compress.calibration.streams import BatchRun
+from mnnjax._compress.solvers.device import exact_jit
 from mnnjax._compress.solvers.drift import InputSums
 from mnnjax._graph.calls import Arithmetic
 from mnnjax._graph.uses import Use
-from mnnjax._ops.resource import ceil_div
 from mnnjax._ops.sharding import on_automatic_axes
 
-_PANEL = 192  # z zᵀ is symmetric, so a panel of this many rows is computed only as far as the diagonal.
-_MOST_PANELS = 8
-
-_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+_FEW_ROWS = 1 << 14
+_ROWS_PER_INPUT = 16
 
 
-def _panels(depth: int) -> list[tuple[int, int]]:
-    height = _PANEL * ceil_div(depth, _PANEL * _MOST_PANELS)
-    return [(start, min(start + height, depth)) for start in range(0, depth, height)]
+def summed_share(uses: list[Use]) -> float:
+    """Returns the share of a layer's rows that is worth summing, given its use in each batch.
+
+    A narrow layer's sums settle long before a wide one's. So past 16 rows for each of its inputs, the count
+    grows only with the square root of those at hand. Every batch still gives its share.
+    """
+    rows = max(1, sum(map(_row_count, uses)))
+    return min(1.0, max(_FEW_ROWS, math.sqrt(_ROWS_PER_INPUT * uses[0].spec.depth * rows)) / rows)
+
+
+def _row_count(use: Use) -> int:
+    return math.prod(use.y_shape) // use.spec.out_channels
 
 
 def _add_batch(
-    use: Use, residual: Arithmetic | None, sums: Any, exact: Any, lossy: list[Any], matrix: Any
+    use: Use, residual: Arithmetic | None, sums: Any, picks: Any, exact: Any, lossy: list[Any], matrix: Any
 ) -> tuple[Any, jax.Array, int]:
-    """Adds a batch to the panels of z zᵀ and to the cross term.
+    """Adds the rows `picks` of a batch, or all of them, to the panels of z zᵀ and to the cross term.
 
     It returns the new sums, a number that is finite only if the batch's squares are, and the count of rows.
     """
-    z = unfold(use, lossy[0])
-    terms = [_einsum("ngi,ngj->gij", z[..., start:end], z[..., :end]) for start, end in _panels(z.shape[2])]
-    squares: Any = sum(jnp.trace(term, term.shape[2] - term.shape[1], 1, 2).sum() for term in terms)
+
+    def picked(rows: jax.Array) -> jax.Array:
+        return rows if picks is None else rows.take(picks, axis=0, mode="clip")
+
+    squares, z = jnp.square(lossy[0].astype(jnp.float32)).sum(), picked(unfold(use, lossy[0]))
+    terms = sum_panels(z)
     if exact is not None:
         drifts = [a.astype(jnp.float32) - b.astype(jnp.float32) for a, b in zip(exact, lossy, strict=True)]
-        error = unfold(use, drifts[0])
+        error = picked(unfold(use, drifts[0]))
         if matrix is not None:
-            error = _einsum("ngk,gok->ngo", error, matrix)
+            error = jnp.einsum("ngk,gok->ngo", error, matrix)
         if residual:
-            error += residual.array(drifts[1], use.y_shape).reshape(error.shape)
-        terms.append(_einsum("ngo,ngk->gok", error, z))
+            error += picked(residual.array(drifts[1], use.y_shape).reshape(-1, *error.shape[1:]))
+        terms.append(jnp.einsum("ngo,ngk->gok", error, z))
         squares += sum(jnp.square(drift).sum() for drift in drifts)
     return [a + b for a, b in zip(sums, terms, strict=False)] + sums[len(terms) :], squares, len(z)
 
@@ -64,30 +76,30 @@ class MomentAccumulator:
     def __init__(self, use: Use, matrix: jax.Array | None, has_cross: bool, cache: JitCache) -> None:
         self._matrix, self._has_cross, self._cache = matrix, has_cross, cache
         groups, self._depth = use.spec.groups, use.spec.depth
-        shapes: list[tuple[int, ...]] = [(end - start, end) for start, end in _panels(self._depth)]
+        shapes: list[tuple[int, ...]] = [(end - start, end) for start, end in panel_rows(self._depth)]
         if has_cross:
             shapes.append((self._depth, self._depth) if matrix is None else matrix.shape[1:])
         self._sums, self.rows = [jnp.zeros((groups, *shape), jnp.float32) for shape in shapes], 0
+        self.has_drift = False  # whether the two streams differed in any batch
 
-    def add(self, run: BatchRun) -> None:
+    def add(self, run: BatchRun, share: float, random: np.random.Generator) -> None:
+        """Adds this share of the rows that a run has stopped at."""
         use, residual = run.segment.uses[0], None if self._matrix is None else run.segment.residual
         operands = run.segment.measured if residual else [use.x]
         exact, lossy = ([run.read(operand, is_lossy) for operand in operands] for is_lossy in (False, True))
         has_drift = self._has_cross and any(a is not b for a, b in zip(exact, lossy, strict=True))
         add = self._cache.setdefault(
             (input_form(use), residual and (residual.axes, use.y_shape)),
-            jax.jit(functools.partial(_add, use, residual), donate_argnums=0),
+            exact_jit(functools.partial(_add, use, residual), donate_argnums=0),
         )
-        self._sums, squares, rows = add(self._sums, exact if has_drift else None, lossy, self._matrix)
+        count = _row_count(use)
+        picks = None if share == 1 else np.sort(random.permutation(count)[: math.ceil(share * count)])
+        self._sums, squares, rows = add(self._sums, picks, exact if has_drift else None, lossy, self._matrix)
         if not np.isfinite(squares):
             raise not_finite(run.name, use.view.path)
-        self.rows += int(rows)
+        self.rows, self.has_drift = self.rows + int(rows), self.has_drift or has_drift
 
     def finish(self) -> InputSums:
-        """Moves the sums to the host, and mirrors the panels into a whole moment."""
-        parts, self._sums = [np.asarray(part) for part in self._sums], []
-        moment = np.empty((len(parts[0]), self._depth, self._depth), np.float32)
-        for (start, end), panel in zip(_panels(self._depth), parts, strict=False):
-            moment[:, start:end, :end] = panel
-            moment[:, :start, start:end] = panel[..., :start].swapaxes(1, 2)
-        return InputSums(moment, parts[-1])
+        """Returns the sums, which stay on the device."""
+        sums, self._sums = self._sums, []
+        return InputSums(mirrored(sums[: len(panel_rows(self._depth))]), sums[-1])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import StaticJit, as_arguments, batch_name, fitting
+from mnnjax._compress.calibration.panels import panel_rows, sum_panels
 from mnnjax._compress.solvers.damping import damp
 from mnnjax._graph.passes.merge import input_key
 from mnnjax._graph.program import Program, check_function, float_program
@@ -47,9 +48,9 @@ def unfold(use: Use, x: jax.Array) -> jax.Array:
 
 
 def _measure(use: Use, env: Env) -> list[jax.Array]:
-    """Returns the number of a use's unfolded inputs, and their sum of `x xᵀ` for each group."""
+    """Returns the number of a use's unfolded inputs, and the panels of their sum of `x xᵀ`."""
     x = unfold(use, use.x.read(env))
-    return [jnp.asarray(len(x)), jnp.einsum("ngi,ngj->gij", x, x, precision=jax.lax.Precision.HIGHEST)]
+    return [jnp.asarray(len(x)), *sum_panels(x)]
 
 
 class _MomentRecorder(Evaluator):
@@ -57,7 +58,9 @@ class _MomentRecorder(Evaluator):
 
     def __init__(self, paths: Container[str]) -> None:
         self._paths = paths
-        self.totals: dict[Readers, np.ndarray] = {}  # float32[*stack, groups, K, K]
+        self.totals: dict[
+            Readers, np.ndarray
+        ] = {}  # float32[*stack, groups, K, K], of which the panels are filled
         self.rows: dict[Readers, np.ndarray] = {}  # int64[*stack]
         self.not_finite: list[str] = []
         self.batches = 0
@@ -82,14 +85,17 @@ class _MomentRecorder(Evaluator):
                 shape = (*use.view.stack_shape, use.spec.groups, use.spec.depth, use.spec.depth)
                 self.totals[readers] = np.zeros(shape, np.float32)
                 self.rows[readers] = np.zeros(use.view.stack_shape, int)
-            rows, total = with_free_sharding(functools.partial(_measure, use), [use.x], env, [None, None])
-            jax.debug.callback(functools.partial(self._add, readers), rows, total, use.view.indices(env))
+            like = [None] * (1 + len(panel_rows(use.spec.depth)))
+            rows, *panels = with_free_sharding(functools.partial(_measure, use), [use.x], env, like)
+            jax.debug.callback(functools.partial(self._add, readers), rows, panels, use.view.indices(env))
 
-    def _add(self, readers: Readers, rows: Any, total: Any, layer: list[Any]) -> None:
-        index, total = tuple(int(np.asarray(at)) for at in layer), np.asarray(total)
+    def _add(self, readers: Readers, rows: Any, panels: list[Any], layer: list[Any]) -> None:
+        index, total = tuple(int(np.asarray(at)) for at in layer), self.totals[readers]
+        pairs = list(zip(panel_rows(total.shape[-1]), map(np.asarray, panels), strict=True))
         with self._lock:
-            if np.isfinite(total.diagonal(axis1=1, axis2=2)).all():
-                self.totals[readers][index] += total
+            if all(np.isfinite(panel.diagonal(start, 1, 2)).all() for (start, _), panel in pairs):
+                for (start, end), panel in pairs:
+                    total[index][:, start:end, :end] += panel
                 self.rows[readers][index] += int(np.asarray(rows))
             else:
                 self.not_finite.append(readers[0])
@@ -109,6 +115,8 @@ class _MomentRecorder(Evaluator):
                 total += self.totals[readers]
             rows = sum(self.rows[readers] for readers in (first, *rest))
             total /= np.maximum(rows, 1).astype(np.float32)[..., None, None, None]
+            for start, end in panel_rows(total.shape[-1]):
+                total[..., :start, start:end] = total[..., start:end, :start].swapaxes(-1, -2)
             return total[..., 0, :, :] if total.shape[-3] == 1 else total
 
         return {path: mean(*readers) for path, readers in sources.items()}

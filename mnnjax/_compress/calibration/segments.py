@@ -9,16 +9,23 @@ from typing import Any, NamedTuple
 import jax
 
 from mnnjax._compress.packer import Index, Packer
+from mnnjax._compress.solvers.device import exact_jit
+from mnnjax._graph.attention import find_attention
 from mnnjax._graph.calls import Arithmetic, Call
 from mnnjax._graph.passes.fuse import longest_calls
+from mnnjax._graph.rewriting import Context, matching
 from mnnjax._graph.uses import Use, UseNode
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.evaluation import evaluate
 from mnnjax._jaxpr.function import Function, Node, Operand, Value, ancestors, free_values, reads
+from mnnjax._ops.convolution.call import RunOptions
 from mnnjax._ops.epilogue import Add
+from mnnjax._ops.target import current_target
 
 LayerKey = tuple[str, Index]  # a weight's path, and an index into its leading axes
 JitCache = dict[Hashable, Callable[..., Any]]
+
+_MANY_SCORES = 1 << 20  # With fewer, building the attention kernel would take longer than it saves.
 
 
 def layer_key_of(view: View) -> LayerKey:
@@ -85,6 +92,14 @@ class Segment:
         return [use.x for use in self.uses[:1]] + ([self.residual.operand] if self.residual else [])
 
 
+def _run(body: Function, arguments: list[Any]) -> list[Any]:
+    """Runs a segment. Our kernels take long attention, which they do several times as fast as XLA."""
+    sizes = (getattr(value.aval, "size", 0) for node in body.nodes for value in node.outputs)
+    if max(sizes, default=0) >= _MANY_SCORES:
+        body = matching(find_attention)(body, Context({}, RunOptions("auto"), current_target()))
+    return evaluate(body, *arguments)
+
+
 class CompiledSegment:
     """The nodes of a segment as a jitted function, which segments with the same equations share.
 
@@ -131,7 +146,7 @@ class CompiledSegment:
         )
         body = Function(list(inputs), nodes, list(self.results))
         key = equations, tuple(map(form, self.results))
-        self.function = cache.setdefault(key, jax.jit(functools.partial(evaluate.run, body, {})))
+        self.function = cache.setdefault(key, exact_jit(functools.partial(_run, body)))
 
 
 def _residual(call: Call) -> Arithmetic | None:

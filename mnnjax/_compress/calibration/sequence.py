@@ -19,23 +19,29 @@ import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Batch
-from mnnjax._compress.calibration.accumulator import MomentAccumulator
+from mnnjax._compress.calibration.accumulator import MomentAccumulator, summed_share
 from mnnjax._compress.calibration.calibrate import sum_moments
 from mnnjax._compress.calibration.segments import LayerKey
 from mnnjax._compress.calibration.streams import BatchRun, SegmentedModel
 from mnnjax._compress.measuring.output_error import OutputError
 from mnnjax._compress.packer import Packer, pack_all, share_pools
 from mnnjax._compress.solvers.damping import SplitMoment
-from mnnjax._compress.solvers.drift import InputSums, corrected, from_rows, to_rows
+from mnnjax._compress.solvers.drift import corrected, from_rows, to_rows
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 from mnnjax._weight_spec import check_finite
 
 _HELD_BACK = 4  # One batch in this many is held back.
+
+
+@jax.jit
+def _mean(first: jax.Array, second: jax.Array, rows: jax.Array) -> jax.Array:
+    return (first + second) / rows
 
 
 def _next_runs(runs: list[BatchRun], packers: Mapping[str, Packer]) -> list[BatchRun]:
@@ -134,21 +140,22 @@ class SequentialPass:
             matrix = None
         on_device = None if matrix is None else jnp.asarray(matrix)
         held_back = first_held_back(len(runs))
-        parts, rows = [], 0
+        share, random = summed_share([run.segment.uses[0] for run in runs]), np.random.default_rng(0)
+        parts, rows, has_drift = [], 0, False
         for some in (runs[:held_back], runs[held_back:]):
             accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._model.cache)
             for run in some:
                 run.advance()
-                accumulator.add(run)
+                accumulator.add(run, share, random)
             parts.append(accumulator.finish())
-            rows += accumulator.rows
-        moment = (parts[0].moment + parts[1].moment) / np.float32(max(rows, 1))
+            rows, has_drift = rows + accumulator.rows, has_drift or accumulator.has_drift
+        moment = _mean(parts[0].moment, parts[1].moment, np.float32(max(rows, 1)))
         split = SplitMoment(moment, parts[0].moment, parts[1].moment)
         for path, index in keys:
             weight = packers[path].layer(index).weight
-            if (own := matrices.get((path, index))) is not None:
-                sums = [InputSums(p.moment, own @ p.cross) for p in parts] if matrix is None else parts
-                weight = from_rows(packers[path].spec, corrected(own, *sums), weight.dtype)
+            if has_drift and (own := matrices.get((path, index))) is not None:
+                moved = corrected(own, *parts, of_inputs=matrix is None)
+                weight = from_rows(packers[path].spec, moved, weight.dtype)
             packers[path].pack_layer(index, weight, moment, split)
 
     def run(self) -> list[BatchRun]:

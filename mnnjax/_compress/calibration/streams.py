@@ -153,7 +153,8 @@ def trace_batches(apply: Callable[..., Any], weights: Weights, batches: list[Bat
     for batch in batches:
         like = next((other for other in distinct if batch.is_like(other)), batch)
         if like is batch:
-            with fitting(batch.name):
+            # A GPU's usual products would differ by as much as the two streams do at 8 bits.
+            with fitting(batch.name), jax.default_matmul_precision("highest"):
                 distinct[batch] = unrolled(apply, weights, batch.args, batch.kwargs)
         programs.append(distinct[like])
     return programs

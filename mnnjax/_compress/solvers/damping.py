@@ -7,10 +7,13 @@ a fixed volume, so on inputs with the moment V they cost tr(H⁻¹ V) det(H)^(1/
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
+import jax
 import numpy as np
 
-from mnnjax._compress.solvers.moment import cholesky, correlation, importance
+from mnnjax._compress.solvers.device import exact_jit
+from mnnjax._compress.solvers.moment import Moment, cholesky, importance, input_sizes
 
 _BUILT_IN = 0.05  # the methods add at least this much
 _EXTRA = (0.0, 0.15, 0.5, 1.5, 4.0)
@@ -18,15 +21,18 @@ _TIE = 1.03  # the most damping within this of the least cost wins: pruning suff
 _PROBES = 64  # that estimate the trace
 
 
-def _cost(op: str, moment: np.ndarray, held_back: np.ndarray, damping: float) -> float:
-    import scipy.linalg
+@exact_jit
+def _trace(lower: jax.Array, gains: jax.Array, probes: jax.Array, held_back: jax.Array) -> jax.Array:
+    errors = jax.scipy.linalg.solve_triangular(lower, probes, trans="T", lower=True) * gains[:, None]
+    return (held_back / held_back.max() @ errors * errors).sum()
 
-    size, unit = correlation(moment, damping)
-    lower, size = cholesky(op, unit), np.maximum(size, np.float32(1e-6))
+
+def _cost(op: str, moment: np.ndarray, held_back: np.ndarray, damping: float) -> float:
+    sizes = input_sizes(moment, damping)
+    lower, pivots = cholesky(op, moment, sizes, damping)
+    sizes = np.maximum(sizes / sizes.max(), np.float32(1e-6))
     probes = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (len(moment), _PROBES))
-    errors = scipy.linalg.solve_triangular(lower, probes, trans="T", lower=True, check_finite=False)
-    errors *= (np.exp(np.log(np.diagonal(lower) * size).mean()) / size)[:, None]
-    return float(np.einsum("kp,kp->", held_back / held_back.max() @ errors, errors, dtype=np.float64))
+    return float(_trace(lower, np.exp(np.log(pivots * sizes).mean()) / sizes, probes, held_back))
 
 
 def _extra_damping(op: str, moment: np.ndarray, held_back: np.ndarray) -> float:
@@ -50,11 +56,15 @@ def damp(op: str, moment: np.ndarray, fitted: np.ndarray, held_back: np.ndarray)
 class SplitMoment:
     """The moment of all batches, and its sums over the earlier batches and over those held back."""
 
-    whole: np.ndarray
-    fitted: np.ndarray
-    held_back: np.ndarray
+    whole: jax.Array
+    fitted: jax.Array
+    held_back: jax.Array
+
+    def by_group(self) -> Iterable[Moment]:
+        """Returns each `[K, K]` of the whole moment. Those of a grouped layer are small, and many."""
+        return [self.whole[0]] if len(self.whole) == 1 else np.asarray(self.whole)
 
     @functools.cached_property
     def damped(self) -> np.ndarray:
-        damp("compress", moment := self.whole.copy(), self.fitted, self.held_back)
+        damp("compress", moment := np.array(self.whole), np.asarray(self.fitted), np.asarray(self.held_back))
         return moment

@@ -6,12 +6,15 @@ Qronos. The damping, and the share alpha of the change that is taken, are those 
 that the change was not fitted to.
 """
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.moment import cholesky, correlation, importance
+from mnnjax._compress.solvers.device import exact_jit
+from mnnjax._compress.solvers.moment import cholesky, input_sizes
 from mnnjax._weight_spec import WeightSpec
 
 _DAMPINGS = (0.04, 0.2, 1.0)
@@ -21,8 +24,8 @@ _MOST_GAIN = 1.5  # a channel that needs more has little of its signal left
 class InputSums(NamedTuple):
     """Two sums over some of a layer's unfolded inputs."""
 
-    moment: np.ndarray  # of z zᵀ, [groups, K, K]
-    cross: np.ndarray  # of m zᵀ, [groups, O / groups, K]
+    moment: jax.Array  # of z zᵀ, [groups, K, K]
+    cross: jax.Array  # of m zᵀ, [groups, O / groups, K]
 
 
 def to_rows(spec: WeightSpec, weight: Any) -> np.ndarray:
@@ -37,40 +40,59 @@ def from_rows(spec: WeightSpec, rows: np.ndarray, dtype: Any) -> np.ndarray:
     return spec.from_matrix(rows.clip(-limit, limit).astype(dtype))
 
 
-def _regress(sums: InputSums, damping: float) -> np.ndarray:
-    import scipy.linalg
-
-    change = np.empty_like(sums.cross)
-    for group, (moment, cross) in enumerate(zip(*sums, strict=True)):
-        size = np.sqrt(importance(moment, damping) * (1 + damping)).astype(np.float32)
-        lower = cholesky("compress", correlation(moment, damping)[1])
-        change[group] = scipy.linalg.cho_solve((lower, True), (cross / size).T, check_finite=False).T / size
-    return change
+@exact_jit
+def _regress(lower: jax.Array, sizes: np.ndarray, cross: jax.Array, is_free: jax.Array) -> jax.Array:
+    """Returns G H⁻¹ where `is_free`, for the H that is `lower` times its transpose, scaled by `sizes`."""
+    solve = functools.partial(jax.lax.linalg.triangular_solve, lower, left_side=False, lower=True)
+    return solve(solve(cross / sizes[:, None], transpose_a=True)) / sizes[:, None] * is_free
 
 
-def _best_share(change: np.ndarray, held_back: InputSums) -> tuple[float, float]:
+@exact_jit
+def _slopes_and_curvatures(change: jax.Array, held_back: InputSums) -> jax.Array:
+    return (jnp.stack([held_back.cross, change @ held_back.moment]) * change).sum(axis=-1)
+
+
+def _best_share(change: jax.Array, held_back: InputSums) -> tuple[float, float]:
     """Returns the most that the sum of |m - alpha change z|² falls by, and that alpha, from 0 to 1."""
-    slope = np.einsum("gok,gok->", change, held_back.cross, dtype=np.float64)
-    curvature = np.einsum("gok,gok->", change @ held_back.moment, change, dtype=np.float64)
+    slope, curvature = np.asarray(_slopes_and_curvatures(change, held_back), np.float64).sum(axis=(1, 2))
     if not (slope > 0 and 0 < curvature < np.inf):
         return 0.0, 0.0
     share = min(slope / curvature, 1.0)
     return share * (2 * slope - share * curvature), share
 
 
-def corrected(matrix: np.ndarray, fitted: InputSums, held_back: InputSums) -> np.ndarray:
-    """Returns the rows of a weight, moved. Zeros stay, since the weight may have been pruned."""
-    if not fitted.cross.any():
-        return matrix
-    is_free = matrix != 0
+@exact_jit
+def _of_outputs(matrix: np.ndarray, cross: jax.Array) -> jax.Array:
+    return matrix @ cross
+
+
+@exact_jit
+def _added(first: InputSums, second: InputSums) -> InputSums:
+    return jax.tree.map(jnp.add, first, second)
+
+
+def _change(sums: InputSums, damping: float, is_free: jax.Array) -> jax.Array:
+    sizes = input_sizes(sums.moment, damping)
+    lower, _ = cholesky("compress", sums.moment, sizes, damping)
+    return _regress(lower, sizes * np.float32((1 + damping) ** 0.5), sums.cross, is_free)
+
+
+def corrected(
+    matrix: np.ndarray, fitted: InputSums, held_back: InputSums, *, of_inputs: bool = False
+) -> np.ndarray:
+    """Returns the rows of a weight, moved. Zeros stay, since the weight may have been pruned.
+
+    With `of_inputs`, the cross terms are those of x - z, and have yet to be multiplied by the weight.
+    """
+    if of_inputs:
+        fitted, held_back = (InputSums(h, _of_outputs(matrix, cross)) for h, cross in (fitted, held_back))
+    is_free = jax.device_put(matrix != 0)
     _, share, damping = max(
-        (*_best_share(_regress(fitted, damping) * is_free, held_back), damping) for damping in _DAMPINGS
+        (*_best_share(_change(fitted, damping, is_free), held_back), damping) for damping in _DAMPINGS
     )
     if not share:
         return matrix
-    return matrix + np.float32(share) * is_free * _regress(
-        InputSums(*map(np.add, fitted, held_back)), damping
-    )
+    return matrix + np.float32(share) * np.asarray(_change(_added(fitted, held_back), damping, is_free))
 
 
 def match_output_power(matrix: np.ndarray, pruned: np.ndarray, moment: np.ndarray) -> np.ndarray:

@@ -14,136 +14,192 @@ Inside, arrays are `[K, rows]`, since each step works on one input of all rows. 
 the floats that they stand for, so a table of levels changes only the rounding.
 """
 
-from collections.abc import Iterator
+import functools
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.minmax import minmax
-from mnnjax._compress.solvers.moment import cholesky, correlation
-from mnnjax._compress.solvers.search import search
-from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
+from mnnjax._compress.solvers.device import Rounding, exact_jit, inverse, padded, tile_rows
+from mnnjax._compress.solvers.moment import Moment, check_pivots, correlation, input_sizes, mean_squares
+from mnnjax._compress.solvers.search import best_grids
+from mnnjax._ops.quant.grid import Grid, QuantRows
+from mnnjax._ops.resource import ceil_div
 
 _DAMPING = 0.15  # far above GPTQ's 0.01, which fits the calibration data better and other data worse
 _LEAST_SIZE = 1e-3  # of an input, beside the largest: lest one giant be served at any cost to the rest
 _SWEEPS = 2
-_PANEL = 64  # inputs whose effect on the rest is gathered in one matrix product
+_PANEL = 64  # inputs that get the pull of all others in one matrix product
+_LEAST_DEPTH, _LEAST_BLOCKS = 256, 16  # Smaller layers are padded, so that they share a compilation.
 
 
-def _panels(depth: int) -> Iterator[slice]:
-    return (slice(start, min(start + _PANEL, depth)) for start in range(0, depth, _PANEL))
-
-
-class _Rows:
+class _Tile(NamedTuple):
     """Output channels on their way to being quantized, each scaled by a power of two to a size near 1."""
 
-    def __init__(self, rows: np.ndarray, start: QuantRows, grid: Grid, order: np.ndarray) -> None:
-        self.grid = grid
-        self.block_of = order % rows.shape[2] // grid.block_size
-        unit = np.ldexp(np.float32(1), np.maximum(np.frexp(np.abs(rows).max(axis=(1, 2)))[1], -100))
-        self.to_stored = unit / start.coefficient
-        self.weight = rows.reshape(len(rows), -1).T[order] / unit
-        self.scale = np.ascontiguousarray(start.scale.T / self.to_stored)
-        self.offset = np.ascontiguousarray(start.offset.T / self.to_stored)
-        self.codes, self.error = np.empty_like(self.weight), np.empty_like(self.weight)
+    weight: jax.Array  # [K, rows], with the inputs in the order of rounding
+    codes: jax.Array
+    error: jax.Array
+    grids: jax.Array  # the scales and offsets, [blocks, 2, rows]
 
-    def snap(self, parameter: np.ndarray) -> np.ndarray:
-        """Returns the nearest scale or offset that can be stored."""
-        return self.grid.stored(parameter * self.to_stored) / self.to_stored
 
-    def round_panel(self, panel: slice, pull: np.ndarray, coupling: np.ndarray) -> None:
-        """Rounds inputs in turn, each to its weight plus `pull` plus `coupling` times the panel's errors."""
-        weight, codes, error = self.weight[panel], self.codes[panel], self.error[panel]
-        blocks = self.block_of[panel]
-        scale, per_step = self.scale[blocks], reciprocal(self.scale)[blocks]
-        if self.grid.symmetric:
-            per_step[weight == 0] = 0  # pruned weights stay zero
-        centred = weight - self.offset[blocks]
-        pull += centred
-        for k, code in enumerate(codes):
-            np.dot(coupling[k], error, out=code)
-            code += pull[k]
-            code *= per_step[k]
-            self.grid.snap(code, out=code)
-            np.subtract(centred[k], code * scale[k], out=error[k])
+class _Blocks(NamedTuple):
+    """The inputs that share each grid. Both axes are padded, with inputs past the last, whose square is 0."""
+
+    number: int
+    inputs: jax.Array  # [blocks, B], as places in the order of rounding
+    squares: jax.Array  # [blocks, B], the diagonal of the moment
+
+    @classmethod
+    def of(cls, block_of: np.ndarray, sizes: np.ndarray) -> "_Blocks":
+        counts = np.bincount(block_of)
+        filler = len(sizes) + np.arange(_PANEL * ceil_div(counts[0], _PANEL), dtype=np.int32)
+        inputs = np.tile(filler, (max(len(counts), _LEAST_BLOCKS), 1))
+        for block, count in enumerate(counts):
+            inputs[block, :count] = np.flatnonzero(block_of == block)
+        squares = np.append(np.square(sizes), np.float32(0)).take(inputs, mode="clip")
+        return cls(len(counts), *jax.device_put((inputs, squares)))
+
+
+@exact_jit
+def _factor(moment: jax.Array, order: jax.Array, roots: jax.Array, size: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns the slopes on earlier inputs, the slopes on all other inputs, and the factor's diagonal.
+
+    With H = Lᵀ L, the output error is the sum over k of (L[k, :k + 1] @ e[:k + 1])².
+    """
+    unit = correlation(moment[order[:, None], order], roots, _DAMPING)
+    lower = jax.lax.linalg.cholesky(unit[::-1, ::-1], symmetrize_input=False)[::-1, ::-1].T * size
+    pivots, is_own = jnp.diagonal(lower), jnp.eye(len(order), dtype=bool)
+    feedback, coupling = lower / pivots[:, None], unit * size / size[:, None]
+    return jnp.where(is_own, 0, feedback), jnp.where(is_own, 0, coupling), pivots
+
+
+@exact_jit
+def _start(rows: np.ndarray, order: np.ndarray, grids: Any) -> _Tile:
+    weight = rows.T[order]
+    return _Tile(weight, jnp.zeros_like(weight), jnp.zeros_like(weight), grids)
+
+
+@exact_jit
+def _round(tile: _Tile, slopes: jax.Array, block_of: np.ndarray, panels: int, rounding: Rounding) -> _Tile:
+    """Rounds the inputs in turn, each to its weight plus its `slopes` times the others' errors.
+
+    The last panel may overlap the one before it, since rounding an input again does no harm.
+    """
+
+    def round_panel(number: jax.Array, tile: _Tile) -> _Tile:
+        first = jnp.minimum(number * _PANEL, len(slopes) - _PANEL)
+        panel = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=_PANEL)
+        weight, before, across = panel(tile.weight), panel(tile.error), panel(slopes)
+        scale, offset = tile.grids[panel(block_of)].swapaxes(0, 1)
+        per_step = jnp.where(rounding.is_symmetric & (weight == 0), 0, inverse(scale))  # Pruned weights stay.
+        centred, within = weight - offset, panel(across, axis=1)
+        aim = centred + across @ tile.error - within @ before
+
+        def round_input(k: jax.Array, error: jax.Array) -> jax.Array:
+            code = rounding.nearest((aim[k] + within[k] @ error) * per_step[k])
+            return jax.lax.dynamic_update_index_in_dim(error, centred[k] - code * scale[k], k, 0)
+
+        error = jax.lax.fori_loop(0, _PANEL, round_input, before)
+        codes = rounding.nearest((centred - error) * per_step)
+        return tile._replace(
+            codes=jax.lax.dynamic_update_slice_in_dim(tile.codes, codes, first, 0),
+            error=jax.lax.dynamic_update_slice_in_dim(tile.error, error, first, 0),
+        )
+
+    return jax.lax.fori_loop(0, panels, round_panel, tile)
+
+
+@exact_jit
+def _refit(
+    tile: _Tile, coupling: jax.Array, blocks: _Blocks, to_stored: np.ndarray, rounding: Rounding
+) -> _Tile:
+    """Moves each block's scale and offset to where they are best, given everything else."""
+
+    def storable(parameter: jax.Array) -> jax.Array:
+        return rounding.stored(parameter * to_stored) / to_stored
+
+    def refit_block(block: jax.Array, tile: _Tile) -> _Tile:
+        inputs, squares, (scale, offset) = blocks.inputs[block], blocks.squares[block], tile.grids[block]
+        own = functools.partial(jnp.take, indices=inputs, axis=0, mode="clip")
+        across, codes, is_real = own(coupling), own(tile.codes), inputs < len(coupling)
+        moment = squares[:, None] * is_real * (own(across, axis=1) + jnp.eye(len(inputs), dtype=np.float32))
+        pull, shared = across @ tile.error + own(tile.error), moment.sum(axis=0)
+        mean_code, mean_pull = (
+            jnp.where(rounding.is_symmetric, 0, total / shared.sum())
+            for total in (shared @ codes, squares @ pull)
+        )
+        centred = codes - mean_code
+        curvature = (centred * (moment @ centred)).sum(axis=0) + 1e-4 * squares.sum()
+        new_scale = storable(scale + squares @ (centred * pull) / curvature)
+        new_offset = storable(offset + mean_pull - (new_scale - scale) * mean_code)
+        error = own(tile.weight) - new_offset - codes * new_scale
+        return tile._replace(
+            error=tile.error.at[inputs].set(error, mode="drop", unique_indices=True),
+            grids=tile.grids.at[block].set(jnp.stack([new_scale, new_offset])),
+        )
+
+    return jax.lax.fori_loop(0, blocks.number, refit_block, tile)
+
+
+@exact_jit
+def _finish(
+    tile: _Tile, places: np.ndarray, plain_error: np.ndarray, moment: jax.Array, largest_input: float
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the codes as `[rows, K]`, and whether each row's output error is under that of min/max."""
+    errors = jnp.stack([tile.error[places].T, plain_error]) / largest_input
+    fitted, plain = (errors @ moment * errors).sum(axis=2)
+    return tile.codes[places].T, fitted < plain
 
 
 class ErrorFeedback:
     """Quantizes any number of output channels that share one `[K, K]` moment."""
 
-    def __init__(self, op: str, moment: np.ndarray, grid: Grid) -> None:
-        self.grid, self.moment = grid, moment
+    def __init__(self, op: str, moment: Moment, grid: Grid, taps: int) -> None:
+        self._grid, self._depth = grid, (depth := len(moment))
+        if depth < _LEAST_DEPTH:
+            moment = padded(np.asarray(moment), _LEAST_DEPTH, _LEAST_DEPTH)
         # Large inputs go first, while many others are left to make up for them.
-        self.order = np.argsort(-np.diagonal(moment), kind="stable")
-        size, damped = correlation(moment[np.ix_(self.order, self.order)], _DAMPING)
-        # With H = Lᵀ L, the output error is the sum over k of (L[k, :k + 1] @ e[:k + 1])².
-        lower = np.ascontiguousarray(cholesky(op, damped[::-1, ::-1])[::-1, ::-1].T)
-        size = np.maximum(size, np.float32(_LEAST_SIZE))
-        lower *= size
-        pivots = np.diagonal(lower).copy()
-        lower /= pivots[:, None]
-        np.fill_diagonal(lower, 0)
-        damped *= size
-        damped *= size[:, None]
-        self.feedback, self.damped = lower, damped
-        self.importance = np.empty_like(pivots)  # of the error that no later input can make up for
-        self.importance[self.order] = np.square(pivots)
+        self._order = order = np.argsort(-mean_squares(moment), kind="stable").astype(np.int32)
+        self._places, roots = np.argsort(order).astype(np.int32), input_sizes(moment, _DAMPING)[order]
+        self._moment, self._largest_input = jax.device_put(moment), roots.max()
+        sizes = np.maximum(roots / roots.max(), np.float32(_LEAST_SIZE))
+        self._feedback, self._coupling, pivots = _factor(self._moment, order, roots, sizes)
+        check_pivots(op, pivots)
+        # An input's importance is that of the error which no later input can make up for.
+        self._importance = np.square(np.asarray(pivots))[self._places[:depth]]
 
-    def _feed_errors_forward(self, state: _Rows) -> None:
-        state.error[:] = 0
-        for panel in _panels(len(self.order)):
-            pull = self.feedback[panel, : panel.start] @ state.error[: panel.start]
-            state.round_panel(panel, pull, self.feedback[panel, panel])
+        self._block_of = order % (depth // taps) // grid.block_size
+        self._blocks = _Blocks.of(self._block_of[:depth], sizes)
 
-    def _revisit_codes(self, state: _Rows) -> None:
-        """Moves each code to where it is best, given all the others."""
-        for panel in _panels(len(self.order)):
-            coupling = self.damped[panel] / np.diagonal(self.damped)[panel, None]
-            within = coupling[:, panel].copy()
-            np.fill_diagonal(within, 0)
-            coupling[:, panel] = 0
-            state.round_panel(panel, coupling @ state.error, within)
-
-    def _refit_grids(self, state: _Rows) -> None:
-        """Moves each block's scale and offset to where they are best, given everything else."""
-        for block, (scale, offset) in enumerate(zip(state.scale, state.offset, strict=True)):
-            inputs = np.flatnonzero(state.block_of == block)
-            across = self.damped[inputs]
-            within, codes, slope = across[:, inputs], state.codes[inputs], across @ state.error
-            shared = within.sum(axis=0)
-            centred = codes if self.grid.symmetric else codes - shared @ codes / shared.sum()
-            curvature = np.einsum("kr,kr->r", centred, within @ centred) + 1e-4 * within.trace()
-            stretch = state.snap(scale + np.einsum("kr,kr->r", centred, slope) / curvature) - scale
-            shift = np.zeros_like(offset)
-            if not self.grid.symmetric:
-                shift = state.snap(offset + (slope.sum(axis=0) - stretch * (shared @ codes)) / shared.sum())
-                shift -= offset
-            scale[:], offset[:] = state.snap(scale + stretch), state.snap(offset + shift)
-            state.error[inputs] = state.weight[inputs] - offset - codes * scale
-
-    def _output_error(self, rows: np.ndarray, quantized: QuantRows) -> np.ndarray:
-        error = self.grid.values(*quantized[:3]) * quantized.coefficient[:, None, None] - rows
-        error = (error * reciprocal(np.abs(rows).max(axis=(1, 2), keepdims=True))).reshape(len(rows), -1)
-        return np.einsum("rk,rk->r", error @ self.moment, error, dtype=np.float64)
-
-    def quantize(self, chunks: list[np.ndarray]) -> QuantRows:
-        """Quantizes consecutive float32 `[rows, taps, I]` together. No row is worse than with min/max."""
-        grid, rows = self.grid, np.concatenate(chunks)
-        importance = self.importance.reshape(rows.shape[1:])
-        start = _joined([search(chunk, grid, importance) for chunk in chunks])
-        state = _Rows(rows, start, grid, self.order)
-        self._feed_errors_forward(state)
+    def _fit(self, tile: _Tile, to_stored: np.ndarray) -> _Tile:
+        rounding, panels = Rounding.of(self._grid), ceil_div(self._depth, _PANEL)
+        tile = _round(tile, self._feedback, self._block_of, panels, rounding)
         for _ in range(_SWEEPS):
-            self._refit_grids(state)
-            self._revisit_codes(state)
-        result = QuantRows(
-            grid.nearest_codes(state.codes)[np.argsort(self.order)].T.reshape(rows.shape),
-            grid.stored(state.scale * state.to_stored).T,
-            grid.stored(state.offset * state.to_stored).T,
-            start.coefficient,
+            tile = _refit(tile, self._coupling, self._blocks, to_stored, rounding)
+            tile = _round(tile, self._coupling, self._block_of, panels, rounding)
+        return tile
+
+    def quantize(self, rows: np.ndarray, plain: QuantRows) -> QuantRows:
+        """Quantizes a tile of float32 `[rows, taps, I]`. No row is worse than in `plain`, from min/max."""
+        grid, (count, blocks), height = self._grid, plain.scale.shape, tile_rows()
+        largest = np.abs(rows).max(axis=(1, 2))
+        unit = np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1], -100))[:, None]
+        to_stored = unit / plain.coefficient[:, None]
+
+        def scaled(values: np.ndarray) -> np.ndarray:
+            return padded(values.reshape(count, -1) / unit, height, len(self._order))
+
+        grids = best_grids(rows, plain, grid, self._importance.reshape(rows.shape[1:])) / to_stored
+        grids = padded(grids.transpose(2, 0, 1), len(self._blocks.inputs), 2, height)
+        tile = _start(scaled(rows), self._order, grids)
+        tile = self._fit(tile, padded(to_stored[:, 0], height, mode="edge"))
+
+        plain_error = scaled(grid.values(*plain[:3]) * plain.coefficient[:, None, None] - rows)
+        steps, is_better = jax.device_get(
+            _finish(tile, self._places, plain_error, self._moment, self._largest_input)
         )
-        plain = _joined([minmax(chunk, grid) for chunk in chunks])
-        return result.where(self._output_error(rows, result) < self._output_error(rows, plain), plain)
-
-
-def _joined(chunks: list[QuantRows]) -> QuantRows:
-    return QuantRows(*map(np.concatenate, zip(*chunks, strict=True)))
+        codes = grid.nearest_codes(steps[:count, : self._depth]).reshape(rows.shape)
+        scale, offset = grid.stored(np.asarray(tile.grids)[:blocks, :, :count].transpose(1, 2, 0) * to_stored)
+        is_better = is_better[:count] & (largest >= np.finfo(np.float32).tiny)  # XLA reads less as zero.
+        return QuantRows(codes, scale, offset, plain.coefficient).where(is_better, plain)

@@ -3,9 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.solvers.device import exact_jit
 from mnnjax._weight_spec import WeightSpec, check_finite
+
+Moment = np.ndarray | jax.Array  # A user's is on the host, and one measured in sequence stays on the device.
 
 _SYMMETRY_TOLERANCE = 0.02  # as a correlation; wide enough for a moment that was summed in bfloat16
 
@@ -52,34 +56,55 @@ def missing_moment(op: str, method: str, instead: str) -> ValueError:
     )
 
 
-def importance(moment: np.ndarray, floor: float = 0.01) -> np.ndarray:
+def importance(moment: Moment, floor: float = 0.01) -> np.ndarray:
     """Returns each input's mean square plus `floor` times the typical one, so that none is worthless."""
-    squares = np.diagonal(moment).astype(np.float64)
-    seen = squares[squares > 0]
-    # The mean would not do: a few of a language model's inputs have squares a million times the rest.
-    return squares + floor * np.median(seen) if seen.size else np.ones_like(squares)
+
+    def raised(squares: np.ndarray) -> np.ndarray:
+        seen = squares[squares > 0]
+        # The mean would not do: a few of a language model's inputs have squares a million times the rest.
+        return squares + floor * np.median(seen) if seen.size else np.ones_like(squares)
+
+    return np.apply_along_axis(raised, -1, mean_squares(moment))
 
 
-def correlation(moment: np.ndarray, damping: float) -> tuple[np.ndarray, np.ndarray]:
-    """Splits `[K, K]` into each input's size, at most 1, and a positive definite matrix with a unit diagonal.
+def mean_squares(moment: Moment) -> np.ndarray:
+    """Returns the diagonals of `[..., K, K]` as float64. No more than that leaves a GPU."""
+    if isinstance(moment, jax.Array) and jax.default_backend() == "cpu":
+        moment = np.asarray(moment)  # This copies nothing, and spares a compilation.
+    return np.asarray(moment.diagonal(axis1=-2, axis2=-1), np.float64)
 
-    `damping` shrinks the correlations, which a finite sample overstates, and raises the small inputs.
+
+def input_sizes(moment: Moment, damping: float) -> np.ndarray:
+    """Returns each input's root mean square in float32, with the small ones raised by `damping`."""
+    return np.sqrt(importance(moment, damping)).astype(np.float32)
+
+
+def correlation(moment: jax.Array, sizes: jax.Array, damping: float | jax.Array) -> jax.Array:
+    """Divides `[..., K, K]` by its `input_sizes`, for a positive definite matrix with a unit diagonal.
+
+    `damping` shrinks the correlations, which a finite sample overstates.
     """
-    size = np.sqrt(importance(moment, damping))
-    unit = moment / (size * (1 + damping)).astype(np.float32)
-    unit /= size.astype(np.float32)[:, None]
-    np.fill_diagonal(unit, 1)
-    return (size / size.max()).astype(np.float32), unit
+    unit = moment * (1 / (sizes * (1 + damping)))[..., None, :] * (1 / sizes)[..., None]
+    return jnp.where(jnp.eye(sizes.shape[-1], dtype=bool), 1, unit)
 
 
-def cholesky(op: str, unit: np.ndarray) -> np.ndarray:
-    """Returns the lower factor of a matrix from `correlation`."""
-    import scipy.linalg
+def check_pivots(op: str, pivots: jax.Array) -> None:
+    """Refuses the moment whose Cholesky factor has this diagonal, if there was no factor."""
+    if np.isnan(np.asarray(pivots)).any():
+        raise not_a_moment(op, "is not positive semi-definite")
 
-    try:
-        return scipy.linalg.cholesky(unit, lower=True, check_finite=False)
-    except np.linalg.LinAlgError:
-        raise not_a_moment(op, "is not positive semi-definite") from None
+
+@exact_jit
+def _factor(moment: Moment, sizes: Any, damping: float) -> tuple[jax.Array, jax.Array]:
+    lower = jax.lax.linalg.cholesky(correlation(jnp.asarray(moment), sizes, damping), symmetrize_input=False)
+    return lower, lower.diagonal(axis1=-2, axis2=-1)
+
+
+def cholesky(op: str, moment: Moment, sizes: np.ndarray, damping: float) -> tuple[jax.Array, np.ndarray]:
+    """Returns the lower factor of a moment's `correlation`, and its diagonal."""
+    lower, pivots = _factor(moment, sizes, damping)
+    check_pivots(op, pivots)
+    return lower, np.asarray(pivots)
 
 
 def typical_moment(spec: WeightSpec) -> np.ndarray:

@@ -1,16 +1,17 @@
 """Picks a quantizer and runs it over a matrix, a few rows at a time."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.solvers.damping import SplitMoment
+from mnnjax._compress.solvers.device import tile_rows
 from mnnjax._compress.solvers.gptq import ErrorFeedback
 from mnnjax._compress.solvers.hqq import hqq
 from mnnjax._compress.solvers.minmax import minmax
-from mnnjax._compress.solvers.moment import host_moment, importance, missing_moment
+from mnnjax._compress.solvers.moment import Moment, host_moment, importance, missing_moment
 from mnnjax._compress.solvers.search import search
 from mnnjax._ops.byte_grid import check_range
 from mnnjax._ops.quant.grid import Grid, QuantRows, make_grid
@@ -20,7 +21,6 @@ from mnnjax._weight_spec import host_matrix
 METHODS = ("minmax", "hqq", "search", "gptq")
 
 _CHUNK = 1 << 17  # weights at a time: temporaries of this size stay in the cache
-_FEEDBACK_CHUNKS = 32  # that take error feedback together, since its loop over the inputs is in Python
 
 
 def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
@@ -30,17 +30,22 @@ def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
         yield np.ascontiguousarray(matrix[start : start + step].astype(np.float32, order="K"))
 
 
-def _with_moment(
-    op: str, matrix: np.ndarray, grid: Grid, method: str, moment: np.ndarray
+def _tiles(matrix: np.ndarray, grid: Grid) -> Iterator[tuple[np.ndarray, QuantRows]]:
+    """Yields as many rows as a solver takes at once, in float32 and quantized by min/max."""
+    for start in range(0, len(matrix), tile_rows()):
+        chunks = list(_chunks(matrix[start : start + tile_rows()]))
+        plain = zip(*(minmax(rows, grid) for rows in chunks), strict=True)
+        yield np.concatenate(chunks), QuantRows(*map(np.concatenate, plain))
+
+
+def _fitted(
+    op: str, matrix: np.ndarray, grid: Grid, method: str, moment: Moment | None
 ) -> Iterator[QuantRows]:
-    chunks = _chunks(matrix)
-    if method == "search":
-        weighting = importance(moment).reshape(matrix.shape[1:])
-        yield from (search(rows, grid, weighting) for rows in chunks)
-    else:
-        feedback = ErrorFeedback(op, moment, grid)
-        while batch := list(itertools.islice(chunks, _FEEDBACK_CHUNKS)):
-            yield feedback.quantize(batch)
+    if method == "gptq" and moment is not None:
+        feedback = ErrorFeedback(op, moment, grid, taps=matrix.shape[1])
+        return (feedback.quantize(rows, plain) for rows, plain in _tiles(matrix, grid))
+    weighting = np.ones(matrix.shape[1:]) if moment is None else importance(moment).reshape(matrix.shape[1:])
+    return (search(rows, plain, grid, weighting) for rows, plain in _tiles(matrix, grid))
 
 
 def _quantize(
@@ -55,13 +60,15 @@ def _quantize(
         )
     if method == "gptq" and input_moment is None:
         raise missing_moment(op, method, "search")
-    moment = None if input_moment is None else host_moment(op, input_moment, groups, matrix[0].size)
+    moments: Iterable[Moment | None] = [None] * groups
+    if isinstance(input_moment, SplitMoment):  # It was measured here, so it needs no check.
+        moments = input_moment.by_group()
+    elif input_moment is not None:
+        moments = host_moment(op, input_moment, groups, matrix[0].size)
     if method in ("minmax", "hqq"):
         return ((minmax if method == "minmax" else hqq)(rows, grid) for rows in _chunks(matrix))
-    if moment is None:
-        return (search(rows, grid, np.ones(matrix.shape[1:])) for rows in _chunks(matrix))
-    parts = zip(np.split(matrix, groups), moment, strict=True)
-    return (rows for part, own in parts for rows in _with_moment(op, part, grid, method, own))
+    parts = zip(np.split(matrix, groups), moments, strict=True)
+    return (rows for part, moment in parts for rows in _fitted(op, part, grid, method, moment))
 
 
 def pack_quant(

@@ -5,9 +5,12 @@ alternating direction method of multipliers. That takes only matrix products, an
 of the whole layer with each other, again and again as the weights move.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.solvers.moment import cholesky, correlation
+from mnnjax._compress.solvers.device import exact_jit
+from mnnjax._compress.solvers.moment import cholesky, input_sizes
 from mnnjax._compress.solvers.ranking import keep_strongest
 from mnnjax._ops.sparse.blocks import from_blocks, to_blocks
 
@@ -17,15 +20,18 @@ _PRUNING_STEPS = 12
 _SETTLING_STEPS = 4  # with the pattern fixed
 
 
-def _step_matrix(op: str, unit: np.ndarray) -> np.ndarray:
-    """Returns pull * (H + pull)⁻¹, overwriting H."""
-    import scipy.linalg
+@exact_jit
+def _inverse(lower: jax.Array) -> jax.Array:
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return jax.scipy.linalg.cho_solve((lower, True), identity)
 
-    cholesky(op, unit)
-    np.fill_diagonal(unit, 1 + _PULL)
-    lower, _ = scipy.linalg.lapack.spotri(cholesky(op, unit), lower=True, overwrite_c=True)
-    lower *= _PULL
-    return lower + np.tril(lower, -1).T
+
+def _step_matrices(op: str, moment: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns pull * (C + pull)⁻¹ for each group's correlation C."""
+    cholesky(op, moment, sizes, _DAMPING)  # With the pull added, an indefinite moment could pass.
+    # C + pull is 1 + pull times a correlation that is damped more.
+    lower, _ = cholesky(op, moment, sizes, (1 + _DAMPING) * (1 + _PULL) - 1)
+    return np.asarray(_inverse(lower)) * np.float32(_PULL / (1 + _PULL))
 
 
 def reconstruct(
@@ -33,10 +39,8 @@ def reconstruct(
 ) -> np.ndarray:
     """Returns float32 `[O, taps, I]` with the share `sparsity` of its blocks zero."""
     groups, depth = moment.shape[:2]
-    sizes, steps = np.empty((groups, 1, depth), np.float32), np.empty_like(moment)
-    for group in range(groups):
-        sizes[group], unit = correlation(moment[group], _DAMPING)
-        steps[group] = _step_matrix(op, unit)
+    sizes = input_sizes(moment, _DAMPING)
+    steps, sizes = _step_matrices(op, moment, sizes), (sizes / sizes.max(axis=1, keepdims=True))[:, None]
     group_sizes = np.sqrt(np.diagonal(moment, axis1=1, axis2=2).max(axis=1))
     sizes *= np.maximum(group_sizes / (group_sizes.max() or 1), 1e-3)[:, None, None]  # so that groups compare
 

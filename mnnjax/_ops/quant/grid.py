@@ -66,14 +66,6 @@ class Grid:
         midpoints = ((table[1:] + table[:-1]) / 2).reshape(-1, *[1] * steps.ndim)
         return (steps > midpoints).sum(axis=0, dtype=np.int8) - np.int8(8)
 
-    def snap(self, steps: np.ndarray, out: np.ndarray) -> None:
-        """Sets `out` to `self.steps(self.nearest_codes(steps))`, quickly enough for the solvers' loops."""
-        if self.levels:
-            out[...] = self.steps(self.nearest_codes(steps))
-        else:
-            np.maximum(np.rint(steps, out=out), -self.highest - 1, out=out)
-            np.minimum(out, self.highest, out=out)
-
     def spread(self, per_block: np.ndarray, inputs: int) -> np.ndarray:
         """Repeats `[rows, blocks]` as float32 `[rows, 1, inputs]`."""
         return np.repeat(per_block.astype(np.float32, copy=False), self.block_size, axis=1)[:, None, :inputs]
