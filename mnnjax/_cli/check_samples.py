@@ -75,6 +75,17 @@ def _quant(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
     yield Sample("iq4, int8 input", matrix, (7, 256), {"compute_dtype": jnp.int8})
 
 
+def _integers(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
+    options: dict[str, Any] = {"bits": 7, "storage_bits": 8, "block_size": None, "symmetric": True}
+    matrix = pack_quant(random(259, 45), random(45), **options)
+    yield Sample("integer sums, int8 input", matrix, (39, 259), {"compute_dtype": jnp.int8})
+    options |= {"bits": 8, "input_range": (-2, 3)}
+    yield Sample(
+        "integer sums, 3x3 on a grid", pack_quant(random(3, 3, 37, 45), random(45), **options), IMAGE
+    )
+    yield Sample("integer sums, depthwise", pack_quant(random(3, 3, 1, 37), groups=37, **options), IMAGE)
+
+
 def samples(random: Callable[..., np.ndarray]) -> list[Sample]:
     """Returns the calls of every weight format, with weights from `random(*shape)`."""
-    return [*_dense(random), *_strassen(random), *_sparse(random), *_quant(random)]
+    return [*_dense(random), *_strassen(random), *_sparse(random), *_quant(random), *_integers(random)]

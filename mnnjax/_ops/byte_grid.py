@@ -89,7 +89,7 @@ def grid_pair(low: float, high: float) -> np.ndarray:
 def check_range(op: str, name: str, bounds: Any) -> np.ndarray:
     """Checks a caller's `(low, high)`, and gives its step and zero point."""
     try:
-        low, high = map(float, bounds)
+        low, high = map(float, np.atleast_1d(bounds))
     except (TypeError, ValueError):
         low = high = np.nan
     if not (low < high and max(-low, high) <= float(np.finfo(np.float32).max)):

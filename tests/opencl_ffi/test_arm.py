@@ -14,6 +14,7 @@ import opencl_ffi
 from mnnjax._cli.check import _families
 from opencl_ffi import Constant, Operand, Result, Scratch, builtin, cache, compiler, counters, native
 from opencl_ffi.device import builtin_devices
+from support.byte_layers import WholeLayer
 from support.paths import DATA
 
 pytestmark = pytest.mark.arm
@@ -128,6 +129,9 @@ def checks():
 FAMILIES = {
     "attention_stream": "attention, 3 rows",
     "attention_tiles": "attention, 18 rows",
+    "byte_depthwise": "integer sums, depthwise",
+    "byte_inputs": "integer sums, int8 input",
+    "encode": "integer sums, 3x3 on a grid",
     "dense_rows": "dense float16 gemv",
     "depthwise": "dense depthwise",
     "direct": "dense direct",
@@ -175,6 +179,16 @@ def test_integer_kernels_hold_arms_dot_products_and_sum_exactly(arm, bits, rows,
     got = mj.linear(np.float32(x), resource, backend="opencl", compute_dtype=jnp.int8)
     np.testing.assert_array_equal(got, x @ weight)
     assert arm.kernels == expected
+
+
+@pytest.mark.parametrize(
+    ("arm", "expected"),
+    [("max", {"sdot", "smmla"}), ("neoverse-n1", {"sdot"}), ("cortex-a53", set())],
+    indirect=["arm"],
+)
+def test_products_of_bytes_hold_arms_dot_products_and_are_exact(arm, expected):
+    WholeLayer((1, 5, 7, 20), (3, 3, 20, 35), zero=99).check()
+    assert arm.kernels["byte_product"] == expected
 
 
 @pytest.mark.parametrize(("rows", "compute_dtype"), [(23, jnp.int8), (3, jnp.int8), (3, None)])
