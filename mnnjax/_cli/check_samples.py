@@ -83,7 +83,9 @@ def _integers(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
     yield Sample(
         "integer sums, 3x3 on a grid", pack_quant(random(3, 3, 37, 45), random(45), **options), IMAGE
     )
-    yield Sample("integer sums, depthwise", pack_quant(random(3, 3, 1, 37), groups=37, **options), IMAGE)
+    yield Sample(
+        "integer sums, depthwise", pack_quant(random(3, 3, 1, 37), groups=37, **options), (1, 9, 10, 37)
+    )
 
 
 def samples(random: Callable[..., np.ndarray]) -> list[Sample]:

@@ -22,6 +22,7 @@ class Encoding(Op):
     """The codes of `x[rows, n]` on `grid`, as uint8[rows, n + 1]. The last of a row is 1 if it had a NaN."""
 
     BATCHED = ("x",)
+    IS_EXPLAINED = False
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:

@@ -41,7 +41,7 @@ def _explanation(op: Op, placement: Placement) -> Explanation:
 
 
 def record(op: Op, placement: Placement) -> None:
-    if (explanations := _explanations.get()) is not None:
+    if op.IS_EXPLAINED and (explanations := _explanations.get()) is not None:
         explanations.append(_explanation(op, placement))
 
 

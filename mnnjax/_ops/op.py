@@ -108,6 +108,7 @@ class Op(abc.ABC):
     BATCHED: ClassVar[tuple[str, ...]]  # the operands whose first axis is the result's, the batch
     STACKED: ClassVar[tuple[str, ...]] = ()  # those with one more leading axis, if `LAYER` is given
     LINEAR_IN: ClassVar[str | None] = None  # the array whose tangent `linearized` takes
+    IS_EXPLAINED: ClassVar[bool] = True  # not if it only prepares another op's input
 
     types: OperandTypes  # without `LAYER`, and without the axis that it picks from
     algorithm: str = "auto"

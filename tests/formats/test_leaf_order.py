@@ -9,7 +9,15 @@ import mnnjax as mj
 from mnnjax._weight_spec import WeightSpec
 from support.file_checks import assert_same
 from support.paths import DATA, MNN_CASES
-from support.samples import documented_words, every_kind, quant, quant_arrays, ramp, write_iq4_gguf
+from support.samples import (
+    documented_words,
+    every_kind,
+    kinds_with_rounded_inputs,
+    quant,
+    quant_arrays,
+    ramp,
+    write_iq4_gguf,
+)
 
 
 def raw(resource):
@@ -33,6 +41,16 @@ def lanes(rows):
 
 def padded(vector):
     return lanes(vector[:, None]).ravel()
+
+
+def test_only_a_resource_with_a_grid_has_a_leaf_for_it(tmp_path):
+    tree = kinds_with_rounded_inputs()
+    assert raw(tree["grid"]).keys() - raw(tree["rows"]).keys() == {"byte_grids_v1"}
+    assert raw(tree["grid"])["byte_grids_v1"].tolist() == [0.125, 7, 0.5, 255]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "tree", tree)
+        checkpointer.wait_until_finished()
+        assert_same(checkpointer.restore(tmp_path / "tree", jax.tree.map(jax.numpy.zeros_like, tree)), tree)
 
 
 def test_order_v1_of_dense_and_strassen():

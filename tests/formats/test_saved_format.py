@@ -16,6 +16,7 @@ from support.samples import (
     every_kind,
     kinds_in_planes,
     kinds_with_levels,
+    kinds_with_rounded_inputs,
     quant_arrays,
     ramp,
     sixteen_bit_kinds,
@@ -26,6 +27,7 @@ VERSION_1 = DATA / "version1.safetensors"
 VERSION_2 = DATA / "version2.safetensors"
 VERSION_3 = DATA / "version3.safetensors"
 VERSION_4 = DATA / "version4.safetensors"
+VERSION_5 = DATA / "version5.safetensors"
 
 
 @pytest.fixture
@@ -116,6 +118,33 @@ def test_a_version_4_file_opens_for_ever(path):
     rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "3"}))
     with pytest.raises(ValueError, match="needs a newer format version"):
         mj.load(path)
+
+
+def test_a_version_5_file_opens_for_ever(path):
+    tree = mj.load(VERSION_5)
+    assert_same(tree, kinds_with_rounded_inputs())
+    assert tree["stack"].byte_grids.tolist() == [[0.125, 7, 0.5, 255], [0.5, 255, 0.125, 7]]
+    mj.save(path, tree)
+    assert path.read_bytes() == VERSION_5.read_bytes()
+    for resource in tree.values():
+        mj.save(path, resource)
+        rewrite(path, lambda tensors, manifest, metadata: metadata.update({"mnnjax.version": "4"}))
+        with pytest.raises(ValueError, match="needs a newer format version"):
+            mj.load(path)
+
+
+@pytest.mark.parametrize("rounding", ["columns", "rows", None, 1, []])
+def test_a_wrong_rounding_of_inputs_in_a_file_is_named(path, rounding):
+    mj.save(path, kinds_with_rounded_inputs()["grid"])
+    rewrite(path, lambda _, manifest, __: manifest["resources"][0].update(input_rounding=rounding))
+    with pytest.raises(ValueError, match=r"damaged.*(input_rounding|byte_grids)"):
+        mj.load(path)
+
+
+@pytest.mark.parametrize("grids", [[0, 0, 1, 0], [1, 0.5, 1, 0], [1, 0, 1, 256], [1, 0, np.nan, 0]])
+def test_what_is_no_grid_is_not_saved(path, grids):
+    with pytest.raises(ValueError, match="byte_grids"):
+        mj.save(path, kinds_with_rounded_inputs()["grid"]._with_rounding("grid", np.float32(grids)))
 
 
 @pytest.mark.parametrize("options", [{"levels": "nf5"}, {"levels": None}, {"bits": 3}, {"symmetric": False}])

@@ -1,4 +1,4 @@
-"""Layers with fixed grids in a model: where values are rounded, and that holding them in bytes changes none."""
+"""Layers with fixed grids in a model: where values are rounded, and that bytes change none of them."""
 
 import dataclasses
 
@@ -90,14 +90,29 @@ def want(small, x):
 
 
 def assert_rounded_alike(got, want):
-    """A float's last digit may tip a rare value over a tie, whereas a grid too few or many moves all of them."""
+    """A float's last digit may tip a rare value over a tie, whereas a missing rounding moves them all."""
     assert np.median(np.abs(got - want)) < 1e-6 * np.abs(want).max()
     np.testing.assert_allclose(got, want, atol=0.02 * np.abs(want).max())
 
 
-def test_rounding_costs_little_but_shows(small, x, want):
-    error = np.abs(want - network()(mj.decompress(small), x)).max() / np.abs(want).max()
-    assert 1e-3 < error < 0.05
+def test_inputs_residuals_and_shortcuts_are_rounded(small, x, want):
+    def rounded(x, name, at=0):
+        step, zero = small[name].byte_grids[at : at + 2]
+        return jnp.clip(jnp.round(x / step), -zero, 255 - zero) * step
+
+    @jax.jit
+    def by_hand(params, x):
+        x = jax.nn.relu(conv(rounded(x, "stem"), params["stem"]) * params["scale"] + params["bias"])
+        x = rounded(
+            jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"), "first"
+        )
+        inner = rounded(jax.nn.hard_swish(conv(x, params["first"])), "second")
+        x = rounded(jax.nn.relu(conv(inner, params["second"]) + x), "down")
+        x = rounded(conv(x, params["shortcut"], 2), "shortcut", at=2) + conv(x, params["down"], 2)
+        x = jax.nn.relu6(conv(rounded(x, "depthwise"), params["depthwise"]))
+        return rounded(x.mean((1, 2)), "head") @ params["head"]
+
+    assert_rounded_alike(want, by_hand(mj.decompress(small), x))
 
 
 @pytest.mark.parametrize("layout", ["NHWC", pytest.param("NCHW", marks=slow)])

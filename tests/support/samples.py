@@ -106,6 +106,19 @@ def kinds_with_levels():
     return {name: quant(rows, 4, 16, True, "float16", levels=name) for name in ("nf4", "iq4", "fp4")}
 
 
+def kinds_with_rounded_inputs():
+    """`version5.safetensors`, likewise."""
+    weight = quant(WeightSpec((3, 3, 5, 18), "HWIO"), 8, 5, True, "float32")
+    grids = np.float32([0.125, 7, 0.5, 255])
+    shared = weight._with_rounding("shared grid", grids)
+    return {
+        "rows": weight._with_rounding("rows"),
+        "grid": weight._with_rounding("grid", grids),
+        "stack": mj.stack([shared, shared._with_rounding("shared grid", grids[[2, 3, 0, 1]])]),
+        "sparse": mj.pack_sparse(sparse_ramp(6, 9), block_oc=4, bits=8, input_range=(-1, 254)),
+    }
+
+
 def documented_words(codes, bits):
     """One channel's stored words, a bit at a time as docs/reference/files.md has them."""
     per_byte = 8 // bits
