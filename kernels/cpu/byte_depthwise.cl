@@ -32,8 +32,10 @@ INLINE void list_pixels(const Sizes* s, global const uchar* image, global const 
   const bool is_inside = left >= 0 && left + distance_of(s, COLUMNS - 1) < s->in_w;
   NO_UNROLL for (int ky = 0; ky < s->kernel_h; ky++, pixels += COLUMNS) {
     const long iy = top + (long)ky * s->dilation_h;
-    const ulong width = (ulong)iy < s->in_h ? s->in_w : 0, first = (size_t)image + (iy * s->in_w + left) * s->in_channels;
-    UNROLL for (int column = 0; column < COLUMNS; column++) pixels[column] = first + distance_of(s, column) * s->in_channels;
+    const ulong width = (ulong)iy < s->in_h ? s->in_w : 0;
+    const ulong first = (size_t)image + (iy * s->in_w + left) * s->in_channels;
+    UNROLL for (int column = 0; column < COLUMNS; column++)
+      pixels[column] = first + distance_of(s, column) * s->in_channels;
     if (is_inside && width) continue;
     UNROLL for (int column = 0; column < COLUMNS; column++)
       pixels[column] = (ulong)(left + distance_of(s, column)) < width ? pixels[column] : (size_t)padding;
@@ -66,13 +68,15 @@ OUT_OF_LINE void convolve_strip(const Sizes* sizes, const Output* output, global
     const int count = s.out_channels - channel;
     NO_UNROLL for (int lane = 0; lane < MIN(TILE, count); lane += LANES) {
       const lanes start = *(global const lanes*)((global const float*)&tile->start + lane);
-      if (count - lane >= LANES) sum_lanes(&s, pixels, taps + lane, start, channel + lane, LANES, (float*)totals + lane);
-      else sum_lanes(&s, pixels, taps + lane, start, channel + lane, MIN(count - lane, LANES - 1), (float*)totals + lane);
+      float* to = (float*)totals + lane;
+      if (count - lane >= LANES) sum_lanes(&s, pixels, taps + lane, start, channel + lane, LANES, to);
+      else sum_lanes(&s, pixels, taps + lane, start, channel + lane, count - lane, to);
     }
     const Affine affine = tile->affine;
-#define EMIT_STRIP(count)                       \
-  NO_UNROLL for (int p = 0; p < outputs; p++) \
-    emit_bytes(out, first + (size_t)p * s.out_channels + channel, channel, totals[p] * affine.scale + affine.shift, 0, count)
+    size_t at = first + channel;
+#define EMIT_STRIP(count)                                             \
+  NO_UNROLL for (int p = 0; p < outputs; p++, at += s.out_channels) \
+    emit_bytes(out, at, channel, totals[p] * affine.scale + affine.shift, 0, count)
     if (count >= TILE) EMIT_STRIP(TILE);
     else EMIT_STRIP(count);
   }
@@ -93,7 +97,9 @@ kernel void byte_depthwise(PARAMETERS) {
     float16 sum = 0;
     NO_UNROLL for (int tap = 0; tap < s.depth; tap++) {
       const uint16 word = WORDS_AT(w.codes + (size_t)channel * s.words + tap / 4 * TILE);
-      sum += AT16(SCRATCH(taps) + (size_t)channel * s.depth + tap * TILE) = dequantize(word, tap % 4, scale == 0 ? 0 : (float16)1, offset);
+      const float16 weight = dequantize(word, tap % 4, scale == 0 ? 0 : (float16)1, offset);
+      AT16(SCRATCH(taps) + (size_t)channel * s.depth + tap * TILE) = weight;
+      sum += weight;
     }
     const float16 total_scale = unit * AT16(w.coefficient + channel) * step;
     tiles[channel / TILE].affine = affine_of(out, total_scale, AT16(bias + channel), channel, s.out_channels - channel);

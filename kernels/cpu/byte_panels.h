@@ -85,7 +85,8 @@ INLINE bool list_run(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int 
   UNROLL for (int t = 0; t < TILES; t++) {
     UNROLL for (int word = 0; word < RUN_WORDS; word++) {
       const tile_codes own = AS(codes[word][t], tile_codes);
-      const signed_shorts magnitude = AS(multiply_bytes(AS(own < (tile_codes)0 ? -own : own, uint16), BYTE_ONES), signed_shorts);
+      const uint16 unsigned_codes = AS(own < (tile_codes)0 ? -own : own, uint16);
+      const signed_shorts magnitude = AS(multiply_bytes(unsigned_codes, BYTE_ONES), signed_shorts);
       const signed_shorts sum = AS(multiply_bytes(BYTE_ONES, codes[word][t]), signed_shorts);
       // pmaddubsw itself saturates if the two codes of one sign add up to more than 128.
       room |= (signed_shorts)256 - magnitude - (sum < (signed_shorts)0 ? -sum : sum);
@@ -105,7 +106,8 @@ INLINE bool list_run(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int 
     const signed_shorts both = sums[0][t] + sums[1][t];
     lists->code_sums[t] += add_halves(AS(both, uint16));
     if (has_two_spans)
-      UNROLL for (int i = 0; i < 2; i++) lists->starts[t] += add_halves(run->start[i][t] = span_start(magnitudes[i][t], sums[i][t]));
+      UNROLL for (int i = 0; i < 2; i++)
+        lists->starts[t] += add_halves(run->start[i][t] = span_start(magnitudes[i][t], sums[i][t]));
     else
       lists->starts[t] += add_halves(run->start[0][t] = span_start(magnitudes[0][t] + magnitudes[1][t], both));
   }
@@ -132,18 +134,19 @@ OUT_OF_LINE void gather_run(const Sizes* s, global const uint* stored, int first
   UNROLL for (int i = 0; i < RUN_WORDS * TILES; i++) codes[i / TILES][i % TILES] = 0;
   NO_UNROLL for (int lane = 0; lane < MIN(TILES * TILE, s->out_channels - first_channel); lane++) {
     const int channel = first_channel + lane, own = channel / s->group_outputs * s->group_inputs;
-    global const uchar* row = (global const uchar*)(stored + (size_t)(channel / TILE) * s->words * TILE + channel % TILE);
+    global const uint* words = stored + (size_t)(channel / TILE) * s->words * TILE + channel % TILE;
     const int stop = MIN(position + RUN, own + s->group_inputs * s->segment_taps);
     NO_UNROLL for (int at = MAX(fresh, own); at < stop; at++) {
       const uint step = first_step + at - own, i = at - position;
-      ((uchar*)codes)[(i / 4 * TILES * TILE + lane) * 4 + i % 4] = row[step / 4 * 4 * TILE + step % 4] ^ 128;
+      ((uchar*)codes)[(i / 4 * TILES * TILE + lane) * 4 + i % 4] = words[step / 4 * TILE] >> step % 4 * 8 ^ 128;
     }
   }
 }
 
 // A *segment* is `segment_taps` taps of a line of the kernel, whose inputs adjoin. Its last run steps back, so that
 // no read passes its end. Only a segment shorter than a run is overrun, and the planner leaves room for that.
-OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero, RunLists* shared, global Panel* panel) {
+OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero, RunLists* shared,
+                            global Panel* panel) {
   RunLists lists = {shared->runs, shared->offsets, {shared->stop[0], shared->stop[1]}};
   const int channel = tile * TILE, last_tile = (s->out_channels - 1) / TILE;
   const int first_group = channel / s->group_outputs;
@@ -154,7 +157,8 @@ OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero
   uint16 exists[TILES];
   UNROLL for (int t = 0; t < TILES; t++) {
     stored[t] = w->codes + (size_t)MIN(tile + t, last_tile) * s->words * TILE;
-    exists[t] = as_uint16((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) < s->out_channels - (tile + t) * TILE);
+    const int16 lane = (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    exists[t] = as_uint16(lane < s->out_channels - (tile + t) * TILE);
   }
   NO_UNROLL for (int tap = 0; tap < s->kernel_h * s->kernel_w; tap += s->segment_taps) {
     const int pixel = tap / s->kernel_w * s->dilation_h * s->in_w + tap % s->kernel_w * s->dilation_w;
@@ -180,6 +184,8 @@ OUT_OF_LINE void fill_panel(const Sizes* s, const Weights* w, int tile, int zero
       }
     }
   }
-  UNROLL for (int t = 0; t < TILES; t++) panel->start[t] = -lists.starts[t] - (zero - VALUE_OFFSET) * lists.code_sums[t];
-  UNROLL for (int i = 0; i < LISTS; i++) panel->first[i] = shared->stop[i], panel->stop[i] = shared->stop[i] = lists.stop[i];
+  UNROLL for (int t = 0; t < TILES; t++)
+    panel->start[t] = -lists.starts[t] - (zero - VALUE_OFFSET) * lists.code_sums[t];
+  UNROLL for (int i = 0; i < LISTS; i++)
+    panel->first[i] = shared->stop[i], panel->stop[i] = shared->stop[i] = lists.stop[i];
 }

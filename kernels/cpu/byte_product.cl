@@ -6,15 +6,19 @@
 //
 // Buffers  steps  with ROW_STEPS, one for each row. The grid's own is then 1
 // Scratch  panels, runs, offsets; and for each row of a block, its `firsts` input and its `row_sums` of inputs
-// Defines  ROWS  in registers
+// Defines  ROWS         in registers
+//          CACHED_RUNS  that stay in L1 together
+//          SYMMETRIC    whether the weight has no offsets
 
 typedef uint loose_uint __attribute__((aligned(1)));
 
-#if HAS_MATMUL  // sum[r] has the low eight channels of rows r and r + 1, as integer.cl explains, and sum[r + 1] the rest.
+#if HAS_MATMUL
+// sum[r] has the low eight channels of rows r and r + 1, as integer.cl explains, and sum[r + 1] the rest.
 INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], size_t offset, uint16 sum[ROWS][TILES],
                          const int rows, const int span) {
   UNROLL for (int r = 0; r < rows; r += 2) {
-    const uint4 upper = as_uint4(BYTES_AT(x[r] + offset)) ^ 0x80808080, lower = as_uint4(BYTES_AT(x[r + 1] + offset)) ^ 0x80808080;
+    const uint4 upper = as_uint4(BYTES_AT(x[r] + offset)) ^ 0x80808080;
+    const uint4 lower = as_uint4(BYTES_AT(x[r + 1] + offset)) ^ 0x80808080;
     UNROLL for (int word = 0; word < RUN_WORDS; word++) UNROLL for (int t = 0; t < TILES; t++) {
       const uint4 inputs = word < 2 ? (uint4)(upper.lo, lower.lo) : (uint4)(upper.hi, lower.hi);
       sum[r + word % 2][t] = ARM(smmla, sum[r + word % 2][t], inputs, run->codes[word][t]);
@@ -102,7 +106,8 @@ INLINE void multiply_rows(const Pass pass, global const ulong* firsts, uint16 to
 // Rows whose sums are finished together. Shorter loops would wait for their last results too often.
 #define STRIP 24
 
-OUT_OF_LINE void multiply_strip(const Block* block, global const Panel* panel, int row, int rows, uint16 totals[][TILES]) {
+OUT_OF_LINE void multiply_strip(const Block* block, global const Panel* panel, int row, int rows,
+                                uint16 totals[][TILES]) {
   Pass pass = {.start = panel->start};
   UNROLL for (int i = 0; i < LISTS; i++) {
     pass.runs[i] = block->runs + panel->first[i];
@@ -110,7 +115,8 @@ OUT_OF_LINE void multiply_strip(const Block* block, global const Panel* panel, i
   }
   global const ulong *firsts = block->firsts + row, *stop = firsts + rows;
   NO_UNROLL for (; firsts + ROWS <= stop; firsts += ROWS, totals += ROWS) multiply_rows(pass, firsts, totals, ROWS);
-  NO_UNROLL for (; firsts < stop; firsts += LAST_ROWS, totals += LAST_ROWS) multiply_rows(pass, firsts, totals, LAST_ROWS);
+  NO_UNROLL for (; firsts < stop; firsts += LAST_ROWS, totals += LAST_ROWS)
+    multiply_rows(pass, firsts, totals, LAST_ROWS);
 }
 
 INLINE void emit_strip(const Block* block, const Output out, global const Panel* panel, int t, int row, int rows,
@@ -187,7 +193,8 @@ kernel void byte_product(PARAMETERS) {
       }
       firsts[block.rows] = firsts[0];  // smmla takes rows in pairs
     }
-    const int first = task % s.tile_parts * s.part_tiles * TILE, stop = MIN(first + s.part_tiles * TILE, s.out_channels);
+    const int first = task % s.tile_parts * s.part_tiles * TILE;
+    const int stop = MIN(first + s.part_tiles * TILE, s.out_channels);
     for (int channel = first; channel < stop; channel = filled_stop) {
       if (filled != channel) {  // A small layer's panels serve all of a worker's tasks.
         filled = filled_stop = channel, lists.stop[0] = 0, lists.stop[1] = s.most_runs;
@@ -196,8 +203,10 @@ kernel void byte_product(PARAMETERS) {
           NO_UNROLL for (int t = 0; t < TILES && filled_stop < stop; t++, filled_stop += TILE) {
             const float16 unit = AT16(w.coefficient + filled_stop) * step;
             const int column = s.column + filled_stop, lanes = stop - filled_stop;
-            panel->affine[t] = affine_of(out, read_scales(w.scale + filled_stop) * unit, AT16(bias + filled_stop), column, lanes);
-            if (!SYMMETRIC) panel->offset[t] = affine_of(out, read_scales(w.offset + filled_stop) * unit, 0, column, lanes).scale;
+            const float16 scale = read_scales(w.scale + filled_stop) * unit;
+            const float16 offset = SYMMETRIC ? 0 : read_scales(w.offset + filled_stop) * unit;
+            panel->affine[t] = affine_of(out, scale, AT16(bias + filled_stop), column, lanes);
+            if (!SYMMETRIC) panel->offset[t] = affine_of(out, offset, 0, column, lanes).scale;
           }
           const int runs = lists.stop[0] + lists.stop[1] - s.most_runs;
           if (runs + runs / (panel - panels + 1) > CACHED_RUNS) break;  // The next is about as long.

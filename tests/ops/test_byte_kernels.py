@@ -20,7 +20,7 @@ from support.guard_pages import guard_pages
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 PORTABLE = "#undef PORTABLE\n#define PORTABLE 1\n"
-# A prefix for the source, and the register tile, which the last two take from AVX-512.
+# What is added to the source, and the register tile, which the last two take from AVX-512.
 MACHINES = {
     "own": ("", None),
     "portable": (PORTABLE, None),
@@ -47,8 +47,10 @@ def kernels(kernels_ran, monkeypatch):
 
 @pytest.fixture(params=["own", *map(slow, list(MACHINES)[1:])])
 def machine(request, monkeypatch):
-    source, (prefix, tile) = kernel_source._source, MACHINES[request.param]
-    monkeypatch.setattr(kernel_source, "_source", lambda name: prefix * ("common" in name) + source(name))
+    source, (addition, tile) = kernel_source._source, MACHINES[request.param]
+    monkeypatch.setattr(
+        kernel_source, "_source", lambda name: source(name) + (addition if "common" in name else "")
+    )
     if tile:
         monkeypatch.setattr(cpu_bytes, "_register_tile", lambda *args: tile)
 
