@@ -36,19 +36,6 @@ INLINE float4 read_half(global const io* x, const int which) {
 #endif
 }
 
-typedef struct {
-  int image, y, x;
-} Position;
-
-// A macro, since Oclgrind cannot run an inlined function that returns a struct.
-#define POSITION_AT(s, index) {(index) / s.grid_w / s.grid_h, (index) / s.grid_w % s.grid_h, (index) % s.grid_w}
-
-INLINE void advance(const Sizes* s, Position* at) {
-  if (++at->x < s->grid_w) return;
-  at->x = 0;
-  if (++at->y == s->grid_h) at->y = 0, at->image++;
-}
-
 OUT_OF_LINE void pack_phase(const Sizes* s, global const io* x, global const io* zeros, Position at, int dy, int dx,
                             int slots, global float* packed) {
   const int channels = s->group_inputs;
@@ -56,9 +43,8 @@ OUT_OF_LINE void pack_phase(const Sizes* s, global const io* x, global const io*
   for (int slot = 0; slot < slots; slot += 8) {
     global const io* from[8];
     for (int i = 0; i < 8; i++, advance(s, &at)) {
-      const int iy = at.y * s->stride_h + dy, ix = at.x * s->stride_w + dx;
-      const bool inside = at.image < s->batch && (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
-      from[i] = inside ? x + (((size_t)at.image * s->in_h + iy) * s->in_w + ix) * s->in_channels : zeros;
+      const long offset = input_offset(s, &at, dy, dx);
+      from[i] = offset >= 0 ? x + offset : zeros;
     }
     global float* to = packed + slot;
     int c = 0;
@@ -77,7 +63,8 @@ OUT_OF_LINE void pack_phase(const Sizes* s, global const io* x, global const io*
 typedef struct {
   global const float* values;
   global const uint* steps;
-  global const int *starts, *row_offsets;
+  global const int* starts;
+  global const uint* row_offsets;
   uint step_mask;
   // The next positions' input and output are fetched a little with each block, behind the arithmetic.
   global const char *next_input, *next_output;
@@ -111,7 +98,7 @@ INLINE void widen_band(const Blocks* w, int band, global const float* scale, int
 // The sums of `channels` channels from the first of `band` on.
 INLINE void walk_bands(Blocks* w, int band, int channels, global const float* packed, global float* sums,
                        const int vectors) {
-  global const int* row_offsets = w->row_offsets;
+  global const uint* row_offsets = w->row_offsets;
   const uint step_mask = w->step_mask;
   const size_t input_step = w->input_step, output_step = w->output_step;
   global const char *next_input = w->next_input, *next_output = w->next_output;
@@ -162,16 +149,11 @@ OUT_OF_LINE void multiply_bands(Blocks* w, int band, int channels, global const 
 INLINE void finish(global const float* sums, float16 bias, const long* offsets, int positions,
                    int channel, const int channels, const Epilogue e, global io* y) {
   NO_UNROLL for (int p = 0; p < positions; p += 4, sums += 4) {
-    float8 v[2][4];
-    UNROLL for (int o = 0; o < 8; o++) {
-      global const float* row = sums + (o / 4 * 8 + o % 4) * VECTORS * LANES;
-      v[o / 4][o % 4] = (float8)(AT4(row), AT4(row + 4 * VECTORS * LANES));
-    }
-    transpose_halves(v[0]);
-    transpose_halves(v[1]);
+    float16 tiles[4];
+    transpose_sums(sums, VECTORS * LANES, tiles);
     UNROLL for (int i = 0; i < 4; i++)
       if (offsets[p + i] >= 0)
-        emit_tile(e, y, offsets[p + i] + channel, channel, (float16)(v[0][i], v[1][i]) + bias, 0, channels);
+        emit_tile(e, y, offsets[p + i] + channel, channel, tiles[i] + bias, 0, channels);
   }
 }
 
@@ -184,10 +166,7 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
   for (int pass = 0, count; pass < passes; pass++, vectors -= count, packed += count * LANES) {
     count = vectors / (passes - pass);
     long offsets[VECTORS * LANES];
-    for (int p = 0; p < count * LANES; p++, advance(s, &at)) {
-      const bool is_output = at.image < s->batch && at.y < s->out_h && at.x < s->out_w;
-      offsets[p] = is_output ? (((long)at.image * s->out_h + at.y) * s->out_w + at.x) * s->out_channels : -1;
-    }
+    for (int p = 0; p < count * LANES; p++, advance(s, &at)) offsets[p] = output_offset(s, &at);
     for (int tile = first_tile; tile < stop_tile; tile++) {
       const int channel = group * s->group_outputs + tile * TILE, channels = MIN(TILE, s->group_outputs - tile * TILE);
 #if HAS_CODES
@@ -207,14 +186,11 @@ OUT_OF_LINE void multiply_positions(const Sizes* s, Blocks* w, Position at, int 
 
 kernel void sparse(PARAMETERS) {
   START_WORKER;
-  const int bands = s.groups * s.group_bands;
   const Epilogue e = NEW_EPILOGUE;
   global float *zeros = SCRATCH(zeros), *sums = SCRATCH(sums), *packed = SCRATCH(packed);
   global int* starts = (global int*)SCRATCH(starts);
   for (int i = 0; i < s.zero_floats; i += TILE) AT16(zeros + i) = 0;
-  starts[0] = 0;
-  for (uint band = 0, total = 0; band < bands; band++)
-    starts[band + 1] = total += MIN(nnz_map[band], MIN(s.kept - total, (uint)s.depth));
+  find_starts(&s, nnz_map, starts);
   Blocks w = {0, data_offset_map, starts, row_offsets, s.step_mask, 0, 0, s.input_step, s.output_step};
 #if HAS_CODES
   w.values = SCRATCH(widened), w.codes = values, w.all_scales = scale, w.kept = s.kept, w.holds_weight = s.holds_weight;

@@ -47,6 +47,10 @@ def _sparse(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
     for height in BLOCK_HEIGHTS:
         pruned = prune(random(3, 3, 37, 45), 0.7, block_oc=height)
         yield Sample(f"sparse, blocks of {height}", pack_sparse(pruned, random(45), block_oc=height), IMAGE)
+    kernel, matrix = prune(random(3, 3, 37, 45), 0.7), prune(random(256, 45), 0.7)
+    yield Sample("sparse int8", pack_sparse(kernel, random(45), bits=8), IMAGE)
+    yield Sample("sparse int8, few rows", pack_sparse(matrix, random(45), bits=8), (3, 256))
+    yield Sample("sparse int8, input in bytes", pack_sparse(kernel, bits=8, input_range=(-3, 5)), IMAGE)
 
 
 def _quant(random: Callable[..., np.ndarray]) -> Iterator[Sample]:

@@ -14,7 +14,7 @@ import opencl_ffi
 from mnnjax._cli.check import _families
 from opencl_ffi import Constant, Operand, Result, Scratch, builtin, cache, compiler, counters, native
 from opencl_ffi.device import builtin_devices
-from support.byte_layers import WholeLayer
+from support.byte_layers import SparseLayer, WholeLayer
 from support.paths import DATA
 
 pytestmark = pytest.mark.arm
@@ -141,6 +141,7 @@ FAMILIES = {
     "quant_rows": "int4, float16 input",
     "round_inputs": "int8 RGB, int8 input",
     "sparse": "sparse, blocks of 4",
+    "sparse_bytes": "sparse int8, input in bytes",
     "sparse_transposed": "sparse gradient",
     "strassen": "strassen",
     "winograd": "dense winograd",
@@ -189,6 +190,14 @@ def test_integer_kernels_hold_arms_dot_products_and_sum_exactly(arm, bits, rows,
 def test_products_of_bytes_hold_arms_dot_products_and_are_exact(arm, expected):
     WholeLayer((1, 5, 7, 20), (3, 3, 20, 35), zero=99).check()
     assert arm.kernels["byte_product"] == expected
+
+
+@pytest.mark.parametrize(
+    ("arm", "expected"), [("neoverse-n1", {"sdot"}), ("cortex-a53", set())], indirect=["arm"]
+)
+def test_sparse_codes_meet_bytes_exactly_on_arm(arm, expected):
+    SparseLayer((2, 6, 7, 19), (3, 3, 19, 70), zero=77).check()
+    assert arm.kernels["sparse_bytes"] == expected
 
 
 @pytest.mark.parametrize(("rows", "compute_dtype"), [(23, jnp.int8), (3, jnp.int8), (3, None)])

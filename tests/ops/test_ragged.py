@@ -27,6 +27,7 @@ def make(variant, rows, experts):
         ("int4", 37),
         slow("dense", 900),
         slow("sparse", 37),
+        slow("sparse int8", 37),
         slow("strassen", 5),
         slow("int8", 4),
         slow("planes", 37),

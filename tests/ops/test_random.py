@@ -22,6 +22,7 @@ from support.guard_pages import guard_pages
 
 SEED = int(os.environ.get("RANDOM_TEST_SEED", "0"))
 DTYPES = ("float32", "float16", "bfloat16")
+BYTE_RANGE = (-100 / 32, 155 / 32)
 ACTIVATIONS = {
     None: lambda y: y,
     "relu": lambda y: np.maximum(y, 0),
@@ -72,6 +73,7 @@ KINDS_IN_PLANES = [
     Kind("planes", "auto", "few rows", "int8"),
     Kind("planes", "auto", "any", "int8"),
 ]
+SPARSE_CODES = [Kind("sparse int8", "direct", "any"), Kind("sparse bytes", "auto", "any")]
 SHORT = {("cpu", str(kind)) for kind in (KINDS[5], KINDS[-1])} | {("gpu", str(KINDS[2]))}
 DRAWS = {"cpu": 8, "gpu": 2, "reference": 2}  # a new shape is a new program for the last two
 
@@ -96,7 +98,7 @@ class Draw:
         return dataclasses.replace(real, vector_width=self.pick(real.vector_width, real.vector_width, 4, 16))
 
     def packing(self, kind):
-        if kind.variant == "sparse":
+        if kind.variant.startswith("sparse"):
             return {"block_oc": self.pick(1, 2, 4, 8)}
         if kind.variant == "planes":
             bits = self.pick(2, 3, 3, 5, 6, 7)
@@ -156,11 +158,10 @@ class Draw:
 def pack(draw, kind, weight, bias, groups, options):
     if kind.variant == "strassen":
         return mj.pack_strassen(weight, bias, **options)
-    if kind.variant == "sparse":
-        sparsity = draw.pick(0, 0.5, 0.9)
-        return mj.pack_sparse(
-            mj.prune(weight, sparsity, groups=groups, **options), bias, groups=groups, **options
-        )
+    if kind.variant.startswith("sparse"):
+        pruned = mj.prune(weight, draw.pick(0, 0.5, 0.9), groups=groups, **options)
+        codes = {"sparse int8": {"bits": 8}, "sparse bytes": {"bits": 8, "input_range": BYTE_RANGE}}
+        return mj.pack_sparse(pruned, bias, groups=groups, **options, **codes.get(kind.variant, {}))
     if kind.variant == "dense":
         return mj.pack_dense(weight, bias, groups=groups, **options)
     grid = {"block_size": draw.pick(64, 64, 32, 128, 21, 8, None), "symmetric": draw.pick(True, False, False)}
@@ -192,12 +193,14 @@ def check_layer(draw, kind, dtype, packing, activation, has_residual, backend):
     rounded = round_like(
         x, kind.compute_dtype and jnp.dtype(kind.compute_dtype), getattr(resource, "block_size", 0), groups
     )
+    if resource.input_rounding:
+        rounded = np.clip(np.rint(rounded * 32) / 32, *BYTE_RANGE)
     unpacked = np.asarray(jax.jit(mj.unpack)(resource), np.float64)
     before = product64(rounded, unpacked, groups, options) + (0 if bias is None else bias)
     residual = draw.values(before.shape, "normal").astype(x.dtype) if has_residual else None
     before += residual.astype(np.float64) if has_residual else 0
     expected = ACTIVATIONS[activation](before)
-    if options is not None:
+    if options is not None and not resource.input_rounding:  # On a grid, a NaN fills its whole image.
         x = np.where(unread_pixels(x_shape, weight_shape[:2], options), np.nan, x).astype(x.dtype)
 
     op, algorithm = (mj.linear if options is None else mj.conv), kind.algorithm
@@ -227,7 +230,7 @@ def check_layer(draw, kind, dtype, packing, activation, has_residual, backend):
 
 def _tests():
     for shift, family in enumerate(DRAWS):
-        for index, kind in enumerate(KINDS + KINDS_IN_PLANES):
+        for index, kind in enumerate(KINDS + KINDS_IN_PLANES + SPARSE_CODES):
             marks = () if (family, str(kind)) in SHORT else pytest.mark.slow
             dtype = DTYPES[(index + shift + SEED) % 3]
             yield pytest.param(family, kind, dtype, marks=marks, id=f"{family}-{kind}-{dtype}")

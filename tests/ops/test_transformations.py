@@ -16,7 +16,7 @@ import mnnjax as mj
 import opencl_ffi
 from support.cases import PACKERS
 
-VARIANTS = ["dense", "strassen", "sparse", "int4"]
+VARIANTS = ["dense", "strassen", "sparse", "int4", pytest.param("sparse int8", marks=pytest.mark.slow)]
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 
 

@@ -44,6 +44,7 @@ def transposed64(x, resource, *, stride=1, padding="SAME", dilation=1, flip_kern
         slow(Case("dense", (1, 4, 5, 8), (3, 3, 8, 5), {}, {"stride": 2, "padding": ((-1, 4), (5, -2))})),
         slow(Case("dense", (1, 3, 3, 300), (1, 1, 300, 5), {"storage_dtype": jnp.bfloat16}, {"stride": 2})),
         slow(Case("sparse", (1, 4, 3, 6), (4, 3, 3, 10), {"groups": 2}, {"stride": 2, "dilation": (1, 2)})),
+        slow(Case("sparse int8", (1, 4, 3, 6), (4, 3, 3, 10), {"groups": 2}, {"stride": 2})),
         slow(Case("strassen", (1, 3, 3, 30), (1, 1, 30, 5), {}, {"stride": 2}, "bfloat16")),
         slow(Case("int8", (1, 3, 4, 70), (4, 4, 70, 33), {}, {"stride": 2, "compute_dtype": jnp.int8})),
         slow(
@@ -118,6 +119,8 @@ def test_bad_input_is_refused_by_name(options, message):
         Case("int4", (21, 147), (147, 300)),
         Case("sparse", (21, 47), (47, 1100)),
         slow(Case("planes", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2})),
+        slow(Case("sparse int8", (21, 47), (47, 43))),
+        slow(Case("sparse int8", (2, 7, 6, 19), (3, 2, 19, 37), {}, {"stride": 2})),
         slow(Case("sparse", (3, 47), (47, 43), {"block_oc": 8}, dtype="bfloat16")),
         slow(Case("sparse", (2, 7, 6, 19), (3, 2, 19, 37), {}, {"stride": 2, "dilation": (1, 3)})),
         slow(Case("int8", (2, 7, 6, 19), (3, 3, 19, 37), {}, {"stride": 2, "dilation": (1, 3)})),

@@ -9,6 +9,7 @@ import mnnjax as mj
 from mnnjax._ops.quant.grid import Grid, QuantRows
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._weight_spec import WeightSpec
+from support.cases import convolve64
 
 
 def whole_resource(codes, groups=1, zero=0, offset=0, bits=8):
@@ -57,4 +58,30 @@ class WholeLayer:
         resource = whole_resource(codes, groups, self.zero, self.offset)
         got = jax.jit(lambda *args: mj.conv(*args, backend="opencl", **self.window))(np.float32(x), resource)
         want = whole_convolution(x, codes + self.offset, groups, **self.window)
+        np.testing.assert_array_equal(got, np.float32(want))
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseLayer:
+    x: tuple[int, ...]
+    weight: tuple[int, ...]
+    window: dict = dataclasses.field(default_factory=dict)
+    zero: int = 0
+    block_oc: int = 4
+    sparsity: float = 0.8
+
+    def make(self, seed=0):
+        """Gives an input on the grid, the codes, and a resource that holds them with scales of 1."""
+        rng, groups = np.random.default_rng(seed), self.x[-1] // self.weight[-2]
+        packing = {"groups": groups, "block_oc": self.block_oc}
+        codes = np.array(mj.prune(np.float32(rng.integers(-127, 128, self.weight)), self.sparsity, **packing))
+        codes = np.where(np.abs(codes) == np.abs(codes).max(axis=(0, 1, 2)), 127 * np.sign(codes), codes)
+        x = np.where(rng.random(self.x) < 0.3, 255, rng.integers(0, 256, self.x)) - self.zero
+        resource = mj.pack_sparse(codes, **packing, bits=8, input_range=(-self.zero, 255 - self.zero))
+        return np.float32(x), codes, resource
+
+    def check(self, seed=0):
+        x, codes, resource = self.make(seed)
+        got = jax.jit(lambda *args: mj.conv(*args, backend="opencl", **self.window))(x, resource)
+        want = convolve64(x, codes, groups=resource.groups, **self.window)
         np.testing.assert_array_equal(got, np.float32(want))

@@ -27,6 +27,7 @@ PACKERS = {
     "winograd": functools.partial(mj.pack_dense, winograd=True),
     "strassen": functools.partial(mj.pack_strassen, min_depth=1),
     "sparse": pack_pruned,
+    "sparse int8": functools.partial(pack_pruned, bits=8),
     "int4": functools.partial(mj.pack_quant, bits=4, block_size=32),
     "int8": functools.partial(mj.pack_quant, bits=8, block_size=32),
     "planes": pack_planes,
@@ -228,10 +229,10 @@ def _planes_cases():
 
 
 def _sparse_code_cases():
-    """test_sparse_codes.py has the integer kernel."""
+    """test_sparse_bytes.py has the integer kernel."""
     yield Case("sparse", (1, 6, 7, 12), (3, 3, 4, 27), {"groups": 3, "bits": 8})
     yield Case("sparse", (3, 576), (576, 131), {"bits": 8})
-    yield Case("sparse", (2, 5, 6, 70), (3, 3, 70, 93), {"bits": 7, "block_oc": 8}, {"stride": 2}, "bfloat16")
+    yield Case("sparse", (2, 5, 6, 70), (3, 3, 70, 93), {"bits": 8, "block_oc": 8}, {"stride": 2}, "bfloat16")
 
 
 CASES = [*_cases(), *_narrow_cases(), *_planes_cases(), *_sparse_code_cases()]

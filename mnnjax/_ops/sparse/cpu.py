@@ -1,22 +1,17 @@
-"""The CPU plan for block-sparse weights. taps.py explains positions and phases, and sparse.cl slots."""
+"""The CPU plan for block-sparse weights and an input of floats."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.cpu.launch import layer_arguments, task_launch, walked_geometry
+from mnnjax._ops.cpu.launch import layer_arguments, task_launch
 from mnnjax._ops.cpu.work import SCRATCH_BYTES, worker_count
-from mnnjax._ops.kernel_source import Buffer, table
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import TILE, ceil_div, round_up
-from mnnjax._ops.sparse.leaves import values_group
+from mnnjax._ops.sparse.packing import Packing, packings
 from mnnjax._ops.sparse.resource import SparseResource
-from mnnjax._ops.sparse.taps import TapLayout, tap_layout
 from opencl_ffi import Device, Launch
 
 _PACK_CYCLES = 0.4  # to transpose one value, in or out
@@ -24,53 +19,13 @@ _CACHED_BYTES = 256 << 10  # a packed input larger than this falls out of L2
 _HELD_BYTES = 64 << 10
 
 
-@dataclasses.dataclass(frozen=True)
-class _Packing:
-    """One layout of the packed input, with its split into tasks."""
-
-    layout: TapLayout
-    lanes: int
-    vectors: int  # of positions, in the whole batch
-    position_blocks: int
-    block_slots: int
-    tile_parts: int
-
-    def extra_slots(self) -> list[int]:
-        """The slots that each phase has beyond the block's own."""
-        return [round_up(shift, self.lanes) for shift in self.layout.largest_shifts]
-
-    def slots(self) -> int:
-        return sum(self.block_slots + extra for extra in self.extra_slots())
-
-    def pitch(self) -> int:
-        """Whole vectors, so that loads are aligned, but such that rows fall in different cache sets."""
-        return self.slots() + (self.lanes if self.slots() % 64 == 0 else 0)
-
-    def row_offsets(self, inputs: int) -> np.ndarray:
-        firsts = np.cumsum([0, *(self.block_slots + extra for extra in self.extra_slots())])
-        taps = np.array([firsts[phase] + shift for phase, shift in self.layout.taps])
-        return taps[:, None] + np.arange(inputs) * self.pitch()
-
-
 def _best_packing(
     op: Convolution[SparseResource], lanes: int, width: int, workers: int, passes: int | None
-) -> _Packing:
-    geometry, spec = walked_geometry(op), op.resource.spec
-    tiles, (out_height, out_width) = ceil_div(spec.group_outputs, TILE), geometry.output
+) -> Packing:
+    spec = op.resource.spec
     vector_cycles = op.resource.values.size / spec.groups / 2 + lanes * spec.group_outputs * _PACK_CYCLES
 
-    def packings() -> Iterator[_Packing]:
-        for shared in itertools.product(*([False, True][:taps] for taps in geometry.kernel)):
-            layout = tap_layout(geometry, shared)
-            last_line = (geometry.batch - 1) * layout.grid[0] + out_height - 1
-            vectors = ceil_div(last_line * layout.grid[1] + out_width, lanes)
-            for count in (1, 2, 3, 4, 6, 8, 12, 16) if passes is None else (passes,):
-                blocks = ceil_div(vectors, count * width)
-                for parts in {min(tiles, count) for count in (1, 2, 4, workers, 2 * workers, 4 * workers)}:
-                    slots = ceil_div(vectors, blocks) * lanes
-                    yield _Packing(layout, lanes, vectors, blocks, slots, parts)
-
-    def time(packing: _Packing) -> float:
+    def time(packing: Packing) -> float:
         packed_bytes = 4 * packing.slots() * spec.group_inputs
         inputs = packing.position_blocks * spec.groups
         turns = ceil_div(inputs * packing.tile_parts, workers)
@@ -80,7 +35,10 @@ def _best_packing(
         total = (turns + 0.3 * (workers > 1)) * product + min(turns, inputs) * packed_bytes / 4 * _PACK_CYCLES
         return total * (100 if packed_bytes * workers > SCRATCH_BYTES else 1)
 
-    return min(packings(), key=time)
+    tiles = ceil_div(spec.group_outputs, TILE)
+    parts = {min(tiles, count) for count in (1, 2, 4, workers, 2 * workers, 4 * workers)}
+    counts = (1, 2, 3, 4, 6, 8, 12, 16) if passes is None else (passes,)
+    return min(packings(op, lanes, [count * width for count in counts], parts), key=time)
 
 
 def sparse(
@@ -98,15 +56,9 @@ def sparse(
     moved = (spec.in_channels + spec.out_channels) * _PACK_CYCLES
     workers = worker_count(device, (op.geometry.rows + lanes) * (resource.values.size / lanes / 2 + moved))
     packing = _best_packing(op, lanes, width, workers, passes)
-    layout, zeros = packing.layout, round_up(spec.group_inputs, TILE)
-    sizes = {
-        name: getattr(packing, name) for name in ("vectors", "position_blocks", "block_slots", "tile_parts")
-    }
-    sizes |= {"grid_h": layout.grid[0], "grid_w": layout.grid[1], "pitch": packing.pitch()}
-    sizes |= {"phase_count": len(layout.origins), "zero_floats": zeros}
-    sizes |= {"group_bands": resource._group_bands, "kept": resource.values.shape[0]}
-    sizes["step_mask"] = (1 << (spec.depth - 1).bit_length()) - 1
+    zeros = round_up(spec.group_inputs, TILE)
     runs = min(packing.position_blocks, 8 * workers)
+    sizes = {"zero_floats": zeros, "runs": runs}
     # Each step of the walk fetches its share of the next block's pixels, a cache line at most.
     steps = resource.values.size / min(resource.block_oc, 4) / packing.tile_parts
     pixel_share = width * lanes * op.result.dtype.itemsize / steps if spec.groups == 1 else 0
@@ -116,20 +68,11 @@ def sparse(
     # Codes become floats once for all passes if those stay in the cache, and otherwise a band at a time.
     sizes["holds_weight"] = 4 * resource.values.size <= _HELD_BYTES
     widened = resource.values.size if sizes["holds_weight"] else spec.depth * resource.block_oc
-    leaves = buffers["weights"][0]
-    own = {
-        "kept_values": values_group(resource, leaves),
-        "nnz_map": Buffer("uint", leaves.nnz_map),
-        "data_offset_map": Buffer("uint", leaves.data_offset_map),
-        "phases": table(np.column_stack([layout.origins, packing.extra_slots()])),
-        "row_offsets": table(np.resize(packing.row_offsets(spec.group_inputs), sizes["step_mask"] + 1)),
-        "runs": runs,
-    }
     defines = {"BLOCK_OC": resource.block_oc, "LANES": lanes, "VECTORS": width, "FETCH_AHEAD": fetches}
     return [
         task_launch(
-            ["sparse.cl"],
-            layer_arguments(op, device, buffers) | sizes | own,
+            ["sparse_positions.h", "sparse.cl"],
+            layer_arguments(op, device, buffers) | packing.arguments(resource, buffers["weights"][0]) | sizes,
             dtype=op.dtype,
             defines=defines | long_sum_defines(spec.depth),
             tasks=runs * spec.groups * packing.tile_parts,

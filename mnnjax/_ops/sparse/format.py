@@ -8,9 +8,9 @@ import numpy as np
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.op import Candidate
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.sparse import cpu, gpu, gpu_bands, moved, transposed
+from mnnjax._ops.sparse import cpu, cpu_bytes, gpu, gpu_bands, moved, transposed
 from mnnjax._ops.sparse.blocks import check_block_oc
-from mnnjax._ops.sparse.resource import SparseResource, check_bits, highest_code
+from mnnjax._ops.sparse.resource import SparseResource, check_bits
 from mnnjax._ops.weight_format import NOT_A_WEIGHT, Arrays, SavedForm, Shapes, WeightFormat
 from mnnjax._weight_spec import whole_number
 from opencl_ffi import Device
@@ -49,10 +49,6 @@ class SavedSparse(SavedForm[SparseResource]):
         positions = np.repeat(np.arange(len(counts), dtype=np.int64) * depth, counts) + steps[:kept]
         if (np.diff(positions) <= 0).any():
             raise ValueError(f"{self.where}: its data_offset_map does not rise within each band.")
-        if bits := self.options.get("bits"):
-            codes, highest = arrays["values"], highest_code(bits)
-            if codes.min() < -highest - 1 or codes.max() > highest:
-                raise ValueError(f"{self.where}: its codes do not fit in {bits} bits. {NOT_A_WEIGHT}")
 
     def to_arrays(self, resource: SparseResource) -> dict[str, np.ndarray]:
         """Padding stays, so that a stack's members stay alike."""
@@ -77,6 +73,8 @@ class SparseFormat(WeightFormat[SparseResource]):
     has_reader = False
     cuda_seconds = staticmethod(gpu_bands.cuda_seconds)
     unpacking_candidates = staticmethod(gpu_bands.unpacking_candidates)
+    multiplies_bytes = staticmethod(cpu_bytes.multiplies_bytes)
+    byte_candidates = staticmethod(cpu_bytes.candidates)
     with_taps = staticmethod(moved.with_taps)
     input_cotangent = staticmethod(transposed.input_cotangent)
 
@@ -88,9 +86,6 @@ class SparseFormat(WeightFormat[SparseResource]):
 
     def int8_block_size(self, resource: SparseResource) -> int | None:
         return resource.spec.group_inputs if resource.bits else None
-
-    def multiplies_bytes(self, resource: SparseResource) -> bool:
-        return resource.bits is not None
 
     def tuning_traits(self, resource: SparseResource) -> dict[str, Any]:
         """Weights of about one density are the same layer."""

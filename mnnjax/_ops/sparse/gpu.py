@@ -85,7 +85,8 @@ def _ordered_blocks(
         "part_channels": spec.group_outputs,
     }
     ordering = launch.kernel(["sparse_order.cl"], arguments, defines={"ITEMS": items})
-    return Derived((ordering.launch(bands, items),), 4 * (blocks * (height + 1) + 1 + bands * tiling.chunks))
+    words = round_up(blocks * (height + 1) + 1 + bands * tiling.chunks, height)  # It is read as whole blocks.
+    return Derived((ordering.launch(bands, items),), 4 * words)
 
 
 def sparse(

@@ -14,6 +14,7 @@ from mnnjax._ops.sparse.blocks import BLOCK_HEIGHTS, check_block_oc, to_blocks
 from mnnjax._weight_spec import WeightSpec, host_matrix
 from opencl_ffi.pinned import pinned_copy
 
+HIGHEST_VALUE = 127  # the code of a channel's largest weight
 # The kernel's time for one kept block, by its height. Taller blocks share the loads of the input.
 _BLOCK_COST = dict(zip(BLOCK_HEIGHTS, (1.9, 2.5, 4.0, 7.9), strict=True))
 
@@ -85,12 +86,9 @@ class SparseResource(Resource):
     def _from_canonical(cls, spec: WeightSpec, arrays: Mapping[str, np.ndarray], **options: Any) -> Self:
         blocks = max(1, len(arrays["values"]))  # neither OpenCL nor Orbax takes an empty array
         kind: Any = cls
-        if bits := options.pop("bits", None):
+        if options.pop("bits", None):
             kind = QuantizedSparseResource
-            options |= {
-                "code_bits": bits,
-                "scale": _padded(arrays["scale"], round_up(spec.out_channels, TILE)),
-            }
+            options["scale"] = _padded(arrays["scale"], round_up(spec.out_channels, TILE))
         return kind(
             spec=spec,
             values=_padded(arrays["values"], blocks),
@@ -143,11 +141,10 @@ class QuantizedSparseResource(SparseResource):
     }
 
     scale: jax.Array  # float32[O rounded up to TILE]
-    code_bits: int
 
     @property
     def bits(self) -> int:
-        return self.code_bits
+        return 8
 
     def _options(self) -> dict[str, Any]:
         return {"block_oc": self.block_oc, "bits": self.bits}
@@ -175,25 +172,17 @@ class QuantizedSparseResource(SparseResource):
 
 
 def check_bits(op: str, bits: Any) -> int | None:
-    if bits is not None and (not isinstance(bits, int | np.integer) or bits not in (7, 8)):
-        raise ValueError(
-            f"{op}: bits={bits!r} must be 8 or 7, which hold each kept value in a byte, or None for floats."
-        )
+    if bits is not None and (not isinstance(bits, int | np.integer) or bits != 8):
+        raise ValueError(f"{op}: bits={bits!r} must be 8, for a byte per kept value, or None for floats.")
     return None if bits is None else int(bits)
 
 
-def highest_code(bits: int) -> int:
-    return 2 ** (bits - 1) - 1
-
-
-def _quantized(
-    matrix: np.ndarray, arrays: Mapping[str, Any], groups: int, bits: int
-) -> dict[str, np.ndarray]:
+def _quantized(matrix: np.ndarray, arrays: Mapping[str, Any], groups: int) -> dict[str, np.ndarray]:
     """Gives the codes of the kept values, and the scales that put each channel's largest on the last code."""
-    values, highest = arrays["values"], highest_code(bits)
-    scale = np.abs(matrix).max(axis=(1, 2)).astype(np.float32) / np.float32(highest)
+    values = arrays["values"]
+    scale = np.abs(matrix).max(axis=(1, 2)).astype(np.float32) / np.float32(HIGHEST_VALUE)
     steps = np.repeat(to_blocks(scale, groups, values.shape[1])[:, :, 0], arrays["nnz_map"], axis=0)
-    codes = np.rint(values / np.where(steps > 0, steps, np.inf)).clip(-highest, highest)
+    codes = np.rint(values / np.where(steps > 0, steps, np.inf)).clip(-HIGHEST_VALUE, HIGHEST_VALUE)
     return {"values": codes.astype(np.int8), "scale": scale}
 
 
@@ -243,7 +232,7 @@ def pack_sparse(
         block_oc: Output channels in a block: 1, 2, 4 or 8. A block is skipped only when all of it
             is zero. None picks the height that runs this weight fastest.
         bits: 8 rounds the kept values to codes from -127 to 127, with one scale for each output channel.
-            Zeros stay zero. 7 rounds them to 63 at most, which x86 without VNNI multiplies faster by bytes.
+            Zeros stay zero.
         input_range: With `bits`, `(low, high)` makes the ops round their input to 256 evenly spaced values,
             as in `pack_quant`. A CPU then sums in integers.
 
@@ -259,6 +248,6 @@ def pack_sparse(
     height = _fastest_block(matrix, groups) if block_oc is None else check_block_oc("pack_sparse", block_oc)
     arrays = _find_blocks(matrix, spec.groups, height) | {"bias": bias}
     if bits:
-        arrays |= _quantized(matrix, arrays, spec.groups, bits)
+        arrays |= _quantized(matrix, arrays, spec.groups)
     resource = SparseResource._from_canonical(spec, arrays, block_oc=height, bits=bits)
     return resource if pair is None else resource._with_rounding("grid", np.tile(pair, 2))

@@ -262,7 +262,7 @@ def test_the_tuner_times_the_kernels_and_its_winner_is_used(use_gpu, tuned_folde
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("variant", ["int4", "int8", "planes", "sparse"])
+@pytest.mark.parametrize("variant", ["int4", "int8", "planes", "sparse", "sparse int8"])
 def test_a_kernel_unpacks_the_weight_that_xla_does(use_gpu, variant, dtype):
     use_gpu()
     resource = Case(variant, (1, 3, 3, 72), (3, 3, 72, 21)).make()[1]

@@ -74,6 +74,8 @@ def sparse():
         Case("sparse", (9, 300), (300, 40), {"block_oc": 1, "sparsity": 0.1}),
         Case("sparse", (9, 37), (37, 9), {"block_oc": 8}),
         Case("sparse", (300, 12), (12, 9), {"block_oc": 8}),  # too many rows for sparse_rows
+        Case("sparse int8", (1, 4, 5, 6), (2, 3, 3, 30), {"groups": 2, "block_oc": 8}),
+        Case("sparse int8", (3, 37), (37, 15)),
     )
     x, resource, _ = Case("sparse", (1, 4, 5, 6), (3, 3, 6, 40)).make()
     rng = np.random.default_rng(0)
@@ -86,6 +88,8 @@ def sparse():
         assert np.isfinite(mj.conv(x, mangled, backend="opencl")).all()
         assert np.isfinite(unpacked(mangled, "opencl", "float32")).all()
     np.testing.assert_array_equal(unpacked(resource, "opencl", "float32"), resource._matrix())
+    codes = Case("sparse int8", (1, 4, 5, 6), (3, 3, 3, 30), {"groups": 2, "block_oc": 8}).make()[1]
+    np.testing.assert_array_equal(unpacked(codes, "opencl", "float32"), codes._matrix())
 
 
 def quantized():
