@@ -9,6 +9,7 @@ import numpy as np
 
 from mnnjax._ops.quant.grid import Grid, make_grid
 from mnnjax._ops.quant.levels import LEVELS
+from mnnjax._ops.sparse.resource import HIGHEST_VALUE
 from mnnjax._weight_spec import WeightSpec, make_spec
 
 
@@ -86,6 +87,16 @@ def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
 
 
 _rounded.defjvp(lambda spec, grid, primals, tangents: (_rounded(primals[0], spec, grid), tangents[0]))
+
+
+def fake_sparse_codes(weight: jax.Array, spec: WeightSpec) -> jax.Array:
+    """Returns the weight that `pack_sparse` with `bits=8` would stand for."""
+    matrix = spec.to_matrix(weight).astype(jnp.float32)
+    scale = _divide(jnp.abs(matrix).max(axis=(1, 2), keepdims=True), HIGHEST_VALUE)
+    codes = jnp.round(_divide(matrix, jnp.where(scale > 0, scale, jnp.inf))).clip(
+        -HIGHEST_VALUE, HIGHEST_VALUE
+    )
+    return spec.from_matrix(codes * scale).astype(weight.dtype)
 
 
 def fake_quant(

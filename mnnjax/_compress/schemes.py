@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.fake_quant import fake_quant
+from mnnjax._compress.fake_quant import fake_quant, fake_sparse_codes
 from mnnjax._compress.solvers import prune as pruning
 from mnnjax._compress.solvers import quantize
 from mnnjax._compress.solvers.damping import SplitMoment
@@ -21,7 +21,7 @@ from mnnjax._ops.quant.grid import make_grid
 from mnnjax._ops.quant.resource import check_storage_bits, widened_bits
 from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.blocks import check_block_oc
-from mnnjax._ops.sparse.resource import pack_sparse
+from mnnjax._ops.sparse.resource import check_bits, pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
 from mnnjax._weight_spec import TINY, WeightSpec, whole_number
 
@@ -210,6 +210,9 @@ class Sparse(Scheme):
         method: As in `prune`. None is "reconstruct" when `compress` has `moments`, else "magnitude".
         scope: "layer" removes that share of each layer. "global" removes it from all layers with this
             scheme together, and more from those that can spare it.
+        bits: 8 quantizes the kept values, as in `pack_sparse`. With `calibration=`, layers that feed each
+            other then get fixed grids and pass bytes, as under `Int8`. Tiny and depthwise convolutions
+            among them are quantized too, but not pruned.
     """
 
     sparsity: float
@@ -217,12 +220,14 @@ class Sparse(Scheme):
     block_oc: int | None = 4
     method: str | None = None
     scope: str = "layer"
+    bits: int | None = None
     _prunes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sparsity", pruning.check_sparsity("Sparse", self.sparsity))
         if self.block_oc is not None:
             check_block_oc("Sparse", self.block_oc)
+        check_bits("Sparse", self.bits)
         _check_method("Sparse", self.method, pruning.METHODS)
         if self.scope not in ("layer", "global"):
             raise ValueError(f'Sparse: scope={self.scope!r} must be "layer" or "global".')
@@ -238,8 +243,14 @@ class Sparse(Scheme):
     def _without_data(self) -> Scheme:
         return dataclasses.replace(self, method="magnitude")
 
+    @property
+    def _takes_grid(self) -> bool:
+        return self.bits is not None
+
     def for_layer(self, layer: Layer) -> Scheme | None:
-        return None if "depthwise" in layer.uses else super().for_layer(layer)
+        if "depthwise" in layer.uses or (layer.is_tiny and "conv" in layer.uses):
+            return _BETWEEN_SPARSE_LAYERS if self.bits else None
+        return super().for_layer(layer)
 
     @property
     def _is_pooled(self) -> bool:
@@ -263,7 +274,7 @@ class Sparse(Scheme):
             rows = match_output_power(to_rows(spec, weight), to_rows(spec, pruned), moment)
             pruned = from_rows(spec, rows, weight.dtype)
         height = self.block_oc if layer.sibling is None else layer.sibling.block_oc
-        return pack_sparse(pruned, **layer.axes, block_oc=height)
+        return pack_sparse(pruned, **layer.axes, block_oc=height, bits=self.bits)
 
     def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
         if self.method not in (None, "magnitude") or self._is_pooled:
@@ -272,7 +283,8 @@ class Sparse(Scheme):
         mask = pruning.prune_mask(
             weight, share, layout=spec.layout, groups=spec.groups, block_oc=self.block_oc or 4
         )
-        return jnp.where(mask, weight, 0)
+        pruned = jnp.where(mask, weight, 0)
+        return fake_sparse_codes(pruned, spec) if self.bits else pruned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -366,6 +378,25 @@ class Quant(Scheme):
             name: value for name, value in vars(self).items() if name not in ("storage_bits", "method")
         }
         return fake_quant(weight, layout=spec.layout, groups=spec.groups, **options)
+
+
+class _QuantOnGrid(Quant):
+    """Takes a layer that is not worth pruning, so that its sparse neighbours can stay in bytes."""
+
+    _needs_grid = True
+
+    @property
+    def _takes_grid(self) -> bool:
+        return True
+
+    def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
+        """Without data there is no grid, so the layer stays as it is."""
+        return weight
+
+
+_BETWEEN_SPARSE_LAYERS = _QuantOnGrid(
+    8, block_size=None, symmetric=True, scale_dtype=jnp.float32, method="minmax"
+)
 
 
 @dataclasses.dataclass(frozen=True)

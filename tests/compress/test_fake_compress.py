@@ -40,6 +40,7 @@ def apply(params, ids):
             pytest.param(scheme, marks=pytest.mark.slow)
             for scheme in (
                 mj.Quant(8),
+                mj.Sparse(0.75, bits=8),
                 mj.Quant(4, levels="nf4", **MINMAX),
                 mj.Quant(4, symmetric=True, coefficient=False, **MINMAX),
                 mj.Dense(storage_dtype=jnp.bfloat16),

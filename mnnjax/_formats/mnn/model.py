@@ -65,7 +65,7 @@ class MnnModel(Model):
             return None
         if isinstance(scheme, Quant):
             return dataclasses.replace(scheme, block_size=_fitting_block(layer.shape[1], scheme.block_size))
-        if not isinstance(scheme, Sparse) or getattr(scheme, "bits", None):
+        if not isinstance(scheme, Sparse) or scheme.bits:
             return scheme
         limit = most_kept(math.prod(layer.shape[2:]), scheme.block_oc or 4, (key[0], 0) in self._vectors)
         if layer.groups == 1 and 1 - scheme.sparsity <= limit:
