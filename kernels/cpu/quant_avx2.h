@@ -18,15 +18,16 @@
 #define POSITION(slot) (CODE_SHIFT(slot) % SPAN)
 #endif
 
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(LEVELS)
-#define HAS_AVX2_LOOP 1
-
 #if SUBNORMAL
 #define TO_FLOAT ""
 #else
 #define TO_FLOAT "vcvtdq2ps %%ymm15, %%ymm15\n"
 #endif
 #define BOTH_HALVES(step) step("%%ymm12", "0") step("%%ymm13", "32")
+#define SUMS(n) [low##n] "+x"(low[n]), [high##n] "+x"(high[n])
+
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(LEVELS)
+#define USES_AVX2_LOOP(rows, late_bias) (late_bias)
 
 #define LOAD(word, at) "vmovdqu 64 * .Lplace + " at "(%[codes]), " word "\n"
 
@@ -59,7 +60,6 @@
   "vbroadcastss 4 * .Lslot(%[inputs]), %%ymm14\n" MULTIPLY("%%ymm12", n, "low") MULTIPLY("%%ymm13", n, "high") \
   ".set .Lslot, .Lslot + 1\n"
 
-#define SUMS(n) [low##n] "+x"(low[n]), [high##n] "+x"(high[n])
 #define MASK(n) [mask##n] "x"((uint8)(CODE_MASK << POSITION(n)))
 
 INLINE void avx2_loop(global const uint* codes, int groups, global const float* inputs, float16 sum[4]) {
@@ -89,6 +89,6 @@ INLINE void avx2_loop(global const uint* codes, int groups, global const float* 
   UNROLL for (int c = 0; c < 4; c++) sum[c] = (float16)(low[c], high[c]);
 }
 #else
-#define HAS_AVX2_LOOP 0
+#define USES_AVX2_LOOP(rows, late_bias) 0
 #define avx2_loop(...)
 #endif

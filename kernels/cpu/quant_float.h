@@ -100,7 +100,7 @@ INLINE void accumulate(global const uint* codes, int place, int words, global co
   float16 sum[ROWS][4];
   UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < chains; c++) sum[r][c] = late_bias ? x->start : 0;
   global const float* inputs = x->input;
-  if (HAS_AVX2_LOOP && late_bias && WHOLE_GROUPS) {
+  if (USES_AVX2_LOOP(rows, late_bias) && WHOLE_GROUPS) {
     avx2_loop(codes, (uint)words / GROUP_WORDS, inputs, sum[0]);
   } else if (GROUP_WORDS == 1 || (late_bias && WHOLE_GROUPS)) {  // unrolled, a word's place is a constant
     global const uint* end = codes + GROUP_START(words) * TILE;

@@ -63,7 +63,8 @@ def in_registers(
     defines["WHOLE_GROUPS"] = all(
         segment.first_word % group == segment.words % group == 0 for segment in segments
     )
-    products = ["integer_sums.h", "quant_int8.h"] if is_int8 else ["quant_avx2.h", "quant_float.h"]
+    in_floats = ["quant_avx2.h", "level_avx2.h", "quant_float.h"]
+    products = ["integer_sums.h", "quant_int8.h"] if is_int8 else in_floats
     return [
         task_launch(
             [*products, "quant_check.h", "quant_rows.cl"],
