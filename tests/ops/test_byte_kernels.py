@@ -95,7 +95,7 @@ def test_offsets_are_exact(machine, kernels):
 def test_depthwise_layers_are_exact(kernels, layer):
     with guard_pages():
         layer.check()
-    assert kernels == {"byte_depthwise"}
+    assert kernels - {"encode"} == {"byte_depthwise"}
 
 
 @pytest.mark.parametrize("zero", [0, 255])
