@@ -22,11 +22,13 @@ ALWAYS_WIDEST = ("ort", "mnn")
 
 _CONVOLUTIONAL = ("resnet50", "odd_resnet", "mobilenet_v2")
 _SCHEMES = {
-    "dense": mj.Dense,
-    "int8": lambda: mj.Int8(),
-    "sparse": lambda: mj.Sparse(0.9),
-    "sparse-int8": lambda: mj.Sparse(0.9, bits=8),
+    "dense": mj.Dense(),
+    "int8": mj.Int8(),
+    "sparse": mj.Sparse(0.9),
+    "sparse-int8": mj.Sparse(0.9, bits=8, method="magnitude"),  # It keeps the same weights as "sparse".
+    "sparse-int8-no-data": mj.Sparse(0.9, bits=8),
 }
+_CALIBRATED = ("int8", "sparse-int8")
 _PACKAGES = {"ort": "onnxruntime", "openvino": "openvino", "mnn": "MNN"}
 _MNN_FLOAT = 3e-3  # its Winograd and its GELU are less exact by design
 _INT8 = 0.15  # weights are rounded too. Results from other weights, or in another order, are off by over 1
@@ -53,12 +55,12 @@ def _jax_engine(network, batches, engine, with_profile, avx2):
     apply, variables = flax_models.NETWORKS[network][0].apply, flax_models.random_variables(network)
     if avx2:
         _use_avx2()
-    if engine == "int8":
+    if engine in _CALIBRATED:
         variables = mj.compress(
-            apply, variables, calibration=calibration_batches(network), scheme=_SCHEMES[engine]()
+            apply, variables, calibration=calibration_batches(network), scheme=_SCHEMES[engine]
         )
     elif engine in _SCHEMES:
-        variables = mj.compress(apply, variables, flax_models.example(network, 1), scheme=_SCHEMES[engine]())
+        variables = mj.compress(apply, variables, flax_models.example(network, 1), scheme=_SCHEMES[engine])
     jitted = jax.jit(
         mj.accelerate(apply) if engine in _SCHEMES else apply,
         compiler_options=NO_YNNPACK if engine == "xla:no-ynnpack" else None,
@@ -93,7 +95,7 @@ class Files:
     @functools.cached_property
     def _pruned(self):
         apply, x = flax_models.NETWORKS[self.network][0].apply, flax_models.example(self.network, 1)
-        return mj.decompress(mj.compress(apply, self._variables, x, scheme=_SCHEMES["sparse"]()))
+        return mj.decompress(mj.compress(apply, self._variables, x, scheme=_SCHEMES["sparse"]))
 
     def expected(self, batch, *, sparse=False):
         """Float32 XLA's result, on the float weights or on the pruned ones."""
@@ -138,7 +140,7 @@ def names(network):
     engines += ["int8", "ort-int8", "openvino-int8", "mnn-int8"]
     if network not in _CONVOLUTIONAL:
         engines += ["ort:fused", "ort-int8:fused", "openvino-int8:groups-of-128"]
-    return engines + (["sparse", "sparse-int8"] if network == "resnet50" else [])
+    return engines + (["sparse", "sparse-int8", "sparse-int8-no-data"] if network == "resnet50" else [])
 
 
 def library(engine):
@@ -178,7 +180,7 @@ def engines(network, chosen, with_profile, *, batches=None, avx2=False):
             prepare = _peer(files, name, own_batches)
         else:
             prepare = functools.partial(_jax_engine, network, own_batches, name, with_profile, avx2)
-        expected = [files.expected(batch, sparse=library(name) == "sparse").ravel() for batch in own_batches]
+        expected = [files.expected(batch, sparse="sparse" in name).ravel() for batch in own_batches]
         bound = _INT8 if "int8" in name else _MNN_FLOAT if name == "mnn" else EXACT
         return Engine(prepare, np.concatenate(expected), bound)
 

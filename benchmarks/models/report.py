@@ -16,6 +16,7 @@ _TITLES = {
 }
 _FLOAT_PEERS = {"xla": "XLA", "ort": "ORT", "openvino": "OpenVINO", "mnn": "MNN"}
 _INT8_PEERS = {"ort-int8": "ORT", "openvino-int8": "OpenVINO", "mnn-int8": "MNN"}
+_SPARSE = {"sparse": "float32", "sparse-int8": "int8", "sparse-int8-no-data": "int8, without calibration"}
 _GENERATORS = {
     "4bit-scanned": "4 bits, scanned",
     "4bit-unrolled": "4 bits, unrolled",
@@ -133,7 +134,7 @@ def _sparse_table(races):
     rows = [
         [values, str(batch), _cell(_ms(race, ours)), f"**{_lead(race, ours, 'xla'):.2f}**"]
         + [_cell(race[engine]["bytes"] / 1e6) for engine in (ours, "xla")]
-        for ours, values in (("sparse", "float32"), ("sparse-int8", "int8"))
+        for ours, values in _SPARSE.items()
         for _, batch, race in _network_races(races)
         if ours in race
     ]
