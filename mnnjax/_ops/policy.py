@@ -222,6 +222,14 @@ def joins_depthwise(target: Target) -> bool:
     return target.route is Route.SHARED
 
 
+def merges_integers(target: Target, rows: int) -> bool:
+    """Whether integer products of one input run as one op.
+
+    With many rows on a CPU, slicing the result apart takes longer than rounding the input again does.
+    """
+    return target.route is not Route.SHARED or rows <= 64
+
+
 def restates_pooling(target: Target) -> bool:
     """Whether max pooling becomes maxima of slices, which XLA vectorises on a CPU."""
     return target.jax_platform == "cpu"

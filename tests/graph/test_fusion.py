@@ -233,3 +233,13 @@ def test_activation_on_the_kernels_keeps_nan_and_infinity(name, kernels_ran):
     w, x = normal(8, 8), normal(3, 8)
     got = jax.jit(mj.accelerate(apply, backend="opencl"))({"w": mj.pack_dense(w), "b": b}, x)
     np.testing.assert_allclose(got, jax.jit(apply)({"w": w, "b": b}, x), rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize(("rows", "is_merged"), [(64, True), (65, False)])
+def test_integer_products_of_many_rows_stay_apart(rows, is_merged):
+    def apply(params, x):
+        return x @ params["a"], x @ params["b"]
+
+    params, x = {"a": normal(64, 32), "b": normal(64, 32, seed=1)}, normal(rows, 64)
+    small = mj.compress(apply, params, x, scheme=mj.Int8())
+    assert ("merged with b" in mj.summary(apply, small, x)["a"].reason) == is_merged

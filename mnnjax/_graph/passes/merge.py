@@ -6,6 +6,8 @@ from mnnjax._graph.calls import Arithmetic, Call, FusedNode
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.uses import Use, UseNode
 from mnnjax._jaxpr.function import Function, Node, Operand, Value, in_order, reads
+from mnnjax._jaxpr.primitives import is_symbolic
+from mnnjax._ops import policy
 from mnnjax._ops.weight_format import format_of
 
 
@@ -21,6 +23,9 @@ def merge_key(call: Call, context: Context) -> Hashable:
     if call.has_whole_operand or call.use.view.is_array or call.input_grid:
         return object()
     resource = context.resources[call.use.view.weight]
+    rows = call.use.y_shape[0]
+    if resource.input_rounding and not is_symbolic(rows) and not policy.merges_integers(context.target, rows):
+        return object()
     steps = tuple(step.kind if isinstance(step, Arithmetic) else step for step in call.steps)
     return (
         input_key(call.use),
