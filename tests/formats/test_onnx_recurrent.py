@@ -24,7 +24,12 @@ def assert_packs(source, inputs, scheme, **options):
     assert_close(jax.jit(mj.accelerate(model.apply))(small, **inputs)["y"], want, 1e-4)
     assert_close(jax.jit(model.apply)(small, **inputs)["y"], want, 1e-4)
     model, again = mj.import_model(path)
-    assert_close(jax.jit(model.apply)(again, **inputs)["y"], want, 1e-4)
+    assert_close(jax.jit(mj.accelerate(model.apply))(again, **inputs)["y"], want, 1e-4)
+    assert {name: type(value) for name, value in again.items()} == {
+        name: type(value) for name, value in small.items()
+    }
+    mj.export_model(path, model, again)
+    np.testing.assert_array_equal(run_ort(path, inputs)["y"], want)
 
 
 def layer(path, kind, directions, steps):

@@ -17,6 +17,7 @@ from mnnjax._formats.onnx.functions import Window, guarded_product
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import RUNTIME, Node, Scope, Weight
 from mnnjax._formats.onnx.parse import OnnxFile
+from mnnjax._formats.onnx.recurrent_weights import RECURRENT, stacked_weight
 from mnnjax._formats.onnx.table import CONTROL_FLOW, IGNORED, OPERATORS, SCALED_PRODUCTS, TYPES
 
 _ONLY_AS_RESOURCES = ("GatherBlockQuantized", "MatMulNBits")
@@ -83,6 +84,7 @@ class _Reader:
         self._file = file
         self._functions = {(function.domain, function.name) for function in file.proto.functions}
         self._scalings: set[Node] = set()  # the Muls whose scales the integer product before them applies
+        self._makers = {name: node for node in file.scope.all_nodes() for name in node.outputs}
         self.refusals: list[str] = []
         self.stored: dict[Hashable, Stored] = {}
         self.instructions: list[Instruction] = []
@@ -122,6 +124,13 @@ class _Reader:
         keeps_rank = unit is not None and unit.ndim < len(weight.shape)
         return {"unit": unit, "scaling": keeps_rank and scale_search.dynamic_scaling(node, scale)}
 
+    def _use_stacks(self, node: Node, inputs: list[Hashable]) -> None:
+        """Puts stacks of resources in the place of a recurrent layer's quantized weights."""
+        for place, name in enumerate(node.inputs[1:3], 1):
+            if stored := stacked_weight(name, self._makers):
+                inputs[place] = key = ("stack", name)
+                self.stored[key] = stored
+
     def _attributes(self, node: Node) -> dict[str, Any]:
         return {key: self._attribute(value) for key, value in node.attributes.items() if key not in IGNORED}
 
@@ -159,6 +168,8 @@ class _Reader:
             raise UnsupportedLayer("")
         if operator.results and any(map(node.scope.consumers.get, node.outputs[operator.results :])):
             raise UnsupportedLayer(f"with {len(node.outputs)} outputs")
+        if node.kind in RECURRENT:
+            self._use_stacks(node, inputs)
         context: dict[str, Any] = {"opset": self._file.opset, "outputs": len(node.outputs)}
         try:
             context |= self._use_resource(node, inputs)

@@ -135,6 +135,11 @@ def _layer(node: Node, at: LayerInputs, weight: Weight, layout: str, groups: int
     return dense_layer(data, layout, bias, groups)
 
 
+def matrix_layer(node: Node, weight: Weight) -> StoredLayer:
+    """Describes a weight whose rows are output channels, and which has no bias."""
+    return _layer(node, LayerInputs(_matmul, 0), weight, "OI")
+
+
 def _padding(node: Node, stride: tuple[int, ...], spans: list[int]) -> Any:
     mode, rank = node.attributes.get("auto_pad") or "NOTSET", len(spans)
     if mode in ("NOTSET", "VALID"):

@@ -31,11 +31,11 @@ def _blocks_passed_on(node: Node, weight: Weight) -> Weight | None:
         return None
     if node.kind == "Add":
         return None if weight.offset else weight._replace(offset=node)
-    shape = _new_shape(node)
+    shape = new_shape(node)
     return weight._replace(reshaped=shape) if shape else None
 
 
-def _new_shape(reshape: Node) -> tuple[int, ...] | None:
+def new_shape(reshape: Node) -> tuple[int, ...] | None:
     sizes = reshape.weight(1)
     if not sizes or sizes.constant.type != "INT64" or sizes.shape not in ((2,), (3,), (4,)):
         return None
@@ -69,7 +69,7 @@ def pairs_looked_up(gather: Node) -> Weight | None:
 
 
 def _split_pairs(reshape: Node) -> Weight | None:
-    gather, shape = reshape.scope.producers.get(reshape.input(0)), _new_shape(reshape)
+    gather, shape = reshape.scope.producers.get(reshape.input(0)), new_shape(reshape)
     pairs = gather and pairs_looked_up(gather)
     if not pairs or not shape or math.prod(shape) != 2 * pairs.constant.data.size:
         return None
