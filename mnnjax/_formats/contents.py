@@ -46,6 +46,10 @@ class StoredLayer:
     floats: Tensor | None = None  # the weight, if the file holds it as plain floats
     bias: Tensor | None = None
 
+    def build_in(self, storage: Storage) -> Resource:
+        """Reads it as `storage` asks, if it has more than one form."""
+        return self.build_as(storage) if self.build_as else self.build()
+
 
 class StoredArray(NamedTuple):
     shape: tuple[int, ...]

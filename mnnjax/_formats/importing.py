@@ -138,7 +138,7 @@ def import_weights(
     for name, layer in contents.layers.items():
         try:
             if layer.build not in built:
-                built[layer.build] = layer.build_as(storage) if layer.build_as else layer.build()
+                built[layer.build] = layer.build_in(storage)
             weights[name] = ImportedLayer(built[layer.build], dict(layer.options))
         except UnsupportedLayer as reason:
             weights.skipped[name] = str(reason)

@@ -130,11 +130,17 @@ def test_what_mnns_quantizer_writes_stays_in_bytes(tmp_path, name, settings):
 
 @slow
 def test_grids_with_zero_points_stay_in_bytes(tmp_path):
-    """MNN 3.6.1 itself runs this file wrongly on x86, so the float model is the measure."""
-    source = network(tmp_path, CLASSIFIERS["resnet"])
-    model, params = mj.import_model(quantize(source, feature_quantize_method="EMA", batch_size=2))
-    assert layers_from_bytes_to_bytes(model, params) == 9
-    assert relative_error(accelerated(model, params)["y"], run_mnn(source, {"x": X}, ["y"])["y"]) < 0.03
+    """It has no max pooling, ReLU after a sum or 3x3 layer, which MNN would run wrongly in such a file."""
+
+    def body(g, x):
+        x = g.conv(g.Relu(g.conv(x, 16, 3, 1, 1)), 16, 16, 1, 1)
+        return g.conv(g.Add(x, g.conv(x, 16, 16, 1, 1)), 16, 16, 2, 2, pads=[1] * 4, strides=[2, 2])
+
+    path = quantize(network(tmp_path, body), feature_quantize_method="EMA", batch_size=8)
+    assert any(grid.zero for grid in grids_of(Scope(read_net(Source(path)), 0)).values())
+    model, params = mj.import_model(path)
+    assert layers_from_bytes_to_bytes(model, params) == 4
+    assert relative_error(accelerated(model, params)["y"], run_mnn(path, {"x": X}, ["y"])["y"]) < 0.003
 
 
 @slow
@@ -168,6 +174,10 @@ def operators_that_mnn_runs(path, x):
 
     interpreter.runSessionWithCallBackInfo(session, lambda *_: True, note)
     return found
+
+
+def count_int8_layers(path):
+    return sum("Convolution" in kind and "INT8" in kind for kind in operators_that_mnn_runs(path, X))
 
 
 def exported(path, scheme):
@@ -224,7 +234,7 @@ def _between(g, x):
         ),
         pointwise(g.Resize(pointwise(x), "", [1.0, 1, 2, 2], mode="linear")),
         pointwise(g.Concat(pointwise(x), g.Tanh(x), axis=1), 32),
-        pointwise(g.HardSwish(g.conv(x, 16, 1, 3, 3, group=16))),
+        pointwise(g.Tanh(g.conv(x, 16, 1, 3, 3, group=16))),
         pointwise(g.Sigmoid(pointwise(x))),
         pointwise(g.Transpose(g.LeakyRelu(pointwise(x)), perm=[0, 1, 3, 2])),
         g.conv(pointwise(x), 16, 8, 1, 1, group=2),
@@ -247,6 +257,33 @@ def test_grids_reach_only_the_tensors_that_they_span(tmp_path, flags):
     for name in outputs:  # A rounding more costs about 1%, and a wrong grid several times that.
         assert relative_error(theirs[name], ours[name]) < 0.025, name
         assert relative_error(imported[name], theirs[name]) < 0.003, name
+
+
+@slow
+def test_mnn_runs_layers_before_smooth_activations_in_int8(tmp_path):
+    def body(g, x):
+        x = g.conv(g.HardSwish(g.conv(x, 16, 3, 3, 3)), 16, 1, 3, 3, group=16)
+        return g.conv(g.Mul(x, g.Sigmoid(x)), 16, 16, 1, 1)
+
+    model, small, path = exported(network(tmp_path, body), mj.Int8(inputs="grid"))
+    assert count_int8_layers(path) == 3
+    x = CALIBRATION[0]
+    assert relative_error(run_mnn(path, {"x": x}, ["y"])["y"], accelerated(model, small, x)["y"]) < 0.025
+
+
+@slow
+def test_nothing_is_rounded_on_its_way_to_a_layer_without_a_grid(tmp_path):
+    def body(g, x):
+        x = g.conv(x, 16, 3, 1, 1)
+        return g.conv(g.Relu(g.Add(x, g.conv(x, 16, 16, 1, 1))), 8, 16, 1, 1)
+
+    model, small, path = exported(network(tmp_path, body), mj.Int8(inputs="grid"))
+    (last,) = (name for name, value in small.items() if value.shape == (8, 16, 1, 1))
+    small[last] = mj.unpack(small[last])
+    mj.export_model(path, model, small)
+    assert count_int8_layers(path) == 1
+    # A sum near a tie may round to the next code. One more rounding would cost about 1%.
+    assert relative_error(run_mnn(path, {"x": X}, ["y"])["y"], accelerated(model, small)["y"]) < 0.001
 
 
 def one_layer(folder, shape=(16, 32, 3, 3)):
@@ -289,6 +326,22 @@ def test_sparse_codes_stay_sparse(tmp_path, sparsity, block_oc):
     assert path.stat().st_size < 900 + 2 * np.count_nonzero(pruned)
     assert_close(run_mnn(path, {"x": x}, ["y"])["y"], jax.jit(model.apply)(small, x)["y"], 1e-5)
     np.testing.assert_equal(mj.canonical(mj.import_model(path)[1]["y"]), mj.canonical(sparse))
+    dense = mj.import_model(path, storage_bits=None)[1]["y"]
+    assert isinstance(dense, mj.QuantResource)
+    np.testing.assert_array_equal(mj.unpack(dense), mj.unpack(sparse))
+
+
+@slow
+def test_a_pruned_model_with_grids_goes_out_and_comes_back(tmp_path):
+    def body(g, x):
+        x = g.Relu(g.conv(g.Relu(g.conv(x, 32, 3, 1, 1)), 32, 32, 3, 3))
+        return g.conv(x, 48, 32, 1, 1)
+
+    model, small, path = exported(network(tmp_path, body), mj.Sparse(0.75, bits=8))
+    assert count_resources(small, mj.SparseResource) == 2 and count_int8_layers(path) == 3
+    assert_keeps_codes_and_grids(path, small)
+    x = CALIBRATION[0]  # MNN also rounds the result.
+    assert relative_error(run_mnn(path, {"x": x}, ["y"])["y"], accelerated(model, small, x)["y"]) < 0.02
 
 
 @slow

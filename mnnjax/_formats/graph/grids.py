@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.graph.values import as_held, is_known, library
-from mnnjax._ops.byte_grid import are_grids, round_to_grid
+from mnnjax._ops.byte_grid import HIGHEST_CODE, ByteGrid, are_grids, grid_pair, round_to_grid
+from mnnjax._ops.epilogue import FUNCTIONS
 
 _FLOAT = np.dtype("f4")
+_LOWEST_SUM = -16.0  # Below it, SiLU, GELU and HardSwish are as good as zero.
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -81,3 +83,13 @@ def as_declared(value: Any) -> Any:
     array, _, rebuild = as_held(value.floats)
     step, zero = (part.reshape(()).astype(_FLOAT) for part in value.grid)
     return rebuild((jnp.round(array / step) + zero).astype(value.dtype))
+
+
+def grid_before(function: str, pair: np.ndarray) -> np.ndarray:
+    """Gives the grid of the inputs over which an activation's result changes its code on the grid `pair`."""
+    step = float(pair[0])
+    inputs = np.linspace(_LOWEST_SUM, HIGHEST_CODE * step - _LOWEST_SUM, 1 << 14, dtype=np.float32)
+    codes = np.asarray(ByteGrid(pair).encode(FUNCTIONS[function](jnp.asarray(inputs))))
+    (changes,) = np.nonzero(np.diff(codes))
+    low, high = (inputs[changes[0]], inputs[changes[-1] + 1]) if changes.size else (0, 0)
+    return grid_pair(float(low), float(high) + step)

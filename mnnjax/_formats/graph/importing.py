@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.contents import Storage
 from mnnjax._formats.graph.model import Model
 from mnnjax._formats.importing import check_file_bits, require_onnx
 from mnnjax._formats.mnn.model import MnnModel
@@ -43,7 +44,7 @@ def import_model(
         raise source.error("the file is empty. Copy or export it again.")
     model: Model
     if path.suffix.lower() == ".mnn":
-        model = MnnModel(source, random_weights)
+        model = MnnModel(source, random_weights, Storage(widens_codes=not storage_bits))
     else:
         require_onnx(path)
         from mnnjax._formats.onnx.model import OnnxModel

@@ -24,11 +24,11 @@ _FEW_PIXELS = 24  # a tile of MNN's sparse kernel
 class GraphReader:
     """Reads the graph, and notes what `export_model` must know of its operators, by their numbers."""
 
-    def __init__(self, source: Source, net: Record, random_weights: bool) -> None:
+    def __init__(self, source: Source, net: Record, tensors: StoredTensors) -> None:
         self.ops: list[Record] = []  # those of the main graph, and then those of each subgraph
         self.int8_convolutions: set[int] = set()
         self.vectors: set[Hashable] = set()  # the values that may have few pixels
-        self.tensors = StoredTensors(source, random_weights)
+        self.tensors = tensors
         self.scopes = scopes = list[Scope]()
         for graph in [net, *(net["subgraphs"] or ())]:
             scopes.append(Scope(graph, len(self.ops)))

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mnnjax._formats.graph.grids import grid_before
 from mnnjax._formats.mnn.nodes import Node, Scope
 from mnnjax._formats.mnn.tensor_grids import CONVOLUTIONS, POOLINGS, TensorGrid, grids_of, keeps_codes
 from mnnjax._formats.mnn.weight_records import channel_scales
@@ -28,6 +29,7 @@ _ADD, _SUM = 0, 1  # of a BinaryOp, and of an Eltwise
 _CONSTANTS, _READ_SHAPES = ("Const", "TrainableParam"), ("Rank", "Shape", "Size")
 _ARITHMETIC = ("BinaryOp", "Eltwise", "PReLU", "Scale", "UnaryOp")
 _ELEMENTWISE = (*_ARITHMETIC, "Cast", "ELU", "Identity", "ReLU", "ReLU6", "Select", "Selu", "Sigmoid", "TanH")
+_ACTIVATIONS = {31: "hard_swish", 32: "gelu_tanh", 33: "gelu", 34: "silu"}  # of a UnaryOp
 _LEAST_DEPTHWISE_SCALE = 1e-6  # to which MNN raises smaller ones
 
 
@@ -81,6 +83,7 @@ class GridPlan:
         self.given: dict[Hashable, TensorGrid] = {}
         self.written: dict[int, TensorGrid] = {}
         self.layers, self._vectors = layers, vectors
+        self._sensitive: set[Hashable] = set()  # what feeds a layer without a grid, which none may suit
         self._makers = {key: node for node in scope.nodes for key in node.outputs}
         self._readers: dict[Hashable, list[Node | None]] = collections.defaultdict(list)  # None is outside
         for node in scope.nodes:
@@ -113,43 +116,59 @@ class GridPlan:
         has_constant = any(self._makers[key].kind in _CONSTANTS for key in node.inputs)
         return not has_constant and len({key in self._vectors for key in node.inputs}) == 1
 
-    def _result_grid(self, key: Hashable) -> TensorGrid | None:
-        """Gives the result's grid of the layer that makes a value, if that grid spans the value.
+    def _result_grid(self, key: Hashable, maker: Node) -> TensorGrid | None:
+        """Gives the grid of the result of `maker`, if that is a layer and its grid spans this value.
 
         It was measured after any scale, bias or activation that follows. A classifier's scores stay floats,
         since rounding would tie them, and that layer has little work.
         """
-        layer, readers = self.layers.get(self._makers[key].at), self._readers[key]
+        layer, readers = self.layers.get(maker.at), self._readers[key]
         while len(readers) == 1 and readers[0] and passes_rounding(readers[0]):
             readers = self._readers[readers[0].outputs[0]]
         is_followed = all(
             node and node.kind in _ELEMENTWISE and not self._is_residual_sum(node) for node in readers
         )
         are_scores = key in self._vectors and all(node is None or node.kind == "Softmax" for node in readers)
-        return layer.result if layer and layer.is_shared and not is_followed and not are_scores else None
+        if is_followed or are_scores or key in self._sensitive:
+            return None
+        return layer.result if layer and layer.is_shared else None
 
     def _visit_sum(self, node: Node) -> None:
         def grid_of(key: Hashable) -> TensorGrid | None:
-            return self._result_grid(key) if len(self._readers[key]) == 1 else self._shared_grid(key)
+            is_only_reader = len(self._readers[key]) == 1
+            return self._result_grid(key, self._makers[key]) if is_only_reader else self._shared_grid(key)
 
         grids = {key: grid for key in node.inputs if (grid := grid_of(key))}
         if len(grids) == len(node.inputs):
             self.asked |= {(node.at, key): grid for key, grid in grids.items()}
+
+    def _visit_activation(self, node: Node, function: str) -> None:
+        """A layer's grid spans what its activation gives, and a grid for what that takes follows from it."""
+        (key,) = node.inputs
+        if len(self._readers[key]) == 1 and (after := self._result_grid(node.outputs[0], self._makers[key])):
+            self.asked[node.at, key] = TensorGrid.of_pair(grid_before(function, after.code_grid.pair))
 
     def _visit(self, node: Node, key: Hashable) -> None:
         wishes = {
             None if reader is None else self.asked.get((reader.at, key)) for reader in self._readers[key]
         }
         result = wishes.pop() if len(wishes) == 1 else None
+        is_sum = self._is_residual_sum(node)
+        if node.kind in CONVOLUTIONS and node.at not in self.layers:
+            self._sensitive.update(node.inputs)
+        elif key in self._sensitive and (passes_rounding(node) or is_sum):
+            self._sensitive.update(term for term in node.inputs if not self._shared_grid(term))
         # MNN would hand a grid back through other operators, even to the input of a mean or of a slice.
         if result and (node.kind in (*CONVOLUTIONS, *_ARITHMETIC) or passes_rounding(node)):
             self.given[key] = result
         if layer := self.layers.get(node.at):
             self.asked[node.at, node.inputs[0]] = self.input_grid(node)
-            if (result := result or self._result_grid(key)) and layer.can_write(node, result):
+            if (result := result or self._result_grid(key, node)) and layer.can_write(node, result):
                 self.written[node.at] = result
         elif result and passes_rounding(node):
             # On x86, MNN's int8 max pooling misorders codes of both signs. Unequal steps keep it in floats.
             self.asked[node.at, node.inputs[0]] = result.neighbour if node.kind in POOLINGS else result
-        elif self._is_residual_sum(node):
+        elif is_sum:
             self._visit_sum(node)
+        elif node.kind == "UnaryOp" and (function := _ACTIVATIONS.get(node.parameter.get("opType", 0))):
+            self._visit_activation(node, function)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mnnjax._compress.schemes import Dense, Layer, Quant, Scheme, Sparse
 from mnnjax._formats.checked_file import Source
+from mnnjax._formats.contents import Storage
 from mnnjax._formats.graph.exact_weights import equal_block, float_chunks
 from mnnjax._formats.graph.model import Model
 from mnnjax._formats.mnn.graph import GraphReader
@@ -21,6 +22,7 @@ from mnnjax._formats.mnn.nodes import Node, Scope
 from mnnjax._formats.mnn.record_reader import read_net
 from mnnjax._formats.mnn.record_writer import Chunks, write_records
 from mnnjax._formats.mnn.schema import Record, operator_type
+from mnnjax._formats.mnn.tensors import StoredTensors
 from mnnjax._formats.mnn.weight_records import BLOCK_MULTIPLE, most_kept, weight_fields
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import Resource
@@ -39,9 +41,9 @@ def _fitting_block(inputs: int, wanted: int | None) -> int | None:
 class MnnModel(Model):
     _SUFFIX = ".mnn"
 
-    def __init__(self, source: Source, random_weights: bool) -> None:
+    def __init__(self, source: Source, random_weights: bool, storage: Storage) -> None:
         self._net = read_net(source)
-        reader = GraphReader(source, self._net, random_weights)
+        reader = GraphReader(source, self._net, StoredTensors(source, random_weights, storage))
         super().__init__(source, reader.read())
         self._ops, self._scopes, self._made_up = reader.ops, reader.scopes, reader.tensors.made_up
         self._int8_convolutions, self._vectors = reader.int8_convolutions, reader.vectors

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import StoredLayer, UnsupportedLayer
+from mnnjax._formats.contents import Storage, StoredLayer, UnsupportedLayer
 from mnnjax._formats.graph.model import Stored
 from mnnjax._formats.mnn.convolution import convolution_layer, groups_of, height_and_width, window_options
 from mnnjax._formats.mnn.nodes import Node
@@ -30,10 +30,10 @@ _COUNTS = {
 _MOST_RANDOM = 1 << 28  # weights in a model
 
 
-def _resource(layer: StoredLayer, is_int8: bool) -> Resource:
+def _resource(layer: StoredLayer, storage: Storage, is_int8: bool) -> Resource:
     """Builds a weight without its bias. The integer kernels need a byte for each code, however narrow."""
-    resource = dataclasses.replace(layer.build(), bias=None)
-    if is_int8 and getattr(resource, "storage_bits", 8) < 8:
+    resource = dataclasses.replace(layer.build_in(storage), bias=None)
+    if is_int8 and not storage.widens_codes and getattr(resource, "storage_bits", 8) < 8:
         options = resource._options() | {"storage_bits": 8}
         return resource._from_canonical(resource.spec, resource._canonical(), **options)
     return resource
@@ -42,7 +42,8 @@ def _resource(layer: StoredLayer, is_int8: bool) -> Resource:
 class StoredTensors:
     """Collects the tensors by key. `made_up` has the keys of those that the file lacks."""
 
-    def __init__(self, source: Source, random_weights: bool) -> None:
+    def __init__(self, source: Source, random_weights: bool, storage: Storage) -> None:
+        self._storage = storage
         self.stored: dict[Hashable, Stored] = {}
         self.made_up: set[Hashable] = set()
         self._source, self._random_room = source, _MOST_RANDOM if random_weights else None
@@ -101,7 +102,9 @@ class StoredTensors:
             self._make_up((at, "weight"), name, (outputs, *kernel), 0, max(1, math.prod(kernel)) ** -0.5)
             self._make_up((at, "bias"), f"{name}.bias", (outputs,), 0, 0.1)
             return settings
-        packed = Stored(name, layer.spec.shape, None, functools.partial(_resource, layer, is_int8))
+        packed = Stored(
+            name, layer.spec.shape, None, functools.partial(_resource, layer, self._storage, is_int8)
+        )
         self.stored[at, "weight"] = Stored.of(name, layer.floats, np.float32) if layer.floats else packed
         if layer.bias:
             self.stored[at, "bias"] = Stored.of(f"{name}.bias", layer.bias.reshape(outputs))

@@ -10,6 +10,7 @@ import numpy as np
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
+    Storage,
     StoredLayer,
     UnsupportedLayer,
     bit_fields,
@@ -162,7 +163,10 @@ def _as_sparse(layer: StoredLayer) -> StoredLayer:
         arrays["values"] = arrays["values"].astype(np.int8)
         return SparseResource._from_canonical(spec, arrays, block_oc=blocks.block_oc, bits=8)
 
-    return dataclasses.replace(layer, build=build, build_as=None)
+    def build_as(storage: Storage) -> Resource:
+        return layer.build_in(storage) if storage.widens_codes else build()
+
+    return dataclasses.replace(layer, build=build, build_as=build_as)
 
 
 def _quantized(quan: Record, spec_for: SpecFor, bias: Tensor | None) -> StoredLayer:

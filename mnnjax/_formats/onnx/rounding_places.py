@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mnnjax._formats.graph.grids import grid_before
 from mnnjax._formats.onnx.layers import layers_of
 from mnnjax._formats.onnx.nodes import Node, Scope
 from mnnjax._formats.onnx.table import KEEPING_GRIDS
-from mnnjax._ops.byte_grid import HIGHEST_CODE, ByteGrid, grid_pair
-from mnnjax._ops.epilogue import FUNCTIONS
+from mnnjax._ops.byte_grid import HIGHEST_CODE
 from mnnjax._ops.resource import Resource, is_resource
 
 _PRODUCTS = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
@@ -30,7 +30,6 @@ _AVERAGES = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax")
 _BEYOND_EPILOGUES = {*_AVERAGES, "AveragePool", "Concat", "Conv", "ConvTranspose", "MaxPool", "Pad", "Resize"}
 _BEYOND_EPILOGUES |= {"LeakyRelu", "PRelu", "Split"}
 _ACTIVATIONS = {"Gelu": "gelu", "HardSwish": "hard_swish"}
-_LOWEST_SUM = -16.0  # Below it, those activations and SiLU are as good as zero.
 
 
 class StepAndZero(NamedTuple):
@@ -45,12 +44,7 @@ class StepAndZero(NamedTuple):
         return bool(first <= 0 and last >= HIGHEST_CODE)
 
     def before(self, function: str) -> "StepAndZero":
-        """Gives the grid of the inputs over which an activation's result changes its code on this grid."""
-        inputs = np.linspace(_LOWEST_SUM, HIGHEST_CODE * self.step - _LOWEST_SUM, 1 << 14, dtype=np.float32)
-        codes = np.asarray(ByteGrid(np.float32(self)).encode(FUNCTIONS[function](inputs)))
-        (changes,) = np.nonzero(np.diff(codes))
-        low, high = (inputs[changes[0]], inputs[changes[-1] + 1]) if changes.size else (0, 0)
-        return StepAndZero(*grid_pair(float(low), float(high) + self.step).tolist())
+        return StepAndZero(*grid_before(function, np.array(self, np.float32)).tolist())
 
 
 def grids_of(resource: Resource) -> tuple[StepAndZero, StepAndZero]:
