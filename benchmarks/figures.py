@@ -106,6 +106,18 @@ def _graph_speeds(graphs):
     return markdown_table([*titles, "Our speed over the faster"], rows)
 
 
+def _integer_graphs(graphs):
+    rows = []
+    for file, race in graphs["integers"]["rows"].items():
+        engines = race["ours"], race["runtime"]
+        errors = [f"{engine['error']:.3f}" for engine in engines]
+        for phase, ratio in race["times_its_speed"].items():
+            times = [_number(engine["ms"][phase]) for engine in engines]
+            rows.append([f"{file}, {phase}", *times, f"**{ratio:.2f}**", *errors])
+    titles = ["File", "Ours, ms", "ONNX Runtime's, ms", "Our speed over its", "Our error", "Its error"]
+    return markdown_table(titles, rows)
+
+
 def _graph_costs(graphs):
     cost = graphs["cost"]
     formats = [cost[".onnx"], cost[".mnn"]]
@@ -191,6 +203,7 @@ def _tables():
         "resnet methods": _resnet_methods(accuracy),
         "exported accuracy": _exported_accuracy(graphs),
         "graph speeds": _graph_speeds(graphs),
+        "integer graphs": _integer_graphs(graphs),
         "graph costs": _graph_costs(graphs),
         "import memory": _import_memory(),
         "cuda models": _cuda_models(),

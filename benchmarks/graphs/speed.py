@@ -1,4 +1,4 @@
-"""Real files at batch 1, imported and accelerated, in turns with their own runtime."""
+"""Real float files at batch 1, imported and accelerated, in turns with their own runtime."""
 
 import functools
 import importlib.metadata
@@ -27,15 +27,14 @@ def _runtime(path, inputs):
     return _ready(lambda: run(*inputs), {"version": importlib.metadata.version(package)})
 
 
-def _ours(path, inputs, is_float, compute_dtype=None):
+def _ours(path, inputs):
     import jax
 
     import mnnjax as mj
 
     model, params = mj.import_model(path)
-    if is_float:
-        params = mj.compress(model.apply, params, *inputs, scheme=mj.Dense())
-    run = jax.jit(mj.accelerate(model.apply, compute_dtype=compute_dtype))
+    params = mj.compress(model.apply, params, *inputs, scheme=mj.Dense())
+    run = jax.jit(mj.accelerate(model.apply))
     return _ready(lambda: {name: np.asarray(y) for name, y in run(params, *inputs).items()}, {})
 
 
@@ -50,13 +49,8 @@ def measure(options):
 
     rng, rows = np.random.default_rng(0), {}
     ids = rng.integers(1000, 20000, (1, TOKENS))
-    cases = {
-        f"MiniLM, {name}.onnx": (
-            Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")),
-            (ids, 0 * ids + 1, 0 * ids),
-        )
-        for name in ("model", "model_quantized")
-    }
+    minilm = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    cases = {"MiniLM, model.onnx": (minilm, (ids, 0 * ids + 1, 0 * ids))}
     for name in FACE_FILES if options.face else ():
         cases[Path(name).name] = options.face / name, (rng.uniform(-1, 1, (1, 3, 240, 320)).astype("f"),)
     for name, (path, inputs) in cases.items():
@@ -64,19 +58,14 @@ def measure(options):
         copy = cache.file(
             f"{cache.digest(path.read_bytes())}{path.suffix}", functools.partial(_write_back, path)
         )
-        is_float, expected = "quantized" not in name, _runtime(path, inputs).result
+        expected = _runtime(path, inputs).result
         engines = {
-            "ours": functools.partial(_ours, path, inputs, is_float),
+            "ours": functools.partial(_ours, path, inputs),
             "runtime": functools.partial(_runtime, path, inputs),
             "runtime, on the file written back": functools.partial(_runtime, copy, inputs),
         }
-        bound = 1e-4
-        if not is_float:  # roundings that fall the other way add up, but to less than quantizing costs
-            engines["ours, int8 inputs"] = functools.partial(_ours, path, inputs, False, np.int8)
-            exact = _runtime(path.with_stem("model"), inputs).result
-            bound = float(np.linalg.norm(exact - expected) / np.linalg.norm(expected))
         row = race(
-            {key: Engine(prepare, expected, bound) for key, prepare in engines.items()}, options.seconds
+            {key: Engine(prepare, expected, 1e-4) for key, prepare in engines.items()}, options.seconds
         )
         ms = {key: each["ms"]["call"] for key, each in row.items()}
         best = min(each for key, each in ms.items() if key.startswith("runtime"))

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from mnnjax._graph.views import View
 from mnnjax._jaxpr.function import Env, Node, Operand, Value
 from mnnjax._jaxpr.primitives import Equation
-from mnnjax._ops.byte_grid import ByteGrid, round_to_grid, round_to_measured_grid
+from mnnjax._ops.byte_grid import ByteGrid, round_to_grid
 
 INPUT_GRID, RESULT_GRID = 0, 1  # the places in a resource's `byte_grids`
+_MEASURING_CALL = "mnnjax_round_to_measured_grid"
+_CALLS = ("mnnjax_round_to_grid", _MEASURING_CALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +63,12 @@ class RoundingNode(Node):
 
     @property
     def grid(self) -> Operand:
-        is_measured = self.eqn.params["name"] == round_to_measured_grid.__name__
+        is_measured = self.eqn.params["name"] == _MEASURING_CALL
         return MeasuredGrid(self.inputs[1]) if is_measured else self.inputs[1]
 
 
 def is_rounding(eqn: Equation) -> bool:
-    names = round_to_grid.__name__, round_to_measured_grid.__name__
-    return eqn.primitive.name == "jit" and eqn.params["name"] in names and _is_unmapped(eqn)
+    return eqn.primitive.name == "jit" and eqn.params["name"] in _CALLS and _is_unmapped(eqn)
 
 
 def _is_unmapped(eqn: Equation) -> bool:

@@ -153,6 +153,17 @@ def test_sparse_codes_go_out_dense(tmp_path, input_range):
     assert path.stat().st_size < 0.4 * weight.nbytes
 
 
+@slow
+@pytest.mark.filterwarnings("ignore:.*wrecks the model")  # whose weights are random
+def test_a_pruned_network_runs_in_integers_there(tmp_path):
+    source, inputs = residual_model(tmp_path / "a.onnx")
+    path, model, small = exported(source, inputs, lambda model: model.exportable(mj.Sparse(0.5, bits=8)))
+    assert isinstance(small["first"], mj.SparseResource)
+    with_grids = [name for name, value in small.items() if value.shape[2:] and value.byte_grids is not None]
+    assert kinds_in_runtime(path)["QLinearConv"] >= len(with_grids) - 1 > 3
+    assert distance(run_ort(path, inputs)["y"], accelerated(model, small, inputs)) < 0.03
+
+
 def test_a_grid_that_has_no_place_is_refused(tmp_path):
     g = Builder()
     x, weight = g.input("x", np.float16(g.normal(8, 64))), np.float16(g.normal(64, 64))

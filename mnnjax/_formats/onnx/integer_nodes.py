@@ -123,7 +123,7 @@ class IntegerNodes:
         """
         sizes = self._node("Abs", x)
         if self._file.opset >= _OPSET_WITH_AXES_INPUT:
-            largest = self._node("ReduceMax", sizes, self._weights.array("axes", np.int64([-1])))
+            largest = self._node("ReduceMax", sizes, self._weights.array("axes", np.array([-1], "i8")))
         else:
             largest = self._node("ReduceMax", sizes, axes=[-1])
         largest = self._node("Max", largest, self._weights.array("least", np.array(_LEAST_STEP, "f4")))
@@ -139,7 +139,8 @@ class IntegerNodes:
             steps.append(("Add", self._input(node, node.input(2))))
         scales = _scales(resource)
         weight = self._weight(node, resource, scales, np.ones_like(scales))
-        y = self._node(node.kind, x, weight, name=node.name, **({"transB": 1} if node.kind == "Gemm" else {}))
+        attributes: dict[str, Any] = {"transB": 1} if node.kind == "Gemm" else {}
+        y = self._node(node.kind, x, weight, name=node.name, **attributes)
         for kind, operand in steps:
             y = self._node(kind, y, operand)
         self._nodes[-1].output[0] = node.outputs[0]

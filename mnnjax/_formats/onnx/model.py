@@ -77,9 +77,9 @@ def _nearest_quant(scheme: Quant, layer: Layer) -> Scheme:
 
 @_nearest.register
 def _nearest_sparse(scheme: Sparse, layer: Layer) -> Scheme:
-    if not scheme._takes_grid:
+    if not scheme.bits:
         raise ValueError("exportable: ONNX has no form for sparse floats. Use Quant, bits=8, or a .mnn file.")
-    return dataclasses.replace(scheme, bits=7)
+    return scheme
 
 
 @_nearest.register

@@ -40,7 +40,7 @@ class StepAndZero(NamedTuple):
 
     def lies_within(self, low: float, high: float) -> bool:
         """Whether clamping to these bounds changes no code."""
-        first, last = np.rint(np.float32([low, high]) / np.float32(self.step)) + self.zero
+        first, last = np.rint(np.array([low, high], "f4") / np.float32(self.step)) + self.zero
         return bool(first <= 0 and last >= HIGHEST_CODE)
 
     def before(self, function: str) -> "StepAndZero":
