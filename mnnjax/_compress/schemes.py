@@ -100,6 +100,10 @@ class Scheme:
         """Returns this scheme with the method that gains most from made-up inputs."""
         return self
 
+    def _fits_if_small(self, spec: WeightSpec) -> bool:
+        """Whether, without data, a small layer is worth fitting to a typical moment."""
+        return False
+
     def _for_table(self) -> "Scheme":
         """Returns this scheme for a weight whose inputs are unknown. A method that needs none stays."""
         return self
@@ -296,10 +300,10 @@ class Quant(Scheme):
 
     Attributes:
         method: None is the best for the data at hand: "gptq" with calibration, and without it "minmax"
-            at 8 bits. With fewer bits and no data, `compress` runs the model on inputs that it makes up,
-            the same each time, and fits the weights to those. It also gives the smallest layers 8 bits,
-            for under a tenth more bytes, unless a scheme function chose the bits. "minmax" is the quick
-            way, and MNN's.
+            at 8 bits, except that a model's smallest convolutions are fitted to typical inputs. With fewer
+            bits and no data, `compress` runs the model on inputs that it makes up, the same each time, and
+            fits the weights to those. It also gives the smallest layers 8 bits, for under a tenth more
+            bytes, unless a scheme function chose the bits. "minmax" is the quick way, and MNN's.
     """
 
     bits: int = 4
@@ -340,6 +344,9 @@ class Quant(Scheme):
     def _for_made_up_inputs(self, spec: WeightSpec) -> "Quant":
         """Neighbouring pixels are correlated in any image, while other made-up data only shows sizes."""
         return dataclasses.replace(self, method="gptq" if spec.kernel else "search")
+
+    def _fits_if_small(self, spec: WeightSpec) -> bool:
+        return self.method is None and self.bits == 8 and bool(spec.kernel)
 
     def _without_data(self) -> Scheme:
         return dataclasses.replace(self, method="minmax") if self._takes_moments else self

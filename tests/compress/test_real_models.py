@@ -39,16 +39,7 @@ def test_the_default_scheme_keeps_every_answer_on_objects(name):
     assert kl < 0.02 and agreement == 1
 
 
-_SMALL_LAYERS = "On textures, min/max in the layers of under 40,000 weights raises the KL divergence to 0.09."
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "timm/resnet18.a1_in1k",
-        pytest.param("timm/resnet50.a1_in1k", marks=pytest.mark.xfail(reason=_SMALL_LAYERS, strict=True)),
-    ],
-)
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
 def test_the_default_scheme_keeps_the_answers_with_textures_too(name):
     model, params = load_resnet(name)
     x = photos(model)

@@ -66,3 +66,19 @@ def test_small_layers_get_8_bits_for_under_a_tenth_more_unless_a_function_chose(
     assert [layer.bits for layer in small] == [8, 4, 4, 4]
     assert sum(layer.nbytes for layer in small) < 1.1 * sum(layer.nbytes for layer in plain)
     assert {layer.bits for layer in plain + packed(mj.Quant(4).for_layer)} == {4}
+
+
+def test_the_default_fits_a_small_convolution_and_training_is_told():
+    kernel = KERNEL["w"] * (np.random.default_rng(1).random(KERNEL["w"].shape) < 0.2)
+    params, x = {"w": kernel, "large": np.ones((1200, 256), "f")}, np.abs(SMOOTH)
+
+    def apply(params, x):
+        return image(params, x)[..., None].repeat(75, -1).reshape(-1, 1200) @ params["large"]
+
+    def error(**options):
+        small = mj.decompress(mj.compress(apply, params, x, **options))
+        return np.square(image(small, x) - image(params, x)).sum()
+
+    assert error() < error(scheme=mj.Quant(8, method="minmax")) / 10
+    with pytest.raises(ValueError, match="small layer 'w'"):
+        mj.fake_compress(apply, params, x)
