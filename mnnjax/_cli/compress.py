@@ -131,11 +131,6 @@ def _compress_graph(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     _check_options(args)
     is_graph = Path(args.model).suffix.lower() in (".mnn", ".onnx")
-    if _has_bound(args) and not is_graph:
-        raise ValueError(
-            f"--max-kl and --min-snr-db are for .mnn and ONNX files, but {args.model} is none. Pass --bits; "
-            "the report gives the KL divergence."
-        )
     if args.int8 and not is_graph:
         raise ValueError(f"--int8 is for .mnn and ONNX files, but {args.model} is none. Pass --bits=8.")
     return _compress_graph(args) if is_graph else compress_llama.run(args)

@@ -125,7 +125,9 @@ def compress(
     return _finish(weights, packers)
 
 
-def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, scheme: Any) -> Any:
+def compress_part(
+    apply: Callable[..., Any], params: Any, streams: Streams, scheme: Any, *, corrects: bool = True
+) -> Any:
     """Calibrates one part of a model, whose earlier parts are compressed, and sets `streams.outputs`."""
     weights, batches = Weights.of("compress", params), read_calibration(streams.exact, None)
     for batch, lossy in zip(batches, read_calibration(streams.lossy, None), strict=True):
@@ -136,7 +138,7 @@ def compress_part(apply: Callable[..., Any], params: Any, streams: Streams, sche
     check_weights(packers)
     stops = [packer for packer in packers if packer.takes_moment]
     model = SegmentedModel(apply, weights, stops, batches, streams.compiled)
-    runs = SequentialPass(model, packers, corrects=True, progress=False).run()
+    runs = SequentialPass(model, packers, corrects=corrects, progress=False).run()
     streams.outputs = [run.results() for run in runs]
     return _finish(weights, packers)
 

@@ -8,11 +8,13 @@ of what is close enough. If that breaks the bound, the later ones stay between t
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mnnjax._compress.packer import Packer
 from mnnjax._compress.solvers.knapsack import least_cost
+
+FormT = TypeVar("FormT")
 
 _TRIES = 6  # After this many, the first model within the bound ends the search.
 _CLOSE_ENOUGH = 0.85  # of the bound
@@ -20,25 +22,30 @@ _MOST_CHANGE = 8  # of the allowance, from one try to the next
 _LEAST_GAIN = 0.01  # of the price. Less is not worth packing and running a model for.
 
 
+def squared_step(bits: Any) -> Any:
+    """Returns what a weight's loss goes with, at one width or at each of an array."""
+    return 1 / (2.0**bits - 1) ** 2
+
+
 @dataclasses.dataclass
-class Choices:
+class Choices(Generic[FormT]):
     """The forms of one weight. The last is float, and None stands for an array."""
 
-    forms: list[Packer | None]
+    forms: list[FormT | None]
     losses: np.ndarray
     prices: np.ndarray  # in bytes or in seconds
 
-    def with_form(self, form: Packer, loss: float, price: float) -> "Choices":
+    def with_form(self, form: FormT, loss: float, price: float) -> "Choices[FormT]":
         return Choices([form, *self.forms], np.append(loss, self.losses), np.append(price, self.prices))
 
 
 def cheapest_within(
-    measure: Callable[[list[Packer]], float], weights: list[Choices], allowance: float
-) -> list[Packer]:
+    measure: Callable[[list[FormT]], float], weights: list[Choices[FormT]], allowance: float
+) -> list[FormT]:
     """Returns the cheapest forms found within the bound, of which `measure` gives the share used."""
     losses, prices = [weight.losses for weight in weights], [weight.prices for weight in weights]
 
-    def forms(picks: tuple[int, ...]) -> list[Packer]:
+    def forms(picks: tuple[int, ...]) -> list[FormT]:
         return [form for weight, at in zip(weights, picks, strict=True) if (form := weight.forms[at])]
 
     def price(picks: tuple[int, ...]) -> float:

@@ -26,6 +26,11 @@ class UnmeasurableError(ValueError):
     """The calibration or the function's outputs do not suffice to measure a bound."""
 
 
+def margin(rows: int) -> float:
+    """Returns the factor by which a loss that is measured on this many rows may have come out low."""
+    return 1 + _MARGIN / math.sqrt(rows)
+
+
 def _float_outputs(result: Any) -> dict[str, jax.Array]:
     return {
         jax.tree_util.keystr(path): jnp.atleast_1d(leaf)
@@ -112,7 +117,7 @@ class Bound:
                 f"rows of output, but at least {_FEWEST_ROWS} are needed. Pass more items, or name a scheme "
                 "such as Quant(8)."
             )
-        self._margin = 1 + _MARGIN / math.sqrt(rows)
+        self._margin = margin(rows)
         self._score = self._metric(apply, params)
 
     def _find_classes(self, outputs: Mapping[str, jax.Array]) -> str | None:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mnnjax._compress.auto.allowance import Choices, cheapest_within
+from mnnjax._compress.auto.allowance import Choices, cheapest_within, squared_step
 from mnnjax._compress.auto.bound import Bound
 from mnnjax._compress.auto.scheme import Auto
 from mnnjax._compress.auto.timing import LayerTimer, model_seconds
@@ -45,7 +45,7 @@ _restore = jax.jit(restore)
 
 
 def _squared_step(packer: Packer) -> float:
-    return 1 / (2**packer.scheme._code_bits - 1) ** 2
+    return squared_step(packer.scheme._code_bits)
 
 
 class AutoSearch:
@@ -106,7 +106,7 @@ class AutoSearch:
             found = measure_sensitivity(original, candidates, "swap", self._progress)
         return dict(zip(packers, np.maximum(found, 1e-9 * found.max() + 1e-30), strict=True))
 
-    def _choices(self, probe: Packer, sensitivity: float) -> Choices:
+    def _choices(self, probe: Packer, sensitivity: float) -> Choices[Packer]:
         forms = list(self._forms[probe.path].values())
         losses = np.array([*map(_squared_step, forms), 0]) * sensitivity / _squared_step(probe)
         widths = np.array([form.scheme._code_bits for form in (probe, *forms)])
@@ -128,7 +128,7 @@ class AutoSearch:
         packers, _ = pack_with_grids(self._apply, self._weights, packers, batches, self._progress)
         return [packer for packer in packers if packer.scheme._rounds_inputs]
 
-    def _with_integers(self, others: Choices | None, form: Packer, loss: float) -> Choices:
+    def _with_integers(self, others: Choices[Packer] | None, form: Packer, loss: float) -> Choices[Packer]:
         """Adds an integer form to a layer's choices. A depthwise or tiny layer has no others yet."""
         uses, dense = self._usages[form.path].uses, form.emptied(Dense())
         others = others or Choices([None], np.zeros(1), self._timer.seconds(uses, [dense]))

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from mnnjax._compress.auto.scheme import Auto
 from mnnjax._compress.compress import compress
 from mnnjax._compress.schemes import Layer, Quant, Scheme
 from mnnjax._formats.atomic_write import check_writable, replacing
 from mnnjax._formats.contents import UnsupportedLayer
-from mnnjax._formats.gguf.encoding import BLOCK, encode
+from mnnjax._formats.gguf.encoding import BLOCK, WIDTHS, encode
 from mnnjax._formats.native.save_load import save
 from mnnjax._weight_spec import check_finite, whole_number
-from mnnjax.models.decoder import layerwise, tokenizer
+from mnnjax.models.decoder import choosing, layerwise, tokenizer
 from mnnjax.models.decoder.calibration_text import FEWEST_WINDOWS, sampled_windows, text_windows
 from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS
@@ -120,7 +121,10 @@ class Compression:
             raise checkpoint.refusal(
                 "is compressed already, and would lose accuracy twice. Start from the float model."
             )
-        self._output, self._chosen = output, layerwise.chooser(op, checkpoint.model, scheme)
+        self._op, self._output, self._auto = op, output, scheme if isinstance(scheme, Auto) else None
+        if self._auto:
+            choosing.check_auto(op, self._auto)
+        self._choose = self._chooser(default_scheme(output) if self._auto else scheme)
         self._random = np.random.default_rng(whole_number(op, "seed", seed, 0))
         self._tokenizer, length = checkpoint.tokenizer(), min(_WINDOW, checkpoint.model.context)
         self._shape = (whole_number(op, "tokens", tokens, FEWEST_WINDOWS * length) // length, length)
@@ -138,9 +142,14 @@ class Compression:
                 "is a GGUF file, so the output must be one too. End its name with .gguf."
             )
 
-    def _choose(self, layer: Layer) -> Scheme | None:
-        inputs = layer.shape[-len(layer.layout) :][layer.layout.index("I")]
-        return None if is_gguf(self._output) and inputs % BLOCK else self._chosen(layer)
+    def _chooser(self, scheme: Scheme | layerwise.Chooser) -> layerwise.Chooser:
+        chosen = layerwise.chooser(self._op, self.checkpoint.model, scheme)
+
+        def choose(layer: Layer) -> Scheme | None:
+            inputs = layer.shape[-len(layer.layout) :][layer.layout.index("I")]
+            return None if is_gguf(self._output) and inputs % BLOCK else chosen(layer)
+
+        return choose
 
     def _first_token(self) -> int | None:
         """Finds a token that comes before a text: its start, or else the end of the previous one."""
@@ -153,7 +162,12 @@ class Compression:
         if windows is None:
             windows = sampled_windows(checkpoint, self._first_token(), self._shape, self._random)
         scored = max(1, len(windows) // _SCORED_SHARE)
-        result = layerwise.calibrated(checkpoint, self._choose, windows, scored)
+        if self._auto:
+            widths = WIDTHS if is_gguf(self._output) else range(3, 9)
+            by_bits = {bits: self._chooser(default_scheme(self._output, bits)) for bits in widths}
+            result = choosing.within_bounds(checkpoint, self._auto, by_bits, windows, scored)
+        else:
+            result = layerwise.calibrated(checkpoint, self._choose, windows, scored)
         if self._output and is_gguf(self._output):
             write_llama(self._output, result.model, result.params)
         elif self._output:
@@ -179,14 +193,16 @@ def compress_llama(
         name_or_path: A float model that `load_llama` opens.
         output: A new or empty folder, or a name that ends in ".gguf". With None, nothing is written.
         scheme: A scheme, or a function from a `Layer` to a scheme or None, as in `mnnjax.compress`. The
-            default is `Quant(4)`, or llama.cpp's Q4_0 for a GGUF file.
+            default is `Quant(4)`, or llama.cpp's Q4_0 for a GGUF file. `Auto(max_kl=...)` and
+            `Auto(min_snr_db=...)` choose the bits of each kind of weight, which takes several calibrations.
         calibration: A text file, or a folder of them. Without it, the model samples its own text.
         tokens: The most tokens to use. One window of 512 in 16 is kept out, to score the result on.
         seed: For the windows that are drawn or sampled.
 
     Returns:
-        A record with the `model` and its compressed `params`; the `kl` divergence from the float model and
-        the share `top1` of equal likeliest tokens; and the counts `fitted_tokens` and `scored_tokens`.
+        A record with the `model` and its compressed `params`; the `kl` divergence from the float model, the
+        share `top1` of equal likeliest tokens and the logits' `snr_db`; and the counts `fitted_tokens` and
+        `scored_tokens`.
     """
     target, text = (None if path is None else Path(path).expanduser() for path in (output, calibration))
     if text and not os.path.exists(text):

@@ -12,8 +12,9 @@ import numpy as np
 from mnnjax._accelerate.accelerate import accelerate
 from mnnjax._compress.calibration.streams import Streams
 from mnnjax._compress.compress import compress, compress_part
+from mnnjax._compress.measuring.agreement import Agreement
 from mnnjax._compress.schemes import Layer, Scheme
-from mnnjax._divergence import row_sums
+from mnnjax._divergence import decibels, row_sums
 from mnnjax._progress import track
 from mnnjax.models.decoder.architectures import ARCHITECTURES
 from mnnjax.models.decoder.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class Compressed(NamedTuple):
         top1: The share of those after which both find the same token likeliest.
         fitted_tokens: The number of tokens that it was calibrated on.
         scored_tokens: The number of others that were scored.
+        snr_db: The ratio of their logits to the logits' errors, in decibels.
     """
 
     model: Llama
@@ -43,10 +45,11 @@ class Compressed(NamedTuple):
     top1: float
     fitted_tokens: int
     scored_tokens: int
+    snr_db: float
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class Parts:
     """A model's parts, each as a function of its own parameters."""
 
     model: Llama
@@ -83,7 +86,7 @@ def _in_layer(index: int, choose: Chooser) -> Iterator[Chooser]:
 
 def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[Params]]:
     """Compresses without calibration. Returns the parameters outside the layers, and those of each."""
-    parts, (outer, layers) = _Parts(checkpoint.model), checkpoint.read()
+    parts, (outer, layers) = Parts(checkpoint.model), checkpoint.read()
     outer = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
     for index, layer in enumerate(track(layers, "Quantizing", checkpoint.model.layers)):
@@ -92,7 +95,7 @@ def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[
     return outer, small
 
 
-def _table(parts: _Parts, outer: Params, choose: Chooser) -> Params:
+def _table(parts: Parts, outer: Params, choose: Chooser) -> Params:
     """Compresses the input's table. It comes first, so no inputs are known for it even if it is the head."""
 
     def by_search(layer: Layer) -> Scheme | None:
@@ -103,7 +106,8 @@ def _table(parts: _Parts, outer: Params, choose: Chooser) -> Params:
     return {name: small[name] for name in ("embed_tokens", "norm")}
 
 
-def _agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -> tuple[float, float]:
+def agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -> Agreement:
+    """Compares the logits that follow from the last hidden states."""
     logits, small_logits = jax.jit(model._logits), jax.jit(accelerate(model._logits))
     sums = []
     for x, z in states:
@@ -111,13 +115,18 @@ def _agreement(model: Llama, outer: Params, small: Params, states: list[Pair]) -
             sums.append(
                 np.asarray(row_sums(logits(outer, x[0, rows]), small_logits(small, z[0, rows]), True))
             )
-    kl, top1, *_ = np.concatenate(sums, axis=1).mean(axis=1, dtype=np.float64).tolist()
-    return kl, top1
+    kl, top1, signal, noise = np.concatenate(sums, axis=1).mean(axis=1, dtype=np.float64).tolist()
+    return Agreement(kl, top1, decibels(signal, noise))
 
 
-def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, held_out: int) -> Compressed:
-    """Fits each layer to the tokens `windows[held_out:]`, and scores the result on the others."""
-    model, parts, streams = checkpoint.model, _Parts(checkpoint.model), Streams([], [])
+def calibrated(
+    checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, held_out: int, *, corrects: bool = True
+) -> Compressed:
+    """Fits each layer to the tokens `windows[held_out:]`, and scores the result on the others.
+
+    `corrects` lets each layer make up for the errors of those before it.
+    """
+    model, parts, streams = checkpoint.model, Parts(checkpoint.model), Streams([], [])
     outer, layers = checkpoint.read()
     small, embed = _table(parts, outer, choose), jax.jit(accelerate(model._embed))
     streams.outputs = [
@@ -130,7 +139,7 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
     def fit(part: Callable[..., Any], params: Params, choose: Chooser, *rest: Any) -> Params:
         """Compresses the next part, on the outputs of the last."""
         streams.exact, streams.lossy = ([(pair[side], *rest) for pair in streams.outputs] for side in (0, 1))
-        return compress_part(part, params, streams, choose)
+        return compress_part(part, params, streams, choose, corrects=corrects)
 
     run, run_small, done = jax.jit(parts.block), jax.jit(accelerate(parts.block)), []
     for index, layer in enumerate(track(layers, "Compressing", model.layers)):
@@ -147,7 +156,7 @@ def calibrated(checkpoint: Checkpoint, choose: Chooser, windows: np.ndarray, hel
     outer = jax.device_put(outer)
     if "lm_head" in outer:
         small |= fit(parts.head, outer, choose)
-    kl, top1 = _agreement(model, outer, small, scored)
+    kl, top1, snr_db = agreement(model, outer, small, scored)
     return Compressed(
-        model, small | {"layers": done}, kl, top1, windows[held_out:].size, windows[:held_out].size
+        model, small | {"layers": done}, kl, top1, windows[held_out:].size, windows[:held_out].size, snr_db
     )
