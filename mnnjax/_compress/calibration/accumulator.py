@@ -1,7 +1,6 @@
 """Sums, on the device, the products of a layer's inputs x in the exact stream and z in the lossy one."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -18,44 +17,24 @@ from mnnjax._graph.calls import Arithmetic
 from mnnjax._graph.uses import Use
 from mnnjax._ops.sharding import on_automatic_axes
 
-_FEW_ROWS = 1 << 14
-_ROWS_PER_INPUT = 16
-
-
-def summed_share(uses: list[Use]) -> float:
-    """Returns the share of a layer's rows that is worth summing, given its use in each batch.
-
-    A narrow layer's sums settle long before a wide one's. So past 16 rows for each of its inputs, the count
-    grows only with the square root of those at hand. Every batch still gives its share.
-    """
-    rows = max(1, sum(map(_row_count, uses)))
-    return min(1.0, max(_FEW_ROWS, math.sqrt(_ROWS_PER_INPUT * uses[0].spec.depth * rows)) / rows)
-
-
-def _row_count(use: Use) -> int:
-    return math.prod(use.y_shape) // use.spec.out_channels
-
 
 def _add_batch(
-    use: Use, residual: Arithmetic | None, sums: Any, picks: Any, exact: Any, lossy: list[Any], matrix: Any
+    use: Use, residual: Arithmetic | None, sums: Any, exact: Any, lossy: list[Any], matrix: Any
 ) -> tuple[Any, jax.Array, int]:
-    """Adds the rows `picks` of a batch, or all of them, to the panels of z zᵀ and to the cross term.
+    """Adds a batch to the panels of z zᵀ and to the cross term.
 
     It returns the new sums, a number that is finite only if the batch's squares are, and the count of rows.
     """
-
-    def picked(rows: jax.Array) -> jax.Array:
-        return rows if picks is None else rows.take(picks, axis=0, mode="clip")
-
-    squares, z = jnp.square(lossy[0].astype(jnp.float32)).sum(), picked(unfold(use, lossy[0]))
+    z = unfold(use, lossy[0])
     terms = sum_panels(z)
+    squares: Any = sum(jnp.trace(term, term.shape[2] - term.shape[1], 1, 2).sum() for term in terms)
     if exact is not None:
         drifts = [a.astype(jnp.float32) - b.astype(jnp.float32) for a, b in zip(exact, lossy, strict=True)]
-        error = picked(unfold(use, drifts[0]))
+        error = unfold(use, drifts[0])
         if matrix is not None:
             error = jnp.einsum("ngk,gok->ngo", error, matrix)
         if residual:
-            error += picked(residual.array(drifts[1], use.y_shape).reshape(-1, *error.shape[1:]))
+            error += residual.array(drifts[1], use.y_shape).reshape(error.shape)
         terms.append(jnp.einsum("ngo,ngk->gok", error, z))
         squares += sum(jnp.square(drift).sum() for drift in drifts)
     return [a + b for a, b in zip(sums, terms, strict=False)] + sums[len(terms) :], squares, len(z)
@@ -82,8 +61,7 @@ class MomentAccumulator:
         self._sums, self.rows = [jnp.zeros((groups, *shape), jnp.float32) for shape in shapes], 0
         self.has_drift = False  # whether the two streams differed in any batch
 
-    def add(self, run: BatchRun, share: float, random: np.random.Generator) -> None:
-        """Adds this share of the rows that a run has stopped at."""
+    def add(self, run: BatchRun) -> None:
         use, residual = run.segment.uses[0], None if self._matrix is None else run.segment.residual
         operands = run.segment.measured if residual else [use.x]
         exact, lossy = ([run.read(operand, is_lossy) for operand in operands] for is_lossy in (False, True))
@@ -92,9 +70,7 @@ class MomentAccumulator:
             (input_form(use), residual and (residual.axes, use.y_shape)),
             exact_jit(functools.partial(_add, use, residual), donate_argnums=0),
         )
-        count = _row_count(use)
-        picks = None if share == 1 else np.sort(random.permutation(count)[: math.ceil(share * count)])
-        self._sums, squares, rows = add(self._sums, picks, exact if has_drift else None, lossy, self._matrix)
+        self._sums, squares, rows = add(self._sums, exact if has_drift else None, lossy, self._matrix)
         if not np.isfinite(squares):
             raise not_finite(run.name, use.view.path)
         self.rows, self.has_drift = self.rows + int(rows), self.has_drift or has_drift

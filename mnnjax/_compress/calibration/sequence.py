@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Batch
-from mnnjax._compress.calibration.accumulator import MomentAccumulator, summed_share
+from mnnjax._compress.calibration.accumulator import MomentAccumulator
 from mnnjax._compress.calibration.calibrate import sum_moments
 from mnnjax._compress.calibration.segments import LayerKey
 from mnnjax._compress.calibration.streams import BatchRun, SegmentedModel
@@ -140,13 +140,12 @@ class SequentialPass:
             matrix = None
         on_device = None if matrix is None else jnp.asarray(matrix)
         held_back = first_held_back(len(runs))
-        share, random = summed_share([run.segment.uses[0] for run in runs]), np.random.default_rng(0)
         parts, rows, has_drift = [], 0, False
         for some in (runs[:held_back], runs[held_back:]):
             accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._model.cache)
             for run in some:
                 run.advance()
-                accumulator.add(run, share, random)
+                accumulator.add(run)
             parts.append(accumulator.finish())
             rows, has_drift = rows + accumulator.rows, has_drift or accumulator.has_drift
         moment = _mean(parts[0].moment, parts[1].moment, np.float32(max(rows, 1)))

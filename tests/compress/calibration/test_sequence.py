@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
-from mnnjax._compress.calibration import accumulator, panels
+from mnnjax._compress.calibration import panels
 from mnnjax._compress.calibration.streams import BatchRun, Streams
 from mnnjax._compress.compress import compress_part
 from mnnjax._compress.solvers import drift
@@ -195,17 +195,6 @@ def test_a_wide_input_is_summed_in_panels(fits):
     batches = [normal(4, 2 * panels._HEIGHT + 8, seed=seed) for seed in range(2)]
     scheme = mj.Quant(method="search")
     mj.compress(lambda w, x: x @ w, normal(batches[0].shape[1], 4), scheme=scheme, calibration=batches)
-    assert_close(fits["",][1], moment(np.concatenate(batches)))
-
-
-def test_a_narrow_layer_sums_a_share_of_every_batch(fits, monkeypatch):
-    monkeypatch.setattr(accumulator, "_FEW_ROWS", 1)
-    # All rows of a batch are equal, so any fair share of them has the moment of the whole.
-    batches = [np.repeat(row, 512, axis=0) for row in inputs(4, rows=1)]
-    summed, finish = [], accumulator.MomentAccumulator.finish
-    monkeypatch.setattr(accumulator.MomentAccumulator, "finish", lambda a: summed.append(a.rows) or finish(a))
-    mj.compress(lambda w, x: x @ w, STACKS["up"][0], scheme=COARSE, calibration=batches)
-    assert summed == [768, 256]
     assert_close(fits["",][1], moment(np.concatenate(batches)))
 
 
