@@ -14,9 +14,9 @@ INLINE real apply_clamp(real y, float low, float high) {
   return (real)high < y ? (real)high : y;
 }
 
-// `grid` has the step and the zero point. Adding 1.5 * 2^23 rounds to the nearest even integer.
+// `grid` has the step and the zero point.
 INLINE real apply_round(real y, global const float* grid) {
-  const real steps = apply_clamp(y * (1 / grid[0]), -grid[1], 255 - grid[1]);
+  const real steps = apply_clamp(y * (1 / grid[0]), -ZERO_POINT(grid), 255 - ZERO_POINT(grid));
   return (steps + 0x1.8p23f - 0x1.8p23f) * grid[0];
 }
 

@@ -86,7 +86,7 @@ kernel void byte_depthwise(PARAMETERS) {
   START_WORKER;
   const Weights w = {WEIGHT};
   const Output out = NEW_OUTPUT;
-  const float step = x_grid[2 * s.x_grid_index], zero = x_grid[2 * s.x_grid_index + 1];
+  const float step = x_grid[2 * s.x_grid_index], zero = ZERO_POINT(x_grid + 2 * s.x_grid_index);
   global Channels* tiles = (global Channels*)SCRATCH(tiles);
   global ulong* pixels = (global ulong*)SCRATCH(pixels);
   global uchar* padding = (global uchar*)SCRATCH(padding);

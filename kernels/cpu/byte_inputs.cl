@@ -37,7 +37,7 @@ INLINE void fill(global uchar* to, long count, uchar zero) {
 
 kernel void byte_inputs(PARAMETERS) {
   START_WORKER;
-  const uchar zero = x_grid[2 * s.x_grid_index + 1];
+  const uchar zero = ZERO_POINT(x_grid + 2 * s.x_grid_index);
   const long left = (long)MIN(MAX(s.pad_left, 0), s.out_w) * s.in_channels, line_bytes = (long)s.out_w * s.in_channels;
   const long right = MAX(left, MIN((long)s.pad_left + s.in_w, (long)s.out_w) * s.in_channels);
   const int lines = s.batch * s.out_h;

@@ -22,8 +22,8 @@ typedef struct {
 #if WRITES_BYTES
 #define NEW_OUTPUT output_of((Epilogue)NEW_EPILOGUE, y, y_grid + 2 * s.y_grid_index, low, high)
 INLINE Output output_of(Epilogue e, global result* y, global const float* grid, float low, float high) {
-  const float inverse = 1 / grid[0], first = -grid[1], last = 255 - grid[1];
-  return (Output){e, y, inverse, MIN(MAX(low * inverse, first), last), MAX(MIN(high * inverse, last), first), grid[1]};
+  const float inverse = 1 / grid[0], zero = ZERO_POINT(grid), first = -zero, last = 255 - zero;
+  return (Output){e, y, inverse, MIN(MAX(low * inverse, first), last), MAX(MIN(high * inverse, last), first), zero};
 }
 #else
 #define NEW_OUTPUT {NEW_EPILOGUE, y}

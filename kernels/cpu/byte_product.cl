@@ -170,7 +170,7 @@ kernel void byte_product(PARAMETERS) {
   START_WORKER;
   const Weights w = {WEIGHT};
   const Output out = NEW_OUTPUT;
-  const float step = x_grid[2 * s.x_grid_index], zero = x_grid[2 * s.x_grid_index + 1];
+  const float step = x_grid[2 * s.x_grid_index], zero = ZERO_POINT(x_grid + 2 * s.x_grid_index);
   global Panel* panels = (global Panel*)SCRATCH(panels);
   global ulong* firsts = (global ulong*)SCRATCH(firsts);
   RunLists lists = {(global Run*)SCRATCH(runs), (global int*)SCRATCH(offsets)};

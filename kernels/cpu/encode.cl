@@ -9,7 +9,7 @@ INLINE uchar16 codes_of(float16 values, float step, float zero) {
 
 kernel void encode(PARAMETERS) {
   START_WORKER;
-  const float step = grid[2 * s.grid_index], zero = grid[2 * s.grid_index + 1];
+  const float step = grid[2 * s.grid_index], zero = ZERO_POINT(grid + 2 * s.grid_index);
   for (int task; draw_task(queue, &s, &task);)
     for (int row = share(task, s.tasks, s.rows), end = share(task + 1, s.tasks, s.rows); row < end; row++) {
       global const io* from = x + (size_t)row * s.length;

@@ -22,7 +22,7 @@ INLINE float16 run_epilogue(const Epilogue e, float16 y, size_t at, int channel,
 #define PER_CHANNEL(operand) read_floats(e.operand + channel, count)
 #define PER_ELEMENT(operand) read_tile(e.operand + at, count)
 #define PER_CODE(operand, grid) \
-  ((CONVERT(CONVERT(read_codes(e.operand + at, count), int16), float16) - (grid)[1]) * (grid)[0])
+  ((CONVERT(CONVERT(read_codes(e.operand + at, count), int16), float16) - ZERO_POINT(grid)) * (grid)[0])
   EPILOGUE_STEPS
   return y;
 }

@@ -155,7 +155,7 @@ kernel void sparse_bytes(PARAMETERS) {
   START_WORKER;
   const Output out = NEW_OUTPUT;
   const float step = x_grid[2 * s.x_grid_index];
-  const int zero = x_grid[2 * s.x_grid_index + 1], group_panels = (s.group_outputs + PANEL - 1) / PANEL;
+  const int zero = ZERO_POINT(x_grid + 2 * s.x_grid_index), group_panels = (s.group_outputs + PANEL - 1) / PANEL;
   global int *starts = (global int*)SCRATCH(starts), *listed = (global int*)SCRATCH(listed);
   global uchar *padding = (global uchar*)SCRATCH(padding), *edge = (global uchar*)SCRATCH(edge);
   global long* places = (global long*)SCRATCH(places);

@@ -75,8 +75,7 @@ class Accelerated(NamedTuple):
         )
         program = Trace.of(changes, weights, args, kwargs).program(is_resource)
         program = dataclasses.replace(program, graph=changes.without_idle_edits(program.graph))
-        parameters = set(filter(None, program.graph.inputs[: len(weights.values)]))
-        context = Context(program.env(weights.values), parameters, options, current_target(options.backend))
+        context = Context(program.env(weights.values), options, current_target(options.backend))
         # Bytes have no derivative, and the wrapper that gives a graph another's allows no effects.
         may_hold_bytes = not any(node.has_effects for node in program.graph.nodes)
         return cls(program, _after_passes(program, context, may_hold_bytes), context, changes)

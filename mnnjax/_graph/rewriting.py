@@ -1,7 +1,7 @@
 """What a pass is, and the one driver that applies passes to a graph and to every body inside it."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._jaxpr.function import Function, Node, Value, without_dead_code
@@ -15,7 +15,6 @@ class Context:
     """All that a pass may know beside the graph."""
 
     resources: Mapping[Value, Resource]  # Their leaves may be tracers.
-    parameters: Collection[Value]  # These are the inputs that hold the other parameters, and no data.
     options: RunOptions
     target: Target
 

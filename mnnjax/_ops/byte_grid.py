@@ -32,12 +32,17 @@ class ByteGrid:
 
     def encode(self, x: jax.Array) -> jax.Array:
         """Gives the nearest codes. That of a NaN means nothing."""
-        step, zero = self.pair
+        step, zero = _step_and_zero(self.pair)
         return (_steps(x, step, zero) + zero).astype(jnp.uint8)
 
     def decode(self, codes: jax.Array) -> jax.Array:
-        step, zero = self.pair
+        step, zero = _step_and_zero(self.pair)
         return (codes.astype(jnp.float32) - zero) * step
+
+
+def _step_and_zero(pair: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An optimizer's weight decay can leave the zero point a little off its whole number."""
+    return pair[0], jnp.round(pair[1])
 
 
 def _steps(x: jax.Array, step: jax.Array, zero: jax.Array) -> jax.Array:
@@ -46,7 +51,7 @@ def _steps(x: jax.Array, step: jax.Array, zero: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _nearest(x: jax.Array, pair: jax.Array) -> jax.Array:
-    step, zero = pair
+    step, zero = _step_and_zero(pair)
     return (_steps(x, step, zero) * step).astype(x.dtype)
 
 

@@ -138,6 +138,8 @@ class Signature:
             f"#define {name} {value if isinstance(value, str) else value + 0}\n"
             for name, value in sorted(defined.items())
         ]
-        names = dict.fromkeys([f"{family}/common.h", *self.headers, *(f"{family}/{name}" for name in files)])
+        names = dict.fromkeys(
+            [f"{family}/common.h", "byte_grid.h", *self.headers, *(f"{family}/{name}" for name in files)]
+        )
         source = "".join([*lines, *(f'#line 1 "{name}"\n{_source(name)}' for name in names)])
         return Program(source, ("-w",))  # some compilers print their warnings to the terminal

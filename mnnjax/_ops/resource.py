@@ -31,8 +31,9 @@ class Leaf(NamedTuple):
 
 
 # The values of `Resource.input_rounding`, and how a table names them.
-INPUT_ROUNDINGS = {"rows": "int8 rows", "grid": "int8 grid", "shared grid": "int8 grid"}
-GRID_ROUNDINGS = ("grid", "shared grid")
+SHARED_ROUNDINGS = ("shared grid", "shortcut")
+GRID_ROUNDINGS = ("grid", *SHARED_ROUNDINGS)
+INPUT_ROUNDINGS = {"rows": "int8 rows", **dict.fromkeys(GRID_ROUNDINGS, "int8 grid")}
 _GRID_LEAF = {"byte_grids": Leaf(1, ("float32",))}
 
 
@@ -96,6 +97,8 @@ class Resource(abc.ABC):
     - "shared grid" does too, and that grid was measured on the whole tensor. So the other such layers that
       read the tensor, and the residuals, may read the same bytes. The second grid spans the layer's own
       result after its scale, bias and activation, but before any residual.
+    - "shortcut" is the same, for a layer whose result only a residual sum read when it was measured. Where
+      that is still so, the result is rounded to the second grid.
     """
 
     LEAVES: ClassVar[dict[str, Leaf]]
@@ -142,6 +145,10 @@ class Resource(abc.ABC):
     @property
     def _has_grid(self) -> bool:
         return self.input_rounding in GRID_ROUNDINGS
+
+    @property
+    def _shares_grid(self) -> bool:
+        return self.input_rounding in SHARED_ROUNDINGS
 
     @property
     def _leaves(self) -> dict[str, Leaf]:

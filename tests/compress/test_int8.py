@@ -82,7 +82,9 @@ def calibrated_cnn():
 
 def test_a_cnn_has_floats_only_at_its_ends():
     small, x = calibrated_cnn(), normal(4, 8, 8, 3, seed=2)
-    on_grid = dict.fromkeys(["stem", "expand", "depthwise", "project", "shortcut"], "shared grid")
+    on_grid = dict.fromkeys(["stem", "expand", "depthwise", "shortcut"], "shared grid") | {
+        "project": "shortcut"
+    }
     assert roundings(small) == on_grid | {"head": "rows", "bias": "array"}
     assert str(mj.summary(cnn, small, x)).count("bytes to bytes") == 4
     assert error(cnn, CNN, small, x) < 0.02

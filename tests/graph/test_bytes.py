@@ -1,6 +1,7 @@
 """Layers with fixed grids in a model: where values are rounded, and that bytes change none of them."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,7 @@ def small():
         )
         for name, shape in SHAPES.items()
     }
+    resources["shortcut"] = resources["shortcut"]._with_rounding("shortcut", resources["shortcut"].byte_grids)
     return resources | {"scale": 1 + normal(16) / 8, "bias": normal(16, seed=1) / 8}
 
 
@@ -236,12 +238,42 @@ def test_each_layer_of_a_scan_has_its_own_grids(kernels_ran):
     assert_rounded_alike(run(apply, stacks, x), want)
 
 
-def test_a_shortcut_with_data_in_its_steps_is_not_rounded():
-    """In a batch of one, `shift` looks like a bias, but the result's grid was measured without it."""
+@slow
+@pytest.mark.parametrize("is_batch_of_one", [False, True])
+def test_a_shortcut_is_rounded_only_where_its_grid_was_measured(is_batch_of_one):
+    """Calibration sees the shift as data, or the result's second reader, so the grid ends before it."""
 
-    def apply(weights, x, shift):
-        return (conv(x, weights[0]) + shift) + conv(x, weights[1])
+    def apply(weights, x, shift, returns_raw=False):
+        x = jax.nn.relu(conv(x, weights[0]))
+        raw = conv(x, weights[1])
+        y = conv(jax.nn.relu((raw + shift) + conv(x, weights[2])), weights[3])
+        return (y, raw) if returns_raw else y
 
-    weights, x = [on_grid(normal(1, 1, 16, 16, seed=at) / 9, -4, 4) for at in range(2)], normal(1, 5, 5, 16)
-    got = run(apply, weights, x, np.full((1, 1, 1, 16), 100, np.float32), backend="reference")
-    assert got.min() > 90
+    weights, count = [normal(3, 3, 16, 16, seed=at) / 12 for at in range(4)], 1 if is_batch_of_one else 4
+    shift = np.full((4 if is_batch_of_one else 1, 1, 1, 16), 20, np.float32)
+    batches = [(normal(4, 6, 6, 16, seed=at), shift) for at in range(4)]
+    measured = functools.partial(apply, returns_raw=not is_batch_of_one)
+    small = mj.compress(measured, weights, scheme=mj.Int8(inputs="grid"), calibration=batches)
+    x = normal(count, 6, 6, 16)
+    want = apply(weights, x, shift[:1])
+    assert (
+        np.abs(run(apply, small, x, shift[:1], backend="reference") - want).max() < 0.05 * np.abs(want).max()
+    )
+
+
+def test_a_residual_shares_the_grid_through_the_reshapes_of_vmap(small, x):
+    def one(params, image):
+        image = jax.nn.relu(conv(image[None], params["stem"])[0])
+        return jax.nn.relu(conv(image[None], params["first"])[0] + image)
+
+    assert mj.summary(jax.vmap(one, (None, 0)), small, x)["stem"].reason.endswith("bytes to bytes")
+
+
+@slow
+def test_leaves_that_training_has_decayed_or_ruined_act_alike(kernels_ran, small, x):
+    decayed = jax.tree.map(
+        lambda leaf: leaf * np.float32(0.9999) if leaf.dtype == np.float32 else leaf, small
+    )
+    assert_rounded_alike(run(network(), decayed, x), run(network(), decayed, x, backend="reference"))
+    diverged = small | {"first": dataclasses.replace(small["first"], scale=small["first"].scale * np.nan)}
+    assert np.isnan(run(network(), diverged, x)).all()

@@ -118,10 +118,13 @@ class _Chooser:
             if packer.scheme._needs_grid and path not in choice.on_grid:
                 continue
             filled.append(packer.emptied(packer.scheme))
+            is_shortcut = all(site.is_shortcut for site in self._survey.sites if site.path == path)
             for key in self._survey.keys(path):
                 resource = self._survey.resource(key, path in choice.narrow)
                 if key in grids:
-                    resource = resource._with_rounding("shared grid", grids[key])
+                    resource = resource._with_rounding(
+                        "shortcut" if is_shortcut else "shared grid", grids[key]
+                    )
                 elif path in self._in_floats:
                     resource = resource._with_rounding(None)
                 filled[-1].packed[key[1]] = resource

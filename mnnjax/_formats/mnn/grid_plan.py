@@ -49,7 +49,7 @@ class GridLayer(NamedTuple):
         return cls(
             TensorGrid.of_pair(pairs[0]),
             TensorGrid.of_pair(pairs[1]),
-            is_shared=resource.input_rounding == "shared grid",
+            is_shared=resource._shares_grid,
             scales=channel_scales(resource) if has_kernel else None,
             bias=np.asarray(bias, np.float64),
         )

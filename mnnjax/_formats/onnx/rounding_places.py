@@ -108,7 +108,7 @@ class RoundingPlaces:
             self.layers[node] = resource
             if resource._has_grid:
                 self.read_on[node, x] = grids_of(resource)[0]
-            if resource.input_rounding == "shared grid":
+            if resource._shares_grid:
                 self.read_on[node, x] = self._shared.setdefault(x, self.read_on[node, x])
 
     def _readers(self, name: str) -> list[Node]:
@@ -215,7 +215,7 @@ class RoundingPlaces:
     def _result_grid(self, conv: Node, name: str) -> StepAndZero | None:
         """Gives the grid of a convolution's result, after any activation, where its readers agree on none."""
         total = self._residual_sum(name)
-        is_shared = self.layers[conv].input_rounding == "shared grid"
+        is_shared = self.layers[conv]._shares_grid
         if not is_shared or self._must_stay_float(total.outputs[0] if total else name):
             return None
         is_whole_result = total or any(node.kind in _BEYOND_EPILOGUES for node in self._readers(name))

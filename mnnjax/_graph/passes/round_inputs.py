@@ -7,7 +7,8 @@ node goes before the pooling, which gives the same values.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,19 +21,22 @@ from mnnjax._graph.passes.pooling import is_max_pooling
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.rounding import INPUT_GRID, RESULT_GRID, RoundingNode, StoredGrid
 from mnnjax._graph.uses import Use, UseNode
-from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, free_values, in_order, reads
+from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, in_order
 from mnnjax._jaxpr.primitives import Kind
 from mnnjax._ops import policy
 from mnnjax._ops.convolution.rounding import rounded
 from mnnjax._ops.epilogue import Add
+from mnnjax._ops.resource import SHARED_ROUNDINGS
 from mnnjax._ops.weight_format import format_of
 
 
 def keeps_grid(node: Node | None) -> bool:
     """Whether the node only picks and moves elements, so that it may run before or after a rounding."""
-    return (
-        node is not None and len(node.inputs) == 1 and (node.kind is Kind.REARRANGE or is_max_pooling(node))
-    )
+    if node is None or node.eqn is None or len(node.inputs) != 1:
+        return False
+    if node.kind & Kind.MOVE or node.name == "slice":  # Indexing often only adds or drops an axis of one.
+        return node.eqn.invars[0].aval.size == node.outputs[0].aval.size
+    return is_max_pooling(node)
 
 
 def _residual_sums(calls: list[Call]) -> dict[Node, Value]:
@@ -47,20 +51,11 @@ def _residual_sums(calls: list[Call]) -> dict[Node, Value]:
     }
 
 
-def _fixed_values(graph: Function, parameters: Collection[Value]) -> set[Value]:
-    """Finds the values that follow from parameters and constants alone."""
-    constants = (value for value in free_values(graph.nodes) if value.constant is not None)
-    fixed = {*parameters, *(value for value in constants if not isinstance(value.constant, jax.core.Tracer))}
-    for node in graph.nodes:
-        if fixed.issuperset(reads(node.inputs)):
-            fixed.update(node.outputs)
-    return fixed
-
-
 class _Rewriter:
-    def __init__(self, graph: Function, roundings: Mapping[UseNode, str]) -> None:
+    def __init__(self, graph: Function, roundings: Mapping[Any, str]) -> None:
         self.graph, self.roundings, self.neighbours = graph, roundings, Neighbours(graph)
-        shared = {id(node.use) for node, rounding in roundings.items() if rounding == "shared grid"}
+        self.shared = {node for node, rounding in roundings.items() if rounding in SHARED_ROUNDINGS}
+        shared = {id(node.use) for node in self.shared}
         calls = longest_calls(graph, lambda use: id(use) in shared)
         self.results = {call.output: call for call in calls}
         self.sums = _residual_sums(calls)
@@ -77,43 +72,54 @@ class _Rewriter:
             value = maker.inputs[0]
         return value in self.results
 
-    def _sharing(self, node: UseNode) -> list[Any]:
-        """Lists the readers of the use's input that take it on the use's grid."""
-        x = node.use.x
-        if self.roundings[node] != "shared grid" or not isinstance(x, Value):
-            return [node]
-
-        def shares(reader: Any) -> bool:
-            if self.roundings.get(reader) == "shared grid":
-                return reader.use.x is x and reader.use.view.layer == node.use.view.layer
-            # Rounding a residual gains nothing unless a layer can then write it as bytes.
-            return self.sums.get(reader) is x and self._is_from_layer(x)
-
-        return [reader for reader in self.neighbours.readers[x] if shares(reader) and reader not in self.done]
+    def _takers(self, reader: Any, value: Operand, owner: UseNode) -> list[Node]:
+        """Lists the nodes that take the value on a shared grid through this reader, if all of them can."""
+        if reader in self.done or reader is None:
+            return []
+        if reader in self.shared:
+            is_alike = reader.use.x is value and reader.use.view.layer == owner.use.view.layer
+            return [reader] if is_alike else []
+        if self.sums.get(reader) is value:  # Rounding a residual pays only if a layer can write it as bytes.
+            return [reader] if self._is_from_layer(value) else []
+        if not keeps_grid(reader) or is_max_pooling(reader):  # Pooling changes the range.
+            return []
+        found = [
+            self._takers(later, reader.outputs[0], owner)
+            for later in self.neighbours.readers[reader.outputs[0]]
+        ]
+        return [reader, *itertools.chain(*found)] if found and all(found) else []
 
     def round_to_grid(self, node: UseNode) -> None:
-        x, readers = node.use.x, self._sharing(node)
-        aval = node.eqn.invars[node.inputs.index(x)].aval
-        self.done.update(readers)
-        while isinstance(x, Value) and len(readers) == len(self.neighbours.readers[x]):
+        """Moves the rounding back for as long as every reader of the value takes it."""
+        x, aval = node.use.x, node.eqn.invars[node.inputs.index(node.use.x)].aval
+        readers: list[Node] = [node]
+        may_share = node in self.shared
+        while isinstance(x, Value):
+            self.done.update(readers)
+            for other in filter(None, self.neighbours.readers[x] if may_share else ()):
+                if takers := self._takers(other, x, node):
+                    readers.append(other)
+                    self.done.update(takers)
             maker = self.neighbours.maker.get(x)
-            if not (maker and keeps_grid(maker) and isinstance(source := maker.inputs[0], Value)):
+            if len(readers) < len(self.neighbours.readers[x]) or not (maker and keeps_grid(maker)):
+                break
+            if not isinstance(source := maker.inputs[0], Value):
                 break
             x, aval, readers = source, source.aval, [maker]
+            may_share &= not is_max_pooling(maker)
         self.insert(RoundingNode.of(x, aval, StoredGrid(node.use.view, INPUT_GRID)), readers)
 
-    def round_shortcuts(self, parameters: Collection[Value]) -> None:
-        """Rounds each result that only a residual sum reads, which no layer's input grid would reach.
-
-        A result's grid was measured before any step with data in it. In a batch of one, such a step looks
-        like a bias, so the operands' sources are checked.
-        """
-        fixed = _fixed_values(self.graph, parameters)
+    def round_shortcuts(self) -> None:
+        """Rounds each result that only a residual sum reads, which no layer's input grid would reach."""
         for node, residual in self.sums.items():
             call = self.results.get(residual)
-            if not call or call.has_whole_operand or self.neighbours.only_reader(residual) is not node:
-                continue
-            if all(step.operand in fixed for step in call.arithmetic):
+            is_shortcut = call and self.roundings[call.node] == "shortcut" and not call.has_whole_operand
+            if (
+                call
+                and is_shortcut
+                and self.neighbours.only_reader(residual) is node
+                and node not in self.done
+            ):
                 grid = StoredGrid(call.use.view, RESULT_GRID)
                 self.insert(RoundingNode.of(residual, residual.aval, grid), [node])
 
@@ -159,5 +165,5 @@ def round_inputs(graph: Function, context: Context) -> Function:
             rewriter.insert(_row_rounding(node, format_of(resource).int8_block_size(resource)), [node])
         elif node not in rewriter.done:
             rewriter.round_to_grid(node)
-    rewriter.round_shortcuts(context.parameters)
+    rewriter.round_shortcuts()
     return rewriter.result()

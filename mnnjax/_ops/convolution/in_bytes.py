@@ -56,11 +56,11 @@ class Bytes:
         found = [
             marks.reshape(self.items, -1).any(axis=1, keepdims=True) for marks in self.nan_marks.values()
         ]
-        if self.vectors:
+        for dtype in sorted({vector.dtype.name for vector in self.vectors.values()}):
+            alike = [vector.ravel() for vector in self.vectors.values() if vector.dtype == dtype]
             # An element that waits for `y` keeps XLA from running this beside the kernels, on their cores.
-            after_y = jnp.isnan(y.ravel()[:1]).astype(jnp.float32)
-            joined = jnp.concatenate([after_y, *self.vectors.values()])
-            found.append(jnp.isnan(joined @ joined))
+            joined = jnp.concatenate([jnp.isnan(y.ravel()[:1]).astype(dtype), *alike]).astype(jnp.float32)
+            found.append(jnp.isnan(joined @ joined))  # This is XLA's quickest way through them.
         if not found:
             return y
         is_lost = functools.reduce(jnp.logical_or, found)
@@ -91,7 +91,8 @@ def byte_product(
         assert isinstance(last, epilogue.Round)
         y_grid = last.grid
     images = x.codes.reshape(geometry.batch, *geometry.image, -1)
-    operands = {**convolution_operands(images, [resource._with_rounding(None)], steps, layer)}
+    bare = resource._with_rounding(None)
+    operands = {**convolution_operands(images, [bare], steps, layer)}
     operands |= {"x_grid": x.grid, "y_grid": y_grid}
     window = {name: getattr(geometry, name) for name in ("stride", "dilation", "padding")}
     op: Op = ByteConvolution.of(operands, **window, float_dtype=jnp.dtype(dtype).name)
@@ -100,7 +101,8 @@ def byte_product(
     nan_marks = {key: marks for held in inputs for key, marks in held.nan_marks.items()}
     vectors = {key: vector for held in inputs for key, vector in held.vectors.items()}
     if y_grid:  # A result in floats would itself show the NaNs of its other operands.
-        vectors |= {id(x.grid.pairs): x.grid.pairs} if x.grid.is_measured else {}
+        leaves = jax.tree.leaves((bare, x.grid, y_grid))
+        vectors |= {id(leaf): leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
         for step in (step for step in steps if isinstance(step, epilogue.Binary)):
             if step.is_per_channel:
                 vectors[id(step.operand)] = step.operand
