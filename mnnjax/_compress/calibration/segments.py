@@ -96,7 +96,7 @@ def _run(body: Function, arguments: list[Any]) -> list[Any]:
     """Runs a segment. Our kernels take long attention, which they do several times as fast as XLA."""
     sizes = (getattr(value.aval, "size", 0) for node in body.nodes for value in node.outputs)
     if max(sizes, default=0) >= _MANY_SCORES:
-        body = matching(find_attention)(body, Context({}, (), RunOptions("auto"), current_target()))
+        body = matching(find_attention)(body, Context({}, RunOptions("auto"), current_target()))
     return evaluate(body, *arguments)
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
-from mnnjax._compress.calibration import panels
+from mnnjax._compress.calibration import panels, segments
 from mnnjax._compress.calibration.streams import BatchRun, Streams
 from mnnjax._compress.compress import compress_part
 from mnnjax._compress.solvers import drift
@@ -196,6 +196,18 @@ def test_a_wide_input_is_summed_in_panels(fits):
     scheme = mj.Quant(method="search")
     mj.compress(lambda w, x: x @ w, normal(batches[0].shape[1], 4), scheme=scheme, calibration=batches)
     assert_close(fits["",][1], moment(np.concatenate(batches)))
+
+
+@pytest.mark.slow
+def test_long_attention_runs_on_the_kernels_and_gives_the_same_moment(fits, monkeypatch, kernels_ran):
+    def attended(x):
+        scores = jnp.where(jnp.tri(len(x), dtype=bool), x @ x.T / WIDTH, -jnp.inf)
+        return jax.nn.softmax(scores) @ x
+
+    monkeypatch.setattr(segments, "_MANY_SCORES", 1)
+    batches = inputs(2)
+    mj.compress(lambda w, x: attended(x) @ w, STACKS["up"][0], scheme=COARSE, calibration=batches)
+    assert_close(fits["",][1], moment(np.concatenate([attended(x) for x in batches])))
 
 
 def test_tables_and_shared_inputs(fits):
