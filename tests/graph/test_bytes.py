@@ -10,6 +10,7 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
+from mnnjax._ops.byte_grid import round_to_grid
 from mnnjax._ops.target import Target, use_target
 
 slow = pytest.mark.slow
@@ -259,6 +260,31 @@ def test_a_shortcut_is_rounded_only_where_its_grid_was_measured(is_batch_of_one)
     assert (
         np.abs(run(apply, small, x, shift[:1], backend="reference") - want).max() < 0.05 * np.abs(want).max()
     )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reduce", "window", "label"),
+    [(jax.lax.add, 3, "average pooling of bytes"), (jax.lax.max, 6, "max pooling of bytes")],
+)
+def test_averages_and_wide_maxima_are_pooled_from_bytes(kernels_ran, reduce, window, label):
+    def apply(weights, x):
+        x, start = conv(x, weights[0]), 0.0 if reduce is jax.lax.add else -jnp.inf
+        pooled = jax.lax.reduce_window(
+            round_to_grid(x, jnp.float32([1 / 32, 100])),
+            start,
+            reduce,
+            (1, window, window, 1),
+            (1, 2, 2, 1),
+            "SAME",
+        )
+        return conv(pooled * 0.3, weights[1])
+
+    weights, x = [on_grid(normal(1, 1, 16, 16, seed=at) / 4, -4, 4) for at in range(2)], normal(3, 9, 9, 16)
+    x[2, 4, 4, 0] = np.nan
+    got, want = run(apply, weights, x), run(apply, weights, x, backend="reference")
+    assert mj.summary(apply, weights, x).others == (label,) and np.isnan(got[2]).all()
+    assert_rounded_alike(got[:2], want[:2])
 
 
 def test_a_residual_shares_the_grid_through_the_reshapes_of_vmap(small, x):

@@ -86,7 +86,12 @@ class GridPlan:
         self._sensitive: set[Hashable] = set()  # what feeds a layer without a grid, which none may suit
         self._makers = {key: node for node in scope.nodes for key in node.outputs}
         self._readers: dict[Hashable, list[Node | None]] = collections.defaultdict(list)  # None is outside
+        self._constants: set[Hashable] = set()  # what follows from constants and shapes alone
         for node in scope.nodes:
+            if node.kind in (*_CONSTANTS, *_READ_SHAPES) or (
+                node.inputs and self._constants >= {*node.inputs}
+            ):
+                self._constants.update(node.outputs)
             for key in node.inputs if node.kind not in _READ_SHAPES else ():
                 self._readers[key].append(node)
         writes = collections.Counter(scope.tensors.values())
@@ -113,7 +118,7 @@ class GridPlan:
         is_sum |= node.kind == "Eltwise" and node.parameter.get("type") == _SUM
         if not is_sum or len(node.inputs) != 2:
             return False
-        has_constant = any(self._makers[key].kind in _CONSTANTS for key in node.inputs)
+        has_constant = not self._constants.isdisjoint(node.inputs)
         return not has_constant and len({key in self._vectors for key in node.inputs}) == 1
 
     def _result_grid(self, key: Hashable, maker: Node) -> TensorGrid | None:

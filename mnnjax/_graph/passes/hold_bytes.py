@@ -1,17 +1,18 @@
 """Lets the layers whose inputs lie on a grid read bytes, and those whose results do write them.
 
-It changes how values are held, and no value. A call whose last step rounds now gives `Bytes`. Max pooling and
+It changes how values are held, and no value. A call whose last step rounds now gives `Bytes`. Pooling and
 transposes work on those, and the next layers and their residuals read them. Whatever else reads the value
 gets it from a node that decodes it, which is dropped if there is no such reader.
 """
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from mnnjax._graph.axes import Axes
 from mnnjax._graph.calls import Arithmetic, Call, EpilogueStep, FusedNode, Rounding
-from mnnjax._graph.passes.pooling import is_max_pooling, max_pool
+from mnnjax._graph.passes.pooling import is_max_pooling, is_small_sum_pooling, max_pool, sum_pool
 from mnnjax._graph.passes.round_inputs import keeps_grid
 from mnnjax._graph.rewriting import Context
 from mnnjax._graph.rounding import RoundingNode
@@ -35,16 +36,28 @@ def _held(value: Value) -> Value:
     return Value(value.aval.update(dtype=jnp.dtype(jnp.uint8), weak_type=False))
 
 
+def _pools_within_items(node: Node) -> bool:
+    params = node.eqn.params
+    return params["window_dimensions"][0] == params["window_strides"][0] == 1 and not any(
+        params["padding"][0]
+    )
+
+
+def _summing(node: Node, source: Value) -> Node:
+    """Makes the node that takes an average pooling's sums from bytes. They lie on no grid."""
+
+    def pool(x: Bytes) -> list[jax.Array]:
+        sums = x.moved(x.codes, len(x.codes)).with_nans(sum_pool(node.eqn, x.codes, x.grid))
+        return [sums.astype(node.outputs[0].aval.dtype)]
+
+    return Substitute([source], node.outputs, function=pool, label="average pooling of bytes")
+
+
 def _moving(node: Node, source: Value) -> Node | None:
     """Makes the node that does to bytes what `node` does to floats, unless that mixes the items."""
     params, result = node.eqn.params, _held(node.outputs[0])
     if is_max_pooling(node):
-        if (params["window_dimensions"][0], params["window_strides"][0], *params["padding"][0]) != (
-            1,
-            1,
-            0,
-            0,
-        ):
+        if not _pools_within_items(node):
             return None
 
         def pool(x: Bytes) -> list[Bytes]:
@@ -120,6 +133,8 @@ class _Rewriter:
             self.grids[node.outputs[0]] = self.grids[source]
             if source in self.held and (moving := _moving(node, self.held[source])):
                 return [moving, *self._decoding(moving.outputs[0], node.outputs[0])]
+        elif is_small_sum_pooling(node) and node.inputs[0] in self.held and _pools_within_items(node):
+            return [_summing(node, self.held[node.inputs[0]])]
         return [node]
 
 

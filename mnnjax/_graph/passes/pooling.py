@@ -1,4 +1,4 @@
-"""Restates max pooling as maxima of strided slices, which XLA vectorises on a CPU, unlike `reduce_window`."""
+"""Restates pooling as maxima or sums of strided slices, which XLA vectorises on a CPU."""
 
 import functools
 import math
@@ -13,17 +13,27 @@ from mnnjax._graph.rewriting import Context
 from mnnjax._jaxpr.function import Node, Substitute
 from mnnjax._jaxpr.primitives import Equation, bind, is_symbolic
 from mnnjax._ops import policy
+from mnnjax._ops.byte_grid import ByteGrid
 from mnnjax._ops.op import FLOAT_TYPES
 
 _MOST_TAPS = 25  # each is a term of one loop body
 
 
-def is_max_pooling(node: Node) -> bool:
-    """Whether it takes the maxima of undilated windows of floats."""
-    if node.name != "reduce_window_max":
+def _is_pooling(node: Node, primitive: str) -> bool:
+    """Whether it reduces undilated windows of floats."""
+    if node.name != primitive:
         return False
     is_plain = {*node.eqn.params["base_dilation"], *node.eqn.params["window_dilation"]} == {1}
     return is_plain and node.outputs[0].aval.dtype.name in FLOAT_TYPES
+
+
+def is_max_pooling(node: Node) -> bool:
+    return _is_pooling(node, "reduce_window_max")
+
+
+def is_small_sum_pooling(node: Node) -> bool:
+    """Whether it is the sum of an average pooling that `sum_pool` can restate."""
+    return _is_pooling(node, "reduce_window_sum") and _channels_last(node.eqn) is not None
 
 
 def _channels_last(eqn: Equation) -> list[int] | None:
@@ -37,35 +47,42 @@ def _channels_last(eqn: Equation) -> list[int] | None:
     return None if is_symbolic(*(result.shape[dim] for dim in pooled)) else [others[0], *pooled, others[1]]
 
 
-def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
-    """Pools floats as the equation does, or the unsigned codes that stand for them."""
-    order, shape = _channels_last(eqn), eqn.outvars[0].aval.shape
-    window, strides, padding = (
-        eqn.params[name] for name in ("window_dimensions", "window_strides", "padding")
-    )
-    if order is None:
-        return bind(eqn, [x])[0]
-    x, pooled = jnp.transpose(x, order), order[1:-1]
-    lowest, lows = (
-        np.array(-np.inf, x.dtype) if x.dtype != jnp.uint8 else np.uint8(0),
-        [low for low, _ in padding],
-    )
+def _taps(eqn: Equation, order: list[int], x: jax.Array, fill: Any) -> list[jax.Array]:
+    """Takes the pixel at each place of every window, with the axes in this order."""
+    shape, params = eqn.outvars[0].aval.shape, eqn.params
+    x, pooled, lows = jnp.transpose(x, order), order[1:-1], [low for low, _ in params["padding"]]
     if x.dtype == jnp.uint8:  # XLA does not vectorise padded slices of bytes, and copying those costs little.
-        sides = [(*padding[dim], 0) for dim in order]
-        x, lows = jax.lax.optimization_barrier(jax.lax.pad(x, lowest, sides)), [0] * x.ndim
+        sides = [(*params["padding"][dim], 0) for dim in order]
+        x, lows = jax.lax.optimization_barrier(jax.lax.pad(x, fill, sides)), [0] * x.ndim
 
     def tap(offsets: tuple[int, ...]) -> jax.Array:
-        """Takes the pixel at one place in every window. Padding each slice, not the image, copies nothing."""
+        """Padding each slice, not the image, copies nothing."""
         slices, config = [slice(None)], [(0, 0, 0)]
         for axis, (dim, offset) in enumerate(zip(pooled, offsets, strict=True), 1):
-            places = np.arange(shape[dim]) * strides[dim] + offset - lows[dim]
+            stride = params["window_strides"][dim]
+            places = np.arange(shape[dim]) * stride + offset - lows[dim]
             inside = places[(places >= 0) & (places < x.shape[axis])].tolist()
-            slices.append(slice(inside[0], inside[-1] + 1, strides[dim]) if inside else slice(0))
+            slices.append(slice(inside[0], inside[-1] + 1, stride) if inside else slice(0))
             config.append((int((places < 0).sum()), int((places >= x.shape[axis]).sum()), 0))
-        return jax.lax.pad(x[tuple(slices)], lowest, [*config, (0, 0, 0)])
+        return jax.lax.pad(x[tuple(slices)], fill, [*config, (0, 0, 0)])
 
-    taps = [tap(offsets) for offsets in np.ndindex(*(window[dim] for dim in pooled))]
-    return functools.reduce(jnp.maximum, taps).transpose(np.argsort(order).tolist())
+    return [tap(offsets) for offsets in np.ndindex(*(params["window_dimensions"][dim] for dim in pooled))]
+
+
+def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
+    """Pools floats as the equation does, or the unsigned codes that stand for them."""
+    if (order := _channels_last(eqn)) is None:
+        return bind(eqn, [x])[0]
+    lowest = np.array(0 if x.dtype == jnp.uint8 else -np.inf, x.dtype)
+    return functools.reduce(jnp.maximum, _taps(eqn, order, x, lowest)).transpose(np.argsort(order).tolist())
+
+
+def sum_pool(eqn: Equation, codes: jax.Array, grid: ByteGrid) -> jax.Array:
+    """Gives the float32 sums of the equation's windows, in one pass over the codes."""
+    order = _channels_last(eqn)
+    assert order is not None
+    taps = map(grid.decode, _taps(eqn, order, codes, grid.encode(jnp.zeros(()))))
+    return functools.reduce(jnp.add, taps).transpose(np.argsort(order).tolist())
 
 
 def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
