@@ -203,10 +203,6 @@ kernel void sparse_bytes(PARAMETERS) {
             PREFETCH(y + places[slot + i] + channel);
             prefetch_operands(out.e, places[slot + i] + channel);
           }
-#if HAS_HALVES
-          if (first + slot + LANES / 2 >= s.positions) multiply_halves(&joins, band, channels, packed + slot, affines, sums);
-          else
-#endif
           multiply_bands(&joins, band, channels, packed + slot, affines, sums);
           finish_panel(&out, sums, places + slot, channel, channels);
         }

@@ -156,43 +156,14 @@ INLINE void list_band(const Sizes* s, Joins* joins, int band, int first, int sto
 #endif
 }
 
-// Declares the `words` of `channel`, and its band's `offsets` with their `end`.
-#define START_BAND                                                                       \
-  global const uint* span = own.spans + 2 * (size_t)(band + channel / BLOCK_OC);         \
-  global const uint* words = own.words + (size_t)span[0] * BLOCK_OC + channel % BLOCK_OC; \
-  global const uint *offsets = own.offsets + (size_t)span[0] * JOIN, *end = own.offsets + (size_t)span[1] * JOIN
-
-#if JOIN == 2 && LANES == 16 && defined(X86)
-// Multiplying is the bottleneck here, so a last vector with few positions is worth a loop for only its first eight.
-#define HAS_HALVES 1
-typedef short8 loose_short8 __attribute__((aligned(2)));
-
-OUT_OF_LINE void multiply_halves(const Joins* joins, int band, int channels, global const input* packed,
-                                 global const float* affines, global float* sums) {
-  const Joins own = *joins;
-  NO_UNROLL for (uint channel = 0; channel < channels; channel += HEIGHT, affines += HEIGHT, sums += HEIGHT * LANES) {
-    START_BAND;
-    int8 sum[HEIGHT] = {0};
-    NO_UNROLL for (; offsets != end; offsets += JOIN, words += BLOCK_OC) {
-      const short16 inputs = SHUFFLE(*(global const loose_short8*)(packed + offsets[0]),
-                                     *(global const loose_short8*)(packed + offsets[1]),
-                                     0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
-      UNROLL for (int o = 0; o < HEIGHT; o++) sum[o] += __builtin_ia32_pmaddwd256(inputs, as_short16((uint8)words[o]));
-    }
-    UNROLL for (int o = 0; o < HEIGHT; o++) {
-      const float8 scaled = CONVERT(sum[o], float8) * affines[o] + affines[PANEL + o];
-      AT16(sums + o * LANES) = (float16)(scaled.lo, (float4)0, scaled.hi, (float4)0);
-    }
-  }
-}
-#endif
-
 // Writes the sums [channel, LANES] of `channels` channels, from the first of `band` on, each scaled and shifted.
 OUT_OF_LINE void multiply_bands(const Joins* joins, int band, int channels, global const input* packed,
                                 global const float* affines, global float* sums) {
   const Joins own = *joins;
   NO_UNROLL for (uint channel = 0; channel < channels; channel += HEIGHT, affines += HEIGHT, sums += HEIGHT * LANES) {
-    START_BAND;
+    global const uint* span = own.spans + 2 * (size_t)(band + channel / BLOCK_OC);
+    global const uint* words = own.words + (size_t)span[0] * BLOCK_OC + channel % BLOCK_OC;
+    global const uint *offsets = own.offsets + (size_t)span[0] * JOIN, *end = own.offsets + (size_t)span[1] * JOIN;
     uint16 sum[HEIGHT][LANES / TILE];
     UNROLL for (int o = 0; o < HEIGHT; o++)
       UNROLL for (int t = 0; t < LANES / TILE; t++)

@@ -25,14 +25,10 @@ class Packing:
 
     layout: TapLayout
     lanes: int
-    positions: int  # in the whole batch, up to its last pixel
+    vectors: int  # of positions, in the whole batch
     position_blocks: int
     block_slots: int
     tile_parts: int
-
-    @property
-    def vectors(self) -> int:
-        return ceil_div(self.positions, self.lanes)
 
     def extra_slots(self) -> list[int]:
         """The slots that each phase has beyond the block's own, in as many as are packed at a time."""
@@ -55,7 +51,7 @@ class Packing:
         """Gives the weight and the layout, as both kernels take them."""
         spec, layout = resource.spec, self.layout
         step_mask = (1 << (spec.depth - 1).bit_length()) - 1
-        names = ("positions", "vectors", "position_blocks", "block_slots", "tile_parts")
+        names = ("vectors", "position_blocks", "block_slots", "tile_parts")
         return {
             **{name: getattr(self, name) for name in names},
             **{"grid_h": layout.grid[0], "grid_w": layout.grid[1], "pitch": self.pitch()},
@@ -78,8 +74,7 @@ def packings(
     for shared in itertools.product(*([False, True][:taps] for taps in geometry.kernel)):
         layout = tap_layout(geometry, shared)
         last_line = (geometry.batch - 1) * layout.grid[0] + out_height - 1
-        positions = last_line * layout.grid[1] + out_width
-        vectors = ceil_div(positions, lanes)
+        vectors = ceil_div(last_line * layout.grid[1] + out_width, lanes)
         for most, tile_parts in itertools.product(block_vectors, parts):
             blocks = ceil_div(vectors, most)
-            yield Packing(layout, lanes, positions, blocks, ceil_div(vectors, blocks) * lanes, tile_parts)
+            yield Packing(layout, lanes, vectors, blocks, ceil_div(vectors, blocks) * lanes, tile_parts)
