@@ -7,6 +7,7 @@ from typing import Any
 
 from mnnjax._compress.auto.search import AutoSearch
 from mnnjax._compress.batches import fitting, read_calibration
+from mnnjax._compress.calibration.segments import JitCache
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights, pack_in_sequence
 from mnnjax._compress.calibration.streams import SegmentedModel, Streams
 from mnnjax._compress.calibration.without_data import fit_to_made_up_inputs, widen_small_layers
@@ -141,6 +142,17 @@ def compress_part(
     runs = SequentialPass(model, packers, corrects=corrects, progress=False).run()
     streams.outputs = [run.results() for run in runs]
     return _finish(weights, packers)
+
+
+def compress_part_without_data(
+    apply: Callable[..., Any], params: Any, args: tuple[Any, ...], scheme: Any, compiled: JitCache
+) -> Any:
+    """Compresses one part of a model on made-up inputs. Parts with the same equations share `compiled`."""
+    weights = Weights.of("compress", params)
+    program = float_program(apply, weights, args, None)
+    packers = make_packers(weights, usage_of(program.graph), scheme)
+    fit_to_made_up_inputs(apply, program, packers, args, None, progress=False, cache=compiled)
+    return _finish(weights, pack_all(packers))
 
 
 def decompress(small: Any) -> Any:

@@ -25,6 +25,8 @@ from mnnjax._ops.sparse.resource import check_bits, pack_sparse
 from mnnjax._ops.strassen.resource import DEEPEST, pack_strassen
 from mnnjax._weight_spec import TINY, WeightSpec, whole_number
 
+_ROWS_PER_INPUT = 5  # With fewer made-up rows, error feedback takes chance correlations for real ones.
+
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
@@ -96,8 +98,8 @@ class Scheme:
         """Returns this scheme with codes of another width, if it has codes."""
         return self
 
-    def _for_made_up_inputs(self, spec: WeightSpec) -> "Scheme":
-        """Returns this scheme with the method that gains most from made-up inputs."""
+    def _for_made_up_inputs(self, spec: WeightSpec, rows: int = 0) -> "Scheme":
+        """Returns this scheme with the method that gains most from this many rows of made-up inputs."""
         return self
 
     def _fits_if_small(self, spec: WeightSpec) -> bool:
@@ -341,9 +343,10 @@ class Quant(Scheme):
     def _wants_data(self) -> bool:
         return self.method is None and self.bits < 8
 
-    def _for_made_up_inputs(self, spec: WeightSpec) -> "Quant":
-        """Neighbouring pixels are correlated in any image, while other made-up data only shows sizes."""
-        return dataclasses.replace(self, method="gptq" if spec.kernel else "search")
+    def _for_made_up_inputs(self, spec: WeightSpec, rows: int = 0) -> "Quant":
+        """Neighbouring pixels are correlated in any image. Other correlations show only in many rows."""
+        is_correlated = spec.kernel or rows >= _ROWS_PER_INPUT * spec.depth
+        return dataclasses.replace(self, method="gptq" if is_correlated else "search")
 
     def _fits_if_small(self, spec: WeightSpec) -> bool:
         return self.method is None and self.bits == 8 and bool(spec.kernel)

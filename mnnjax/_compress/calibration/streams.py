@@ -1,6 +1,8 @@
 """Carries each calibration batch through a model twice: with the float weights, and with the packed ones."""
 
+import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -184,6 +186,14 @@ class SegmentedModel:
         bodies = [body for schedule in set(self.schedules) for body in schedule.program.graph.walk()]
         values = (value for body in bodies for node in body.nodes for value in node.outputs)
         return all(getattr(value.aval, "size", 0) <= _MOST_VALUES for value in values)
+
+    def rows(self) -> dict[str, int]:
+        """Returns, by path, how many rows of inputs a layer gets from all batches."""
+        counts: collections.Counter[LayerKey] = collections.Counter()
+        for segment in (segment for schedule in self.schedules for segment in schedule.segments):
+            for key, use in zip(segment.layer_keys, segment.uses, strict=True):
+                counts[key] += math.prod(use.y_shape) // use.spec.out_channels
+        return {path: count for (path, _), count in counts.items()}
 
     def start(self, packers: Iterable[Packer], first: int = 0) -> tuple[list[BatchRun], DeviceWeights]:
         """Returns a run for each batch from `first` on, whose lossy stream reads what these have packed."""

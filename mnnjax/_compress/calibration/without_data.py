@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mnnjax._compress.calibration.made_up_inputs import made_up_batches
+from mnnjax._compress.calibration.segments import JitCache
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights
 from mnnjax._compress.calibration.streams import SegmentedModel
 from mnnjax._compress.packer import Packer
@@ -60,6 +61,7 @@ def fit_to_made_up_inputs(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None,
     progress: bool,
+    cache: JitCache | None = None,
 ) -> None:
     """Packs the layers whose scheme wants data. If the function does not run, it leaves them unpacked."""
     _fit_small_layers(packers, program.trace.weights)
@@ -68,11 +70,16 @@ def fit_to_made_up_inputs(
     check_weights(wanting)
     skeleton, _ = Skeleton.split((args, dict(kwargs or {})))
     for batches in made_up_batches(program, skeleton):
-        fitted = [packer.emptied(packer.scheme._for_made_up_inputs(packer.spec)) for packer in wanting]
         # Any function may refuse another shape, give NaN on noise, or trace and yet not run here.
         with contextlib.suppress(Exception):
-            model = SegmentedModel(apply, program.trace.weights, fitted, batches, {})
+            model = SegmentedModel(
+                apply, program.trace.weights, wanting, batches, {} if cache is None else cache
+            )
             if model.fits_in_memory:
+                rows = model.rows()
+                fitted = [
+                    p.emptied(p.scheme._for_made_up_inputs(p.spec, rows.get(p.path, 0))) for p in wanting
+                ]
                 SequentialPass(model, fitted, corrects=False, progress=progress, is_lossy=False).run()
                 for packer, done in zip(wanting, fitted, strict=True):
                     packer.packed = done.packed

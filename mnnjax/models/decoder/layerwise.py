@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
+from mnnjax._compress.calibration.segments import JitCache
 from mnnjax._compress.calibration.streams import Streams
-from mnnjax._compress.compress import compress, compress_part
+from mnnjax._compress.compress import compress, compress_part, compress_part_without_data
 from mnnjax._compress.measuring.agreement import Agreement
 from mnnjax._compress.schemes import Layer, Scheme
 from mnnjax._divergence import decibels, row_sums
@@ -89,9 +90,10 @@ def without_data(checkpoint: Checkpoint, choose: Chooser) -> tuple[Params, list[
     parts, (outer, layers) = Parts(checkpoint.model), checkpoint.read()
     outer = compress(parts.tables, outer, np.zeros((1, 1), np.int32), scheme=choose, progress=False)
     small, x = [], np.zeros((1, 1, checkpoint.shapes.width), np.float32)
+    compiled: JitCache = {}
     for index, layer in enumerate(track(layers, "Quantizing", checkpoint.model.layers)):
         with _in_layer(index, choose) as choose_here:
-            small.append(compress(parts.block, layer, x, index, scheme=choose_here, progress=False))
+            small.append(compress_part_without_data(parts.block, layer, (x, index), choose_here, compiled))
     return outer, small
 
 

@@ -82,3 +82,20 @@ def test_the_default_fits_a_small_convolution_and_training_is_told():
     assert error() < error(scheme=mj.Quant(8, method="minmax")) / 10
     with pytest.raises(ValueError, match="small layer 'w'"):
         mj.fake_compress(apply, params, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pooled", "method"), [(False, "gptq"), (True, "search")])
+def test_a_matrix_gets_error_feedback_only_from_many_rows(monkeypatch, pooled, method):
+    def apply(params, ids):
+        x = params["table"][ids]
+        return (x.mean(axis=1) if pooled else x) @ params["w"]
+
+    methods, pack = {}, mj.Quant._pack
+    monkeypatch.setattr(
+        mj.Quant,
+        "_pack",
+        lambda own, layer: methods.update({layer.spec.shape: own.method}) or pack(own, layer),
+    )
+    mj.compress(apply, TEXT, np.zeros((1, 1), np.int32), scheme=mj.Quant(4))
+    assert methods[64, 64] == method
