@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--engines", nargs="+", metavar="NAME", help="only these, such as dense int8 xla ort")
     parser.add_argument("--batch", nargs="+", type=int, help="for the networks; 1 and 4 by default")
     parser.add_argument("--avx2", action="store_true", help="hold the networks' engines to AVX2")
-    parser.add_argument("--seconds", type=float, default=3, help="of turns in a race; 0 only checks results")
+    parser.add_argument("--seconds", type=float, default=6, help="of turns in a race; 0 only checks results")
     parser.add_argument("--profile", action="store_true", help="print the JAX engines' time by instruction")
     options = parser.parse_args()
     groups = {"networks": flax_models.NETWORKS}

@@ -135,12 +135,16 @@ class Files:
 
 
 def names(network):
-    """The engines for a network. Those that differ after a colon count as one, at its fastest."""
-    engines = ["dense", "xla", "xla:no-ynnpack", "ort", "openvino", "mnn"]
-    engines += ["int8", "ort-int8", "openvino-int8", "mnn-int8"]
+    """The engines for a network. Those that differ after a colon count as one, at its fastest.
+
+    Ours come first, since they take longest to prepare, and the peers can then get ready meanwhile.
+    """
+    engines = ["int8", *(["sparse-int8", "sparse-int8-no-data", "sparse"] if network == "resnet50" else [])]
+    engines += ["dense", "xla", "xla:no-ynnpack", "ort", "openvino", "mnn"]
+    engines += ["ort-int8", "openvino-int8", "mnn-int8"]
     if network not in _CONVOLUTIONAL:
         engines += ["ort:fused", "ort-int8:fused", "openvino-int8:groups-of-128"]
-    return engines + (["sparse", "sparse-int8", "sparse-int8-no-data"] if network == "resnet50" else [])
+    return engines
 
 
 def library(engine):
