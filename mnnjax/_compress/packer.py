@@ -46,7 +46,7 @@ class Packer:
 
     @property
     def wants_data(self) -> bool:
-        return self.takes_moment and self.moment is None and self.scheme._wants_data
+        return self.takes_moment and self.moment is None and self.scheme._wants_data(self.spec)
 
     @property
     def is_packed(self) -> bool:

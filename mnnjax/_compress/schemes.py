@@ -119,9 +119,8 @@ class Scheme:
         """Whether it keeps 8 bits or more of every weight, so that the result is not worth trying."""
         return True
 
-    @property
-    def _wants_data(self) -> bool:
-        """Whether, given no data, it is worth making some up."""
+    def _wants_data(self, spec: WeightSpec) -> bool:
+        """Whether, given no data, it is worth making some up for such a layer."""
         return False
 
     def _without_data(self) -> "Scheme":
@@ -339,8 +338,7 @@ class Quant(Scheme):
     def _for_table(self) -> "Quant":
         return dataclasses.replace(self, method="search") if self.method in (None, "gptq") else self
 
-    @property
-    def _wants_data(self) -> bool:
+    def _wants_data(self, spec: WeightSpec) -> bool:
         return self.method is None and self.bits < 8
 
     def _for_made_up_inputs(self, spec: WeightSpec, rows: int = 0) -> "Quant":
@@ -375,14 +373,14 @@ class Quant(Scheme):
             self.method or ("minmax" if layer.moment is None else "gptq"),
             layer.split or layer.moment,
         )
-        if self._wants_data and moment is None:
+        if self._wants_data(layer.spec) and moment is None:
             method = self._for_made_up_inputs(layer.spec).method or method
             moment = typical_moment(layer.spec) if method == "gptq" else None
         options: dict[str, Any] = vars(self) | {"method": method}
         return pack_quant(layer.weight, **layer.axes, input_moment=moment, **options)
 
     def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
-        if self.method not in (None, "minmax") or self._wants_data:
+        if self.method not in (None, "minmax") or self._wants_data(spec):
             raise _not_repeatable(self, 'method="minmax"')
         options = {
             name: value for name, value in vars(self).items() if name not in ("storage_bits", "method")

@@ -19,7 +19,11 @@ from mnnjax._ops.target import current_target
 from mnnjax._weight_spec import WeightSpec, host_matrix
 
 _CHUNK = 1 << 17  # weights at a time, so that temporaries stay in the cache
-_SMALL = 1 << 16  # Without data, a layer with fewer weights keeps 8 bits.
+
+
+def _is_small(spec: WeightSpec) -> bool:
+    """Whether the layer has so few weights that each one's error counts, and fitting them takes no time."""
+    return math.prod(spec.shape) < 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,9 +84,13 @@ class Int8(Scheme):
             return (int(self.weight_bits),)
         return (7, 8) if self.weight_bits or policy.gains_from_seven_bits(current_target()) else (8,)
 
+    def _wants_data(self, spec: WeightSpec) -> bool:
+        """A CNN's first layers may read channels whose mean dwarfs their spread, which any image shows."""
+        return bool(spec.kernel) and not spec.is_depthwise and _is_small(spec)
+
     def _pack(self, layer: LayerData) -> Resource:
         widths = self._widths(layer.spec)
-        bits = widths[-1] if math.prod(layer.spec.shape) < _SMALL else widths[0]
+        bits = widths[-1] if _is_small(layer.spec) else widths[0]
         if layer.moment is None:
             return pack_balanced(layer, bits, InputMeans.typical(layer.spec.in_channels))
         quant = Quant(bits, storage_bits=8, block_size=None, symmetric=True, scale_dtype=jnp.float32)
