@@ -109,6 +109,7 @@ def test_the_kernels_run_it_and_it_survives_saving(tmp_path):
         np.testing.assert_allclose(weight, CNN[name], atol=np.abs(CNN[name]).max() / 63)
 
 
+@slow
 def test_without_calibration_layers_round_rows_and_depthwise_ones_stay():
     params = CNN | weights(table=(64, 32))
 
@@ -131,6 +132,29 @@ def test_a_transformers_matrices_and_a_lone_convolution_round_rows():
     params = weights(patches=(1, 1, 32, 32), up=(32, 64), down=(64, 32))
     assert set(roundings(int8(apply, params, FEATURES)).values()) == {"rows"}
     assert set(roundings(int8(apply, params, FEATURES, inputs="grid")).values()) == {"shared grid"}
+
+
+@slow
+def test_an_equinox_block_whose_biases_have_three_axes():
+    import equinox as eqx
+
+    def block(layers, x):
+        first, second, shortcut = layers
+        skipped = shortcut(x)
+        return jax.nn.relu(second(jax.nn.relu(first(x))) + skipped)
+
+    def apply(layers, x):
+        return jax.vmap(functools.partial(block, layers))(x)
+
+    layers = [eqx.nn.Conv2d(32, 32, 1, key=key) for key in jax.random.split(jax.random.key(0), 3)]
+    layers[2] = eqx.tree_at(lambda layer: layer.bias, layers[2], layers[2].bias + 5)
+    x = FEATURES.transpose(0, 1, 4, 2, 3)
+    small = int8(apply, layers, x)
+    assert [layer.weight.input_rounding for layer in small] == ["shared grid", "shared grid", "shortcut"]
+    np.testing.assert_array_equal(small[0].weight.byte_grids[:2], small[2].weight.byte_grids[:2])
+    np.testing.assert_array_equal(small[0].weight.byte_grids[2:], small[1].weight.byte_grids[:2])
+    assert span(small[2].weight.byte_grids[2:])[1] > 5
+    assert error(apply, layers, small, x[0]) < 0.01
 
 
 @slow

@@ -4,7 +4,7 @@
 2. A pass with gradients prices several grids for each tensor, rounding by rows, and 7-bit weights.
 3. Each tensor takes its cheapest grid. The dearest grids and 7-bit layers are given up until the rest fit a
    budget. A tensor that no rounding suits stays in floats.
-4. The rounded model runs on the last quarter of the batches, which no range or mean came from. If it is
+4. The rounded model runs on the last quarter of the batches, which no input's range came from. If it is
    clearly worse than with no grid and 8 bits, step 3 is repeated with less budget, and at last with none.
 
 Take three tensors whose best grids cost 0.001, 0.004 and 0.03 of the output's power, and whose rounding by

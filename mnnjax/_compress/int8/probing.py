@@ -27,7 +27,6 @@ from mnnjax._jaxpr.function import Env
 from mnnjax._jaxpr.primitives import bind
 from mnnjax._ops.byte_grid import round_to_grid
 from mnnjax._ops.convolution.rounding import rounded
-from mnnjax._params.weights import is_matrix
 
 
 class Extent(NamedTuple):
@@ -84,8 +83,13 @@ class Prober:
     """Measures the layers of one trace, on any batch that fits it."""
 
     def __init__(self, program: Program, packers: Mapping[str, Packer]) -> None:
-        # An activation is recognised by its body, which a program that is ready to run has lost.
-        program = program.trace.program(is_matrix)
+        # The graph is built again as `accelerate` will see it, so that each layer takes the same steps. There
+        # a bias of any rank is no view, and an activation still has the body that it is recognised by.
+        weights = program.trace.weights
+        packed = {
+            id(value) for path, value in zip(weights.paths, weights.values, strict=True) if path in packers
+        }
+        program = program.trace.program(lambda value: id(value) in packed)
         self._program = dataclasses.replace(program, graph=rewrite(program.graph, [find_uses]))
         self.sites = find_sites(self._program.graph, packers)
         self.extents, self.costs = jax.jit(self._extents), jax.jit(self._costs)
@@ -113,8 +117,8 @@ class Prober:
         env, found = self._run(arguments, {}), {}
         for site in self.sites:
             x, y = _by_item(site.use.channels_last(site.use.x.read(env))), site.call.output.read(env)
-            ranges = [jnp.array([array.min(), array.max()], jnp.float32) for array in (x, y)]
-            found[site.key] = Extent(*ranges, InputMeans(x.mean(axis=(0, 1)), x.var(axis=(0, 1))))
+            inputs, results = [jnp.array([array.min(), array.max()], jnp.float32) for array in (x, y)]
+            found[site.key] = Extent(inputs, results, InputMeans(x.mean(axis=(0, 1)), x.var(axis=(0, 1))))
         return found, [output.read(env) for output in self._program.graph.outputs]
 
     def result(self, arrays: list[Any]) -> Any:
@@ -125,7 +129,7 @@ class Prober:
         values: list[Any] = [
             value
             for site in self.sites
-            for value in (site.use.x, site.call.node.outputs[0], site.call.output)
+            for value in (site.tensor, site.use.x, site.call.node.outputs[0], site.call.output)
         ]
         avals = {value: value.aval for value in values}
         avals |= {site.call.node: avals[site.use.x] for site in self.sites}
@@ -166,7 +170,10 @@ def _site_costs(site: Site, trial: Trial, arrays: Env, gradients: Mapping[Any, j
     by_rows = rounded(x, "int8", use.spec.groups, use.spec.group_inputs)
     costs = Costs(rows=_cost(of_input(gradients[call.node]), by_rows - x))
     if trial.input_grids is not None:
-        costs = costs._replace(input_grids=_grid_costs(of_input(gradients[use.x]), x, trial.input_grids))
+        gradient = gradients[site.tensor]  # through all its readers, since they all take the grid
+        for move in site.moves:
+            (gradient,) = bind(move.eqn, [gradient])
+        costs = costs._replace(input_grids=_grid_costs(of_input(gradient), x, trial.input_grids))
     if trial.result_grids is not None:
         gradient, y = (of_result(found[call.output], call.axes) for found in (gradients, arrays))
         costs = costs._replace(result_grids=_grid_costs(gradient, y, trial.result_grids))

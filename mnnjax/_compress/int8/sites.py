@@ -10,9 +10,10 @@ from mnnjax._compress.packer import Packer
 from mnnjax._graph.calls import Call
 from mnnjax._graph.neighbours import Neighbours
 from mnnjax._graph.passes.fuse import longest_calls
+from mnnjax._graph.passes.pooling import is_max_pooling
 from mnnjax._graph.passes.round_inputs import keeps_grid
 from mnnjax._graph.uses import Use
-from mnnjax._jaxpr.function import Function, Operand, ancestors
+from mnnjax._jaxpr.function import Function, Node, Operand, ancestors
 from mnnjax._ops.epilogue import Add
 
 T = TypeVar("T", bound=Hashable)
@@ -24,12 +25,16 @@ class Site:
 
     Attributes:
         call: The layer with its steps up to the first residual or gate. The result grid spans its output.
+        moves: The reshapes and transposes, in order, that make its input of `tensor`.
+        result: The tensor that the output is, or is a rearrangement of.
         maker: The path of the layer whose epilogue would write this one's input, if there is one.
         is_shortcut: Whether only another layer's residual sum reads the output, on the result grid.
         is_last: Whether no full-sized layer comes after it.
     """
 
     call: Call
+    moves: tuple[Node, ...]
+    result: Operand
     maker: str | None
     is_shortcut: bool
     is_last: bool
@@ -37,6 +42,11 @@ class Site:
     @property
     def use(self) -> Use:
         return self.call.use
+
+    @property
+    def tensor(self) -> Operand:
+        """What the layer reads, in whatever shape. All its readers share one grid."""
+        return self.moves[0].inputs[0] if self.moves else self.use.x
 
     @property
     def key(self) -> LayerKey:
@@ -55,7 +65,17 @@ class Site:
 def find_sites(graph: Function, packers: Mapping[str, Packer]) -> list[Site]:
     """Lists the products of these weights, in the order in which they run."""
     calls, neighbours = longest_calls(graph, lambda use: is_product(use, packers))[::-1], Neighbours(graph)
-    makers: dict[Operand, str] = {call.output: call.use.view.path for call in calls}
+
+    def origin(value: Operand, passes_pooling: bool = False) -> tuple[Operand, tuple[Node, ...]]:
+        """Goes back through the nodes that only move elements, and returns them too."""
+        moves: tuple[Node, ...] = ()
+        while (node := neighbours.maker.get(value)) and keeps_grid(node):
+            if is_max_pooling(node) and not passes_pooling:
+                break
+            value, moves = node.inputs[0], (node, *moves)
+        return value, moves
+
+    makers = {origin(call.output)[0]: call.use.view.path for call in calls}
     residuals = {
         step.operand for call in calls for step in call.arithmetic if step.is_whole and step.kind is Add
     }
@@ -63,13 +83,11 @@ def find_sites(graph: Function, packers: Mapping[str, Packer]) -> list[Site]:
     earlier = set(ancestors(graph.nodes, inputs))
 
     def site(call: Call) -> Site:
-        x = call.use.x
-        while (node := neighbours.maker.get(x)) and keeps_grid(node):
-            x = node.inputs[0]
+        moves, maker = origin(call.use.x)[1], makers.get(origin(call.use.x, passes_pooling=True)[0])
         while call.has_whole_operand and call.shorter:
             call = call.shorter
         is_shortcut = call.output in residuals and neighbours.only_reader(call.output) is not None
-        return Site(call, makers.get(x), is_shortcut, call.node not in earlier)
+        return Site(call, moves, origin(call.output)[0], maker, is_shortcut, call.node not in earlier)
 
     return list(map(site, calls))
 
@@ -87,7 +105,7 @@ def readers_of_one_tensor(sites: Iterable[Site]) -> list[frozenset[LayerKey]]:
     """Groups the layers that must have one input grid."""
     readers: dict[Operand, list[LayerKey]] = {}
     for site in sites:
-        readers.setdefault(site.use.x, []).append(site.key)
+        readers.setdefault(site.tensor, []).append(site.key)
     return connected(readers.values())
 
 

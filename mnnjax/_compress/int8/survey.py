@@ -56,7 +56,8 @@ class Survey:
         units: The weights that must round their inputs alike: a tensor's readers, with their whole stacks.
         candidates: The weights that would be faster with a grid, or insist on one.
         costs: Each layer's, averaged over the batches.
-        held_back: The batches that no range or mean came from.
+        held_back: The batches that no input's range and no mean came from. The costs do include them, so
+            that a grid pays for what it clips of new data.
         expected: The model's results on those.
     """
 
@@ -123,17 +124,17 @@ class Survey:
 
     def grids(self, paths: frozenset[str]) -> dict[LayerKey, np.ndarray]:
         """Returns `byte_grids` for each layer of these weights, which are whole units of the candidates."""
-        inputs = {}
+        inputs: dict[LayerKey, np.ndarray] = {}
         for keys in self.tensors:
             if own := sorted(key for key in keys if key[0] in paths):
                 best = self._trials[own[0]].input_grids[np.argmin(self.costs[own[0]].input_grids)]
                 inputs |= dict.fromkeys(own, best)
         sites = [site for site in self.sites if site.key in inputs]
-        by_tensor, grids = {site.use.x: inputs[site.key] for site in sites}, {}
+        by_tensor, grids = {site.tensor: inputs[site.key] for site in sites}, {}
         for site in sites:
             key, tried = site.key, self._trials[site.key].result_grids
-            if site.call.output in by_tensor:
-                result = by_tensor[site.call.output]
+            if site.result in by_tensor:
+                result = by_tensor[site.result]
             elif tried is not None:
                 result = tried[np.argmin(self.costs[key].result_grids)]
             else:
@@ -167,7 +168,7 @@ class Survey:
         return self.packers[path].scheme._takes_grid and has_inputs and bool(np.isfinite(results).all())
 
     def _plan_trials(self) -> dict[LayerKey, Trial]:
-        input_grids, trials = {}, {}
+        input_grids, trials = dict[LayerKey, np.ndarray](), {}
         for keys in self.tensors:
             if own := [key for key in keys if key[0] in self.candidates]:
                 span = _span(extent.input_range for key in own for extent in self._fitted[key])
