@@ -53,13 +53,15 @@ class Bytes:
 
     def with_nans(self, y: jax.Array) -> jax.Array:
         """Fills the items of `y`, which was computed from this tensor, that had a NaN."""
+        # This 0 or 1 changes no answer below. Waiting for it keeps XLA's threads off the kernels' cores.
+        after_y = jnp.isnan(y.ravel()[:1]).astype(jnp.int8)
         found = [
-            marks.reshape(self.items, -1).any(axis=1, keepdims=True) for marks in self.nan_marks.values()
+            (2 * marks.astype(jnp.int8) > after_y).reshape(self.items, -1).any(axis=1, keepdims=True)
+            for marks in self.nan_marks.values()
         ]
         for dtype in sorted({vector.dtype.name for vector in self.vectors.values()}):
             alike = [vector.ravel() for vector in self.vectors.values() if vector.dtype == dtype]
-            # An element that waits for `y` keeps XLA from running this beside the kernels, on their cores.
-            joined = jnp.concatenate([jnp.isnan(y.ravel()[:1]).astype(dtype), *alike]).astype(jnp.float32)
+            joined = jnp.concatenate([after_y.astype(dtype), *alike]).astype(jnp.float32)
             found.append(jnp.isnan(joined @ joined))  # This is XLA's quickest way through them.
         if not found:
             return y
