@@ -1,4 +1,4 @@
-"""What compression costs SmolLM2-135M and ResNet-18 in accuracy, beside the targets.
+"""What compression costs SmolLM2-135M and three image classifiers in accuracy, beside the targets.
 
     python -m benchmarks.accuracy --text wiki.test.txt --photos FOLDER [PART ...]
 
@@ -26,9 +26,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from benchmarks.photos import CLASSIFIERS, Classifier, labelled_photos
 from mnnjax import explore, models
 from mnnjax.models.decoder.calibration_text import sampled_windows
 from mnnjax.models.decoder.loading import open_checkpoint
+from opencl_ffi.tuning import best_times
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
@@ -37,7 +39,6 @@ CALIBRATION_END = 200_000  # in characters
 LONG_END = 400_000  # likewise, for the parts that calibrate in sequence
 LONG_SCORED, LONG_CALIBRATION = 48, 128  # windows
 RANDOM_CHOICES = 5
-CALIBRATION_PHOTOS, SCORED_PHOTOS = 128, 500
 
 # Every photograph that ships inside scikit-image, by name. Calibration takes every other one.
 PHOTOS = (
@@ -293,69 +294,94 @@ def half_resnet(options: argparse.Namespace) -> Result:
     }
 
 
-def labelled_photos(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the centres of randomly chosen photos as uint8 RGB, and their labels."""
-    from PIL import Image, ImageOps
+def classifier(name: str, options: argparse.Namespace) -> Classifier:
+    return Classifier(*CLASSIFIERS[name](), *labelled_photos(options.photos), options.backend)
 
-    def is_photo(path: Path) -> bool:
-        return path.suffix.lower() in (".jpeg", ".jpg", ".png") and not path.name.startswith(".")
 
-    entries = ([entry] if entry.is_file() else sorted(entry.iterdir()) for entry in sorted(folder.iterdir()))
-    classes = [found for paths in entries if (found := list(filter(is_photo, paths)))]
-    if len(classes) != 1000:
-        raise SystemExit(
-            f"{folder} has {len(classes)} photos or folders of photos, but needs one per class: 1,000."
-        )
-    pairs = [(path, label) for label, paths in enumerate(classes) for path in paths]
-    order = np.random.default_rng(0).permutation(len(pairs))[: SCORED_PHOTOS + CALIBRATION_PHOTOS]
-    centres = [
-        ImageOps.fit(Image.open(pairs[at][0]).convert("RGB"), (size, size), bleed=0.025) for at in order
-    ]
-    return np.stack(centres), np.array([pairs[at][1] for at in order])
+def compressed(model: Classifier, **arguments: Any) -> tuple[Any, Result]:
+    """Compresses for one photo at a time. Returns the result, and its scores and cost."""
+    example, start = jax.ShapeDtypeStruct(model.pixels[:1].shape, np.uint8), time.process_time()
+    small = mj.compress(model.apply, model.params, example, **arguments)
+    return small, {"cpu_seconds": time.process_time() - start} | model.score(small)
 
 
 def top1(name: str, options: argparse.Namespace) -> Result:
-    """Scores a ResNet's shortest calls on labelled photos that nothing was fitted to."""
-    model, params = models.load_resnet(name)
-    pixels, labels = labelled_photos(options.photos, model.image_size)
-    scored, labels = np.split(model.normalize(pixels[:SCORED_PHOTOS]), 25), labels[:SCORED_PHOTOS]
-    calibration = np.split(model.normalize(pixels[SCORED_PHOTOS:]), 8)
-    example = jax.ShapeDtypeStruct(scored[0].shape, np.float32)
-
-    def log_probabilities(apply: Callable[..., Any], tree: Any) -> np.ndarray:
-        run = jax.jit(apply)
-        return np.concatenate([jax.nn.log_softmax(run(tree, x)) for x in scored])
-
-    want = log_probabilities(model.apply, params)
-    rows = {"float": {"bytes": nbytes(params), "top1": np.mean(want.argmax(axis=1) == labels)}}
+    """Scores the shortest calls that name their bits."""
+    model = classifier(name, options)
+    rows = {"float": model.score(model.params)}
     for label, arguments in {
         "default": {},
         "4 bits without data": {"scheme": mj.Quant(4)},
-        "auto": {"scheme": mj.Auto(), "calibration": calibration},
+        "int8": {"scheme": mj.Int8(), "calibration": np.split(np.concatenate(model.calibration[:4]), 8)},
     }.items():
-        start = time.perf_counter()
-        small = mj.compress(model.apply, params, example, **arguments)
-        rows[label] = {"seconds": time.perf_counter() - start, "bytes": nbytes(small)}
-        got = log_probabilities(mj.accelerate(model.apply, backend=options.backend), small)
-        rows[label] |= {
-            "top1": np.mean(got.argmax(axis=1) == labels),
-            "agreement": np.mean(got.argmax(axis=1) == want.argmax(axis=1)),
-            "kl": float((np.exp(want) * (want - got)).sum(axis=1).mean()),
-        }
-    exact, default, four_bits, auto = rows.values()
+        _, rows[label] = compressed(model, **arguments)
+    _, default, four_bits, _ = rows.values()
     return {
         "rows": rows,
         "targets": [
             target("the default's agreement", default["agreement"], 0.97, at_least=True),
             target("agreement at 4 bits", four_bits["agreement"], 0.88, at_least=True),
             target("KL at 4 bits", four_bits["kl"], 0.15),
-            target("Auto's loss of top-1", exact["top1"] - auto["top1"], 0.01),
-            target("Auto's share of the bytes", auto["bytes"] / exact["bytes"], 1 / 6),
         ],
     }
 
 
-LABELLED_PARTS = {f"top1_resnet{n}": functools.partial(top1, f"timm/resnet{n}.a1_in1k") for n in (18, 50)}
+def auto(name: str, options: argparse.Namespace) -> Result:
+    """Scores `Auto()`, with no bound named."""
+    model = classifier(name, options)
+    _, row = compressed(model, scheme=mj.Auto(), calibration=model.calibration)
+    exact = model.score(model.params)
+    targets = [
+        target("loss of top-1", exact["top1"] - row["top1"], 0.0099),
+        target("share of the bytes", row["bytes"] / exact["bytes"], 1 / 6),
+    ]
+    if name == "resnet50":
+        targets.append(target("CPU seconds over two cores", row["cpu_seconds"] / 2, 600))
+    return {"rows": {"float": exact, "auto": row}, "targets": targets}
+
+
+def named_bound(name: str, options: argparse.Namespace) -> Result:
+    """How much of a bound ResNet-18 uses on the scored photos. A bound in decibels counts as a power."""
+    model = classifier("resnet18", options)
+    exact = model.score(model.params)
+    scheme, share_of = {
+        "kl": (mj.Auto(max_kl=0.1), lambda row: row["kl"] / 0.1),
+        "snr": (mj.Auto(min_snr_db=30), lambda row: row["squared_error"] * 1000),
+        "metric": (
+            mj.Auto(metric=model.judged_top1, max_drop=0.02),
+            lambda row: (exact["top1"] - row["top1"]) / 0.02,
+        ),
+    }[name]
+    _, row = compressed(model, scheme=scheme, calibration=model.calibration)
+    del row["cpu_seconds"]
+    return {"rows": {"float": exact, "auto": row}, "targets": [target("share used", share_of(row), 1.5)]}
+
+
+def least_time(options: argparse.Namespace) -> Result:
+    """ResNet-18 by `Auto(minimize="time")`, timed on one photo in turns with the lossless `Dense()`."""
+    model = classifier("resnet18", options)
+    small, row = compressed(
+        model, scheme=mj.Auto(max_kl=0.02, minimize="time"), calibration=model.calibration
+    )
+    photo, rows = jnp.asarray(model.pixels[:1]), {"float": model.score(model.params), "auto": row}
+    forms = {"float": mj.compress(model.apply, model.params, photo, scheme=mj.Dense()), "auto": small}
+    run = jax.jit(mj.accelerate(model.apply, backend=options.backend))
+    times = best_times({name: functools.partial(run, form, photo) for name, form in forms.items()})
+    return {
+        "rows": {name: rows[name] | {"ms": 1e3 * times[name]} for name in rows},
+        "targets": [
+            target("share used", row["kl"] / 0.02, 1.5),
+            target("speed over Dense()", times["float"] / times["auto"], 1, at_least=True),
+        ],
+    }
+
+
+LABELLED_PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
+    **{f"top1_{name}": functools.partial(top1, name) for name in ("resnet18", "resnet50")},
+    **{f"auto_{name}": functools.partial(auto, name) for name in CLASSIFIERS},
+    **{f"bound_{name}": functools.partial(named_bound, name) for name in ("kl", "snr", "metric")},
+    "least_time": least_time,
+}
 IMAGE_PARTS = {part.__name__: part for part in (resnet, half_resnet)} | LABELLED_PARTS
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
     **{part.__name__: part for part in (cost, methods, mixed)},
@@ -376,8 +402,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--text", type=Path, help="a UTF-8 text file, for every part but the ResNet's")
-    parser.add_argument("--photos", type=Path, help="a folder of labelled photos, for the top1 parts")
+    parser.add_argument("--text", type=Path, help="a UTF-8 text file, for the language model's parts")
+    parser.add_argument(
+        "--photos", type=Path, help="a folder of labelled photos, for the parts that report top-1"
+    )
     parser.add_argument("--backend", default="auto", choices=["auto", "reference", "opencl"])
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "accuracy.json")
     options = parser.parse_args()
