@@ -28,6 +28,12 @@ def _number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def _sparse_headline(rows):
+    dense, sparse = rows["dense"], rows["pruned in training"]
+    accuracy = f"{sparse['accuracy']:.1%} on Fashion-MNIST, from {dense['accuracy']:.1%}"
+    return f"A CNN trained {sparse['zeros']:.0%} sparse", [sparse["speedup"], None], accuracy
+
+
 def _headline():
     speeds = models.headline_speeds(_results("models"))
     rise = _results("accuracy")["four_bits"]["rows"]["in sequence"]["rise"]
@@ -35,7 +41,7 @@ def _headline():
         ("SmolLM2-135M at 4 bits, decoding", speeds["4 bits"], f"Perplexity +{rise:.1%}, calibrated"),
         ("ResNet-50 in float32", speeds["float32"], "Random weights"),
         ("ResNet-50 in int8", speeds["int8"], "Random weights"),
-        ("ResNet-50, 90% sparse", speeds["sparse"], "Random weights"),
+        _sparse_headline(_results("sparse_cnn")["rows"]),
     ]
     return markdown_table(
         ["Model", "Speed over plain JAX", "Speed over the fastest peer", "Accuracy"],
@@ -87,6 +93,37 @@ def _resnet_methods(accuracy):
     quantizers = ("minmax", "hqq", "search", "gptq")
     named = {"float32": rows.pop("original")} | {f"4 bits, {name}": rows.pop(name) for name in quantizers}
     return _agreement("Method", named | {f"50% sparse, {name}": row for name, row in rows.items()})
+
+
+def _auto(accuracy):
+    titles = {"auto_resnet18": "ResNet-18", "auto_resnet50": "ResNet-50", "auto_vit": "ViT-base"}
+    rows = []
+    for part in filter(accuracy.__contains__, titles):
+        exact, row = accuracy[part]["rows"].values()
+        shares = row["bytes"] / exact["bytes"], exact["top1"], row["top1"], row["agreement"]
+        cost = f"{row['kl']:.3f}", _number(row["cpu_seconds"])
+        rows.append([titles[part], *(f"{share:.1%}" for share in shares), *cost])
+    columns = ["Share of the bytes", "Top-1 in float", "Top-1", "Agreement", "KL divergence", "CPU seconds"]
+    return markdown_table(["Model", *columns], rows)
+
+
+def _sparse_cnn():
+    rows = _results("sparse_cnn")["rows"]
+    return markdown_table(
+        ["Weights", "Zeros", "MB", "Accuracy", "ms", "Speed over our dense kernels"],
+        [
+            [
+                name,
+                f"{row['zeros']:.1%}",
+                f"{row['MB']:.2f}",
+                f"{row['accuracy']:.1%}",
+                _number(row["ms"]),
+                f"{rows['dense']['ms'] / row['ms']:.2f}",
+            ]
+            for name, row in rows.items()
+            if row["accuracy"] is not None
+        ],
+    )
 
 
 def _exported_accuracy(graphs):
@@ -201,6 +238,8 @@ def _tables():
         "decoder in sequence": _decoder_in_sequence(accuracy),
         "decoder methods": _decoder_methods(accuracy),
         "resnet methods": _resnet_methods(accuracy),
+        "auto": _auto(accuracy),
+        "sparse cnn": _sparse_cnn(),
         "exported accuracy": _exported_accuracy(graphs),
         "graph speeds": _graph_speeds(graphs),
         "integer graphs": _integer_graphs(graphs),
