@@ -79,7 +79,7 @@ typedef struct {
 #if HAS_CODES
 typedef char8 loose_char8 __attribute__((aligned(1)));
 
-// Writes a band's values as floats, and up to 15 more after them. Its first channels have the `count` scales at `scale`.
+// Writes a band's values as floats, and up to 15 more after them. Only `count` scales exist at `scale`.
 INLINE void widen_band(const Blocks* w, int band, global const float* scale, int count, global float* to) {
   float8 scales;
   UNROLL for (int i = 0; i < 8; i++) scales[i] = scale[MIN(i % BLOCK_OC, count - 1)];

@@ -10,7 +10,8 @@
 //          affines   [panels, 2, PANEL]: each channel's scale, and then its shift
 //          places    long[block_slots]: where each position's pixel starts in y
 //          listed    int[panels]: whether the panel's joins are at hand
-//          sums      [PANEL, LANES]
+//          sums      float[PANEL, LANES], scaled and shifted
+//          words, offsets, spans, first_sums  the arrays of Joins
 // Defines  PANEL  output channels in a panel
 
 typedef uchar bytes32 __attribute__((ext_vector_type(32)));
@@ -54,6 +55,7 @@ OUT_OF_LINE void pack_phase(const Sizes* sizes, const Source* source, Position a
   const Source x = *source;
   for (int slot = 0; slot < slots; slot += 16) {
     global const uchar* from[16];
+    // Pixels within one line of the image are evenly spaced, which matters for an image of few channels.
     bool is_near_end = true;
     const Position last = {at.image, at.y, at.x + 15};
     const long start = input_offset(&s, &at, dy, dx);

@@ -27,7 +27,8 @@ kernel GROUP_OF(ITEMS) void sparse_rows(PARAMETERS) {
   UNROLL for (int i = 0; i < ROWS * BLOCK; i++) sums[i / BLOCK][i % BLOCK] = 0;
   // Each value is scaled before it is multiplied, since a sum of bare codes could overflow where the result does not.
   float scales[BLOCK];
-  UNROLL for (int c = 0; c < BLOCK; c++) scales[c] = WEIGHT_OF(1.0f, min((first_band + team) * BLOCK + c, channels - 1));
+  UNROLL for (int c = 0; c < BLOCK; c++)
+    scales[c] = WEIGHT_OF(1.0f, min((first_band + team) * BLOCK + c, channels - 1));
 
   _Pragma("unroll 1") for (uint first = start + item % TEAM; first < stop; first += IN_FLIGHT * TEAM) {
     Block fetched[IN_FLIGHT];
