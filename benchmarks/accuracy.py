@@ -315,13 +315,15 @@ def top1(name: str, options: argparse.Namespace) -> Result:
         "int8": {"scheme": mj.Int8(), "calibration": np.split(np.concatenate(model.calibration[:4]), 8)},
     }.items():
         _, rows[label] = compressed(model, **arguments)
-    _, default, four_bits, _ = rows.values()
+    exact, default, four_bits, int8 = rows.values()
     return {
         "rows": rows,
         "targets": [
             target("the default's agreement", default["agreement"], 0.97, at_least=True),
             target("agreement at 4 bits", four_bits["agreement"], 0.88, at_least=True),
             target("KL at 4 bits", four_bits["kl"], 0.15),
+            target("loss of top-1 in int8", exact["top1"] - int8["top1"], 0.005),
+            target("KL in int8", int8["kl"], 0.015),
         ],
     }
 
