@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
+from mnnjax._graph.passes.pooling import max_pool
 from support.model_checks import normal
 
 # The window, the strides, the padding, and whether it is restated.
@@ -32,3 +33,20 @@ def test_max_pooling(window, strides, padding, is_restated):
         *jax.device_get(jax.jit(lambda: (results(mj.accelerate(apply)), results(apply)))())
     )
     assert mj.summary(apply, {}, x).others == ("max pooling",) * is_restated
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 1), (1, 1), (0, 0))),
+        ((1, 1, 2, 3), (1, 1, 3, 1), ((0, 0), (0, 0), (3, -1), (0, 2))),
+    ],
+)
+def test_codes_are_pooled_as_the_floats_are_with_zero_for_padding(window, strides, padding):
+    def pool(x):
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, strides, padding)
+
+    codes = np.random.default_rng(0).integers(0, 256, (2, 7, 8, 5), np.uint8)
+    (eqn,) = jax.make_jaxpr(pool)(np.float32(codes)).eqns
+    got = jax.jit(lambda codes: max_pool(eqn, codes))(codes)
+    np.testing.assert_array_equal(got, np.maximum(pool(np.float32(codes)), 0))

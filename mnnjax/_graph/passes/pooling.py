@@ -1,7 +1,9 @@
 """Restates pooling as maxima or sums of strided slices, which XLA vectorises on a CPU."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -69,12 +71,42 @@ def _taps(eqn: Equation, order: list[int], x: jax.Array, fill: Any) -> list[jax.
     return [tap(offsets) for offsets in np.ndindex(*(params["window_dimensions"][dim] for dim in pooled))]
 
 
+def _runs_of_windows(eqn: Equation, dim: int) -> Iterator[tuple[int, list[slice]]]:
+    """Gives each run of windows that have the same taps inside the image: its length, and those taps."""
+    size, stride = eqn.invars[0].aval.shape[dim], eqn.params["window_strides"][dim]
+    starts = np.arange(eqn.outvars[0].aval.shape[dim]) * stride - eqn.params["padding"][dim][0]
+
+    def taps_inside(start: int) -> list[int]:
+        return [tap for tap in range(eqn.params["window_dimensions"][dim]) if 0 <= start + tap < size]
+
+    for taps, alike in itertools.groupby(starts.tolist(), taps_inside):
+        run = list(alike)
+        yield len(run), [slice(run[0] + tap, run[-1] + tap + 1, stride) for tap in taps]
+
+
+def _highest_codes(eqn: Equation, dims: list[int], codes: jax.Array) -> jax.Array:
+    """Pools the borders of channels-last codes apart from the inside, so that no byte is padded."""
+
+    def region(*runs: tuple[int, list[slice]]) -> jax.Array:
+        if len(runs) < len(dims):
+            parts = [region(*runs, run) for run in _runs_of_windows(eqn, dims[len(runs)])]
+            return jnp.concatenate(parts, axis=len(runs) + 1)
+        lowest = jnp.zeros((len(codes), *(length for length, _ in runs), codes.shape[-1]), codes.dtype)
+        taps = (codes[:, *slices] for slices in itertools.product(*(slices for _, slices in runs)))
+        return jax.lax.optimization_barrier(functools.reduce(jnp.maximum, taps, lowest))
+
+    return region()
+
+
 def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
     """Pools floats as the equation does, or the unsigned codes that stand for them."""
     if (order := _channels_last(eqn)) is None:
         return bind(eqn, [x])[0]
-    lowest = np.array(0 if x.dtype == jnp.uint8 else -np.inf, x.dtype)
-    return functools.reduce(jnp.maximum, _taps(eqn, order, x, lowest)).transpose(np.argsort(order).tolist())
+    if x.dtype == jnp.uint8:
+        pooled = _highest_codes(eqn, order[1:-1], jnp.transpose(x, order))
+    else:
+        pooled = functools.reduce(jnp.maximum, _taps(eqn, order, x, np.array(-np.inf, x.dtype)))
+    return pooled.transpose(np.argsort(order).tolist())
 
 
 def sum_pool(eqn: Equation, codes: jax.Array, grid: ByteGrid) -> jax.Array:
