@@ -28,4 +28,5 @@ def mirrored(panels: list[jax.Array]) -> jax.Array:
     """Returns the whole `[groups, K, K]`."""
     depth = panels[-1].shape[2]
     lower = jnp.hstack([jnp.pad(panel, ((0, 0), (0, 0), (0, depth - panel.shape[2]))) for panel in panels])
-    return jnp.where(jnp.tri(depth, dtype=bool), lower, lower.swapaxes(1, 2))
+    # On a CPU, XLA takes minutes to compile a choice between a matrix and its transpose at a power of two.
+    return jnp.tril(lower) + jnp.tril(lower, -1).swapaxes(1, 2)
