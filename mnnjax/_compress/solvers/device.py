@@ -6,7 +6,7 @@ small sizes are padded to a common one, and a grid's options are arguments that 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,12 @@ import numpy as np
 from mnnjax._ops.quant.grid import Grid
 from mnnjax._ops.quant.levels import LEVELS
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _HALF = np.finfo(np.float16)
 
 
-def exact_jit(function: Callable[P, T], donate_argnums: int | None = None) -> Callable[P, T]:
+def exact_jit(function: Callable[..., T], donate_argnums: int | None = None) -> Callable[..., T]:
     """Jits a function to run at once, even inside a trace, with its products in full float32.
 
     Left alone, a GPU rounds a product's operands to 10 bits, and picks among algorithms by timing them.
@@ -31,7 +30,7 @@ def exact_jit(function: Callable[P, T], donate_argnums: int | None = None) -> Ca
     )
 
     @functools.wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+    def run(*args: Any, **kwargs: Any) -> T:
         with jax.core.eval_context(), jax.default_matmul_precision("highest"):
             return jitted(*args, **kwargs)
 

@@ -41,7 +41,7 @@ def from_rows(spec: WeightSpec, rows: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 @exact_jit
-def _regress(lower: jax.Array, sizes: np.ndarray, cross: jax.Array, is_free: jax.Array) -> jax.Array:
+def _regress(lower: jax.Array, sizes: jax.Array, cross: jax.Array, is_free: jax.Array) -> jax.Array:
     """Returns G H⁻¹ where `is_free`, for the H that is `lower` times its transpose, scaled by `sizes`."""
     solve = functools.partial(jax.lax.linalg.triangular_solve, lower, left_side=False, lower=True)
     return solve(solve(cross / sizes[:, None], transpose_a=True)) / sizes[:, None] * is_free
@@ -62,7 +62,7 @@ def _best_share(change: jax.Array, held_back: InputSums) -> tuple[float, float]:
 
 
 @exact_jit
-def _of_outputs(matrix: np.ndarray, cross: jax.Array) -> jax.Array:
+def _of_outputs(matrix: jax.Array, cross: jax.Array) -> jax.Array:
     return matrix @ cross
 
 

@@ -15,7 +15,7 @@ the floats that they stand for, so a table of levels changes only the rounding.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,13 +75,13 @@ def _factor(moment: jax.Array, order: jax.Array, roots: jax.Array, size: jax.Arr
 
 
 @exact_jit
-def _start(rows: np.ndarray, order: np.ndarray, grids: Any) -> _Tile:
+def _start(rows: jax.Array, order: jax.Array, grids: jax.Array) -> _Tile:
     weight = rows.T[order]
     return _Tile(weight, jnp.zeros_like(weight), jnp.zeros_like(weight), grids)
 
 
 @exact_jit
-def _round(tile: _Tile, slopes: jax.Array, block_of: np.ndarray, panels: int, rounding: Rounding) -> _Tile:
+def _round(tile: _Tile, slopes: jax.Array, block_of: jax.Array, panels: int, rounding: Rounding) -> _Tile:
     """Rounds the inputs in turn, each to its weight plus its `slopes` times the others' errors.
 
     The last panel may overlap the one before it, since rounding an input again does no harm.
@@ -112,7 +112,7 @@ def _round(tile: _Tile, slopes: jax.Array, block_of: np.ndarray, panels: int, ro
 
 @exact_jit
 def _refit(
-    tile: _Tile, coupling: jax.Array, blocks: _Blocks, to_stored: np.ndarray, rounding: Rounding
+    tile: _Tile, coupling: jax.Array, blocks: _Blocks, to_stored: jax.Array, rounding: Rounding
 ) -> _Tile:
     """Moves each block's scale and offset to where they are best, given everything else."""
 
@@ -144,7 +144,7 @@ def _refit(
 
 @exact_jit
 def _finish(
-    tile: _Tile, places: np.ndarray, plain_error: np.ndarray, moment: jax.Array, largest_input: float
+    tile: _Tile, places: jax.Array, plain_error: jax.Array, moment: jax.Array, largest_input: float
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the codes as `[rows, K]`, and whether each row's output error is under that of min/max."""
     errors = jnp.stack([tile.error[places].T, plain_error]) / largest_input

@@ -95,8 +95,8 @@ def check_pivots(op: str, pivots: jax.Array) -> None:
 
 
 @exact_jit
-def _factor(moment: Moment, sizes: Any, damping: float) -> tuple[jax.Array, jax.Array]:
-    lower = jax.lax.linalg.cholesky(correlation(jnp.asarray(moment), sizes, damping), symmetrize_input=False)
+def _factor(moment: jax.Array, sizes: jax.Array, damping: float) -> tuple[jax.Array, jax.Array]:
+    lower = jax.lax.linalg.cholesky(correlation(moment, sizes, damping), symmetrize_input=False)
     return lower, lower.diagonal(axis1=-2, axis2=-1)
 
 
