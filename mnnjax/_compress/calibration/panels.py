@@ -23,10 +23,21 @@ def sum_panels(x: jax.Array) -> list[jax.Array]:
     ]
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
+def _placed(whole: jax.Array, panel: jax.Array, start: int) -> jax.Array:
+    whole = jax.lax.dynamic_update_slice(whole, panel.swapaxes(1, 2), (0, 0, start))
+    return jax.lax.dynamic_update_slice(whole, panel, (0, start, 0))
+
+
 def mirrored(panels: list[jax.Array]) -> jax.Array:
-    """Returns the whole `[groups, K, K]`."""
-    depth = panels[-1].shape[2]
-    lower = jnp.hstack([jnp.pad(panel, ((0, 0), (0, 0), (0, depth - panel.shape[2]))) for panel in panels])
-    # On a CPU, XLA takes minutes to compile a choice between a matrix and its transpose at a power of two.
-    return jnp.tril(lower) + jnp.tril(lower, -1).swapaxes(1, 2)
+    """Returns the whole `[groups, K, K]`.
+
+    Each panel has a program of its own. XLA would fuse them all into one that takes minutes to compile.
+    """
+    if len(panels) == 1:
+        return panels[0]
+    groups, _, depth = panels[-1].shape
+    whole = jnp.zeros((groups, depth, depth), panels[0].dtype)
+    for (start, _), panel in zip(panel_rows(depth), panels, strict=True):
+        whole = _placed(whole, panel, start)
+    return whole

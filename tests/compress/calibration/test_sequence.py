@@ -343,3 +343,12 @@ X, W = inputs(1, 4)[0], STACKS["up"][0]
 def test_bad_input_is_refused_by_name(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mj.compress(lambda params, x: x @ params["w"], **{"params": {"w": W}} | options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1024, 4608])
+def test_the_panels_of_a_deep_convolution_make_its_whole_moment(depth):
+    x = np.arange(depth, dtype=np.float32)
+    whole = np.outer(x, x)[None]
+    parts = [jnp.asarray(whole[:, start:end, :end]) for start, end in panels.panel_rows(depth)]
+    assert (np.asarray(panels.mirrored(parts)) == whole).all()
