@@ -54,7 +54,7 @@ def _taps(eqn: Equation, order: list[int], x: jax.Array, fill: Any) -> list[jax.
     shape, params = eqn.outvars[0].aval.shape, eqn.params
     x, pooled, lows = jnp.transpose(x, order), order[1:-1], [low for low, _ in params["padding"]]
     if x.dtype == jnp.uint8:  # XLA does not vectorise padded slices of bytes, and copying those costs little.
-        sides = [(*params["padding"][dim], 0) for dim in order]
+        sides = [(params["padding"][dim][0], params["padding"][dim][1], 0) for dim in order]
         x, lows = jax.lax.optimization_barrier(jax.lax.pad(x, fill, sides)), [0] * x.ndim
 
     def tap(offsets: tuple[int, ...]) -> jax.Array:

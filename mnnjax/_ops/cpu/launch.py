@@ -105,8 +105,8 @@ def layer_arguments(op: Convolution[Any], device: Device, buffers: Buffers) -> d
 def byte_output(op: Convolution[Any], buffers: Buffers) -> dict[str, Any]:
     """What kernels/cpu/byte_output.h takes: the result, its grid if it has one, and the epilogue."""
     grid, steps, bounds = op.operands.get("y_grid"), op.epilogue, epilogue.Clamp(-np.inf, np.inf)
-    if grid and steps and isinstance(steps[-1], epilogue.Clamp):
-        steps, bounds = steps[:-1], steps[-1]
+    if grid and steps and isinstance(last := steps[-1], epilogue.Clamp):
+        steps, bounds = steps[:-1], last
     arguments = {
         "y": Buffer("result", buffers.result, is_written=True),
         "epilogue": epilogue.folding_group(steps, buffers["epilogue"][: len(steps)], writes_bytes=bool(grid)),

@@ -160,7 +160,7 @@ def by_rows(
         | byte_output(op, buffers)
         | {
             "x": Buffer("uchar", codes),
-            "x_grid": Buffer("float", Constant(np.float32([1, 128]).tobytes())),
+            "x_grid": Buffer("float", Constant(np.array([1, 128], np.float32).tobytes())),
             "x_grid_index": 0,
             "steps": Buffer("float", steps),
         }
