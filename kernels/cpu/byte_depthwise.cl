@@ -73,12 +73,9 @@ OUT_OF_LINE void convolve_strip(const Sizes* sizes, const Output* output, global
       else sum_lanes(&s, pixels, taps + lane, start, channel + lane, count - lane, to);
     }
     const Affine affine = tile->affine;
-    size_t at = first + channel;
-#define EMIT_STRIP(count)                                             \
-  NO_UNROLL for (int p = 0; p < outputs; p++, at += s.out_channels) \
-    emit_bytes(out, at, channel, totals[p] * affine.scale + affine.shift, 0, count)
-    if (count >= TILE) EMIT_STRIP(TILE);
-    else EMIT_STRIP(count);
+#define PIXEL(p) totals[p] * affine.scale + affine.shift
+    if (count >= TILE) EMIT_ROWS(out, first + channel, s.out_channels, channel, PIXEL, outputs, TILE);
+    else EMIT_ROWS(out, first + channel, s.out_channels, channel, PIXEL, outputs, count);
   }
 }
 

@@ -8,9 +8,9 @@
 // the window of a short. For example, codes of 60, -40 and zeros give -10200 to 15300, and starting from 10200 - 32768
 // they give -32768 to -7268.
 //
-// A run goes on the first list if all its four words make one span, which holds for most 7-bit codes. It goes on the
-// second if they make two spans, which holds for all of those. Otherwise its codes are halved, and it is listed twice.
-// So the sums are exact for any weight.
+// A run goes on the first list if all its four words make one span, which holds for most 7-bit codes. The second list
+// has spans of two words, which all 7-bit codes fit. Otherwise the run's codes are halved, and it is listed twice. So
+// the sums are exact for any weight.
 //
 // Defines  TILES  channel tiles in registers
 
@@ -27,7 +27,7 @@
 typedef struct {
   uint16 codes[RUN_WORDS][TILES];
 #if !HAS_DOT
-  uint16 start[2][TILES];  // of each span
+  uint16 start[TILES];
 #endif
 } Run;
 
@@ -74,9 +74,18 @@ INLINE bool has_negative(signed_shorts values) {
   return (either.x | either.y | either.z | either.w) & 0x8000800080008000;
 }
 
-// The start of a span whose codes have these sums of magnitudes and of values.
-INLINE uint16 span_start(signed_shorts magnitudes, signed_shorts sums) {
-  return AS((AS(magnitudes - sums, shorts) >> (shorts)1) * (shorts)255 ^ (shorts)0x8000, uint16);
+// Puts a span on a list. Its codes have these sums of magnitudes and of values.
+INLINE void list_span(RunLists* lists, const int list, const uint16 codes[][TILES],
+                      const signed_shorts magnitudes[TILES], const signed_shorts sums[TILES], int offset) {
+  global Run* run = lists->runs + lists->stop[list];
+  lists->offsets[lists->stop[list]++] = offset;
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int word = 0; word < RUN_WORDS >> list; word++) run->codes[word][t] = codes[word][t];
+    const shorts negative = AS(magnitudes[t] - sums[t], shorts) >> (shorts)1;
+    run->start[t] = AS(negative * (shorts)255 ^ (shorts)0x8000, uint16);
+    lists->starts[t] += add_halves(run->start[t]);
+    lists->code_sums[t] += add_halves(AS(sums[t], uint16));
+  }
 }
 
 // Lists a run if its sums are sure to be exact.
@@ -96,21 +105,17 @@ INLINE bool list_run(RunLists* lists, const uint16 codes[RUN_WORDS][TILES], int 
     room_as_one |= (signed_shorts)257 - magnitudes[0][t] - magnitudes[1][t];
   }
   if (has_negative(room)) return false;
-  const bool has_two_spans = has_negative(room_as_one);
-  const int at = has_two_spans ? lists->stop[1] : lists->stop[0];
-  lists->stop[0] += !has_two_spans, lists->stop[1] += has_two_spans;
-  lists->offsets[at] = offset;
-  global Run* run = lists->runs + at;
-  UNROLL for (int t = 0; t < TILES; t++) {
-    UNROLL for (int word = 0; word < RUN_WORDS; word++) run->codes[word][t] = codes[word][t];
-    const signed_shorts both = sums[0][t] + sums[1][t];
-    lists->code_sums[t] += add_halves(AS(both, uint16));
-    if (has_two_spans)
-      UNROLL for (int i = 0; i < 2; i++)
-        lists->starts[t] += add_halves(run->start[i][t] = span_start(magnitudes[i][t], sums[i][t]));
-    else
-      lists->starts[t] += add_halves(run->start[0][t] = span_start(magnitudes[0][t] + magnitudes[1][t], both));
+  // Two words of zeros, as at the end of a segment, are left out.
+  signed_shorts used[2] = {0};
+  UNROLL for (int t = 0; t < TILES; t++) used[0] |= magnitudes[0][t], used[1] |= magnitudes[1][t];
+  const bool has_last = has_negative(-used[1]), has_first = has_negative(-used[0]) || !has_last;
+  if (has_first && has_last && !has_negative(room_as_one)) {
+    UNROLL for (int t = 0; t < TILES; t++) magnitudes[0][t] += magnitudes[1][t], sums[0][t] += sums[1][t];
+    list_span(lists, 0, codes, magnitudes[0], sums[0], offset);
+    return true;
   }
+  if (has_first) list_span(lists, 1, codes, magnitudes[0], sums[0], offset);
+  if (has_last) list_span(lists, 1, codes + 2, magnitudes[1], sums[1], offset + RUN / 2);
   return true;
 }
 #endif

@@ -48,13 +48,12 @@ INLINE void multiply_run(global const Run* run, global const uchar* x[ROWS], siz
     __asm__ volatile("" : "+r"(run));
 #endif
     uint16 narrow[TILES];
-    UNROLL for (int word = 0; word < RUN_WORDS; word++) {
+    UNROLL for (int word = 0; word < span; word++) {
       const uint input = ((global const loose_uint*)(x[r] + offset))[word];
       UNROLL for (int t = 0; t < TILES; t++) {
-        const uint16 earlier = word % span ? narrow[t] : run->start[word / span][t];
-        narrow[t] = add_shorts(earlier, multiply_bytes(input, run->codes[word][t]));
+        narrow[t] = add_shorts(word ? narrow[t] : run->start[t], multiply_bytes(input, run->codes[word][t]));
         PIN(narrow[t]);
-        if (word % span < span - 1) continue;
+        if (word < span - 1) continue;
         sum[r][t] += add_halves(narrow[t]);
         PIN(sum[r][t]);
       }
@@ -119,22 +118,21 @@ OUT_OF_LINE void multiply_strip(const Block* block, global const Panel* panel, i
     multiply_rows(pass, firsts, totals, LAST_ROWS);
 }
 
+INLINE float16 scaled(uint16 total, const Affine affine, float16 offset, global const float* row_sum,
+                      global const float* step) {
+  const float16 sum = CONVERT(as_int16(total), float16);
+  if (SYMMETRIC && !ROW_STEPS) return sum * affine.scale + affine.shift;
+  const float16 product = SYMMETRIC ? sum * affine.scale : sum * affine.scale + *row_sum * offset;
+  return product * (ROW_STEPS ? *step : 1) + affine.shift;
+}
+
 INLINE void emit_strip(const Block* block, const Output out, global const Panel* panel, int t, int row, int rows,
                        int channel, const uint16 totals[][TILES], int lanes) {
   const Affine affine = panel->affine[t];
   const size_t pitch = block->channels;
   global const float *row_sums = block->row_sums + row, *steps = block->steps + (ROW_STEPS ? row : 0);
-  size_t at = (block->first_row + row) * pitch + channel;
-  NO_UNROLL for (size_t r = 0; r < rows; r++, at += pitch) {
-    float16 sum = CONVERT(as_int16(totals[r][t]), float16);
-    if (SYMMETRIC && !ROW_STEPS) {
-      sum = sum * affine.scale + affine.shift;
-    } else {
-      sum = SYMMETRIC ? sum * affine.scale : sum * affine.scale + row_sums[r] * panel->offset[t];
-      sum = sum * (ROW_STEPS ? steps[r] : 1) + affine.shift;
-    }
-    emit_bytes(out, at, channel, sum, 0, lanes);
-  }
+#define ROW(r) scaled(totals[r][t], affine, panel->offset[t], row_sums + (r), steps + (r))
+  EMIT_ROWS(out, (block->first_row + row) * pitch + channel, pitch, channel, ROW, rows, lanes);
 }
 
 OUT_OF_LINE void multiply_block(const Block* block, const Output* output, int first_channel, int stop_channel) {

@@ -74,10 +74,10 @@ def _product(
     segment_taps = geometry.kernel[1] if spec.groups == op.dilation[1] == 1 else 1
     panel_groups = min(spec.groups, ceil_div(tiles * TILE, spec.group_outputs) + 1)
     runs = spec.taps // segment_taps * ceil_div(panel_groups * spec.group_inputs * segment_taps, _RUN)
-    run_floats, panel_floats = 6 * tiles * TILE, (4 * tiles + 1) * TILE
-    # The panels before the last fit in L1, and a run may be listed twice.
+    run_floats, panel_floats = 5 * tiles * TILE, (4 * tiles + 1) * TILE
+    # The panels before the last fit in L1, and a run may be listed as four spans.
     cached_runs = _CACHED_RUN_BYTES // (_RUN * tiles * TILE)
-    most_runs = cached_runs + 2 * runs
+    most_runs = cached_runs + 4 * runs
     scratch = {
         "runs": 2 * most_runs * run_floats,
         "panels": (cached_runs + 1) * panel_floats,
