@@ -95,18 +95,6 @@ def _resnet_methods(accuracy):
     return _agreement("Method", named | {f"50% sparse, {name}": row for name, row in rows.items()})
 
 
-def _auto(accuracy):
-    titles = {"auto_resnet18": "ResNet-18", "auto_resnet50": "ResNet-50", "auto_vit": "ViT-base"}
-    rows = []
-    for part in filter(accuracy.__contains__, titles):
-        exact, row = accuracy[part]["rows"].values()
-        shares = row["bytes"] / exact["bytes"], exact["top1"], row["top1"], row["agreement"]
-        cost = f"{row['kl']:.3f}", _number(row["cpu_seconds"])
-        rows.append([titles[part], *(f"{share:.1%}" for share in shares), *cost])
-    columns = ["Share of the bytes", "Top-1 in float", "Top-1", "Agreement", "KL divergence", "CPU seconds"]
-    return markdown_table(["Model", *columns], rows)
-
-
 def _sparse_cnn():
     rows = _results("sparse_cnn")["rows"]
     return markdown_table(
@@ -238,7 +226,6 @@ def _tables():
         "decoder in sequence": _decoder_in_sequence(accuracy),
         "decoder methods": _decoder_methods(accuracy),
         "resnet methods": _resnet_methods(accuracy),
-        "auto": _auto(accuracy),
         "sparse cnn": _sparse_cnn(),
         "exported accuracy": _exported_accuracy(graphs),
         "graph speeds": _graph_speeds(graphs),
