@@ -29,7 +29,7 @@ def _label(scheme: Any) -> str:
     options = [
         f"{name}={getattr(value, '__name__', None) or repr(value)}"
         for name, value in vars(scheme).items()
-        if name in ("bits", "sparsity") or value != getattr(type(scheme), name)
+        if (name in ("bits", "sparsity") and value is not None) or value != getattr(type(scheme), name)
     ]
     return f"{type(scheme).__name__}({', '.join(options)})"
 

@@ -188,7 +188,7 @@ def test_an_interrupted_write_leaves_nothing(folder, capsys, monkeypatch, output
         raise fault
 
     monkeypatch.setattr(
-        layerwise, "calibrated", lambda *_: layerwise.Compressed(*load_llama(folder), 0, 1, 1, 1)
+        layerwise, "calibrated", lambda *_: layerwise.Compressed(*load_llama(folder), 0, 1, 1, 1, 1)
     )
     monkeypatch.setattr(last_step, fail)
     assert command(capsys, "compress", folder, "-o", output, "--calibration", "../text")[0] == status

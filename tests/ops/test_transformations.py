@@ -16,8 +16,10 @@ import mnnjax as mj
 import opencl_ffi
 from support.cases import PACKERS
 
-VARIANTS = ["dense", "strassen", "sparse", "int4", pytest.param("sparse int8", marks=pytest.mark.slow)]
-each_variant = pytest.mark.parametrize("variant", VARIANTS)
+VARIANTS = ["dense", "strassen", "sparse", "int4"]
+each_variant = pytest.mark.parametrize(
+    "variant", [*VARIANTS, pytest.param("sparse int8", marks=pytest.mark.slow)]
+)
 
 
 def random(*shape, seed=0):

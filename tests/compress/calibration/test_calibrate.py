@@ -81,11 +81,12 @@ def test_moments_lower_the_error(scheme):
 
     params, ids = {"table": normal(100, 16), "w": normal(64, 32)}, np.arange(100)
 
-    def error(moments):
+    def error(scheme, moments=None):
         w = mj.decompress(mj.compress(apply, params, ids, scheme=scheme, moments=moments))["w"]
         return jnp.square(apply(params | {"w": w}, ids) - apply(params, ids)).mean()
 
-    assert error(mj.calibrate(apply, params, [(ids,)])) < error(None) / 2
+    # Left to itself, Quant would make up ids, which here are as good as the real ones.
+    assert error(scheme, mj.calibrate(apply, params, [(ids,)])) < error(scheme._without_data()) / 2
 
 
 @pytest.mark.parametrize("scheme", [mj.Quant(method="gptq"), mj.Sparse(0.5, method="weighted")])
