@@ -73,6 +73,15 @@ def test_a_miswired_onnx_graph(tmp_path, edges, words):
         mj.import_model(write_onnx(tmp_path / "a.onnx", [make_node("Neg", [a], [b]) for a, b in edges], {}))
 
 
+def test_an_endless_resize_is_refused_before_its_positions_are_listed(tmp_path):
+    g, x = Builder(), normal(1, 1, 1, 4)
+    model, params = mj.import_model(
+        g.save(tmp_path / "a.onnx", {"y": g.Resize(g.input("x", x), "", [1, 1, 1, 1e8])})
+    )
+    with pytest.raises(ValueError, match=r"resizes an axis to 400000000.*2\^24"):
+        jax.eval_shape(model.apply, params, x)
+
+
 def test_a_long_onnx_graph_may_be_out_of_order(tmp_path):
     names = ["x", *map(str, range(1500)), "y"]
     nodes = [make_node("Identity", [a], [b]) for a, b in itertools.pairwise(names)]

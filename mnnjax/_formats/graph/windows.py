@@ -15,6 +15,8 @@ from mnnjax._formats.graph.values import Image, as_held, channels_last, checked_
 
 Padding = Sequence[tuple[int, int]]  # in front of and behind each spatial axis
 
+_LONGEST_RESIZED = 1 << 24
+
 
 def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
     return [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
@@ -121,6 +123,14 @@ def _tap_weight(mode: str, distance: Any, a: float) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return library(distance).where(distance <= 1, near, far)
+
+
+def resized_indices(count: int, *other_sizes: int) -> np.ndarray:
+    """Gives the float32 indices of an axis that is resized to `count`."""
+    checked_size(count, *other_sizes)
+    if count > _LONGEST_RESIZED:
+        raise ValueError(f"it resizes an axis to {count}, but float32 tells positions apart only up to 2^24")
+    return np.arange(count, dtype=np.float32)
 
 
 def resample(

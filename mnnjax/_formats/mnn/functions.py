@@ -136,12 +136,12 @@ def interpolate(
         for axis, name in enumerate(axis_names):
             size, given = np.float32(x.shape[2 + axis]), wanted[axis] if wanted else parameter[f"{name}Scale"]
             count = int(given if wanted and not has_scales else size * np.float32(given))
-            checked_size(count, math.prod(x.shape) // int(size))
+            indices = windows.resized_indices(count, math.prod(x.shape) // int(size))
             step = 1 / np.float32(given) if has_scales else size / np.float32(count)
             if is_aligned and (ctm or not has_scales):
                 step = (size - 1) / np.float32(max(count - 1, 1))
             offset = step / 2 - 0.5 if is_halved and (ctm != 3 or count > 1) else step / 2 if ctm == 5 else 0
-            at = np.arange(count, dtype=np.float32) * step + np.float32(offset)
+            at = indices * step + np.float32(offset)
             # Its cubic rounds toward zero, so in front of the first pixel it reads one pixel on.
             at = {1: np.floor(at), 2: at, 3: at + (at < 0), 4: np.floor(at + np.float32(0.499))}[resizeType]
             x = windows.resample(x, 2 + axis, at, {2: "linear", 3: "cubic"}.get(resizeType, "nearest"))

@@ -140,8 +140,7 @@ def resize(
     for axis, size, count, scale in zip(axes, old_sizes, sizes, factors, strict=True):
         if count == size and scale == 1:
             continue
-        checked_size(count, *x.shape[:axis], *x.shape[axis:][1:])
-        indices = np.arange(count, dtype=np.float32)
+        indices = windows.resized_indices(count, *x.shape[:axis], *x.shape[axis:][1:])
         at = COORDINATES[coordinate_transformation_mode](indices, scale, size, count)
         if mode == "nearest":
             at = ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"](at)
