@@ -128,9 +128,7 @@ def fastest_chain(monkeypatch, seconds_in_bytes, **bounds):
 
 
 def on_grids(small):
-    return {
-        name for name, resource in small.items() if getattr(resource, "input_rounding", None) == "shared grid"
-    }
+    return {name for name, resource in small.items() if getattr(resource, "_shares_grid", False)}
 
 
 def chain_snr_db(apply, small):

@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-import opencl_ffi
-from mnnjax._ops import kernel_source, planning
+from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.quant import cpu_bytes
 from support.byte_layers import WholeLayer, whole_resource
 from support.cases import assert_within_bound, oracle
-from support.devices import cpu_device
 from support.emulated_vnni import EMULATED_VNNI
 from support.guard_pages import guard_pages
 
+pytestmark = pytest.mark.usefixtures("kernels")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 PORTABLE = "#undef PORTABLE\n#define PORTABLE 1\n"
 # What is added to the source, and the register tile, which the last two take from AVX-512.
@@ -28,21 +27,6 @@ MACHINES = {
     "wide vnni": (EMULATED_VNNI, (6, 4)),
     "wide": ("", (6, 2)),
 }
-
-
-@pytest.fixture(autouse=True)
-def kernels(kernels_ran, monkeypatch):
-    """The names of those that are planned. A plan that does not build fails, where another would stand in."""
-    names, plan = set(), planning.plan
-
-    def recorded(chosen, op, device):
-        assert chosen == planning.select(op, device)[0]
-        names.update(launch.kernel for launch in plan(chosen, op, device).launches)
-        return plan(chosen, op, device)
-
-    monkeypatch.setattr(planning, "plan", recorded)
-    with opencl_ffi.use_device(cpu_device()):
-        yield names
 
 
 @pytest.fixture(params=["own", *map(slow, list(MACHINES)[1:])])
@@ -92,7 +76,13 @@ def test_offsets_are_exact(machine, kernels):
         slow(WholeLayer((1, 8, 9, 3), (5, 2, 1, 3), {"dilation": (1, 3), "padding": (-1, 4)}, zero=255)),
     ],
 )
-def test_depthwise_layers_are_exact(kernels, layer):
+@pytest.mark.parametrize("lanes", [None, slow(16)], ids=["own", "wide"])
+def test_depthwise_layers_are_exact(kernels, monkeypatch, lanes, layer):
+    if lanes:
+        source, wide = kernel_source._source, f"{PORTABLE}#undef LANES\n#define LANES {lanes}\n"
+        monkeypatch.setattr(
+            kernel_source, "_source", lambda name: source(name) + (wide if "common" in name else "")
+        )
     with guard_pages():
         layer.check()
     assert kernels - {"encode"} == {"byte_depthwise"}

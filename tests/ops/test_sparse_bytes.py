@@ -10,7 +10,7 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import epilogue, kernel_source, planning, primitive
+from mnnjax._ops import epilogue, kernel_source, primitive
 from mnnjax._ops.byte_grid import ByteGrid
 from mnnjax._ops.convolution.byte_op import ByteConvolution
 from mnnjax._ops.convolution.op import convolution_operands
@@ -21,6 +21,7 @@ from support.devices import cpu_device
 from support.emulated_vnni import EMULATED_VNNI
 from support.guard_pages import guard_pages
 
+pytestmark = pytest.mark.usefixtures("kernels")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 PORTABLE = "#undef PORTABLE\n#define PORTABLE 1\n"
 MACHINES = {
@@ -32,21 +33,6 @@ MACHINES = {
     "a compiler without the dot product": (PORTABLE, Registers(4, 16)),
     "portable": (PORTABLE, Registers(1, 16)),
 }
-
-
-@pytest.fixture(autouse=True)
-def kernels(kernels_ran, monkeypatch):
-    """The names of those that are planned. A plan that does not build fails, where another would stand in."""
-    names, plan = set(), planning.plan
-
-    def recorded(chosen, op, device):
-        assert chosen == planning.select(op, device)[0]
-        names.update(launch.kernel for launch in plan(chosen, op, device).launches)
-        return plan(chosen, op, device)
-
-    monkeypatch.setattr(planning, "plan", recorded)
-    with opencl_ffi.use_device(cpu_device()):
-        yield names
 
 
 @pytest.fixture(params=["own", *map(slow, list(MACHINES)[1:])])
