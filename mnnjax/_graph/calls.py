@@ -30,6 +30,10 @@ class Arithmetic:
     def kind(self) -> type[Add | Multiply]:
         return Add if self.name in ("add", "sub") else Multiply
 
+    @property
+    def is_residual(self) -> bool:
+        return self.is_whole and self.kind is Add
+
     def array(self, operand: Any, result_shape: tuple[int, ...]) -> jax.Array:
         """Gives what the epilogue adds or multiplies by: in the result's shape, or one entry per channel."""
         operand = jnp.asarray(operand)

@@ -14,7 +14,6 @@ from mnnjax._graph.passes.pooling import is_max_pooling
 from mnnjax._graph.passes.round_inputs import keeps_grid
 from mnnjax._graph.uses import Use
 from mnnjax._jaxpr.function import Function, Node, Operand, ancestors
-from mnnjax._ops.epilogue import Add
 
 T = TypeVar("T", bound=Hashable)
 
@@ -76,9 +75,7 @@ def find_sites(graph: Function, packers: Mapping[str, Packer]) -> list[Site]:
         return value, moves
 
     makers = {origin(call.output)[0]: call.use.view.path for call in calls}
-    residuals = {
-        step.operand for call in calls for step in call.arithmetic if step.is_whole and step.kind is Add
-    }
+    residuals = {step.operand for call in calls for step in call.arithmetic if step.is_residual}
     inputs = [call.use.x for call in calls if not packers[call.use.view.path].scheme._needs_grid]
     earlier = set(ancestors(graph.nodes, inputs))
 

@@ -20,7 +20,6 @@ from mnnjax._graph.views import hidden_transpose
 from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, reads, without_dead_code
 from mnnjax._ops import policy
 from mnnjax._ops.convolution.in_bytes import Bytes
-from mnnjax._ops.epilogue import Add
 
 
 def _keeps_items(axes: Axes | None) -> bool:
@@ -92,8 +91,7 @@ class _Rewriter:
         return not is_sharded and policy.takes_bytes(self.context.target, resource, sizes)
 
     def _step(self, step: EpilogueStep) -> EpilogueStep:
-        is_residual = isinstance(step, Arithmetic) and step.is_whole and step.kind is Add
-        if isinstance(step, Arithmetic) and is_residual and step.operand in self.held:
+        if isinstance(step, Arithmetic) and step.is_residual and step.operand in self.held:
             is_whole_shape = step.operand.aval.shape == step.axes.shape
             if is_whole_shape and _keeps_items(step.axes):
                 return dataclasses.replace(step, operand=self.held[step.operand])

@@ -25,7 +25,6 @@ from mnnjax._jaxpr.function import Function, Node, Operand, Substitute, Value, i
 from mnnjax._jaxpr.primitives import Kind
 from mnnjax._ops import policy
 from mnnjax._ops.convolution.rounding import rounded
-from mnnjax._ops.epilogue import Add
 from mnnjax._ops.resource import SHARED_ROUNDINGS
 from mnnjax._ops.weight_format import format_of
 
@@ -45,7 +44,7 @@ def _residual_sums(calls: list[Call]) -> dict[Node, Value]:
         node: step.operand
         for call in calls
         for step in call.arithmetic
-        if step.is_whole and step.kind is Add
+        if step.is_residual
         for node in call.absorbed
         if node.name == "add" and step.operand in node.inputs
     }

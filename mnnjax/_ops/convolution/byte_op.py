@@ -13,6 +13,8 @@ from mnnjax._ops.op import Candidate, Op, Operands, Run
 from mnnjax._ops.resource import ResourceT
 from opencl_ffi import Device
 
+DEEPEST_SUM = 1 << 16  # So many products of 255 and 128 fit in 32 bits.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ByteConvolution(Convolution[ResourceT]):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._ops.convolution.byte_op import ByteConvolution
+from mnnjax._ops.convolution.byte_op import DEEPEST_SUM, ByteConvolution
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import byte_arguments, byte_output, layer_sizes, task_launch
 from mnnjax._ops.cpu.work import product_cycles, split_work, worker_count
@@ -18,7 +18,6 @@ from opencl_ffi import Constant, Device, Launch, Scratch
 
 _RUN = 16  # the bytes of input that kernels/cpu/byte_panels.h multiplies at a time
 _CACHED_RUN_BYTES = 12 << 10  # of the codes of the panels that stay in L1 together
-_DEEPEST = 1 << 16  # So many products of 255 and 128 fit in 32 bits.
 _MOST_TAPS, _WIDEST_DEPTHWISE = 512, 32  # So many products fit in a float's 24 bits, and a line is unrolled.
 _LARGEST_IMAGE = 1 << 31  # in bytes, since the runs' offsets are ints
 _BYTES_SLOT, _STEPS_SLOT = 1, 2
@@ -27,7 +26,9 @@ _BYTES_SLOT, _STEPS_SLOT = 1, 2
 def multiplies_bytes(resource: QuantResource) -> bool:
     """Integer sums can run through a whole layer only if a channel has one scale."""
     spec = resource.spec
-    return resource.storage_bits == 8 and resource.block_size == spec.group_inputs and spec.depth <= _DEEPEST
+    return (
+        resource.storage_bits == 8 and resource.block_size == spec.group_inputs and spec.depth <= DEEPEST_SUM
+    )
 
 
 def _has_dot_product(device: Device) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mnnjax._ops.convolution.byte_op import ByteConvolution
+from mnnjax._ops.convolution.byte_op import DEEPEST_SUM, ByteConvolution
 from mnnjax._ops.cpu.launch import byte_arguments, task_launch
 from mnnjax._ops.cpu.work import SCRATCH_BYTES, worker_count
 from mnnjax._ops.op import Buffers, Candidate, candidate
@@ -12,7 +12,6 @@ from mnnjax._ops.sparse.packing import Packing, packings
 from mnnjax._ops.sparse.resource import SparseResource
 from opencl_ffi import Device, Launch
 
-_DEEPEST = 1 << 16  # So many products of 255 and 128 fit in 32 bits.
 _PANEL = 64
 _LISTED_AT_A_TIME = 32  # codes
 _HELD_BYTES = 1 << 20
@@ -46,7 +45,7 @@ def registers_of(device: Device) -> Registers:
 
 
 def multiplies_bytes(resource: SparseResource) -> bool:
-    return resource.bits is not None and resource.spec.depth <= _DEEPEST
+    return resource.bits is not None and resource.spec.depth <= DEEPEST_SUM
 
 
 def _join_bytes(resource: SparseResource, registers: Registers) -> int:
