@@ -1,4 +1,9 @@
 // A grid is its step and then its zero point, as in mnnjax/_ops/byte_grid.py.
 
-// Adding 1.5 * 2^23 rounds to the nearest even integer. A zero point needs that after an optimizer's weight decay.
-#define ZERO_POINT(grid) ((grid)[1] + 0x1.8p23f - 0x1.8p23f)
+// Floats near 1.5 * 2^23 are one apart. So adding this to a number below 2^22 in magnitude rounds it to the nearest
+// integer, with ties to even, and leaves that integer in the low bits of the sum.
+#define ROUNDING_BIAS 0x1.8p23f
+#define NEAREST_INTEGER(x) ((x) + ROUNDING_BIAS - ROUNDING_BIAS)
+
+// An optimizer's weight decay can leave a zero point a little off its whole number.
+#define ZERO_POINT(grid) NEAREST_INTEGER((grid)[1])

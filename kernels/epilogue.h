@@ -17,7 +17,7 @@ INLINE real apply_clamp(real y, float low, float high) {
 // `grid` has the step and the zero point.
 INLINE real apply_round(real y, global const float* grid) {
   const real steps = apply_clamp(y * (1 / grid[0]), -ZERO_POINT(grid), 255 - ZERO_POINT(grid));
-  return (steps + 0x1.8p23f - 0x1.8p23f) * grid[0];
+  return NEAREST_INTEGER(steps) * grid[0];
 }
 
 INLINE real magnitude_of(real y) { return AS_REAL(AS_REAL_BITS(y) & 0x7FFFFFFF); }
@@ -25,8 +25,8 @@ INLINE real magnitude_of(real y) { return AS_REAL(AS_REAL_BITS(y) & 0x7FFFFFFF);
 // 2^t for t <= 0, to 2e-7, and 0 from -126.5 down.
 INLINE real power_of_two(real t) {
   t = (real)-127.0f > t ? (real)-127.0f : t;
-  // Adding 1.5 * 2^23 rounds to an integer and leaves that in the low bits, here with the exponent's bias.
-  const real shifted = t + (0x1.8p23f + 127), f = t - (shifted - (0x1.8p23f + 127));
+  // The low bits of `shifted` hold the nearest integer, plus the bias of a float's exponent.
+  const real shifted = t + (ROUNDING_BIAS + 127), f = t - (shifted - (ROUNDING_BIAS + 127));
   const real tail = 0.0555073358f + f * (0.00967151765f + f * 0.00132647424f);
   return (1 + f * (0.693147004f + f * (0.240222424f + f * tail))) * AS_REAL(AS_REAL_BITS(shifted) << 23);
 }

@@ -8,7 +8,6 @@ typedef struct {
 
 typedef ulong loose_ulong __attribute__((aligned(1)));
 typedef ulong4 loose_ulong4 __attribute__((aligned(1)));
-typedef uchar8 loose_uchar8 __attribute__((aligned(1)));
 
 // The first key from `key` on whose flag is not `flag`.
 OUT_OF_LINE int skip(global const uchar* mask, int key, int stop, uchar flag) {
@@ -54,10 +53,10 @@ typedef struct {
 } Reduced;
 
 INLINE Reduced reduce(float8 x) {
-  const float magic = 0x1.8p23f + 127;  // adding it leaves the power's biased exponent in the lowest bits
-  x = (float8)-88 > x ? (float8)-88 : x;  // where that is 0
-  const float8 rounded = x * M_LOG2E_F + magic;
-  return (Reduced){as_float8(as_uint8(rounded) << 23), x * M_LOG2E_F + (magic - rounded)};
+  const float bias = ROUNDING_BIAS + 127;  // Adding it leaves the power's biased exponent in the lowest bits.
+  x = (float8)-88 > x ? (float8)-88 : x;   // At -88 that exponent is 0, and so is the power.
+  const float8 rounded = x * M_LOG2E_F + bias;
+  return (Reduced){as_float8(as_uint8(rounded) << 23), x * M_LOG2E_F + (bias - rounded)};
 }
 
 INLINE float8 expand(Reduced x) {

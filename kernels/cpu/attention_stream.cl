@@ -188,7 +188,7 @@ kernel void attention_stream(PARAMETERS) {
            MIN(job.any.first + 8 * share(split + 1, s.splits, eights), job.any.stop), state);
     if (s.splits == 1) finish(&o, &s, &job, state);
   }
-  // Every worker draws once in vain, after its last task.
+  // A worker's last draw fails, and tells it whether it was the last to finish.
   if (s.splits > 1 && task == s.tasks + s.workers - 1)
     NO_UNROLL for (int unit = 0; unit < s.units; unit++) {
       start(&o, &s, &job, unit);

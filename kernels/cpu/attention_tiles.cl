@@ -116,7 +116,7 @@ INLINE float16 exp16(float16 x) { return (float16)(exp8(x.lo), exp8(x.hi)); }
 
 // Turns half a tile's scores into weights, and returns their sum. Each step starts the next exp() before it
 // ends this one, since a whole one is too long a chain for the processor to overlap.
-INLINE float8 weigh(global float* scores, int count, float8 top) {
+INLINE float8 exponentiate(global float* scores, int count, float8 top) {
   float8 total = 0;
   Reduced next = reduce(AT8(scores) - top);
   NO_UNROLL for (; --count; scores += TILE) {
@@ -127,20 +127,21 @@ INLINE float8 weigh(global float* scores, int count, float8 top) {
   return total + (AT8(scores) = expand(next));
 }
 
-// Leaves weights for scores, updates the tile's top and total, and says what its sums keep.
-OUT_OF_LINE void soften(global Tile* tile, global float* scores, int count, float16* keep) {
+// Replaces scores by weights, and updates the tile's top and total. `keep` gets the factor for its earlier sums.
+OUT_OF_LINE void update_softmax(global Tile* tile, global float* scores, int count, float16* keep) {
   float16 top = tile->top, other = LINES(scores)[count - 1];
   NO_UNROLL for (int i = 0; i + 1 < count; i += 2)
     top = MAX(LINES(scores)[i], top), other = MAX(LINES(scores)[i + 1], other);
   top = MAX(other, top);
   *keep = exp16(tile->top - top);
   tile->top = top;
-  tile->total = tile->total * *keep + (float16)(weigh(scores, count, top.lo), weigh(scores + 8, count, top.hi));
+  tile->total = tile->total * *keep +
+                (float16)(exponentiate(scores, count, top.lo), exponentiate(scores + 8, count, top.hi));
 }
 
 OUT_OF_LINE void add_values(global const float* values, global const float16* weights, int count, const float16* keep,
                             global float16* sums, int features) {
-  const float16 own = *keep;  // whose address is known not to be null
+  const float16 own = *keep;  // The compiler knows that a copy's address is not null.
   product(values, weights, count, sums, &own, features);
 }
 
@@ -264,7 +265,7 @@ kernel void attention_tiles(PARAMETERS) {
           score(keys + (from - block) * PITCH, LINES(QUERIES), s.features, LINES(scores), count);
           finish_scores(&o, &s, STATE, scores, from, count);
           float16 keep;
-          soften(STATE, scores, count, &keep);
+          update_softmax(STATE, scores, count, &keep);
           fetch(&next_values, pace);
           add_values(values + (from - block) * PITCH, LINES(scores), count, &keep, LINES(SUMS), s.value_features);
         }

@@ -5,7 +5,7 @@
 
 #if ROW_STEPS
 INLINE int8 codes_of(float8 values, float step) {
-  return as_int8(values / step + 0x1.8p23f) + 128;  // The rounded number is in the low bits.
+  return as_int8(values / step + ROUNDING_BIAS) + 128;
 }
 
 kernel void byte_inputs(PARAMETERS) {

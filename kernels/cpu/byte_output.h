@@ -25,7 +25,7 @@ typedef struct {
 INLINE Output output_of(Epilogue e, global result* y, global const float* grid, float low, float high) {
   const float inverse = 1 / grid[0], zero = ZERO_POINT(grid), first = -zero, last = 255 - zero;
   const float lowest = MIN(MAX(low * inverse, first), last), highest = MAX(MIN(high * inverse, last), first);
-  return (Output){e, y, inverse, lowest, highest, zero, lowest + 0x1.8p23f - 0x1.8p23f + zero};
+  return (Output){e, y, inverse, lowest, highest, zero, NEAREST_INTEGER(lowest) + zero};
 }
 #else
 #define NEW_OUTPUT {NEW_EPILOGUE, y}
@@ -35,7 +35,7 @@ typedef struct {
   float16 scale, shift;
 } Affine;
 
-// Gives what makes `sum * scale + bias`, and the leading steps after it, of a tile of which `count` lanes exist.
+// Folds the epilogue's leading steps into the scale and the bias of a tile, of which `count` lanes exist.
 INLINE Affine affine_of(const Output out, float16 scale, float16 bias, int channel, int count) {
   const Epilogue e = out.e;
   float16 y = scale;
@@ -60,8 +60,8 @@ INLINE uchar16 codes_of(const Output out, float16 steps) {
   const int8 low = __builtin_ia32_cvtps2dq256(steps.lo), high = __builtin_ia32_cvtps2dq256(steps.hi);
   const short16 codes = as_short16(__builtin_ia32_packssdw256(low, high)) + (short)out.zero;
   return as_uchar16(as_uint4(__builtin_ia32_packuswb128(codes.lo, codes.hi)).xzyw);
-#else  // Adding 1.5 * 2^23 leaves the rounded number in the low bits.
-  return CONVERT(as_int16(steps + 0x1.8p23f) + out.zero, uchar16);
+#else
+  return CONVERT(as_int16(steps + ROUNDING_BIAS) + out.zero, uchar16);
 #endif
 }
 

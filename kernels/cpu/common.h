@@ -1,6 +1,6 @@
 // What every CPU kernel shares: vector loads and stores, and the queue of tasks.
 //
-// A CPU kernel runs as one work-item a core. Each draws tasks until none is left, and has its own slice
+// A CPU kernel runs as one work-item per core. Each draws tasks until none is left, and has its own slice
 // of the scratch buffer. The planner names the arguments and scratch arrays, and cpu/launch.py declares them.
 // Sizes arrive at run time, so one build serves every layer. Clang's vector extensions stand in for the built-in
 // functions, which PoCL does not always inline. A float16 holds one tile of channels in one, two or four registers.

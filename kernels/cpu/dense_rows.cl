@@ -10,7 +10,7 @@
 #error "ROWS is at most 4, and the weight has 16 bits"
 #endif
 
-#define CHAINS (ROWS == 1 ? 4 : ROWS == 2 ? 2 : 1)  // sums a row, so that no multiply-add waits for the one before
+#define CHAINS (ROWS == 1 ? 4 : ROWS == 2 ? 2 : 1)  // sums per row, so that no multiply-add waits for another
 #define STREAMS 2  // parts of a tile that are read side by side, which keeps more memory requests in flight
 #define K_TILE 128  // steps of each stream in the first level of a sum
 #define PREFETCH_STEPS 32

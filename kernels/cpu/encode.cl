@@ -4,7 +4,7 @@ INLINE uchar16 codes_of(float16 values, float step, float zero) {
   float16 steps = values / step;
   steps = steps > -zero ? steps : (float16)-zero;
   steps = steps < 255 - zero ? steps : (float16)(255 - zero);
-  return CONVERT(as_int16(steps + 0x1.8p23f) + (int)zero, uchar16);  // The rounded number is in the low bits.
+  return CONVERT(as_int16(steps + ROUNDING_BIAS) + (int)zero, uchar16);
 }
 
 kernel void encode(PARAMETERS) {

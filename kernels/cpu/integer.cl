@@ -136,7 +136,7 @@ INLINE void multiply_lanes(global const Panel* panel, global const Rounded* x[RO
 typedef struct {
   global const Panel *panels, *stop;
   bool is_first;
-  size_t ahead, ahead_step, ahead_gap;  // the next panels' codes, of which each segment fetches two lines a tile
+  size_t ahead, ahead_step, ahead_gap;  // the next panels' codes, of which each segment fetches two lines per tile
 } Pass;
 
 INLINE void multiply_pass(Pass* pass, int row, global float16* totals, const int rows, const Form form) {

@@ -6,7 +6,7 @@
 //   x0 w0 + x1 w1 = s (|x0| w0 + |x1| w1)           with s the sign of x0, if x1 has that sign too
 //                 = s (|x0| w0 + |x1| ~w1) - x1     if not, since -w1 = ~w1 + 1
 //
-// The instruction that widens the shorts multiplies by s for nothing, and a panel holds both w1 and ~w1.
+// The instruction that widens the shorts multiplies by s at no cost, and a panel holds both w1 and ~w1.
 
 // The forms, which all give the same exact sums.
 typedef int Form;
@@ -29,7 +29,7 @@ typedef struct {
   float step, sum, unused;
   uint input[SEGMENT / 4];     // in the order of the unpacked codes
   uint signs[SEGMENT / 4];     // each pair's s, as a short
-  uchar variant[SEGMENT / 4];  // which of a panel's four variants a lane meets, as an offset in eights of bytes
+  uchar variant[SEGMENT / 4];  // which of a panel's four variants a lane meets, as an offset in units of 8 bytes
 } Rounded;
 
 INLINE int rounded_bytes(Form form) { return sizeof(Rounded) - (form == SIGNED ? 0 : SEGMENT + SEGMENT / 4); }
@@ -74,13 +74,13 @@ typedef struct {
   int8 start;
 } Tally;
 
-// To the nearest even integers.
+// Ties go to even.
 INLINE short16 round_to_shorts(float8 low, float8 high) {
 #ifdef X86
   const int8 first = __builtin_ia32_cvtps2dq256(low), second = __builtin_ia32_cvtps2dq256(high);
   return as_short16(AS(__builtin_ia32_packssdw256(first, second), ulong4).xzyw);
-#else  // adding 1.5 * 2^23 leaves them in the low bits
-  return CONVERT(as_int16((float16)(low, high) + 0x1.8p23f), short16);
+#else
+  return CONVERT(as_int16((float16)(low, high) + ROUNDING_BIAS), short16);
 #endif
 }
 
@@ -139,7 +139,7 @@ INLINE bool round_segment(global const io* const pixel[8], const size_t ahead, c
   return form != POSITIVE || !((signs.x | signs.y | signs.z | signs.w) & 0x8000800080008000);
 }
 
-// Returns whether the pixels fit the form. It fills whole eights of slots.
+// Returns whether the pixels fit the form. It fills eight slots at a time.
 INLINE bool round_pixels(const Sizes* s, global const io* x, global const Segment* segments, const Inputs* inputs,
                          int slots, const Form form) {
   const size_t pitch = (size_t)s->slots * rounded_bytes(form);

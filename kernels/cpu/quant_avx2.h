@@ -1,5 +1,5 @@
 // The loop of quant_float.h for one row and whole groups of words, with AVX2. It needs exactly the 16 registers, and
-// LLVM spills some sums. A code takes two vector instructions, and little else does.
+// LLVM would spill some sums. Each code takes two vector instructions, and there are few others.
 //
 // ymm12 and ymm13 hold a word of the tile's low and high channels, ymm14 an input, and ymm15 a code. The assembler
 // unrolls a group: .Lplace counts its words and .Lslot its codes.
@@ -12,7 +12,7 @@
 
 // The bits of a word whose codes are masked between two shifts. They have at most four codes, for four masks.
 #define SPAN (BITS == 2 ? 8 : 16)
-#ifdef LEVELS  // whose bytes are masked in place, but for the last, which is shifted down
+#ifdef LEVELS  // Their bytes are masked in place, except the last, which is shifted down.
 #define POSITION(slot) (LEVELS_AS_BYTES * ((slot) % 8 / 2 % 3 * 8))
 #else
 #define POSITION(slot) (CODE_SHIFT(slot) % SPAN)
@@ -44,7 +44,7 @@
   "  vpsrld $.Lshift, " word ", " word "\n"                        \
   ".endif\n"
 
-// A load from a later byte does for a shift, and needs no vector unit. It must not pass the group's end.
+// A load from a later byte serves as a shift, and needs no vector unit. It must not pass the group's end.
 #define NEXT_SPAN(word, at)                                                      \
   ".set .Lat, 64 * .Lplace + " at " + .Lslot %% %c[per_word] / %c[per_byte]\n"   \
   ".if .Lat + 32 <= 64 * %c[stored]\n"                                           \

@@ -3,7 +3,7 @@
 // Unless it counts codes FROM_ORIGIN, it multiplies them apart from what *shifts* them to the weights: the offset,
 // and LATE_BIAS(rows) times the scale where the stored codes' bias comes off after the sum. If a large input meets
 // a weight of zero, both parts are far larger than the output. Their squared size is about the squared shift times
-// the *energy* of the segment's inputs, sum(x^2) + sum(x)^2.
+// the `squared_size` of the segment's inputs, which is sum(x^2) + sum(x)^2.
 
 #if HALF_SCALES
 typedef short16 scale_bits __attribute__((aligned(2)));
@@ -15,7 +15,7 @@ typedef int16 scale_bits __attribute__((aligned(4)));
 #define FROM_BITS as_float16
 #endif
 
-// Of `blocks` scales or offsets, lane by lane. Magnitudes are in the order of their bits.
+// Gives each lane's largest magnitude among `blocks` scales or offsets. Magnitudes compare as their bits do.
 INLINE float16 largest_of(global const scale_type* at, int blocks) {
   scale_bits first = MAGNITUDES(at), second = first;
   NO_UNROLL for (int block = blocks % 2; block < blocks; block += 2) {
@@ -43,14 +43,15 @@ INLINE bool is_accurate(float16 outputs, float8 squared_parts) {
   return margin >= 0 && margin < INFINITY;
 }
 
-// For one row of a pass of `rows`. It first weighs each segment by its own shift, since the largest shift
+// Handles one row of a pass of `rows`. It first weighs each segment by its own shift, since the largest shift
 // and the largest input seldom meet. If the doubt remains, it dequantizes each weight before multiplying.
 OUT_OF_LINE void recompute_if_inaccurate(const Sizes* s, const Weights* w, int tile, global const float* bias,
                                          global const Segment* segments, global const Prepared* x, int rows,
                                          float16* outputs) {
   float8 parts = 0;
   NO_UNROLL for (int i = 0; i < s->segments; i++)
-    parts += paired_squares(largest_shift(s, w, tile, segments[i].block, 1, LATE_BIAS(rows))) * x[i * rows].energy;
+    parts +=
+        paired_squares(largest_shift(s, w, tile, segments[i].block, 1, LATE_BIAS(rows))) * x[i * rows].squared_size;
   if (is_accurate(*outputs, parts)) return;
 
   const float16 coefficient = AT16(w->coefficient + tile * TILE);

@@ -18,10 +18,11 @@
 
 typedef struct {
   float input[SEGMENT];
-  float sum, energy, row_energy;
-  float gain;         // the power of two that the inputs were multiplied by
-  float start, unit;  // a quarter of what cancels the codes' bias in a sum of products, and what 1 of that sum is
-  float leaning, row_leaning;
+  float sum, squared_size, row_squared_size;
+  float gain;   // the power of two that the inputs were multiplied by
+  float start;  // a quarter of what cancels the codes' bias in a sum of products
+  float unit;   // the factor that turns that sum into its true value
+  float coherence, row_coherence;
 } Prepared;
 
 #define UNDO_POSITION as_float8((127 - POSITION((int8)(0, 1, 2, 3, 4, 5, 6, 7))) << 23)
@@ -39,11 +40,11 @@ typedef struct {
 #define LATE_BIAS(rows) 0
 #endif
 
-// Codes counted from their block's *origin*, the one whose weight is nearest zero, leave nothing to cancel. One row
-// has no time for that. But repeated inputs of one sign round its parts the same way in every segment, so the errors
-// add up, to 3e-7 of the outputs times the root of the row's *leaning*: its segments' sum(x)^2 / sum(x^2), which is n
-// for n equal inputs. A row that leans far therefore counts from the origin too.
-#define FROM_ORIGIN(rows, x) (rows > 1 || (x)->row_leaning > 1500)
+// A block's *origin* is the code whose weight is nearest zero. Codes that are counted from it leave nothing to cancel,
+// but that is too slow for a single row. Without it, repeated inputs of one sign round the same way in every segment,
+// and the errors add up to 3e-7 of the outputs times the root of the row's *coherence*. That is the total of its
+// segments' sum(x)^2 / sum(x^2), which is n for n equal inputs. So a very coherent row counts from the origin too.
+#define FROM_ORIGIN(rows, x) (rows > 1 || (x)->row_coherence > 1500)
 
 INLINE float block_step(global const io* x, int count) { return 1; }
 
@@ -63,8 +64,8 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
     squares += inputs * inputs;
   }
   to->sum = sum_lanes(sum);
-  to->energy = sum_lanes(squares) + to->sum * to->sum;
-  to->leaning = sum_lanes(squares) > 0 ? to->sum * to->sum / sum_lanes(squares) : 0;
+  to->squared_size = sum_lanes(squares) + to->sum * to->sum;
+  to->coherence = sum_lanes(squares) > 0 ? to->sum * to->sum / sum_lanes(squares) : 0;
   to->gain = gain;
   to->start = -FIELD_BIAS / 4.0f * to->sum / unit;
   to->unit = unit;

@@ -4,11 +4,11 @@
 // in two *parts* of 4 bits, unless VNNI or sdot takes it whole.
 
 typedef struct {
-  uint input[SEGMENT / 4];  // in the order of those products: 0 2 4 6 1 3 5 7, with two codes a byte
+  uint input[SEGMENT / 4];  // in the order of those products: 0 2 4 6 1 3 5 7, with two codes per byte
   uint start;               // the bits that a channel's sums start from
   float step, sum;          // an input is its byte times the step; the sum is of the bytes
-  float energy, row_energy;
-  float leaning, row_leaning;  // zero: integer sums do not round
+  float squared_size, row_squared_size;
+  float coherence, row_coherence;  // Both are zero, since integer sums do not round.
   float unused;
 } Prepared;
 
@@ -23,16 +23,16 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   int8 sum = 0;
   float8 squares = 0;
   for (int slot = 0; slot < segment.words * PER_WORD; slot += 8) {
-    // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves that in the low bits.
-    const float8 inputs = read_slots(x, segment, slot), shifted = inputs / (step > 0 ? step : 1) + 0x1.8p23f;
+    const float8 inputs = read_slots(x, segment, slot), shifted = inputs / (step > 0 ? step : 1) + ROUNDING_BIAS;
     squares += inputs * inputs;
-    int8 rounded = as_int8(as_uint8(shifted) - as_uint(0x1.8p23f));
+    int8 rounded = as_int8(as_uint8(shifted) - as_uint(ROUNDING_BIAS));
     if (PER_BYTE == 2) rounded = rounded.s02461357;
     const char8 bytes = CONVERT(rounded, char8);
     *(global uint2*)(to->input + slot / 4) = as_uint2(bytes);
     sum += CONVERT(bytes, int8);
   }
-  if (PER_BYTE == 4)  // which half of a lane starts from which inputs does not matter to such small sums
+  // At 2 bits the sums are so small that it does not matter which half of a lane starts from which inputs.
+  if (PER_BYTE == 4)
     for (int word = 0; word < segment.words; word++)
       ((global char16*)to->input)[word] = ((global char16*)to->input)[word].s048c159d26ae37bf;
   const int4 by_byte = sum.lo + sum.hi;
@@ -40,8 +40,8 @@ INLINE void prepare(global const io* x, const Segment segment, float step, globa
   to->start = start_of(1 << (PART_BITS - 1), by_pair.x, by_pair.y).s0;
   to->step = step;
   to->sum = by_pair.x + by_pair.y;
-  to->energy = sum_lanes(squares) + (step * to->sum) * (step * to->sum);
-  to->leaning = 0;
+  to->squared_size = sum_lanes(squares) + (step * to->sum) * (step * to->sum);
+  to->coherence = 0;
 }
 
 INLINE float input_at(global const Prepared* x, int slot) {

@@ -25,7 +25,7 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
       const int ix = row % s->out_w * s->stride_w - s->pad_left;
       const bool inside = (uint)iy < (uint)s->in_h && (uint)ix < (uint)s->in_w;
       global const io* pixel = x + (((long)(row / s->out_w / s->out_h) * s->in_h + iy) * s->in_w + ix) * s->depth;
-      float step = 0, energy = 0, leaning = 0;
+      float step = 0, squared_size = 0, coherence = 0;
       for (int i = 0; i < s->segments; i++) {
         Segment segment = segments[i];
         if (!inside)
@@ -33,19 +33,19 @@ OUT_OF_LINE void prepare_rows(const Sizes* s, global const io* x, global const S
         else if (segment.first_channel == segment.block * s->block_size)
           step = block_step(pixel + segment.first_channel, MIN(s->block_size, s->depth - segment.first_channel));
         prepare(pixel, segment, step, prepared + i * count + r);
-        energy += prepared[i * count + r].energy;
-        leaning += prepared[i * count + r].leaning;
+        squared_size += prepared[i * count + r].squared_size;
+        coherence += prepared[i * count + r].coherence;
       }
-      prepared[r].row_energy = energy;
-      prepared[r].row_leaning = leaning;
+      prepared[r].row_squared_size = squared_size;
+      prepared[r].row_coherence = coherence;
     }
   }
 }
 
-// The stored field whose weight is nearest zero. Adding 1.5 * 2^23 rounds a code, and leaves it in the low bits.
+// Gives the stored field whose weight is nearest zero.
 INLINE uint16 origin_of(global const scale_type* scales, global const scale_type* offsets) {
   const float16 code = -read_scales(offsets) / read_scales(scales), above = MAX(code, (float16)-CODE_BIAS);
-  return as_uint16(MIN(above, (float16)(CODE_BIAS - 1)) + (0x1.8p23f + CODE_BIAS)) & CODE_MASK;
+  return as_uint16(MIN(above, (float16)(CODE_BIAS - 1)) + (ROUNDING_BIAS + CODE_BIAS)) & CODE_MASK;
 }
 
 INLINE void multiply_pass(const Sizes* s, const Part* part, int tile, global const Segment* segments,
@@ -99,7 +99,7 @@ OUT_OF_LINE void multiply_tile(const Sizes* s, const Part* part, int tile, globa
       largest_shifts = paired_squares(largest_shift(s, w, tile, 0, s->blocks, LATE_BIAS(1)));
     NO_UNROLL for (int r = 0; r < count; r++, at += s->out_channels) {
       outputs[r] = outputs[r] * AT16(w->coefficient + tile * TILE) + AT16(part->bias + tile * TILE);
-      if (!is_accurate(outputs[r], largest_shifts * x[r].row_energy))
+      if (!is_accurate(outputs[r], largest_shifts * x[r].row_squared_size))
         recompute_if_inaccurate(s, w, tile, part->bias, segments, x + r, count, outputs + r);
       emit_tile(*e, y, at, channel, outputs[r], 0, part->channels - tile * TILE);
     }

@@ -3,7 +3,7 @@
 // Buffers  x, y  float[rows, inputs]; a row is one group of one pixel
 
 INLINE float8 rounded(float8 values, float8 steps) {
-  return (values / (steps > 0 ? steps : 1) + 0x1.8p23f - 0x1.8p23f) * steps;  // to the nearest even integer
+  return NEAREST_INTEGER(values / (steps > 0 ? steps : 1)) * steps;
 }
 
 kernel void round_inputs(PARAMETERS) {

@@ -12,7 +12,7 @@
 //          LANES        pixels in a vector
 //          VECTORS      vectors in registers for each of up to 4 channels
 //          FETCH_AHEAD  whether to prefetch pixels, which pays when few blocks are kept for each
-//          LONG_SUM  whether to sum a band in chains of CHAIN blocks
+//          LONG_SUM     whether to sum a band in chains of CHAIN blocks
 
 #if 8 % BLOCK_OC || (LANES != 8 && LANES != 16) || VECTORS > 8
 #error "BLOCK_OC divides 8, LANES is 8 or 16, and VECTORS is at most 8"

@@ -6,7 +6,7 @@
 // Scratch  partial, sums  [inputs, TILE rows]
 // Defines  BLOCK_OC  output channels in a block
 
-#define BANDS_A_LEVEL 256
+#define BANDS_PER_LEVEL 256
 
 kernel void sparse_transposed(PARAMETERS) {
   START_WORKER;
@@ -32,7 +32,7 @@ kernel void sparse_transposed(PARAMETERS) {
         UNROLL for (int c = 0; c < BLOCK_OC; c++) sum += columns[c] * (values[(size_t)block * BLOCK_OC + c] * steps[c]);
         AT16(to) = sum;
       }
-      if ((band + 1) % BANDS_A_LEVEL == 0 || band + 1 == s.bands)
+      if ((band + 1) % BANDS_PER_LEVEL == 0 || band + 1 == s.bands)
         for (size_t i = 0; i < s.inputs; i++) {
           AT16(sums + i * TILE) += AT16(partial + i * TILE);
           AT16(partial + i * TILE) = 0;

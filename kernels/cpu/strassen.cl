@@ -1,7 +1,7 @@
 // A 1x1 convolution by some levels of Strassen's recursion, unrolled by the host into 7^levels products.
 //
 // Each operand is a grid of side x side quadrants, side = 2^levels. The reduction is cut into slices.
-// Pixels and channel tiles are dealt out in turn, so that a *leaf row* is `side` neighbouring pixels and
+// Pixels and channel tiles go to the quadrants in turn, so that a *leaf row* is `side` neighbouring pixels and
 // a *leaf* is `side` neighbouring groups of TILES tiles. What lies past an edge counts as zero.
 //
 // A task is a block of leaf rows by a range of leaves. It forms the input's side of every product, reading each

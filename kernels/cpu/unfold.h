@@ -39,7 +39,7 @@ OUT_OF_LINE void unfold(const Sizes* sizes, global const io* x, int group, int f
   for (int r = 0; r < rows; r++, to += pitch) {
     int ky = first_ky, kx = first_kx, channel = first_channel, k = 0;
     const int top = oy * s.stride_h - s.pad_top, left = ox * s.stride_w - s.pad_left;
-    // Most pixels of a first layer, whose runs are so short that finding them would cost more than copying them.
+    // This takes most pixels of a first layer, whose runs are so short that finding them costs more than copying them.
     if (has_short_lines && left >= 0 && left + s.kernel_w <= s.in_w && top >= 0 && top < last_top) {
       global const io* from = image + ((size_t)top * s.in_w + left) * s.in_channels;
       NO_UNROLL for (; k < s.depth; k += line, from += line_gap)

@@ -1,6 +1,6 @@
 // A 3x3, stride 1 convolution by Winograd's F(4x4, 3x3), on the points 0, 1, -1, 2, -2 and infinity.
 //
-// Each 6x6 patch of input gives 4x4 outputs from 36 products a channel pair, where the direct sum takes
+// Each 6x6 patch of input gives 4x4 outputs from 36 products per channel pair, where the direct sum takes
 // 144. A task is a block of patches by a range of channel tiles. The weight is transformed as it is read,
 // six of the 36 points at a time: a quarter of the memory traffic of a stored transform, and never stale.
 // The weight transform's fractions are folded into the input's, which leaves it only small integers.
@@ -64,7 +64,7 @@ OUT_OF_LINE void transform_patch(const Sizes* s, global const float* x, global c
   if (c < channels) transform_channels(pixel, c, channels - c, to + c / PITCH * 36 * plane + c % PITCH, plane);
 }
 
-// Row `point` of the transform, for `steps` input channels of one tile. `tap` elements part two taps.
+// Row `point` of the transform, for `steps` input channels of one tile. Neighbouring taps are `tap` elements apart.
 INLINE void transform_weight_row(global const weight_type* g, size_t tap, int steps, global float* to,
                                  const int point) {
   const float at = point == 1 ? 1 : point == 2 ? -1 : point == 3 ? 2 : -2;

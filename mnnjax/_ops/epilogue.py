@@ -264,7 +264,7 @@ def folding_group(epilogue: Epilogue, buffers: Epilogue, *, writes_bytes: bool) 
 
 
 def joined_group(first: tuple[Epilogue, Epilogue], last: tuple[Epilogue, Epilogue]) -> Group:
-    """The same for kernels/cpu/expansion.cl, from each of two layers' steps and buffers. Both are folded."""
+    """Gives the group for kernels/cpu/conv_depthwise.cl, which folds the steps of both its layers."""
     statements, arguments = _coded(_ending_in_clamp(first[0]), _ending_in_clamp(first[1]), "step")
     later, more = _coded(_ending_in_clamp(last[0]), _ending_in_clamp(last[1]), "last_step")
     rest, macros = _fold(first[0], statements)

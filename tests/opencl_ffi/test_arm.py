@@ -96,7 +96,7 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def expansion():
+def conv_depthwise():
     def apply(weights, x, *, backend):
         def model(weights, x):
             options = {
@@ -122,7 +122,7 @@ def sparse_gradient():
 
 @pytest.fixture(scope="module")
 def checks():
-    return _families() | {"expansion": expansion, "sparse gradient": sparse_gradient}
+    return _families() | {"conv_depthwise": conv_depthwise, "sparse gradient": sparse_gradient}
 
 
 # A check that reaches each kernel.
@@ -135,7 +135,7 @@ FAMILIES = {
     "dense_rows": "dense float16 gemv",
     "depthwise": "dense depthwise",
     "direct": "dense direct",
-    "expansion": "expansion",
+    "conv_depthwise": "conv_depthwise",
     "gather": "int4 gather",
     "integer": "int4 3x3, int8 input",
     "quant_rows": "int4, float16 input",

@@ -104,7 +104,8 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
     line_blocks = min(round_up(line_blocks, ceil_div(workers, geometry.batch)), most_blocks, last_h)
     parts = ceil_div(workers * (1 if unfolds else 8), geometry.batch * line_blocks)  # each would unfold again
     part_tiles = round_up(ceil_div(all_tiles, parts), tiles)
-    sizes = {"bands": line_blocks, "part_tiles": part_tiles, "tile_parts": ceil_div(all_tiles, part_tiles)}
+    sizes = {"part_tiles": part_tiles, "tile_parts": ceil_div(all_tiles, part_tiles)}
+    sizes |= {"line_blocks": line_blocks}
     sizes |= {"inner_h": inner_h, "inner_w": inner_w, "last_h": last_h, "last_w": last_w, "pitch": pitch}
     sizes |= {"taps_h": geometry.kernel[0], "taps_w": geometry.kernel[1], "step_h": step_h}
     sizes |= {"margin_top": geometry.padding[0][0], "margin_left": geometry.padding[1][0]}
@@ -122,7 +123,7 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
     defines = {"ROWS": min(rows, 6), "TILES": tiles, "PITCH": 0, "IN_PLACE": True, "ONE_CHUNK": True}
     return [
         task_launch(
-            ["multiply.h", "unfold.h", "expansion.cl"],
+            ["multiply.h", "unfold.h", "conv_depthwise.cl"],
             layer_arguments(op, device, buffers) | sizes | own,
             dtype=op.dtype,
             defines=defines | {"UNFOLDS": unfolds, "PIXELS": _PIXELS, "STEP_W": step_w},

@@ -1,17 +1,18 @@
 // A convolution and the depthwise one after it, whose large input never leaves L1.
 //
-// A task is a band of output lines of one image, by a range of channel tiles. For each tile in turn it computes the
+// A task is a block of output lines of one image, by a range of channel tiles. For each tile in turn it computes the
 // first layer a line at a time into a ring, and an output line as soon as the ring holds its taps. Channels are whole
 // tiles, the reduction is one chunk, and both epilogues have only operands per channel.
 //
-// A narrow line would fill the register tile badly. So with `is_narrow`, the band's first layer is computed at once,
+// A narrow line would fill the register tile badly. So with `is_narrow`, the block's first layer is computed at once,
 // into `plane`, and its lines are copied from there.
 //
 // Both sums are so short that a batch norm after them would take as long as they do. So each epilogue's leading
 // arithmetic is folded into a copy of the tile's weights and into the value that its sums start from.
 //
 // Scratch  panels [TILES, depth + 2, TILE], starts [TILES, TILE], filters [TILES, 1 + taps, TILE],
-//          inputs [pixels of a band, pitch], plane [pixels of a band, TILES, TILE], ring [taps_h, ring_pixels, TILES, TILE]
+//          inputs [pixels of a block, pitch], plane [pixels of a block, TILES, TILE],
+//          ring [taps_h, ring_pixels, TILES, TILE]
 // Defines  UNFOLDS  the first layer is no plain product
 //          PIXELS   outputs in registers; no line has fewer
 //          STEP_W   the depthwise layer's stride along a line
@@ -67,7 +68,7 @@ OUT_OF_LINE void depthwise_line(const Sizes* s, global const float* ring, global
   }
 }
 
-kernel void expansion(PARAMETERS) {
+kernel void conv_depthwise(PARAMETERS) {
   START_WORKER;
   const Weights w = {WEIGHT};
   const Epilogue e = NEW_EPILOGUE;
@@ -78,8 +79,9 @@ kernel void expansion(PARAMETERS) {
   fill_zeros(ring, s.taps_h * s.ring_pixels * WIDTH);  // what the lines do not cover is their padding
 
   for (int task; draw_task(queue, &s, &task);) {
-    const int part = task % s.tile_parts, band = task / s.tile_parts % s.bands, image = task / s.tile_parts / s.bands;
-    const int first_line = share(band, s.bands, s.last_h), stop_line = share(band + 1, s.bands, s.last_h);
+    const int part = task % s.tile_parts, block = task / s.tile_parts % s.line_blocks;
+    const int image = task / s.tile_parts / s.line_blocks;
+    const int first_line = share(block, s.line_blocks, s.last_h), stop_line = share(block + 1, s.line_blocks, s.last_h);
     const int first_inner = MAX(first_line * s.step_h - s.margin_top, 0);
     const int stop_inner = MIN((stop_line - 1) * s.step_h - s.margin_top + s.taps_h, s.inner_h);
     const int first_row = (image * s.inner_h + first_inner) * s.inner_w;
