@@ -13,15 +13,15 @@ import numpy as np
 from mnnjax._formats.graph.model import Model
 
 Batch = tuple[np.ndarray, ...]
-Shape = tuple[Any, ...]  # as an input declares it: an open size is None, and an open rank is (...,)
+Shape = tuple[Any, ...]  # In an input's declared shape, an open size is None and an open rank is (...,).
 
 _SUFFIXES = (".npy", ".npz")
-_LARGEST_BATCH, _BATCHES_WANTED = 8, 16  # where the model leaves the batch size open
+_LARGEST_BATCH, _BATCHES_WANTED = 8, 16  # These apply if the model leaves the batch size open.
 _RANDOM_BATCHES = 4
 # The sizes of open inner axes, and of an open last one. A recurrent state has its batch on an inner axis.
 _IMAGE_SIZES, _STREAM_SIZES = (64, 64), (1, 256)
-_HELD_BACK = 5  # one batch in so many
-_FEWEST_BATCHES = 3  # to fit on, to choose how far on, and to report on
+_HELD_BACK = 5  # One batch in so many is held back.
+_FEWEST_BATCHES = 3  # One is to fit on, one to check the fit on, and one to report on.
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
@@ -63,7 +63,7 @@ def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarra
 def _converted(array: np.ndarray, dtype: np.dtype, subject: str) -> np.ndarray:
     """Returns the array in an input's type, if that changes no value but for the rounding of floats."""
     takes_floats = dtype.kind not in "iub"
-    if array.dtype.kind not in ("fb" if takes_floats else "fbiu"):  # raw pixels are not what a model sees
+    if array.dtype.kind not in ("fb" if takes_floats else "fbiu"):  # A float model takes no raw pixels.
         raise ValueError(f"{subject}, but the model takes {dtype}. Prepare it as the model expects.")
     if not array.size or not np.isfinite(array).all():
         raise ValueError(f"{subject}, and is empty or not finite. Repair it.")
@@ -92,17 +92,20 @@ def _as_items(array: np.ndarray, declared: Shape, subject: str) -> np.ndarray:
         shapes += [(*array.shape, 1)] if declared[-1] == 1 else []
     if shape := next((shape for shape in shapes if _fits(shape, declared)), None):
         return array.reshape(shape)
-    for shape in shapes[:2] if len(declared) > 2 else ():
-        moves = {"last, as in NHWC": (-1, 1), "first, as in NCHW": (1, -1)}
-        for place, move in moves.items():
-            if len(shape) == len(declared) and _fits(
-                np.moveaxis(array.reshape(shape), *move).shape, declared
-            ):
-                raise ValueError(
-                    f"{subject}, with its channels {place}, but the model takes {list(declared)}. Transpose "
-                    "it with numpy.moveaxis."
-                )
+    for shape in shapes[:2]:
+        if len(shape) == len(declared) > 2:
+            _check_channel_order(array.reshape(shape), declared, subject)
     return array
+
+
+def _check_channel_order(items: np.ndarray, declared: Shape, subject: str) -> None:
+    """Refuses items that would fit if their channels were moved to the other end."""
+    for place, move in {"last, as in NHWC": (-1, 1), "first, as in NCHW": (1, -1)}.items():
+        if _fits(np.moveaxis(items, *move).shape, declared):
+            raise ValueError(
+                f"{subject}, with its channels {place}, but the model takes {list(declared)}. Transpose "
+                "it with numpy.moveaxis."
+            )
 
 
 def _cut(array: np.ndarray, declared: Shape) -> list[np.ndarray]:
@@ -149,7 +152,7 @@ def _batches(file: Path, model: Model, arrays: list[np.ndarray]) -> Iterator[Bat
             f"{file}: its arrays have the shapes {[array.shape for array in arrays]}. Give "
             "each the same number of items on its first axis."
         )
-    for index in range(max(counts, default=1)):  # a lone number, such as a sample rate, serves all batches
+    for index in range(max(counts, default=1)):  # A lone number, such as a sample rate, serves all batches.
         yield tuple(column[index % len(column)] for column in columns)
 
 
@@ -174,10 +177,8 @@ def _random_batch(model: Model, rng: np.random.Generator, inner: int, last: int)
             raise ValueError(f"The model does not say what shape {name!r} has. Pass inputs for calibration.")
         guesses = [1, *[inner] * (len(declared.shape) - 2), last]
         shape = [size or guess for size, guess in zip(declared.shape, guesses, strict=False)]
-        is_float = declared.dtype.kind not in "iub"
-        return np.asarray(
-            rng.standard_normal(shape) if is_float else rng.integers(0, 2, shape), declared.dtype
-        )
+        values = rng.integers(0, 2, shape) if declared.dtype.kind in "iub" else rng.standard_normal(shape)
+        return np.asarray(values, declared.dtype)
 
     return tuple(map(draw, model.inputs))
 

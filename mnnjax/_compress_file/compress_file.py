@@ -48,7 +48,7 @@ def compress_file(
     Args:
         path: The float model.
         output: The file to write, of the same format.
-        scheme: How to compress. `model.exportable` bends it to what the format holds.
+        scheme: How to compress. `model.exportable` adapts it to what the format holds.
         calibration: A .npy or .npz file of typical inputs, or a folder of them. A fifth of them is held back,
             to measure the change in the outputs.
         seed: Chooses that fifth or, without `calibration`, the random inputs that take its place.

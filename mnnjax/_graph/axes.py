@@ -27,7 +27,7 @@ class Axes:
 
     @classmethod
     def of(cls, shape: Sequence[int], first: int = 0) -> "Axes":
-        """A source as it is, its axes numbered from `first`."""
+        """Describes a source as it is, with its axes numbered from `first`."""
         return cls(tuple((Factor(axis, 1, size),) for axis, size in enumerate(shape, first)))
 
     @property
@@ -35,7 +35,7 @@ class Axes:
         return tuple(math.prod(factor.size for factor in dim) for dim in self.dims)
 
     def factors(self, dims: Iterable[int] | None = None) -> list[Factor]:
-        """The factors of the given dimensions, or of all, less those of size 1."""
+        """Lists the factors of the given dimensions, or of all, without those of size 1."""
         chosen = self.dims if dims is None else [self.dims[dim] for dim in dims]
         return [factor for dim in chosen for factor in dim if factor.size not in (0, 1)]
 
@@ -47,7 +47,7 @@ class Axes:
         return Axes(tuple(self.dims[dim] for dim in permutation))
 
     def reshape(self, shape: Sequence[int]) -> "Axes | None":
-        """None if a new dimension would end in the middle of a factor that it does not divide."""
+        """Gives None if a new dimension would end in the middle of a factor that it does not divide."""
         if 0 in shape or is_symbolic(*shape, *self.shape):
             return None
         pending, dims = self.factors()[::-1], []
@@ -74,7 +74,7 @@ class Axes:
 
     @property
     def unmixed_items(self) -> int:
-        """The parts within which elements stay, if the first dimension does. With 0, no element moves."""
+        """Gives the `items` for `Bytes.moved`, if the first dimension stays first. It is 0 if none move."""
         return self.shape[0] if self.shuffle else 0
 
     def apply(self, source: jax.Array) -> jax.Array:

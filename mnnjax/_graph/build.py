@@ -15,6 +15,8 @@ _REPEATABLE = (*names_of(Kind.CAST | Kind.REARRANGE), *_WRAPS_NEGATIVE_INDEX)
 
 
 class GraphBuilder(Builder):
+    """Keeps weights as views, and restates the equations that would hide a product from the ops."""
+
     def __init__(self) -> None:
         super().__init__()
         self._neighbours = Neighbours(Function([], [], []))  # It knows only the makers.

@@ -114,9 +114,8 @@ class Call:
         """What it reads of the graph, for its value or for its derivative."""
         own = {node.outputs[0] for node in (self.node, *self.absorbed)}
         others = (operand for node in self.absorbed for operand in node.inputs if operand not in own)
-        grids = filter(
-            None, [self.input_grid, *(step.grid for step in self.steps if isinstance(step, Rounding))]
-        )
+        grids = [self.input_grid] if self.input_grid else []
+        grids += [step.grid for step in self.steps if isinstance(step, Rounding)]
         return [self.use.x, self.use.view, *others, *(step.operand for step in self.arithmetic), *grids]
 
     def affine_part(self) -> "Call":

@@ -18,6 +18,7 @@ from mnnjax._jaxpr.primitives import Equation, Kind, bind, is_symbolic, names_of
 
 
 def _of_weights(graph: Neighbours, operand: Operand, *names: str) -> Node | None:
+    """Gives the operand's maker, if it is one of these primitives and reads a weight."""
     maker = graph.made_by(operand, *names)
     return maker if maker and has_view(maker.inputs) else None
 

@@ -1,6 +1,7 @@
 """Restates products with a stack of experts as loops, each step of which picks one expert from the stack."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def _picking(product: Product, stack: jax.Array) -> Product:
 def _route(product: Product, x: jax.Array, stack: jax.Array, ids: jax.Array) -> jax.Array:
     """Computes `product(x[n], stack[ids[n]])` for each n, in tiles of rows that share an expert."""
     multiply = _picking(product, stack)
-    if len(x) <= len(stack):  # few share one, so sorting would not pay
+    if len(x) <= len(stack):  # Few rows share an expert, so sorting would not pay.
         return lax.map(lambda pair: multiply(*pair), (x[:, None], ids))[:, 0]
     order = jnp.argsort(ids)
     y = by_tiles(multiply, x[order], jnp.bincount(ids, length=len(stack)))
@@ -111,10 +112,11 @@ def gathered(graph: Neighbours, eqn: Equation, inputs: Sequence[Operand]) -> Exp
     of_ids = [dim for dim in dims if dim in batch[side] or any(f.axis < 0 for f in axes.factors([dim]))]
     of_expert = [dim for dim in dims if dim not in of_ids]
     is_leading = use.spec.layout.rfind("O") == 0 and not use.view.axes.shuffle and pick_layer(use.view, 0, 0)
-    if not is_leading or any(f.axis >= 0 for f in axes.factors(of_ids)) or not (fill is None or fill != fill):
+    mixes_ids_and_weights = any(factor.axis >= 0 for factor in axes.factors(of_ids))
+    if not is_leading or mixes_ids_and_weights or not (fill is None or math.isnan(fill)):
         return None
 
-    # Labels as einsum has them: the gathered array's are its dimensions' numbers.
+    # These are labels for einsum. Each dimension of the gathered array is labelled with its own number.
     partner = dict(
         zip((*contracting[1 - side], *batch[1 - side]), (*contracting[side], *batch[side]), strict=True)
     )

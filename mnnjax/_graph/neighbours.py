@@ -37,7 +37,7 @@ class Neighbours:
     def __init__(self, body: Function) -> None:
         self._body = body
 
-    # Both tables are built at their first use, since most passes find nothing to look around in most bodies.
+    # Both tables are built at their first use, since most passes need neither in most bodies.
     @functools.cached_property
     def maker(self) -> dict[Operand, Node]:
         return {value: node for node in self._body.nodes for value in node.outputs}

@@ -49,7 +49,7 @@ class _LayerUnroller(Unroller):
 def unrolled(
     apply: Callable[..., Any], weights: Weights, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Program:
-    """Builds the program without its loops over layers. One that only reuses weights, as over time, stays."""
+    """Builds the program with its loops over layers unrolled. A loop that reuses its weights stays."""
     program = float_program(apply, weights, args, kwargs)
     passes: dict[str, float] = collections.defaultdict(float)  # This counts runs through a whole stack.
     for use, times in _products(program.graph.nodes):

@@ -27,18 +27,29 @@ class Unmappable(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """An equation as an op, whose input and output have their channels last, in the weight's order."""
+    """An equation as an op, whose input and output have their channels last, in the weight's order.
 
-    kind: str  # "linear", "conv", "depthwise" or "lookup"
+    Attributes:
+        kind: "linear", "conv", "depthwise" or "lookup".
+        spec: Describes one layer of the stored weight.
+        x: The input, or the ids of a lookup.
+        x_axes: Describes the equation's input as a rearrangement of the op's. A lookup has none.
+        x_shape: The shape of the op's input.
+        y_axes: Describes the equation's output as a rearrangement of the op's.
+        dtype: The type that the op runs in.
+        precision: What a linear layer's equation asks for.
+    """
+
+    kind: str
     view: View
-    spec: WeightSpec  # of one layer of the stored weight
-    x: Operand  # the input, or the ids
-    x_axes: Axes | None  # the equation's input, as a rearrangement of the op's
-    x_shape: tuple[int, ...]  # the op's
-    y_axes: Axes  # the equation's output, as a rearrangement of the op's
-    dtype: Any  # that the op runs in
+    spec: WeightSpec
+    x: Operand
+    x_axes: Axes | None
+    x_shape: tuple[int, ...]
+    y_axes: Axes
+    dtype: Any
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    precision: Any = None  # that a linear layer's equation asks for
+    precision: Any = None
 
     @property
     def is_conv(self) -> bool:
@@ -106,7 +117,7 @@ def _spec(view: View, roles: Sequence[str], groups: int = 1) -> WeightSpec:
             if found.setdefault(factor.axis, role) != role:
                 raise Unmappable("a reshape gives one of its axes two roles")
     axes = range(len(view.layer), view.weight.aval.ndim)
-    for axis in axes:  # what is left has size 1
+    for axis in axes:  # An axis that has no role yet has size 1.
         found.setdefault(axis, "I" if "O" in found.values() else "O")
     layout = "".join(found[axis] for axis in axes)
     if not {"I", "O"} <= set(layout):
@@ -120,7 +131,7 @@ def _dtype(eqn: Equation, view: View, *others: Any) -> Any:
         if dtype.name not in FLOAT_TYPES:
             raise Unmappable(f"the ops do not compute in {dtype.name}")
     dtype = dtypes[0] if len(set(dtypes)) == 1 else jnp.dtype(jnp.float32)
-    # An op reads a weight exactly. That stands for rounding it only beside an input that is as coarse.
+    # An op does not round its weight. It may skip a narrowing cast only if the input has that type too.
     allowed = {view.weight.aval.dtype, dtypes[-1]}
     for rounded in (cast.outvars[0].aval.dtype for cast in view.casts):
         if rounded.itemsize < 4 and rounded not in allowed:

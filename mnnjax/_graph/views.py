@@ -76,9 +76,8 @@ class View(Operand):
             weight = jax.tree.map(lambda leaf, index=index: jnp.asarray(leaf)[index], weight)
         if is_resource(weight):
             dtypes = [cast.outvars[0].aval.dtype for cast in self.casts]
-            weight = restore(
-                weight, backend, next((dtype for dtype in dtypes if dtype != weight.dtype), None)
-            )
+            next_dtype = next((dtype for dtype in dtypes if dtype != weight.dtype), None)
+            weight = restore(weight, backend, next_dtype)
         array = self.axes.apply(jnp.asarray(weight))
         for cast in self.casts:
             (array,) = bind(cast, [array])

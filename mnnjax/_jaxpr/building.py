@@ -15,7 +15,7 @@ _LARGEST_COMPARED = 512  # Constant arrays of up to this many elements are one v
 
 
 class Builder:
-    """Collects the nodes of one body. As it is, it changes neither a value nor a derivative.
+    """Collects the nodes of one body. This base class changes neither a value nor a derivative.
 
     A subclass may inline or merge more, restate equations in `add`, and let operands enter bodies.
     """

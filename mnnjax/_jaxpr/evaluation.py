@@ -53,7 +53,7 @@ evaluate, as_traced = Evaluator(), _AsTraced()
 
 
 def traced_values(operands: Iterable[Operand], env: Env) -> Env:
-    """Gives what reading these operands takes, for a function that may not close over tracers."""
+    """Gives the values that these operands read, to pass to a function that may not close over tracers."""
     return {
         value: value.read(env)
         for value in reads(operands)
@@ -93,7 +93,7 @@ def with_derivative_of(
     operands: Iterable[Operand],
     env: Env,
 ) -> list[Any]:
-    """Does the same for two functions that read `operands` from an environment."""
+    """Is `call_with_derivative_of` for two functions that read `operands` from an environment."""
     values = traced_values(operands, env)
     keys = list(values)
 

@@ -135,7 +135,7 @@ def ancestors(nodes: Sequence[Node], operands: Iterable[Operand]) -> list[Node]:
 
 
 def _without_dead_outputs(node: Node, needed: set[Value]) -> Node:
-    """Spares computing the operands that enter a body, only to be returned to nobody."""
+    """Drops the outputs that nothing needs, so that no weight is unpacked only to be returned from a body."""
     kept = [at for at, output in enumerate(node.outputs) if at < len(carried(node.eqn)) or output in needed]
     bodies = tuple(
         without_dead_code(dataclasses.replace(body, outputs=[body.outputs[at] for at in kept]))

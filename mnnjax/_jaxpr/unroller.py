@@ -42,7 +42,6 @@ class Unroller(Evaluator):
             return np.asarray(stack)[index] if is_known(stack) else pick(stack, index)
 
         for index in indices[::-1] if node.eqn.params["reverse"] else indices:
-            carry, rows[index] = scan_step(
-                self, node, env, index, fixed, carry, [entry(x, index) for x in stacks]
-            )
+            entries = [entry(stack, index) for stack in stacks]
+            carry, rows[index] = scan_step(self, node, env, index, fixed, carry, entries)
         return carry + [jnp.stack(column) for column in zip(*rows, strict=True)]

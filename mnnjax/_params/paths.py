@@ -15,7 +15,7 @@ class Entry(NamedTuple):
 
 
 def _only_children(structure: Any, is_only: bool = False) -> Iterator[bool]:
-    """For each leaf, whether its container holds nothing else."""
+    """Yields, for each leaf, whether its container holds nothing else."""
     children = structure.children()
     if structure.num_leaves and not children:
         yield is_only
@@ -24,7 +24,7 @@ def _only_children(structure: Any, is_only: bool = False) -> Iterator[bool]:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Entry], Any]:
-    """The leaves and the structure. Paths are those that `save` gives, so that ties survive a file."""
+    """Gives the leaves and the structure. Paths are those that `save` gives, so that ties survive a file."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
     entries = []
     for (keys, leaf), is_only in zip(pairs, _only_children(structure), strict=True):

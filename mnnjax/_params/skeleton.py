@@ -18,7 +18,7 @@ def _is_same(first: Any, second: Any) -> bool:
     """Whether a function traced with one static value serves the other. 1 and 1.0 give other dtypes."""
     try:
         return first is second or (type(first) is type(second) and bool(first == second))
-    except (ValueError, TypeError):  # it holds arrays, as a tokenizer's output does
+    except (ValueError, TypeError):  # It holds arrays, as a tokenizer's output does.
         return False
 
 
@@ -41,8 +41,5 @@ class Skeleton:
         return all(_is_same(leaf, other.static[index]) for index, leaf in self.static.items())
 
     def fill(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        count = self.structure.num_leaves
-        return self.structure.unflatten(
-            self.static[n] if n in self.static else next(rest) for n in range(count)
-        )
+        rest, places = iter(arrays), range(self.structure.num_leaves)
+        return self.structure.unflatten(self.static[at] if at in self.static else next(rest) for at in places)

@@ -44,12 +44,18 @@ def is_matrix(value: Any) -> bool:
 
 @dataclasses.dataclass
 class Weights:
-    """`values[n]` is found at `paths[n]`, and again wherever `slots` repeats `n`."""
+    """A tree's leaves, and the distinct arrays and resources among them. Tied leaves share one of those.
+
+    Attributes:
+        names: The path of each of the `leaves`.
+        slots: The place in `values` of each leaf, or None if the leaf is static.
+        paths: The first path at which each of the `values` is found.
+    """
 
     structure: Any
-    names: list[str]  # of every leaf
+    names: list[str]
     leaves: list[Any]
-    slots: list[int | None]  # for each leaf, its place in `values`; None if it is static
+    slots: list[int | None]
     paths: list[str]
     values: list[Any]
 
@@ -86,12 +92,12 @@ class Weights:
         return weights
 
     def fill(self, values: Sequence[Any]) -> Any:
-        """The tree with these values, each at all of its paths."""
+        """Gives the tree with these values, each at all of its paths."""
         pairs = zip(self.leaves, self.slots, strict=True)
         return self.structure.unflatten(leaf if slot is None else values[slot] for leaf, slot in pairs)
 
     def replace(self, resources: Mapping[str, Resource]) -> Any:
-        """The tree with a resource at each of these paths, and an alias wherever one is tied."""
+        """Gives the tree with a resource at each of these paths, and an alias wherever one is tied."""
         leaves = list(self.leaves)
         for index, (name, slot) in enumerate(zip(self.names, self.slots, strict=True)):
             if slot is not None and (path := self.paths[slot]) in resources:

@@ -17,9 +17,9 @@ import numpy as np
 from mnnjax._compress.solvers.minmax import minmax
 from mnnjax._ops.quant.grid import Grid, QuantRows, reciprocal
 
-_TAP_CORRELATION = 0.5  # between the pixels of one channel that a kernel covers
-_SHIFT_COST = 8  # Pooling averages noise away and keeps a shift, so that counts this many times.
-_MOST_FLIPS = 96  # of one sum. K errors add up to about √(K / 12) steps.
+_TAP_CORRELATION = 0.5  # This is assumed between the pixels of one channel that a kernel covers.
+_SHIFT_COST = 8  # Pooling averages noise away and keeps a shift, so a shift counts this many times.
+_MOST_FLIPS = 96  # One sum needs few, since K errors add up to about √(K / 12) steps.
 
 
 class InputMeans(NamedTuple):
@@ -35,7 +35,11 @@ class InputMeans(NamedTuple):
 
 
 def _best_flips(total: np.ndarray, change: np.ndarray, cost: np.ndarray) -> np.ndarray:
-    """Picks the entries of each row that minimise `(total + sum(change))² + sum(cost)`, greedily."""
+    """Picks, greedily, the entries of each row that minimise `(total + sum(change))² + sum(cost)`.
+
+    To *flip* a weight is to round it the other way. That adds `change` to its row's total error, at a `cost`
+    in squared error.
+    """
     total = total[..., None]
     helps = (change * total < 0) & (np.abs(change) < 2 * np.abs(total))
     price = np.divide(cost, np.abs(change), out=np.full_like(cost, np.inf), where=helps)
@@ -53,21 +57,24 @@ def balanced(rows: np.ndarray, grid: Grid, means: InputMeans) -> QuantRows:
 
     A weight that lies on a code, as a pruned one does, stays there.
     """
-    plain, (count, taps, _) = minmax(rows, grid), rows.shape
-    steps = (rows * reciprocal(plain.scale)[..., None]).clip(grid.lowest, grid.highest)
-    error = plain.codes - steps
-    shared = _TAP_CORRELATION if taps > 1 else 0.0
-    if shared:
+    nearest, (count, taps, _) = minmax(rows, grid), rows.shape
+    steps = (rows * reciprocal(nearest.scale)[..., None]).clip(grid.lowest, grid.highest)
+    error = nearest.codes - steps
+
+    # First balance the taps of each input channel.
+    correlation = _TAP_CORRELATION if taps > 1 else 0.0
+    if correlation:
         by_channel = np.ascontiguousarray(error.swapaxes(1, 2))
-        cost = (1 - shared) / shared * (1 - 2 * np.abs(by_channel))
+        cost = (1 - correlation) / correlation * (1 - 2 * np.abs(by_channel))
         error -= np.sign(error) * _best_flips(by_channel.sum(-1), -np.sign(by_channel), cost).swapaxes(1, 2)
-    turn = -np.sign(error)
-    cost = 1 + 2 * turn * ((1 - shared) * error + shared * error.sum(axis=1, keepdims=True))
-    size = reciprocal(np.maximum(np.abs(means.mean), np.sqrt(means.variance)).max(axis=2, keepdims=True))
-    cost *= means.variance * size * size / _SHIFT_COST
-    mean = means.mean * size
-    flips = _best_flips(
-        (error * mean).sum(axis=(1, 2)), (turn * mean).reshape(count, -1), cost.reshape(count, -1)
-    )
-    codes = np.rint(steps + error + turn * flips.reshape(rows.shape))
-    return plain._replace(codes=codes.astype(np.int8))
+
+    # Then balance each whole row. Its inputs are normalized, so that no square overflows.
+    direction = -np.sign(error)
+    cost = 1 + 2 * direction * ((1 - correlation) * error + correlation * error.sum(axis=1, keepdims=True))
+    unit = reciprocal(np.maximum(np.abs(means.mean), np.sqrt(means.variance)).max(axis=2, keepdims=True))
+    cost *= means.variance * unit * unit / _SHIFT_COST
+    mean = means.mean * unit
+    shift, change = (error * mean).sum(axis=(1, 2)), (direction * mean).reshape(count, -1)
+    flips = _best_flips(shift, change, cost.reshape(count, -1))
+    codes = np.rint(steps + error + direction * flips.reshape(rows.shape))
+    return nearest._replace(codes=codes.astype(np.int8))

@@ -34,15 +34,15 @@ from mnnjax._params.weights import Weights, restore
 
 # These are all squared errors of the output, over its squared size.
 _MOST_FOR_A_TENSOR = 5e-3
-_GRID_BUDGET = 4e-3  # for what all grids cost beyond rounding by rows
-_WEIGHT_BUDGET = 1.5e-3  # for what all 7-bit weights cost beyond 8 bits
-_SLACK = 1e-2  # by which the measured error may exceed that of the safest choice
+_GRID_BUDGET = 4e-3  # All grids together may cost this much more than rounding by rows.
+_WEIGHT_BUDGET = 1.5e-3  # All 7-bit weights together may cost this much more than 8 bits.
+_SLACK = 1e-2  # The measured error may exceed that of the safest choice by this much.
 
-_BUDGET_SHARES = (1, 0.2)  # that are tried in turn
+_BUDGET_SHARES = (1, 0.2)  # These shares of the budgets are tried in turn.
 
 _restore = jax.jit(restore)
 
-Unit = frozenset[str]
+Unit = frozenset[str]  # These are the paths of weights that must round their inputs alike.
 
 
 class Choice(NamedTuple):
@@ -63,6 +63,8 @@ def _within(budget: float, costs: Mapping[Unit, float], order: Callable[[Unit], 
 
 
 class _Chooser:
+    """Turns a survey's costs into a `Choice`, and a choice into resources."""
+
     def __init__(self, survey: Survey) -> None:
         self._survey, self._in_floats = survey, set[str]()
         self._grid_costs: dict[Unit, float] = {}
@@ -85,13 +87,12 @@ class _Chooser:
             shortcuts = sum(np.min(costs[key].result_grids) for key in keys)
             schemes = {key: packers[key[0]].scheme for key in keys}
             by_rows = [key for key in keys if isinstance(schemes[key], Int8) and not schemes[key]._needs_grid]
-            found.append(
-                (np.min(costs[min(keys)].input_grids) + shortcuts, sum(costs[key].rows for key in by_rows))
-            )
+            on_grid = np.min(costs[min(keys)].input_grids) + shortcuts
+            found.append((on_grid, sum(costs[key].rows for key in by_rows)))
         return np.array(found).T
 
     def _narrow(self, budget: float, on_grid: frozenset[str]) -> frozenset[str]:
-        """Gives 7 bits to the layers with the most work for their cost. A unit's may run as one op."""
+        """Gives 7 bits to the units with the most work for their cost. Each unit may run as one op."""
         survey, costs, work = self._survey, {}, {}
         sites = {site.key: site for site in survey.sites if len(survey.widths(site.path)) > 1}.values()
         for unit in survey.units:
@@ -122,9 +123,8 @@ class _Chooser:
             for key in self._survey.keys(path):
                 resource = self._survey.resource(key, path in choice.narrow)
                 if key in grids:
-                    resource = resource._with_rounding(
-                        "shortcut" if is_shortcut else "shared grid", grids[key]
-                    )
+                    rounding = "shortcut" if is_shortcut else "shared grid"
+                    resource = resource._with_rounding(rounding, grids[key])
                 elif path in self._in_floats:
                     resource = resource._with_rounding(None)
                 filled[-1].packed[key[1]] = resource

@@ -50,7 +50,7 @@ class Costs(NamedTuple):
 
     input_grids: Any = 0.0
     result_grids: Any = 0.0
-    rows: Any = 0.0  # of rounding each row of the input by itself
+    rows: Any = 0.0  # This is the cost of rounding each row of the input by itself.
     weights: Any = 0.0
 
 
@@ -70,7 +70,7 @@ def _grid_costs(gradient: jax.Array, x: jax.Array, grids: jax.Array) -> jax.Arra
 
 
 def _probe(output: jax.Array, key: jax.Array) -> jax.Array:
-    """Returns random signs over the output's size. Rows are centred, as `OutputError` does."""
+    """Returns random signs, divided by the output's norm. Rows are centred, as in `OutputError`."""
     signs = jax.random.rademacher(key, output.shape, jnp.float32)
     values = jnp.where(jnp.isfinite(output), without_masked(output), 0)
     if output.ndim and output.shape[-1] >= SHORTEST_ROW:
@@ -151,7 +151,7 @@ class Prober:
         """Prices each layer's trial. Without a gradient all is free, and only a run can judge the choice."""
         try:
             arrays, gradients = self._gradients(arguments, key)
-        except (ValueError, NotImplementedError):  # as for a `while_loop`, or a callback
+        except (ValueError, NotImplementedError):  # A `while_loop` or a callback has no gradient.
             return {site.key: Costs() for site in self.sites}
         return {site.key: _site_costs(site, trials[site.key], arrays, gradients) for site in self.sites}
 
@@ -170,7 +170,7 @@ def _site_costs(site: Site, trial: Trial, arrays: Env, gradients: Mapping[Any, j
     by_rows = rounded(x, "int8", use.spec.groups, use.spec.group_inputs)
     costs = Costs(rows=_cost(of_input(gradients[call.node]), by_rows - x))
     if trial.input_grids is not None:
-        gradient = gradients[site.tensor]  # through all its readers, since they all take the grid
+        gradient = gradients[site.tensor]  # It comes through all readers, since all take the grid.
         for move in site.moves:
             (gradient,) = bind(move.eqn, [gradient])
         costs = costs._replace(input_grids=_grid_costs(of_input(gradient), x, trial.input_grids))

@@ -18,7 +18,7 @@ from mnnjax._ops.resource import Resource
 from mnnjax._ops.target import current_target
 from mnnjax._weight_spec import WeightSpec, host_matrix
 
-_CHUNK = 1 << 17  # weights at a time, so that temporaries stay in the cache
+_CHUNK = 1 << 17  # So many weights are rounded at a time, which keeps temporaries in the cache.
 
 
 def _is_small(spec: WeightSpec) -> bool:
@@ -33,7 +33,7 @@ class Int8(Scheme):
     Each output channel has one scale. With `calibration=`, convolutions that feed each other get fixed grids
     for their inputs, and pass bytes from one to the next. Depthwise and tiny convolutions are then taken
     too. Every other layer, and each whose grid would cost too much accuracy, rounds each row or pixel of its
-    input by itself. One that even this would harm reads floats. Lookup tables get `Quant(8)`.
+    input by itself. A layer reads floats if even that costs too much. Lookup tables get `Quant(8)`.
 
     Attributes:
         weight_bits: 8, or 7, which are held in 8 and run up to twice as fast on x86 without VNNI. "mixed"

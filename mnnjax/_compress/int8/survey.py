@@ -23,7 +23,7 @@ from mnnjax._ops.resource import Resource
 from mnnjax._params.weights import Weights
 from mnnjax._progress import track
 
-_CLIPS = (1, 0.8, 0.62, 0.46, 0.32, 0.2)  # of a tensor's largest magnitude, where a grid may end
+_CLIPS = (1, 0.8, 0.62, 0.46, 0.32, 0.2)  # A grid may end at these shares of a tensor's largest magnitude.
 
 
 @jax.jit
@@ -55,7 +55,7 @@ class Survey:
         tensors: The layers that read each tensor.
         units: The weights that must round their inputs alike: a tensor's readers, with their whole stacks.
         candidates: The weights that would be faster with a grid, or insist on one.
-        costs: Each layer's, averaged over the batches.
+        costs: Each layer's costs, averaged over the batches.
         held_back: The batches that no input's range and no mean came from. The costs do include them, so
             that a grid pays for what it clips of new data.
         expected: The model's results on those.
@@ -91,7 +91,7 @@ class Survey:
         self._trials = self._plan_trials()
         self.costs = self._measure_costs()
 
-    def _shown(self, description: str) -> Iterable[tuple[Batch, Prober]]:
+    def _tracked_runs(self, description: str) -> Iterable[tuple[Batch, Prober]]:
         return track(self._runs, description) if self._progress else self._runs
 
     def keys(self, path: str) -> list[LayerKey]:
@@ -147,7 +147,7 @@ class Survey:
     ) -> tuple[dict[LayerKey, list[Extent]], dict[LayerKey, list[Extent]], list[Any]]:
         """Returns each layer's extents in the fitted batches and in all, and the results of the others."""
         fitted, seen, results = collections.defaultdict(list), collections.defaultdict(list), []
-        for batch, prober in self._shown("Measuring ranges"):
+        for batch, prober in self._tracked_runs("Measuring ranges"):
             extents, outputs = prober.extents(self._values + batch.exact)
             for site in prober.sites:
                 extent = jax.device_get(extents[site.key])
@@ -185,7 +185,7 @@ class Survey:
 
     def _measure_costs(self) -> dict[LayerKey, Costs]:
         found: dict[LayerKey, list[Costs]] = collections.defaultdict(list)
-        for seed, (batch, prober) in enumerate(self._shown("Measuring sensitivity")):
+        for seed, (batch, prober) in enumerate(self._tracked_runs("Measuring sensitivity")):
             costs = prober.costs(self._values + batch.exact, self._trials, jax.random.key(seed))
             for key, own in jax.device_get(costs).items():
                 found[key].append(own)

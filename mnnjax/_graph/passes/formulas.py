@@ -107,7 +107,7 @@ X = Formula.clamp(-math.inf, math.inf)
 class Beyond(NamedTuple):
     """The predicate that the variable, perhaps clamped, is above or below a bound. It is false for NaN."""
 
-    bounds: tuple[float, float]  # that it has been clamped to
+    bounds: tuple[float, float]  # The variable has been clamped to these.
     bound: float
     is_above: bool
 
@@ -183,12 +183,11 @@ def formula_of(node: Node, operands: Sequence[Symbol], dtypes: Sequence[Any]) ->
         operands = sorted(operands, key=lambda operand: not isinstance(operand, Formula))
     if name == "integer_pow":
         name, operands = "pow", [*operands, float(node.eqn.params["y"])]
+    keeps_values = name == "convert_element_type" or node.kind & (Kind.COPY | Kind.STOP_GRADIENT)
     match name, *operands:
         case ("convert_element_type" | "broadcast_in_dim", float() as number):
             return float(dtype.type(number))
-        case (_, Formula() as x) if name == "convert_element_type" or node.kind & (
-            Kind.COPY | Kind.STOP_GRADIENT
-        ):
+        case (_, Formula() as x) if keeps_values:
             return x
         case (_, Formula() as x) if name in _OF_ONE:
             return _OF_ONE[name](x)

@@ -50,7 +50,7 @@ def _arithmetic(
     is_whole = all(dim in varying for dim, size in enumerate(axes.shape) if size != 1)
     # Negating or inverting a whole operand would be a pass of its own.
     is_whole = is_whole and node.name in ("add", "mul") and operand.aval.dtype == dtype
-    if is_whole and is_per_channel:  # one row, for which either serves
+    if is_whole and is_per_channel:  # With a single row, either form would serve.
         is_activation = operand in last_product or len(graph.readers[operand]) > 1
         is_whole = is_activation and operand.aval.shape == value.aval.shape
     return Arithmetic(node.name, operand, axes, is_whole) if is_whole or is_per_channel else None
@@ -64,7 +64,7 @@ def _follow_result(
     call, value, axes = Call(node, use, use.y_axes), node.outputs[0], use.y_axes
     if use.kind == "lookup" or use.dtype != value.aval.dtype or not value.aval.size:
         return call
-    if use.is_transposed:  # XLA interleaves its phases, and does the steps in the same pass
+    if use.is_transposed:  # XLA interleaves its phases, and does the steps in the same pass.
         return call
     steps: list[EpilogueStep] = []
     nodes: list[Node] = []
@@ -92,7 +92,7 @@ def _follow_result(
         else:
             return call
         value = nodes[-1].outputs[0]
-        if steps and value.aval.dtype == use.dtype:  # the op's result has the type of its input
+        if steps and value.aval.dtype == use.dtype:  # An op's result has the type of its input.
             call = Call(node, use, axes, tuple(steps), tuple(nodes), call)
 
 

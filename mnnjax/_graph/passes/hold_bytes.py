@@ -24,8 +24,10 @@ from mnnjax._ops.convolution.in_bytes import Bytes
 
 def _keeps_items(axes: Axes | None) -> bool:
     """Whether a rearrangement leaves the first axis first, so that `Bytes` can follow each item's NaNs."""
-    if axes is None or not axes.shuffle:
-        return axes is not None
+    if axes is None:
+        return False
+    if not axes.shuffle:
+        return True
     first = axes.factors([0])
     return first == sorted(axes.factors())[: len(first)]
 
@@ -37,9 +39,8 @@ def _held(value: Value) -> Value:
 
 def _pools_within_items(node: Node) -> bool:
     params = node.eqn.params
-    return params["window_dimensions"][0] == params["window_strides"][0] == 1 and not any(
-        params["padding"][0]
-    )
+    is_padded = any(params["padding"][0])
+    return params["window_dimensions"][0] == params["window_strides"][0] == 1 and not is_padded
 
 
 def _summing(node: Node, source: Value) -> Node:
@@ -73,7 +74,9 @@ def _moving(node: Node, source: Value) -> Node | None:
     return Substitute([source], [result], function=move) if _keeps_items(axes) else None
 
 
-class _Rewriter:
+class _ByteRewriter:
+    """Rewrites a body's nodes in order, and remembers which values lie on a grid or are held as bytes."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.grids: dict[Operand, Operand] = {}  # the grid that a value lies on
@@ -137,7 +140,7 @@ class _Rewriter:
 
 
 def hold_bytes(graph: Function, context: Context) -> Function:
-    rewriter = _Rewriter(context)
+    rewriter = _ByteRewriter(context)
     nodes = [new for node in graph.nodes for new in rewriter.rewritten(node)]
     return without_dead_code(graph.with_nodes(nodes)) if rewriter.grids else graph
 

@@ -36,6 +36,7 @@ def _plain_call(node: Node | None) -> Call | None:
 
 
 def _outline(call: Call, context: Context) -> JoinedLayer:
+    """Describes a call to `can_join`, which looks only at the weight's type and the window."""
     use, weight = call.use, call.use.view.weight
     if not use.view.is_array:
         return JoinedLayer(context.resources[weight], (), use.window)

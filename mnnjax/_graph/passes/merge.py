@@ -12,14 +12,14 @@ from mnnjax._ops.weight_format import format_of
 
 
 def input_key(use: Use) -> Hashable:
-    """Is equal for products that read the same rows of one input, in the same layer of their stacks."""
+    """Gives equal keys to products that read the same rows of one input, in one layer of their stacks."""
     if use.kind != "linear" or use.x_axes is None or not isinstance(use.x, Value):
         return object()
     return (use.x, use.x_axes.shuffle, use.x_shape, use.dtype, use.view.layer, use.view.stack_shape)
 
 
 def merge_key(call: Call, context: Context) -> Hashable:
-    """Is equal for calls that become one when their weights and per-channel operands lie side by side."""
+    """Gives equal keys to calls that become one if their weights and channel operands lie side by side."""
     if call.has_whole_operand or call.use.view.is_array or call.input_grid:
         return object()
     resource = context.resources[call.use.view.weight]
@@ -50,7 +50,7 @@ def last_products(graph: Function) -> dict[Operand, int]:
 
 
 def merge(graph: Function, context: Context) -> Function:
-    """Puts each product into the latest group of its like, which takes the place of its first member."""
+    """Puts each product into the latest group with its key. A group takes the place of its first member."""
     if sum(isinstance(node, FusedNode) for node in graph.nodes) < 2:
         return graph
     last_product = last_products(graph)

@@ -1,9 +1,14 @@
-"""Restates pooling as maxima or sums of strided slices, which XLA vectorises on a CPU."""
+"""Restates pooling as maxima or sums of strided slices, which XLA vectorises on a CPU.
+
+Floats are pooled in one loop over padded slices, into which XLA fuses the steps that compute them. It does
+not vectorise padded slices of bytes, so those are pooled a region at a time, with the borders apart. Floats
+would then have to be stored first, which can double the time.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +23,7 @@ from mnnjax._ops import policy
 from mnnjax._ops.byte_grid import ByteGrid
 from mnnjax._ops.op import FLOAT_TYPES
 
-_MOST_TAPS = 25  # each is a term of one loop body
+_MOST_TAPS = 25  # Each tap is a term in the body of one loop.
 
 
 def _is_pooling(node: Node, primitive: str) -> bool:
@@ -44,29 +49,26 @@ def _channels_last(eqn: Equation) -> list[int] | None:
     window, strides, padding = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
     pooled = [dim for dim in range(result.ndim) if window[dim] > 1 or strides[dim] > 1 or any(padding[dim])]
     others = [dim for dim in range(result.ndim) if dim not in pooled]
-    if math.prod(window) > _MOST_TAPS or len(others) != 2 or not eqn.invars[0].aval.size:
+    if math.prod(window) > _MOST_TAPS or len(others) != 2 or 0 in (*eqn.invars[0].aval.shape, *result.shape):
         return None
     return None if is_symbolic(*(result.shape[dim] for dim in pooled)) else [others[0], *pooled, others[1]]
 
 
-def _taps(eqn: Equation, order: list[int], x: jax.Array, fill: Any) -> list[jax.Array]:
-    """Takes the pixel at each place of every window, with the axes in this order."""
+def _padded_taps(eqn: Equation, order: list[int], x: jax.Array) -> list[jax.Array]:
+    """Takes the pixel at each place of every window, with the axes in this order and -inf for padding."""
     shape, params = eqn.outvars[0].aval.shape, eqn.params
-    x, pooled, lows = jnp.transpose(x, order), order[1:-1], [low for low, _ in params["padding"]]
-    if x.dtype == jnp.uint8:  # XLA does not vectorise padded slices of bytes, and copying those costs little.
-        sides = [(params["padding"][dim][0], params["padding"][dim][1], 0) for dim in order]
-        x, lows = jax.lax.optimization_barrier(jax.lax.pad(x, fill, sides)), [0] * x.ndim
+    x, pooled = jnp.transpose(x, order), order[1:-1]
 
     def tap(offsets: tuple[int, ...]) -> jax.Array:
         """Padding each slice, not the image, copies nothing."""
         slices, config = [slice(None)], [(0, 0, 0)]
         for axis, (dim, offset) in enumerate(zip(pooled, offsets, strict=True), 1):
             stride = params["window_strides"][dim]
-            places = np.arange(shape[dim]) * stride + offset - lows[dim]
+            places = np.arange(shape[dim]) * stride + offset - params["padding"][dim][0]
             inside = places[(places >= 0) & (places < x.shape[axis])].tolist()
             slices.append(slice(inside[0], inside[-1] + 1, stride) if inside else slice(0))
             config.append((int((places < 0).sum()), int((places >= x.shape[axis]).sum()), 0))
-        return jax.lax.pad(x[tuple(slices)], fill, [*config, (0, 0, 0)])
+        return jax.lax.pad(x[tuple(slices)], np.array(-np.inf, x.dtype), [*config, (0, 0, 0)])
 
     return [tap(offsets) for offsets in np.ndindex(*(params["window_dimensions"][dim] for dim in pooled))]
 
@@ -84,18 +86,24 @@ def _runs_of_windows(eqn: Equation, dim: int) -> Iterator[tuple[int, list[slice]
         yield len(run), [slice(run[0] + tap, run[-1] + tap + 1, stride) for tap in taps]
 
 
-def _highest_codes(eqn: Equation, dims: list[int], codes: jax.Array) -> jax.Array:
-    """Pools the borders of channels-last codes apart from the inside, so that no byte is padded."""
+def _pool_codes(
+    eqn: Equation, codes: jax.Array, combine: Callable[[jax.Array, jax.Array], jax.Array], dtype: Any
+) -> jax.Array:
+    """Folds the codes inside each window into a total of `dtype`, which starts from zero."""
+    order = _channels_last(eqn)
+    assert order is not None
+    codes, pooled = jnp.transpose(codes, order), order[1:-1]
 
     def region(*runs: tuple[int, list[slice]]) -> jax.Array:
-        if len(runs) < len(dims):
-            parts = [region(*runs, run) for run in _runs_of_windows(eqn, dims[len(runs)])]
+        """Pools the windows that lie in these runs, of which there is one for each leading pooled axis."""
+        if len(runs) < len(pooled):
+            parts = [region(*runs, run) for run in _runs_of_windows(eqn, pooled[len(runs)])]
             return jnp.concatenate(parts, axis=len(runs) + 1)
-        lowest = jnp.zeros((len(codes), *(length for length, _ in runs), codes.shape[-1]), codes.dtype)
+        zeros = jnp.zeros((len(codes), *(length for length, _ in runs), codes.shape[-1]), dtype)
         taps = (codes[:, *slices] for slices in itertools.product(*(slices for _, slices in runs)))
-        return jax.lax.optimization_barrier(functools.reduce(jnp.maximum, taps, lowest))
+        return jax.lax.optimization_barrier(functools.reduce(combine, taps, zeros))
 
-    return region()
+    return region().transpose(np.argsort(order).tolist())
 
 
 def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
@@ -103,18 +111,13 @@ def max_pool(eqn: Equation, x: jax.Array) -> jax.Array:
     if (order := _channels_last(eqn)) is None:
         return bind(eqn, [x])[0]
     if x.dtype == jnp.uint8:
-        pooled = _highest_codes(eqn, order[1:-1], jnp.transpose(x, order))
-    else:
-        pooled = functools.reduce(jnp.maximum, _taps(eqn, order, x, np.array(-np.inf, x.dtype)))
-    return pooled.transpose(np.argsort(order).tolist())
+        return _pool_codes(eqn, x, jnp.maximum, jnp.uint8)
+    return functools.reduce(jnp.maximum, _padded_taps(eqn, order, x)).transpose(np.argsort(order).tolist())
 
 
 def sum_pool(eqn: Equation, codes: jax.Array, grid: ByteGrid) -> jax.Array:
     """Gives the float32 sums of the equation's windows, in one pass over the codes."""
-    order = _channels_last(eqn)
-    assert order is not None
-    taps = map(grid.decode, _taps(eqn, order, codes, grid.encode(jnp.zeros(()))))
-    return functools.reduce(jnp.add, taps).transpose(np.argsort(order).tolist())
+    return _pool_codes(eqn, codes, lambda total, tap: total + grid.decode(tap), jnp.float32)
 
 
 def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
@@ -126,7 +129,8 @@ def max_pooling(graph: Neighbours, node: Node, context: Context) -> Node | None:
         return max_pool(node.eqn, x)
 
     @pool.defjvp
-    def rule(primals: Any, tangents: Any) -> Any:  # of equal maxima, the original picks one
+    def rule(primals: Any, tangents: Any) -> Any:
+        """Equal maxima would share the gradient of `jnp.maximum`, but the original gives it to one."""
         return jax.jvp(lambda x: bind(node.eqn, [x])[0], primals, tangents)
 
     return Substitute(node.inputs, node.outputs, function=lambda x: [pool(x)], label="max pooling")

@@ -17,7 +17,7 @@ from mnnjax._jaxpr.primitives import Kind, is_symbolic
 from mnnjax._ops import policy
 
 _LARGEST_INPUT = 1 << 15  # An input of more elements is worth threads.
-_WITHOUT_INVERSE = {"sub": "add", "div": "mul"}
+_WITHOUT_INVERSE = {"sub": "add", "div": "mul"}  # These remain once the operand is negated or inverted.
 
 
 def _is_small(value: Value, limit: int) -> bool:

@@ -4,6 +4,10 @@ Take a ResNet's block, whose input `x` is read by a convolution and by the resid
 convolution's resource has a shared grid, so one node rounds `x`, and both read that. The layer that makes `x`
 then has that node as its only reader, and takes it into its epilogue. Where `x` comes from max pooling, the
 node goes before the pooling, which gives the same values.
+
+So a term of a residual sum is rounded in two cases. If a layer with a shared grid reads it too, the sum reads
+it on that grid. If only the sum reads it, and it is the result of a "shortcut", it gets that layer's result
+grid. The exporters follow this, and add the roundings that their runtimes need beyond it.
 """
 
 import dataclasses
@@ -29,9 +33,9 @@ from mnnjax._ops.resource import SHARED_ROUNDINGS
 from mnnjax._ops.weight_format import format_of
 
 
-def keeps_grid(node: Node | None) -> bool:
+def keeps_grid(node: Node) -> bool:
     """Whether the node only picks and moves elements, so that it may run before or after a rounding."""
-    if node is None or node.eqn is None or len(node.inputs) != 1:
+    if node.eqn is None or len(node.inputs) != 1:
         return False
     if node.kind & Kind.MOVE or node.name == "slice":  # Indexing often only adds or drops an axis of one.
         return node.eqn.invars[0].aval.size == node.outputs[0].aval.size
@@ -50,7 +54,9 @@ def _residual_sums(calls: list[Call]) -> dict[Node, Value]:
     }
 
 
-class _Rewriter:
+class _RoundingPlacer:
+    """Collects the rounding nodes to add, and the readers that each of them takes over."""
+
     def __init__(self, graph: Function, roundings: Mapping[Any, str]) -> None:
         self.graph, self.roundings, self.neighbours = graph, roundings, Neighbours(graph)
         self.shared = {node for node, rounding in roundings.items() if rounding in SHARED_ROUNDINGS}
@@ -67,7 +73,7 @@ class _Rewriter:
         self.rounded.update({(reader, node.inputs[0]): node.outputs[0] for reader in readers})
 
     def _is_from_layer(self, value: Operand) -> bool:
-        while keeps_grid(maker := self.neighbours.maker.get(value)) and maker:
+        while (maker := self.neighbours.maker.get(value)) and keeps_grid(maker):
             value = maker.inputs[0]
         return value in self.results
 
@@ -112,13 +118,9 @@ class _Rewriter:
         """Rounds each result that only a residual sum reads, which no layer's input grid would reach."""
         for node, residual in self.sums.items():
             call = self.results.get(residual)
-            is_shortcut = call and self.roundings[call.node] == "shortcut" and not call.has_whole_operand
-            if (
-                call
-                and is_shortcut
-                and self.neighbours.only_reader(residual) is node
-                and node not in self.done
-            ):
+            if not call or self.roundings[call.node] != "shortcut" or call.has_whole_operand:
+                continue
+            if self.neighbours.only_reader(residual) is node and node not in self.done:
                 grid = StoredGrid(call.use.view, RESULT_GRID)
                 self.insert(RoundingNode.of(residual, residual.aval, grid), [node])
 
@@ -157,12 +159,12 @@ def round_inputs(graph: Function, context: Context) -> Function:
     roundings = {node: rounding for node in uses if (rounding := rounding_of(node.use))}
     if not roundings:
         return graph
-    rewriter = _Rewriter(graph, roundings)
+    placer = _RoundingPlacer(graph, roundings)
     for node, rounding in roundings.items():
         if rounding == "rows":
             resource = context.resources[node.use.view.weight]
-            rewriter.insert(_row_rounding(node, format_of(resource).int8_block_size(resource)), [node])
-        elif node not in rewriter.done:
-            rewriter.round_to_grid(node)
-    rewriter.round_shortcuts()
-    return rewriter.result()
+            placer.insert(_row_rounding(node, format_of(resource).int8_block_size(resource)), [node])
+        elif node not in placer.done:
+            placer.round_to_grid(node)
+    placer.round_shortcuts()
+    return placer.result()
