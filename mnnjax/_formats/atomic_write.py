@@ -1,7 +1,7 @@
 """Replaces a file in one step, through a draft beside it.
 
 Each draft has a lock file, which the system releases however the writer ends. So a draft whose lock
-is free is litter, and the next write in that folder removes it.
+is free was abandoned, and the next write in that folder removes it.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def _claimed_draft(folder: Path) -> Iterator[Path]:
             with lock.open("xb") as stream:
                 with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed
                     lock_descriptor(stream.fileno())
-                if lock.exists():  # else another writer took it for litter before it was locked
+                if lock.exists():  # Otherwise another writer removed it before it was locked.
                     yield lock.with_suffix(".tmp")
                     return
         finally:

@@ -107,7 +107,7 @@ class Source:
         return tensor
 
     def hold(self, array: np.ndarray, name: str) -> "Tensor":
-        """An array that was worked out from this file, in the form of one that is stored in it."""
+        """Gives an array that was worked out from this file the form of one that is stored in it."""
         return Source(self.path, array.tobytes()).tensor(0, array.shape, array.dtype, name)
 
     def beside(self, name: str) -> "Source":
@@ -117,10 +117,8 @@ class Source:
         path = self.path.parent / name
         target = Path(os.path.realpath(path))
         is_below = Path(os.path.abspath(path)).is_relative_to(os.path.abspath(self.path.parent))
-        if not (
-            target.is_relative_to(self.path.parent.resolve())
-            or (is_below and _in_store_of(self.path, target))
-        ):
+        is_inside = target.is_relative_to(self.path.parent.resolve())
+        if not (is_inside or (is_below and _in_store_of(self.path, target))):
             raise self.error(
                 f"it refers to {name!r}, outside its folder. External data is read only from beside "
                 "the model; put a copy there."
@@ -161,6 +159,9 @@ class Tensor:
         if math.prod(shape) != self.size:
             raise self.source.damaged(f"{self.name} has {self.size} values, but needs {math.prod(shape)}")
         return dataclasses.replace(self, shape=shape)
+
+    def as_bytes(self) -> Self:
+        return dataclasses.replace(self, shape=(self.nbytes,), dtype=np.dtype("u1"))
 
     def rows(self, start: int, stop: int) -> Self:
         """`self[start:stop]`."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import OUTPUT_LAST, Contents, Storage, UnsupportedLayer, is_matrix
+from mnnjax._formats.contents import OUTPUT_LAST, Contents, Storage, UnsupportedLayer, is_matrix_shape
 from mnnjax._formats.gguf.reader import read_gguf
 from mnnjax._formats.locating import all_shards, locate
 from mnnjax._formats.mnn.reader import read_mnn
@@ -79,7 +79,7 @@ def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
 
 
 def summarize(skipped: dict[str, str], most_lines: int) -> str:
-    """A line for each layer that is left out, or if those are too many, for each of the commonest reasons."""
+    """Gives a line for each layer that is left out or, if those are too many, for each common reason."""
     lines = [f"{name!r}: {reason}" for name, reason in skipped.items()]
     if len(lines) > most_lines:
         first = {reason: name for name, reason in reversed(skipped.items())}
@@ -172,7 +172,7 @@ def iter_float_layers(
     if skipped is not None:
         skipped.update(contents.skipped)
     for name, array in contents.arrays.items() if contents.format.startswith("mnnjax") else ():
-        if len(array.shape) in OUTPUT_LAST and is_matrix(array.shape) and "float" in array.dtype:
+        if len(array.shape) in OUTPUT_LAST and is_matrix_shape(array.shape) and "float" in array.dtype:
             spec = WeightSpec(array.shape, OUTPUT_LAST[len(array.shape)], array.dtype)
             yield name, spec, functools.partial(_as_float32, array.read), {}
     for name, layer in contents.layers.items():

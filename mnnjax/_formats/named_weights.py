@@ -17,7 +17,7 @@ from mnnjax._formats.contents import (
     stored_spec,
     weights_as,
 )
-from mnnjax._formats.tensor_names import Names
+from mnnjax._formats.tensor_names import TensorNames
 
 
 class NamedWeight(NamedTuple):
@@ -76,7 +76,7 @@ def add_named_tensors(
 ) -> None:
     """Adds the weights as layers, with the biases that are named after them, and the rest as arrays."""
     shapes = {name: each.shape for group in (tensors, weights) for name, each in group.items()}
-    names, taken = Names(shapes, framework), set()
+    names, taken = TensorNames(shapes, framework), set()
 
     def describe(name: str, weight: NamedWeight) -> StoredLayer:
         if not weight.shape:

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from mnnjax._formats.contents import OUTPUT_FIRST, OUTPUT_LAST, UnsupportedLayer, is_matrix
+from mnnjax._formats.contents import OUTPUT_FIRST, OUTPUT_LAST, UnsupportedLayer, is_matrix_shape
 
 Shape = tuple[int, ...]
 
@@ -30,11 +30,12 @@ _TRANSPOSED = re.compile(
 _ORDINARY = re.compile(r"conv|stem|patch|embed|down|shortcut|depthwise|pointwise", re.IGNORECASE)
 _UPSAMPLING = re.compile(r"(?<![a-z])(up|dec|gen)", re.IGNORECASE)  # as in "up1", "decoder" and "generator"
 _GPT2 = re.compile(r"(^|.*\.)(c_attn|q_attn|kv_attn|c_proj|c_fc)\.weight", re.DOTALL)
+_IN_SEQUENCE = re.compile(r"(.*\.|)(\d{1,9})\.weight", re.DOTALL)
 _LARGEST_KERNEL = 32  # that of a vision transformer's patches; a longer axis is more likely channels
 
 
 def split_name(name: str) -> tuple[str, str, str]:
-    """A tensor's module, with its last separator; its own name; and any suffix that all names have."""
+    """Splits a name into the module with its last separator, the tensor's own name, and any common suffix."""
     suffix = re.search(r"(:0|(?<=.)[./](raw_)?value)?\Z", name)
     assert suffix
     rest = name[: suffix.start()]
@@ -61,7 +62,7 @@ def _doubt(shape: Shape, what: str) -> UnsupportedLayer:
     return UnsupportedLayer(f"the file does not say what the axes of its shape {shape} are: {what}")
 
 
-class Names:
+class TensorNames:
     """The shapes of all tensors by name. `framework` is the header's word for what saved them, if any."""
 
     def __init__(self, shapes: Mapping[str, Shape], framework: str = "") -> None:
@@ -81,7 +82,7 @@ class Names:
         return module + bias + suffix if bias != leaf and module + bias + suffix in self._shapes else None
 
     def _bias_shape(self, name: str) -> Shape | None:
-        """Without axes of size 1, which Equinox adds for broadcasting."""
+        """Gives the bias's shape without its axes of size 1, which Equinox adds for broadcasting."""
         bias = self.bias(name)
         return None if bias is None else _long_axes(self._shapes[bias])
 
@@ -89,10 +90,12 @@ class Names:
         """False for biases, scales, norms, position tables and the like, whatever their rank."""
         shape, (module, leaf, _) = self._shapes[name], split_name(name)
         if not is_weight_name(name):
-            return is_matrix(shape) and not _DATA.search(leaf) and (len(shape) == 2 or shape[0] > 1)
+            return is_matrix_shape(shape) and not _DATA.search(leaf) and (len(shape) == 2 or shape[0] > 1)
         bias = self.bias(name)
         is_elementwise = (
-            bias is not None and self._shapes[bias] == shape and (is_matrix(shape) or shape[-1:] != (1,))
+            bias is not None
+            and self._shapes[bias] == shape
+            and (is_matrix_shape(shape) or shape[-1:] != (1,))
         )
         return (
             len(shape) >= 2
@@ -142,14 +145,13 @@ class Names:
         _, inputs, *kernel = shape
         is_long = max(kernel) > _LARGEST_KERNEL
         if len(kernel) == 2:
-            is_odd = (
-                is_long
-                or 1 < inputs == kernel[0] != kernel[1]
-                or (shape[0] == inputs < 8 and max(kernel) >= 16)
-            )
+            looks_ohwi = 1 < inputs == kernel[0] != kernel[1]
+            looks_hwio = shape[0] == inputs < 8 and max(kernel) >= 16
+            is_unlikely = is_long or looks_ohwi or looks_hwio
         else:
-            is_odd = is_long and (1 < inputs < 8 or ("conv" not in name.lower() and not self.bias(name)))
-        if is_odd:
+            looks_stacked = "conv" not in name.lower() and not self.bias(name)
+            is_unlikely = is_long and (1 < inputs < 8 or looks_stacked)
+        if is_unlikely:
             raise _doubt(shape, f"as {OUTPUT_FIRST[len(shape)]}, its kernel would be {tuple(kernel)}")
         return OUTPUT_FIRST[len(shape)]
 
@@ -179,15 +181,31 @@ class Names:
         raise _doubt(self._shapes[name], "an expert's matrix may have its inputs or its outputs first")
 
     def _next_norm_shape(self, name: str) -> Shape | None:
-        """The shape of the norm that follows a layer in a sequence, as "main.1" follows "main.0"."""
-        match = re.fullmatch(r"(.*\.|)(\d{1,9})\.weight", name, re.DOTALL)
-        if not match:
+        """Gives the shape of the norm that follows a layer in a sequence, as "main.1" follows "main.0"."""
+        if not (match := _IN_SEQUENCE.fullmatch(name)):
             return None
         following = f"{match[1]}{int(match[2]) + 1}."
         return self._shapes.get(following + "running_mean") or self._shapes.get(following + "weight")
 
+    @functools.cached_property
+    def _ordinary_sequences(self) -> set[str]:
+        """Names the sequences in which a bias shows an ordinary kernel, unless the file has a transposed one.
+
+        PyTorch swaps a transposed kernel's channels, so its bias follows the second axis, and not the first.
+        """
+        found = set()
+        for name, shape in self._shapes.items():
+            if len(shape) < 3 or not name.endswith("weight"):
+                continue
+            follows_first, follows_second = (self._bias_shape(name) == _long_axes((n,)) for n in shape[:2])
+            if _TRANSPOSED.search(split_name(name)[0]) or (follows_second and not follows_first):
+                return set()
+            if follows_first and not follows_second and (match := _IN_SEQUENCE.fullmatch(name)):
+                found.add(match[1])
+        return found
+
     def _may_be_transposed(self, name: str, layout: str) -> bool:
-        """Whether neither the name, the bias nor the next norm shows a kernel to be an ordinary one."""
+        """Whether neither the name, the bias nor the neighbours show a kernel to be an ordinary one."""
         shape, module = self._shapes[name], split_name(name)[0]
         kernel = [size for size, role in zip(shape, layout, strict=True) if role in "HW"]
         if math.prod(kernel) == 1 or _ORDINARY.search(module):
@@ -198,8 +216,10 @@ class Names:
         outputs, inputs = shape[:2]
         if not self.bias(name):
             return outputs == inputs or self._next_norm_shape(name) != (outputs,)
-        # PyTorch swaps a transposed kernel's channels, which `check_bias` notices unless they are equal.
-        return outputs == inputs and (is_upsampling or max(kernel) % 2 == 0)
+        if outputs != inputs:  # `check_bias` notices if they are swapped.
+            return False
+        match = _IN_SEQUENCE.fullmatch(name)
+        return is_upsampling or max(kernel) % 2 == 0 or not (match and match[1] in self._ordinary_sequences)
 
     def layout(self, name: str) -> str:
         """A weight's layout. Raises `UnsupportedLayer` where the file leaves doubt."""

@@ -246,9 +246,11 @@ class Resource(abc.ABC):
         arrays = {name: array[start:][: spec.out_channels] for name, array in self._all_arrays().items()}
         return self._from_canonical(spec, arrays, **self._options())
 
+    def _canonical_bias(self) -> dict[str, np.ndarray]:
+        return {} if self.bias is None else {"bias": np.asarray(self.bias)[: self.spec.out_channels]}
+
     def _all_arrays(self) -> dict[str, np.ndarray]:
-        bias = {} if self.bias is None else {"bias": np.asarray(self.bias)[: self.spec.out_channels]}
-        return self._canonical() | bias
+        return self._canonical() | self._canonical_bias()
 
     @classmethod
     def _align(cls, resources: Sequence[Self]) -> Sequence[Self]:

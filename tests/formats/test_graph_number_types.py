@@ -1,4 +1,4 @@
-"""Graphs of 16-bit floats are rounded once, and their 64-bit integers keep every bit."""
+"""Graphs of 16-bit floats are rounded once, their 64-bit integers keep every bit, and a NaN stays."""
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,19 @@ def test_halves_are_rounded_once(tmp_path, dtype):
         assert got[name].dtype == dtype
         np.testing.assert_allclose(np.float64(got[name]), want, rtol=0.501 * float(jnp.finfo(dtype).eps))
     np.testing.assert_array_equal(got["rounded"], np.float32(g.inputs["x"] + np.array(0.3, dtype)))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_extremes_of_a_large_array_keep_a_nan(tmp_path, axis):
+    g = Builder()
+    values = g.normal(64, 256)
+    values[9, 17] = np.nan
+    values[20, 5:7] = values[5:7, 20] = np.inf, -np.inf  # Their sum is NaN, but neither extreme is.
+    x = g.input("x", values)
+    _, model, params = imported(g, tmp_path, high=g.ReduceMax(x, [axis]), low=g.ReduceMin(x, [axis]))
+    got = jax.jit(model.apply)(params, values)
+    np.testing.assert_array_equal(got["high"], values.max(axis, keepdims=True))
+    np.testing.assert_array_equal(got["low"], values.min(axis, keepdims=True))
 
 
 def test_a_half_layer_is_fused_like_any_other(tmp_path):

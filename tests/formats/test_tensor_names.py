@@ -70,6 +70,8 @@ def test_conventions(read, name, shape, bias, layout, framework):
         ("main.0.weight", (4, 4, 3, 3), {"main.1.running_mean": (4,)}, "transposed"),
         ("layer.weight", (8, 4, 3), {}, "transposed"),
         ("layer.weight", (4, 4, 2, 2), {"layer.bias": (4,)}, "transposed"),
+        ("layer.weight", (4, 4, 3, 3), {"layer.bias": (4,)}, "transposed"),
+        ("main.2.weight", (4, 4, 3, 3), {"main.2.bias": (4,)}, "transposed"),
         ("decoder.2.weight", (4, 4, 3, 3), {"decoder.2.bias": (4,)}, "transposed"),
         ("up/kernel", (3, 3, 8, 4), {"up/bias": (4,)}, "transposed"),
         ("deconv1.weight", (4, 4, 2, 2), {}, "transposed"),
@@ -90,9 +92,24 @@ def test_doubt_is_reported_and_leaves_the_array(read, name, shape, bias, reason)
 
 def test_a_name_a_bias_or_the_next_norm_shows_an_ordinary_convolution(read):
     weights = {"block.conv2.weight": (4, 4, 3, 3), "features.0.weight": (8, 3, 3, 3)}
-    weights |= {"head.weight": (4, 8, 1, 1), "vgg.2.weight": (4, 4, 3, 3)}
-    layers = read(weights | {"features.1.weight": (8,), "vgg.2.bias": (4,)})
+    weights |= {"head.weight": (4, 8, 1, 1)}
+    layers = read(weights | {"features.1.weight": (8,)})
     assert (list(layers), layers.skipped) == (list(weights), {})
+
+
+@pytest.mark.parametrize(
+    ("others", "is_ordinary"),
+    [
+        ({}, True),
+        ({"net.4.weight": (4, 3, 3, 3), "net.4.bias": (3,)}, False),
+        ({"deconv.weight": (4, 4, 3, 3)}, False),
+    ],
+)
+def test_a_sequence_shows_an_ordinary_kernel_unless_a_transposed_one_is_near(read, others, is_ordinary):
+    first = {"net.0.weight": (4, 3, 3, 3), "net.0.bias": (4,)}
+    layers = read(first | {"net.2.weight": (4, 4, 3, 3), "net.2.bias": (4,)} | others)
+    assert "net.0.weight" in layers
+    assert ("net.2.weight" in layers, "net.2.weight" in layers.skipped) == (is_ordinary, not is_ordinary)
 
 
 def test_data_of_any_rank_is_no_layer(read):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnnjax._formats.contents import Blocks, mxfp4_blocks, signed
+from mnnjax._formats.bit_fields import signed
+from mnnjax._formats.contents import Blocks, mxfp4_blocks
 from mnnjax._ops.quant.grid import Grid
 
 

@@ -72,9 +72,8 @@ def encode(weight: Any, layout: str) -> Encoded:
     """Encodes a vector, or matrices of this layout as `[..., outputs, inputs]`. Raises `UnsupportedLayer`."""
     is_stack = bool(weight.stack_shape) if is_resource(weight) else weight.ndim > 2
     if is_stack:
-        parts = [
-            encode(one, layout) for one in (unstack(weight) if is_resource(weight) else np.asarray(weight))
-        ]
+        members = unstack(weight) if is_resource(weight) else np.asarray(weight)
+        parts = [encode(member, layout) for member in members]
         if len(kinds := {part.type.name for part in parts}) > 1:
             raise UnsupportedLayer(f"stacks matrices of the types {sorted(kinds)}, but a tensor has one")
         return Encoded((len(parts), *parts[0].shape), parts[0].type, np.stack([part.data for part in parts]))

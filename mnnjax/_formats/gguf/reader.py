@@ -28,7 +28,7 @@ from mnnjax._formats.named_weights import (
     float_weight,
     unread_weight,
 )
-from mnnjax._formats.tensor_names import Names, is_weight_name
+from mnnjax._formats.tensor_names import TensorNames, is_weight_name
 
 _STACK = re.compile(r"_(ch)?exps|attn_[kv]_b|time_mix_w2")  # a matrix for each expert, head or mixture
 
@@ -60,9 +60,8 @@ def _dequantized(entry: Entry) -> np.ndarray:
     kind = BLOCK_TYPES[entry.type]
     with np.errstate(all="ignore"):
         codes, scale, offset = kind.decode(_blocks(entry).read())
-        values = kind.grid.steps(codes).reshape(-1, kind.grid.block_size) * scale.astype(np.float32).reshape(
-            -1, 1
-        )
+        steps = kind.grid.steps(codes).reshape(-1, kind.grid.block_size)
+        values = steps * scale.astype(np.float32).reshape(-1, 1)
         return (values if offset is None else values + offset.reshape(-1, 1)).reshape(entry.true_shape)
 
 
@@ -134,7 +133,7 @@ def read_parameter(entry: Entry, layout: str, in_order: Callable[[np.ndarray], n
 
 def read_gguf(source: Source) -> Contents:
     _, entries = read_header(source)
-    names = Names({name: entry.true_shape for name, entry in entries.items()})
+    names = TensorNames({name: entry.true_shape for name, entry in entries.items()})
     tensors: dict[str, Tensor] = {}
     weights: dict[str, NamedWeight] = {}
     for name, entry in entries.items():

@@ -14,7 +14,7 @@ from mnnjax._formats.graph.values import along, as_held, axis_of, is_known, libr
 
 
 def unary(name: str) -> Callable[[Any], Any]:
-    """The function that NumPy and JAX both have by this name."""
+    """Gives the function that NumPy and JAX both have by this name."""
     return lambda x: getattr(library(x), name)(x)
 
 
@@ -39,7 +39,7 @@ def divide(a: Any, b: Any) -> Any:
 def power(x: Any, exponent: Any) -> Any:
     is_one_number = is_known(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim
     if is_one_number and exponent.item() in range(1, 5):
-        return x ** int(exponent.item())  # a product, as GELU's cube is in `accelerate`'s formulas
+        return x ** int(exponent.item())  # This is a product, as `accelerate` expects of GELU's cube.
     with allowing_64_bits(is_integer(x)):  # the runtimes raise integers to a power as doubles
         base = x.astype(np.float64) if is_integer(x) else x
         return library(x, exponent).power(base, exponent).astype(x.dtype)
@@ -84,13 +84,24 @@ def _mean(x: Any, axis: Sequence[int], keepdims: bool = True) -> Any:
     return (sums[..., None] if keepdims else sums) / x.shape[-1]
 
 
+def _extreme(name: str, xp: Any, x: Any, **over: Any) -> Any:
+    """Takes the "max" or the "min", which is NaN if any element is."""
+    lowest, highest = bounds(x.dtype)
+    initial = lowest if name == "max" else highest
+    result = getattr(xp, name)(x, initial=None if x.size else initial, **over)
+    if xp is np or not jnp.issubdtype(x.dtype, jnp.floating):
+        return result
+    # On a CPU, XLA skips the NaNs of a large array. A sum is its quickest way to find them.
+    return jnp.where(jnp.isnan(jnp.abs(x).sum(**over)), np.nan, result)
+
+
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "l1": lambda xp, x, **over: xp.sum(abs(x), **over),
     "l2": lambda xp, x, **over: xp.sqrt(xp.sum(x * x, **over)),
     "log_sum": lambda xp, x, **over: xp.log(xp.sum(x, **over)),
     "log_sum_exp": lambda xp, x, **over: jax.nn.logsumexp(x, **over),
-    "max": lambda xp, x, **over: xp.max(x, initial=None if x.size else bounds(x.dtype)[0], **over),
-    "min": lambda xp, x, **over: xp.min(x, initial=None if x.size else bounds(x.dtype)[1], **over),
+    "max": functools.partial(_extreme, "max"),
+    "min": functools.partial(_extreme, "min"),
     "mean": lambda xp, x, **over: _mean(x, **over),
     "prod": lambda xp, x, **over: xp.prod(x, **over),
     "sum": lambda xp, x, **over: xp.sum(x, **over),
@@ -107,9 +118,8 @@ def bounds(dtype: np.dtype) -> tuple[Any, Any]:
 def reduce(kind: str, x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
     axes = listed([] if axes is None else axes) or ([] if noop_with_empty_axes else range(x.ndim))
     array, places, rebuild = as_held(x, *axes)
-    result = rebuild(
-        _REDUCTIONS[kind](library(array), array, axis=tuple(places), keepdims=True).astype(x.dtype)
-    )
+    reduced = _REDUCTIONS[kind](library(array), array, axis=tuple(places), keepdims=True)
+    result = rebuild(reduced.astype(x.dtype))
     return result if keepdims else plain(result).squeeze(tuple(axes))
 
 

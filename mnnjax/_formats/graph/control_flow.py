@@ -28,7 +28,7 @@ from mnnjax._formats.graph.number_types import Typed, allowing_64_bits, for_comp
 from mnnjax._formats.graph.values import checked_size, is_known, library, plain
 
 MOST_NESTED = 12  # levels of subgraphs
-MOST_TURNS = 10_000  # that a loop, with those inside it, takes one by one
+MOST_TURNS = 10_000  # A loop, with those inside it, may take so many turns one by one.
 _INDEX, _FLAG = np.dtype("i8"), np.dtype("?")
 
 Run = Callable[..., list[Typed]]  # a body, with the values that it captures filled in
@@ -85,12 +85,12 @@ def _typed(arrays: Sequence[Any], like: Sequence[Typed]) -> list[Typed]:
 
 
 def _number(value: Typed) -> Any:
-    """The one number in a value, or None if it is traced."""
+    """Gives the one number in a value, or None if it is traced."""
     return None if isinstance(plain(value.held), jax.core.Tracer) else np.asarray(plain(value.held)).item()
 
 
 def _stand_in(error: Exception, is_taken: Any, results: Sequence[Any]) -> Any:
-    """A branch that cannot run on these shapes. As in the runtimes, that is an error only if it is taken."""
+    """Replaces a branch that cannot run on these shapes. As in the runtimes, it fails only if it is taken."""
 
     def refuse(is_taken: Any) -> np.bool:
         if is_taken:
@@ -173,7 +173,7 @@ def scan(
 
 
 def _counted_loop(run: Run, count: int, condition: Typed, states: Sequence[Typed]) -> list[Typed]:
-    """A loop that never ends early, as a scan. So it is traced once, and can be differentiated."""
+    """Runs a loop that never ends early as a scan, so that it is traced once and can be differentiated."""
 
     def turn(number: Typed, *operands: Typed) -> list[Typed]:
         goes_on, *results = run(Typed(number.held, _INDEX), condition, *operands)
@@ -185,7 +185,7 @@ def _counted_loop(run: Run, count: int, condition: Typed, states: Sequence[Typed
 
 
 def _open_loop(run: Run, first: int, most: Typed, condition: Typed, states: Sequence[Typed]) -> list[Typed]:
-    """The turns from `first` on, of a loop whose end depends on traced values."""
+    """Takes the turns from `first` on, of a loop whose end depends on traced values."""
     (limit,) = _arrays([most])
     with allowing_64_bits(True):
         limit = limit.reshape(()).clip(0, np.iinfo(np.int32).max).astype(np.int32)

@@ -37,7 +37,7 @@ def with_dense_codes(value: Any) -> Any:
 
 
 def equal_block(resource: QuantResource) -> int:
-    """The largest size of equal blocks, as both formats have, that each lie inside one of the resource's."""
+    """Gives the largest size that cuts all the resource's blocks evenly. Both formats need equal blocks."""
     return math.gcd(resource.block_size, resource.spec.group_inputs)
 
 
@@ -47,6 +47,12 @@ def grid_of(resource: QuantResource) -> dict[str, np.ndarray]:
     parts = ("scale",) if resource.symmetric else ("scale", "offset")
     grid = {part: from_tiles(np.asarray(getattr(resource, part)), outputs) for part in parts}
     return grid | {"coefficient": np.asarray(resource.coefficient)[:outputs]}
+
+
+def row_scales(resource: QuantResource) -> np.ndarray:
+    """Gives the float32 scale of each output channel, for a weight with one block to a row."""
+    grid = grid_of(resource)
+    return grid["scale"][:, 0].astype(np.float32) * grid["coefficient"]
 
 
 def code_stream(

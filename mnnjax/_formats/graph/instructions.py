@@ -23,22 +23,35 @@ parameters_of = functools.cache(inspect.signature)
 
 
 class Operator(NamedTuple):
-    """A row of a format's table. The function takes a node's inputs, and its attributes by name."""
+    """A row of a format's table. The function takes a node's inputs, and its attributes by name.
+
+    Attributes:
+        known: The inputs that decide a shape. The function gets them as Python numbers.
+        keeps_types: Whether it gets those as NumPy arrays instead.
+        takes_images: Whether it can take an `Image`.
+        takes_grids: The inputs that it takes as `OnGrid`, where they are held so.
+        keeps_grid: Whether it only picks and moves elements of its first input, which so stay on their grid.
+        reads_values: False if it reads only its input's shape.
+        results: The most results that it gives, or None for any number.
+        can_grow: Whether an integer result may need more bits than its operands.
+        takes_typed: Whether it takes `Typed` values, and gives one or a list.
+        constants: The inputs that decide a shape inside its subgraphs.
+        result_types: Each result's type in the file, or the input that has it. The default is `typed_like`.
+        only: The supported values of some attributes. The function gets only the attributes that it names.
+    """
 
     function: Callable[..., Any]
-    known: tuple[int, ...] = ()  # the inputs that decide a shape, which it gets as Python numbers
-    keeps_types: bool = False  # gets those as NumPy arrays instead
+    known: tuple[int, ...] = ()
+    keeps_types: bool = False
     takes_images: bool = False
-    takes_grids: Container[int] = ()  # the inputs that it takes as `OnGrid`, where they are held so
-    keeps_grid: bool = False  # only picks and moves elements of its first input, as passes do with bytes
-    reads_values: bool = True  # or only its input's shape
-    results: int | None = 1  # the most that it gives; None for any number
-    can_grow: bool = False  # an integer result may need more bits than its operands
-    takes_typed: bool = False  # takes `Typed` values, and gives one or a list
-    constants: tuple[int, ...] = ()  # the inputs that decide a shape inside its subgraphs
-    # The type of each result in the file, or the input that has it. By default, see `typed_like`.
+    takes_grids: Container[int] = ()
+    keeps_grid: bool = False
+    reads_values: bool = True
+    results: int | None = 1
+    can_grow: bool = False
+    takes_typed: bool = False
+    constants: tuple[int, ...] = ()
     result_types: tuple[np.dtype | int, ...] = ()
-    # The values that it takes, of attributes that have others. The function gets only those that it names.
     only: Mapping[str, Collection[Any]] = {}
 
     def bind(self, count: int, attributes: Mapping[str, Any], context: Mapping[str, Any]) -> "Operator":

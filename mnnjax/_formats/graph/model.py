@@ -1,11 +1,9 @@
-"""An imported model: its instructions, and the tensors that the file stores for them."""
+"""An imported model, which runs its graph and writes it back with other weights."""
 
 import abc
-import collections
-import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import Any, BinaryIO, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,99 +11,20 @@ import numpy as np
 
 from mnnjax._compress.schemes import Adapted, Layer, Scheme
 from mnnjax._formats.atomic_write import replacing
-from mnnjax._formats.checked_file import CHUNK, Source, Tensor
-from mnnjax._formats.contents import UnsupportedLayer, is_float
-from mnnjax._formats.graph.instructions import (
-    Instruction,
-    InstructionError,
-    deciding_shapes,
-    live_instructions,
-    run_all,
-)
+from mnnjax._formats.checked_file import CHUNK, Source
+from mnnjax._formats.contents import UnsupportedLayer
+from mnnjax._formats.graph.imported_graph import ImportedGraph, OpenInput, UniqueNames
+from mnnjax._formats.graph.instructions import InstructionError, deciding_shapes, live_instructions, run_all
 from mnnjax._formats.graph.number_types import Typed, as_array, cast
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.weights import Weights, restore
-from opencl_ffi import pinned
 
 LARGEST_FILE = 2**31 - 1  # bytes; FlatBuffers and protobuf both end there
-
-
-class Stored(NamedTuple):
-    """A constant of the file. A weight is read as a JAX array or a resource, and any other by NumPy."""
-
-    name: str
-    shape: tuple[int, ...]
-    read: Callable[[], Any] | None = None  # None if it cannot be a constant
-    read_weight: Callable[[], Any] | None = None  # None if it cannot be a weight
-    dtype: np.dtype = np.dtype("f4")  # of a weight, to the graph
-
-    @classmethod
-    def of(cls, name: str, tensor: Tensor, float_type: Any = None) -> "Stored":
-        """Single numbers stay constants, since `accelerate` recognises activations by them."""
-        if not is_float(tensor.dtype):
-            return cls(name, tensor.shape, tensor.read)
-        dtype = np.dtype(float_type or tensor.dtype)
-        read_weight = functools.partial(_array, tensor, dtype) if tensor.size > 1 else None
-        return cls(name, tensor.shape, lambda: tensor.read().astype(dtype, copy=False), read_weight, dtype)
-
-
-def _array(tensor: Tensor, dtype: Any) -> jax.Array:
-    """Reads into the memory that JAX then uses, so that no weight is held twice."""
-    array = pinned.allocate(tensor.shape, jax.dtypes.canonicalize_dtype(dtype))
-    with np.errstate(all="ignore"):
-        for index, chunk in enumerate(tensor.chunks()):
-            array.reshape(-1)[index * CHUNK :][: chunk.size] = chunk
-    return pinned.freeze(array)
-
-
-class Names(collections.Counter[str]):
-    """How often each name is taken."""
-
-    def fresh(self, name: str) -> str:
-        """Takes the name or, if it is taken, one with a number behind it."""
-        self[name] += 1
-        while self[name] > 1:
-            self[name := f"{name}#{self[name]}"] += 1
-        return name
-
-
-class OpenInput(NamedTuple):
-    """What a `jax.ShapeDtypeStruct` cannot say: an open size is None, and an open rank is `(...,)`."""
-
-    shape: tuple[Any, ...]
-    dtype: np.dtype
-
-
-def declared_input(sizes: Sequence[int] | None, dtype: Any) -> OpenInput:
-    """Both formats write an open size as a number below 1."""
-    shape = (...,) if sizes is None else tuple(size if size > 0 else None for size in sizes)
-    return OpenInput(shape, np.dtype(dtype))
 
 
 def _as_jax_has_it(declared: OpenInput) -> jax.ShapeDtypeStruct | OpenInput:
     kind = OpenInput if {None, ...} & set(declared.shape) else jax.ShapeDtypeStruct
     return kind(declared.shape, jax.dtypes.canonicalize_dtype(declared.dtype))
-
-
-class ImportedGraph(NamedTuple):
-    """What a format's reader finds. Instructions are in order, and values are known by any hashable key."""
-
-    inputs: dict[str, tuple[Hashable, OpenInput]]
-    outputs: dict[str, Hashable]
-    instructions: list[Instruction]
-    stored: dict[Hashable, Stored]
-
-
-def refuse_operators(source: Source, reasons: Iterable[str]) -> None:
-    """Names all that keeps a file from running, each once."""
-    if counts := collections.Counter(reasons):
-        lines = [
-            f"\n  {text} ({count} times)" if count > 1 else f"\n  {text}" for text, count in counts.items()
-        ]
-        raise source.error(
-            "it has operators that import_model does not run. import_weights still reads its layers."
-            + "".join(sorted(lines)[:200])
-        )
 
 
 def _byte_chunks(array: Any) -> list[np.ndarray]:
@@ -150,7 +69,7 @@ class Model(abc.ABC):
         fixed = deciding_shapes(self._instructions, [key for key, _ in graph.inputs.values()])
         self._constants: dict[Hashable, Typed] = {}
         self._keys: dict[str, Hashable] = {}  # of the parameters, by name
-        names = Names()
+        names = UniqueNames()
         for key, stored in graph.stored.items():
             if key in used and stored.read and (key in fixed or not stored.read_weight):
                 self._constants[key] = Typed.of(stored.read())
@@ -181,7 +100,7 @@ class Model(abc.ABC):
         params = weights.fill(weights.values)  # without aliases
         for name, key in self._keys.items():
             shape = getattr(params[name], "shape", None)
-            if is_resource(params[name]):  # which is a stack for the two directions of a recurrent layer
+            if is_resource(params[name]):  # A recurrent layer has a stack, with one for each direction.
                 shape = params[name].stack_shape + shape
             if shape != self._graph.stored[key].shape:
                 raise ValueError(

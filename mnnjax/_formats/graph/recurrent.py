@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Activation = Callable[[Any], Any]
-DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}  # runs backwards?
+DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}  # True is backwards.
 
 
 class Direction(NamedTuple):
@@ -116,9 +116,10 @@ def gru(
     def cell(own: Direction, products: Any, h: Any) -> tuple[Any]:
         fresh, past = (jnp.split(sums, 3, axis=1) for sums in (products, own.feedback(h)))
         update, reset = (own.activate(0, fresh[gate] + past[gate]) for gate in (0, 1))
-        recalled = (
-            reset * past[2] if linear_before_reset else jnp.split(own.feedback(reset * h), 3, axis=1)[2]
-        )
+        if linear_before_reset:
+            recalled = reset * past[2]
+        else:
+            recalled = jnp.split(own.feedback(reset * h), 3, axis=1)[2]
         return ((1 - update) * own.activate(1, fresh[2] + recalled) + update * h,)
 
     return _layer(cell, (x, w, r, bias, lengths), [h], **options)

@@ -179,9 +179,8 @@ def pad(x: Any, widths: dict[int, tuple[int, int]], mode: str = "constant", valu
 
 def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Image:
     (batch, channels, height, width), size = x.shape, blocksize
-    parts, order = (
-        ((size, size, -1), (0, 1, 3, 2, 4, 5)) if mode == "DCR" else ((-1, size, size), (0, 1, 4, 2, 5, 3))
-    )
+    parts = (size, size, -1) if mode == "DCR" else (-1, size, size)
+    order = (0, 1, 3, 2, 4, 5) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     pixels = channels_last(x).reshape(batch, height, width, *parts).transpose(order)
     return Image(jnp.reshape(pixels, (batch, height * size, width * size, channels // size**2)))
 

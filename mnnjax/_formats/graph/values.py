@@ -72,7 +72,10 @@ def axis_of(value: Any, axis: int) -> int:
 
 
 def as_held(value: Any, *axes: int) -> tuple[Any, list[int], Callable[[Any], Any]]:
-    """The array that holds a value, where these axes lie in it, and what makes a value of a like array."""
+    """Gives the array that holds a value, the places of these axes in it, and a function to wrap a result.
+
+    That function turns an array of the same layout into a value again, so an image stays channels-last.
+    """
     axes = tuple(axis_of(value, axis) for axis in axes)
     if not isinstance(value, Image):
         return value, list(axes), lambda array: array
@@ -81,7 +84,7 @@ def as_held(value: Any, *axes: int) -> tuple[Any, list[int], Callable[[Any], Any
 
 
 def along(axis: int, vector: Any, like: Any) -> Any:
-    """One number, or one for each entry of an axis, shaped to broadcast against `like`."""
+    """Shapes one number, or one for each entry of an axis, to broadcast against `like`."""
     if vector.size == 1:
         return vector.reshape(())
     return vector.reshape(-1, *[1] * (like.ndim - 1 - axis_of(like, axis)))

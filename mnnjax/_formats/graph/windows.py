@@ -185,15 +185,13 @@ def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool)
             place = jnp.round(position) if mode == "nearest" else jnp.floor(position) + offset
             weight = 1.0 if mode == "nearest" else _tap_weight(mode, abs(place - position), -0.75)
             is_read = (place >= 0) & (place < size) if padding == "zeros" else True
-            taps.append(
-                (_folded_index(place.astype(np.int32), size, padding, align_corners), weight, is_read)
-            )
+            index = _folded_index(place.astype(np.int32), size, padding, align_corners)
+            taps.append((index, weight, is_read))
         taps_by_axis.append(taps)
     items, terms = np.arange(len(pixels)).reshape(-1, *[1] * (x.ndim - 2)), []
     for corner in itertools.product(*taps_by_axis):
         indices, weights, are_read = zip(*corner, strict=True)
         term = pixels[items, *indices] * jnp.asarray(math.prod(weights))[..., None]
-        terms.append(
-            jnp.where(functools.reduce(jnp.logical_and, are_read, jnp.bool(True))[..., None], term, 0)
-        )
+        is_inside = functools.reduce(jnp.logical_and, are_read, jnp.bool(True))
+        terms.append(jnp.where(is_inside[..., None], term, 0))
     return Image(functools.reduce(jnp.add, terms))

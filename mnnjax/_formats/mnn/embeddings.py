@@ -3,17 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._formats.bit_fields import bit_fields, signed
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import (
-    Blocks,
-    Contents,
-    StoredLayer,
-    bit_fields,
-    dense_layer,
-    quant_layer,
-    signed,
-    stored_spec,
-)
+from mnnjax._formats.contents import Blocks, Contents, StoredLayer, dense_layer, quant_layer, stored_spec
 from mnnjax._formats.json_settings import Settings
 from mnnjax._ops.quant.grid import Grid
 

@@ -1,6 +1,6 @@
 """MNN's operators whose parameters need reading before the shared functions can do the work.
 
-A keyword has the name of its field in the schema. `layout` is that of the first input, and truth is an int32.
+A keyword has the name of its field in the schema. `layout` is that of the first input. A boolean is an int32.
 """
 
 import functools
@@ -29,6 +29,9 @@ from mnnjax._formats.mnn.schema import NC4HW4, NHWC, Record
 from mnnjax._ops.resource import ceil_div
 
 SCATTER_REDUCTIONS = {-1: "none", 0: "add", 2: "mul"}  # by opType
+RESIZE_MODES = {1: "nearest", 2: "linear", 3: "cubic", 4: "nearest"}  # by resizeType
+_NEAREST_BELOW = 1  # This resizeType takes the floor of a position, where the other one rounds it.
+_ALIGN_CORNERS, _HALF_PIXEL, _PYTORCH_HALF_PIXEL, _TF_HALF_PIXEL = 1, 2, 3, 5  # the values of ctm
 _INCLUDE_PADDING = 1
 _FROM_CAFFE, _FROM_TORCH = 0, 4  # the frameworks that a Slice may have come from
 
@@ -116,7 +119,8 @@ def interpolate(
     x: Any, wanted: Any = None, *, layout: int, parameter: Record, resizeType: int, ctm: int
 ) -> Any:
     """`wanted` has sizes or scales, for each axis or for the two spatial ones."""
-    if x.ndim > 5 or (x.ndim == 5 and (resizeType in (2, 3) or ctm == 3 or layout == NHWC)):
+    mode = RESIZE_MODES[resizeType]
+    if x.ndim > 5 or (x.ndim == 5 and (mode != "nearest" or ctm == _PYTORCH_HALF_PIXEL or layout == NHWC)):
         raise ValueError("MNN resizes a volume only to nearest neighbours, and not by pytorch_half_pixel")
     axis_names = ("depth", "height", "width") if x.ndim == 5 else ("height", "width")
     stated_sizes = [parameter[f"output{name.title()}"] for name in axis_names]
@@ -129,8 +133,11 @@ def interpolate(
         wanted = [*wanted[2:], 1]
     elif not wanted and all(stated_sizes):
         wanted = stated_sizes
-    is_halved = ctm in (2, 3) or (not ctm and parameter["halfPixelCenters"] and resizeType != 1)
-    is_aligned = not is_halved and (ctm == 1 or (not ctm and parameter["alignCorners"]))
+    if ctm:
+        is_halved, is_aligned = ctm in (_HALF_PIXEL, _PYTORCH_HALF_PIXEL), ctm == _ALIGN_CORNERS
+    else:  # Older files have flags instead.
+        is_halved = parameter["halfPixelCenters"] and resizeType != _NEAREST_BELOW
+        is_aligned = parameter["alignCorners"] and not is_halved
 
     def run(x: Any) -> Any:
         for axis, name in enumerate(axis_names):
@@ -140,11 +147,15 @@ def interpolate(
             step = 1 / np.float32(given) if has_scales else size / np.float32(count)
             if is_aligned and (ctm or not has_scales):
                 step = (size - 1) / np.float32(max(count - 1, 1))
-            offset = step / 2 - 0.5 if is_halved and (ctm != 3 or count > 1) else step / 2 if ctm == 5 else 0
+            offset = step / 2 if ctm == _TF_HALF_PIXEL else 0
+            if is_halved and (ctm != _PYTORCH_HALF_PIXEL or count > 1):
+                offset = step / 2 - 0.5
             at = indices * step + np.float32(offset)
             # Its cubic rounds toward zero, so in front of the first pixel it reads one pixel on.
-            at = {1: np.floor(at), 2: at, 3: at + (at < 0), 4: np.floor(at + np.float32(0.499))}[resizeType]
-            x = windows.resample(x, 2 + axis, at, {2: "linear", 3: "cubic"}.get(resizeType, "nearest"))
+            at = at + (at < 0) if mode == "cubic" else at
+            if mode == "nearest":
+                at = np.floor(at if resizeType == _NEAREST_BELOW else at + np.float32(0.499))
+            x = windows.resample(x, 2 + axis, at, mode)
         return x
 
     return _as_image(x, layout, run)
@@ -178,9 +189,8 @@ def shape(x: Any, *, layout: int, own_layout: int, parameter: Record | None) -> 
     if layout == NC4HW4 and own_layout == NHWC:
         sizes = [sizes[0], *[*sizes[2:], 1, 1][:2], sizes[1]]
     if parameter:
-        start, end = (
-            parameter[name] if parameter[f"has{name.title()}"] else None for name in ("start", "end")
-        )
+        start = parameter["start"] if parameter["hasStart"] else None
+        end = parameter["end"] if parameter["hasEnd"] else None
         sizes = sizes[start:end]
     return np.array(sizes, np.int32)
 

@@ -7,8 +7,8 @@ from typing import Any
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import UnsupportedLayer
 from mnnjax._formats.graph.control_flow import MOST_NESTED, Body
+from mnnjax._formats.graph.imported_graph import ImportedGraph, declared_input, refuse_operators
 from mnnjax._formats.graph.instructions import Instruction, parameters_of
-from mnnjax._formats.graph.model import ImportedGraph, declared_input, refuse_operators
 from mnnjax._formats.mnn.nodes import Node, Scope
 from mnnjax._formats.mnn.schema import NC4HW4, NCHW, NHWC, WEIGHT_FIELDS, Record, fields_of
 from mnnjax._formats.mnn.subgraphs import branch_instructions, loop_instructions
@@ -119,7 +119,7 @@ class GraphReader:
         }
 
     def _stored(self, add: Callable[..., Any], *arguments: Any) -> Any:
-        """Makes the reason against a tensor follow on from its operator's name."""
+        """Calls `add`, and words any refusal so that it can follow the operator's name."""
         try:
             return add(*arguments)
         except UnsupportedLayer as reason:
@@ -162,10 +162,9 @@ class GraphReader:
             return parameter[_LAYOUT_FIELDS[parameter.kind]]
         if node.kind == "Shape" or not node.inputs:
             return node.op["defaultDimentionFormat"]
-        is_mixed = node.kind in ("BinaryOp", "Select")  # where a constant may come first
-        return self._layouts[
-            next((key for key in node.inputs if is_mixed and key in self._variable), node.inputs[0])
-        ]
+        if node.kind in ("BinaryOp", "Select"):  # A constant may come first, and its layout does not count.
+            return self._layouts[next((key for key in node.inputs if key in self._variable), node.inputs[0])]
+        return self._layouts[node.inputs[0]]
 
     def _gives_vectors(self, node: Node) -> bool:
         parameter: Any = node.op["main"] or {}

@@ -7,7 +7,7 @@ MNN runs a convolution in int8 only if its input and its result both have grids.
 
 Each reader of a value *asks* for a grid, or for floats. `first` asks for its input's grid on x, and the sum
 shares that. `second` asks for its own on a, and the next block for one on y. The sum asks for the grid of
-`second`'s result on b, which is a rounding that `accelerate` does not have.
+`second`'s result on b. Only that last rounding goes beyond the rule of `accelerate`, in round_inputs.py.
 
 A value is *given* the grid that all its readers ask for. Otherwise each grid goes on a copy, and a layer that
 makes the value writes it on its result's grid. A layer that has no such grid runs in floats.
@@ -30,7 +30,7 @@ _CONSTANTS, _READ_SHAPES = ("Const", "TrainableParam"), ("Rank", "Shape", "Size"
 _ARITHMETIC = ("BinaryOp", "Eltwise", "PReLU", "Scale", "UnaryOp")
 _ELEMENTWISE = (*_ARITHMETIC, "Cast", "ELU", "Identity", "ReLU", "ReLU6", "Select", "Selu", "Sigmoid", "TanH")
 _ACTIVATIONS = {31: "hard_swish", 32: "gelu_tanh", 33: "gelu", 34: "silu"}  # of a UnaryOp
-_LEAST_DEPTHWISE_SCALE = 1e-6  # to which MNN raises smaller ones
+_LEAST_DEPTHWISE_SCALE = 1e-6  # MNN raises smaller scales to this.
 
 
 class GridLayer(NamedTuple):
@@ -38,7 +38,7 @@ class GridLayer(NamedTuple):
 
     input: TensorGrid
     result: TensorGrid
-    is_shared: bool  # and only then was the result's grid measured
+    is_shared: bool  # Only if it is true was the result's grid measured.
     scales: np.ndarray | None  # of its weight's channels; None if MNN's integer kernels cannot take it
     bias: np.ndarray
 
@@ -83,14 +83,13 @@ class GridPlan:
         self.given: dict[Hashable, TensorGrid] = {}
         self.written: dict[int, TensorGrid] = {}
         self.layers, self._vectors = layers, vectors
-        self._sensitive: set[Hashable] = set()  # what feeds a layer without a grid, which none may suit
+        self._sensitive: set[Hashable] = set()  # These feed a layer without a grid, so no grid may suit them.
         self._makers = {key: node for node in scope.nodes for key in node.outputs}
         self._readers: dict[Hashable, list[Node | None]] = collections.defaultdict(list)  # None is outside
         self._constants: set[Hashable] = set()  # what follows from constants and shapes alone
         for node in scope.nodes:
-            if node.kind in (*_CONSTANTS, *_READ_SHAPES) or (
-                node.inputs and self._constants >= {*node.inputs}
-            ):
+            reads_only_constants = node.inputs and self._constants >= {*node.inputs}
+            if node.kind in (*_CONSTANTS, *_READ_SHAPES) or reads_only_constants:
                 self._constants.update(node.outputs)
             for key in node.inputs if node.kind not in _READ_SHAPES else ():
                 self._readers[key].append(node)
@@ -113,7 +112,7 @@ class GridPlan:
         return (self._shared_grid(node.inputs[0]) if layer.is_shared else None) or layer.input
 
     def _is_residual_sum(self, node: Node) -> bool:
-        """Whether it adds two results of a kind. A constant, or a vector on an image, is a bias."""
+        """Whether it adds two images or two vectors. A constant, or a vector added to an image, is a bias."""
         is_sum = node.kind == "BinaryOp" and node.parameter.get("opType", _ADD) == _ADD
         is_sum |= node.kind == "Eltwise" and node.parameter.get("type") == _SUM
         if not is_sum or len(node.inputs) != 2:
@@ -139,6 +138,8 @@ class GridPlan:
         return layer.result if layer and layer.is_shared else None
 
     def _visit_sum(self, node: Node) -> None:
+        """Asks for grids on the terms only if both can have one, since MNN adds in int8 only then."""
+
         def grid_of(key: Hashable) -> TensorGrid | None:
             is_only_reader = len(self._readers[key]) == 1
             return self._result_grid(key, self._makers[key]) if is_only_reader else self._shared_grid(key)

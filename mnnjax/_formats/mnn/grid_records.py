@@ -56,10 +56,10 @@ class GridWriter:
         grid, source = self._plan.input_grid(node), self._scope.tensors[node.inputs[0]]
         codes, floats = self._new_tensor(source, "codes"), self._new_tensor(source, "rounded")
         cast = Record("QuantizedFloatParam", zeroPoint=int(grid.zero))
-        before.append(
-            self._operator("FloatToInt8", [source], codes, cast.replace(tensorScale=[1 / grid.step]))
-        )
-        before.append(self._operator("Int8ToFloat", [codes], floats, cast.replace(tensorScale=[grid.step])))
+        before += [
+            self._operator("FloatToInt8", [source], codes, cast.replace(tensorScale=[1 / grid.step])),
+            self._operator("Int8ToFloat", [codes], floats, cast.replace(tensorScale=[grid.step])),
+        ]
         return floats
 
     def _edit_result(self, node: Node, key: Hashable, edit: Edit) -> None:

@@ -14,7 +14,7 @@ from mnnjax._formats.contents import (
     UnsupportedLayer,
     dense_layer,
     is_float,
-    is_matrix,
+    is_matrix_shape,
 )
 from mnnjax._formats.mnn.convolution import convolution_layer, weight_spec, window_options
 from mnnjax._formats.mnn.embeddings import add_embeddings
@@ -56,9 +56,11 @@ def _read_constant(name: str, blob: Record) -> _Constant:
     try:
         tensor = blob_tensor(blob)
     except UnsupportedLayer as reason:
-        return _Constant(name, is_matrix(tuple(blob.numbers("dims"))), reason=str(reason))
+        return _Constant(name, is_matrix_shape(tuple(blob.numbers("dims"))), reason=str(reason))
     is_indices = tensor.dtype in ("<i4", "<i8")
-    return _Constant(name, is_matrix(tensor.shape) and not is_indices, tensor, data_format=blob["dataFormat"])
+    return _Constant(
+        name, is_matrix_shape(tensor.shape) and not is_indices, tensor, data_format=blob["dataFormat"]
+    )
 
 
 def _bias(inputs: Inputs, outputs: int) -> Tensor | None:
@@ -176,7 +178,7 @@ class _LayerFinder:
                     self.contents.arrays[vector_name(name, field)] = StoredArray.of(parameter[field])
             if parameter.kind == "Blob":
                 result = _read_constant(name, parameter)
-                if result.tensor and (is_float(result.tensor.dtype) or is_matrix(result.tensor.shape)):
+                if result.tensor and (is_float(result.tensor.dtype) or is_matrix_shape(result.tensor.shape)):
                     self.contents.arrays[name] = StoredArray.of(result.tensor)
             elif not self._visit(name, operator, parameter, inputs) and inputs and all(inputs):
                 reads_weights = any(constant and constant.holds_weights for constant in inputs)

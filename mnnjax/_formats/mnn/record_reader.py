@@ -111,7 +111,8 @@ class _Parser:
             raise self._source.error(
                 "this is not a .mnn model, or it is damaged: it has no list of operators."
             )
-        for name, field in sorted(fields.items(), key=lambda item: item[0] != "name"):  # which errors cite
+        # The name is read first, since errors in the other fields cite it.
+        for name, field in sorted(fields.items(), key=lambda item: item[0] != "name"):
             if field.slot in places:
                 record[name] = self._value(record, field, places[field.slot])
                 if (kind, name) == ("Op", "name"):

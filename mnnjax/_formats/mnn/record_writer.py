@@ -59,9 +59,8 @@ class _Writer:
             return self._object(value)
         start = self.add(bytes(4 + 4 * len(value)), 4)
         places = range(start + 4, start + 4 + 4 * len(value), 4)
-        self.fill(
-            start, len(value), *(self._object(item) - at for item, at in zip(value, places, strict=True))
-        )
+        distances = [self._object(item) - at for item, at in zip(value, places, strict=True)]
+        self.fill(start, len(value), *distances)
         return start
 
     def table(self, record: Record) -> int:
@@ -78,7 +77,8 @@ class _Writer:
                 body += bytes(4)
         vtable = struct.pack(f"<{2 + len(offsets)}H", 4 + 2 * len(offsets), 4 + len(body), *offsets)
         start = self.add(vtable + struct.pack("<i", len(vtable)) + body, 4, before=len(vtable)) + len(vtable)
-        for offset, value, field in reversed(pointers):  # the first field last, where a reader checks the end
+        # The first field goes last, since readers check it, and so notice a file that is cut short.
+        for offset, value, field in reversed(pointers):
             self.fill(start + offset, self._target(value, field) - start - offset)
         return start
 

@@ -204,9 +204,9 @@ class Record(dict[str, Any]):
     A list of numbers is a `Tensor`, and a string is bytes. `kind` is the table's name in the schema.
     """
 
-    source: Source  # that it was read from
-    label = ""  # names it in errors
-    has_newer_fields = False  # which this schema lacks
+    source: Source
+    label = ""  # Errors call the record by this.
+    has_newer_fields = False  # It is true if the table has fields that this schema lacks.
 
     def __init__(self, kind: str, /, **fields: Any) -> None:
         super().__init__(fields)

@@ -104,7 +104,7 @@ def _top_k(x: Any, k: Any, axis: Any = -1, *, largest: bool = True) -> Any:
 
 _LAYOUTS, _IMAGES = (NCHW, NHWC, NC4HW4), (NCHW, NC4HW4)
 _SCATTERS = {"opType": functions.SCATTER_REDUCTIONS}
-_NOT_CAFFE = {"layout": (NCHW, NHWC)}  # whose ArgMax is another operator
+_NOT_CAFFE = {"layout": (NCHW, NHWC)}  # In Caffe's layout, ArgMax computes something else.
 
 ROWS = {
     "ArgMax": Operator(partial(functions.arg_extreme, "argmax"), only=_NOT_CAFFE),
@@ -145,7 +145,9 @@ ROWS = {
     ),
     "Identity": COPY,
     "Int8ToFloat": on_images(integers.from_int8, takes_grids=(0,)),
-    "Interp": on_images(functions.interpolate, 1, only={"resizeType": (1, 2, 3, 4), "ctm": range(6)}),
+    "Interp": on_images(
+        functions.interpolate, 1, only={"resizeType": functions.RESIZE_MODES, "ctm": range(6)}
+    ),
     "LayerNorm": Operator(functions.layer_norm, only={"own_layout": (NCHW, NHWC)}),
     "LSTM": Operator(
         partial(functions.recurrent_layer, recurrent.lstm, [jax.nn.sigmoid, jnp.tanh, jnp.tanh]), results=3

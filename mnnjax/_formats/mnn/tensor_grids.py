@@ -70,11 +70,8 @@ class TensorGrid(NamedTuple):
 
     def cast(self, x: Any) -> Any:
         """Rounds an int8 operator's input, unless it lies on this grid or its neighbour already."""
-        if (
-            isinstance(x, OnGrid)
-            and x.grid.zero == self.zero
-            and math.isclose(x.grid.step, self.step, rel_tol=1e-6)
-        ):
+        has_same_zero = isinstance(x, OnGrid) and x.grid.zero == self.zero
+        if has_same_zero and math.isclose(x.grid.step, self.step, rel_tol=1e-6):
             return x
         return x if arithmetic.is_integer(x) else self.round(x)
 
@@ -156,6 +153,8 @@ class Roundings:
                 self._cast.add(key)
                 self._apply(node.label, self.grids[key].cast, key, inputs[place])
         self.instructions.append(exact._replace(inputs=inputs, outputs=[(result, "exact")]))
-        is_mean = node.kind in POOLINGS and not keeps_codes(node)  # which MNN divides by a shift
+        is_mean = node.kind in POOLINGS and not keeps_codes(
+            node
+        )  # MNN divides by a shift, which rounds down.
         grid = self.grids[result]
         self._apply(node.label, grid.round_down if is_mean else grid.cast, (result, "exact"), result)

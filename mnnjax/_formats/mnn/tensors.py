@@ -14,7 +14,7 @@ import numpy as np
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import Storage, StoredLayer, UnsupportedLayer
-from mnnjax._formats.graph.model import Stored
+from mnnjax._formats.graph.imported_graph import Stored
 from mnnjax._formats.mnn.convolution import convolution_layer, groups_of, height_and_width, window_options
 from mnnjax._formats.mnn.nodes import Node
 from mnnjax._formats.mnn.schema import NC4HW4, WEIGHT_FIELDS, Record, vector_name
@@ -22,11 +22,8 @@ from mnnjax._formats.mnn.tensor_grids import CONVOLUTIONS
 from mnnjax._formats.mnn.weights import NoWeights, blob_tensor
 from mnnjax._ops.resource import Resource
 
-_COUNTS = {
-    "slope": "slopeCount",
-    "scaleData": "channels",
-    "biasData": "channels",
-}  # which give their lengths
+# These fields give the lengths of the vectors.
+_COUNTS = {"slope": "slopeCount", "scaleData": "channels", "biasData": "channels"}
 _MOST_RANDOM = 1 << 28  # weights in a model
 
 
@@ -102,9 +99,8 @@ class StoredTensors:
             self._make_up((at, "weight"), name, (outputs, *kernel), 0, max(1, math.prod(kernel)) ** -0.5)
             self._make_up((at, "bias"), f"{name}.bias", (outputs,), 0, 0.1)
             return settings
-        packed = Stored(
-            name, layer.spec.shape, None, functools.partial(_resource, layer, self._storage, is_int8)
-        )
+        build = functools.partial(_resource, layer, self._storage, is_int8)
+        packed = Stored(name, layer.spec.shape, read_weight=build)
         self.stored[at, "weight"] = Stored.of(name, layer.floats, np.float32) if layer.floats else packed
         if layer.bias:
             self.stored[at, "bias"] = Stored.of(f"{name}.bias", layer.bias.reshape(outputs))

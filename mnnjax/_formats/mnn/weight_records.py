@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
+from mnnjax._formats.graph.exact_weights import (
+    code_stream,
+    equal_block,
+    float_chunks,
+    grid_of,
+    row_scales,
+    stored_type,
+)
 from mnnjax._formats.mnn.record_writer import Chunks
 from mnnjax._formats.mnn.schema import Record
 from mnnjax._formats.mnn.weights import CODES, FLOAT16, SPARSE_CODES
@@ -16,12 +23,12 @@ from mnnjax._ops.resource import Resource
 from mnnjax._ops.sparse.resource import SparseResource
 
 BLOCK_MULTIPLE = 16  # of input channels, as MNN's integer kernels need
-_SMALL_SHARE = 0.05  # of a layer's size
+_SMALL_SHARE = 0.05  # Float16 scales are written only if they save this share of a layer's size.
 # The share of its weights that a layer may keep, at most, for MNN's sparse kernel to beat its dense one. A
 # larger kernel has Winograd to beat, and a vector fills one lane of the sparse kernel's tile. The list
 # takes 8 bytes for each weight, so below all these shares it is also the smaller form.
 _MOST_KEPT_POINTWISE, _MOST_KEPT_LARGER, _MOST_KEPT_FOR_VECTORS = 0.48, 0.21, 0.12
-_SPEED_OF_LOW_BLOCKS = 0.4  # of blocks under 4 channels high, which it takes one channel at a time
+_SPEED_OF_LOW_BLOCKS = 0.4  # It takes blocks under 4 channels high one channel at a time, at this speed.
 _OFFSET_FIRST = 1  # as `aMin`, it says that a pair starts with the offset rather than the least weight
 
 
@@ -102,8 +109,7 @@ def channel_scales(resource: Resource) -> np.ndarray | None:
     assert isinstance(resource, QuantResource)
     if not resource.symmetric or resource.block_size < resource.spec.group_inputs or resource.bits < 5:
         return None
-    grid = grid_of(resource)
-    return grid["scale"][:, 0] * grid["coefficient"]
+    return row_scales(resource)
 
 
 def most_kept(taps: int, block_oc: int, takes_vectors: bool) -> float:

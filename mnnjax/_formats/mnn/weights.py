@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mnnjax._formats.bit_fields import bit_fields
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
     Storage,
     StoredLayer,
     UnsupportedLayer,
-    bit_fields,
     dense_layer,
     is_float,
     quant_layer,
@@ -27,10 +27,11 @@ from mnnjax._weight_spec import WeightSpec
 
 CODES, SPARSE_CODES, FLOAT16, _RAW_INT8 = 1, 2, 3, 4
 _STEPS_AT_A_TIME = 1 << 16
-_MOST_LISTED = 0.6  # of a layer's codes, for it to stay sparse; MNN also lists layers that were never pruned
+# A layer stays sparse if at most this share of its codes is listed. MNN also lists unpruned layers.
+_MOST_LISTED = 0.6
 
 # The file's size does not bound a sparse layer's, so a damaged count could ask for any amount of memory.
-_SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE = 1 << 24, 1024
+_SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_PER_BYTE = 1 << 24, 1024
 
 SpecFor = Callable[[int], WeightSpec]  # a layer's spec follows from its number of weights
 
@@ -49,7 +50,7 @@ def _own_bias(conv: Record) -> Tensor | None:
 
 
 def _check_sparse_size(record: Record, count: int, nbytes: int) -> None:
-    limit = min(max(_SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_A_BYTE * nbytes), 2**31 - 1)
+    limit = min(max(_SPARSE_ALLOWANCE, _SPARSE_WEIGHTS_PER_BYTE * nbytes), 2**31 - 1)
     if count > limit:
         raise record.source.error(
             f"{record.label} claims {count} weights from {nbytes} bytes, over the limit of {limit} for a "
@@ -93,7 +94,7 @@ def _sparse_floats(conv: Record, spec_for: SpecFor) -> StoredLayer:
 
 
 class _Codes:
-    """A buffer of type 1 or 2: a shape, the steps between listed weights if sparse, a codebook, indices."""
+    """A buffer of codes. It has a shape, any steps between listed weights, a codebook, and the indices."""
 
     def __init__(self, quan: Record) -> None:
         self._rest, wide_shape, sparse = quan["buffer"], quan["shapeInt32"], quan["type"] == SPARSE_CODES

@@ -16,7 +16,7 @@ from mnnjax._weight_spec import check_finite, make_spec, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class ResourceRecord:
     """The checked description of a saved resource, or of a stack of them."""
 
     type: str
@@ -25,7 +25,7 @@ class Record:
     input_rounding: str | None
 
     @classmethod
-    def of(cls, where: str, resource: Resource) -> "Record":
+    def of(cls, where: str, resource: Resource) -> "ResourceRecord":
         for name in resource._leaves:
             leaf = getattr(resource, name)
             if leaf is None and name == "bias":
@@ -38,9 +38,8 @@ class Record:
             raise ValueError(f"{error} {NOT_A_WEIGHT}") from None
         kind = format_of(resource)
         form = kind.saved_form(where, resource.spec, kind.options(resource))
-        return cls.from_json(
-            where, cls(kind.name, form, resource.stack_shape, resource.input_rounding).to_json()
-        )
+        unchecked = cls(kind.name, form, resource.stack_shape, resource.input_rounding)
+        return cls.from_json(where, unchecked.to_json())
 
     def to_json(self) -> dict[str, Any]:
         weight = {name: getattr(self.form.spec, name) for name in ("shape", "layout", "dtype", "groups")}
@@ -52,7 +51,7 @@ class Record:
         return max(self.form.version(arrays), 5 if self.input_rounding else 1)
 
     @classmethod
-    def from_json(cls, where: str, fields: Mapping[str, Any]) -> "Record":
+    def from_json(cls, where: str, fields: Mapping[str, Any]) -> "ResourceRecord":
         shape, stack_shape = (
             tuple(whole_number(where, name, size) for size in fields[name]) for name in ("shape", "stack")
         )
@@ -93,11 +92,8 @@ class Record:
             self.form.check_values({name: array[index] for name, array in arrays.items()})
 
     def _single_arrays(self, resource: Resource) -> dict[str, np.ndarray]:
-        bias = (
-            {} if resource.bias is None else {"bias": np.asarray(resource.bias)[: resource.spec.out_channels]}
-        )
         grids = {"byte_grids": resource.byte_grids} if resource._has_grid else {}
-        return self.form.to_arrays(resource) | bias | grids
+        return self.form.to_arrays(resource) | resource._canonical_bias() | grids
 
     def to_arrays(self, resource: Resource) -> dict[str, np.ndarray]:
         """The arrays to save, checked as `load` will check them."""

@@ -18,13 +18,13 @@ import numpy as np
 from mnnjax._formats.checked_file import Source, Tensor
 from mnnjax._formats.contents import Contents, StoredArray, StoredLayer
 from mnnjax._formats.native import tree_manifest
-from mnnjax._formats.native.resource_record import Record
+from mnnjax._formats.native.resource_record import ResourceRecord
 from mnnjax._formats.native.tree_manifest import Node
 from mnnjax._formats.safetensors import file_layout
 from mnnjax._ops.resource import INPUT_ROUNDINGS, Resource, is_resource
 from mnnjax._params.alias import Alias
 
-VERSION = 5  # the newest. A file has the oldest version that holds its resources
+VERSION = 5  # This is the newest. A file has the oldest version that holds its resources.
 _VERSION_KEY, _MANIFEST_KEY, _CRC_KEY = "mnnjax.version", "mnnjax.manifest", "mnnjax.manifest_crc32"
 
 
@@ -77,7 +77,7 @@ class _Writer:
         return {"array": {"tensor": self._add(name, array), **fields}}
 
     def _resource(self, resource: Resource, name: str) -> Node:
-        record = Record.of(f"save: the resource {name!r}", resource)
+        record = ResourceRecord.of(f"save: the resource {name!r}", resource)
         tensors, arrays = {}, record.to_arrays(resource)
         self.version = max(self.version, record.version(arrays))
         for leaf, array in arrays.items():
@@ -88,8 +88,9 @@ class _Writer:
                 for each in earlier
                 if self.tensors[each].dtype == array.dtype and np.array_equal(self.tensors[each], array)
             ]
-            tensors[leaf] = same[0] if same else self._add(f"{name}/{leaf}" if name else leaf, array)
-            earlier += [] if same else [tensors[leaf]]
+            if not same:
+                earlier.append(self._add(f"{name}/{leaf}" if name else leaf, array))
+            tensors[leaf] = same[0] if same else earlier[-1]
         self.resources.append(record.to_json() | {"tensors": tensors})
         return {"resource": len(self.resources) - 1}
 
@@ -187,9 +188,9 @@ class SavedFile:
             raise self._source.damaged(f"tensor {name!r} fails its checksum")
         return array
 
-    def _record(self, index: int) -> tuple[Record, dict[str, str]]:
+    def _record(self, index: int) -> tuple[ResourceRecord, dict[str, str]]:
         fields = self._resources[index]
-        record = Record.from_json(f"{self._source.path}: resource {index} is damaged", fields)
+        record = ResourceRecord.from_json(f"{self._source.path}: resource {index} is damaged", fields)
         tensors = {leaf: self._tensors[name] for leaf, name in fields["tensors"].items()}
         record.check_shapes(tensors)
         if record.version(tensors) > self._version:
@@ -207,9 +208,8 @@ class SavedFile:
         for leaf, name in self._resources[index]["tensors"].items():
             own = getattr(resource, leaf)
             # The depth says which of the last codes of a row are padding.
-            shared[leaf] = self._leaves.setdefault(
-                (name, leaf, own.shape, resource.spec.depth * (leaf == "codes")), own
-            )
+            depth = resource.spec.depth if leaf == "codes" else None
+            shared[leaf] = self._leaves.setdefault((name, leaf, own.shape, depth), own)
         return dataclasses.replace(resource, **shared)
 
     def _array(self, tensor: str, kind: str, dtype: str | None = None, impl: str | None = None) -> Any:
@@ -234,12 +234,12 @@ class SavedFile:
             if kind == "alias" and isinstance(content, str):
                 return Alias(content)
             if (key := repr(node)) not in self._fetched:
-                is_array = {"array": True, "resource": False}[kind]
-                self._fetched[key] = (
-                    self._array(**content)
-                    if is_array
-                    else self._share_leaves(content, self._resource(content))
-                )
+                if kind == "array":
+                    self._fetched[key] = self._array(**content)
+                elif kind == "resource":
+                    self._fetched[key] = self._share_leaves(content, self._resource(content))
+                else:
+                    raise KeyError(kind)
             return self._fetched[key]
 
     def contents(self) -> Contents:

@@ -18,7 +18,7 @@ Keys = tuple[Any, ...]
 _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
 _DEEPEST = 100
-_ABSENT: Node = {"value": None}  # for a key that the file lacks; told from a saved None by identity
+_ABSENT: Node = {"value": None}  # It stands for a key that the file lacks, and is compared by identity.
 
 
 def name_of(keys: Keys) -> str:

@@ -135,15 +135,17 @@ def resize(
     if sizes == old_sizes:
         return x
     dtype = x.dtype
-    if mode != "nearest" and arithmetic.is_integer(x):  # which are cut off once, after the last axis
+    if mode != "nearest" and arithmetic.is_integer(x):  # They are truncated once, after the last axis.
         x = as_type(x, np.dtype("f4"))
     for axis, size, count, scale in zip(axes, old_sizes, sizes, factors, strict=True):
         if count == size and scale == 1:
             continue
         indices = windows.resized_indices(count, *x.shape[:axis], *x.shape[axis:][1:])
         at = COORDINATES[coordinate_transformation_mode](indices, scale, size, count)
+        if opset < 11:
+            nearest_mode = "ceil" if scale < 1 else "floor"
         if mode == "nearest":
-            at = ROUNDINGS[nearest_mode if opset >= 11 else "ceil" if scale < 1 else "floor"](at)
+            at = ROUNDINGS[nearest_mode](at)
         x = windows.resample(x, axis, at, mode, cubic_coeff_a, bool(exclude_outside))
     return as_type(x, dtype)
 
@@ -203,7 +205,8 @@ def is_infinite(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -
 
 
 def softmax(function: Callable[..., Any], x: Any, *, opset: int, axis: int | None = None) -> Any:
-    axis = axis_of(x, (1 if opset < 13 else -1) if axis is None else axis)
+    default_axis = 1 if opset < 13 else -1
+    axis = axis_of(x, default_axis if axis is None else axis)
     if opset >= 13 or axis == x.ndim - 1:
         return arithmetic.softmax(x, axis, function)
     return function(shapes.flatten(plain(x), axis=axis)).reshape(x.shape)  # over all later axes too

@@ -15,7 +15,9 @@ import onnx
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.contents import is_float
-from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of
+from mnnjax._formats.onnx.constants import Constant
+from mnnjax._formats.onnx.nodes import RECURRENT
+from mnnjax._formats.onnx.protobuf import all_graphs, bodies_of
 
 _MOVES = ("Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _MOST_MOVES = 6  # between a stored weight and its layer, one after another
@@ -31,7 +33,7 @@ def _reads(graph: Any) -> collections.Counter[str]:
 def _recurrent_nodes(graph: Any, outer: Mapping[str, Any]) -> Iterator[tuple[Any, Mapping[str, Any]]]:
     """Yields each recurrent node, with the nodes that make the values which it can see, by name."""
     makers = collections.ChainMap({name: node for node in graph.node for name in node.output}, outer)  # type: ignore[arg-type]
-    yield from ((node, makers) for node in graph.node if node.op_type in ("GRU", "LSTM", "RNN"))
+    yield from ((node, makers) for node in graph.node if node.op_type in RECURRENT)
     for body in bodies_of(graph):
         yield from _recurrent_nodes(body, makers)
 

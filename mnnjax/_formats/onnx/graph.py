@@ -9,19 +9,25 @@ import onnx
 from mnnjax._formats.checked_file import DamagedError
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer, is_float
 from mnnjax._formats.graph.control_flow import Body, with_bodies
+from mnnjax._formats.graph.imported_graph import (
+    ImportedGraph,
+    OpenInput,
+    Stored,
+    declared_input,
+    refuse_operators,
+)
 from mnnjax._formats.graph.instructions import Instruction, Operator, on_images
-from mnnjax._formats.graph.model import ImportedGraph, OpenInput, Stored, declared_input, refuse_operators
 from mnnjax._formats.onnx import scale_search
 from mnnjax._formats.onnx.constants import dtype_of, read_constant, type_name
 from mnnjax._formats.onnx.functions import Window, guarded_product
 from mnnjax._formats.onnx.layers import layers_of
-from mnnjax._formats.onnx.nodes import RUNTIME, Node, Scope, Weight
+from mnnjax._formats.onnx.nodes import RECURRENT, RUNTIME, Node, Scope, Weight
 from mnnjax._formats.onnx.parse import OnnxFile
-from mnnjax._formats.onnx.recurrent_weights import RECURRENT, stacked_weight
+from mnnjax._formats.onnx.recurrent_weights import stacked_weight
 from mnnjax._formats.onnx.table import CONTROL_FLOW, IGNORED, OPERATORS, SCALED_PRODUCTS, TYPES
 
 _ONLY_AS_RESOURCES = ("GatherBlockQuantized", "MatMulNBits")
-_DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # which can read a table's rows as floats instead
+_DEQUANTIZING = {"DequantizeLinear", "QLinearAdd"}  # These can read a table's rows as floats instead.
 
 
 def _check_wiring(scope: Scope, given: Iterable[str]) -> None:
@@ -69,10 +75,9 @@ def _softmax_behind_guard(product: Node, opset: int) -> str | None:
     if product.kind != "MatMul" or not guard or guard.kind != "Where":
         return None
     test, zero, softmax = makers.get(guard.input(0)), guard.weight(1), makers.get(guard.input(2))
-    if not (test and zero and softmax and zero.is_as_stored) or (test.kind, softmax.kind) != (
-        "IsNaN",
-        "Softmax",
-    ):
+    if not (test and test.kind == "IsNaN" and softmax and softmax.kind == "Softmax"):
+        return None
+    if not (zero and zero.is_as_stored):
         return None
     is_by_row = softmax.attributes.get("axis", -1 if opset >= 13 else 1) == -1
     is_zero = zero.shape in ((), (1,)) and not zero.constant.read().any()
@@ -173,7 +178,7 @@ class _Reader:
         context: dict[str, Any] = {"opset": self._file.opset, "outputs": len(node.outputs)}
         try:
             context |= self._use_resource(node, inputs)
-        except (UnsupportedLayer, DamagedError) as reason:  # the others can run on their codes
+        except (UnsupportedLayer, DamagedError) as reason:  # Most operators can then run on their codes.
             if node.kind in _ONLY_AS_RESOURCES:
                 raise UnsupportedLayer(f"where {getattr(reason, 'fault', reason)}") from None
         if scaling := context.get("scaling"):
@@ -182,7 +187,7 @@ class _Reader:
         attributes = self._attributes(node)
         if attributes.get("dilations", 1) not in (1, [1], [1, 1]):  # A window could miss the image.
             operator = operator._replace(keeps_grid=False)
-        if node.kind in _ONLY_AS_RESOURCES:  # whose attributes have been read with the weight
+        if node.kind in _ONLY_AS_RESOURCES:  # Their attributes have been read with the weight.
             attributes = {}
         elif "auto_pad" in operator.only:
             shared = {name: attributes.pop(name) for name in Window._fields if name in attributes}

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.instructions import MOST_NODES
-from mnnjax._formats.onnx.constants import all_graphs
+from mnnjax._formats.onnx.protobuf import all_graphs
 
 _MOST_CALLS_DEEP = 64
 _MOST_BYTES = 1 << 30  # of the nodes and constants that all calls copy

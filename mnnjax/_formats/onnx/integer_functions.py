@@ -119,12 +119,12 @@ def dynamic_quantize(x: Any) -> tuple[OnGrid, Any, Any]:
 
 
 def scaled_matmul(a: OnGrid, b: Any, *zeros: Any) -> Any:
-    """A MatMulInteger with a resource, together with the Cast and the Mul by both scales that follow it."""
+    """Runs a MatMulInteger with a resource, and the Cast and the Mul by both scales that follow it."""
     return jnp.matmul(a.floats, b)
 
 
 def scaled_conv(x: OnGrid, weight: Any, *zeros: Any, window: Window) -> Any:
-    """The same for a ConvInteger."""
+    """Runs a ConvInteger as `scaled_matmul` runs a MatMulInteger."""
     return functions.conv(x.floats, weight, window=window)
 
 
@@ -181,7 +181,11 @@ def linear_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int =
 
 
 def between_codes(function: Callable[..., Any], count: int = 1, first: int = 0) -> Callable[..., Any]:
-    """A function's QLinear form: `first` plain inputs, `count` triples, and the result's scale and zero."""
+    """Makes a function's QLinear form.
+
+    That takes `first` plain inputs, then `count` triples of codes, scale and zero point, and then the scale
+    and zero point of its result.
+    """
 
     def linear(*inputs: Any, **attributes: Any) -> Any:
         triples = [inputs[at : at + 3] for at in range(first, first + 3 * count, 3)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mnnjax._formats.graph.exact_weights import grid_of
+from mnnjax._formats.graph.exact_weights import row_scales
 from mnnjax._formats.onnx.nodes import RUNTIME, Node
 from mnnjax._formats.onnx.parse import OnnxFile
 from mnnjax._formats.onnx.rounding_places import FoldedConv, RoundingPlaces, StepAndZero
@@ -31,11 +31,6 @@ _ROW_GRID = StepAndZero(1 / 127, 128)  # of a row that is divided by its largest
 def _codes(resource: QuantResource) -> np.ndarray:
     """Gives the codes as [O, I, taps]."""
     return resource._rows(0, resource.spec.out_channels).codes.swapaxes(1, 2)
-
-
-def _scales(resource: QuantResource) -> np.ndarray:
-    grid = grid_of(resource)
-    return grid["scale"][:, 0].astype(np.float32) * grid["coefficient"]
 
 
 class IntegerNodes:
@@ -105,7 +100,7 @@ class IntegerNodes:
         A channel that a batch norm all but silences would break that, so it gets a larger scale.
         """
         input_step = np.float32(self._places.read_on[node, node.input(0)].step)
-        wanted = _scales(resource) * folded.factor * _codes(resource).any(axis=(1, 2))
+        wanted = row_scales(resource) * folded.factor * _codes(resource).any(axis=(1, 2))
         least = np.maximum(np.abs(folded.shift) / _LARGEST_BIAS, _LEAST_STEP) / input_step
         scales = np.where(np.abs(wanted) < least, least, wanted)
         weight = self._weight(node, resource, scales.astype("f4"), (wanted / scales).astype("f4"))
@@ -137,7 +132,7 @@ class IntegerNodes:
             steps.append(("Mul", largest))
         if node.input(2):
             steps.append(("Add", self._input(node, node.input(2))))
-        scales = _scales(resource)
+        scales = row_scales(resource)
         weight = self._weight(node, resource, scales, np.ones_like(scales))
         attributes: dict[str, Any] = {"transB": 1} if node.kind == "Gemm" else {}
         y = self._node(node.kind, x, weight, name=node.name, **attributes)
@@ -160,13 +155,12 @@ class IntegerNodes:
     def _add(self, node: Node) -> None:
         resource = self._integer.get(node)
         grid, bounds = self._places.made_on.get(node.outputs[0]), self._places.clamp_bounds(node)
+        is_idle_clamp = grid and bounds and grid.lies_within(*bounds)
         if resource and node.kind == "Conv":
             self._add_conv(node, resource, self._places.convs[node])
         elif resource:
             self._add_product(node, resource)
-        elif (
-            grid and bounds and grid.lies_within(*bounds) and self._places.made_on.get(node.input(0)) == grid
-        ):
+        elif grid and is_idle_clamp and self._places.made_on.get(node.input(0)) == grid:
             self._rounded[node.outputs[0], grid] = self._round(node.input(0), grid)
         else:
             inputs = {name: self._input(node, name) for name in node.inputs}

@@ -15,11 +15,11 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.exact_weights import with_dense_codes
 from mnnjax._formats.graph.instructions import MOST_NODES
 from mnnjax._formats.graph.model import Model, check_file_size
-from mnnjax._formats.onnx.constants import varint
 from mnnjax._formats.onnx.graph import read_graph
 from mnnjax._formats.onnx.integer_nodes import IntegerNodes
 from mnnjax._formats.onnx.nodes import RUNTIME, Scope
 from mnnjax._formats.onnx.parse import parse
+from mnnjax._formats.onnx.protobuf import varint
 from mnnjax._formats.onnx.rounding_places import products_with
 from mnnjax._formats.onnx.weight_nodes import MOST_FOLDED, Initializer, WeightNodes
 from mnnjax._ops.resource import is_resource
@@ -37,10 +37,8 @@ def _write_model(stream: BinaryIO, model: Any, initializers: list[Initializer]) 
     """Writes what `onnx.save` would with these initializers, but without holding them."""
     heads = []
     for tensor in initializers:
-        head = onnx.TensorProto(
-            name=tensor.name, dims=tensor.shape, data_type=tensor.type
-        ).SerializeToString()
-        head += _field_head(_RAW_DATA, tensor.nbytes)
+        without_data = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=tensor.type)
+        head = without_data.SerializeToString() + _field_head(_RAW_DATA, tensor.nbytes)
         heads.append(_field_head(_INITIALIZER, len(head) + tensor.nbytes) + head)
     graph = model.graph.SerializeToString()
     model.ClearField("graph")
@@ -103,9 +101,8 @@ class OnnxModel(Model):
 
     def _can_round_inputs(self, name: Any) -> bool:
         """Whether every product with a weight is one before which a QuantizeLinear can stand."""
-        return (
-            self._file.constants[name].type == "FLOAT" and products_with(self._file.scope, name) is not None
-        )
+        is_float32 = self._file.constants[name].type == "FLOAT"
+        return is_float32 and products_with(self._file.scope, name) is not None
 
     def _nearest_scheme(self, key: Hashable, layer: Layer, scheme: Scheme) -> Scheme | None:
         if key not in self._file.constants:

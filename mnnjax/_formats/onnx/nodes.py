@@ -11,10 +11,11 @@ import numpy as np
 import onnx
 
 from mnnjax._formats.checked_file import Source
-from mnnjax._formats.contents import UnsupportedLayer, is_float, is_matrix
+from mnnjax._formats.contents import UnsupportedLayer, is_float, is_matrix_shape
 from mnnjax._formats.onnx.constants import Constant
 
 STANDARD, RUNTIME = ("", "ai.onnx"), "com.microsoft"  # the domains of ONNX and of ONNX Runtime
+RECURRENT = ("GRU", "LSTM", "RNN")
 COMPUTED = "its weight is computed by the graph; export the model with constant folding"
 QUANTIZED_BY_GRAPH = "its weight is quantized by the graph; export the model with constant folding"
 
@@ -41,7 +42,9 @@ class Weight(NamedTuple):
         """Whether it could be a layer's weight. Nodes also take lists of shapes, indices and flags."""
         constant = self.constant
         is_real = self.dequantize is not None or is_float(constant.data.dtype)
-        return is_matrix(constant.shape) and (is_real or (constant.bits <= 8 and constant.type != "BOOL"))
+        return is_matrix_shape(constant.shape) and (
+            is_real or (constant.bits <= 8 and constant.type != "BOOL")
+        )
 
     @property
     def is_as_stored(self) -> bool:
@@ -138,7 +141,7 @@ class Node:
         return self.scope.weights.get(self.input(index))
 
     def take(self, name: str, what: str) -> Weight | None:
-        """The constant `name` as a part of this node's layer, or None for an input that is left out."""
+        """Makes the constant `name` a part of this node's layer. An input that is left out gives None."""
         if not name:
             return None
         if name not in self.scope.weights:
@@ -149,7 +152,7 @@ class Node:
     def _derived(self, name: str, what: str) -> Constant:
         maker, source = self.scope.derived[name].maker, self.scope.source
         first, second = (self.required(read, what).data.read() for read in maker.inputs)
-        most = 2 * source.size  # scales, since each has at least a code to itself
+        most = 2 * source.size  # No file has more scales, since each has at least one code to itself.
         try:
             if maker.kind == "Reshape":
                 values = first.reshape(second.tolist())
@@ -178,7 +181,7 @@ class Node:
         raise UnsupportedLayer(f"its node lacks the {what}")
 
     def count(self, name: str, default: int = 0) -> int:
-        """An attribute that is one positive number."""
+        """Reads an attribute that is one positive number."""
         return self.integers(name, [default], 1)[0]
 
     def integers(self, name: str, default: list[int], low: int) -> tuple[int, ...]:

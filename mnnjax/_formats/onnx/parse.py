@@ -9,11 +9,12 @@ import onnx
 
 from mnnjax._formats.checked_file import Source
 from mnnjax._formats.graph.control_flow import MOST_NESTED
-from mnnjax._formats.graph.model import Names
-from mnnjax._formats.onnx.constants import Constant, all_graphs, bodies_of, read_constant, read_model
+from mnnjax._formats.graph.imported_graph import UniqueNames
+from mnnjax._formats.onnx.constants import Constant, read_constant
 from mnnjax._formats.onnx.gate_orders import fold_gate_orders
 from mnnjax._formats.onnx.inlining import inlined
 from mnnjax._formats.onnx.nodes import STANDARD, Scope, Weight
+from mnnjax._formats.onnx.protobuf import all_graphs, bodies_of, read_model
 from mnnjax._formats.onnx.weight_paths import follow
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -49,7 +50,7 @@ def _tensor_of(node: Any) -> Any:
     return onnx.numpy_helper.from_array(array)
 
 
-def _gather_constants(graph: Any, names: Names) -> None:
+def _gather_constants(graph: Any, names: UniqueNames) -> None:
     """Makes every constant of a graph and its bodies an initializer of the graph, and none an input."""
     for body in bodies_of(graph):
         _gather_constants(body, names)
@@ -84,7 +85,7 @@ def parse(source: Source, most_nodes: float = math.inf, *, as_stored: bool = Tru
         raise source.error(f"its subgraphs nest more than {MOST_NESTED} deep, the limit. Flatten the model.")
     if sum(len(graph.node) for graph in all_graphs(model.graph)) > most_nodes:
         raise source.error(f"its graphs have more than {most_nodes} nodes, the limit. Split the model.")
-    names = Names(defined_names(model.graph))
+    names = UniqueNames(defined_names(model.graph))
     if not all(isinstance(name, str) for name in names):
         raise source.damaged("the name of a tensor is not UTF-8")
     _gather_constants(model.graph, names)

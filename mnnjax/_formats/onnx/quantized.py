@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mnnjax._formats.bit_fields import bit_fields, signed
 from mnnjax._formats.checked_file import Tensor
 from mnnjax._formats.contents import (
     Blocks,
     StoredLayer,
     UnsupportedLayer,
-    bit_fields,
     is_float,
     quant_layer,
     read_whole,
-    signed,
     stored_spec,
 )
 from mnnjax._formats.onnx.constants import Constant
@@ -55,11 +54,8 @@ def _check_types(codes: Constant, scale: Constant, zero: Constant | None, bits: 
 
 
 def _centred(constant: Constant, start: int, stop: int, bits: int) -> np.ndarray:
-    """Codes as int8 around the middle of their range, whether they are stored signed or not."""
-    stream = constant.data.source.tensor(
-        constant.data.offset, (constant.data.nbytes,), "u1", constant.data.name
-    )
-    fields = bit_fields(stream, start, stop, bits, high_first=False)
+    """Reads codes as int8 around the middle of their range, whether they are stored signed or not."""
+    fields = bit_fields(constant.data.as_bytes(), start, stop, bits, high_first=False)
     return signed(fields ^ np.uint8(1 << (bits - 1)) if constant.type.startswith("INT") else fields, bits)
 
 
@@ -75,6 +71,7 @@ def _by_rows(
     _check_types(codes, scale, zero, bits)
     outputs, inputs, blocks = spec.out_channels, spec.group_inputs, ceil_div(spec.group_inputs, block)
     scales = scale.data.reshape(outputs, blocks)
+    # These reshapes only check the sizes.
     codes.data.reshape(ceil_div(outputs * row_length * bits, 8 * codes.data.dtype.itemsize))
     # Zero points inside uint8 are packed row by row, while 4-bit types are packed as a whole.
     zeros_per_row = round_up(blocks * bits, 8) // bits if codes.type == "UINT8" else blocks
@@ -134,12 +131,8 @@ def block_rows(spec: WeightSpec, parts: Codes, offset: Constant | None, bias: Te
     _check_types(codes, scale, None, codes.bits)
     (count, length), outputs = codes.shape, spec.out_channels
     fits = count * length == outputs * spec.depth and not count % outputs and not length % spec.taps
-    if (
-        not fits
-        or spec.layout[0] != "O"
-        or not codes.type.startswith("INT")
-        or scale.shape not in ((count,), (count, 1))
-    ):
+    has_scale_per_row = scale.shape in ((count,), (count, 1))
+    if not (fits and has_scale_per_row and spec.layout[0] == "O" and codes.type.startswith("INT")):
         raise UnsupportedLayer(COMPUTED)
     if offset and (offset.shape != (count, 1) or not is_float(offset.data.dtype)):
         raise UnsupportedLayer(COMPUTED)

@@ -8,13 +8,13 @@ from typing import Any
 from mnnjax._formats.checked_file import DamagedError, Source
 from mnnjax._formats.contents import Contents, StoredArray, StoredLayer, UnsupportedLayer
 from mnnjax._formats.onnx.layers import LayerInputs, layers_of
-from mnnjax._formats.onnx.nodes import COMPUTED, Node, Weight
+from mnnjax._formats.onnx.nodes import COMPUTED, RECURRENT, Node, Weight
 from mnnjax._formats.onnx.parse import OnnxFile, parse
 from mnnjax._formats.onnx.weight_paths import pairs_looked_up
 
 _PRODUCT = re.compile("Conv(?!ert)|MatMul|Gemm|Einsum")  # also in QLinearConv, MatMulInteger and their like
 # To the other standard operators, and to these of other domains, a matrix is data, such as a position table.
-_STANDARD_WITH_WEIGHTS = ("GRU", "LSTM", "RNN", "Loop", "Scan")
+_STANDARD_WITH_WEIGHTS = (*RECURRENT, "Loop", "Scan")
 _OTHERS_WITHOUT_WEIGHTS = re.compile(
     "Rotary|GroupQueryAttention|MultiHeadAttention|Normalization|uantizeLinear|QLinear(Add|Mul|Concat|Where)"
 )

@@ -9,14 +9,12 @@ from collections.abc import Mapping
 
 from mnnjax._formats.checked_file import DamagedError
 from mnnjax._formats.contents import StoredLayer, UnsupportedLayer
-from mnnjax._formats.graph.model import Stored
+from mnnjax._formats.graph.imported_graph import Stored
 from mnnjax._formats.onnx.layers import matrix_layer
 from mnnjax._formats.onnx.nodes import Node, Weight
 from mnnjax._formats.onnx.weight_paths import new_shape
 from mnnjax._ops.rearrange import stack
 from mnnjax._ops.resource import Resource
-
-RECURRENT = ("GRU", "LSTM", "RNN")
 
 
 def _build(layers: list[StoredLayer]) -> Resource:

@@ -1,6 +1,6 @@
 """Decides which tensors of a written ONNX graph are rounded, and to which grids.
 
-A layer with a grid rounds its input, and a residual sum reads the same codes, as under `accelerate`. ONNX
+Layers and residual sums round their inputs as under `accelerate`, by the rule in round_inputs.py. ONNX
 Runtime asks for more: it runs a convolution in integers only if its result is rounded at once. In
 
     y = relu(batch_norm(conv(x)) + x)
@@ -119,7 +119,7 @@ class RoundingPlaces:
         return readers[0] if len(readers) == 1 else None
 
     def _array(self, name: str) -> np.ndarray | None:
-        """The value of a constant as it is being written, unless it is none, or a resource."""
+        """Gives the value that is being written for a constant. A resource or any other tensor gives None."""
         weight = self._scope.weights.get(name)
         if not weight or not weight.is_as_stored or is_resource(value := self._changed.get(weight.name)):
             return None
@@ -173,11 +173,8 @@ class RoundingPlaces:
     def _activation(self, name: str) -> tuple[str, str] | None:
         """Finds a smooth activation that alone reads a tensor. Gives its epilogue's name and its result."""
         readers = self._scope.consumers[name]
-        if (
-            len(readers) == 2
-            and readers[1].kind == "Mul"
-            and self._only_reader(readers[0].outputs[0]) is readers[1]
-        ):
+        is_gated = len(readers) == 2 and readers[1].kind == "Mul"
+        if is_gated and self._only_reader(readers[0].outputs[0]) is readers[1]:
             gate = readers[0]
             is_hard = gate.kind == "HardSigmoid" and np.allclose(
                 [gate.attributes.get("alpha", 0.2), gate.attributes.get("beta", 0.5)], [1 / 6, 0.5], 4e-6, 0
@@ -203,14 +200,15 @@ class RoundingPlaces:
         return reader if reader and reader.kind == "Add" and self._images.issuperset(reader.inputs) else None
 
     def _must_stay_float(self, name: str) -> bool:
-        """Whether a tensor leaves the graph, or meets a layer that was given no grid, as may suit it ill."""
-        return any(
-            self._must_stay_float(node.outputs[0])
-            if self._keeps_grid(node)
-            else (node, name) not in self.read_on
-            and bool(node.kind == "output" or node.bodies or layers_of(node.domain, node.kind))
-            for node in self._readers(name)
-        )
+        """Whether a tensor leaves the graph, or feeds a layer without a grid, which no grid may suit."""
+
+        def needs_floats(node: Node) -> bool:
+            if self._keeps_grid(node):
+                return self._must_stay_float(node.outputs[0])
+            is_sensitive = node.kind == "output" or node.bodies or layers_of(node.domain, node.kind)
+            return bool(is_sensitive) and (node, name) not in self.read_on
+
+        return any(map(needs_floats, self._readers(name)))
 
     def _result_grid(self, conv: Node, name: str) -> StepAndZero | None:
         """Gives the grid of a convolution's result, after any activation, where its readers agree on none."""
@@ -222,6 +220,7 @@ class RoundingPlaces:
         return self._shared.get(name, grids_of(self.layers[conv])[1] if is_whole_result else None)
 
     def _place(self) -> None:
+        """Goes from the last node to the first, and gives each tensor the grid that its readers agree on."""
         results = {folded.result: conv for conv, folded in self.convs.items()}
         activations = {name: found for name in results if (found := self._activation(name))}
         ends = {

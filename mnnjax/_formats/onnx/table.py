@@ -21,6 +21,7 @@ from mnnjax._formats.onnx.nodes import RUNTIME
 _INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 TYPES = ["FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS, "INT4", "UINT4"]
 _TYPE_NUMBERS = [TensorProto.DataType.Value(name) for name in TYPES]
+_CAST_TYPES = set(_TYPE_NUMBERS) - {TensorProto.INT4, TensorProto.UINT4}
 
 _NAMED_ALIKE = "Abs Ceil Exp Floor Log Reciprocal Round Sign Sqrt"
 _TRIGONOMETRIC = "Cos Sin Tan Cosh Sinh Tanh Acos Asin Atan Acosh Asinh Atanh"
@@ -122,11 +123,8 @@ def _recurrent(layer: Callable[..., Any], usual: list[str], results: int) -> Ope
         unused, gates = {"alpha": list(activation_alpha), "beta": list(activation_beta)}, []
         for name in activations or usual * len(operands[1]):
             taken = parameters_of(function := _GATES[name.lower()]).parameters
-            gates.append(
-                partial(
-                    function, **{key: left.pop(0) for key, left in unused.items() if left and key in taken}
-                )
-            )
+            numbers = {key: left.pop(0) for key, left in unused.items() if left and key in taken}
+            gates.append(partial(function, **numbers))
         return layer(*operands, activations=gates, direction=direction, layout=layout, **options)
 
     return Operator(run, results=results, only={"direction": recurrent.DIRECTIONS, "layout": (0, 1)})
@@ -148,7 +146,7 @@ _STANDARD = {
     "AveragePool": on_images(partial(functions.pool, "mean"), only=_AUTO_PAD),
     "BatchNormalization": on_images(functions.batch_norm, only={"training_mode": (0,)}),
     "Cast": Operator(
-        lambda x, *, to: number_types.cast(x, dtype_of(to)), takes_typed=True, only={"to": _TYPE_NUMBERS[:-2]}
+        lambda x, *, to: number_types.cast(x, dtype_of(to)), takes_typed=True, only={"to": _CAST_TYPES}
     ),
     "CastLike": Operator(functions.cast_like, takes_typed=True),
     "Concat": on_images(shapes.concat),

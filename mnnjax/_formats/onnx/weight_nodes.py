@@ -17,7 +17,7 @@ import onnx
 from onnx import TensorProto
 
 from mnnjax._formats.graph.exact_weights import code_stream, equal_block, float_chunks, grid_of, stored_type
-from mnnjax._formats.graph.model import Names
+from mnnjax._formats.graph.imported_graph import UniqueNames
 from mnnjax._formats.onnx.nodes import RUNTIME, Node
 from mnnjax._formats.onnx.parse import OnnxFile, defined_names
 from mnnjax._formats.onnx.weight_paths import NIBBLES
@@ -25,8 +25,8 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.rearrange import unstack
 
 _BLOCKS = (16, 256)  # the sizes that ONNX Runtime's operators take are the powers of two between these
-_FEWEST_FOR_KERNELS = 1 << 20  # weights of 4 bits; fewer stay in the cache as floats
-MOST_FOLDED = 1 << 27  # weights; ONNX Runtime folds no node whose result passes 1 GB
+_FEWEST_FOR_KERNELS = 1 << 20  # Fewer weights than this stay in the cache even as floats.
+MOST_FOLDED = 1 << 27  # ONNX Runtime folds no node whose result passes 1 GB, so no more weights than this.
 _IN_INT8 = 4  # the accuracy level at which MatMulNBits has fast kernels
 
 _codes = functools.partial(code_stream, high_first=False)
@@ -51,11 +51,9 @@ def kernel_for(node: Node, name: str, layout: str) -> str | None:
 
 
 def _layers_in(resource: QuantResource) -> list[QuantResource]:
-    return (
-        [layer for part in unstack(resource) for layer in _layers_in(part)]
-        if resource.stack_shape
-        else [resource]
-    )
+    if not resource.stack_shape:
+        return [resource]
+    return [layer for part in unstack(resource) for layer in _layers_in(part)]
 
 
 class WeightNodes:
@@ -65,7 +63,7 @@ class WeightNodes:
         self.initializers: list[Initializer] = []
         self.nodes: list[Any] = []
         self.replaced: dict[Node, list[Any]] = {}
-        self._file, self.fresh = file, Names([*defined_names(file.proto.graph), *file.constants]).fresh
+        self._file, self.fresh = file, UniqueNames([*defined_names(file.proto.graph), *file.constants]).fresh
 
     @functools.cached_property
     def _nibbles(self) -> str:
@@ -170,14 +168,11 @@ class WeightNodes:
 
     def _dequantized(self, name: str, resource: QuantResource, bits: int) -> str:
         spec, block = resource.spec, equal_block(resource)
-        count, grid_part = (
-            spec.out_channels * spec.group_inputs // block,
-            self._grid_parts(name, resource, block),
-        )
+        count = spec.out_channels * spec.group_inputs // block
+        grid_part = self._grid_parts(name, resource, block)
         codes = self._signed_codes(name, resource, bits, (count, block * spec.taps))
-        value = self._node(
-            "Mul", self._node("Cast", codes, to=TensorProto.FLOAT), grid_part("scale", (count, 1))
-        )
+        floats = self._node("Cast", codes, to=TensorProto.FLOAT)
+        value = self._node("Mul", floats, grid_part("scale", (count, 1)))
         if not resource.symmetric:
             value = self._node("Add", value, grid_part("offset", (count, 1)))
         order = sorted(range(len(spec.shape)), key=lambda axis: "OIHW".index(spec.layout[axis]))

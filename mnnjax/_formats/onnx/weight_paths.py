@@ -14,7 +14,7 @@ _MOST_SCALE_STEPS = 3  # a product, a gather and a reshape, as `export_model` wr
 
 
 def _depth(scope: Scope, name: str) -> int | None:
-    """How many nodes work a value out from stored constants, if they do."""
+    """Counts the nodes that work a value out from stored constants. Any other value gives None."""
     weight = scope.weights.get(name)
     if weight and weight.is_as_stored:
         return 0
@@ -102,8 +102,7 @@ def follow(node: Node) -> None:
         scope.weights[result] = passed
     elif node.kind in ("Mul", "Gather", "Reshape") and len(node.inputs) == 2:
         first, second = (_depth(scope, name) for name in node.inputs)
-        is_new = (
-            scope.producers.get(result) is node and result not in scope.weights
-        )  # so it is not its own source
+        # In a damaged file, a name that is defined twice could become its own source.
+        is_new = scope.producers.get(result) is node and result not in scope.weights
         if is_new and first is not None and first < _MOST_SCALE_STEPS and second == 0:
             scope.derived[result] = Derived(node, first + 1)

@@ -4,15 +4,14 @@ import math
 
 import numpy as np
 
+from mnnjax._formats.bit_fields import bit_fields, signed
 from mnnjax._formats.checked_file import DamagedError, Source, Tensor
 from mnnjax._formats.contents import (
     Blocks,
     StoredLayer,
     UnsupportedLayer,
-    bit_fields,
     mxfp4_blocks,
     quant_layer,
-    signed,
     stored_spec,
 )
 from mnnjax._formats.json_settings import Settings
@@ -51,7 +50,7 @@ def nf4(module: Module) -> NamedWeight:
         raise UnsupportedLayer(f"its {words.nbytes} bytes of NF4 codes are no matrix of shape {shape}")
     if not np.array_equal(module.need("weight.quant_map", "float").read(), LEVELS["nf4"]):
         raise UnsupportedLayer("its quant_map is not the table of NF4")
-    codes = words.source.tensor(words.offset, (words.nbytes,), "u1", words.name)  # whatever type FSDP gave it
+    codes = words.as_bytes()  # FSDP may have given them any type.
     (outputs, inputs), count = shape, ceil_div(math.prod(shape), block)
     is_nested = "nested_blocksize" in state
     scales = _vector(module, "weight.absmax", "uint8" if is_nested else "float", count)

@@ -5,24 +5,24 @@ import re
 from collections.abc import Callable, Mapping
 
 from mnnjax._formats.checked_file import Tensor
-from mnnjax._formats.contents import Contents, StoredLayer, dense_layer, is_float, is_matrix
+from mnnjax._formats.contents import Contents, StoredLayer, dense_layer, is_float, is_matrix_shape
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.named_weights import NamedWeight, add_named_tensors, float_weight, unread_weight
-from mnnjax._formats.safetensors import four_bit_floats, quantized
+from mnnjax._formats.safetensors import four_bit_floats, gptq_awq, quantized, scaled_codes
 from mnnjax._formats.safetensors.file_layout import read_header
 from mnnjax._formats.safetensors.reparametrized import reparametrized
 from mnnjax._formats.safetensors.settings import quantization_settings
-from mnnjax._formats.tensor_names import Names, is_weight_name, split_name
+from mnnjax._formats.tensor_names import TensorNames, is_weight_name, split_name
 
 # The readers of quantized weights, by the end of the name of the tensor that shows the format.
 QUANTIZED: dict[str, Callable[[quantized.Module], NamedWeight]] = {
     four_bit_floats.NF4_STATE: four_bit_floats.nf4,
-    "qweight": quantized.gptq_or_awq,
-    "weight_packed": quantized.packed,
-    "weight._data": quantized.quanto,
-    "weight": quantized.int8,
+    "qweight": gptq_awq.gptq_or_awq,
+    "weight_packed": scaled_codes.packed,
+    "weight._data": scaled_codes.quanto,
+    "weight": scaled_codes.int8,
 }
-_UNREAD = {  # likewise, the formats that are only recognized
+_UNREAD = {  # These formats are recognized in the same way, but not read.
     "weight._data._data": "quanto keeps the shape and the bits of its packed weights outside the checkpoint",
     "W_q": "HQQ's packing is not read",
     "q_weight": "EXL2's packing is not read",
@@ -59,7 +59,7 @@ def _keras_depthwise(name: str, tensor: Tensor) -> NamedWeight | None:
 
 
 def _find_weight(
-    name: str, tensors: Mapping[str, Tensor], names: Names, settings: Callable[[], Settings]
+    name: str, tensors: Mapping[str, Tensor], names: TensorNames, settings: Callable[[], Settings]
 ) -> tuple[str, NamedWeight] | None:
     """The weight that a tensor is the main part of, with its name."""
     tensor, leaf = tensors[name], split_name(name)[1]
@@ -87,7 +87,9 @@ def _find_weight(
         return name, unread_weight(name, f"FP8 ({tensor.dtype}) is not a uniform grid")
     if is_float(tensor.dtype):
         return name, _keras_depthwise(name, tensor) or float_weight(name, tensor)
-    may_be_codes = tensor.dtype.kind in "iuc" and tensor.dtype.name != "int64" and is_matrix(tensor.shape)
+    may_be_codes = (
+        tensor.dtype.kind in "iuc" and tensor.dtype.name != "int64" and is_matrix_shape(tensor.shape)
+    )
     if is_weight_name(name) or (may_be_codes and not _QUANTIZERS_DATA.search(leaf)):
         return name, unread_weight(name, f"it is {tensor.dtype}, in no format that is read")
     return None
@@ -107,7 +109,7 @@ def read_safetensors(tensors: dict[str, Tensor]) -> Contents:
     weights, vectors = reparametrized(tensors)
     tensors = dict(sorted((tensors | vectors).items(), key=lambda item: _natural_order(item[0])))
     claimed = {part for weight in weights.values() for part in weight.parts}
-    names = Names({name: tensor.shape for name, tensor in tensors.items()})
+    names = TensorNames({name: tensor.shape for name, tensor in tensors.items()})
     for name in tensors:
         if name not in claimed and (found := _find_weight(name, tensors, names, settings)):
             weights.setdefault(*found)

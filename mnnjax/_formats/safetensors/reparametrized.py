@@ -19,15 +19,13 @@ def _normalized(direction: np.ndarray, gain: np.ndarray) -> np.ndarray:
 
 
 def _fits_gain(direction: Shape, gain: Shape) -> bool:
-    kept = [
-        tuple(size if at == axis else 1 for at, size in enumerate(direction))
-        for axis in range(len(direction))
-    ]
-    return gain in [(), *kept]
+    """Whether the gain is one number, or varies along just one of the direction's axes."""
+    axes = range(len(direction))
+    return gain in [(), *(tuple(direction[at] if at == axis else 1 for at in axes) for axis in axes)]
 
 
 def _spectral(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """As in evaluation, which takes the singular vectors as they were saved."""
+    """Takes the singular vectors as they were saved, as PyTorch does in evaluation."""
     return weight / (left @ weight.reshape(len(left), -1) @ right)
 
 
@@ -57,7 +55,7 @@ def _compute(formula: Callable[..., np.ndarray], parts: list[Tensor]) -> np.ndar
 
 
 def reparametrized(tensors: Mapping[str, Tensor]) -> tuple[dict[str, NamedWeight], dict[str, Tensor]]:
-    """Such parameters under their own names: the weights, and those of rank 1, which are computed at once."""
+    """Gives the weights and the vectors that PyTorch would compute. The vectors are computed at once."""
     weights, vectors = {}, {}
     for name, main in tensors.items():
         if not (match := _STAND_IN.fullmatch(name)):
@@ -78,7 +76,6 @@ def reparametrized(tensors: Mapping[str, Tensor]) -> tuple[dict[str, NamedWeight
             break
         else:
             if len(main.shape) >= 2:
-                weights[name] = unread_weight(
-                    name, "PyTorch computes the weight from it by an unknown formula"
-                )
+                reason = "PyTorch computes the weight from it by an unknown formula"
+                weights[name] = unread_weight(name, reason)
     return weights, vectors
