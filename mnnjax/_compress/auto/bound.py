@@ -15,7 +15,8 @@ from mnnjax._compress.measuring.output_error import SHORTEST_ROW, OutputError
 from mnnjax._divergence import row_sums, without_masked
 from mnnjax._params.skeleton import is_array
 
-_DEFAULT_RATIO = 0.007  # of an error to its output, read as logits
+_DEFAULT_RATIO = 0.007  # of a squared error to its output
+_DEFAULT_RATIO_AS_LOGITS = 0.002  # On average, this costs an ImageNet classifier half a point of top-1.
 _DEFAULT_SQUARED_RATIO = 0.15  # This holds even where the error falls on unlikely classes.
 _FEWEST_ROWS = 16
 _FEWEST_WINNERS = 8  # In logits, at least this many classes come first in some row, if there are enough.
@@ -156,7 +157,7 @@ class Bound:
         if name in self._logit_names:
             error = OutputError.of((self._logits(want, name), self._logits(got, name)) for want, got in pairs)
             as_logits = error.ratio if math.isnan(error.ratio_as_logits) else error.ratio_as_logits
-            return [as_logits / _DEFAULT_RATIO, error.ratio / _DEFAULT_SQUARED_RATIO]
+            return [as_logits / _DEFAULT_RATIO_AS_LOGITS, error.ratio / _DEFAULT_SQUARED_RATIO]
         ratios = [OutputError.of((want[name], got[name]) for want, got in pairs).ratio]
         expected, actual = (_rows([pair[side][name] for pair in pairs]) for side in (0, 1))
         if expected is not None and actual is not None:

@@ -16,7 +16,7 @@ class Auto(Scheme):
 
     It needs `calibration=`: about a hundred items, in several batches. The layers are fitted to the first
     three quarters. The bounds are measured on the last quarter, with a margin for chance, and all that are
-    named must hold. With none named, the loss is a KL divergence near 0.03 for 1,000 classes, and an error
+    named must hold. With none named, the loss is a KL divergence near 0.01 for 1,000 classes, and an error
     near 21 dB for values that are no logits. `summary` shows the choices. Memory holds a `[K, K]` moment for
     each distinct input of the model, and a gradient of the weights.
 
