@@ -60,6 +60,8 @@ class MomentAccumulator:
             shapes.append((self._depth, self._depth) if matrix is None else matrix.shape[1:])
         self._sums, self.rows = [jnp.zeros((groups, *shape), jnp.float32) for shape in shapes], 0
         self.has_drift = False  # whether the two streams differed in any batch
+        self._path = use.view.path
+        self._last: tuple[str, jax.Array, jax.Array] | None = None  # a batch's name, squares and rows
 
     def add(self, run: BatchRun) -> None:
         use, residual = run.segment.uses[0], None if self._matrix is None else run.segment.residual
@@ -71,11 +73,20 @@ class MomentAccumulator:
             exact_jit(functools.partial(_add, use, residual), donate_argnums=0),
         )
         self._sums, squares, rows = add(self._sums, exact if has_drift else None, lossy, self._matrix)
-        if not np.isfinite(squares):
-            raise not_finite(run.name, use.view.path)
-        self.rows, self.has_drift = self.rows + int(rows), self.has_drift or has_drift
+        self.has_drift = self.has_drift or has_drift
+        # Waiting for the batch before this one keeps the device busy, and only two batches in flight.
+        self._count_last()
+        self._last = run.name, squares, rows
+
+    def _count_last(self) -> None:
+        if self._last is not None:
+            (name, squares, rows), self._last = self._last, None
+            if not np.isfinite(squares):
+                raise not_finite(name, self._path)
+            self.rows += int(rows)
 
     def finish(self) -> InputSums:
         """Returns the sums, which stay on the device."""
+        self._count_last()
         sums, self._sums = self._sums, []
         return InputSums(mirrored(sums[: len(panel_rows(self._depth))]), sums[-1])

@@ -37,6 +37,7 @@ from mnnjax._progress import track
 from mnnjax._weight_spec import check_finite
 
 _HELD_BACK = 4  # One batch in this many is held back.
+_JUDGED_BATCHES, _JUDGED_VALUES = 4, 1 << 20  # So many suffice to tell whether outputs are clearly worse.
 
 
 @jax.jit
@@ -171,6 +172,16 @@ class SequentialPass:
         return runs
 
 
+def _judged_batches(model: SegmentedModel) -> slice:
+    """Returns the batches held back, or an even spread of them if their outputs are plentiful.
+
+    Running and comparing all of a language model's logits would take a quarter of the calibration's time.
+    """
+    held_back = slice(first_held_back(len(model.batches)), None)
+    count, values = len(model.batches[held_back]), model.output_size(held_back)
+    return slice(held_back.start, None, max(1, min(count // _JUDGED_BATCHES, values // _JUDGED_VALUES)))
+
+
 def pack_in_sequence(
     apply: Callable[..., Any], weights: Weights, packers: list[Packer], batches: list[Batch], progress: bool
 ) -> tuple[list[Packer], OutputError]:
@@ -183,12 +194,12 @@ def pack_in_sequence(
     """
     check_weights(packers)
     model = SegmentedModel(apply, weights, [packer for packer in packers if packer.takes_moment], batches, {})
-    first = first_held_back(len(batches))
+    judged = _judged_batches(model)
     plain = pack_all([packer.emptied(packer.scheme._without_data()) for packer in packers])
-    plain_error = OutputError.of(model.results(plain, first))
+    plain_error = OutputError.of(model.results(plain, judged))
     for corrects in (True, False):
         fitted = [packer.emptied(packer.scheme) for packer in packers]
-        runs = SequentialPass(model, fitted, corrects=corrects, progress=progress).run()[first:]
+        runs = SequentialPass(model, fitted, corrects=corrects, progress=progress).run()[judged]
         error = OutputError.of(run.results() for run in runs)
         if not error.is_clearly_worse(plain_error):
             return fitted, error

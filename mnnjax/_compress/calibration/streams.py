@@ -22,10 +22,11 @@ from mnnjax._compress.packer import Packer
 from mnnjax._graph.program import Program
 from mnnjax._graph.unrolling import unrolled
 from mnnjax._graph.views import View
-from mnnjax._jaxpr.function import Env, Operand, Value
+from mnnjax._jaxpr.function import Env, Operand, Value, reads
 from mnnjax._params.weights import Weights, restore
 
 _MOST_VALUES = 1 << 27  # in one array, for runs that the user did not ask for
+_ALL = slice(None)
 
 _restore = jax.jit(restore)
 
@@ -195,15 +196,20 @@ class SegmentedModel:
                 counts[key] += math.prod(use.y_shape) // use.spec.out_channels
         return {path: count for (path, _), count in counts.items()}
 
-    def start(self, packers: Iterable[Packer], first: int = 0) -> tuple[list[BatchRun], DeviceWeights]:
-        """Returns a run for each batch from `first` on, whose lossy stream reads what these have packed."""
+    def output_size(self, batches: slice) -> int:
+        """Returns how many values the function gives for these batches together."""
+        outputs = (reads(schedule.program.graph.outputs) for schedule in self.schedules[batches])
+        return sum(getattr(value.aval, "size", 0) for values in outputs for value in values)
+
+    def start(self, packers: Iterable[Packer], batches: slice = _ALL) -> tuple[list[BatchRun], DeviceWeights]:
+        """Returns a run for each of these batches, whose lossy stream reads what the packers have packed."""
         on_device = DeviceWeights(self.weights, {packer.path: packer for packer in packers})
-        pairs = zip(self.batches[first:], self.schedules[first:], strict=True)
+        pairs = zip(self.batches[batches], self.schedules[batches], strict=True)
         return [BatchRun(batch, schedule, on_device) for batch, schedule in pairs], on_device
 
-    def results(self, packers: Iterable[Packer], first: int = 0) -> Iterator[tuple[Any, Any]]:
+    def results(self, packers: Iterable[Packer], batches: slice = _ALL) -> Iterator[tuple[Any, Any]]:
         """Returns the exact and the lossy result of each batch, with one segment's weights in memory."""
-        runs, on_device = self.start(packers, first)
+        runs, on_device = self.start(packers, batches)
         for position in range(max(len(run.schedule.segments) for run in runs) - 1):
             for run in runs:
                 run.position = min(position, len(run.schedule.segments) - 1)

@@ -4,8 +4,10 @@ Compiling a step takes longer than running it on a small layer. So rows go throu
 small sizes are padded to a common one, and a grid's options are arguments that change no shape.
 """
 
+import concurrent.futures
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,6 +20,7 @@ from mnnjax._ops.quant.levels import LEVELS
 T = TypeVar("T")
 
 _HALF = np.finfo(np.float16)
+_MOST_THREADS = 8  # More would only wait for the interpreter's lock.
 
 
 def exact_jit(function: Callable[..., T], donate_argnums: int | None = None) -> Callable[..., T]:
@@ -40,6 +43,21 @@ def exact_jit(function: Callable[..., T], donate_argnums: int | None = None) -> 
 def tile_rows() -> int:
     """Returns how many rows go together: few enough for a CPU's cache, or many enough to fill a GPU."""
     return 128 if jax.default_backend() == "cpu" else 4096
+
+
+def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    """Maps a function over items, in order. XLA and NumPy would give each small step only one core."""
+    if len(items) == 1:
+        yield function(items[0])
+        return
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def on_callers_device(item: Any) -> T:
+        with jax.default_device(device):
+            return function(item)
+
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        yield from threads.map(on_callers_device, items)
 
 
 def padded(array: np.ndarray, *shape: int, mode: Any = "constant") -> np.ndarray:

@@ -1,13 +1,14 @@
 """Picks a quantizer and runs it over a matrix, a few rows at a time."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.solvers.damping import SplitMoment
-from mnnjax._compress.solvers.device import tile_rows
+from mnnjax._compress.solvers.device import in_threads, tile_rows
 from mnnjax._compress.solvers.gptq import ErrorFeedback
 from mnnjax._compress.solvers.hqq import hqq
 from mnnjax._compress.solvers.minmax import minmax
@@ -30,22 +31,24 @@ def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
         yield np.ascontiguousarray(matrix[start : start + step].astype(np.float32, order="K"))
 
 
-def _tiles(matrix: np.ndarray, grid: Grid) -> Iterator[tuple[np.ndarray, QuantRows]]:
-    """Yields as many rows as a solver takes at once, in float32 and quantized by min/max."""
-    for start in range(0, len(matrix), tile_rows()):
-        chunks = list(_chunks(matrix[start : start + tile_rows()]))
-        plain = zip(*(minmax(rows, grid) for rows in chunks), strict=True)
-        yield np.concatenate(chunks), QuantRows(*map(np.concatenate, plain))
-
-
 def _fitted(
     op: str, matrix: np.ndarray, grid: Grid, method: str, moment: Moment | None
 ) -> Iterator[QuantRows]:
+    """Gives a solver one tile of rows at a time, in float32 and quantized by min/max."""
+    solve: Callable[[np.ndarray, QuantRows], QuantRows]
     if method == "gptq" and moment is not None:
-        feedback = ErrorFeedback(op, moment, grid, taps=matrix.shape[1])
-        return (feedback.quantize(rows, plain) for rows, plain in _tiles(matrix, grid))
-    weighting = np.ones(matrix.shape[1:]) if moment is None else importance(moment).reshape(matrix.shape[1:])
-    return (search(rows, plain, grid, weighting) for rows, plain in _tiles(matrix, grid))
+        solve = ErrorFeedback(op, moment, grid, taps=matrix.shape[1]).quantize
+    else:
+        shape = matrix.shape[1:]
+        weighting = np.ones(shape) if moment is None else importance(moment).reshape(shape)
+        solve = functools.partial(search, grid=grid, importance=weighting)
+
+    def fit_tile(start: int) -> QuantRows:
+        chunks = list(_chunks(matrix[start : start + tile_rows()]))
+        plain = zip(*(minmax(rows, grid) for rows in chunks), strict=True)
+        return solve(np.concatenate(chunks), QuantRows(*map(np.concatenate, plain)))
+
+    return in_threads(fit_tile, range(0, len(matrix), tile_rows()))
 
 
 def _quantize(
