@@ -4,6 +4,7 @@ A table stands between `<!-- its name -->` and `<!-- end -->`.
 """
 
 import json
+import math
 import re
 import statistics
 
@@ -52,33 +53,61 @@ def _headline():
     )
 
 
-def _decoder_in_sequence(accuracy):
-    parts = {
-        "4 bits": "four_bits",
-        "4 bits, calibrated on text that the model samples": "own_text",
-        "4 bits, as a Q4_0 file holds them": "q4_0",
-        "3 bits": "three_bits",
+def _measured(accuracy, titles):
+    """Yields the title and row for each `(part, row's name)` that has been run."""
+    for (part, name), title in titles.items():
+        if part in accuracy:
+            yield title, accuracy[part]["rows"][name]
+
+
+def _decoder_accuracy(accuracy):
+    titles = {
+        ("eight_bits", "without data"): "8 bits, the default",
+        ("without_data", "without data"): "4 bits, without data",
+        ("own_text", "in sequence"): "4 bits, calibrated on text that the model writes",
+        ("four_bits", "in sequence"): "4 bits, calibrated on other WikiText",
     }
     rows = []
-    for title, part in parts.items():
-        row = accuracy[part]["rows"]["in sequence"]
+    for title, row in _measured(accuracy, titles):
         cost = f"{row['cpu_seconds']:,.0f}", f"{row['peak_bytes'] / 1e9:.1f}"
         rows.append([title, _mb(row["bytes"]), f"{row['rise']:.1%}", f"{row['kl']:.3f}", *cost])
-    titles = ["Weights", "MB", "Rise in perplexity", "KL divergence", "CPU seconds", "Peak memory, GB"]
-    return markdown_table(titles, rows)
+    columns = ["Weights", "MB", "Rise in perplexity", "KL divergence", "CPU seconds", "Peak memory, GB"]
+    return markdown_table(columns, rows)
 
 
-def _decoder_methods(accuracy):
-    mixed = accuracy["mixed"]["rows"]
-    random = [row for name, row in mixed.items() if name.startswith("random")]
-    rows = accuracy["methods"]["rows"] | {
-        "`allocate_bits`, between 4 and 8 bits": mixed["allocated"],
-        f"the best of {len(random)} random choices of that size": min(random, key=lambda row: row["rise"]),
+def _photo_row(title, row):
+    scores = f"{row['top1']:.1%}", f"{row['agreement']:.1%}", f"{row['kl']:.3f}"
+    return [title, _mb(row["bytes"]), *scores, f"{row['cpu_seconds']:,.0f}" if "cpu_seconds" in row else ""]
+
+
+def _photo_accuracy(accuracy):
+    rows = []
+    for key, model in {"resnet18": "ResNet-18", "resnet50": "ResNet-50", "vit": "ViT-base"}.items():
+        titles = {
+            (f"auto_{key}", "float"): f"**{model}**, float32",
+            (f"top1_{key}", "default"): "8 bits, the default",
+            (f"top1_{key}", "int8"): "`mj.Int8()`, on 64 photos",
+            (f"auto_{key}", "auto"): "`mj.Auto()`, on 128 photos",
+            (f"calibrated_{key}", "calibrated"): "4 bits, on 32 photos",
+            (f"top1_{key}", "4 bits without data"): "4 bits, without data",
+        }
+        rows += [_photo_row(title, row) for title, row in _measured(accuracy, titles)]
+    return markdown_table(["Weights", "MB", "Top-1", "Agreement", "KL divergence", "CPU seconds"], rows)
+
+
+def _bounds(accuracy):
+    bounds = {
+        "bound_kl": ("`max_kl=0.1`", "A KL divergence of {kl:.3f}"),
+        "bound_snr": ("`min_snr_db=30`", "{snr_db:.1f} dB"),
+        "bound_metric": ("Top-1 as `metric`, with `max_drop=0.02`", "A drop of {drop:.3f}"),
     }
-    return markdown_table(
-        ["Method", "MB", "Rise in perplexity"],
-        [[name, _mb(row["bytes"]), f"{row['rise']:.1%}"] for name, row in rows.items()],
-    )
+    rows = []
+    for part, (bound, reached) in bounds.items():
+        if part in accuracy:
+            exact, row = (accuracy[part]["rows"][name] for name in ("float", "auto"))
+            derived = {"snr_db": -10 * math.log10(row["squared_error"]), "drop": exact["top1"] - row["top1"]}
+            rows.append([bound, _mb(row["bytes"]), reached.format(**row, **derived)])
+    return markdown_table(["Bound", "MB", "On the scored photos"], rows)
 
 
 def _agreement(first_title, rows):
@@ -86,13 +115,6 @@ def _agreement(first_title, rows):
         [first_title, "MB", "KL divergence", "Top-1 agreement"],
         [[name, _mb(row["bytes"]), f"{row['kl']:.2f}", f"{row['top1']:.0%}"] for name, row in rows.items()],
     )
-
-
-def _resnet_methods(accuracy):
-    rows = accuracy["resnet"]["rows"] | accuracy["half_resnet"]["rows"]
-    quantizers = ("minmax", "hqq", "search", "gptq")
-    named = {"float32": rows.pop("original")} | {f"4 bits, {name}": rows.pop(name) for name in quantizers}
-    return _agreement("Method", named | {f"50% sparse, {name}": row for name, row in rows.items()})
 
 
 def _sparse_cnn():
@@ -223,9 +245,9 @@ def _tables():
     return layers.tables() | {
         "headline": _headline(),
         "models": models.tables(_results("models")),
-        "decoder in sequence": _decoder_in_sequence(accuracy),
-        "decoder methods": _decoder_methods(accuracy),
-        "resnet methods": _resnet_methods(accuracy),
+        "decoder accuracy": _decoder_accuracy(accuracy),
+        "photo accuracy": _photo_accuracy(accuracy),
+        "bounds": _bounds(accuracy),
         "sparse cnn": _sparse_cnn(),
         "exported accuracy": _exported_accuracy(graphs),
         "graph speeds": _graph_speeds(graphs),

@@ -89,6 +89,10 @@ class Classifier:
     def calibration(self) -> list[np.ndarray]:
         return np.split(self.pixels[SCORED:-JUDGED], CALIBRATION // BATCH)
 
+    def first_photos(self, count: int) -> list[np.ndarray]:
+        """Returns so many of the calibration's photos, in batches of 8."""
+        return np.split(self.pixels[SCORED : SCORED + count], count // 8)
+
     @functools.cached_property
     def float_logits(self) -> np.ndarray:
         """`Dense()` loses nothing, and takes a fraction of XLA's time."""

@@ -7,11 +7,43 @@ import jax
 import numpy as np
 
 import mnnjax as mj
-from benchmarks.accuracy import IMAGE_MODEL, PHOTOS, photos, target
+from benchmarks.accuracy import target
 from benchmarks.runtimes import convert, mnn_runner, ort_runner
 from benchmarks.writers import Builder
 from mnnjax import models
 from mnnjax._divergence import row_sums
+
+IMAGE_MODEL = "timm/resnet18.a1_in1k"
+
+# Every photograph that ships inside scikit-image, by name. Calibration takes every other one.
+PHOTOS = (
+    *("astronaut", "brick", "camera", "chelsea", "clock", "coffee", "coins", "grass", "gravel"),
+    *("hubble_deep_field", "immunohistochemistry", "moon", "page", "retina", "rocket", "stereo_motorcycle"),
+    "text",
+)
+
+
+def crops(names: tuple[str, ...], count: int, size: int) -> np.ndarray:
+    """`count` random squares of each photo, of a third of its shorter side or more, as uint8 RGB."""
+    import skimage.data
+    from PIL import Image
+
+    rng, found = np.random.default_rng(0), []
+    for name in names:
+        pixels = getattr(skimage.data, name)()
+        photo = Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels).convert("RGB")
+        for _ in range(count):
+            side = min(photo.size) * rng.uniform(1 / 3, 1)
+            left, top = rng.uniform(0, np.subtract(photo.size, side))
+            found.append(photo.resize((size, size), box=(left, top, left + side, top + side)))
+    return rng.permutation(np.stack(found))
+
+
+def photos(model: models.ResNet, names: tuple[str, ...]) -> list[jax.Array]:
+    """16 crops of each, shuffled into batches of 16."""
+    return list(
+        model.normalize(crops(names, 16, model.image_size)).reshape(-1, 16, *[model.image_size] * 2, 3)
+    )
 
 
 def _write_resnet(path, params):

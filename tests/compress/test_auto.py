@@ -62,6 +62,13 @@ def test_a_metric_bounds_it():
 
 
 @slow
+def test_the_default_allows_a_classifier_a_small_share_of_what_it_knows():
+    log_p = jax.nn.log_softmax(apply(PARAMS, UNSEEN))
+    from_uniform = (np.exp(log_p) * (log_p + np.log(log_p.shape[1]))).sum(axis=1).mean()
+    assert 0.0004 < kl(auto()) / from_uniform < 0.002
+
+
+@slow
 def test_the_default_is_no_looser_for_small_values_than_for_logits():
     assert 5e-4 < noise(apply, mj.decompress(auto(lambda *args: apply(*args) / 100))) < 0.007
 

@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import mnnjax as mj
-from mnnjax._compress.calibration import panels, segments
+from mnnjax._compress import compress as compressing
+from mnnjax._compress.calibration import panels, segments, sequence
 from mnnjax._compress.calibration.streams import BatchRun, Streams
 from mnnjax._compress.compress import compress_part
 from mnnjax._compress.solvers import drift
@@ -144,6 +145,17 @@ def test_a_residual_that_the_model_takes_away_again_is_not_made_up_for(apply, sc
         return np.array([np.linalg.norm(got - want) for got, want in pairs])
 
     assert (errors(calibration=batches) < 1.15 * errors()).all()
+
+
+@pytest.mark.parametrize(("enough", "judged"), [(1 << 20, range(24, 32)), (1, range(24, 32, 2))])
+def test_plentiful_outputs_are_judged_on_a_spread_of_the_last_batches(enough, judged, monkeypatch):
+    monkeypatch.setattr(sequence, "_JUDGED_VALUES", enough)
+    errors, batches, weight = [], inputs(32), STACKS["up"][0]
+    monkeypatch.setattr(compressing, "warn_if_wrecked", lambda error, *_, **__: errors.append(error))
+    small = mj.decompress(mj.compress(lambda w, x: x @ w, weight, scheme=mj.Quant(4), calibration=batches))
+    x = np.concatenate([batches[index] for index in judged])
+    want = (x @ (small - weight)).var(axis=1).sum() / (x @ weight).var(axis=1).sum()
+    assert errors[0].count == x.size and errors[0].ratio == pytest.approx(want, rel=0.02)
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-25, 1e25])
@@ -334,6 +346,7 @@ X, W = inputs(1, 4)[0], STACKS["up"][0]
         ({"calibration": {"w": W}}, "goes in moments="),
         ({"calibration": [X, jax.ShapeDtypeStruct(X.shape, X.dtype)]}, "batch 1 .* has no values"),
         ({"calibration": [X, X, X * np.nan]}, "batch 2 .* gives 'w' an input that is not finite"),
+        ({"calibration": [X * np.nan, X * np.nan, X, X]}, "batch 0 .* is not finite"),
         ({"calibration": [X, X * 1e30]}, "batch 1 .* or whose square is not"),
         ({"calibration": [X, X[:, :7]]}, r"batch 1 \(float32\[4, 7\]\) does not fit"),
         ({"calibration": [(X, X), X]}, "batch 0 .* does not fit"),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
-from mnnjax._compress.solvers.device import Rounding, exact_jit
+from mnnjax._compress.solvers.device import Rounding, exact_jit, tile_rows
 from mnnjax._ops.quant.grid import make_grid
 
 WEIGHT = np.random.default_rng(0).standard_normal((300, 140), "f")
@@ -24,6 +24,14 @@ def test_a_trace_around_the_call_changes_nothing(calibration):
     with jax.default_matmul_precision("bfloat16"):
         traced = jax.jit(packed)()
     jax.tree.map(np.testing.assert_array_equal, traced, packed())
+
+
+def test_tiles_that_are_fitted_side_by_side_give_what_each_does_alone(calibration):
+    def packed(weight):
+        return mj.unpack(mj.pack_quant(weight, method="gptq", input_moment=calibration(64)[0]))
+
+    parts = [packed(part) for part in np.split(WEIGHT[:64], [tile_rows()], axis=1)]
+    np.testing.assert_array_equal(packed(WEIGHT[:64]), np.concatenate(parts, axis=1))
 
 
 def test_other_small_layers_and_grids_compile_nothing(calibration, caplog):
