@@ -32,7 +32,7 @@ class _Module:
 
     @functools.cached_property
     def _index(self) -> dict[int | str, list[Any]]:
-        """Marking operations by their number, and calls by the name of their function."""
+        """Lists the marking operations by their number, and the calls by the name of their function."""
         found: dict[int | str, list[Any]] = collections.defaultdict(list)
 
         def visit(operation: Any) -> Any:
@@ -46,8 +46,10 @@ class _Module:
         return found
 
     def _common_origin(self, values: list[Any]) -> Any:
-        """The one constant that all of `values` are, or None. Code that two constants pass through is
-        one call site, which could not tell them apart."""
+        """Gives the one constant that all of `values` are, or None.
+
+        Two constants that pass through the same code reach one call site, which could not tell them apart.
+        """
         origins = [self._origin(value) for value in values]
         is_one = origins and all(origin is not None and origin == origins[0] for origin in origins)
         return origins[0] if is_one else None

@@ -176,9 +176,8 @@ def activation_steps(op: str, activation: Any) -> Epilogue:
         return (Activation(activation),)
     bounds: Any = CLAMPS.get(activation) if isinstance(activation, str) else activation
     is_pair = isinstance(bounds, Sequence | np.ndarray) and len(bounds) == 2
-    if not (
-        is_pair and all(isinstance(end, int | float | np.number) for end in bounds) and bounds[0] <= bounds[1]
-    ):
+    are_numbers = is_pair and all(isinstance(end, int | float | np.number) for end in bounds)
+    if not (are_numbers and bounds[0] <= bounds[1]):
         names = ", ".join(f'"{name}"' for name in (*CLAMPS, *FUNCTIONS))
         raise ValueError(
             f"{op}: activation={activation!r} must be None, {names} or numbers (low, high) with "
@@ -219,9 +218,9 @@ def _coded(epilogue: Epilogue, buffers: Epilogue, prefix: str) -> tuple[list[str
 
 def _ending_in_clamp(epilogue: Epilogue) -> Epilogue:
     """Lets layers with and without a ReLU share a build."""
-    return (
-        (*epilogue, Clamp(-np.inf, np.inf)) if not epilogue or isinstance(epilogue[-1], Binary) else epilogue
-    )
+    if epilogue and not isinstance(epilogue[-1], Binary):
+        return epilogue
+    return (*epilogue, Clamp(-np.inf, np.inf))
 
 
 def _group(
@@ -256,7 +255,7 @@ def _fold(epilogue: Epilogue, statements: list[str], prefix: str = "") -> tuple[
 
 
 def folding_group(epilogue: Epilogue, buffers: Epilogue, *, writes_bytes: bool) -> Group:
-    """The same for kernels/cpu/byte_output.h, which folds the leading steps per channel into its scale."""
+    """Gives the group for kernels/cpu/byte_output.h, which folds the leading steps into its scale."""
     statements, arguments = _coded(epilogue, buffers, "step")
     rest, macros = _fold(epilogue, statements)
     headers = ("cpu/output.h", "cpu/byte_output.h")

@@ -44,7 +44,7 @@ class Group:
     macros: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def renamed(self, suffix: str) -> "Group":
-        """For a second group of the same kind in one kernel."""
+        """Gives the arguments other names, for a second group of the same kind in one kernel."""
         return Group({name + suffix: value for name, value in self.arguments.items()})
 
 
@@ -87,7 +87,7 @@ class Signature:
     """
 
     def __init__(self, arguments: Mapping[str, Any], *, restrict: bool, ints_apart: bool = False) -> None:
-        self.ints: dict[str, int] = {}  # with `ints_apart`: no parameters, so the caller passes them
+        self.ints: dict[str, int] = {}  # With `ints_apart`, the caller passes these in its own way.
         self.headers: list[str] = []
         self.macros: dict[str, Any] = {}
         self._restrict, self._ints_apart = " restrict" if restrict else "", ints_apart
@@ -135,7 +135,7 @@ class Signature:
         """Joins the family's common.h, the groups' headers and `files`. No user's text reaches a kernel."""
         defined = {"TILE": TILE, "IO_TYPE": FLOAT_TYPES.index(np.dtype(dtype).name), **self.macros, **macros}
         lines = [
-            f"#define {name} {value if isinstance(value, str) else value + 0}\n"
+            f"#define {name} {int(value) if isinstance(value, bool | np.bool_) else value}\n"
             for name, value in sorted(defined.items())
         ]
         names = dict.fromkeys(

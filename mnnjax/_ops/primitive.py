@@ -112,11 +112,9 @@ def _lower(context: Any, *values: Any, op: Op, placement: Placement, platform: s
         raise DeviceError(
             'OpenCL kernels run only in the process that built them. To export, pass backend="reference".'
         )
-    may_stay = (
-        ()
-        if device.shares_memory or device.runs_in_xla or is_export
-        else set(range(len(op.types.leaves))) - set(op.batch_positions())
-    )
+    is_copied = not (device.shares_memory or device.runs_in_xla or is_export)
+    # A constant weight can stay on a device that has its own memory.
+    may_stay = set(range(len(op.types.leaves))) - set(op.batch_positions()) if is_copied else ()
     constant = {index: constancy(module.module, values[index]) for index in may_stay}
 
     def compute(*leaves: jax.Array) -> jax.Array:
@@ -160,9 +158,8 @@ def _batch(
             moved[at] = whole.reshape(size * whole.shape[1], *whole.shape[2:])
         return _run_like(placement, op.batched(), op.unflatten(moved)).reshape(size, *op.result.shape), 0
     if op.is_fused:
-        return jax.vmap(lambda *mapped_leaves: _unfused(op, placement, mapped_leaves), tuple(axes))(
-            *leaves
-        ), 0
+        unfused = jax.vmap(lambda *mapped_leaves: _unfused(op, placement, mapped_leaves), tuple(axes))
+        return unfused(*leaves), 0
     if size == 0:
         return jnp.zeros((0, *op.result.shape), op.result.dtype), 0
     stack = op.positions(op.STACKED)

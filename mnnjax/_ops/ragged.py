@@ -53,7 +53,7 @@ def _tile_height(rows: int, experts: int) -> int:
 def by_tiles(
     product: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, group_sizes: jax.Array
 ) -> jax.Array:
-    """Deals the rows into a static number of tiles, takes `product(tile, expert)` of each, and deals back."""
+    """Scatters the rows into a static number of tiles, and gathers them from each `product(tile, expert)`."""
     rows, experts = x.shape[0], len(group_sizes)
     height = _tile_height(rows, experts)
     tiles = (rows + experts * (height - 1)) // height
@@ -68,10 +68,9 @@ def by_tiles(
     row, tile_expert, row_expert = jnp.arange(rows), owner(tile_ends, tiles), owner(ends, rows)
     slot = (tile_ends - tile_counts)[row_expert] * height + row - starts[row_expert]
     slot = jnp.where(row < ends[-1], slot, tiles * height)  # rows of no expert are dropped, and give zeros
-    dealt = jnp.zeros_like(x, shape=(tiles * height, *x.shape[1:])).at[slot].set(x, mode="drop")
-    products = jax.lax.map(
-        lambda tile: product(*tile), (dealt.reshape(tiles, height, *x.shape[1:]), tile_expert)
-    )
+    padded = jnp.zeros_like(x, shape=(tiles * height, *x.shape[1:])).at[slot].set(x, mode="drop")
+    inputs = padded.reshape(tiles, height, *x.shape[1:])
+    products = jax.lax.map(lambda tile: product(*tile), (inputs, tile_expert))
     return jax.lax.collapse(products, 0, 2).at[slot].get(mode="fill", fill_value=0)
 
 

@@ -14,12 +14,15 @@ def largest_finite(values: Any) -> float:
 def error_bound(
     expected: Any, algorithm: str, before_activation: Any = None, largest_terms: float = 0
 ) -> np.ndarray:
-    """The error allowed at each output: a share of the largest output, a smaller one of the largest sum of
-    |x| |w| for what cancels, and one unit in the last place of the output's type. Integers must be equal."""
+    """Gives the error that is allowed at each output. Integers must be equal.
+
+    It has three terms: a share of the largest output, a smaller share of the largest sum of |x| |w|, which
+    covers what cancels, and one unit in the last place of the output's type.
+    """
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return np.zeros(expected.shape)
     precision = jnp.finfo(expected.dtype)
-    # What rounds its operands does so to the result's own type, or to TF32.
+    # The algorithm "rounded" rounds its operands to the result's own type, or to TF32.
     shares = {"strassen": 1e-4, "winograd": 1e-4, "rounded": max(float(precision.eps), 2**-9)}
     share = shares.get(algorithm, 2e-5)
     magnitude = np.abs(np.nan_to_num(np.asarray(expected, np.float64), posinf=0, neginf=0))

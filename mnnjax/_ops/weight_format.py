@@ -43,7 +43,7 @@ class SavedForm(abc.ABC, Generic[ResourceT]):
 
     @property
     def has_codes(self) -> bool:
-        """Whether the weights are integers with scales, beside which alone inputs may be rounded."""
+        """Whether the weights are integers with scales. Only then may their inputs be rounded."""
         return False
 
     def check_options(self) -> None:
@@ -89,8 +89,10 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
 
     @abc.abstractmethod
     def candidates(self, op: "Convolution[ResourceT]", device: Device) -> Iterator[Candidate]:
-        """Best guess first, with at least one for each algorithm that applies. For several resources
-        there may be none, and then each runs by itself."""
+        """Gives at least one candidate for each algorithm that applies, with the best guess first.
+
+        For several resources there may be none, and then each runs by itself.
+        """
 
     def algorithms(self, op: "Convolution[ResourceT]") -> list[str]:
         """The names in `ALGORITHMS` that apply to this layer."""
@@ -148,7 +150,7 @@ class WeightFormat(abc.ABC, Generic[ResourceT]):
         raise NotImplementedError
 
     def in_floats(self, op: "Convolution[ResourceT]", product: Candidate) -> Candidate:
-        """A CPU kernel that takes `reader`, after whatever spares it XLA's rounding to `compute_dtype`."""
+        """Puts a kernel that rounds to `compute_dtype` before a CPU's float product, if that beats XLA."""
         return product
 
     def input_cotangent(

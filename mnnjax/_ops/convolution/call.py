@@ -74,9 +74,8 @@ def channel_axis(op: str, x: jax.Array, resource: Resource, data_format: str | N
     """Checks the rank and the channels of an image against the resource."""
     rank = len(resource.spec.kernel) or x.ndim - 2
     if rank not in _FORMATS or x.ndim != rank + 2:
-        wanted = " or ".join(
-            f'"{_FORMATS[known][0]}"' for known in _FORMATS if known == rank or rank not in _FORMATS
-        )
+        ranks = [rank] if rank in _FORMATS else list(_FORMATS)
+        wanted = " or ".join(f'"{_FORMATS[known][0]}"' for known in ranks)
         raise ValueError(
             f"{op}: x has shape {x.shape}, but {resource} takes an input laid out as {wanted}. Add a "
             "missing batch axis with x[None], or use linear for a matrix."

@@ -23,9 +23,9 @@ from mnnjax._ops.sharding import keeping_row_sharding
 from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Device, Launch
 
-_PIXELS = 7  # fills AVX2's registers, and divides the usual widths
-# The first layer's depth. Its weights must stay in L1 beside the ring, and with int8 inputs, a deeper one
-# gains more from the integer kernel.
+_PIXELS = 7  # So many pixels fill AVX2's registers, and divide the usual widths.
+# These limit the first layer's depth. Its weights must stay in L1 beside the ring, and with int8 inputs, a
+# deeper layer gains more from the integer kernel.
 _DEEPEST, _DEEPEST_IN_INT8 = 256, 28
 _WIDEST = 1024  # of the image between the layers
 _NARROW = 20  # A line of fewer pixels would leave much of a register tile unused.
@@ -73,10 +73,11 @@ class ConvDepthwise(Convolution[Any]):
         return self.last.largest_terms(_last(operands, self.first.reference(_first(operands))))
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
-        for kilobytes in () if device.is_gpu else (512, 256, 1024):
-            yield self.format.in_floats(
-                self, candidate("direct", by_line_blocks, block_bytes=kilobytes << 10)
-            )
+        if device.is_gpu:
+            return
+        for kilobytes in (512, 256, 1024):
+            product = candidate("direct", by_line_blocks, block_bytes=kilobytes << 10)
+            yield self.format.in_floats(self, product)
 
     @property
     def tuning_key(self) -> str:
@@ -102,7 +103,8 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
     most_blocks = max(1, inner_h // max(1, 6 * (geometry.kernel[0] - step_h)))
     line_blocks = ceil_div(4 * (inner_h * inner_w * pitch + last_h * last_w * op.out_channels), block_bytes)
     line_blocks = min(round_up(line_blocks, ceil_div(workers, geometry.batch)), most_blocks, last_h)
-    parts = ceil_div(workers * (1 if unfolds else 8), geometry.batch * line_blocks)  # each would unfold again
+    # Each part of the channels would unfold the input again, so such a layer gets few parts.
+    parts = ceil_div(workers * (1 if unfolds else 8), geometry.batch * line_blocks)
     part_tiles = round_up(ceil_div(all_tiles, parts), tiles)
     sizes = {"part_tiles": part_tiles, "tile_parts": ceil_div(all_tiles, part_tiles)}
     sizes |= {"line_blocks": line_blocks}
@@ -135,7 +137,7 @@ def by_line_blocks(op: ConvDepthwise, device: Device, buffers: Buffers, *, block
                 "filters": tiles * (1 + geometry.kernel[0] * geometry.kernel[1]) * TILE,
                 "plane": block_pixels * tiles * TILE if sizes["is_narrow"] else 0,
                 "ring": geometry.kernel[0] * sizes["ring_pixels"] * tiles * TILE,
-                "inputs": unfolds * (block_pixels * pitch + TILE),
+                "inputs": block_pixels * pitch + TILE if unfolds else 0,
             },
         )
     ]
@@ -152,10 +154,8 @@ def _geometries(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer) -> 
 def can_join(shape: Sequence[int], first: JoinedLayer, last: JoinedLayer, options: RunOptions) -> bool:
     """Whether the kernel takes these layers on NHWC images of `shape`, and is faster than two."""
     spec, (_, geometry) = first.resource.spec, _geometries(shape, first, last)
-    rounds = (
-        check_compute_dtype("conv", options.compute_dtype) == "int8"
-        or first.resource.input_rounding == "rows"
-    )
+    compute_dtype = check_compute_dtype("conv", options.compute_dtype)
+    rounds = compute_dtype == "int8" or first.resource.input_rounding == "rows"
     is_integer = rounds and format_of(first.resource).int8_block_size(first.resource) is not None
     margins = zip(geometry.padding, geometry.kernel, strict=True)
     return (

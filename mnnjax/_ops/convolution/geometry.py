@@ -55,7 +55,7 @@ def _per_axis(op: str, name: str, value: Any, rank: int) -> list[Any]:
     if len(value) != rank:
         raise ValueError(
             f"{op}: {name}={value!r} has {len(value)} entries, but the input has {rank} spatial "
-            f"{'axis' if rank == 1 else 'axes'}. Give one entry an axis, or a single int."
+            f"{'axis' if rank == 1 else 'axes'}. Give one entry per axis, or a single int."
         )
     return list(value)
 
@@ -66,7 +66,7 @@ def _explicit_padding(op: str, padding: Any, rank: int) -> list[Pair]:
     ]
     if not all(len(pair) == 2 and all(isinstance(side, int | np.integer) for side in pair) for pair in pairs):
         raise ValueError(
-            f'{op}: padding={padding!r} must be "SAME", "VALID", an int, or one entry a spatial axis, '
+            f'{op}: padding={padding!r} must be "SAME", "VALID", an int, or one entry per spatial axis, '
             "each an int or (low, high)."
         )
     return [(int(low), int(high)) for low, high in pairs]
@@ -90,6 +90,7 @@ def make_geometry(
         )
 
     def lift(values: Sequence[Any], height: Any = 1) -> Any:
+        """Gives a 1-D convolution its missing axis."""
         return (height, *values)[-2:]
 
     return Geometry(batch, lift(image), lift(kernel), lift(strides), lift(dilations), lift(pads, (0, 0)))

@@ -27,9 +27,9 @@ class Bytes:
     when it becomes floats again, those items are filled with NaNs.
 
     Attributes:
-        items: Into how many equal parts its elements fall, in order, that no layer so far has mixed.
-        nan_marks: Arrays that fall into the same parts, and are true at a NaN. The key is their `id`.
-        vectors: The floats that every part was computed from, likewise.
+        items: The number of equal, consecutive parts of the tensor that no layer so far has mixed.
+        nan_marks: Arrays that divide into the same parts, and are true at a NaN. The key is their `id`.
+        vectors: The floats, such as scales and biases, on which every part depends. The key is their `id`.
     """
 
     codes: jax.Array
@@ -94,8 +94,7 @@ def byte_product(
         y_grid = last.grid
     images = x.codes.reshape(geometry.batch, *geometry.image, -1)
     bare = resource._with_rounding(None)
-    operands = {**convolution_operands(images, [bare], steps, layer)}
-    operands |= {"x_grid": x.grid, "y_grid": y_grid}
+    operands = {**convolution_operands(images, [bare], steps, layer), "x_grid": x.grid, "y_grid": y_grid}
     window = {name: getattr(geometry, name) for name in ("stride", "dilation", "padding")}
     op: Op = ByteConvolution.of(operands, **window, float_dtype=jnp.dtype(dtype).name)
     y = primitive.run("conv", op, operands, backend)

@@ -190,10 +190,8 @@ class Convolution(Op, Generic[ResourceT]):
             raise DeviceError(
                 "The kernels take at most 2^30 pixels, channels or steps of a sum. Split the batch."
             )
-        if (
-            max(*self.stride, *self.dilation, *(abs(side) for pair in self.padding for side in pair))
-            > _LARGEST_SIZE
-        ):
+        sides = (abs(side) for pair in self.padding for side in pair)
+        if max(*self.stride, *self.dilation, *sides) > _LARGEST_SIZE:
             raise DeviceError(
                 f"The kernels take a stride, dilation and padding of at most 2^30, but these are "
                 f'{self.stride}, {self.dilation} and {self.padding}. Pass backend="reference".'
@@ -217,7 +215,8 @@ class Convolution(Op, Generic[ResourceT]):
             return None
         results, start = [], 0
         for resource in operands["weights"]:
-            own = slice(start, start := start + resource.spec.out_channels)
+            own = slice(start, start + resource.spec.out_channels)
+            start = own.stop
             steps = epilogue.map_operands(lambda leaf, own=own: leaf[..., own], operands["epilogue"])
             results.append(run(self, {**operands, "weights": (resource,), "epilogue": steps}))
         return jnp.concatenate(results, axis=-1)

@@ -42,7 +42,8 @@ class ViewedConvolution(Convolution[DenseResource]):
     @functools.cached_property
     def resources(self) -> tuple[DenseResource, ...]:
         spec = self._stored.spec
-        channels = (spec.group_inputs, spec.out_channels)[:: -1 if self.swaps_channels else 1]
+        inputs, outputs = spec.group_inputs, spec.out_channels
+        channels = (outputs, inputs) if self.swaps_channels else (inputs, outputs)
         view = WeightSpec((*self.kernel, *channels), "HWIO", groups=spec.groups)
         return (DenseResource(spec=view, weight=jax.ShapeDtypeStruct((), jnp.float32), bias=None),)  # type: ignore[arg-type]
 
@@ -162,7 +163,10 @@ def spread_back(
     layer: Any = None,
     swaps_channels: bool = False,
 ) -> jax.Array | None:
-    """The gradient of a convolution's input, given its weight with the channels swapped, or to be."""
+    """Gives the gradient of a convolution's input, or None to leave it to the reference.
+
+    Either the resource has its input and output channels swapped already, or `swaps_channels` is true.
+    """
     if 0 in geometry.output or math.prod(geometry.stride) > 64:
         return None
     sizes = zip(

@@ -16,8 +16,8 @@ from mnnjax._ops.op import Buffers
 from mnnjax._ops.resource import TILE, round_up
 from opencl_ffi import Constant, Device, Launch, Scratch
 
-_QUEUE_PITCH = 32  # ints: a pair of cache lines, which prefetchers move together
-_SPREAD_FLOATS = 4 << 20
+_QUEUE_PITCH = 32  # So many ints fill a pair of cache lines, which prefetchers move together.
+_SPREAD_FLOATS = 4 << 20  # The workers' scratch is spread over up to this many floats, unless it needs more.
 
 
 def task_launch(
@@ -38,9 +38,9 @@ def task_launch(
     """
     workers = min(workers, tasks)
     *offsets, total = itertools.accumulate(scratch.values(), initial=0)
-    # Whole pages, so that one core's prefetcher does not pull in lines that another is writing.
+    # Each gets whole pages, so that one core's prefetcher does not pull in lines that another is writing.
     needed = round_up(total + TILE, 1024)
-    # Layers leave the same room where they can, so that a worker's scratch was its own in the last one too.
+    # Where they can, all layers space their workers alike, so that each worker's scratch stays in its cache.
     worker_floats = max(needed, _SPREAD_FLOATS >> max(2, (workers - 1).bit_length()))
     shared = {
         "queue": Buffer("int", Constant(bytes(4 * _QUEUE_PITCH * (workers + 1))), is_written=True),
@@ -65,11 +65,9 @@ def task_launch(
 def walked_geometry(op: Convolution[Any]) -> Geometry:
     """A plain product is quickest to walk as one long row of pixels."""
     geometry = op.geometry
-    return (
-        dataclasses.replace(geometry, batch=1, image=(1, geometry.rows))
-        if geometry.is_plain_product
-        else geometry
-    )
+    if not geometry.is_plain_product:
+        return geometry
+    return dataclasses.replace(geometry, batch=1, image=(1, geometry.rows))
 
 
 def layer_sizes(op: Convolution[Any]) -> dict[str, int]:
@@ -114,12 +112,11 @@ def byte_output(op: Convolution[Any], buffers: Buffers) -> dict[str, Any]:
     if not grid:
         return arguments
     limits = {"low": np.float32(bounds.low), "high": np.float32(bounds.high)}
-    return (
-        arguments | limits | {"y_grid": Buffer("float", buffers["y_grid"].pairs), "y_grid_index": grid.index}
-    )
+    y_grid = {"y_grid": Buffer("float", buffers["y_grid"].pairs), "y_grid_index": grid.index}
+    return arguments | limits | y_grid
 
 
-def byte_arguments(op: ByteConvolution[Any], device: Device, buffers: Buffers) -> dict[str, Any]:
+def byte_arguments(op: ByteConvolution[Any], buffers: Buffers) -> dict[str, Any]:
     """What every kernel that reads bytes takes, whatever its weight."""
     inputs = {
         "x": Buffer("uchar", buffers["x"]),

@@ -8,10 +8,10 @@ from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, has_team
 
-# The cycles of work that make one more worker worth starting: with the compiled handler's team of
-# waiting threads, and with the driver's sleeping ones.
+# So many cycles of work make one more worker worth starting. The key is whether the compiled handler keeps a
+# team of threads waiting, since the driver's own threads must first be woken.
 _CYCLES_PER_WORKER = {True: 12_000, False: 200_000}
-SCRATCH_BYTES = 24 << 20  # of all workers together, for quantized and sparse weights
+SCRATCH_BYTES = 24 << 20  # With a quantized or sparse weight, all workers together get this much scratch.
 
 
 def worker_count(device: Device, cycles: float) -> int:
@@ -25,6 +25,13 @@ def register_tile(device: Device) -> tuple[int, int]:
         return 12, 2
     has_32_registers = "arm" in device.features  # NEON has twice the registers of SSE
     return (6, 1) if device.vector_width >= 8 or has_32_registers else (2, 1)
+
+
+def group_tiles(op: Convolution[Any]) -> int:
+    """Counts the channel tiles of one group. One that starts inside a tile can reach into one tile more."""
+    spec = op.resource.spec
+    tiles = sum(ceil_div(resource.spec.group_outputs, TILE) for resource in op.resources)
+    return tiles + 1 if spec.groups > 1 and spec.group_outputs % TILE else tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +67,16 @@ def split_work(
     Args:
         unit: Tasks are multiples of these rows and tiles.
         largest: The most rows and tiles of a task.
-        row_cost: Preparing one row, in units of multiplying one row by one tile.
-        tile_cost: Preparing one tile, likewise.
+        row_cost: The time to prepare one row, in units of the time to multiply one row by one tile.
+        tile_cost: The time to prepare one tile, in the same units.
         keeps_rows: Whether a worker prepares rows only once for consecutive tasks on them.
     """
 
     def sizes(count: int, step: int, most: int) -> set[int]:
         fewest = ceil_div(count, max(most // step, 1) * step)
         parts = [*range(fewest, fewest + 2 * workers), *(workers << shift for shift in range(1, 5))]
-        return {
-            min(count, round_up(ceil_div(count, part_count), step))
-            for part_count in parts
-            if part_count >= fewest
-        }
+        parts = [part_count for part_count in parts if part_count >= fewest]
+        return {min(count, round_up(ceil_div(count, part_count), step)) for part_count in parts}
 
     def time(split: Split) -> float:
         product = (split.block_rows + tile_cost) * split.part_tiles + 2

@@ -5,19 +5,21 @@ from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
-from mnnjax._ops.cpu.work import product_cycles, register_tile, split_work, worker_count
+from mnnjax._ops.cpu.work import group_tiles, product_cycles, register_tile, split_work, worker_count
 from mnnjax._ops.long_sums import long_sum_defines
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, Launch
 
 _WINOGRAD_INPUT_BYTES = 1 << 21  # of a worker's transformed patches
-_FEW_ROWS = 8  # above this, widening a panel once costs less than doing so for every four rows
+_FEW_ROWS = 8  # Above this, widening a panel once costs less than doing so for every four rows.
 
 
 def _reads_in_place(op: Convolution[Any], register_rows: int) -> bool:
-    """With few outputs, a copy of the input is not worth its better layout. Twelve rows at a pitch that is
-    known only at run time would need more address registers than there are."""
+    """Whether the kernel reads the input where it lies, since with few outputs a copy does not pay.
+
+    It cannot with twelve rows in registers, since their addresses would need more registers than there are.
+    """
     is_plain = op.geometry.is_plain_product and op.resource.groups == 1 and op.dtype == "float32"
     return is_plain and op.out_channels <= 192 and op.geometry.rows >= 32 and register_rows <= 6
 
@@ -33,11 +35,9 @@ def direct(
 ) -> list[Launch]:
     spec, (rows, tiles) = op.resource.spec, register_tile(device)
     workers = worker_count(device, product_cycles(op, device))
-    # A group that does not start on a tile's edge can reach into one tile more.
-    straddles = spec.groups > 1 and spec.group_outputs % TILE != 0
     split = split_work(
         op.geometry.rows,
-        ceil_div(spec.group_outputs, TILE) + straddles,
+        group_tiles(op),
         ceil_div(workers, spec.groups),
         unit=(rows, tiles),
         largest=(block_rows, part_tiles),
@@ -67,13 +67,8 @@ def direct(
 
 
 def direct_candidates(algorithm: str) -> Iterator[Candidate]:
-    for block_rows, chunk, part_tiles in (
-        (144, 256, 32),
-        (72, 256, 32),
-        (288, 256, 16),
-        (48, 256, 64),
-        (96, 384, 32),
-    ):
+    sizes = ((144, 256, 32), (72, 256, 32), (288, 256, 16), (48, 256, 64), (96, 384, 32))
+    for block_rows, chunk, part_tiles in sizes:
         yield candidate(algorithm, direct, block_rows=block_rows, chunk=chunk, part_tiles=part_tiles)
 
 
@@ -163,7 +158,7 @@ def winograd(
 
 
 def _winograd_pays(op: Convolution[Any]) -> bool:
-    """Compares cycles: 36 products a patch and the three transforms, against 9 products a pixel."""
+    """Compares cycles: 36 products per patch and the three transforms, against 9 products per pixel."""
     spec, (patches_h, patches_w) = op.resource.spec, _patch_grid(op)
     patches, tiles = op.geometry.batch * patches_h * patches_w, ceil_div(spec.out_channels, TILE)
     pairs = spec.in_channels * tiles
@@ -174,10 +169,8 @@ def _winograd_pays(op: Convolution[Any]) -> bool:
 def few_rows(
     op: Convolution[Any], device: Device, buffers: Buffers, *, tasks_per_worker: int
 ) -> list[Launch]:
-    workers, pitch = (
-        worker_count(device, product_cycles(op, device)),
-        round_up(op.resource.spec.depth, TILE) + TILE,
-    )
+    workers = worker_count(device, product_cycles(op, device))
+    pitch = round_up(op.resource.spec.depth, TILE) + TILE
     rows = min(op.geometry.rows, 4)
     tasks = min(ceil_div(op.out_channels, TILE), tasks_per_worker * workers)
     own = {"weight": op.weight_group(device, buffers), "pitch": pitch, "tile_parts": tasks}

@@ -73,7 +73,7 @@ class DenseFormat(TiledFormat[DenseResource]):
     resource_type = DenseResource
     saved_form = SavedDense
     ALGORITHMS: ClassVar[dict[str, str]] = {
-        "depthwise": "a DenseResource with one input channel a group",
+        "depthwise": "a DenseResource with one input channel per group",
         "winograd": "a 3x3 DenseResource packed with winograd=True, with stride 1 and no dilation or groups",
         "gemv": "a 16-bit 1x1 DenseResource without groups, stride or padding, and one row of input",
         "batched_gemv": "a 16-bit 1x1 DenseResource without groups, stride or padding",

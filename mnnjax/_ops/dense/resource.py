@@ -70,10 +70,8 @@ class DenseResource(TiledResource):
     winograd: bool = False
 
     def _details(self) -> list[str]:
-        return [
-            *(["winograd"] if self.winograd else []),
-            *filter(None, [self._options().get("storage_dtype")]),
-        ]
+        details = ["winograd"] if self.winograd else []
+        return details if self.storage_dtype == np.float32 else [*details, self.storage_dtype.name]
 
 
 def _tile_matrix(matrix: np.ndarray, dtype: Any) -> jax.Array:

@@ -17,8 +17,8 @@ from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div
 from opencl_ffi import Device, Launch
 
-_CACHED_BYTES = 4 << 20  # a gathered result beyond this would not stay in L2 anyway
-_FEW_ROWS = 16  # above this, dequantizing a panel once costs less than doing so for every four rows
+_CACHED_BYTES = 4 << 20  # A larger result of a lookup would not stay in L2 anyway.
+_FEW_ROWS = 16  # Above this, dequantizing a panel once costs less than doing so for every four rows.
 
 
 def in_registers(
@@ -88,12 +88,10 @@ def gather(
         "ids": Buffer("int", buffers["ids"]),
         "y": Buffer("io", buffers.result, is_written=True),
         "weight": reader(resource, buffers["table"], "cpu"),
-        **{
-            "rows": rows,
-            "depth": features,
-            "group_inputs": features,
-            "out_channels": resource.spec.out_channels,
-        },
+        "rows": rows,
+        "depth": features,
+        "group_inputs": features,
+        "out_channels": resource.spec.out_channels,
     }
     defines = {"PAST_CACHE": is_aligned and 4 * op.work > _CACHED_BYTES}
     tasks = min(rows, tasks_per_worker * workers)

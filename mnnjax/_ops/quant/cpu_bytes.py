@@ -21,6 +21,7 @@ _CACHED_RUN_BYTES = 12 << 10  # of the codes of the panels that stay in L1 toget
 _MOST_TAPS, _WIDEST_DEPTHWISE = 512, 32  # So many products fit in a float's 24 bits, and a line is unrolled.
 _LARGEST_IMAGE = 1 << 31  # in bytes, since the runs' offsets are ints
 _BYTES_SLOT, _STEPS_SLOT = 1, 2
+_CACHED_KILOBYTES = (192, 96, 768)  # The tuner tries these sizes for a block's inputs.
 
 
 def multiplies_bytes(resource: QuantResource) -> bool:
@@ -35,9 +36,7 @@ def _has_dot_product(device: Device) -> bool:
     return bool({"vnni", "avxvnni", "dotprod"} & device.features)
 
 
-def _register_tile(
-    op: Convolution[QuantResource], resource: QuantResource, device: Device
-) -> tuple[int, int]:
+def _register_tile(resource: QuantResource, device: Device) -> tuple[int, int]:
     """The rows and channel tiles of int32 sums that the registers hold."""
     if device.vector_width < 16:
         return 6 if _has_dot_product(device) else 4, 1
@@ -58,7 +57,7 @@ def _product(
 ) -> Launch:
     """Multiplies by one of the op's weights. A block's inputs take about `cached_bytes` at most."""
     resource, geometry = op.resources[index], op.geometry
-    spec, (rows, tiles) = resource.spec, _register_tile(op, resource, device)
+    spec, (rows, tiles) = resource.spec, _register_tile(resource, device)
     workers = worker_count(device, product_cycles(op, device) / 2 / len(op.resources))
     all_tiles = ceil_div(spec.out_channels, TILE)
     row_bytes = spec.in_channels * min(spec.taps, math.prod(op.stride))
@@ -113,7 +112,8 @@ def _padded_image(op: Convolution[QuantResource]) -> tuple[int, int]:
 def on_grid(
     op: ByteConvolution[QuantResource], device: Device, buffers: Buffers, *, cached_bytes: int
 ) -> list[Launch]:
-    arguments, launches = byte_arguments(op, device, buffers), []
+    """Multiplies bytes on a fixed grid. They are copied first if they need padding, or room to overrun."""
+    arguments, launches = byte_arguments(op, buffers), []
     arguments["steps"] = Buffer("float", Constant(bytes(4)))
     channels, (height, width) = op.resource.spec.in_channels, _padded_image(op)
     if op.padding != ((0, 0), (0, 0)) or channels < _RUN:
@@ -156,16 +156,13 @@ def by_rows(
     rounding = task_launch(
         files, own, dtype=op.dtype, defines={"ROW_STEPS": True}, tasks=tasks, workers=workers
     )
-    arguments = (
-        layer_sizes(op)
-        | byte_output(op, buffers)
-        | {
-            "x": Buffer("uchar", codes),
-            "x_grid": Buffer("float", Constant(np.array([1, 128], np.float32).tobytes())),
-            "x_grid_index": 0,
-            "steps": Buffer("float", steps),
-        }
-    )
+    inputs = {
+        "x": Buffer("uchar", codes),
+        "x_grid": Buffer("float", Constant(np.array([1, 128], np.float32).tobytes())),
+        "x_grid_index": 0,
+        "steps": Buffer("float", steps),
+    }
+    arguments = layer_sizes(op) | byte_output(op, buffers) | inputs
     options: dict[str, Any] = {"cached_bytes": cached_bytes, "has_row_steps": True}
     products = (
         _product(op, device, buffers, arguments, index=index, **options) for index in range(len(op.resources))
@@ -186,7 +183,7 @@ def depthwise(
         **{"taps": channels * kernel_h * kernel_w, "tiles": 3 * channels},
         **{"pixels": 2 * kernel_h * kernel_w * pixels, "padding": channels // 4},
     }
-    arguments = byte_arguments(op, device, buffers) | {"weight": op.weight_group(device, buffers)}
+    arguments = byte_arguments(op, buffers) | {"weight": op.weight_group(device, buffers)}
     tasks = min(4 * workers, geometry.batch * geometry.output[0] * strips)
     return [
         task_launch(
@@ -199,9 +196,6 @@ def depthwise(
             scratch=scratch,
         )
     ]
-
-
-_CACHED_KILOBYTES = (192, 96, 768)
 
 
 def candidates(op: ByteConvolution[QuantResource], device: Device) -> Iterator[Candidate]:

@@ -5,7 +5,7 @@ import math
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.cpu.launch import layer_arguments, task_launch
-from mnnjax._ops.cpu.work import SCRATCH_BYTES, product_cycles, split_work, worker_count
+from mnnjax._ops.cpu.work import SCRATCH_BYTES, group_tiles, product_cycles, split_work, worker_count
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.cpu_segments import SEGMENT, segmented_weights, segments_of
@@ -29,7 +29,7 @@ def _has_wide_values(resource: QuantResource) -> bool:
 
 
 def _row_floats(op: Convolution[QuantResource]) -> int:
-    """The rounded inputs of one output pixel, if it shared none with its neighbours."""
+    """Gives the room for one output pixel's rounded inputs, if it shared none with its neighbours."""
     return op.resource.spec.taps * len(segments_of(op.resource)) * _ROUNDED_FLOATS
 
 
@@ -49,9 +49,7 @@ def integer(
     workers = worker_count(device, product_cycles(op, device) / 2)
     row_floats, own_share = _row_floats(op), min(1, math.prod(op.stride) / spec.taps)
     cached_rows = int(cached_bytes / (row_floats * own_share * (4 if is_wide else 2)))
-    # A group that does not start on a tile's edge can reach into one tile more.
-    straddles = spec.groups > 1 and spec.group_outputs % TILE != 0
-    all_tiles = sum(ceil_div(resource.spec.group_outputs, TILE) for resource in op.resources) + straddles
+    all_tiles = group_tiles(op)
     split = split_work(
         op.geometry.rows,
         all_tiles,
@@ -62,7 +60,7 @@ def integer(
         tile_cost=4,
         keeps_rows=True,
     )
-    rows = round_up(split.block_rows, 2)  # which changes only a single block
+    rows = round_up(split.block_rows, 2)  # A block is odd only if it is the only one.
     # Padding takes a slot, and pixels are rounded in eights. An odd count spreads over the cache's sets.
     slots = (rows * spec.taps + 8) | 1
     seen = 1 if spec.taps == 1 else 1 << (2 * slots).bit_length()
@@ -119,7 +117,7 @@ def with_rounding(op: Convolution[QuantResource], product: Candidate) -> Candida
 
 
 def pays(op: Convolution[QuantResource], device: Device) -> bool:
-    """Scaling a sum costs as much as a few dozen of its products, of which AVX2 saves few on whole bytes."""
+    """Whether integers beat floats. A sum must be long enough to make up for the cost of scaling it."""
     is_slow = _has_wide_values(op.resource) and device.vector_width < 16 and "dotprod" not in device.features
     return op.resource.block_size >= 8 and op.resource.spec.depth > (24 if is_slow else 8)
 

@@ -91,7 +91,7 @@ def make_grid(
     coefficient: Any = True,
     levels: Any = None,
 ) -> Grid:
-    """Checks a quantizer's options for a weight with `inputs` input channels a group."""
+    """Checks a quantizer's options for a weight with `inputs` input channels per group."""
     if scale_dtype not in (jnp.float16, jnp.float32, "float16", "float32"):
         raise ValueError(f"{op}: scale_dtype={scale_dtype!r} must be jnp.float16 or jnp.float32.")
     for name, flag in (("symmetric", symmetric), ("coefficient", coefficient)):

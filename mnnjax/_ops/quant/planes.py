@@ -4,12 +4,12 @@ A *word* is four bytes with consecutive codes of one channel, each plus 2^(bits-
 codes as fit, the first in its lowest bits. So one mask gives a kernel a code, or one code in each byte.
 
 *Plane* p is bit p of all four bytes. At 3, 5, 6 and 7 bits, codes leave the top planes spare. Words then form
-*groups*, whose last words are not stored: their planes are dealt in order to the spare ones of the others.
+*groups*, whose last words are not stored: their planes fill the spare ones of the others, in order.
 
-    bits              2   3   4   5   6   7   8
-    codes a word     16   8   8   4   4   4   4
-    words a group     1   4   1   8   4   8   1
-    stored of those   1   3   1   5   3   7   1
+    bits               2   3   4   5   6   7   8
+    codes per word    16   8   8   4   4   4   4
+    words per group    1   4   1   8   4   8   1
+    stored of those    1   3   1   5   3   7   1
 
 Such a word is *joined* by shifting its planes into place and taking the xor, with no masks: at 3 or 6 bits
 it is `w0 >> 6 ^ w1 >> 4 ^ w2 >> 2`. The shifts bring other codes along, so spare planes are stored xored
@@ -57,23 +57,23 @@ class Planes:
         return self.group_words * self.used // 8
 
     def stored_words(self, steps: int) -> int:
-        """For `steps` codes. A last group that is short ends with its last word."""
+        """Counts the words that hold `steps` codes. A last group that is short ends with its last word."""
         groups, rest = divmod(ceil_div(steps, self.per_word), self.group_words)
         return groups * self.group_stored + min(rest, self.group_stored)
 
     def _shifts(self, place: int) -> dict[int, int]:
-        """The stored words that have planes of the word at `place` in a group, and how much higher."""
+        """Gives the stored words that hold planes of a group's word at `place`, each with its right shift."""
         highest = (place - self.group_stored + 1) * self.used
         shifts = {stored: highest - stored * (8 - self.used) for stored in range(self.group_stored)}
         return {stored: shift for stored, shift in shifts.items() if 0 < shift < 8}
 
     def _join(self, groups: ArrayT, place: int) -> ArrayT:
-        """From uint32[..., a group's words]. Its spare planes mean nothing."""
+        """Joins one word of each uint32[..., words] group. The result's spare planes mean nothing."""
         shifted = (groups[..., stored] >> shift for stored, shift in self._shifts(place).items())
         return functools.reduce(operator.xor, shifted)
 
     def pack(self, codes: np.ndarray) -> np.ndarray:
-        """Signed int8[n, steps] as little-endian uint32[n, stored words]. Fields past the last code are 0."""
+        """Packs int8[n, steps] as little-endian uint32[n, stored words]. Fields past the last code are 0."""
         rows, steps = codes.shape
         groups = ceil_div(steps, self.group_words * self.per_word)
         fields = np.zeros((rows, groups * self.group_words * self.per_word), np.uint8)
@@ -90,7 +90,7 @@ class Planes:
         return words[..., : self.group_stored].reshape(rows, -1)[:, : self.stored_words(steps)]
 
     def _all_words(self, stored: ArrayT) -> ArrayT:
-        """Puts in the joined words. Both are uint8[n, words, 4]."""
+        """Adds the joined words to the stored ones. It takes and gives uint8[n, words, 4]."""
         xp: Any = np if isinstance(stored, np.ndarray) else jnp
         rows, count = stored.shape[0], ceil_div(stored.shape[1], self.group_stored)
         padded = xp.pad(stored, ((0, 0), (0, -stored.shape[1] % self.group_stored), (0, 0)))
@@ -109,9 +109,9 @@ class Planes:
         count, shifts = words.shape[1] * self.per_word, np.arange(0, self.used, self.bits, dtype=np.uint8)
         if self.bits == 8:
             fields = words
-        elif isinstance(words, np.ndarray):  # which is slow along a short last axis
+        elif isinstance(words, np.ndarray):  # NumPy is slow along a short last axis.
             fields = np.stack([words >> shift & 2**self.bits - 1 for shift in shifts], axis=-1)
-        else:  # on a GPU, stacking is slower
+        else:  # On a GPU, stacking is slower.
             fields = words[..., None] >> shifts & 2**self.bits - 1
         return fields.reshape(words.shape[0], count)[:, :steps]
 

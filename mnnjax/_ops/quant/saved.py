@@ -27,7 +27,7 @@ class SavedQuant(SavedForm[QuantResource]):
 
     @property
     def _row_bytes(self) -> int:
-        """Of codes under 8 bits. A row ends with its last byte, or where words form groups, its last word."""
+        """The size of a row of codes under 8 bits. It ends with a whole word only if words form groups."""
         planes, depth = self._planes, self.spec.depth
         return ceil_div(depth, planes.per_byte) if planes.group_words == 1 else 4 * planes.stored_words(depth)
 
@@ -73,7 +73,9 @@ class SavedQuant(SavedForm[QuantResource]):
 
     def check_values(self, arrays: Arrays) -> None:
         bits = self.options["bits"]
-        for _, codes in () if bits == self._planes.bits else self._codes(arrays["codes"]):
+        if bits == self._planes.bits:  # Every stored field is then a valid code.
+            return
+        for _, codes in self._codes(arrays["codes"]):
             if codes.min() < -(1 << (bits - 1)) or codes.max() >= 1 << (bits - 1):
                 raise ValueError(f"{self.where}: its codes do not fit in {bits} bits. {NOT_A_WEIGHT}")
 
@@ -98,4 +100,5 @@ class SavedQuant(SavedForm[QuantResource]):
         )
 
     def encoding(self, arrays: Mapping[str, Any]) -> str:
-        return self._grid(arrays).description + ", in planes" * ("storage_bits" in self.options)
+        description = self._grid(arrays).description
+        return f"{description}, in planes" if "storage_bits" in self.options else description

@@ -10,11 +10,8 @@ BLOCK_HEIGHTS = (1, 2, 4, 8)
 
 
 def check_block_oc(op: str, block_oc: Any) -> int:
-    if (
-        isinstance(block_oc, bool)
-        or not isinstance(block_oc, int | np.integer)
-        or block_oc not in BLOCK_HEIGHTS
-    ):
+    is_integer = isinstance(block_oc, int | np.integer) and not isinstance(block_oc, bool)
+    if not is_integer or block_oc not in BLOCK_HEIGHTS:
         raise ValueError(f"{op}: block_oc={block_oc!r} must be 1, 2, 4 or 8.")
     return int(block_oc)
 

@@ -63,7 +63,8 @@ def sparse(
     steps = resource.values.size / min(resource.block_oc, 4) / packing.tile_parts
     pixel_share = width * lanes * op.result.dtype.itemsize / steps if spec.groups == 1 else 0
     sizes["input_step"] = min(64, math.ceil(pixel_share * spec.in_channels * op.geometry.stride[1]))
-    sizes["output_step"] = min(64, math.ceil(pixel_share * spec.out_channels)) * (packing.tile_parts == 1)
+    output_step = min(64, math.ceil(pixel_share * spec.out_channels))
+    sizes["output_step"] = output_step if packing.tile_parts == 1 else 0
     fetches = runs < packing.position_blocks and sizes["input_step"] + sizes["output_step"] >= fetch_from
     # Codes become floats once for all passes if those stay in the cache, and otherwise a band at a time.
     sizes["holds_weight"] = 4 * resource.values.size <= _HELD_BYTES

@@ -117,7 +117,7 @@ def sparse_bytes(
         "packed": spec.group_inputs * packing.pitch() * registers.input_bytes // 4,
         **{"words": joins * resource.block_oc, "offsets": joins * registers.join},
     }
-    arguments = byte_arguments(op, device, buffers) | packing.arguments(resource, buffers["weights"][0])
+    arguments = byte_arguments(op, buffers) | packing.arguments(resource, buffers["weights"][0])
     defines = {"BLOCK_OC": resource.block_oc, "JOIN": registers.join, "LANES": registers.lanes}
     defines |= {"HEIGHT": min(registers.height, resource.block_oc), "PANEL": _PANEL}
     return [

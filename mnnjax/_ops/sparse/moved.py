@@ -42,7 +42,10 @@ def with_taps(resource: SparseResource, kernel: Pair, taps: Sequence[int]) -> Sp
 
 @jax.jit
 def with_channels_swapped(resource: SparseResource) -> SparseResource:
-    """For a weight without groups. The result has float blocks of 1, and inputs for whole bands."""
+    """Swaps the inputs and outputs of a weight without groups.
+
+    The result has floats in blocks of 1. Its inputs include the padding of the original's last band.
+    """
     resource = resource._dequantized()
     spec, height, band = resource.spec, resource.block_oc, resource._bands()
     inputs = len(resource.nnz_map) * height

@@ -1,6 +1,6 @@
 """How a CPU kernel for sparse weights packs its input, and cuts its work into tasks.
 
-taps.py explains positions and phases, and kernels/cpu/sparse.cl slots.
+taps.py explains positions and phases, and kernels/cpu/sparse.cl explains slots.
 """
 
 import dataclasses
@@ -31,14 +31,14 @@ class Packing:
     tile_parts: int
 
     def extra_slots(self) -> list[int]:
-        """The slots that each phase has beyond the block's own, in as many as are packed at a time."""
+        """Counts each phase's slots beyond the block's own, rounded up to those packed at a time."""
         return [round_up(shift, min(self.lanes, 16)) for shift in self.layout.largest_shifts]
 
     def slots(self) -> int:
         return sum(self.block_slots + extra for extra in self.extra_slots())
 
     def pitch(self) -> int:
-        """Whole vectors, so that loads are aligned, but such that rows fall in different cache sets."""
+        """Gives a row's length. It is whole vectors, for aligned loads, but spreads rows over cache sets."""
         whole = round_up(self.slots(), self.lanes)
         return whole + (self.lanes if whole % max(64, 2 * self.lanes) == 0 else 0)
 
@@ -71,7 +71,7 @@ def packings(
     """Gives every layout, for each limit on a block's vectors and each count of parts of the channels."""
     geometry = walked_geometry(op)
     out_height, out_width = geometry.output
-    for shared in itertools.product(*([False, True][:taps] for taps in geometry.kernel)):
+    for shared in itertools.product(*([False, True] if taps > 1 else [False] for taps in geometry.kernel)):
         layout = tap_layout(geometry, shared)
         last_line = (geometry.batch - 1) * layout.grid[0] + out_height - 1
         vectors = ceil_div(last_line * layout.grid[1] + out_width, lanes)

@@ -78,7 +78,7 @@ def input_cotangent(
 def swapped_product(
     run: Run, geometry: Geometry, resource: SparseResource, cotangent: jax.Array
 ) -> jax.Array | None:
-    """For any kernel size and device. It sorts the blocks, which `scatter` need not."""
+    """Gives the gradient for any kernel size and device. It sorts the blocks, which `scatter` need not."""
     if resource.groups > 1:
         return None
     swapped = with_channels_swapped(resource)

@@ -10,10 +10,10 @@ from opencl_ffi import Device
 
 
 def strassen_candidates(op: Convolution[Any], device: Device) -> Iterator[Candidate] | None:
-    """None if the op does not recurse."""
+    """Gives None if the op does not recurse."""
     depth = op.strassen_depth(device)
     if not depth:
         return None
-    return (
-        (gpu if device.is_gpu else cpu).candidates(op, device, depth) if len(op.resources) == 1 else iter(())
-    )
+    if len(op.resources) > 1:
+        return iter(())
+    return (gpu if device.is_gpu else cpu).candidates(op, device, depth)

@@ -23,7 +23,7 @@ _SUM_COST, _SUM_GROWTH = 15, 2.25
 _WIDE_WEIGHT_COST = 2.5  # summed weights pass through memory, which AVX-512 does not make faster
 _LEAST_SAVING = 0.06  # a smaller one is within the error of the fit
 # A block of rows is read again for every few outputs, and each level gives it 7/2 times the summed inputs.
-# Beyond this many a row it leaves the cache, which costs more than the level saves.
+# Beyond this many per row it leaves the cache, which costs more than the level saves.
 _CACHED_INPUTS = 32768
 
 
