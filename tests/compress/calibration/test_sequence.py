@@ -155,7 +155,7 @@ def test_plentiful_outputs_are_judged_on_a_spread_of_the_last_batches(enough, ju
     small = mj.decompress(mj.compress(lambda w, x: x @ w, weight, scheme=mj.Quant(4), calibration=batches))
     x = np.concatenate([batches[index] for index in judged])
     want = (x @ (small - weight)).var(axis=1).sum() / (x @ weight).var(axis=1).sum()
-    assert errors[0].count == x.size and errors[0].ratio == pytest.approx(want, rel=0.02)
+    assert errors[0].count == x.size and errors[0].ratio == pytest.approx(float(want), rel=0.02)
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-25, 1e25])
