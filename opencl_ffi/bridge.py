@@ -66,9 +66,12 @@ def call(
         plan = fitted(device, plan, specs)
         if device.runs_in_xla and not jax_on_cpu and plan.is_plain:
             return cuda.stage(queue_for(device.handle).ptx, plan, specs, arrays, layer)
+        if plan.aliases:
+            raise DeviceError("Only a plan inside XLA's program, with JAX on CUDA, can update an operand.")
         needs_copies = any(isinstance(argument, Image | Derived) for argument in plan.arguments())
         runner: callback.Runner
-        is_in_place = device.shares_memory and plan.is_plain and not needs_copies
+        has_one_result = not isinstance(plan.result, tuple)
+        is_in_place = device.shares_memory and plan.is_plain and has_one_result and not needs_copies
         if device.is_builtin:
             _check_builtin(is_in_place, jax_on_cpu)
         if not is_in_place:

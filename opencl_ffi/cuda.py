@@ -63,6 +63,7 @@ class _Stager:
     ) -> None:
         self.ptx_of, self.layer = ptx_of, layer
         self.scratch_sizes = plan.scratch_sizes()
+        self.aliases: dict[Any, Any] = {Operand(operand): Result(result) for result, operand in plan.aliases}
         self.stacks: dict[Any, OperandSpec] = {}
         self.readable: dict[Any, Any] = {}
         for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
@@ -83,24 +84,26 @@ class _Stager:
                 raise DeviceError(f"{argument} cannot be passed inside XLA's program, which has no images.")
         return self.readable[argument]
 
-    def result_of(self, launches: Sequence[Launch], result: jax.ShapeDtypeStruct) -> jax.Array:
-        types = {Result(): result} | {
-            Scratch(0, slot): _bytes_type(n) for slot, n in self.scratch_sizes.items()
-        }
-        written: dict[Any, jax.Array] = {}
+    def result_of(self, launches: Sequence[Launch], result: Any) -> Any:
+        leaves, structure = jax.tree.flatten(result)
+        types: dict[Any, Any] = {Result(index): leaf for index, leaf in enumerate(leaves)}
+        types |= {Scratch(0, slot): _bytes_type(n) for slot, n in self.scratch_sizes.items()}
+        written = {alias: self.readable[operand] for operand, alias in self.aliases.items()}
         for launch in launches:
             written |= self._launch(launch, types, written)
-        return written[Result()]
+        return structure.unflatten([written[Result(index)] for index in range(len(leaves))])
 
     def _launch(self, launch: Launch, types: dict[Any, Any], written: dict[Any, jax.Array]) -> dict[Any, Any]:
         args = [Scratch(0, arg.slot) if isinstance(arg, Scratch) else arg for arg in launch.args]
-        buffers = list(dict.fromkeys(arg for arg in args if not isinstance(arg, np.generic)))
+        buffers = list(
+            dict.fromkeys(self.aliases.get(arg, arg) for arg in args if not isinstance(arg, np.generic))
+        )
         inputs, outputs = (
             [arg for arg in buffers if arg not in types],
             [arg for arg in buffers if arg in types],
         )
         operands = [self._read(arg) for arg in inputs]
-        layer_buffer = len(operands) if any(arg in self.stacks for arg in inputs) else None
+        layer_buffer = len(operands) if any(arg in self.stacks for arg in args) else None
         operands += [] if layer_buffer is None else [self.layer]
         updated = [arg for arg in outputs if arg in written]
         aliases = {len(operands) + index: outputs.index(arg) for index, arg in enumerate(updated)}
@@ -109,10 +112,10 @@ class _Stager:
         def packed(argument: Any) -> ptx.Pointer | bytes:
             if isinstance(argument, np.generic):
                 return argument.tobytes()
-            if argument in outputs:  # XLA passes the operands, then the results
-                return ptx.Pointer(len(operands) + outputs.index(argument))
-            stack = self.stacks.get(argument, OperandSpec(0))
-            return ptx.Pointer(inputs.index(argument), stack.layers, stack.nbytes)
+            buffer, stack = self.aliases.get(argument, argument), self.stacks.get(argument, OperandSpec(0))
+            # XLA passes the operands, and then the results.
+            index = len(operands) + outputs.index(buffer) if buffer in outputs else inputs.index(buffer)
+            return ptx.Pointer(index, stack.layers, stack.nbytes)
 
         block = _three(launch.local_size)
         grid = tuple(size // group for size, group in zip(_three(launch.global_size), block, strict=True))
@@ -156,7 +159,7 @@ def stage(
     specs: Sequence[OperandSpec],
     arrays: Sequence[jax.Array],
     layer: jax.Array | None,
-) -> jax.Array:
+) -> Any:
     """Adds `plan` to the computation that is being traced."""
     return _Stager(ptx_of, plan, specs, arrays, layer).result_of(plan.launches, plan.result)
 

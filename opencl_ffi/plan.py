@@ -149,10 +149,15 @@ def arguments_of(launches: Sequence[Launch | Loop], enters_derived: bool = True)
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Launches that run in order and together write all of `result`, which may be a tuple of several."""
+    """Launches that run in order and together write all of `result`, which may be a tuple of several.
+
+    Inside XLA's program, a result may be an operand that launches update in place. `aliases` has the index of
+    each such result, with that of its operand.
+    """
 
     launches: tuple[Any, ...]  # each a `Launch` or a `Loop`
     result: Any  # a `jax.ShapeDtypeStruct`, or the tuple
+    aliases: tuple[tuple[int, int], ...] = ()
 
     @property
     def result_sizes(self) -> list[int]:
@@ -160,12 +165,9 @@ class Plan:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has one result, no loop and no part. Only the uploading runner takes the others."""
-        return not (
-            isinstance(self.result, tuple)
-            or any(isinstance(launch, Loop) for launch in self.launches)
-            or any(isinstance(argument, Part) for argument in self.arguments())
-        )
+        """Whether it has no loop and no part. Only the uploading runner takes those."""
+        has_loop = any(isinstance(launch, Loop) for launch in self.launches)
+        return not (has_loop or any(isinstance(argument, Part) for argument in self.arguments()))
 
     def arguments(self) -> Iterator[Any]:
         return arguments_of(self.launches)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from mnnjax._ops.quant.levels import LEVELS
 
 HEAD = 128
 HALF = jnp.bfloat16
@@ -64,18 +65,20 @@ class Decoder:
         return jax.lax.fori_loop(0, count, one, (tokens, cache))
 
 
-def random_resource(seed, shape, layout, stack=(), bits=4, dtype="bfloat16"):
-    """A quantized weight in the default blocks of 64, whose products keep their input's size."""
+def random_resource(seed, shape, layout, stack=(), dtype="bfloat16", **options):
+    """A weight as `pack_quant` makes it with these options, whose products keep their input's size."""
     inputs = shape[layout.index("I")]
-    small = mj.pack_quant(np.ones((inputs, 16), np.float32), bits=bits)
+    small = mj.pack_quant(np.ones((inputs, 16), np.float32), method="minmax", **options)
     tiles, keys = shape[layout.index("O")] // 16, jax.random.split(jax.random.key(seed, impl="rbg"), 3)
-    blocks, step = (*stack, tiles, *small.scale.shape[1:]), 3.2 / 2**bits / inputs**0.5
+    blocks, span = (*stack, tiles, *small.scale.shape[1:]), 2**small.bits
+    step = 3.2 / (np.ptp(LEVELS[small.levels]).item() if small.levels else span) / inputs**0.5
+    offset = jnp.zeros((*stack, *small.offset.shape), small.offset.dtype)
     return dataclasses.replace(
         small,
         spec=dataclasses.replace(small.spec, shape=shape, layout=layout, dtype=dtype),
         codes=jax.random.bits(keys[0], (*stack, tiles, *small.codes.shape[1:]), jnp.uint8),
         scale=jax.random.uniform(keys[1], blocks, jnp.float16, 0.8, 1.2),
-        offset=jax.random.uniform(keys[2], blocks, jnp.float16, 0, 1),
+        offset=offset if small.symmetric else jax.random.uniform(keys[2], blocks, jnp.float16, 0, 1),
         coefficient=jnp.full((*stack, tiles * 16), step, jnp.float32),
     )
 

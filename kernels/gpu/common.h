@@ -12,8 +12,10 @@
 #if defined(__x86_64__) || defined(__aarch64__)  // a CPU runs these kernels only in tests, where builds dominate
 #define ON_CPU
 #define UNROLL _Pragma("unroll 1")
+#define UNROLL_BY_8 UNROLL
 #else
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_8 _Pragma("unroll 8")
 #endif
 #ifdef __SPIR__  // Oclgrind lacks the intrinsic that inlining makes of restrict
 #define restrict

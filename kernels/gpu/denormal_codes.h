@@ -32,6 +32,6 @@ INLINE void end_chain(Chain* chain, float4* code_sum, float* x_sum, float* squar
 // A chain whose every step rounds the same way loses 2.5e-6 of its part, which is the bound at 8 times the largest
 // output. NaN and infinity fail, as do outputs whose squares may underflow, and a device that flushes `denormal`.
 INLINE bool is_accurate(float output, float squared_part, float denormal) {
-  const float allowed = output * ((MAY_ROUND ? 256.0f : 8.0f) / (1 << (BITS - 1)));
+  const float allowed = output * (8.0f / (1 << (BITS - 1)));
   return squared_part <= allowed * allowed && output > 0x1p-50f && output < 0x1p50f && denormal * 0x1p110f != 0;
 }

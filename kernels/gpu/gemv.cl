@@ -13,7 +13,6 @@
 //          WHOLE_WORDS   0 if a block or the inputs end inside a word.
 //          BLOCK_WORDS   the words in a block, or 0 to work that out from `block_size`
 //          DENORMALS     1 to try a faster sum of one row first: see denormal_codes.h
-//          MAY_ROUND     1 if that sum may lose as much as rounding the weights to 16 bits would
 //          SPLIT         1 if there are several splits
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
@@ -43,11 +42,16 @@ typedef struct {
   float4 slice_sums[1 + DENORMALS][SLICES][QUADS];                 // of the products, then of the squared parts
   float word_sums[ROWS == 1 ? PADDED(STAGED) : 1][1 + DENORMALS];  // of the inputs, then of their squares
   uint largest[2];  // the bits of the largest magnitude among the channels, for each kind of `slice_sums`
+  float levels[16];
 } Shared;
 
 // The field at `position` less the origin, exactly. Under an exponent that makes its lowest bit worth 1,
 // a field becomes a float without a shift or a conversion, which many GPUs do slowly.
-INLINE float4 code_at(uint4 word, int position, const uint* exponents, float4 origin, bool denormals) {
+INLINE float4 code_at(local Shared* shared, uint4 word, int position, const uint* exponents, float4 origin, bool denormals) {
+#ifdef LEVELS
+  const uint4 offsets = (position % 2 ? word >> 2 : word << 2) & 0x3C3C3C3C, offset = offsets >> position / 2 * 8 & 0xFF;
+  return LEVELS_AT(shared->levels, offset);
+#endif
   const int shift = CODE_SHIFT(position) % 16;
   const uint4 fields = position < PER_WORD / 2 ? word : word >> 16;
   const uint4 field = fields & CODE_MASK << shift;
@@ -167,7 +171,7 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
             float4 values[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) values[r] = shared->staged[r][q][from];
             UNROLL for (int i = 0; i < 4; i++) {
-              const float4 code = code_at(packed[j], q * 4 + i, exponents, origin, denormals);
+              const float4 code = code_at(shared, packed[j], q * 4 + i, exponents, origin, denormals);
               // One row scales its sum once a run. Several rows share the cost of scaling each code.
               if (denormals)
                 chain.products += code * lane_of(values[0], i);
@@ -221,6 +225,9 @@ INLINE void multiply(local Shared* shared, bool denormals, global const io* rest
 
 kernel GROUP_OF(ITEMS) void gemv(PARAMETERS) {
   local Shared shared;
+#ifdef LEVELS
+  FILL_LEVELS(shared.levels);
+#endif
   TAKE_WEIGHT_OF((uint)get_group_id(0) / CEIL_DIV(rows, ROWS) * CHANNELS)
 #if DENORMALS
   multiply(&shared, true, x, WEIGHT, OUTPUT, split_words);

@@ -1,6 +1,7 @@
 // The instructions of NVIDIA GPUs, from compute capability 8.0 on, that the tensor-core kernels need.
 //
 // Defines  OPERAND_TYPE  what a register holds, numbered as IO_TYPE: one TF32, two float16 or two bfloat16
+//          FOR_SM_90A    1 if the host edits the PTX for compute capability 9.0
 //          WARPGROUPS    1 for the asynchronous products of compute capability 9.0, which take 64 rows
 
 #if OPERAND_TYPE == 0
@@ -42,6 +43,18 @@ INLINE uint to_pair(float low, float high) {
   return d;
 }
 
+#define HAS_ROUNDING_INSTRUCTIONS
+INLINE float round_bfloat16(float value) {
+  uint bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(value));
+  return as_float(bits);
+}
+
+INLINE float round_float16(float value) {
+  asm("{ .reg .b16 narrow; cvt.rn.f16.f32 narrow, %0; cvt.f32.f16 %0, narrow; }" : "+f"(value));
+  return value;
+}
+
 // a & mask | bits
 INLINE uint mask_and_set(uint a, uint mask, uint bits) {
   uint d;
@@ -70,12 +83,39 @@ INLINE uint4 load_now(global const uint4* from) {
   return (uint4)(x, y, z, w);
 }
 
+// The same for memory that the kernel may have written.
+INLINE uint4 load_written(global const uint4* from) {
+  uint x, y, z, w;
+  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"((ulong)from) : "memory");
+  return (uint4)(x, y, z, w);
+}
+
+INLINE void prefetch_line(global const void* at) { asm volatile("prefetch.global.L1 [%0];" : : "l"((ulong)at)); }
+INLINE void prefetch_to_l2(global const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"((ulong)at)); }
+
+// The value of the item whose lane differs from this one's in the bits `flipped`.
+INLINE float of_lane(float value, int flipped) {
+  float other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xFFFFFFFF;" : "=f"(other) : "f"(value), "r"(flipped));
+  return other;
+}
+
 // Keeps the compiler from moving the making of `value` into a later branch.
 INLINE void compute_now(float4 value) { asm volatile("" : : "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)); }
 
 INLINE void start_copy(local uint4* to, global const uint4* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint)(size_t)to), "l"((ulong)from) : "memory");
 }
+
+// The copies that an item has started since the last call form a group.
+INLINE void end_copy_group(void) { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+INLINE void await_warp(void) { asm volatile("bar.warp.sync 0xFFFFFFFF;" : : : "memory"); }
+
+// Waits for all but the latest `pending` groups of the whole warp.
+#define await_copy_groups(pending)                                         \
+  asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory"); \
+  await_warp()
 
 INLINE void await_copies(void) {
   asm volatile("cp.async.wait_all;" : : : "memory");
@@ -84,21 +124,28 @@ INLINE void await_copies(void) {
 #endif
 }
 
-#if WARPGROUPS
-
 // The OpenCL compiler cannot target sm_90a, so these pass through it as comments. The host then edits
 // the PTX, and has the driver build that.
 #define SM_90A "//sm_90a "
 
+// Declares `units` of 16 bytes. Only a kernel that is built for sm_90a may have more than 48 kB.
+#if FOR_SM_90A
+#define LOCAL_MEMORY(name, units)                                                                 \
+  uint name##_address;                                                                            \
+  asm volatile(SM_90A ".shared .align 1024 .b8 " #name "_bytes[%1]; mov.u32 %0, " #name "_bytes;" \
+               : "=r"(name##_address)                                                             \
+               : "n"((units) * 16));                                                              \
+  local uint4* const name = (local uint4*)(size_t)name##_address
+#else
+#define LOCAL_MEMORY(name, units) local uint4 name[units]
+#endif
+
+#if WARPGROUPS
+
 // A ring of STAGES stages in local memory, which the last 128 items of a group fill and the first ITEMS empty.
 // A barrier in memory says when a stage is full, and the numbered one `1 + slot` when it is empty again.
-// Only a kernel that is built for sm_90a may declare more than 48 kB.
 #define RING(name, stage_bytes)                                                                              \
-  uint name##_address;                                                                                       \
-  asm volatile(SM_90A ".shared .align 1024 .b8 " #name "_bytes[%1]; mov.u32 %0, " #name "_bytes;"            \
-               : "=r"(name##_address)                                                                        \
-               : "n"(STAGES * ((stage_bytes) + 8)));                                                         \
-  local uint4* const name = (local uint4*)(size_t)name##_address;                                            \
+  LOCAL_MEMORY(name, STAGES * ((stage_bytes) / 16 + 1));                                                     \
   const uint full_barriers = name##_address + STAGES * (stage_bytes);                                        \
   if (get_local_id(0) < STAGES)                                                                              \
     asm volatile("mbarrier.init.shared.b64 [%0], 128;" : : "r"(FULL_BARRIER(get_local_id(0))) : "memory");   \

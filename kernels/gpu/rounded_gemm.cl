@@ -73,7 +73,11 @@ INLINE uint4 staged_registers(local const uint4* own, int k, Block block) {
   else  // Joining needs a word's place as a constant.
     word = within < PER_WORD ? staged_word(own, k / PER_WORD) : staged_word(own, k / PER_WORD + 1);
   // Each item has its own place in the word, so it shifts anyway: to the mantissa's top, where decoding is cheapest.
+#ifdef LEVELS
+  const int top = 2;  // There, a field is the offset of its level.
+#else
   const int top = 23 - BITS - CODE_SHIFT(PER_REGISTER - 1);
+#endif
   const uint count = top - CODE_SHIFT(k % PER_WORD) - CODE_SHIFT(within % PER_WORD);
   const uint4 fields = (uint4)(rotated_left(word.x, count), rotated_left(word.y, count), rotated_left(word.z, count),
                                rotated_left(word.w, count));
@@ -88,6 +92,10 @@ INLINE void store_rounded(global io* p, float4 values) {
 }
 
 kernel GROUP_OF(ITEMS + FILLERS) void rounded_gemm(PARAMETERS) {
+  local float levels[16];
+#ifdef LEVELS
+  FILL_LEVELS(levels);
+#endif
   RING(ring, STAGE * 16);
   EXCHANGE(ITEMS)
   const int lane = ITEM % 32;
@@ -127,7 +135,7 @@ kernel GROUP_OF(ITEMS + FILLERS) void rounded_gemm(PARAMETERS) {
       UNROLL for (int step = 0; step < 2; step++) {
         const int k = (first + step) * 2 * HALF_STEP;
         if (k % SPAN == 0)
-          block = block_of(staged_block_bits(own, k / SPAN), SYMMETRIC ? 0 : staged_block_bits(own, SPANS + k / SPAN), factor);
+          block = block_of(staged_block_bits(own, k / SPAN), SYMMETRIC ? 0 : staged_block_bits(own, SPANS + k / SPAN), factor, levels);
         const uint4 low = staged_registers(own, k, block), high = staged_registers(own, k + HALF_STEP, block);
         const uint4 operands[2] = OPERANDS_OF(low, high);
         a[2 * step] = operands[0], a[2 * step + 1] = operands[1];

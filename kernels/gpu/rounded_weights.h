@@ -6,16 +6,15 @@
 // Defines  SPAN                     inputs that surely share a block: a power of two from 16 on
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
-#define PER_REGISTER (OPERAND_TYPE ? 2 : 1)
-
 // A block's scales and offsets for four channels, with their coefficients.
 typedef struct {
   float4 scale, offset;
+  local const float* levels;
 } Block;
 
-INLINE Block block_of(uint4 scale_bits, uint4 offset_bits, float4 factor) {
+INLINE Block block_of(uint4 scale_bits, uint4 offset_bits, float4 factor, local const float* levels) {
   const Block block = {block_floats(scale_bits, HALF_SCALES) * factor,
-                       SYMMETRIC ? 0 : block_floats(offset_bits, HALF_SCALES) * factor};
+                       SYMMETRIC ? 0 : block_floats(offset_bits, HALF_SCALES) * factor, levels};
   return block;
 }
 
@@ -23,6 +22,10 @@ INLINE Block block_of(uint4 scale_bits, uint4 offset_bits, float4 factor) {
 // a field is a float without a conversion: the code plus a power of two. If that power is small, its product with
 // a float16 scale is exact and can come off the offset, once for all the block's weights.
 INLINE float4 weights_at(uint4 fields, int shift, Block block) {
+#ifdef LEVELS
+  const uint4 offsets = fields >> (shift - 2) & 0x3C;
+  return LEVELS_AT(block.levels, offsets) * block.scale;
+#endif
   const uint mask = CODE_MASK << shift, exponent = (150 - shift) << 23;
   const float4 raised = as_float4((uint4)(mask_and_set(fields.x, mask, exponent), mask_and_set(fields.y, mask, exponent),
                                           mask_and_set(fields.z, mask, exponent), mask_and_set(fields.w, mask, exponent)));

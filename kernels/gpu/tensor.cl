@@ -12,15 +12,12 @@
 //          WARPS      in a work-group
 //          STAGE      the size of what tensor_stages.cl writes for one unit
 //          WARPGROUPS 1 for the products of compute capability 9.0
-//          MOVES_ORIGIN             0 counts all codes from the middle one, which is quicker and loses more digits
 //          UNIT_IS_BLOCK            1 if they are the same size
 //          HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
 #define ITEMS (WARPS * 32)
 #define ONES (BFLOAT ? 0x3F803F80u : 0x3C003C00u)
 #define CODE_STEPS (BFLOAT ? 0x37803780u : ONES)  // a pair of CODE_STEP
-// Left with the 128 that decoding adds, codes count from an origin that much lower, and take one step less.
-#define KEEPS_NUMBER (BFLOAT && !MOVES_ORIGIN && !SYMMETRIC && BITS < 8)
 
 #define STEP_WORDS (PER_WORD == 4 ? 2 : 1)  // that hold an item's eight inputs
 
@@ -30,7 +27,6 @@
 #define NUMBER (BFLOAT ? 0x3B003B00u : 0x64006400u)
 
 INLINE uint low_pair(uint fields, float origin) {
-  if (KEEPS_NUMBER) return mask_and_set(fields, CODE_MASK * 0x10001u, NUMBER);
   if (BITS < 8 || !BFLOAT) return pair_fma(mask_and_set(fields, CODE_MASK * 0x10001u, NUMBER), ONES, MINUS(NUMBER, 0));
   // The eighth bit lands in bfloat16's exponent, where it makes 256 of 128. Every sum on the way is exact.
   const uint low = pair_fma(mask_and_set(fields, 0x007F007F, NUMBER), ONES, (as_uint((0x1p23f - origin) * CODE_STEP) >> 16) * 0x10001u);
@@ -70,7 +66,7 @@ INLINE void fetch(Fetched* fetched, WEIGHT_PARAMETERS, int unit, int first_chann
 }
 
 INLINE float4 origins(const Fetched* fetched) {
-  if (SYMMETRIC || !MOVES_ORIGIN) return KEEPS_NUMBER ? 0x1p23f - 128 : MIDDLE_ORIGIN;
+  if (SYMMETRIC) return MIDDLE_ORIGIN;
   return origin_of(block_floats(fetched->scale, HALF_SCALES), block_floats(fetched->offset, HALF_SCALES));
 }
 

@@ -99,20 +99,20 @@ class Accelerated(NamedTuple):
             env,
         )
 
-    def in_regions(self) -> Staged | None:
-        """Stages the graph as one primitive, if each op's result would otherwise cross a bus."""
-        if not policy.region_device(self.context.target):
+    def staged(self) -> Staged | None:
+        """Stages the graph as one primitive, where ops gain from running together with their neighbours."""
+        if not policy.stages_whole_model(self.context.target):
             return None
         trace, evaluator = self.program.trace, Accelerator(self.context.options)
         run = functools.partial(self.program.arrays, evaluator)
         return Staged.of(run, trace.weights.values, trace.data, self.context.target)
 
     def run(self) -> Any:
-        trace, staged = self.program.trace, self.in_regions()
+        trace, staged = self.program.trace, self.staged()
         if staged is None:
             return self.changes.result(self._arrays())
         arrays = staged.run()
-        if staged.traced.has_regions and any(isinstance(array, jax.core.Tracer) for array in arrays):
+        if staged.traced.is_one_primitive and any(isinstance(array, jax.core.Tracer) for array in arrays):
             witness_function(Builder.build(trace.jaxpr), trace.dense_arguments)
         return self.changes.result(arrays)
 

@@ -183,5 +183,5 @@ def summary(
         node.label for node in all_nodes(program.graph.nodes) if isinstance(node, Substitute) and node.label
     ]
     sizes = sum(map(_nbytes, weights.values)), sum(map(_dense_nbytes, weights.values))
-    staged = accelerated.in_regions()
+    staged = accelerated.staged()
     return Summary(tuple(rows), *sizes, (*ops[None], *others), tuple(staged.describe()) if staged else ())

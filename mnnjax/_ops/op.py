@@ -71,6 +71,7 @@ class Candidate:
     Attributes:
         reads_halves: The kernels read and write 16-bit floats. If not, XLA converts around them.
         rounds_input: The kernels round as `compute_dtype` says. If not, XLA rounds first.
+        computes: The operands that the kernels can compute or update themselves: see gpu/prologue.py.
     """
 
     algorithm: str
@@ -78,6 +79,7 @@ class Candidate:
     settings: tuple[tuple[str, Any], ...] = ()
     reads_halves: bool = True
     rounds_input: bool = False
+    computes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -90,9 +92,10 @@ def candidate(
     *,
     reads_halves: bool = True,
     rounds_input: bool = False,
+    computes: tuple[str, ...] = (),
     **settings: Any,
 ) -> Candidate:
-    return Candidate(algorithm, planner, tuple(settings.items()), reads_halves, rounds_input)
+    return Candidate(algorithm, planner, tuple(settings.items()), reads_halves, rounds_input, computes)
 
 
 class Run(Protocol):
@@ -108,6 +111,7 @@ class Op(abc.ABC):
     BATCHED: ClassVar[tuple[str, ...]]  # the operands whose first axis is the result's, the batch
     STACKED: ClassVar[tuple[str, ...]] = ()  # those with one more leading axis, if `LAYER` is given
     LINEAR_IN: ClassVar[str | None] = None  # the array whose tangent `linearized` takes
+    ELEMENTWISE_PROLOGUES: ClassVar[tuple[str, ...]] = ()  # the operands that kernels compute by the element
     IS_EXPLAINED: ClassVar[bool] = True  # not if it only prepares another op's input
 
     types: OperandTypes  # without `LAYER`, and without the axis that it picks from
@@ -211,6 +215,10 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def tuning_key(self) -> str:
         """Names the layer by all that decides which candidate is fastest."""
+
+    def cache_axis(self, name: str) -> tuple[int, int]:
+        """The size and stride of the keys' axis, in an operand that a kernel may update."""
+        raise NotImplementedError
 
     def check_kernel_limits(self) -> None:  # noqa: B027
         """Raises `DeviceError` if no kernel can take these sizes."""

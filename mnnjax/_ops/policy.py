@@ -245,9 +245,9 @@ def merged_gate_rows(target: Target) -> int:
     return target.crossovers.merged_gate_rows if target.jax_platform == "gpu" else 1
 
 
-def region_device(target: Target) -> Device | None:
-    """The device, if its results would cross a bus after every op unless ops ran in regions."""
-    return target.device if target.route is Route.GPU else None
+def stages_whole_model(target: Target) -> bool:
+    """Whether the steps between ops run in our kernels: in regions, to spare the bus, or as prologues."""
+    return target.route in (Route.GPU, Route.CUDA)
 
 
 def why_no_region(target: Target, ops: Sequence[tuple[Op, int]], crossing_bytes: int) -> str | None:

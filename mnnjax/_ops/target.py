@@ -53,9 +53,6 @@ class Crossovers:
     fewest_inputs: int = 16  # fewer input channels leave tensor cores mostly idle
     # Two gated products run as one up to this many rows, since a launch costs more than XLA's gating.
     merged_gate_rows: int = 32
-    # The attention kernels win only the decoding of a batch: many rows, of which few share their keys.
-    attention_rows: int = 192
-    attention_rows_per_key: int = 4
 
 
 @dataclasses.dataclass(frozen=True)

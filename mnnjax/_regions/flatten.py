@@ -57,17 +57,18 @@ def _is_over_layers(scan: Node, operands: Sequence[Any]) -> bool:
 @dataclasses.dataclass
 class _Flattener(Unroller):
     device: Device
+    for_regions: bool  # XLA's own program keeps its loops, and its ops have been placed.
 
     def run_node(self, node: Node, env: Env) -> Sequence[Any]:
         operands = self.arguments(node, env)
         if node.kind is Kind.WRAPPER:
             return self(node.bodies[0], *operands)
-        if node.name == "scan" and _is_over_layers(node, operands):
+        if self.for_regions and node.name == "scan" and _is_over_layers(node, operands):
             return self.unroll(node, env, lambda stack, index: stack[int(index)])
         if not is_op(node):
             return super().run_node(node, env)
         op, placement = node.eqn.params["op"], node.eqn.params["placement"]
-        if placement.is_automatic:
+        if self.for_regions and placement.is_automatic:
             placement = dataclasses.replace(placement, device=self.device, is_open=True)
         return [self._op(placement, op, op.unflatten(operands))]
 
@@ -88,9 +89,9 @@ class _Merger(Builder):
         return bool(node.kind & (Kind.MOVE | Kind.CAST | Kind.ARITHMETIC | Kind.ELEMENTWISE))
 
 
-def flattened(function: Function, device: Device) -> tuple[Function, list[Any]]:
+def flattened(function: Function, device: Device, *, for_regions: bool) -> tuple[Function, list[Any]]:
     """Gives the flat function, and the constants that it takes before the inputs."""
     avals = (value.aval for value in function.inputs if value)
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    flat = jax.make_jaxpr(functools.partial(_Flattener(device), function))(*types)
+    flat = jax.make_jaxpr(functools.partial(_Flattener(device, for_regions), function))(*types)
     return lift_constants(_Merger.build(flat))

@@ -1,8 +1,9 @@
-"""A whole accelerated function as one primitive, which is cut into regions when it is lowered.
+"""A whole accelerated function as one primitive. Lowering cuts it into regions, or on CUDA finds prologues.
 
 Until then it keeps the function's own equations, so its derivative is theirs, custom rules included.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -22,9 +23,10 @@ from mnnjax._jaxpr.primitives import is_symbolic
 from mnnjax._ops.backend import left_open
 from mnnjax._ops.constant_operands import constancy
 from mnnjax._ops.resource import format_bytes, is_resource
-from mnnjax._ops.target import Target
+from mnnjax._ops.target import Route, Target
 from mnnjax._regions.flatten import flattened, ops_in
 from mnnjax._regions.partition import Parameters, Region, partition
+from mnnjax._regions.prologues import PrologueRunner, computed_operands, with_prologues
 from mnnjax._regions.running import RegionRunner, why_not
 
 _regions_p = Primitive("mnnjax_regions")
@@ -57,8 +59,13 @@ class _Traced:
     target: Target
 
     @property
-    def has_regions(self) -> bool:
+    def is_one_primitive(self) -> bool:
         """JAX finds a program's devices and state in its equations, and cannot see those in our primitive."""
+        device, ops = self.target.device, ops_in(self.function.nodes)
+        if self.target.route is Route.CUDA and not any(
+            device and computed_operands(op, device) for op in ops
+        ):
+            return False
         avals = [value.aval for value in self.function.inputs if value]
         return (
             # Prints and callbacks name no input and no mapped axis.
@@ -76,7 +83,7 @@ class _Traced:
     def partitioned(self) -> tuple[Function, list[Any], Parameters]:
         """Gives the function with its regions, and the constants that it takes before the inputs."""
         assert self.target.device is not None
-        function, constants = flattened(self.function, self.target.device)
+        function, constants = flattened(self.function, self.target.device, for_regions=True)
         inputs = (_Input.PLAIN,) * len(constants) + self.inputs
         kinds = list(zip(filter(None, function.inputs), inputs, strict=True))
         parameters = Parameters(
@@ -102,7 +109,7 @@ class Staged(NamedTuple):
     def trace(
         cls, run: Callable[..., Any], args: Sequence[Any], kinds: Sequence[_Input], target: Target
     ) -> Self:
-        with left_open():
+        with contextlib.nullcontext() if target.route is Route.CUDA else left_open():
             closed = jax.make_jaxpr(run)(*args)
         function, constants = lift_constants(Builder.build(closed))
         inputs = (*[_Input.PLAIN] * len(constants), *kinds)
@@ -110,13 +117,13 @@ class Staged(NamedTuple):
         return cls(traced, [*constants, *jax.tree.leaves(args)])
 
     def run(self) -> list[Any]:
-        if not self.traced.has_regions:
+        if not self.traced.is_one_primitive:
             return self.traced.run(*self.values)
         return _regions_p.bind(*self.values, traced=self.traced)
 
     def describe(self) -> Iterator[str]:
         """Yields a line for each region."""
-        if not self.traced.has_regions:
+        if not self.traced.is_one_primitive or self.traced.target.route is Route.CUDA:
             return
         function, _, parameters = self.traced.partitioned()
         regions = (node for node in all_nodes(function.nodes) if isinstance(node, Region))
@@ -141,7 +148,11 @@ def _result_types(*avals: Any, traced: _Traced) -> Any:
 
 def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
     module, run = context.module_context, traced.run
-    if not module.lowering_parameters.for_export:
+    device = None if module.lowering_parameters.for_export else traced.target.device
+    if device and traced.target.route is Route.CUDA:
+        function, constants = flattened(traced.function, device, for_regions=False)
+        run = functools.partial(PrologueRunner(device), with_prologues(function, device), *constants)
+    elif device:
         function, constants, parameters = traced.partitioned()
         inputs = zip(filter(None, function.inputs[len(constants) :]), values, traced.inputs, strict=True)
         known = {x: constancy(module.module, value) for x, value, kind in inputs if kind is not _Input.DATA}

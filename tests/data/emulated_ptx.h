@@ -18,20 +18,29 @@ INLINE uint pair_fma(uint a, uint b, uint c) {
 }
 
 INLINE uint to_pair(float low, float high) {
-#if IO_TYPE == 0
-  return 0;
-#else
-  return to_io4((float4)(low, high, 0, 0)).x;
-#endif
+  uint pair = 0;
+  for (int i = 0; i < 2; i++) {
+    const float value = i ? high : low;
+    ushort bits = isnan(value) ? 0x7FFF : (as_uint(value) + 0x7FFF + (as_uint(value) >> 16 & 1)) >> 16;
+    if (OPERAND_TYPE != 2) vstore_half_rte(value, 0, (half*)&bits);
+    pair |= (uint)bits << 16 * i;
+  }
+  return pair;
 }
 
 INLINE uint mask_and_set(uint a, uint mask, uint bits) { return a & mask | bits; }
 INLINE uint rotated_left(uint bits, uint count) { return rotate(bits, count); }
 INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
 INLINE uint4 load_now(global const uint4* from) { return *from; }
+INLINE uint4 load_written(global const uint4* from) { return *from; }
+INLINE void prefetch_line(global const void* at) {}
+INLINE void prefetch_to_l2(global const void* at) {}
 INLINE void compute_now(float4 value) {}
 INLINE void start_copy(local uint4* to, global const uint4* from) { *to = *from; }
 INLINE void await_copies(void) {}
+INLINE void end_copy_group(void) {}
+#define await_warp() barrier(CLK_LOCAL_MEM_FENCE)
+#define await_copy_groups(pending) await_warp()
 
 INLINE float4 floats_of(uint low, uint high) {
   if (OPERAND_TYPE == 0) return as_float4((uint4)(low, high, 0, 0) & 0xFFFFE000);
@@ -53,6 +62,16 @@ __attribute__((noinline)) float4 exchanged_mma(local float4* exchange, uint4 a, 
   return c;
 }
 
+__attribute__((noinline)) float exchanged(local float4* exchange, float value, int flipped) {
+  exchange[get_local_id(0)] = value;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  value = exchange[get_local_id(0) ^ flipped].x;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return value;
+}
+
+#define of_lane(value, flipped) exchanged(exchange, value, flipped)
+#define LOCAL_MEMORY(name, units) local uint4 name[units]
 #define EXCHANGE(items) local float4 exchange[(items) * 3];
 // No items are set aside for filling, and the first 128 do so before all else. So the ring must hold every k-tile.
 #define RING(name, stage_bytes) local uint4 name[STAGES * (stage_bytes) / 16]

@@ -89,7 +89,7 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node], contex
     layouts = {"key": walk.layout(key.axes), "value": walk.layout(value.axes), "result": walk.layout(axes)}
     if not set(layouts["result"]) <= set(sizes):
         return None  # The result is a broadcast.
-    if not policy.takes_attention(context.target, not beats_xla(layouts, sizes, context.target.crossovers)):
+    if not policy.takes_attention(context.target, not beats_xla(layouts, sizes)):
         return None
     inputs = [source.value for source in sources] + ([layer] if isinstance(layer, Value) else [])
 

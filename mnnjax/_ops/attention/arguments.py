@@ -16,12 +16,27 @@ _ELEMENTS = {
     **dict.fromkeys(("scale", "bias", "second_bias"), "float"),
     **{"mask": "uchar", "starts": "int", "stops": "int"},
 }
+_PLACES = (*_ELEMENTS, "result")
+
+
+def row_place(op: "Attention") -> str:
+    """Spells out the `Place` of `row` in `unit`, for a kernel that cannot wait to read the table of axes."""
+
+    def offset(name: str) -> str:
+        terms = [
+            f"(uint)({index}) / {op.count(axes[at + 1 :])}u % {op.sizes[axis]}u * {op.stride(name, axis)}L"
+            for index, axes in (("unit", op.unit_axes), ("row", op.row_axes))
+            for at, axis in enumerate(axes)
+            if op.stride(name, axis)
+        ]
+        return " + ".join(terms) or "0"
+
+    return f"{{{', '.join(map(offset, _PLACES))}}}"
 
 
 def attention_group(op: "Attention", buffers: Buffers) -> Group:
-    names = (*_ELEMENTS, "result")
     axes = [
-        [op.sizes[axis], *(op.stride(name, axis) for name in names)]
+        [op.sizes[axis], *(op.stride(name, axis) for name in _PLACES)]
         for axis in (op.row_axes + op.unit_axes)[::-1]
     ]
     arguments: dict[str, Any] = {
@@ -42,5 +57,5 @@ def attention_group(op: "Attention", buffers: Buffers) -> Group:
         **{"value_pitch": op.stride("value", "s"), "value_step": op.stride("value", "d")},
         **{f"has_{name}": name in op.layout for name in op.OPTIONAL},
     }
-    places = " ".join(f"PLACE({name})" for name in names)
+    places = " ".join(f"PLACE({name})" for name in _PLACES)
     return Group(arguments, headers=("attention_rows.h",), macros={"PLACES": places})

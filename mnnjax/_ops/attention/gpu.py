@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from mnnjax._ops.attention import gpu_warps
 from mnnjax._ops.attention.arguments import attention_group
 from mnnjax._ops.gpu.launch import fits, kernel
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.long_sums import CHAIN
 from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.target import Crossovers
 from opencl_ffi import Device, Launch, Scratch
 
 if TYPE_CHECKING:
@@ -72,15 +72,15 @@ def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
     return are_last and are_quads and _rows_that_share_keys(layout, sizes) <= _MOST_STREAMED_ROWS
 
 
-def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int], crossovers: Crossovers) -> bool:
-    """With JAX on CUDA, where a model's own products use tensor cores. Only decoding a batch does."""
-    rows = _count(set(layout["result"]) - {"d"}, sizes)
-    few_share_keys = _rows_that_share_keys(layout, sizes) <= crossovers.attention_rows_per_key
-    return _can_stream(layout, sizes) and few_share_keys and rows >= crossovers.attention_rows
+def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+    """Whether the kernel for tensor cores takes this layout. With JAX on CUDA, XLA is faster at all others."""
+    return _can_stream(layout, sizes) and sizes["h"] % 8 == sizes["d"] % 8 == 0
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     units, rows, enough_groups = op.count(op.unit_axes), op.count(op.row_axes), 2 * device.compute_units
+    if "tensor_cores" in device.features and beats_xla(op.layout, op.sizes):
+        yield from gpu_warps.candidates(op, device)
     if _can_stream(op.layout, op.sizes):
         # Rows share a read of the keys where there are enough of those to keep the device busy all the same.
         is_large = units * op.sizes["s"] >= _SHARED_KEYS_PER_UNIT * device.compute_units

@@ -70,6 +70,7 @@ class Attention(Op):
     OPTIONAL = (*BIASES, "mask", "starts", "stops")
     BATCHED = ("query", "key", "value", "scale", *OPTIONAL)
     STACKED = ("key", "value")
+    ELEMENTWISE_PROLOGUES = ("query",)
 
     axes: tuple[tuple[str, int], ...]  # the size of each letter
     layouts: tuple[tuple[str, str], ...]  # of each operand that is given, and of "result"
@@ -152,7 +153,7 @@ class Attention(Op):
         return self.count(self.unit_axes + self.row_axes + "s") * (self.sizes["h"] + self.sizes["d"])
 
     def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
-        return not gpu.beats_xla(self.layout, self.sizes, crossovers)
+        return not gpu.beats_xla(self.layout, self.sizes)
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(self, device)
@@ -163,6 +164,9 @@ class Attention(Op):
         traits = [name for name in self.OPTIONAL if name in self.layout]
         steps = f"{self.stride('key', 'h')},{self.stride('value', 'd')}"
         return " ".join(["attention", sizes, steps, *traits, self.result.dtype.name])
+
+    def cache_axis(self, name: str) -> tuple[int, int]:
+        return self.sizes["s"], self.stride(name, "s")
 
     def check_kernel_limits(self) -> None:
         if self.result.size and not self.count("sh"):

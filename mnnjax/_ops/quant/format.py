@@ -9,7 +9,7 @@ from mnnjax._ops.convolution import views
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
 from mnnjax._ops.op import Candidate, candidate
-from mnnjax._ops.quant import cpu, cpu_bytes, cpu_integer, gpu, levels_on_gpu, readers
+from mnnjax._ops.quant import cpu, cpu_bytes, cpu_integer, gpu, readers
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.quant.saved import SavedQuant
 from mnnjax._ops.strassen.plans import strassen_candidates
@@ -43,10 +43,7 @@ class QuantFormat(WeightFormat[QuantResource]):
         return [*exact, "rounded"] if op.may_round else exact
 
     def candidates(self, op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-        family: Any = cpu
-        if device.is_gpu:
-            family = levels_on_gpu if any(resource.levels for resource in op.resources) else gpu
-        return strassen_candidates(op, device) or family.candidates(op, device)
+        return strassen_candidates(op, device) or (gpu if device.is_gpu else cpu).candidates(op, device)
 
     def gather_candidates(self, op: Gather[QuantResource], device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).gather_candidates(op, device)

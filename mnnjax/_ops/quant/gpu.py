@@ -8,7 +8,7 @@ from mnnjax._ops.gpu import estimates, launch, product
 from mnnjax._ops.gpu.merged import can_merge
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.quant import gpu_gemv, gpu_rounded, gpu_tensor
+from mnnjax._ops.quant import gpu_gemv, gpu_rounded, gpu_staged, gpu_tensor
 from mnnjax._ops.quant.readers import reader, scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up
@@ -86,7 +86,7 @@ def _exact_seconds(op: Convolution[QuantResource], device: Device) -> float:
     rows = op.geometry.rows
     if rows == 1:
         picoseconds = 25.0
-    elif gpu_tensor.applies(op, device) and not op.resource.levels:
+    elif gpu_tensor.applies(op, device):
         picoseconds = max(65, 1.8 * round_up(rows, 32))
     else:
         picoseconds = min(26 * round_up(rows, 4), 13 * round_up(rows, 64))
@@ -95,11 +95,7 @@ def _exact_seconds(op: Convolution[QuantResource], device: Device) -> float:
 
 def _rounding_plans(op: Convolution[QuantResource], device: Device) -> dict[Candidate, float]:
     """Gives the plans that `may_round` allows and that are worth it, with their estimated seconds."""
-    if not op.may_round or op.geometry.rows == 1 or op.resource.levels:
-        return {}
-    found = gpu_rounded.plans(op, device)
-    if gpu_tensor.applies(op, device) and op.resource.storage_bits in (2, 4):  # These decode the quickest.
-        found |= gpu_tensor.few_rows(op, device)
+    found = gpu_staged.plans(op, device) | gpu_rounded.plans(op, device)
     # A small layer gains little from TF32, so it stays exact.
     longest = _exact_seconds(op, device) * (0.75 if op.dtype == "float32" else 1.25)
     return {plan: seconds for plan, seconds in found.items() if seconds < longest}
@@ -137,7 +133,7 @@ def _product_candidates(op: Convolution[QuantResource], device: Device) -> Itera
 
 
 def _merged_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:
-    if can_merge(op, lambda x: (x.bits, x.storage_bits, x.block_size, x.symmetric, x.scale.dtype)):
+    if can_merge(op, lambda x: (x.bits, x.storage_bits, x.block_size, x.symmetric, x.levels, x.scale.dtype)):
         yield from _tensor_candidates(op, device)
         if op.geometry.rows <= _MOST_GEMV_ROWS:
             yield from gpu_gemv.candidates(op, device, "gemv" if op.geometry.rows == 1 else "batched_gemv")

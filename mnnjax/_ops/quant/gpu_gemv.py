@@ -90,7 +90,7 @@ def _fits(
         return False
     padded_words = defines["PASSES"] * slicing.slices * (defines["RUN"] + 1)
     staged = padded_words * rows * op.resource._planes.per_word
-    floats = staged + (1 + denormals) * (padded_words + 4 * slicing.items) + 16
+    floats = staged + (1 + denormals) * (padded_words + 4 * slicing.items) + 32
     return launch.fits(device, slicing.items, 4 * floats)
 
 
@@ -124,7 +124,7 @@ def gemv(
     split_words = round_up(ceil_div(words, splits), defines["RUN"] * defines["SPREAD"])
     splits = ceil_div(words, split_words)
     defines["ONE_STAGE"] = split_words <= defines["PASSES"] * slicing.slices * defines["RUN"]
-    defines |= {"SPLIT": splits > 1, "DENORMALS": denormals, "MAY_ROUND": op.may_round}
+    defines |= {"SPLIT": splits > 1, "DENORMALS": denormals}
     groups = ceil_div(op.geometry.rows, rows) * ceil_div(op.out_channels, slicing.tiles * TILE) * splits
     (x, picking), weight = _plain_rows(op, device, buffers), op.weight_group(device, buffers, image=image)
 
@@ -168,7 +168,7 @@ def _slicings(op: Convolution[QuantResource], device: Device) -> list[Slicing]:
 def _may_use_denormals(op: Convolution[QuantResource], device: Device) -> bool:
     """They are known to be fast only on NVIDIA's devices. Codes that do not fill their field, such as those
     of 2 bits, would mostly fail the kernel's test of accuracy."""
-    fills_fields = op.resource.bits == op.resource.storage_bits
+    fills_fields = op.resource.bits == op.resource.storage_bits and not op.resource.levels
     return "NVIDIA" in device.platform and op.geometry.rows == 1 and fills_fields
 
 

@@ -1,4 +1,4 @@
-"""Plans for quantized products that round as a model's own product does, on NVIDIA's tensor cores."""
+"""Plans for kernels/gpu/rounded_gemm.cl: many rows of a model's own product, on NVIDIA's warpgroups."""
 
 import dataclasses
 import itertools
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.gpu import estimates, launch
+from mnnjax._ops.gpu import estimates, launch, tensor_cores
 from mnnjax._ops.gpu.merged import later_starts, later_weights
 from mnnjax._ops.kernel_source import Buffer, Config, Group
-from mnnjax._ops.op import FLOAT_TYPES, Buffers, Candidate, candidate
-from mnnjax._ops.quant.gpu_tensor import TO_SM_90A
+from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import ceil_div, round_up
@@ -21,18 +20,8 @@ from opencl_ffi import Device, Launch, Scratch
 Product = Convolution[QuantResource]
 
 _FILLERS = 128
-_RING_BYTES = 220 << 10
 _MOST_ROWS = 160  # of a work-group, whose sums then fill the registers
 _WIDE_TYPES = {"float32": "k8.f32.tf32.tf32", "float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16"}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FewRows(Config):
-    """The defines of rounded_gemv.cl."""
-
-    warps: int
-    row_tiles: int
-    ahead: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,34 +46,6 @@ def _stage_bytes(op: Product, rows: int, warps: int) -> int:
     resource, spans = op.resource, ceil_div(_k_tile(op), _span(op))
     block_bytes = spans * (1 if resource.symmetric else 2) * resource.scale.dtype.itemsize
     return round_up(128 * rows + 32 * warps * (_k_tile(op) * resource.storage_bits // 8 + block_bytes), 1024)
-
-
-def _kernel(
-    op: Product, device: Device, buffers: Buffers, file: str, defines: dict[str, Any], **arguments: Any
-) -> launch.Kernel:
-    arguments = {"x": Buffer("io", buffers["x"]), "weight": op.weight_group(device, buffers), **arguments}
-    arguments["later"] = later_weights(op, device, buffers)
-    defines = defines | scale_defines(op.resource) | {"OPERAND_TYPE": FLOAT_TYPES.index(op.dtype)}
-    defines |= {"SPAN": _span(op), "WHOLE_QUADS": op.out_channels % 4 == 0}
-    return launch.kernel(
-        ["ptx.h", "tf32.h", "rounded_weights.h", file], arguments, dtype=op.dtype, defines=defines
-    )
-
-
-def rounded_gemv(op: Product, device: Device, buffers: Buffers, shape: FewRows, splits: int) -> list[Launch]:
-    runs = op.resource.spec.depth // 32
-    split_runs = round_up(ceil_div(runs, splits), 4)
-    splits = ceil_div(runs, split_runs)
-    groups = estimates.streaming_groups(op) * splits
-
-    def summing(output: Group) -> Launch:
-        defines = shape.defines()
-        kernel = _kernel(
-            op, device, buffers, "rounded_gemv.cl", defines, output=output, split_runs=split_runs
-        )
-        return kernel.launch(groups, 32 * shape.warps)
-
-    return launch.reduced(op, device, buffers, splits, summing)
 
 
 def _wide_product(op: Product, rows: int) -> dict[str, str]:
@@ -122,8 +83,8 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
     splits = ceil_div(k_tiles, split_tiles)
     # A third warpgroup leaves an item 168 registers, unless the fillers give up all but 56 of theirs.
     shares_registers = shape.warps == 8 and shape.rows > 96
-    edits = (*TO_SM_90A, *([(b".reqntid", b".maxnreg 168\n.reqntid")] if shares_registers else []))
-    defines = shape.defines() | _wide_product(op, shape.rows)
+    edits = ((b".reqntid", b".maxnreg 168\n.reqntid"),) if shares_registers else ()
+    defines = shape.defines() | _wide_product(op, shape.rows) | scale_defines(op.resource)
     defines |= {
         "WARPGROUPS": True,
         "NATIVE_MATH": True,
@@ -131,28 +92,27 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
         "SUM_REGISTERS": 224 if shares_registers else 0,
     }
     defines |= {
+        "SPAN": _span(op),
+        "WHOLE_QUADS": True,
         "BLOCK_SIZE": op.resource.block_size,
         "STAGE": _stage_bytes(op, shape.rows, shape.warps) // 16,
     }
     x, rounding = _rounded_input(op, device, buffers)
 
     def summing(output: Group) -> Launch:
-        arguments = {"x": Buffer("io", x), "output": output, "split_tiles": split_tiles}
-        kernel = _kernel(op, device, buffers, "rounded_gemm.cl", defines, **arguments)
-        kernel = kernel._replace(program=dataclasses.replace(kernel.program, edits=edits))
+        arguments = {"x": Buffer("io", x), "weight": op.weight_group(device, buffers), "output": output}
+        kernel = tensor_cores.kernel(
+            ["tf32.h", "rounded_weights.h", "rounded_gemm.cl"],
+            arguments | {"split_tiles": split_tiles, "later": later_weights(op, device, buffers)},
+            dtype=op.dtype,
+            operand_type=op.dtype,
+            defines=defines,
+            for_sm_90a=True,
+            edits=edits,
+        )
         return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps + _FILLERS)
 
     return [*rounding, *launch.reduced(op, device, buffers, splits, summing)]
-
-
-def _few_rows(op: Product, device: Device) -> dict[Candidate, float]:
-    tiles, found = estimates.row_tiles(op), {}
-    picoseconds = (49 if op.dtype == "float32" else 32) * (1 if tiles == 1 else 1.4)
-    for splits, load, seconds in estimates.streaming(op, device, picoseconds):
-        # A compute unit has registers for 16 warps that ask ahead, or for twice as many that do not.
-        shape = FewRows(warps=16 if load * tiles <= 2 else 8, row_tiles=tiles, ahead=load == tiles == 1)
-        found[candidate("rounded", rounded_gemv, shape=shape, splits=splits)] = seconds
-    return found
 
 
 def _gemm_seconds(op: Product, device: Device, shape: ManyRows, splits: int) -> float:
@@ -171,29 +131,25 @@ def _gemm_seconds(op: Product, device: Device, shape: ManyRows, splits: int) -> 
     return 2e-6 + rounding + busy + estimates.adding_seconds(op, device, splits)
 
 
-def _many_rows(op: Product, device: Device) -> dict[Candidate, float]:
+def _applies(op: Product, device: Device) -> bool:
+    if not (op.may_round and tensor_cores.has_large_local_memory(device) and op.geometry.is_plain_product):
+        return False
+    return _span(op) >= 16 and op.resource.spec.depth % _k_tile(op) == op.out_channels % 4 == 0
+
+
+def plans(op: Product, device: Device) -> dict[Candidate, float]:
+    """Gives the plans that apply, with their estimated seconds."""
+    if not _applies(op, device):
+        return {}
     fewest_blocks, found = ceil_div(op.geometry.rows, _MOST_ROWS), {}
     heights = {round_up(ceil_div(op.geometry.rows, fewest_blocks + more), 16) for more in range(4)}
     for rows, warps in itertools.product(sorted(heights), (8, 4, 12)):
         # A third warpgroup leaves few registers. A warp of fillers copies from one weight.
         if (warps == 12 and rows > 64) or any(start % (8 * warps) for start in later_starts(op)):
             continue
-        shape = ManyRows(rows=rows, warps=warps, stages=min(6, _RING_BYTES // _stage_bytes(op, rows, warps)))
+        stages = min(6, tensor_cores.local_bytes(device) // _stage_bytes(op, rows, warps))
+        shape = ManyRows(rows=rows, warps=warps, stages=stages)
         for splits in range(1, min(launch.most_splits(op, device) // 2, 16) + 1) or [1]:
             plan = candidate("rounded", rounded_gemm, shape=shape, splits=splits)
             found[plan] = _gemm_seconds(op, device, shape, splits)
     return found
-
-
-def plans(op: Product, device: Device) -> dict[Candidate, float]:
-    """Gives the plans that apply, with their estimated seconds."""
-    depth = op.resource.spec.depth
-    if not (op.may_round and "tensor_cores" in device.features and op.geometry.is_plain_product):
-        return {}
-    if depth % 32 or _span(op) < 16:
-        return {}
-    # OpenCL would refuse the ring's local memory, so the warpgroups run only inside XLA's program.
-    has_warpgroups = "warpgroups" in device.features and device.runs_in_xla
-    if has_warpgroups and depth % _k_tile(op) == op.out_channels % 4 == 0:
-        return _few_rows(op, device) | _many_rows(op, device)
-    return _few_rows(op, device)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
-from mnnjax._ops.gpu import estimates, launch
+from mnnjax._ops.gpu import estimates, launch, tensor_cores
 from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.op import Buffers, Candidate, candidate
@@ -16,7 +16,6 @@ from mnnjax._ops.resource import ceil_div
 from opencl_ffi import Device, Launch, Scratch
 
 _MOST_GEMV_ROWS = 32
-TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))  # see ptx.h
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,10 +26,6 @@ class Warps(Config):
     row_tiles: int
     units: int = 1
     warpgroups: bool = False
-
-
-def _is_bfloat(op: Convolution[QuantResource]) -> bool:
-    return (op.compute_dtype or op.dtype) == "bfloat16"
 
 
 def _steps(op: Convolution[QuantResource]) -> int:
@@ -48,15 +43,16 @@ def _kernel(
 ) -> launch.Kernel:
     resource, steps = op.resource, _steps(op)
     defines = shape.defines() | scale_defines(resource)
-    defines |= {
-        "OPERAND_TYPE": 2 if _is_bfloat(op) else 1,
-        "MOVES_ORIGIN": not op.may_round,
-        "STEPS": steps,
-        "STAGE": _stage_bytes(op, shape) // 16,
-    }
+    defines |= {"STEPS": steps, "STAGE": _stage_bytes(op, shape) // 16}
     defines |= {"UNIT_IS_BLOCK": resource.block_size == 32 * steps, "WHOLE_QUADS": op.out_channels % 4 == 0}
-    return launch.kernel(
-        ["ptx.h", "tensor_inputs.h", file], arguments, name=name, dtype=op.dtype, defines=defines
+    return tensor_cores.kernel(
+        ["tensor_inputs.h", file],
+        arguments,
+        name=name,
+        dtype=op.dtype,
+        operand_type=op.compute_dtype or op.dtype,
+        defines=defines,
+        for_sm_90a=shape.warpgroups and name == "tensor_gemm",
     )
 
 
@@ -105,8 +101,6 @@ def tensor_gemm(
             "later": later_weights(op, device, buffers),
         }
         kernel = _kernel(op, shape, "tensor.cl", "tensor_gemm", **operands, split_units=split_units)
-        if shape.warpgroups:
-            kernel = kernel._replace(program=dataclasses.replace(kernel.program, edits=TO_SM_90A))
         return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps)
 
     return [
@@ -117,6 +111,8 @@ def tensor_gemm(
 
 def applies(op: Convolution[QuantResource], device: Device) -> bool:
     if "tensor_cores" not in device.features or not op.geometry.is_plain_product or not _steps(op):
+        return False
+    if op.resource.levels:
         return False
     return (op.compute_dtype or op.dtype) in ("float16", "bfloat16")
 

@@ -39,15 +39,20 @@ class Code:
     Equal expressions share a variable, and a position remembers the coordinates that it was made of.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix  # of its arguments' names, in a kernel that has others too
         self.lines: list[str] = []
         self.arguments: dict[str, Any] = {}
         self.totals: dict[Any, str] = {}  # of the item's row, for each reduction that runs in this kernel
         self._names: dict[Any, str] = {}
         self._known: dict[Any, Any] = {}  # in the open blocks
 
+    @property
+    def text(self) -> str:
+        return " ".join(self.lines)
+
     def argument(self, key: Any, value: Any) -> str:
-        name = self._names.setdefault(key, f"a{len(self._names)}")
+        name = self._names.setdefault(key, f"{self.prefix}a{len(self._names)}")
         self.arguments[name] = value
         return name
 

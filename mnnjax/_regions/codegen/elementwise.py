@@ -24,7 +24,7 @@ _ANY = {
     "min": "{0} < {1} ? {0} : {1}",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
 }
-_FLOAT = {  # kernels/gpu/generated.cl has the functions that are not OpenCL's.
+_FLOAT = {  # kernels/gpu/formulas.h has the functions that are not OpenCL's.
     **{name: f"{name}({{0}})" for name in _BUILT_IN.split()},
     **{name: f"{name}(within({{0}}, {limit}))" for name, limit in _LIMITS.items()},
     **_infix(add="+", sub="-", mul="*", div="/"),

@@ -20,7 +20,7 @@ _MOST_JOINED_ARGUMENTS = 32
 
 
 def _kernel(code: Code, device: Device) -> Kernel:
-    built = kernel(["generated.cl"], code.arguments, defines={"BODY": " ".join(code.lines)})
+    built = kernel(["formulas.h", "generated.cl"], code.arguments, defines={"BODY": code.text})
     exact = ("-cl-fp32-correctly-rounded-divide-sqrt",) if device.divides_exactly else ()
     return built._replace(program=dataclasses.replace(built.program, options=built.program.options + exact))
 
@@ -50,12 +50,12 @@ def _lanes(reduction: Reduction, group: int, device: Device) -> int:
     return 2 ** (max(1, min(wanted, group, reduction.count // 4)).bit_length() - 1)
 
 
-def _total(code: Code, reduction: Reduction, row: str, lane: str, lanes: int, group: int) -> str:
+def total(code: Code, reduction: Reduction, row: str, lane: str, lanes: int, group: int) -> str:
     """Each lane combines its terms in chains, which keeps a long sum accurate. The lanes meet in a tree."""
     name, dtype = reduction.name, reduction.dtype
     c_type, stride = TYPES[dtype], lanes * CHAIN
     combine, start = template(name, dtype).format, neutral(name, dtype)
-    total, has_terms = (
+    running, has_terms = (
         code.variable(c_type, start),
         f"{row} < {reduction.size} && first < {reduction.count}",
     )
@@ -64,14 +64,14 @@ def _total(code: Code, reduction: Reduction, row: str, lane: str, lanes: int, gr
             code.variable(c_type, start),
             code.let(f"min({reduction.count}, first + {stride})"),
         )
-        with code.block(f"for (int step = first; step < {stop}; step += {lanes})"):
+        with code.block(f"UNROLL_BY_8 for (int step = first; step < {stop}; step += {lanes})"):
             code.lines.append(f"{chain} = {combine(chain, reduction.term(code, row, 'step'))};")
-        code.lines.append(f"{total} = {combine(total, chain)};")
+        code.lines.append(f"{running} = {combine(running, chain)};")
     if lanes == 1:
-        return code.rounded(total, reduction.dtype)
-    shared = f"lanes_of_{total}"
+        return code.rounded(running, reduction.dtype)
+    shared = f"lanes_of_{running}"
     own, other = f"{shared}[get_local_id(0)]", f"{shared}[get_local_id(0) + gap]"
-    code.lines += [f"local {c_type} {shared}[{group}];", f"{own} = {total};", _BARRIER]
+    code.lines += [f"local {c_type} {shared}[{group}];", f"{own} = {running};", _BARRIER]
     with code.block(f"for (int gap = {lanes // 2}; gap; gap /= 2)"):
         code.lines += [f"if ({lane} < gap) {own} = {combine(own, other)};", _BARRIER]
     return code.rounded(f"{shared}[get_local_id(0) - {lane}]", reduction.dtype)
@@ -90,7 +90,7 @@ def _by_rows(update: Update, read_later: Collection[Any], device: Device, group:
     )
     lane, row = code.let(f"get_global_id(0) % {lanes}"), code.let(f"get_global_id(0) / {lanes}")
     for reduction in update.reductions:
-        code.totals[reduction] = _total(code, reduction, row, lane, lanes, group)
+        code.totals[reduction] = total(code, reduction, row, lane, lanes, group)
     for reduction in update.reductions:
         if reduction.kept.place in read_later:
             with code.block(f"if ({lane} == 0 && {row} < {rows})"):

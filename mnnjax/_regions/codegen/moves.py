@@ -177,10 +177,21 @@ def scatters_in_order(eqn: Equation) -> bool:
     return is_single or (eqn.params["unique_indices"] and eqn.params["mode"] != _MODES.CLIP)
 
 
+def _scattered_part(eqn: Equation) -> Shape:
+    numbers, (whole, _, values) = eqn.params["dimension_numbers"], (var.aval.shape for var in eqn.invars)
+    sizes, single = (values[axis] for axis in numbers[0]), (*numbers[1], *numbers[3])
+    return tuple(1 if axis in single else next(sizes) for axis in range(len(whole)))
+
+
+def window_of(update: Equation) -> Shape | None:
+    """Gives the shape of the one block that an update writes, or None if it writes several."""
+    if update.primitive.name == "dynamic_update_slice":
+        return update.invars[1].aval.shape
+    return _scattered_part(update) if set(update.invars[1].aval.shape[:-1]) <= {1} else None
+
+
 def _scatter(eqn: Equation, shape: Shape, x: Array, indices: Array, values: Array) -> Update:
-    numbers = eqn.params["dimension_numbers"]
-    sizes, single = (values.shape[axis] for axis in numbers[0]), (*numbers[1], *numbers[3])
-    part = [1 if axis in single else next(sizes) for axis in range(len(shape))]
+    numbers, part = eqn.params["dimension_numbers"], _scattered_part(eqn)
 
     def where(code: Code, at: str) -> tuple[str, str]:
         own, is_inside = _indexed(code, code.coordinates(at, values.shape), indices, shape, part, numbers)

@@ -65,7 +65,7 @@ def op_launches(op: Op, places: Sequence[Any], result: Memory, device: Device) -
     chosen, faults = select(op, device)[0], []
     assert chosen is not None
 
-    kind = operator.attrgetter("algorithm", "reads_halves", "rounds_input")
+    kind = operator.attrgetter("algorithm", "reads_halves", "rounds_input", "computes")
     alike = (other for other in op.candidates(device) if kind(other) == kind(chosen))
     for way in itertools.chain([chosen], alike):
         launches = way.planner(op, device, Buffers(op.unflatten(places), Result()), **dict(way.settings))

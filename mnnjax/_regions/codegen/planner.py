@@ -23,7 +23,7 @@ _CHEAP = 12  # A formula of this many steps may be computed several times.
 _LONGEST = 120  # No formula has more, so that its arguments fit the 1,024 bytes that every device allows.
 
 
-class _Planner:
+class Planner:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.steps: list[Any] = []  # each a `Launch`, a `Loop` or an `Update`
@@ -155,8 +155,13 @@ class _Planner:
             return [self._update(result)]
         return result if isinstance(result, list) else [result]
 
-    def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
-        """Plans a function. A value leaves `env` at its last read, which frees its memory for an update."""
+    def run(
+        self, function: Function, arguments: Sequence[Array], leaves_pending: bool = False
+    ) -> list[Array]:
+        """Plans a function. A value leaves `env` at its last read, which frees its memory for an update.
+
+        With `leaves_pending`, the results' reductions are left for the kernel that takes those formulas.
+        """
         operands_read = (*(node.inputs for node in function.nodes), function.outputs)
         left = collections.Counter(value for operands in operands_read for value in variables(operands))
         env = {x: array for x, array in zip(function.inputs, arguments, strict=True) if x and left[x]}
@@ -176,14 +181,14 @@ class _Planner:
             for variable, result in zip(node.outputs, self._results(node, operands), strict=True):
                 if left[variable]:
                     env[variable] = self._bounded(result, _CHEAP) if left[variable] > 1 else result
-        results = [take(value, in_memory=False, by_rows=False) for value in reads(function.outputs)]
+        results = [take(value, in_memory=False, by_rows=leaves_pending) for value in reads(function.outputs)]
         self._alive.pop()
         return results
 
 
 def plan(region: Function, places: Sequence[Any], device: Device) -> Plan:
     """`places` has the argument of a launch that holds each input."""
-    planner = _Planner(device)
+    planner = Planner(device)
     results: list[Array] = []
     avals = [value.aval for value in region.inputs if value]
     inputs = [stored(aval.shape, aval.dtype, place) for aval, place in zip(avals, places, strict=True)]

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._accelerate.accelerate import accelerate
-from mnnjax._ops import policy
-from mnnjax._ops.target import current_target
+from mnnjax._ops.target import Route, current_target
 from mnnjax.models.decoder.model import Cache, Llama, Params
 from mnnjax.models.decoder.sampling import Sampler
 
@@ -35,7 +34,7 @@ class DecodingLoop:
     def __init__(self, model: Llama, params: Params, **options: Any) -> None:
         """`options` are those of `accelerate`."""
         self._model, self._params, self._options = model, params, options
-        self._has_bursts = policy.region_device(current_target(options["backend"])) is not None
+        self._has_bursts = current_target(options["backend"]).route is Route.GPU
         self._decode = jax.jit(accelerate(model.decode, **options), donate_argnums=2)
         self._capacity, self._lock = 0, threading.Lock()
         self._cache: Cache = None

@@ -1,0 +1,84 @@
+"""Plans kernels/gpu/attention_warps.cl: attention for few rows on NVIDIA's tensor cores."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from mnnjax._ops.attention.arguments import attention_group, row_place
+from mnnjax._ops.gpu import tensor_cores
+from mnnjax._ops.gpu.launch import fits
+from mnnjax._ops.gpu.prologue import Formula, UpdatedCache
+from mnnjax._ops.kernel_source import Buffer, Group
+from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
+from mnnjax._ops.op import Buffers, Candidate, candidate
+from mnnjax._ops.resource import ceil_div
+from opencl_ffi import Constant, Device, Launch, Scratch
+
+if TYPE_CHECKING:
+    from mnnjax._ops.attention.op import Attention
+
+
+def _step_keys(op: "Attention") -> int:
+    return 32 // op.result.dtype.itemsize
+
+
+def _state_bytes(op: "Attention") -> int:
+    return 4 * op.count(op.row_axes) * (op.sizes["d"] + 4)
+
+
+def _with_prologues(op: "Attention", buffers: Buffers) -> dict[str, Group]:
+    """The kernel's arguments, with a group for each operand that it computes or updates."""
+    places, groups = dict(buffers.operands), {}
+    if isinstance(query := buffers["query"], Formula):
+        places["query"], groups["query_sources"] = Constant(bytes(8)), query.element("query")
+    for name in ("key", "value"):
+        if isinstance(cache := buffers[name], UpdatedCache):
+            places[name], groups[f"{name}_sources"] = cache.place, cache.update
+    return {"attention": attention_group(op, Buffers(places, buffers.result)), **groups}
+
+
+def by_warps(op: "Attention", device: Device, buffers: Buffers, warps: int, splits: int) -> list[Launch]:
+    units, arguments = op.count(op.unit_axes), _with_prologues(op, buffers)
+    states = Buffer(
+        "float4", Scratch(units * splits * _state_bytes(op) if splits > 1 else 16), is_written=True
+    )
+    defines: dict[str, Any] = {"WARPS": warps, "ROWS": op.count(op.row_axes), "NATIVE_MATH": True}
+    defines |= {
+        "FEATURES": op.sizes["h"],
+        "VALUE_FEATURES": op.sizes["d"],
+        "ROW_PLACE(unit, row)": row_place(op),
+    }
+
+    def launch(merges: bool) -> Launch:
+        kernel = tensor_cores.kernel(
+            ["formulas.h", "attention_warps.cl"],
+            arguments | {"splits": splits, "merges": merges, "states": states},
+            dtype=op.result.dtype,
+            operand_type=op.result.dtype.name,
+            defines=defines,
+            restrict=not any(isinstance(buffers[name], UpdatedCache) for name in ("key", "value")),
+        )
+        return kernel.launch(units * (1 if merges else splits), 32 * warps)
+
+    return [launch(False), launch(True)] if splits > 1 else [launch(False)]
+
+
+def _computes(op: "Attention") -> tuple[str, ...]:
+    """A work-group updates only a cache that no other unit reads."""
+    return ("query", *(name for name in ("key", "value") if set(op.unit_axes) <= set(op.layout[name])))
+
+
+def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
+    units, steps = op.count(op.unit_axes), ceil_div(op.sizes["s"], _step_keys(op))
+    # A compute unit has registers for 16 warps, or for half as many with long features.
+    resident = 16 if max(op.sizes["h"], op.sizes["d"]) <= 128 else 8
+    for warps in (16, 8, 4, 2, 1):
+        query_bytes = op.count(op.row_axes) * (op.sizes["h"] * op.result.dtype.itemsize + 128)
+        if warps > resident or not fits(device, 32 * warps, warps * _state_bytes(op) + query_bytes + 16):
+            continue
+        if warps > 1 and (
+            warps >= 2 * steps or (units * warps > resident * device.compute_units and warps > 4)
+        ):
+            continue
+        to_fill_device = min(resident * device.compute_units // (units * warps), steps // (2 * warps))
+        splits = max(to_fill_device, ceil_div(steps, warps * LONGEST_PLAIN_SUM))
+        yield candidate("streamed", by_warps, computes=_computes(op), warps=warps, splits=splits)

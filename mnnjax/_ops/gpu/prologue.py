@@ -1,0 +1,41 @@
+"""Operands that a kernel computes for itself, which spares the launch that would have written them.
+
+A candidate names such operands in `computes`. Its planner may then find one of these classes among its
+buffers, in place of memory. Each gives a group of arguments, with macros whose statements call the kernel's
+own `KEEP(at, value)` for the element at a position in row-major order.
+"""
+
+import abc
+import dataclasses
+from typing import Any
+
+from mnnjax._ops.kernel_source import Group
+
+
+class Formula(abc.ABC):
+    """An array that lies in no memory. For the operand `x`, the macros have these names."""
+
+    @abc.abstractmethod
+    def whole(self, name: str, items: int) -> Group:
+        """COMPUTE_X has all `items` of a work-group compute the whole array together.
+
+        FOR_EACH_SOURCE_OF_X(f) calls f(pointer, bytes) for each small array that it reads.
+        """
+
+    @abc.abstractmethod
+    def element(self, name: str) -> Group:
+        """X_ELEMENT has one item compute the element at the position in the variable `at`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdatedCache:
+    """A cache whose entry for one key has yet to be written, by the kernel that then reads it.
+
+    Attributes:
+        place: Where the kernel reads the cache.
+        update: For the operand `key`, it has the macro UPDATE_KEY. That writes the element `at` of the entry,
+            if the kernel's `IS_OWN(position)` holds for its position in the cache.
+    """
+
+    place: Any
+    update: Group

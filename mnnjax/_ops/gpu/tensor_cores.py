@@ -1,0 +1,44 @@
+"""Builds the kernels that use NVIDIA's tensor cores, through the inline PTX of kernels/gpu/ptx.h."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mnnjax._ops.gpu import launch
+from mnnjax._ops.op import FLOAT_TYPES
+from opencl_ffi import Device
+
+Edits = tuple[tuple[bytes, bytes], ...]
+
+_TO_SM_90A: Edits = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))
+_LARGE_LOCAL_BYTES = 220 << 10
+_PROLOGUE_LOCAL_BYTES = 4 << 10  # for the totals of its reductions
+
+
+def has_large_local_memory(device: Device) -> bool:
+    """OpenCL would refuse more than 48 kB, so only a kernel inside XLA's program can have it."""
+    return "warpgroups" in device.features and device.runs_in_xla
+
+
+def local_bytes(device: Device) -> int:
+    """The most that LOCAL_MEMORY may declare."""
+    return (
+        _LARGE_LOCAL_BYTES if has_large_local_memory(device) else device.local_memory - _PROLOGUE_LOCAL_BYTES
+    )
+
+
+def kernel(
+    files: Sequence[str],
+    arguments: Mapping[str, Any],
+    *,
+    operand_type: str,
+    defines: Mapping[str, Any],
+    for_sm_90a: bool = False,
+    edits: Edits = (),
+    **options: Any,
+) -> launch.Kernel:
+    """As `launch.kernel`. `operand_type` is what the tensor cores multiply, where float32 means TF32."""
+    defines = {**defines, "OPERAND_TYPE": FLOAT_TYPES.index(operand_type), "FOR_SM_90A": for_sm_90a}
+    built = launch.kernel(["ptx.h", "pairs.h", *files], arguments, defines=defines, **options)
+    edits = (*_TO_SM_90A, *edits) if for_sm_90a else edits
+    return built._replace(program=dataclasses.replace(built.program, edits=edits))

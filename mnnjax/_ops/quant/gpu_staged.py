@@ -1,0 +1,158 @@
+"""Plans for kernels/gpu/staged_gemv.cl: few rows of a model's own product, on NVIDIA's tensor cores."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from mnnjax._ops.convolution.op import Convolution
+from mnnjax._ops.gpu import estimates, launch, tensor_cores
+from mnnjax._ops.gpu.merged import later_weights
+from mnnjax._ops.gpu.prologue import Formula
+from mnnjax._ops.kernel_source import Buffer, Config, Group
+from mnnjax._ops.op import Buffers, Candidate, candidate, nbytes
+from mnnjax._ops.quant.levels import are_integers
+from mnnjax._ops.quant.readers import scale_defines
+from mnnjax._ops.quant.resource import QuantResource
+from mnnjax._ops.resource import TILE, ceil_div
+from opencl_ffi import Device, Launch
+
+Product = Convolution[QuantResource]
+
+_MOST_COLUMNS = 32
+_LEVEL_TABLE_BYTES = 32 << 10
+_MOST_COMPUTED_INPUTS = 1 << 15  # Every work-group computes them all.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Warps(Config):
+    """The defines of staged_gemv.cl that a plan chooses."""
+
+    groups: int
+    slices: int
+    tiles: int
+    chunk: int
+    stages: int
+    early: int
+
+    @property
+    def count(self) -> int:
+        return self.groups * self.slices
+
+
+def _span(op: Product) -> int:
+    return math.gcd(op.resource.block_size, op.resource.spec.depth, 64)
+
+
+def _columns(op: Product) -> int:
+    return op.geometry.rows * op.result.dtype.itemsize // 2
+
+
+def _code_parts(op: Product) -> int:
+    """One bfloat16 would round a level more coarsely than TF32 does."""
+    return 2 if op.dtype == "float32" and not are_integers(op.resource.levels) else 1
+
+
+def _split_chunks(op: Product, shape: Warps, splits: int) -> int:
+    return ceil_div(op.resource.spec.depth // shape.chunk, splits)
+
+
+def _stage_bytes(op: Product, shape: Warps) -> int:
+    resource = op.resource
+    block_bytes = (1 if resource.symmetric else 2) * resource.scale.dtype.itemsize
+    channel_bytes = shape.chunk * resource.storage_bits // 8 + shape.chunk // _span(op) * block_bytes
+    return shape.tiles * TILE * channel_bytes
+
+
+def _ring_bytes(op: Product, shape: Warps) -> int:
+    return max(shape.stages * _stage_bytes(op, shape), 4 * op.geometry.rows * shape.tiles * TILE)
+
+
+def _local_bytes(op: Product, shape: Warps, splits: int, computes_x: bool) -> int:
+    table = _LEVEL_TABLE_BYTES * _code_parts(op) if op.resource.levels else 0
+    staged = 2 * _split_chunks(op, shape, splits) * shape.chunk * _columns(op)
+    return (
+        table
+        + staged
+        + shape.count * _ring_bytes(op, shape)
+        + (nbytes(op.operands["x"]) if computes_x else 0)
+    )
+
+
+def _channel_blocks(op: Product, shape: Warps) -> int:
+    return ceil_div(op.out_channels, shape.groups * shape.tiles * TILE)
+
+
+def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, splits: int) -> list[Launch]:
+    x, resource, items = buffers["x"], op.resource, 32 * shape.count
+    chunks, split_chunks = resource.spec.depth // shape.chunk, _split_chunks(op, shape, splits)
+    splits = ceil_div(chunks, split_chunks)
+    local_bytes = _local_bytes(op, shape, splits, isinstance(x, Formula))
+    defines = shape.defines() | scale_defines(resource)
+    defines |= {"ROWS": op.geometry.rows, "CHUNKS": chunks, "SPLIT_CHUNKS": split_chunks, "SPAN": _span(op)}
+    defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16, "LOCAL_UNITS": local_bytes // 16}
+    defines |= {
+        "BLOCK_SIZE": resource.block_size,
+        "CODE_PARTS": _code_parts(op),
+    }
+    defines |= {"WHOLE_QUADS": op.out_channels % 4 == 0, "NATIVE_MATH": True}
+
+    def summing(output: Group) -> Launch:
+        arguments: dict[str, Any] = (
+            {"sources": x.whole("x", items)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
+        )
+        arguments |= {"weight": op.weight_group(device, buffers), "output": output}
+        arguments["later"] = later_weights(op, device, buffers)
+        kernel = tensor_cores.kernel(
+            ["formulas.h", "code_pairs.h", "staged_gemv.cl"],
+            arguments,
+            dtype=op.dtype,
+            operand_type="float16" if op.dtype == "float16" else "bfloat16",
+            defines=defines,
+            for_sm_90a=tensor_cores.has_large_local_memory(device),
+        )
+        return kernel.launch(_channel_blocks(op, shape) * splits, items)
+
+    return launch.reduced(op, device, buffers, splits, summing)
+
+
+def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
+    return (
+        estimates.LAUNCH_SECONDS
+        + estimates.reading_seconds(op.weight_bytes, device)
+        + splits * 1e-6
+        + shape.tiles * 1e-8
+    )
+
+
+def _shapes(op: Product, device: Device) -> Iterator[tuple[Warps, int]]:
+    """Each compute unit gets one work-group, unless that would need too many warps."""
+    chunk = math.gcd(op.resource.spec.depth, 128)
+    for tiles, splits in itertools.product((1, 2, 4), (1, 2, 3, 4, 6, 8, 12, 16)):
+        if splits > launch.most_splits(op, device):
+            continue
+        groups = ceil_div(ceil_div(op.out_channels, tiles * TILE), max(1, device.compute_units // splits))
+        if groups <= 16:
+            yield (
+                Warps(groups=groups, slices=16 // groups, tiles=tiles, chunk=chunk, stages=3, early=3),
+                splits,
+            )
+
+
+def applies(op: Product, device: Device) -> bool:
+    if not (op.may_round and "tensor_cores" in device.features and op.geometry.is_plain_product):
+        return False
+    return _columns(op) <= _MOST_COLUMNS and _span(op) >= max(32, 4 * op.resource._planes.per_word)
+
+
+def plans(op: Product, device: Device) -> dict[Candidate, float]:
+    """Gives the plans that apply, with their estimated seconds."""
+    found, room = {}, tensor_cores.local_bytes(device)
+    for shape, splits in _shapes(op, device) if applies(op, device) else ():
+        if _local_bytes(op, shape, splits, computes_x=False) <= room:
+            is_short = op.operands["x"].size <= _MOST_COMPUTED_INPUTS
+            computes = ("x",) if is_short and _local_bytes(op, shape, splits, computes_x=True) <= room else ()
+            plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
+            found[plan] = _seconds(op, device, shape, splits)
+    return found

@@ -1,0 +1,103 @@
+"""Plans one op together with the formulas that its kernel computes for itself."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mnnjax._jaxpr.function import Function
+from mnnjax._ops.gpu.prologue import Formula, UpdatedCache
+from mnnjax._ops.kernel_source import Buffer, Group
+from mnnjax._ops.op import Op, nbytes
+from mnnjax._ops.resource import ceil_div, round_up
+from mnnjax._regions.codegen import kernels
+from mnnjax._regions.codegen.arrays import Array, Memory, Update, allocated, stored
+from mnnjax._regions.codegen.code import Code
+from mnnjax._regions.codegen.op_launches import op_launches
+from mnnjax._regions.codegen.planner import Planner
+from mnnjax._regions.codegen.slots import with_slots
+from opencl_ffi import Device, Operand, Plan
+
+_MOST_TOTALS = 32  # The smallest work-group has one item for each.
+_MOST_STEPS = 400_000  # Every work-group takes all these steps, so more would take longer than a launch.
+_LARGEST_PREFETCHED = 128 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Formula(Formula):
+    array: Array
+    source_bytes: Mapping[Any, int]
+
+    def whole(self, name: str, items: int) -> Group:
+        code, array = Code(f"{name}_"), self.array
+        rows = array.pending[0].size if array.pending else 1
+        lanes, width = 2 ** ((items // rows).bit_length() - 1) if array.pending else items, array.size // rows
+        lane, row = code.let(f"get_local_id(0) % {lanes}"), code.let(f"get_local_id(0) / {lanes}")
+        for reduction in array.pending:
+            code.totals[reduction] = kernels.total(code, reduction, row, lane, lanes, round_up(items, lanes))
+        with code.block(f"UNROLL_BY_8 for (int turn = 0; turn < {ceil_div(width, lanes)}; turn++)"):
+            # Only the stores are conditional, so that the loads need not wait for each other.
+            step = code.let(f"{lane} + turn * {lanes}")
+            at = code.let(f"min({row}, {rows - 1}) * {width} + min({step}, {width - 1})")
+            value = array.element(code, at)
+            code.lines.append(f"if ({row} < {rows} && {step} < {width}) KEEP({at}, {value})")
+        sizes = {
+            x: self.source_bytes.get(y.value, 0) for x, y in code.arguments.items() if isinstance(y, Buffer)
+        }
+        sources = " ".join(f"f({x}, {size})" for x, size in sizes.items() if size <= _LARGEST_PREFETCHED)
+        macros = {f"COMPUTE_{name.upper()}": code.text, f"FOR_EACH_SOURCE_OF_{name.upper()}(f)": sources}
+        return Group(code.arguments, macros=macros)
+
+    def element(self, name: str) -> Group:
+        code = Code(f"{name}_")
+        code.lines.append(f"KEEP(at, {self.array.element(code, 'at')})")
+        return Group(code.arguments, macros={f"{name.upper()}_ELEMENT": code.text})
+
+
+def _update_group(name: str, update: Update) -> Group:
+    code = Code(f"{name}_")
+    value, (position, is_inside) = update.values.element(code, "at"), update.where(code, "at")
+    with code.block(f"if ({is_inside} && IS_OWN({position}))"):
+        code.store(update.target.place, update.values.dtype, position, value)
+    return Group(code.arguments, macros={f"UPDATE_{name.upper()}": code.text})
+
+
+def _fits_in_kernel(array: Array, op: Op, name: str) -> bool:
+    if name in op.ELEMENTWISE_PROLOGUES:
+        return not array.pending
+    return all(x.size <= _MOST_TOTALS for x in array.pending) and array.whole_cost * array.size <= _MOST_STEPS
+
+
+def plan_with_prologue(
+    op: Op, prologue: Function, names: Sequence[str], caches: Mapping[str, int], device: Device
+) -> Plan:
+    """The plan's operands are the op's own leaves, and then the prologue's inputs.
+
+    Args:
+        prologue: It gives the op's operands `names`, whose own leaves the plan then does not read.
+        caches: Those of the names that it updates in place, each with the number of that input. The op's leaf
+            is the cache before its update, and the plan's further results are the caches after it.
+    """
+    places: list[Any] = [Operand(at) for at in range(len(op.types.leaves))]
+    avals = [value.aval for value in prologue.inputs if value]
+    sources: list[Any] = [Operand(at) for at in range(len(places), len(places) + len(avals))]
+    for at in caches.values():
+        sources[at] = Memory(nbytes(avals[at]))
+    source_bytes = dict(zip(sources, map(nbytes, avals), strict=True))
+
+    planner, result = Planner(device), allocated(op.result.shape, op.result.dtype)
+    inputs = [stored(aval.shape, aval.dtype, place) for aval, place in zip(avals, sources, strict=True)]
+    results, aliases = [result], []
+    for name, array in zip(names, planner.run(prologue, inputs, leaves_pending=True), strict=True):
+        (at,) = op.positions([name])
+        if name in caches:
+            (update,) = (x for x in planner.steps if isinstance(x, Update) and x.target.place is array.place)
+            planner.steps = [step for step in planner.steps if step is not update]
+            places[at] = UpdatedCache(places[at], _update_group(name, update))
+            aliases.append((len(results), at))
+            results.append(array)
+        elif array.place is None and _fits_in_kernel(array, op, name):
+            places[at] = _Formula(array, source_bytes)
+        else:
+            places[at] = planner.store(array).place
+    steps = [*planner.steps, *op_launches(op, places, result.place, device)]
+    return dataclasses.replace(with_slots(kernels.launches(steps, device), results), aliases=tuple(aliases))
