@@ -147,6 +147,7 @@ kernel GROUP_OF(ITEMS) void attention_warps(PARAMETERS) {
         UNROLL for (int i = 0; i < OWN_KEYS; i++)
           UNROLL for (int load = 0; load < VALUE_LOADS; load++)
             value_bits[load][i] = load_written(VALUE_ADDRESS(min(first_key + OWN_KEY(i), end - 1), load));
+        await_warp();  // The compiler moves no load past this, so all are on their way at once.
 
         float weights[OWN_KEYS], highest = top;
         UNROLL for (int i = 0; i < PER_REGISTER; i++) {

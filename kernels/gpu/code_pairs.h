@@ -6,9 +6,10 @@
 // Defines  CODE_PARTS  2 if each level is the sum of two bfloat16, and otherwise 1
 
 #define BFLOAT (OPERAND_TYPE == 2)
-// With this step, no sum of a span's products exceeds its largest input.
-#define CODE_STEP (BFLOAT ? 0x1p-16f : 1.0f)
-#define CODE_STEPS (BFLOAT ? 0x37803780u : 0x3C003C00u)
+// Stored scales fill float16's range. This step keeps their sums from overflowing before the result does.
+#define CODE_STEP (BFLOAT ? 0x1p-28f : 1.0f)
+#define CODE_STEPS (BFLOAT ? 0x31803180u : 0x3C003C00u)
+#define BASES (BFLOAT ? 0x35003500u : 0x64006400u)  // a pair of 128 steps, or of 1024
 
 #ifdef LEVELS
 
@@ -42,9 +43,9 @@ INLINE void make_table(local uint4* table) {}
 
 INLINE uint pair_of_codes(uint word, int pair, local const uint4* table, int part) {
   const uint fields = word >> CODE_SHIFT(pair);
-  if (BITS < 8 || !BFLOAT) return mask_and_set(fields, CODE_MASK * 0x10001u, BFLOAT ? 0x3B003B00u : 0x64006400u);
+  if (BITS < 8 || !BFLOAT) return mask_and_set(fields, CODE_MASK * 0x10001u, BASES);
   // The eighth bit lands in bfloat16's exponent, where it makes 256 of 128. Inverted, it says which to subtract.
-  const uint low = mask_and_set(fields, 0x007F007F, 0x3B003B00), top = mask_and_set(~fields, 0x00800080, 0xBB00BB00);
+  const uint low = mask_and_set(fields, 0x007F007F, BASES), top = mask_and_set(~fields, 0x00800080, BASES | 0x80008000);
   return pair_fma(low, 0x3F803F80, top);
 }
 

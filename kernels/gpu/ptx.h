@@ -90,7 +90,11 @@ INLINE uint4 load_written(global const uint4* from) {
   return (uint4)(x, y, z, w);
 }
 
-INLINE void prefetch_line(global const void* at) { asm volatile("prefetch.global.L1 [%0];" : : "l"((ulong)at)); }
+// Brings a word into the first cache, by a copy that nothing waits for. A prefetch would stop at the second.
+INLINE void touch(local uint* unread, global const void* at) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"((uint)(size_t)unread), "l"((ulong)at) : "memory");
+}
+
 INLINE void prefetch_to_l2(global const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"((ulong)at)); }
 
 // The value of the item whose lane differs from this one's in the bits `flipped`.
@@ -226,3 +230,5 @@ INLINE void await_products(float4 d[2][8]) {
 
 // The tests' portable twin of this file declares here the local memory through which its warps exchange operands.
 #define EXCHANGE(items)
+#define EXCHANGE_PARAMETER
+#define EXCHANGE_ARGUMENT

@@ -81,7 +81,7 @@ INLINE void decode_step(uint4 a[2][2], const Fetched* fetched, int step) {
 }
 
 // d += a * b for one step, or d = a * b for a unit's first.
-INLINE void multiply_step(float4 d[2][ROW_TILES], const Fetched* fetched, int step, const uint4* b) {
+INLINE void multiply_step(EXCHANGE_PARAMETER float4 d[2][ROW_TILES], const Fetched* fetched, int step, const uint4* b) {
   uint4 a[2][2];
   decode_step(a, fetched, step);
   UNROLL for (int tile = 0; tile < ROW_TILES; tile++)
@@ -154,7 +154,7 @@ kernel GROUP_OF(ITEMS) void tensor_gemv(PARAMETERS) {
           totals[tile] = SYMMETRIC ? 0 : mma(CODE_STEPS, b.zw, mma(CODE_STEPS, b.xy, step ? totals[tile] : (float4)0));
           x_sums[tile] = totals[tile].xy;
         }
-        multiply_step(d, fetched + i, step, input[i][step]);
+        multiply_step(EXCHANGE_ARGUMENT d, fetched + i, step, input[i][step]);
       }
       add_offsets(sums, fetched + i, factor, x_sums);
       add_scaled(sums, fetched + i, factor, d);
@@ -214,7 +214,7 @@ kernel GROUP_OF(ITEMS) void tensor_gemm(PARAMETERS) {
 #else
       uint4 b[ROW_TILES];
       UNROLL for (int tile = 0; tile < ROW_TILES; tile++) b[tile] = stage[(step * ROW_TILES + tile) * 32 + lane];
-      multiply_step(d, &fetched, step, b);
+      multiply_step(EXCHANGE_ARGUMENT d, &fetched, step, b);
 #endif
     }
     float2 x_sums[ROW_TILES];

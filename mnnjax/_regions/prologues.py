@@ -99,7 +99,7 @@ class _Finder:
         self.positions = {node: position for position, node in enumerate(body.nodes)}
 
     def _update_of(self, cache: Any, node: Node, name: str) -> Node | None:
-        """Gives the update that makes the cache, if this op can do it before anything else reads the result."""
+        """Gives the update that makes the cache, if this op can do it before all else that reads it."""
         update = self.graph.made_by(cache, *_UPDATES)
         if not update or lacks(update, self.device) or not _writes_one_key(update, node, name):
             return None

@@ -33,7 +33,7 @@ INLINE uint rotated_left(uint bits, uint count) { return rotate(bits, count); }
 INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
 INLINE uint4 load_now(global const uint4* from) { return *from; }
 INLINE uint4 load_written(global const uint4* from) { return *from; }
-INLINE void prefetch_line(global const void* at) {}
+INLINE void touch(local uint* unread, global const void* at) { *unread = *(global const uint*)at; }
 INLINE void prefetch_to_l2(global const void* at) {}
 INLINE void compute_now(float4 value) {}
 INLINE void start_copy(local uint4* to, global const uint4* from) { *to = *from; }
@@ -72,6 +72,8 @@ __attribute__((noinline)) float exchanged(local float4* exchange, float value, i
 
 #define of_lane(value, flipped) exchanged(exchange, value, flipped)
 #define LOCAL_MEMORY(name, units) local uint4 name[units]
+#define EXCHANGE_PARAMETER local float4* exchange,
+#define EXCHANGE_ARGUMENT exchange,
 #define EXCHANGE(items) local float4 exchange[(items) * 3];
 // No items are set aside for filling, and the first 128 do so before all else. So the ring must hold every k-tile.
 #define RING(name, stage_bytes) local uint4 name[STAGES * (stage_bytes) / 16]

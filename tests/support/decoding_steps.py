@@ -1,4 +1,4 @@
-"""Steps of decoding, written in the ways that people do, whose norms, rotations and updates become prologues."""
+"""Steps of decoding, written in several ways, whose norms, rotations and updates become prologues."""
 
 import jax
 import jax.numpy as jnp

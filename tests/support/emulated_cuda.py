@@ -75,13 +75,10 @@ def emulate_launches(patch=setattr, launch=launch_by_opencl):
 
 
 def _with_emulated_ptx(name, read=kernel_source._source):
-    if name == "gpu/ptx.h":
-        return (DATA / "emulated_ptx.h").read_text()
-    source = read(name).replace("void multiply_step(", "void multiply_step(local float4* exchange, ")
-    return source.replace(" multiply_step(d, ", " multiply_step(exchange, d, ")
+    return (DATA / "emulated_ptx.h").read_text() if name == "gpu/ptx.h" else read(name)
 
 
 def emulate_tensor_cores(patch=setattr):
     patch(kernel_source, "_source", _with_emulated_ptx)
     patch(gpu_rounded, "_FILLERS", 0)
-    patch(tensor_cores, "_TO_SM_90A", ())
+    patch(tensor_cores, "_edits", lambda *_: ())

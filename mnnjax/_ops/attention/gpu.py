@@ -73,7 +73,7 @@ def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
 
 
 def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
-    """Whether the kernel for tensor cores takes this layout. With JAX on CUDA, XLA is faster at all others."""
+    """Whether the kernel for tensor cores takes this layout. On CUDA, XLA is faster at all others."""
     return _can_stream(layout, sizes) and sizes["h"] % 8 == sizes["d"] % 8 == 0
 
 

@@ -21,6 +21,11 @@ def _step_keys(op: "Attention") -> int:
     return 32 // op.result.dtype.itemsize
 
 
+def _resident_warps(op: "Attention") -> int:
+    """The warps that a compute unit has registers for."""
+    return 16 if max(op.sizes["h"], op.sizes["d"]) <= 128 else 8
+
+
 def _state_bytes(op: "Attention") -> int:
     return 4 * op.count(op.row_axes) * (op.sizes["d"] + 4)
 
@@ -55,6 +60,7 @@ def by_warps(op: "Attention", device: Device, buffers: Buffers, warps: int, spli
             dtype=op.result.dtype,
             operand_type=op.result.dtype.name,
             defines=defines,
+            registers=tensor_cores.registers_for(_resident_warps(op)),
             restrict=not any(isinstance(buffers[name], UpdatedCache) for name in ("key", "value")),
         )
         return kernel.launch(units * (1 if merges else splits), 32 * warps)
@@ -69,8 +75,7 @@ def _computes(op: "Attention") -> tuple[str, ...]:
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     units, steps = op.count(op.unit_axes), ceil_div(op.sizes["s"], _step_keys(op))
-    # A compute unit has registers for 16 warps, or for half as many with long features.
-    resident = 16 if max(op.sizes["h"], op.sizes["d"]) <= 128 else 8
+    resident = _resident_warps(op)
     for warps in (16, 8, 4, 2, 1):
         query_bytes = op.count(op.row_axes) * (op.sizes["h"] * op.result.dtype.itemsize + 128)
         if warps > resident or not fits(device, 32 * warps, warps * _state_bytes(op) + query_bytes + 16):

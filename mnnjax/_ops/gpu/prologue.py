@@ -16,10 +16,12 @@ class Formula(abc.ABC):
     """An array that lies in no memory. For the operand `x`, the macros have these names."""
 
     @abc.abstractmethod
-    def whole(self, name: str, items: int) -> Group:
+    def whole(self, name: str, items: int, room: int) -> Group:
         """COMPUTE_X has all `items` of a work-group compute the whole array together.
 
-        FOR_EACH_SOURCE_OF_X(f) calls f(pointer, bytes) for each small array that it reads.
+        It reads its small sources from local memory, up to `room` bytes of them, in X_SOURCE_UNITS units of
+        16 bytes. FOR_EACH_SOURCE_OF_X(f) calls f(type, name, first unit, units) for each, which must declare
+        the pointer `name`, and copy there from the argument `name_global`.
         """
 
     @abc.abstractmethod

@@ -6,11 +6,10 @@ from typing import Any
 
 from mnnjax._ops.gpu import launch
 from mnnjax._ops.op import FLOAT_TYPES
+from mnnjax._ops.resource import ceil_div
 from opencl_ffi import Device
 
-Edits = tuple[tuple[bytes, bytes], ...]
-
-_TO_SM_90A: Edits = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))
+_TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))
 _LARGE_LOCAL_BYTES = 220 << 10
 _PROLOGUE_LOCAL_BYTES = 4 << 10  # for the totals of its reductions
 
@@ -27,6 +26,11 @@ def local_bytes(device: Device) -> int:
     )
 
 
+def _edits(for_sm_90a: bool, registers: int | None) -> tuple[tuple[bytes, bytes], ...]:
+    sets_registers = ((b".reqntid", b".maxnreg %d\n.reqntid" % registers),) if registers else ()
+    return (*(_TO_SM_90A if for_sm_90a else ()), *sets_registers)
+
+
 def kernel(
     files: Sequence[str],
     arguments: Mapping[str, Any],
@@ -34,11 +38,20 @@ def kernel(
     operand_type: str,
     defines: Mapping[str, Any],
     for_sm_90a: bool = False,
-    edits: Edits = (),
+    registers: int | None = None,
     **options: Any,
 ) -> launch.Kernel:
-    """As `launch.kernel`. `operand_type` is what the tensor cores multiply, where float32 means TF32."""
+    """As `launch.kernel`.
+
+    Args:
+        operand_type: What the tensor cores multiply, where float32 means TF32.
+        registers: Those of an item. Left to itself, the compiler puts off loads in order to take fewer.
+    """
     defines = {**defines, "OPERAND_TYPE": FLOAT_TYPES.index(operand_type), "FOR_SM_90A": for_sm_90a}
     built = launch.kernel(["ptx.h", "pairs.h", *files], arguments, defines=defines, **options)
-    edits = (*_TO_SM_90A, *edits) if for_sm_90a else edits
-    return built._replace(program=dataclasses.replace(built.program, edits=edits))
+    return built._replace(program=dataclasses.replace(built.program, edits=_edits(for_sm_90a, registers)))
+
+
+def registers_for(warps: int) -> int:
+    """The registers of an item, if a compute unit runs this many warps. Each quarter of it has 16,384."""
+    return min(255, 512 // ceil_div(warps, 4) // 8 * 8)

@@ -83,7 +83,6 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
     splits = ceil_div(k_tiles, split_tiles)
     # A third warpgroup leaves an item 168 registers, unless the fillers give up all but 56 of theirs.
     shares_registers = shape.warps == 8 and shape.rows > 96
-    edits = ((b".reqntid", b".maxnreg 168\n.reqntid"),) if shares_registers else ()
     defines = shape.defines() | _wide_product(op, shape.rows) | scale_defines(op.resource)
     defines |= {
         "WARPGROUPS": True,
@@ -108,7 +107,7 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
             operand_type=op.dtype,
             defines=defines,
             for_sm_90a=True,
-            edits=edits,
+            registers=168 if shares_registers else None,
         )
         return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps + _FILLERS)
 

@@ -11,7 +11,7 @@ from mnnjax._ops.gpu import estimates, launch, tensor_cores
 from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.gpu.prologue import Formula
 from mnnjax._ops.kernel_source import Buffer, Config, Group
-from mnnjax._ops.op import Buffers, Candidate, candidate, nbytes
+from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.levels import are_integers
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
@@ -69,15 +69,11 @@ def _ring_bytes(op: Product, shape: Warps) -> int:
     return max(shape.stages * _stage_bytes(op, shape), 4 * op.geometry.rows * shape.tiles * TILE)
 
 
-def _local_bytes(op: Product, shape: Warps, splits: int, computes_x: bool) -> int:
+def _local_bytes(op: Product, shape: Warps, splits: int) -> int:
+    """Counts all but the sources of a prologue. A staged span has two bytes an input, and its sum."""
     table = _LEVEL_TABLE_BYTES * _code_parts(op) if op.resource.levels else 0
-    staged = 2 * _split_chunks(op, shape, splits) * shape.chunk * _columns(op)
-    return (
-        table
-        + staged
-        + shape.count * _ring_bytes(op, shape)
-        + (nbytes(op.operands["x"]) if computes_x else 0)
-    )
+    spans = _split_chunks(op, shape, splits) * shape.chunk // _span(op) * _columns(op)
+    return table + spans * (2 * _span(op) + 4) + 128 + shape.count * (_ring_bytes(op, shape) + 128)
 
 
 def _channel_blocks(op: Product, shape: Warps) -> int:
@@ -88,10 +84,10 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
     x, resource, items = buffers["x"], op.resource, 32 * shape.count
     chunks, split_chunks = resource.spec.depth // shape.chunk, _split_chunks(op, shape, splits)
     splits = ceil_div(chunks, split_chunks)
-    local_bytes = _local_bytes(op, shape, splits, isinstance(x, Formula))
+    room = tensor_cores.local_bytes(device) - _local_bytes(op, shape, splits)
     defines = shape.defines() | scale_defines(resource)
     defines |= {"ROWS": op.geometry.rows, "CHUNKS": chunks, "SPLIT_CHUNKS": split_chunks, "SPAN": _span(op)}
-    defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16, "LOCAL_UNITS": local_bytes // 16}
+    defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16}
     defines |= {
         "BLOCK_SIZE": resource.block_size,
         "CODE_PARTS": _code_parts(op),
@@ -100,7 +96,7 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
 
     def summing(output: Group) -> Launch:
         arguments: dict[str, Any] = (
-            {"sources": x.whole("x", items)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
+            {"sources": x.whole("x", items, room)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
         )
         arguments |= {"weight": op.weight_group(device, buffers), "output": output}
         arguments["later"] = later_weights(op, device, buffers)
@@ -110,6 +106,7 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
             dtype=op.dtype,
             operand_type="float16" if op.dtype == "float16" else "bfloat16",
             defines=defines,
+            registers=tensor_cores.registers_for(shape.count),
             for_sm_90a=tensor_cores.has_large_local_memory(device),
         )
         return kernel.launch(_channel_blocks(op, shape) * splits, items)
@@ -150,9 +147,8 @@ def plans(op: Product, device: Device) -> dict[Candidate, float]:
     """Gives the plans that apply, with their estimated seconds."""
     found, room = {}, tensor_cores.local_bytes(device)
     for shape, splits in _shapes(op, device) if applies(op, device) else ():
-        if _local_bytes(op, shape, splits, computes_x=False) <= room:
-            is_short = op.operands["x"].size <= _MOST_COMPUTED_INPUTS
-            computes = ("x",) if is_short and _local_bytes(op, shape, splits, computes_x=True) <= room else ()
+        if _local_bytes(op, shape, splits) <= room:
+            computes = ("x",) if splits == 1 and op.operands["x"].size <= _MOST_COMPUTED_INPUTS else ()
             plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
             found[plan] = _seconds(op, device, shape, splits)
     return found

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,8 @@ class Code:
     Equal expressions share a variable, and a position remembers the coordinates that it was made of.
     """
 
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", in_local_memory: Collection[Any] = ()) -> None:
+        self.in_local_memory = in_local_memory  # the places that its kernel has copied there
         self.prefix = prefix  # of its arguments' names, in a kernel that has others too
         self.lines: list[str] = []
         self.arguments: dict[str, Any] = {}
@@ -109,8 +110,9 @@ class Code:
 
     def load(self, place: Any, dtype: str, at: str) -> str:
         name = self.argument((place, dtype), Buffer(_in_memory(dtype), place))
+        space = "local" if place in self.in_local_memory else "global"
         narrow = {
-            "float16": f"vload_half({at}, (global const half*){name})",
+            "float16": f"vload_half({at}, ({space} const half*){name})",
             "bfloat16": f"as_float((uint){name}[{at}] << 16)",
         }
         return self.let(narrow.get(dtype, f"{name}[{at}]"), dtype)

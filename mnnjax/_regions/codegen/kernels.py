@@ -72,7 +72,7 @@ def total(code: Code, reduction: Reduction, row: str, lane: str, lanes: int, gro
     shared = f"lanes_of_{running}"
     own, other = f"{shared}[get_local_id(0)]", f"{shared}[get_local_id(0) + gap]"
     code.lines += [f"local {c_type} {shared}[{group}];", f"{own} = {running};", _BARRIER]
-    with code.block(f"for (int gap = {lanes // 2}; gap; gap /= 2)"):
+    with code.block(f"UNROLL for (int gap = {lanes // 2}; gap; gap /= 2)"):
         code.lines += [f"if ({lane} < gap) {own} = {combine(own, other)};", _BARRIER]
     return code.rounded(f"{shared}[get_local_id(0) - {lane}]", reduction.dtype)
 

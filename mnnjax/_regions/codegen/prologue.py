@@ -19,7 +19,6 @@ from opencl_ffi import Device, Operand, Plan
 
 _MOST_TOTALS = 32  # The smallest work-group has one item for each.
 _MOST_STEPS = 400_000  # Every work-group takes all these steps, so more would take longer than a launch.
-_LARGEST_PREFETCHED = 128 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,25 +26,42 @@ class _Formula(Formula):
     array: Array
     source_bytes: Mapping[Any, int]
 
-    def whole(self, name: str, items: int) -> Group:
-        code, array = Code(f"{name}_"), self.array
+    def _first_units(self, room: int) -> tuple[dict[Any, int], int]:
+        """Places the smallest sources in local memory. It gives where each starts, and where the last ends."""
+        firsts, end = {}, 0
+        for place, size in sorted(self.source_bytes.items(), key=lambda item: item[1]):
+            if place in self.array.reads and size % 16 == 0 and 16 * end + size <= room:
+                firsts[place], end = end, end + size // 16
+        return firsts, end
+
+    def _write_all(self, code: Code, items: int) -> None:
+        array = self.array
         rows = array.pending[0].size if array.pending else 1
         lanes, width = 2 ** ((items // rows).bit_length() - 1) if array.pending else items, array.size // rows
-        lane, row = code.let(f"get_local_id(0) % {lanes}"), code.let(f"get_local_id(0) / {lanes}")
+        lane, row = code.let(f"(uint)get_local_id(0) % {lanes}"), code.let(f"(uint)get_local_id(0) / {lanes}")
         for reduction in array.pending:
             code.totals[reduction] = kernels.total(code, reduction, row, lane, lanes, round_up(items, lanes))
-        with code.block(f"UNROLL_BY_8 for (int turn = 0; turn < {ceil_div(width, lanes)}; turn++)"):
-            # Only the stores are conditional, so that the loads need not wait for each other.
+        with code.block(
+            f"if ({row} < {rows}) UNROLL_BY_8 for (int turn = 0; turn < {ceil_div(width, lanes)}; turn++)"
+        ):
+            # Items past the end repeat the last element's loads, so that no load waits behind a branch.
             step = code.let(f"{lane} + turn * {lanes}")
-            at = code.let(f"min({row}, {rows - 1}) * {width} + min({step}, {width - 1})")
-            value = array.element(code, at)
-            code.lines.append(f"if ({row} < {rows} && {step} < {width}) KEEP({at}, {value})")
-        sizes = {
-            x: self.source_bytes.get(y.value, 0) for x, y in code.arguments.items() if isinstance(y, Buffer)
-        }
-        sources = " ".join(f"f({x}, {size})" for x, size in sizes.items() if size <= _LARGEST_PREFETCHED)
-        macros = {f"COMPUTE_{name.upper()}": code.text, f"FOR_EACH_SOURCE_OF_{name.upper()}(f)": sources}
-        return Group(code.arguments, macros=macros)
+            inside = f"min({step}, {width - 1})" if width % lanes else step
+            at = code.let(f"{row} * {width} + {inside}" if rows > 1 else inside)
+            code.lines.append(f"if ({step} == {inside}) KEEP({at}, {array.element(code, at)})")
+
+    def whole(self, name: str, items: int, room: int) -> Group:
+        (firsts, units), arguments, sources = self._first_units(room), {}, []
+        self._write_all(code := Code(f"{name}_", firsts), items)
+        for pointer, argument in code.arguments.items():
+            if isinstance(argument, Buffer) and argument.value in firsts:
+                size = self.source_bytes[argument.value] // 16
+                sources.append(f"f({argument.element}, {pointer}, {firsts[argument.value]}, {size})")
+                pointer += "_global"
+            arguments[pointer] = argument
+        name = name.upper()
+        macros = {f"COMPUTE_{name}": code.text, f"FOR_EACH_SOURCE_OF_{name}(f)": " ".join(sources)}
+        return Group(arguments, macros=macros | {f"{name}_SOURCE_UNITS": units})
 
     def element(self, name: str) -> Group:
         code = Code(f"{name}_")
