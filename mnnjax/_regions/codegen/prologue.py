@@ -27,7 +27,7 @@ class _Formula(Formula):
     source_bytes: Mapping[Any, int]
 
     def _first_units(self, room: int) -> tuple[dict[Any, int], int]:
-        """Places the smallest sources in local memory. It gives where each starts, and where the last ends."""
+        """Places the smallest sources in local memory. It gives their starts, and the end of the last."""
         firsts, end = {}, 0
         for place, size in sorted(self.source_bytes.items(), key=lambda item: item[1]):
             if place in self.array.reads and size % 16 == 0 and 16 * end + size <= room:
