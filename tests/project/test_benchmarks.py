@@ -64,7 +64,7 @@ def test_a_decoder_layer_is_calibrated_against_minmax():
     from benchmarks.gpu import calibration
 
     rows = calibration.measure(width=64, kv_width=32, hidden=96, head=16, windows=4, length=128)
-    assert list(rows) == ["first layer", "next layer"] and rows["first layer"]["error_over_minmax"] < 0.7
+    assert list(rows) == ["first layer", "next layer"] and rows["next layer"]["error_over_minmax"] < 0.7
 
 
 def test_the_libraries_race_on_a_layer():

@@ -93,9 +93,9 @@ class Segment:
 
 
 def _run(body: Function, arguments: list[Any]) -> list[Any]:
-    """Runs a segment. Our kernels take long attention, which they do several times as fast as XLA."""
+    """Runs a segment. On a CPU, our kernels take long attention, at several times the speed of XLA."""
     sizes = (getattr(value.aval, "size", 0) for node in body.nodes for value in node.outputs)
-    if max(sizes, default=0) >= _MANY_SCORES:
+    if jax.default_backend() == "cpu" and max(sizes, default=0) >= _MANY_SCORES:
         body = matching(find_attention)(body, Context({}, RunOptions("auto"), current_target()))
     return evaluate(body, *arguments)
 

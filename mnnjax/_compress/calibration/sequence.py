@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._compress.batches import Batch
@@ -131,7 +130,7 @@ class SequentialPass:
         segment, packers = runs[0].segment, self._packers
         keys = [(path, index) for path, index in segment.layer_keys if index not in packers[path].packed]
         matrices = {
-            (path, index): to_rows(packers[path].spec, packers[path].layer(index).weight)
+            (path, index): jax.device_put(to_rows(packers[path].spec, packers[path].layer(index).weight))
             for path, index in keys
             if self._corrects and path not in self._model.eligible.shared
         }
@@ -139,11 +138,10 @@ class SequentialPass:
         matrix = next(iter(matrices.values())) if len(segment.layer_keys) == len(matrices) == 1 else None
         if matrix is not None and not segment.residual and 2 * matrix.shape[1] > matrix.shape[2]:
             matrix = None
-        on_device = None if matrix is None else jnp.asarray(matrix)
         held_back = first_held_back(len(runs))
         parts, rows, has_drift = [], 0, False
         for some in (runs[:held_back], runs[held_back:]):
-            accumulator = MomentAccumulator(segment.uses[0], on_device, bool(matrices), self._model.cache)
+            accumulator = MomentAccumulator(segment.uses[0], matrix, bool(matrices), self._model.cache)
             for run in some:
                 run.advance()
                 accumulator.add(run)
@@ -153,9 +151,9 @@ class SequentialPass:
         split = SplitMoment(moment, parts[0].moment, parts[1].moment)
         for path, index in keys:
             weight = packers[path].layer(index).weight
-            if has_drift and (own := matrices.get((path, index))) is not None:
+            if has_drift and (own := matrices.pop((path, index), None)) is not None:
                 moved = corrected(own, *parts, of_inputs=matrix is None)
-                weight = from_rows(packers[path].spec, moved, weight.dtype)
+                weight = from_rows(packers[path].spec, np.asarray(moved), weight.dtype)
             packers[path].pack_layer(index, weight, moment, split)
 
     def run(self) -> list[BatchRun]:

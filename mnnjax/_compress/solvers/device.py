@@ -27,10 +27,10 @@ def exact_jit(function: Callable[..., T], donate_argnums: int | None = None) -> 
     """Jits a function to run at once, even inside a trace, with its products in full float32.
 
     Left alone, a GPU rounds a product's operands to 10 bits, and picks among algorithms by timing them.
+    Without that timing, cuBLAS knows better tiles than XLA's own generator, and needs no compiling.
     """
-    jitted = jax.jit(
-        function, donate_argnums=donate_argnums, compiler_options={"xla_gpu_deterministic_ops": True}
-    )
+    options = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+    jitted = jax.jit(function, donate_argnums=donate_argnums, compiler_options=options)
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> T:
@@ -93,6 +93,12 @@ class Rounding(NamedTuple):
         for below, above in zip(self.levels[:-1], self.levels[1:], strict=True):
             level = jnp.where(steps > (below + above) / 2, above, level)
         return level
+
+    def codes(self, steps: jax.Array) -> jax.Array:
+        """Returns the int8 codes of steps that `nearest` gave."""
+        if self.levels is None:
+            return steps.astype(jnp.int8)
+        return (steps[..., None] > self.levels).sum(axis=-1, dtype=jnp.int8) - len(self.levels) // 2
 
     def stored(self, parameter: jax.Array) -> jax.Array:
         """Returns the nearest scale or offset that can be stored. XLA would drop a cast and its undoing."""

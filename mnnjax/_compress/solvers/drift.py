@@ -37,14 +37,16 @@ def to_rows(spec: WeightSpec, weight: Any) -> np.ndarray:
 def from_rows(spec: WeightSpec, rows: np.ndarray, dtype: Any) -> np.ndarray:
     """Undoes `to_rows`, clipping what `dtype` cannot hold."""
     limit = np.float32(min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max)))
-    return spec.from_matrix(rows.clip(-limit, limit).astype(dtype))
+    if max(rows.max(), -rows.min()) > limit:
+        rows = rows.clip(-limit, limit)
+    return spec.from_matrix(rows.astype(dtype, copy=False))
 
 
 @exact_jit
-def _regress(lower: jax.Array, sizes: jax.Array, cross: jax.Array, is_free: jax.Array) -> jax.Array:
-    """Returns G H⁻¹ where `is_free`, for the H that is `lower` times its transpose, scaled by `sizes`."""
+def _regress(lower: jax.Array, sizes: jax.Array, cross: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Returns G H⁻¹ where `matrix` is not zero. H is `lower` times its transpose, scaled by `sizes`."""
     solve = functools.partial(jax.lax.linalg.triangular_solve, lower, left_side=False, lower=True)
-    return solve(solve(cross / sizes[:, None], transpose_a=True)) / sizes[:, None] * is_free
+    return solve(solve(cross / sizes[:, None], transpose_a=True)) / sizes[:, None] * (matrix != 0)
 
 
 @exact_jit
@@ -71,28 +73,32 @@ def _added(first: InputSums, second: InputSums) -> InputSums:
     return jax.tree.map(jnp.add, first, second)
 
 
-def _change(sums: InputSums, damping: float, is_free: jax.Array) -> jax.Array:
+@exact_jit
+def _moved(matrix: jax.Array, change: jax.Array, share: float) -> jax.Array:
+    return matrix + share * change
+
+
+def _change(sums: InputSums, damping: float, matrix: jax.Array) -> jax.Array:
     sizes = input_sizes(sums.moment, damping)
     lower, _ = cholesky("compress", sums.moment, sizes, damping)
-    return _regress(lower, sizes * np.float32((1 + damping) ** 0.5), sums.cross, is_free)
+    return _regress(lower, sizes * np.float32((1 + damping) ** 0.5), sums.cross, matrix)
 
 
 def corrected(
-    matrix: np.ndarray, fitted: InputSums, held_back: InputSums, *, of_inputs: bool = False
-) -> np.ndarray:
+    matrix: jax.Array, fitted: InputSums, held_back: InputSums, *, of_inputs: bool = False
+) -> jax.Array:
     """Returns the rows of a weight, moved. Zeros stay, since the weight may have been pruned.
 
     With `of_inputs`, the cross terms are those of x - z, and have yet to be multiplied by the weight.
     """
     if of_inputs:
         fitted, held_back = (InputSums(h, _of_outputs(matrix, cross)) for h, cross in (fitted, held_back))
-    is_free = jax.device_put(matrix != 0)
     _, share, damping = max(
-        (*_best_share(_change(fitted, damping, is_free), held_back), damping) for damping in _DAMPINGS
+        (*_best_share(_change(fitted, damping, matrix), held_back), damping) for damping in _DAMPINGS
     )
     if not share:
         return matrix
-    return matrix + np.float32(share) * np.asarray(_change(_added(fitted, held_back), damping, is_free))
+    return _moved(matrix, _change(_added(fitted, held_back), damping, matrix), np.float32(share))
 
 
 def match_output_power(matrix: np.ndarray, pruned: np.ndarray, moment: np.ndarray) -> np.ndarray:

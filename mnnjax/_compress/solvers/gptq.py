@@ -143,13 +143,27 @@ def _refit(
 
 
 @exact_jit
+def _errors(
+    tile: _Tile, order: jax.Array, steps: jax.Array, grids: jax.Array, block_of: jax.Array
+) -> jax.Array:
+    """Returns the errors of other `steps[rows, K]` on other grids, laid out as the tile's own are."""
+    scale, offset = grids[block_of].swapaxes(0, 1)
+    return tile.weight - (steps.T[order] * scale + offset)
+
+
+@exact_jit
 def _finish(
-    tile: _Tile, places: jax.Array, plain_error: jax.Array, moment: jax.Array, largest_input: float
+    tile: _Tile,
+    places: jax.Array,
+    plain_error: jax.Array,
+    moment: jax.Array,
+    largest_input: float,
+    rounding: Rounding,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the codes as `[rows, K]`, and whether each row's output error is under that of min/max."""
-    errors = jnp.stack([tile.error[places].T, plain_error]) / largest_input
+    """Returns the codes as `[rows, K]`, and whether each row's output error is less than `plain_error`'s."""
+    errors = jnp.stack([tile.error, plain_error])[:, places].swapaxes(1, 2) / largest_input
     fitted, plain = (errors @ moment * errors).sum(axis=2)
-    return tile.codes[places].T, fitted < plain
+    return rounding.codes(tile.codes)[places].T, fitted < plain
 
 
 class ErrorFeedback:
@@ -183,23 +197,25 @@ class ErrorFeedback:
     def quantize(self, rows: np.ndarray, plain: QuantRows) -> QuantRows:
         """Quantizes a tile of float32 `[rows, taps, I]`. No row is worse than in `plain`, from min/max."""
         grid, (count, blocks), height = self._grid, plain.scale.shape, tile_rows()
-        largest = np.abs(rows).max(axis=(1, 2))
+        largest = np.maximum(rows.max(axis=(1, 2)), -rows.min(axis=(1, 2)))
         unit = np.ldexp(np.float32(1), np.maximum(np.frexp(largest)[1], -100))[:, None]
         to_stored = unit / plain.coefficient[:, None]
 
-        def scaled(values: np.ndarray) -> np.ndarray:
-            return padded(values.reshape(count, -1) / unit, height, len(self._order))
+        def tile_grids(stored: np.ndarray) -> np.ndarray:
+            return padded((stored / to_stored).transpose(2, 0, 1), len(self._blocks.inputs), 2, height)
 
-        grids = best_grids(rows, plain, grid, self._importance.reshape(rows.shape[1:])) / to_stored
-        grids = padded(grids.transpose(2, 0, 1), len(self._blocks.inputs), 2, height)
-        tile = _start(scaled(rows), self._order, grids)
+        grids = best_grids(rows, plain, grid, self._importance.reshape(rows.shape[1:]))
+        shape = height, len(self._order)
+        tile = _start(padded(rows.reshape(count, -1) / unit, *shape), self._order, tile_grids(grids))
         tile = self._fit(tile, padded(to_stored[:, 0], height, mode="edge"))
 
-        plain_error = scaled(grid.values(*plain[:3]) * plain.coefficient[:, None, None] - rows)
-        steps, is_better = jax.device_get(
-            _finish(tile, self._places, plain_error, self._moment, self._largest_input)
+        plain_steps = padded(grid.steps(plain.codes).reshape(count, -1), *shape)
+        plain_grids = tile_grids(np.stack([plain.scale, plain.offset], dtype=np.float32))
+        plain_error = _errors(tile, self._order, plain_steps, plain_grids, self._block_of)
+        codes, is_better = jax.device_get(
+            _finish(tile, self._places, plain_error, self._moment, self._largest_input, Rounding.of(grid))
         )
-        codes = grid.nearest_codes(steps[:count, : self._depth]).reshape(rows.shape)
+        codes = codes[:count, : self._depth].reshape(rows.shape)
         scale, offset = grid.stored(np.asarray(tile.grids)[:blocks, :, :count].transpose(1, 2, 0) * to_stored)
         is_better = is_better[:count] & (largest >= np.finfo(np.float32).tiny)  # XLA reads less as zero.
         return QuantRows(codes, scale, offset, plain.coefficient).where(is_better, plain)

@@ -28,7 +28,7 @@ def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
     step = max(1, _CHUNK // matrix[0].size // 16) * 16
     for start in range(0, len(matrix), step):
         # Copying in the order of memory first keeps the transposing of an "IO" weight within the cache.
-        yield np.ascontiguousarray(matrix[start : start + step].astype(np.float32, order="K"))
+        yield np.ascontiguousarray(matrix[start : start + step].astype(np.float32, order="K", copy=False))
 
 
 def _fitted(
