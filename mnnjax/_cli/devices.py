@@ -1,7 +1,6 @@
 """List the OpenCL devices, try a launch on each, and say how to mend what fails."""
 
 import argparse
-import importlib.metadata
 import platform
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 import opencl_ffi
 from mnnjax._cli.check import check_families
+from mnnjax._cli.output import installed_version
 from mnnjax._ops.resource import format_bytes
 from opencl_ffi import Device, DeviceError, Launch, Operand, Plan, Program, Result
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _launch_fault(device: Device) -> str | None:
+    """Runs a tiny kernel on the device, and says what went wrong, if anything did."""
     x = np.arange(8, dtype=np.int32)
     plan = Plan(
         (Launch(_DOUBLE, "twice", (8,), (1,), (Operand(0), Result())),),
@@ -36,20 +37,13 @@ def _launch_fault(device: Device) -> str | None:
             y = np.asarray(opencl_ffi.call(plan, x))
     except RuntimeError as error:
         return str(error)
-    return (
-        None if (y == 2 * x).all() else "A test kernel gave a wrong result. Reinstall or update the driver."
-    )
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    if (y != 2 * x).any():
+        return "A test kernel gave a wrong result. Reinstall or update the driver."
+    return None
 
 
 def _route(device: Device) -> str:
-    """How JAX reaches the kernels, and how to mend a slow way."""
+    """Says how JAX reaches the kernels, and why not by a faster way if there is one."""
     if jax.default_backend() != "cpu":
         if fault := opencl_ffi.why_not_in_xla():
             return f'backend="auto" takes the reference: {fault.rstrip(".")}.'
@@ -61,8 +55,11 @@ def _route(device: Device) -> str:
     return "Kernels run through the compiled handler."
 
 
-def _report(device: Device) -> int:
-    versions = [f"{name} {_version(name)}" for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")]
+def _check_kernels(device: Device) -> int:
+    """Prints what a bug report needs, and returns the command's exit status."""
+    versions = [
+        f"{name} {installed_version(name)}" for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")
+    ]
     print(f"\n{', '.join(versions)}\nPython {platform.python_version()} on {platform.platform()}")
     print(f"JAX on {jax.default_backend()}; kernels on {device!r}\n")
     faults = check_families()
@@ -89,4 +86,4 @@ def run(args: argparse.Namespace) -> int:
     print("To choose another, set PYOPENCL_CTX to part of its name or call opencl_ffi.use_device.")
     if dict(zip(devices, faults, strict=True)).get(device):
         raise DeviceError(f"{device} failed its test launch.")
-    return _report(device) if args.check else 0
+    return _check_kernels(device) if args.check else 0

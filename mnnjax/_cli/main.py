@@ -8,22 +8,30 @@ import sys
 from collections.abc import Sequence
 
 from mnnjax._cli.generate import keep_compiled_steps
+from mnnjax._cli.output import installed_version
 
 _COMMANDS = ("compare", "compress", "devices", "generate", "inspect", "tune")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mnnjax", description="Compressed layers for JAX, on OpenCL kernels."
     )
+    parser.add_argument("--version", action="version", version=f"mnnjax {installed_version('mnnjax')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"mnnjax._cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
-    if argv is None and args.command == "generate":  # the process is ours, and someone waits for it
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if argv is None and args.command == "generate":
+        # These shorten the wait for the first token. They change the whole process, so a caller from
+        # Python, who passes `argv`, does not get them.
         gc.freeze()
         keep_compiled_steps()
     try:

@@ -1,5 +1,6 @@
 """The tables and reports that the commands share."""
 
+import importlib.metadata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,6 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from mnnjax._ops.resource import format_bytes
+
+
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def plain_text(value: str) -> Text:
@@ -22,11 +30,11 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
     for row in rows:
         table.add_row(*map(plain_text, row))
     console = Console(highlight=False)
-    if not console.is_terminal:  # one line a row, for grep
+    if not console.is_terminal:  # Each row stays on one line, for grep.
         console.width = 10_000
     console.print(table)
 
 
 def print_compressed(output: Path, size: int, original_size: int, loss: str) -> None:
-    """The report of `mnnjax compress`. Sizes are in bytes, and `loss` is a line on the change in outputs."""
+    """Prints the report of `mnnjax compress`. Sizes are in bytes, and `loss` says how the outputs moved."""
     print(f"Wrote {output}: {format_bytes(size)}, from {format_bytes(original_size)}.\n{loss}")

@@ -1,6 +1,7 @@
 """`mnnjax devices`, `compare` and `tune`."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 
@@ -96,6 +97,12 @@ def test_a_closed_pipe_ends_a_command_quietly(checkpoint, capsys):
     with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
         assert main(["inspect", checkpoint, "--json"]) == 141
     assert capsys.readouterr().err == ""
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"mnnjax {importlib.metadata.version('mnnjax')}\n"
 
 
 def test_generate_checks_its_seed_before_it_loads_a_model(capsys):

@@ -97,6 +97,12 @@ def test_int8_goes_with_no_other_scheme_and_no_language_model(tmp_path, capsys):
     assert "--int8 is for .mnn and ONNX files" in capsys.readouterr().err
 
 
+def test_a_pytorch_checkpoint_is_sent_to_the_exporter(tmp_path, capsys):
+    (tmp_path / "a.pt").touch()
+    assert main(["compress", str(tmp_path / "a.pt"), "-o", str(tmp_path / "a.onnx")]) == 2
+    assert "torch.onnx.export" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_pruning_without_calibration(tmp_path, capsys):
     status, output = compress(convert(vision_model(tmp_path / "a.onnx")[0]), "--sparsity", 0.75)

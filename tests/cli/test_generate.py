@@ -13,7 +13,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._cli.main import main
-from mnnjax.models import load_llama
+from mnnjax.models import Generator, load_llama
 from mnnjax.models.decoder.loading import open_checkpoint
 from opencl_ffi.uploading import UploadingRunner
 
@@ -63,6 +63,7 @@ def test_stops_at_a_stop_token(tiny_llama, capsys):
         ({}, ["w1", "--max-tokens", 0], "max_tokens=0"),
         ({}, ["w1", "--temperature", -1], "temperature=-1"),
         ({}, ["w1", "--top-p", 90], "top_p=90"),
+        ({}, ["caf\udce9"], r"not UTF-8, in 'caf\udce9'"),
         ({}, [], "there is no prompt"),
         ({"model_type": "bert"}, ["w1"], "architecture 'bert'"),
         ({"vocab_size": 16}, ["w20"], "gave id 20"),
@@ -180,6 +181,20 @@ def test_a_conversation_remembers_the_turns_that_fit(instruct, capsys, monkeypat
         tokens = [1, *(token for at in kept for token in [2, *turns[at], 3, *answers[at]])]
         logits = apply(small, np.int32([tokens + [0] * (100 - len(tokens))]))
         assert logits[0, len(tokens) - 5 : len(tokens) - 1].argmax(-1).tolist() == answers[kept[-1]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_piped_messages_are_utf8_or_refused(instruct, capsys, monkeypatch, encoding):
+    messages = []
+    monkeypatch.setattr("mnnjax._cli.generate._print_answer", lambda *_: "w4")
+    monkeypatch.setattr(Generator, "stream", lambda self, turns, **_: messages.append(turns[-1]["content"]))
+    piped = io.TextIOWrapper(io.BytesIO("w5 é\r\n".encode(encoding)), "utf-8", "surrogateescape")
+    monkeypatch.setattr("sys.stdin", piped)
+    status, _, error = generate(capsys, instruct(), "--chat")
+    if encoding == "utf-8-sig":
+        assert (status, messages[-1]) == (0, "w5 é")
+    else:
+        assert status == 2 and "Convert it to UTF-8" in error
 
 
 @pytest.mark.slow

@@ -35,6 +35,13 @@ def _hub_module(name: str) -> ModuleType:
         raise ImportError("reading a tokenizer needs `pip install 'mnnjax[hub]'`.") from error
 
 
+def _check_decoded(text: str) -> None:
+    """Refuses text with lone surrogates, which is how Python passes on the bytes that it could not decode."""
+    if found := re.search("[\ud800-\udfff]", text):
+        nearby = text[max(0, found.start() - 20) : found.end() + 20]
+        raise ValueError(f"the text has bytes that are not UTF-8, in {nearby!r}. Convert it to UTF-8.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
     """A model's tokenizer and chat template.
@@ -85,6 +92,7 @@ class Tokenizer:
         return self.pipeline.token_to_id(self.named_tokens.get(name, ""))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        _check_decoded(text)
         return self.pipeline.encode(text, add_special_tokens=add_special_tokens).ids
 
     @functools.cached_property
@@ -115,6 +123,7 @@ class Tokenizer:
         with a mark before its spelling. With | for the break and * for the mark, "<s>a <|s>" is read as
         "*<s>a <s>", and the id of "*<s>" is then replaced with that of "<s>".
         """
+        _check_decoded(text)
         found = self.pipeline.encode(text, add_special_tokens=False)
         copy, originals = type(self.pipeline).from_str(self.pipeline.to_str()), {}
         copy.encode_special_tokens = True
@@ -143,7 +152,9 @@ class Tokenizer:
             (text,), _ = render([self._break_spellings(messages)], chat_template=self.template, **options)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"{self.label} has a chat template that failed ({error}).") from None
-        return self._encode_with_breaks(text) if _BREAK in text else self.encode(text, False)
+        if _BREAK in text:
+            return self._encode_with_breaks(text)
+        return self.encode(text, add_special_tokens=False)
 
     def pieces(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text that each token completes. A character may take several tokens.
