@@ -1,4 +1,4 @@
-"""How far outputs are from those expected, row by row. Unlike `explore`, it needs no extra packages."""
+"""Measures how far a model's outputs are from those expected. Unlike `explore`, it needs no extra."""
 
 import math
 
@@ -8,6 +8,7 @@ import numpy as np
 
 
 def decibels(signal: float, noise: float) -> float:
+    """Returns the ratio of two sums of squares in decibels, which is infinite if there is no noise."""
     with np.errstate(divide="ignore"):
         return math.inf if noise == 0 else float(10 * np.log10(np.float64(signal) / noise))
 
@@ -19,13 +20,19 @@ def without_masked(output: jax.Array) -> jax.Array:
 
 @jax.jit(static_argnums=2)
 def row_sums(expected: jax.Array, actual: jax.Array, logits: bool) -> jax.Array:
-    """KL divergence, top-1 agreement, signal and noise, for each row along the last axis."""
+    """Compares two outputs row by row, where a row runs along the last axis.
+
+    Returns:
+        `[4, rows]`: the KL divergence of `actual` from `expected`, 1 where their likeliest classes agree, the
+        sum of squares of `expected`, and that of the error. The first two are NaN unless `logits` is true.
+    """
     expected, actual = jnp.atleast_1d(expected, actual)
     signal = jnp.square(without_masked(expected)).sum(axis=-1)
     noise = jnp.square(without_masked(actual) - without_masked(expected)).sum(axis=-1)
     kl = same = jnp.full_like(signal, jnp.nan)
     if logits:
-        log_p, log_q = (jax.nn.log_softmax(each.astype(jnp.float32)) for each in (expected, actual))
+        log_p = jax.nn.log_softmax(expected.astype(jnp.float32))
+        log_q = jax.nn.log_softmax(actual.astype(jnp.float32))
         p, ratio = jnp.exp(log_p), log_q - log_p
         # Adding q - p, which sums to 0, makes every term positive, so a small divergence keeps its digits.
         terms = jnp.where(ratio < 1, p * (jnp.expm1(ratio) - ratio), jnp.exp(log_q) - p - p * ratio)

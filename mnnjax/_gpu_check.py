@@ -19,7 +19,7 @@ _PROBLEM, _PASSED = "the check of an untried GPU", "passed"
 
 
 def _compare_with_reference(device: Device) -> None:
-    """These reach local memory, barriers, images, halves and atomics, where drivers go wrong."""
+    """Runs kernels that use local memory, barriers, images, halves and atomics, where drivers go wrong."""
     rng = np.random.default_rng(0)
 
     def random(*shape: int) -> np.ndarray:
@@ -37,7 +37,8 @@ def _compare_with_reference(device: Device) -> None:
 def check_untried_gpu(device: Device) -> None:
     """Raises `DeviceError` if the kernels fail or differ from the reference.
 
-    The verdict is kept for this device, driver and kernel source. A failure to run is not, since it may pass.
+    A pass or a wrong result is remembered for this device, driver and kernel source. A failure to run is
+    tried again, since its cause may be gone.
     """
     if "NVIDIA" in device.platform:
         return

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 T = TypeVar("T")
-Show = Callable[[int, str], None]  # takes the number of items done, and that count and the time left in words
+Show = Callable[[int, str], None]  # It takes the number of items done, and the text beside the bar.
 
 _SECONDS_PER_LINE = 10
 

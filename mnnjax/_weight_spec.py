@@ -148,7 +148,7 @@ def make_spec(op: str, shape: tuple[int, ...], dtype: Any, layout: str | None, g
     if len(layout) != len(shape):
         raise ValueError(
             f"{op}: layout {layout!r} names {len(layout)} axes, but the weight has shape {shape}. "
-            "Give one letter an axis."
+            "Give one letter per axis."
         )
     if min(shape) < 1:
         raise ValueError(f"{op}: the weight of shape {shape} is empty. Every axis needs at least one entry.")

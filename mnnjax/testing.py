@@ -17,6 +17,28 @@ from mnnjax._ops.tolerance import error_bound, largest_finite, mismatches
 __all__ = ["assert_backends_close"]
 
 
+def _magnitudes(run: Callable[[], Any]) -> list[tuple[float, float]]:
+    """Returns two sizes for each op that `run` calls: its largest sum of |x| |w|, and its largest output."""
+    found = []
+
+    def note(call: Op, device: Any, operands: Operands) -> None:
+        outputs = [primitive.evaluate(call, operands)]
+
+        def bare(op: Op, operands: Operands) -> jax.Array:
+            outputs.append(primitive.evaluate(op.on(operands), operands))
+            return outputs[-1]
+
+        # The output before the activation counts too. Otherwise an activation that saturates would look as if
+        # the function had scaled the output down.
+        if call.is_fused:
+            call.unfused(bare, operands)
+        found.append((float(call.largest_terms(operands)), max(map(largest_finite, outputs))))
+
+    with primitive.observe(note), jax.disable_jit():
+        run()
+    return found
+
+
 def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Asserts that `op(*args, backend=..., **kwargs)` agrees on OpenCL and on the reference.
 
@@ -43,38 +65,22 @@ def assert_backends_close(op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         )
     chex.assert_trees_all_equal_shapes_and_dtypes(got, expected)
 
-    algorithms = {each.algorithm for each in recorded_explanations(op, *args, **kwargs, backend="opencl")}
+    algorithms = {plan.algorithm for plan in recorded_explanations(op, *args, **kwargs, backend="opencl")}
+    # Strassen and Winograd have a wider bound than all other algorithms.
     algorithm = min(algorithms & {"strassen", "winograd"}, default="direct")
     unclamped = expected
     if kwargs.get("activation") is not None:
         unclamped = op(*args, **kwargs | {"activation": None}, backend="reference")
 
-    @functools.cache
-    def terms() -> list[tuple[float, float]]:
-        """Each op's largest sum of |x| |w|, and its largest output before or after the activation."""
-        found = []
-
-        def note(call: Op, device: Any, operands: Operands) -> None:
-            outputs = [primitive.evaluate(call, operands)]
-
-            def bare(op: Op, operands: Operands) -> jax.Array:
-                outputs.append(primitive.evaluate(op.on(operands), operands))
-                return outputs[-1]
-
-            if call.is_fused:  # a saturated activation would pass for a huge rescaling
-                call.unfused(bare, operands)
-            found.append((float(call.largest_terms(operands)), max(map(largest_finite, outputs))))
-
-        with primitive.observe(note), jax.disable_jit():
-            op(*args, **kwargs, backend="opencl")
-        return found
+    magnitudes = functools.cache(lambda: _magnitudes(lambda: op(*args, **kwargs, backend="opencl")))
 
     def compare(path: Any, ours: Any, reference: Any, before_activation: Any) -> None:
         bound = error_bound(reference, algorithm, before_activation)
-        if mismatches(ours, reference, bound).any():  # only then is the term for cancellation worth finding
-            # A function may scale an op's output down, and the term with it.
+        if mismatches(ours, reference, bound).any():
+            # The bound's term for cancellation takes another run, so it is added only where it could matter.
+            # A function may scale an op's output down, and then that term shrinks alike.
             largest = max(largest_finite(reference), largest_finite(before_activation))
-            scaled = [sums * (largest / output if output > largest else 1) for sums, output in terms()]
+            scaled = [sums * (largest / output if output > largest else 1) for sums, output in magnitudes()]
             bound = error_bound(reference, algorithm, before_activation, max(scaled, default=0))
         wrong = np.argwhere(mismatches(ours, reference, bound))
         if len(wrong):

@@ -14,19 +14,20 @@ from mnnjax._progress import track
 
 
 def _families() -> dict[str, Callable[[], None]]:
+    """Returns a function for each family by name, which raises if its kernel is wrong or cannot run."""
     rng = np.random.default_rng(0)
 
     def random(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
 
     def check(sample: Sample) -> None:
-        count = sample.resource.spec.out_channels
-        op: Any = {0: mj.shared_gather, 2: mj.linear, 4: mj.conv}[len(sample.input_shape)]
-        x = (
-            jnp.asarray(random(*sample.input_shape), sample.dtype)
-            if sample.input_shape
-            else np.array([0, count - 1, -1, count])
-        )
+        op: Callable[..., Any]
+        if sample.input_shape:
+            op = mj.linear if len(sample.input_shape) == 2 else mj.conv
+            x: Any = jnp.asarray(random(*sample.input_shape), sample.dtype)
+        else:  # The ids are the first, the last from either end, and one outside the table.
+            count = sample.resource.spec.out_channels
+            op, x = mj.shared_gather, np.array([0, count - 1, -1, count])
         mj.testing.assert_backends_close(op, x, sample.resource, **sample.options)
 
     def check_attention(rows: int) -> None:
@@ -39,7 +40,7 @@ def _families() -> dict[str, Callable[[], None]]:
 
 
 def check_families() -> dict[str, str | None]:
-    """The fault of each family on the current device, or None where there is none."""
+    """Returns the fault of each family on the current device, or None where there is none."""
     faults: dict[str, str | None] = {}
     for name, check in track(list(_families().items()), "Checking"):
         try:

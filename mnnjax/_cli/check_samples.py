@@ -21,7 +21,7 @@ class Sample(NamedTuple):
 
     name: str
     resource: Resource
-    input_shape: tuple[int, ...]  # of an image, of rows, or `()` for a lookup
+    input_shape: tuple[int, ...]  # Four axes call `conv`, two `linear`, and none `shared_gather`.
     options: Mapping[str, Any] = {}
     dtype: str = "float32"
 
@@ -67,12 +67,12 @@ def _quant(random: Callable[..., np.ndarray]) -> Iterator[Sample]:
             yield Sample(f"{name} {layer}, int8 input", kernel, (1, 5, 6, inputs), options)
         for dtype in ("float16", "bfloat16"):
             yield Sample(f"{name}, {dtype} input", matrix, (16, 256), dtype=dtype)
-    for bits in (3, 5):  # with one word of a group in the spare planes, and with several
+    for bits in (3, 5):  # The spare bits of the stored words hold one more word at 3 bits, and three at 5.
         matrix = pack_quant(random(256, 45), random(45), bits=bits, storage_bits=bits)
         yield Sample(f"int{bits} planes gemv", matrix, (1, 256), {"algorithm": "gemv"})
         yield Sample(f"int{bits} planes gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})
         yield Sample(f"int{bits} planes, int8 input", matrix, (1, 256), {"compute_dtype": jnp.int8})
-    for levels in ("nf4", "iq4"):  # which are looked up as floats, and as bytes
+    for levels in ("nf4", "iq4"):  # NF4's levels are looked up as floats, and IQ4's as bytes.
         matrix = pack_quant(random(256, 45), random(45), levels=levels)
         yield Sample(f"{levels} gemv", matrix, (1, 256), {"algorithm": "gemv"})
         yield Sample(f"{levels} gemm", matrix, (39, 256), {"algorithm": "dequant_gemm"})

@@ -55,7 +55,7 @@ def _route(device: Device) -> str:
     return "Kernels run through the compiled handler."
 
 
-def _check_kernels(device: Device) -> int:
+def _report(device: Device) -> int:
     """Prints what a bug report needs, and returns the command's exit status."""
     versions = [
         f"{name} {installed_version(name)}" for name in ("mnnjax", "jax", "jaxlib", "pyopencl", "numpy")
@@ -86,4 +86,4 @@ def run(args: argparse.Namespace) -> int:
     print("To choose another, set PYOPENCL_CTX to part of its name or call opencl_ffi.use_device.")
     if dict(zip(devices, faults, strict=True)).get(device):
         raise DeviceError(f"{device} failed its test launch.")
-    return _check_kernels(device) if args.check else 0
+    return _report(device) if args.check else 0

@@ -63,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
         for layer in report["layers"]
     ]
     print_table(("layer", "shape", "encoding", "size", "settings"), rows, numeric=["size"])
+    # Layers that share a weight share the function that builds it, and are counted once.
     distinct = {layer.build: layer for layer in contents.layers.values()}.values()
     weights = sum(math.prod((*layer.stack_shape, *layer.spec.shape)) for layer in distinct)
     print(

@@ -46,7 +46,7 @@ class SampleLayer:
         return jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32))
 
     def packers(self, sparsity: float) -> dict[str, Callable[[np.ndarray], Resource]]:
-        """Every variant that fits."""
+        """Returns a packer for each variant that this layer can take, by the variant's name."""
         axes: dict[str, Any] = {"layout": self.spec.layout, "groups": self.spec.groups}
         block_oc = 4 if self.spec.group_outputs >= 4 else 1
 
@@ -103,7 +103,7 @@ def sample_layers(args: argparse.Namespace) -> list[SampleLayer]:
 
 
 def with_weights(layers: list[SampleLayer], activity: str) -> Iterator[tuple[SampleLayer, np.ndarray]]:
-    """Reads one weight at a time, showing progress. One with a bad value costs no other layer."""
+    """Reads one weight at a time, showing progress. One that cannot be read is skipped, unless all are."""
     failures = 0
     for layer in track(layers, activity):
         try:

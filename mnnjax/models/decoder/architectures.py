@@ -43,6 +43,11 @@ class Parameter:
         """Whether it stacks a matrix for each expert. Their numbers take the place of "{}" in `module`."""
         return len(self.axes) == 3
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether a model may lack it: a bias, or an output head that is tied to the embedding table."""
+        return self.is_bias or self.gguf_module == MODEL_TENSOR.OUTPUT
+
     def gguf_name(self, layer: int | None = None) -> str | None:
         if self.gguf_module is None:
             return None
@@ -63,7 +68,7 @@ _SIZE_KEYS = {
     "head_size": ("head_dim", "attention.key_length"),
 }
 
-Fields = Mapping[str, Any]  # Those of a `Llama` by name, perhaps with its "width" and "inner" size.
+Fields = Mapping[str, Any]  # Fields of a `Llama` by name, or all of `Shapes.sizes`.
 
 
 def _one_rotation(config: Settings) -> Settings:
@@ -71,7 +76,7 @@ def _one_rotation(config: Settings) -> Settings:
     return config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """A family of decoders.
 
@@ -117,13 +122,13 @@ class Architecture:
         return {name: key for name, (_, key) in self.size_keys.items()}
 
     def windowed_layers(self, config: Settings, layers: int) -> tuple[int, ...]:
+        """Returns the indices of the layers that attend only within a window."""
         if (sliding := self.sliding_layers(config, layers)) is None:
             return ()
         sliding = set(sliding)
         full, windowed = kinds = ("full_attention", "sliding_attention")
-        chosen = config.texts(
-            "layer_types", tuple(windowed if at in sliding else full for at in range(layers))
-        )
+        default = tuple(windowed if index in sliding else full for index in range(layers))
+        chosen = config.texts("layer_types", default)
         if len(chosen) != layers or not set(chosen) <= set(kinds):
             raise config.refusal("layer_types", f"it must give each of {layers} layers one of {kinds}")
         return tuple(index for index, kind in enumerate(chosen) if kind == windowed)
@@ -169,6 +174,7 @@ _INTERLEAVED_ATTENTION = _ATTENTION | {
 
 
 def _biases(projections: Table, **changes: Any) -> dict[str, Parameter]:
+    """Returns the bias that goes with each of these projections."""
     return {
         f"{name}_bias": dataclasses.replace(
             weight, axes=weight.axes[1:], layout="OI", is_bias=True, **changes
@@ -186,7 +192,8 @@ def _qwen_sliding_layers(config: Settings, layers: int) -> range | None:
     return range(config.size("max_window_layers", 28, low=0), layers)
 
 
-# Gemma 3 has five layers with a window, and a rotation of their own, before each that sees all tokens.
+# Every sixth layer of Gemma 3 sees all tokens. The others are local: they have a window, and a rotary
+# embedding of their own.
 _GEMMA_PERIOD = 6
 
 
@@ -244,15 +251,32 @@ _GEMMA_NORMS = {  # What Transformers calls post_attention_layernorm here is not
     "mlp_output_norm": Parameter(("width",), "post_feedforward_layernorm", MODEL_TENSOR.FFN_POST_NORM),
 }
 _GEMMA3 = Architecture(
-    "gemma3",
-    _ATTENTION | _MLP | _GEMMA_NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
-    {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
-    | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
-    | {"max_position_embeddings": 131072, "sliding_window": 4096, "rope_theta": 1e6}
-    | {"tie_word_embeddings": True, "eos_token_id": 1},
-    lambda config, layers: _gemma_local_layers(layers, config.size("sliding_window_pattern", _GEMMA_PERIOD)),
-    required={"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
-    | {"final_logit_softcapping": None, "attn_logit_softcapping": None},
+    gguf_name="gemma3",
+    layer=_ATTENTION | _MLP | _GEMMA_NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
+    defaults={
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "eos_token_id": 1,
+    },
+    sliding_layers=lambda config, layers: _gemma_local_layers(
+        layers, config.size("sliding_window_pattern", _GEMMA_PERIOD)
+    ),
+    required={
+        "hidden_activation": "gelu_pytorch_tanh",
+        "use_bidirectional_attention": False,
+        "final_logit_softcapping": None,
+        "attn_logit_softcapping": None,
+    },
     rotation=_gemma_rotation,
     norm_offset=1,
     from_config=_gemma_from_config,
@@ -287,10 +311,10 @@ _MIXTURE = {
     ),
 }
 _QWEN3_MOE = Architecture(
-    "qwen3moe",
-    _ATTENTION | _MIXTURE | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
-    {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8},
-    lambda config, layers: range(layers) if config.flag("use_sliding_window", False) else None,
+    gguf_name="qwen3moe",
+    layer=_ATTENTION | _MIXTURE | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
+    defaults={"num_key_value_heads": 4, "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8},
+    sliding_layers=lambda config, layers: range(layers) if config.flag("use_sliding_window", False) else None,
     required={"hidden_act": "silu", "decoder_sparse_step": 1, "mlp_only_layers": []},
     size_keys=_SIZE_KEYS | {"inner": ("moe_intermediate_size", "expert_feed_forward_length")},
     from_config=_qwen_experts_from_config,
@@ -306,8 +330,8 @@ _QWEN3_MOE = Architecture(
 
 ARCHITECTURES = {  # by Transformers' "model_type"
     "llama": Architecture(
-        "llama",
-        _INTERLEAVED_ATTENTION
+        gguf_name="llama",
+        layer=_INTERLEAVED_ATTENTION
         | _MLP
         | _NORMS
         | _biases(_INTERLEAVED_ATTENTION, switch="attention_bias")
@@ -315,26 +339,26 @@ ARCHITECTURES = {  # by Transformers' "model_type"
         gguf_scales_rotation=True,
     ),
     "mistral": Architecture(
-        "llama",
-        _INTERLEAVED_ATTENTION | _MLP | _NORMS,
-        {"num_key_value_heads": 8, "sliding_window": 4096},
-        lambda config, layers: range(layers),
+        gguf_name="llama",
+        layer=_INTERLEAVED_ATTENTION | _MLP | _NORMS,
+        defaults={"num_key_value_heads": 8, "sliding_window": 4096},
+        sliding_layers=lambda config, layers: range(layers),
         gguf_scales_rotation=True,
     ),
     "qwen2": Architecture(
-        "qwen2",
-        _ATTENTION
+        gguf_name="qwen2",
+        layer=_ATTENTION
         | _MLP
         | _NORMS
         | _biases({name: _ATTENTION[name] for name in ("q_proj", "k_proj", "v_proj")}),
-        {"num_key_value_heads": 32, "sliding_window": 4096},
-        _qwen_sliding_layers,
+        defaults={"num_key_value_heads": 32, "sliding_window": 4096},
+        sliding_layers=_qwen_sliding_layers,
     ),
     "qwen3": Architecture(
-        "qwen3",
-        _ATTENTION | _MLP | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
-        {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
-        _qwen_sliding_layers,
+        gguf_name="qwen3",
+        layer=_ATTENTION | _MLP | _NORMS | _HEAD_NORMS | _ATTENTION_BIASES_NOT_IN_GGUF,
+        defaults={"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
+        sliding_layers=_qwen_sliding_layers,
     ),
     "qwen3_moe": _QWEN3_MOE,
     "gemma3_text": _GEMMA3,

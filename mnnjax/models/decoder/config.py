@@ -7,8 +7,8 @@ import numpy as np
 from mnnjax._formats.json_settings import Settings
 from mnnjax.models._pretrained import Pretrained
 from mnnjax.models.decoder.architectures import ARCHITECTURES, windows
-from mnnjax.models.decoder.checkpoint import Shapes
 from mnnjax.models.decoder.model import Llama
+from mnnjax.models.decoder.shapes import Shapes
 
 _QUANTIZERS = ("gptq", "awq", "compressed-tensors", "bitsandbytes")
 
@@ -21,22 +21,31 @@ def _rotary(config: Settings, rope: Settings, head_size: int) -> tuple[float, tu
         if isinstance(value, dict):
             raise rope.refusal(key, "all layers must share one rotary embedding")
     theta = rope.number("rope_theta", config.number("rope_theta", Llama.rope_theta))
-    key = "rope_type" if "rope_type" in rope else "type"
-    if rope.text(key, "default") == "default":
+    type_key = "rope_type" if "rope_type" in rope else "type"
+    scaling = rope.text(type_key, "default")
+    if scaling == "default":
         return theta, ()
-    if rope.text(key) == "linear":
+    if scaling == "linear":
         return theta, (rope.number("factor"),) * (head_size // 2)
-    if rope.text(key) != "llama3":
-        raise rope.refusal(key, "only 'default', 'linear' and 'llama3' are supported")
+    if scaling == "llama3":
+        return theta, _llama3_divisors(config, rope, theta, head_size)
+    raise rope.refusal(type_key, "only 'default', 'linear' and 'llama3' are supported")
+
+
+def _llama3_divisors(config: Settings, rope: Settings, theta: float, head_size: int) -> tuple[float, ...]:
+    """Llama 3 slows only the long wavelengths, judged by how often they turn in the trained context.
+
+    A pair of features that turns `high` times or more keeps its frequency. One that turns `low` times or
+    fewer is slowed by `factor`, and those in between are blended.
+    """
     factor, low, high = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
     if high <= low:
         raise rope.refusal("high_freq_factor", "it must exceed low_freq_factor")
     key = "original_max_position_embeddings"
     trained = config.size(key, rope.size(key, config.size("max_position_embeddings")))
-    # A pair that turns `high` times in the trained context is kept; one that turns `low` times is slowed.
     turns = trained / (2 * np.pi) * theta ** -(np.arange(0, head_size, 2) / head_size)
     kept = np.clip((turns - low) / (high - low), 0, 1)
-    return theta, tuple((1 / (kept + (1 - kept) / factor)).tolist())
+    return tuple((1 / (kept + (1 - kept) / factor)).tolist())
 
 
 def _check_quantization(config: Settings) -> None:
@@ -56,6 +65,7 @@ def decoder_config(source: Pretrained) -> tuple[str, Settings]:
             '"HuggingFaceTB/SmolLM2-135M".'
         )
     section = source.config.section(architecture.config_section).values if architecture.config_section else {}
+    # The outer settings override the section's, unless they are null.
     outer = {
         key: value for key, value in source.config.values.items() if value is not None or key not in section
     }
@@ -74,14 +84,13 @@ def describe(source: Pretrained) -> Shapes:
     model = shapes.model
     theta, divisors = _rotary(config, architecture.rotation(config), model.head_size)
     windowed = architecture.windowed_layers(config, model.layers)
+    window = config.size("sliding_window", model.context) if windowed else model.context
     return shapes.with_model(
         stop_tokens=generation.indices("eos_token_id", config.indices("eos_token_id", ())),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         rope_theta=theta,
         rope_divisors=divisors,
-        windows=windows(shapes.sizes, windowed, config.size("sliding_window", model.context))
-        if windowed
-        else (),
+        windows=windows(shapes.sizes, windowed, window),
         origin=os.path.abspath(source.folder),
         **architecture.from_config(config, shapes.sizes),
     )

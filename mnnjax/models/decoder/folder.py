@@ -10,16 +10,20 @@ from mnnjax._formats.native.save_load import load
 from mnnjax._formats.safetensors.matrices import codes_name, stack_layers
 from mnnjax.models._pretrained import Pretrained
 from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, Parameter
-from mnnjax.models.decoder.checkpoint import Checkpoint, Shape
+from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.config import decoder_config, describe
 from mnnjax.models.decoder.model import Params
+from mnnjax.models.decoder.shapes import Shape
 from mnnjax.models.decoder.tokenizer import Tokenizer
 
-# Not "model.safetensors", in which Transformers would find no weight and so start from random ones.
+# Under the name "model.safetensors", Transformers would open the file, find none of its weights there, and
+# silently start from random ones.
 COMPRESSED_WEIGHTS = "mnnjax.safetensors"
 
 
 class FolderCheckpoint(Checkpoint):
+    """A folder as Transformers saves it, with float or quantized weights."""
+
     def __init__(self, source: Pretrained) -> None:
         self.label, self.origin = source.label, source.folder
         self._source, self.shapes = source, describe(source)
@@ -45,7 +49,11 @@ class FolderCheckpoint(Checkpoint):
         return weight + self._architecture.norm_offset if self._architecture.norm_offset else weight
 
     def _bias(self, module: str, parameter: Parameter | None) -> np.ndarray | None:
-        """Reads a projection's bias. AutoGPTQ saves one of zeros even where the model has none."""
+        """Reads a projection's bias, if the model uses one. `parameter` is None if its family never does.
+
+        AutoGPTQ saves a bias of zeros even where the model has none, so such a one is dropped. Any other
+        bias that the model would not use is refused.
+        """
         source, name = self._source, f"{module}.bias"
         if name not in source.tensors:
             return None
@@ -64,7 +72,7 @@ class FolderCheckpoint(Checkpoint):
             raise self.refusal(
                 f"has {module!r} with groups in activation order, which an expert cannot have."
             )
-        self._bias(module, None)  # It refuses any but zeros.
+        self._bias(module, None)  # An expert has no bias, so this only checks that none is lost.
         return weight
 
     def _layer(self, index: int) -> Params:
@@ -73,7 +81,7 @@ class FolderCheckpoint(Checkpoint):
             module, shape = self._module(parameter, index), self.shapes.in_file(parameter)
             if parameter.is_experts:
                 layer[name] = stack_layers(
-                    [self._expert(module.format(at), shape[1:]) for at in range(shape[0])]
+                    [self._expert(module.format(expert), shape[1:]) for expert in range(shape[0])]
                 )
             elif parameter.layout == "IO":
                 layer[name], layer[f"{name}_order"] = self._source.matrix(module, shape, "IO")
@@ -83,21 +91,27 @@ class FolderCheckpoint(Checkpoint):
         return {name: value for name, value in layer.items() if value is not None}
 
     def _tables(self) -> Params:
-        """As in Transformers, either of two tied tables may be left out, and two that differ are not tied."""
-        source, both = self._source, [OUTER["embed_tokens"], OUTER["lm_head"]]
+        """Reads the embedding table, and the output head unless it is tied to that.
+
+        As in Transformers, a file may leave out either of two tied tables, and two that differ are not tied.
+        """
         is_tied = self._config.flag("tie_word_embeddings", False)
-        present = [table for table in both if is_tied and source.has_weight(self._module(table))] or both
-        first, *head = (
-            source.matrix(self._module(table), self.shapes.of(table), "OI")[0] for table in present
-        )
-        if not head or (is_tied and isinstance(first, np.ndarray) and np.array_equal(first, head[0])):
-            return {"embed_tokens": first}
-        return {"embed_tokens": first, "lm_head": head[0]}
+        wanted = [OUTER["embed_tokens"], OUTER["lm_head"]]
+        if is_tied:  # With neither, reading the first reports it as missing.
+            wanted = [table for table in wanted if self._source.has_weight(self._module(table))] or wanted
+        tables = [
+            self._source.matrix(self._module(table), self.shapes.of(table), "OI")[0] for table in wanted
+        ]
+        if len(tables) == 1:
+            return {"embed_tokens": tables[0]}
+        embedding, head = tables
+        if is_tied and isinstance(embedding, np.ndarray) and np.array_equal(embedding, head):
+            return {"embed_tokens": embedding}
+        return {"embed_tokens": embedding, "lm_head": head}
 
     def read(self) -> tuple[Params, Iterator[Params]]:
-        return self._tables() | {"norm": self._gain(OUTER["norm"])}, map(
-            self._layer, range(self.model.layers)
-        )
+        outer = self._tables() | {"norm": self._gain(OUTER["norm"])}
+        return outer, map(self._layer, range(self.model.layers))
 
     def generation_config(self) -> Settings:
         return self._source.settings("generation_config.json")
@@ -107,7 +121,7 @@ class FolderCheckpoint(Checkpoint):
 
 
 class CompressedCheckpoint(FolderCheckpoint):
-    """The same folder, but with unstacked parameters from `mnnjax.save`."""
+    """A folder from `mnnjax compress`, whose weights are unstacked parameters that `mnnjax.save` wrote."""
 
     is_compressed = True
 

@@ -24,10 +24,12 @@ from mnnjax.models.decoder.tokenizer import Message
 
 Prompt = str | Sequence[Message]
 
-TEXT_TOKENS, CHAT_TOKENS = 64, 512  # the most in an answer, unless the caller or the model says
+# An answer has at most this many tokens, unless the caller or the model gives a limit.
+TEXT_TOKENS, CHAT_TOKENS = 64, 512
 
 _OP = "generate"
-# The settings of generation_config.json that would change the text, at the values that do not.
+# These settings of generation_config.json are not implemented. Each is allowed only at the value given here,
+# at which it does nothing.
 _UNSUPPORTED = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(
@@ -56,20 +58,27 @@ class Usage:
     output_seconds: float = 0
 
 
-def _until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """Ends a text before its first stop string. What may yet begin one is held back."""
-    held = ""
+def _until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """Ends a text before its first stop string. An ending that could begin one waits for the next piece."""
+    pending = ""
     for piece in pieces:
-        held += piece
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(found)]
+        pending += piece
+        if found := [pending.index(stop) for stop in stops if stop in pending]:
+            pending = pending[: min(found)]
             break
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-        if safe := next(starts, len(held)):
-            yield held[:safe]
-            held = held[safe:]
-    if held:
-        yield held
+        possible_starts = (
+            start for start in range(len(pending)) if any(stop.startswith(pending[start:]) for stop in stops)
+        )
+        if safe_length := next(possible_starts, len(pending)):
+            yield pending[:safe_length]
+            pending = pending[safe_length:]
+    if pending:
+        yield pending
+
+
+def _is_chat(prompt: Prompt, system: str | None, template_options: Mapping[str, Any] | None) -> bool:
+    """Whether the prompt goes through the chat template, rather than being continued as it is."""
+    return not isinstance(prompt, str) or system is not None or template_options is not None
 
 
 def _messages(prompt: Any, system: str | None) -> list[Message]:
@@ -113,7 +122,7 @@ class Generator:
         self.model, self.tokenizer = dataclasses.replace(checkpoint.model, scan=True), checkpoint.tokenizer()
         self._choose = chooser("load_generator", self.model, Quant(8) if scheme is None else scheme)
         self._checkpoint, self._options = checkpoint, {"backend": backend, "compute_dtype": compute_dtype}
-        accelerate(self.model.decode, **self._options)  # It checks the options.
+        accelerate(self.model.decode, **self._options)  # This only checks the options.
         self._config, self.usage = checkpoint.generation_config(), Usage()
         for key, harmless in _UNSUPPORTED.items():
             if self._config.values.get(key) and self._config.values[key] != harmless:
@@ -134,7 +143,7 @@ class Generator:
         self, prompt: Prompt, *, system: str | None = None, template_options: Mapping[str, Any] | None = None
     ) -> list[int]:
         """Returns the token ids that `stream` gives the model for these arguments."""
-        if isinstance(prompt, str) and system is None and template_options is None:
+        if isinstance(prompt, str) and not _is_chat(prompt, system, template_options):
             return self.tokenizer.encode(prompt)
         if not isinstance(template_options, Mapping | None):
             raise ValueError(f"{_OP}: template_options={template_options!r} must map names to values.")
@@ -156,9 +165,25 @@ class Generator:
             )
         self._checkpoint.check_ids(max(tokens))
 
-    def _tokens(
+    def _stop_strings(self, stop: Any) -> Sequence[str]:
+        if stop is None:
+            stop = self._config.texts("stop_strings", ())
+        stops = stop if isinstance(stop, list | tuple) else [stop]
+        if not all(isinstance(text, str) and text for text in stops):
+            raise ValueError(f"{_OP}: stop={stop!r} must be a string or a list of strings, and none empty.")
+        return stops
+
+    def _stop_tokens(self, stops: Sequence[str], is_chat: bool) -> set[int | None]:
+        # A special token decodes to no text, so a stop string that spells one must be matched by its id.
+        ids = {*self.model.stop_tokens, *map(self.tokenizer.special_id, stops)}
+        if is_chat:
+            ids.add(self.tokenizer.named_id("eos_token"))
+        return ids
+
+    def _timed_tokens(
         self, prompt: list[int], count: int, sampler: Sampler, random: np.random.Generator
     ) -> Iterator[int]:
+        """Yields up to `count` tokens, and records in `usage` the time that the model takes for them."""
         self._loop.prepare(prompt, count, sampler)
         self.usage = usage = Usage(len(prompt), self._loop.known(prompt))
         start = time.perf_counter()
@@ -212,25 +237,18 @@ class Generator:
         """
         prompt = self.encode(prompt_or_messages, system=system, template_options=template_options)
         self._check_prompt(prompt)
-        is_chat = (
-            not isinstance(prompt_or_messages, str) or system is not None or template_options is not None
-        )
+        is_chat = _is_chat(prompt_or_messages, system, template_options)
         max_tokens = self.max_tokens(max_tokens, is_chat)
-        if stop is None:
-            stop = self._config.texts("stop_strings", ())
-        stops: Any = stop if isinstance(stop, list | tuple) else [stop]
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"{_OP}: stop={stop!r} must be a string or a list of strings, and none empty.")
+        stops = self._stop_strings(stop)
         if not isinstance(seed, np.random.Generator | None):
             whole_number(_OP, "seed", seed, 0)
         options = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
         sampler = Sampler.of(_OP, self._config, options | {"repetition_penalty": repetition_penalty})
 
-        ends = {*self.model.stop_tokens, self.tokenizer.named_id("eos_token") if is_chat else None}
-        ends.update(map(self.tokenizer.special_id, stops))  # These have no text in which to be found.
-        tokens = self._tokens(prompt, max_tokens, sampler, np.random.default_rng(seed))
+        ends = self._stop_tokens(stops, is_chat)
+        tokens = self._timed_tokens(prompt, max_tokens, sampler, np.random.default_rng(seed))
         answer = itertools.takewhile(lambda token: token not in ends, tokens)
-        return _until(self.tokenizer.pieces(answer, [] if is_chat else prompt), stops)
+        return _until_stop(self.tokenizer.pieces(answer, [] if is_chat else prompt), stops)
 
     def generate(self, prompt_or_messages: Prompt, **options: Any) -> str:
         """Returns all that `stream` yields with the same options, which leaves out the prompt."""

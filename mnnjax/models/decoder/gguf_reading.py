@@ -14,15 +14,10 @@ from mnnjax._formats.gguf.reader import matrices, read_parameter
 from mnnjax._formats.json_settings import Settings
 from mnnjax._formats.safetensors.matrices import stack_layers
 from mnnjax.models.decoder import gguf_tokenizer
-from mnnjax.models.decoder.architectures import (
-    ARCHITECTURES,
-    OUTER,
-    ROPE_DIVISORS,
-    Parameter,
-    Table,
-)
-from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
+from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, ROPE_DIVISORS, Parameter, Table
+from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.model import Llama, Params
+from mnnjax.models.decoder.shapes import Shapes
 from mnnjax.models.decoder.tokenizer import Tokenizer
 
 SAMPLING_KEYS = {  # by their names in generation_config.json
@@ -39,7 +34,20 @@ def interleaving(outputs: int, head_size: int) -> np.ndarray:
     return np.arange(outputs).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
 
 
+def _linear_rope_factor(settings: Settings) -> float:
+    """Returns what all rotary frequencies are divided by, from either of the keys that llama.cpp reads."""
+    scaling = settings.text("rope.scaling.type", "linear")
+    if scaling == "none":
+        return 1
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1))
+    if factor != 1 and scaling != "linear":
+        raise settings.refusal("rope.scaling.type", "only 'linear' is supported")
+    return factor
+
+
 class GgufCheckpoint(Checkpoint):
+    """A GGUF file, or the parts of a split one."""
+
     def __init__(self, label: str, source: Source) -> None:
         self.label, self.origin = label, source.path
         values, self._entries = read_header(source)
@@ -54,15 +62,19 @@ class GgufCheckpoint(Checkpoint):
         self._architecture, prefix = ARCHITECTURES[families[0]], f"{stated}."
         own = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
         self.shapes = self._describe(families[0], Settings(source.path, own, prefix))
-        places = {parameter.gguf_name() for parameter in OUTER.values()}
-        for index in range(self.model.layers):
-            places.update(parameter.gguf_name(index) for parameter in self._architecture.layer.values())
         if self._architecture.gguf_scales_rotation and ROPE_DIVISORS.gguf_name() in self._entries:
-            places.add(ROPE_DIVISORS.gguf_name())
             divisors = self._read(ROPE_DIVISORS) * np.array(self.model.rope_divisors or 1)
             self.shapes = self.shapes.with_model(rope_divisors=tuple(divisors.tolist()))
-        if unknown := sorted(self._entries.keys() - places):
+        if unknown := sorted(self._entries.keys() - self._known_tensors()):
             raise self.refusal(f"has {unknown[0]!r}, for which a {stated} model has no place.")
+
+    def _known_tensors(self) -> set[str | None]:
+        names = {parameter.gguf_name() for parameter in OUTER.values()}
+        for index in range(self.model.layers):
+            names.update(parameter.gguf_name(index) for parameter in self._architecture.layer.values())
+        if self._architecture.gguf_scales_rotation:
+            names.add(ROPE_DIVISORS.gguf_name())
+        return names
 
     def _describe(self, family: str, settings: Settings) -> Shapes:
         vocabulary, *_ = self._entry(OUTER["embed_tokens"]).shape or (0,)
@@ -75,14 +87,7 @@ class GgufCheckpoint(Checkpoint):
         plain |= {"attention.causal": True, "attention.scale": 0, "rope.scaling.attn_factor": 1}
         own = self._architecture.from_gguf(settings, shapes.sizes)
         settings.require(expert_count=own.get("experts", 0), **plain)
-        scaling = settings.text("rope.scaling.type", "linear")
-        factor = (
-            1
-            if scaling == "none"
-            else settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1))
-        )
-        if factor != 1 and scaling != "linear":
-            raise settings.refusal("rope.scaling.type", "only 'linear' is supported")
+        factor = _linear_rope_factor(settings)
         return shapes.with_model(
             stop_tokens=gguf_tokenizer.stop_tokens(self._metadata),
             norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
@@ -110,7 +115,7 @@ class GgufCheckpoint(Checkpoint):
         try:
             if parameter.is_experts:
                 return stack_layers(
-                    [read_parameter(one, parameter.layout, in_order) for one in matrices(entry)]
+                    [read_parameter(expert, parameter.layout, in_order) for expert in matrices(entry)]
                 )
             return read_parameter(entry, parameter.layout, in_order)
         except UnsupportedLayer as reason:
@@ -120,7 +125,7 @@ class GgufCheckpoint(Checkpoint):
         return {
             name: self._read(parameter, layer)
             for name, parameter in table.items()
-            if parameter.gguf_name(layer) in self._entries or not (parameter.is_bias or name == "lm_head")
+            if parameter.gguf_name(layer) in self._entries or not parameter.is_optional
         }
 
     def read(self) -> tuple[Params, Iterator[Params]]:
@@ -131,6 +136,8 @@ class GgufCheckpoint(Checkpoint):
         values = {
             name: self._metadata.values[key] for name, key in SAMPLING_KEYS.items() if key in self._metadata
         }
+        # GGUF has no key for "do_sample", so any setting that needs sampling turns it on. A top_k of 0 keeps
+        # Transformers' default from applying.
         samples = bool(values.keys() - {"repetition_penalty"})
         return Settings(self.origin, {"do_sample": samples, "top_k": 0} | values)
 

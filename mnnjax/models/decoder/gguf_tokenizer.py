@@ -8,7 +8,7 @@ tokenizer's own steps, under a key that llama.cpp ignores, and gives the same id
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from gguf import TokenType
@@ -65,6 +65,11 @@ class _Words(NamedTuple):
 
 
 def _split(words: str, digits: str, after_signs: str = "") -> list[Json]:
+    """Returns the steps that cut a text by the regular expression which these models share.
+
+    The arguments are the parts that differ: the pattern of a word, the most digits in a piece, and the
+    characters besides line breaks that stay with the punctuation before them.
+    """
     pattern = rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     return [split, _BYTE_LEVEL | {"use_regex": False}]
@@ -96,6 +101,7 @@ def _steps(stage: Json | None, key: str) -> list[Json]:
 
 
 def _words_name(tokenizer: Json) -> str:
+    """Returns llama.cpp's name for the way in which a byte-level tokenizer cuts a text into words."""
     steps = [
         _BYTE_LEVEL | step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step
         for step in _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
@@ -103,7 +109,7 @@ def _words_name(tokenizer: Json) -> str:
     normalizers = _steps(tokenizer.get("normalizer"), "normalizers")
     ignore_merges = bool(tokenizer["model"].get("ignore_merges"))
     for name, words in _WORDS.items():
-        if words[:3] == (steps, normalizers, ignore_merges):
+        if (words.steps, words.normalizers, words.ignore_merges) == (steps, normalizers, ignore_merges):
             return name
     raise _Unsupported(
         f"it cuts words by {[step['type'] for step in normalizers + steps]}, with {ignore_merges=}, and "
@@ -142,44 +148,60 @@ def _vocabulary(tokenizer: Tokenizer, model: Json, size: int) -> tuple[list[str]
     return tokens, kinds
 
 
-def _fields(tokenizer: Tokenizer, saved: Json, size: int, stop_tokens: Sequence[int]) -> Json:
-    """Returns the keys that follow `_PREFIX`. `saved` is the tokenizer's JSON."""
-    model = saved["model"]
-    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise _Unsupported(f"its model is {model['type']!r}, and not plain BPE")
-    (tokens, kinds), merges = _vocabulary(tokenizer, model, size), model["merges"]
-    fields: Json = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, merges))}
-    if model["byte_fallback"]:
-        known = set(tokens)  # A byte's own character, such as a tab, may stand for it.
-        if not all(f"<0x{byte:02X}>" in known or (byte < 128 and chr(byte) in known) for byte in range(256)):
-            raise _Unsupported("it lacks a token for some bytes")
-        # SentencePiece joins the pair whose result has the best score.
-        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-        scores = np.array([-ranks.get(text, len(merges)) for text in tokens], np.float32)
-        fields |= {"model": "llama", "scores": scores, "add_space_prefix": _adds_space(saved)}
-    else:
-        fields |= {"model": "gpt2", "pre": _words_name(saved)}
-    ids = {key: tokenizer.named_id(name) for name, key in _NAMED.items()}
-    sample = tokenizer.pipeline.encode("a")  # It shows which tokens are put around every text.
+def _sentencepiece_fields(saved: Json, tokens: Sequence[str]) -> Json:
+    known = set(tokens)  # A byte's own character, such as a tab, may stand for it.
+    if not all(f"<0x{byte:02X}>" in known or (byte < 128 and chr(byte) in known) for byte in range(256)):
+        raise _Unsupported("it lacks a token for some bytes")
+    # SentencePiece joins the pair whose result has the best score, so an earlier merge gets a higher one.
+    merges = saved["model"]["merges"]
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    scores = np.array([-ranks.get(text, len(merges)) for text in tokens], np.float32)
+    return {"model": "llama", "scores": scores, "add_space_prefix": _adds_space(saved)}
+
+
+def _added_around_text(tokenizer: Tokenizer) -> dict[str, list[int]]:
+    """Returns the ids that the tokenizer puts before every text, under "bos", and after it, under "eos"."""
+    sample = tokenizer.pipeline.encode("a")
     start = sample.sequence_ids.index(0)
-    for key, added in (
-        ("bos", sample.ids[:start]),
-        ("eos", sample.ids[start + sample.sequence_ids.count(0) :]),
-    ):
+    end = start + sample.sequence_ids.count(0)
+    return {"bos": sample.ids[:start], "eos": sample.ids[end:]}
+
+
+def _special_token_fields(tokenizer: Tokenizer, tokens: Sequence[str], stop_tokens: Sequence[int]) -> Json:
+    """Returns the keys that name tokens by their roles, and that say which are added to every text."""
+
+    def has_row(index: int | None) -> TypeGuard[int]:
+        return index is not None and index < len(tokens)
+
+    fields: Json = {}
+    ids = {key: tokenizer.named_id(name) for name, key in _NAMED.items()}
+    for key, added in _added_around_text(tokenizer).items():
         if len(added) > 1:
             raise _Unsupported("it puts several tokens at one end of a text")
-        fields[f"add_{key}_token"], ids[key] = bool(added), added[0] if added else ids[key]
-    stops = [
-        index for index in dict.fromkeys([ids["eos"], *stop_tokens]) if index is not None and index < size
-    ]
+        fields[f"add_{key}_token"] = bool(added)
+        if added:
+            ids[key] = added[0]
+    stops = [index for index in dict.fromkeys([ids["eos"], *stop_tokens]) if has_row(index)]
     # The first is the end of a sequence. Of the others, those that llama.cpp knows by name need no key.
     stops[1:] = [index for index in stops[1:] if tokens[index] not in _STOP_SPELLINGS]
     if len(stops) > len(_STOPS):
         raise _Unsupported(f"it has the stop tokens {stops}, but there are keys for {len(_STOPS)}")
     ids.update(zip(_STOPS, stops, strict=False))
-    return fields | {
-        f"{key}_token_id": index for key, index in ids.items() if index is not None and index < size
-    }
+    return fields | {f"{key}_token_id": index for key, index in ids.items() if has_row(index)}
+
+
+def _fields(tokenizer: Tokenizer, saved: Json, size: int, stop_tokens: Sequence[int]) -> Json:
+    """Returns the keys that follow `_PREFIX`. `saved` is the tokenizer's JSON."""
+    model = saved["model"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _Unsupported(f"its model is {model['type']!r}, and not plain BPE")
+    tokens, kinds = _vocabulary(tokenizer, model, size)
+    fields: Json = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, model["merges"]))}
+    if model["byte_fallback"]:
+        fields |= _sentencepiece_fields(saved, tokens)
+    else:
+        fields |= {"model": "gpt2", "pre": _words_name(saved)}
+    return fields | _special_token_fields(tokenizer, tokens, stop_tokens)
 
 
 def to_metadata(tokenizer: Tokenizer, model: Llama) -> Json:
@@ -272,10 +294,11 @@ def from_metadata(label: str, metadata: Settings) -> Tokenizer:
     kinds = [TokenType.CONTROL if text in _STOP_SPELLINGS else kind for text, kind in stated]
     if model == "llama":
         tokenizer, adds_bos = _sentencepiece(metadata, tokens, kinds), True
-    elif words := _WORDS.get(_SYNONYMS.get(name := metadata.text(_PREFIX + "pre", ""), name)):
-        tokenizer, adds_bos = _byte_level(metadata, words), words.adds_bos
     else:
-        raise metadata.refusal(_PREFIX + "pre", f"only {', '.join(_WORDS)} are supported")
+        name = metadata.text(_PREFIX + "pre", "")
+        if (words := _WORDS.get(_SYNONYMS.get(name, name))) is None:
+            raise metadata.refusal(_PREFIX + "pre", f"only {', '.join(_WORDS)} are supported")
+        tokenizer, adds_bos = _byte_level(metadata, words), words.adds_bos
     unused, added = int(TokenType.UNUSED), {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
     vocabulary = {text: index for index, text in enumerate(tokens) if kinds[index] != unused}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

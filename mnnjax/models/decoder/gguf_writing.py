@@ -14,12 +14,13 @@ from mnnjax._formats.importing import summarize
 from mnnjax._formats.json_settings import Settings
 from mnnjax._params.weights import Weights
 from mnnjax.models.decoder.architectures import ARCHITECTURES, OUTER, ROPE_DIVISORS, Parameter
-from mnnjax.models.decoder.checkpoint import Checkpoint, Shapes
+from mnnjax.models.decoder.checkpoint import Checkpoint
 from mnnjax.models.decoder.gguf_reading import SAMPLING_KEYS, interleaving
 from mnnjax.models.decoder.gguf_tokenizer import to_metadata
 from mnnjax.models.decoder.loading import open_checkpoint
 from mnnjax.models.decoder.model import Llama, Params
 from mnnjax.models.decoder.sampling import Sampler
+from mnnjax.models.decoder.shapes import Shapes
 
 GGUF_HOLDS = (
     f"It holds floats, and Quant(bits, block_size={BLOCK}, symmetric=True, coefficient=False) with 4, 5 or 8 "
@@ -29,25 +30,32 @@ GGUF_HOLDS = (
 _OP = "export_model"
 
 
+def _has_divisor_for_each_frequency(model: Llama) -> bool:
+    """Whether the rotary scaling needs a tensor. One divisor for all frequencies is a key instead."""
+    return len(set(model.rope_divisors)) > 1
+
+
 def check_holds(op: str, shapes: Shapes, names: Collection[str]) -> None:
-    """Refuses a model, with layers that have these parameters, if llama.cpp would compute another."""
+    """Refuses a model that llama.cpp would compute differently. `names` are its layers' parameters."""
     model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture]
     table = architecture.layer
-    homeless = [name for name in sorted(names) if name not in table or table[name].gguf_module is None]
-    if len(set(model.rope_divisors)) > 1 and not architecture.gguf_scales_rotation:
-        homeless.append("a divisor for each rotary frequency")
-    again = architecture.from_gguf(Settings(Path(), dict(architecture.to_gguf(shapes.sizes))), shapes.sizes)
-    homeless += [f"{name}={getattr(model, name)}" for name in again if again[name] != getattr(model, name)]
-    if homeless:
+    lost = [name for name in sorted(names) if name not in table or table[name].gguf_module is None]
+    if _has_divisor_for_each_frequency(model) and not architecture.gguf_scales_rotation:
+        lost.append("a divisor for each rotary frequency")
+    written = Settings(Path(), dict(architecture.to_gguf(shapes.sizes)))
+    for name, read_back in architecture.from_gguf(written, shapes.sizes).items():
+        if read_back != getattr(model, name):
+            lost.append(f"{name}={getattr(model, name)}")
+    if lost:
         order = " An order puts a projection's groups in activation order." if set(names) - set(table) else ""
         raise ValueError(
-            f"{op}: GGUF's {architecture.gguf_name} has no place for {', '.join(homeless)}.{order} Keep the "
+            f"{op}: GGUF's {architecture.gguf_name} has no place for {', '.join(lost)}.{order} Keep the "
             "model in a folder, or with mnnjax.save."
         )
 
 
 def text_metadata(checkpoint: Checkpoint, model: Llama) -> dict[str, Any]:
-    """Returns the keys for the tokenizer, and for the ways in which the model's sampling is not greedy."""
+    """Returns the keys for the tokenizer, and for the sampling settings that differ from greedy ones."""
     sampler = Sampler.of(_OP, checkpoint.generation_config(), {})
     if not sampler.temperature:
         sampler = Sampler(repetition_penalty=sampler.repetition_penalty)
@@ -59,12 +67,11 @@ def text_metadata(checkpoint: Checkpoint, model: Llama) -> dict[str, Any]:
 
 
 def _model_metadata(shapes: Shapes) -> dict[str, Any]:
-    model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture].gguf_name
+    model, architecture = shapes.model, ARCHITECTURES[shapes.model.architecture]
     # Unless a family has keys for its windows, llama.cpp runs the same model only within the shortest.
-    known = shapes.sizes | {"context": min((model.context, *model.windows))}
-    sizes: dict[str, Any] = {
-        key: int(known[name]) for name, key in ARCHITECTURES[model.architecture].gguf_keys.items()
-    } | {
+    sizes = shapes.sizes | {"context": min((model.context, *model.windows))}
+    own: dict[str, Any] = {key: int(sizes[name]) for name, key in architecture.gguf_keys.items()}
+    own |= {
         "vocab_size": int(model.vocabulary),
         "attention.value_length": int(model.head_size),
         "attention.layer_norm_rms_epsilon": float(model.norm_epsilon),
@@ -72,10 +79,10 @@ def _model_metadata(shapes: Shapes) -> dict[str, Any]:
         "rope.freq_base": float(model.rope_theta),
     }
     if len(set(model.rope_divisors)) == 1:
-        sizes |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(model.rope_divisors[0])}
-    sizes |= ARCHITECTURES[model.architecture].to_gguf(shapes.sizes)
-    general = {"general.architecture": architecture, "general.quantization_version": 2}
-    return general | {f"{architecture}.{key}": value for key, value in sizes.items()}
+        own |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(model.rope_divisors[0])}
+    own |= architecture.to_gguf(shapes.sizes)
+    general = {"general.architecture": architecture.gguf_name, "general.quantization_version": 2}
+    return general | {f"{architecture.gguf_name}.{key}": value for key, value in own.items()}
 
 
 def _parts(model: Llama, small: Any) -> tuple[Shapes, Params, list[Params]]:
@@ -84,7 +91,7 @@ def _parts(model: Llama, small: Any) -> tuple[Shapes, Params, list[Params]]:
     try:
         outer = dict(weights.fill(weights.values))
         layers = outer.pop("layers")
-        if isinstance(layers, dict):
+        if isinstance(layers, dict):  # They are stacked for scan.
             stacks = jax.tree.map(np.asarray, layers)
             count = len(stacks["input_layernorm"])
             layers = [jax.tree.map(lambda leaf, i=index: leaf[i], stacks) for index in range(count)]
@@ -121,7 +128,7 @@ def write_llama(path: Path, model: Llama, small: Any) -> None:
             rows = data[interleaving(len(data), model.head_size)] if parameter.is_interleaved else data
             tensors[parameter.gguf_name(layer)] = Encoded(shape, kind, rows)
 
-    if len(set(model.rope_divisors)) > 1:
+    if _has_divisor_for_each_frequency(model):
         add("rope_divisors", ROPE_DIVISORS, np.array(model.rope_divisors, np.float32))
     for name, weight in outer.items():
         add(name, OUTER[name], weight)

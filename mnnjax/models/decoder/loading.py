@@ -13,16 +13,19 @@ from mnnjax.models.decoder.model import Llama, Params
 
 
 def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
+    """Finds or downloads a model, and reads its settings. `op` names the caller in errors."""
     path = locate(name)
     if path.is_dir() and not any(path.glob("*.safetensors")):
-        path /= only_gguf(os.fspath(name), (file.name for file in path.glob("[!.]*"))) or ""
+        visible = (file.name for file in path.glob("[!.]*"))
+        if gguf_file := only_gguf(os.fspath(name), visible):
+            path /= gguf_file
     if path.is_file() and (path.suffix.lower() == ".gguf" or Source(path).head().startswith(b"GGUF")):
         return GgufCheckpoint(f"{op}: {os.fspath(name)}", Source(path))
     source = Pretrained(op, name, path)
-    is_compressed = (
-        path.name == COMPRESSED_WEIGHTS if path.is_file() else (source.folder / COMPRESSED_WEIGHTS).is_file()
-    )
-    return (CompressedCheckpoint if is_compressed else FolderCheckpoint)(source)
+    weights = path if path.is_file() else source.folder / COMPRESSED_WEIGHTS
+    if weights.name == COMPRESSED_WEIGHTS and weights.is_file():
+        return CompressedCheckpoint(source)
+    return FolderCheckpoint(source)
 
 
 def load_llama(name: str | os.PathLike[str], *, scan: bool = False) -> tuple[Llama, Params]:

@@ -11,9 +11,10 @@ import numpy as np
 
 from mnnjax._formats.json_settings import Settings
 
-_WAYS, _ROUNDS = 64, 5  # of the search for a threshold, which then has float32's precision
-_NEGLIGIBLE = 40  # temperatures below the top logit
-_TRANSFORMERS_TOP_K = 50  # for a model that samples, unless its file says otherwise
+# The search for a gap narrows it 64-fold in each round, so five rounds reach float32's precision.
+_BOUNDS_PER_ROUND, _ROUNDS = 64, 5
+_WIDEST_GAP = 40  # A token that is further than this from the top has no chance worth counting.
+_TRANSFORMERS_TOP_K = 50  # Transformers takes this for a model that samples, unless its file says otherwise.
 
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda value: 0 <= value < np.inf, "a finite number of at least 0"),
@@ -27,12 +28,14 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 def _gap_that_reaches(gaps: jax.Array, weights: jax.Array, target: Any) -> jax.Array:
     """Returns the least gap for which the weights of the tokens within it add up to `target`.
 
-    A sort would end a GPU's region. So each round tries 64 bounds, and keeps the last that falls short.
+    A token's gap is how far its logit is below the top one, over the temperature. Sorting would answer this
+    directly, but a GPU's region cannot sort. So each round tries evenly spaced bounds, and the next one
+    searches beyond the last bound that fell short.
     """
-    too_near, width = jnp.float32(-1), _NEGLIGIBLE + 1.0
+    too_near, width = jnp.float32(-1), _WIDEST_GAP + 1.0
     for _ in range(_ROUNDS):
-        width /= _WAYS
-        tried = too_near + width * jnp.arange(1, _WAYS + 1)
+        width /= _BOUNDS_PER_ROUND
+        tried = too_near + width * jnp.arange(1, _BOUNDS_PER_ROUND + 1)
         is_short = jnp.where(gaps <= tried[:, None], weights, 0).sum(1) < target
         too_near = jnp.where(is_short, tried, too_near).max()
     return jnp.where(gaps > too_near, gaps, jnp.inf).min()
@@ -64,11 +67,12 @@ class Sampler:
                 raise config.refusal(name, f"it must be {rule}")
         if config.flag("do_sample", False):
             values.setdefault("top_k", _TRANSFORMERS_TOP_K)
-        elif not given.keys() - {"repetition_penalty"}:
+        elif given.keys() <= {"repetition_penalty"}:  # Neither the model nor the caller asks for sampling.
             values["temperature"] = 0
         return cls(**{"temperature": 1} | values | {"top_k": int(values.get("top_k", 0))})
 
     def noise(self, random: np.random.Generator, *shape: int) -> np.ndarray | None:
+        """Draws the noise that is added to the logits, or returns None if the likeliest token is wanted."""
         if not self.temperature:
             return None
         return (self.temperature * random.gumbel(size=shape)).astype(np.float32)

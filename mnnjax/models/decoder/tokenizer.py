@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 
 Message = Mapping[str, Any]
 
-FILES = (  # All that bear on a folder's tokenizer.
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "config.json"),
+FILES = (  # These are all that bear on a folder's tokenizer.
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
 )
 
-# Unicode keeps these two noncharacters for a program's own use.
+# These are the marks of `_encode_with_breaks`. Unicode keeps them for a program's own use.
 _BREAK, _TWIN = "\ufdd0", "\ufdd1"
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
@@ -60,7 +64,7 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, label: str, folder: Path) -> Self:
-        """Leaves the files to Transformers, which changes tokenizer.json by several others' settings."""
+        """Has Transformers read the folder, since settings in its other files override tokenizer.json."""
         loader = _hub_module("transformers").AutoTokenizer
         try:
             (folder / "tokenizer.json").stat()  # without it, some classes make up an empty vocabulary
