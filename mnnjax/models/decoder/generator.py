@@ -185,7 +185,7 @@ class Generator:
     ) -> Iterator[int]:
         """Yields up to `count` tokens, and records in `usage` the time that the model takes for them."""
         self._loop.prepare(prompt, count, sampler)
-        self.usage = usage = Usage(len(prompt), self._loop.known(prompt))
+        self.usage = usage = Usage(len(prompt), self._loop.count_cached(prompt))
         start = time.perf_counter()
         for token in itertools.islice(self._loop.tokens(prompt, sampler, random), count):
             if usage.output_tokens:
