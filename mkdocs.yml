@@ -2,8 +2,13 @@
 site_name: mnnjax
 docs_dir: .
 use_directory_urls: false
+# The patterns also apply to the files of the theme and of the search, whose folders are the first four kept.
 exclude_docs: |
   /*
+  !/css/
+  !/img/
+  !/js/
+  !/search/
   !/README.md
   !/CHANGELOG.md
   !/docs/
@@ -58,6 +63,8 @@ validation: # --strict makes each warning an error
 
 theme:
   name: readthedocs
+extra_css:
+  - docs/manual.css
 
 markdown_extensions:
   - toc: { permalink: true }
