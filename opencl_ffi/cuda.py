@@ -91,7 +91,7 @@ class _Stager:
         written = {alias: self.readable[operand] for operand, alias in self.aliases.items()}
         for launch in launches:
             written |= self._launch(launch, types, written)
-        return structure.unflatten([written[Result(index)] for index in range(len(leaves))])
+        return jax.tree.unflatten(structure, [written[Result(index)] for index in range(len(leaves))])
 
     def _launch(self, launch: Launch, types: dict[Any, Any], written: dict[Any, jax.Array]) -> dict[Any, Any]:
         args = [Scratch(0, arg.slot) if isinstance(arg, Scratch) else arg for arg in launch.args]

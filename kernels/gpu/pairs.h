@@ -16,7 +16,7 @@ INLINE uint2 split_pair(float low, float high) {
 
 // The bits of a float that the kernel's own type holds exactly.
 #if IO_TYPE
-INLINE io io_bits(float value) { return IO_TYPE == 1 ? to_pair(value, 0) : as_uint(value) >> 16; }
+INLINE io io_bits(float value) { return IO_TYPE == 1 ? float16_bits(value) : as_uint(value) >> 16; }
 #else
 INLINE io io_bits(float value) { return value; }
 #endif

@@ -29,6 +29,15 @@ INLINE float4 mma(uint4 a, uint2 b, float4 c) {
   return (float4)(d0, d1, d2, d3);
 }
 
+// The same for 32 steps of unsigned bytes in a, and of signed ones in b.
+INLINE int4 mma_bytes(uint4 a, uint2 b, int4 c) {
+  int d0, d1, d2, d3;
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
+               : "=r"(d0), "=r"(d1), "=r"(d2), "=r"(d3)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w));
+  return (int4)(d0, d1, d2, d3);
+}
+
 // a * b + c on pairs of 16-bit floats.
 INLINE uint pair_fma(uint a, uint b, uint c) {
   uint d;
@@ -50,10 +59,13 @@ INLINE float round_bfloat16(float value) {
   return as_float(bits);
 }
 
-INLINE float round_float16(float value) {
-  asm("{ .reg .b16 narrow; cvt.rn.f16.f32 narrow, %0; cvt.f32.f16 %0, narrow; }" : "+f"(value));
-  return value;
+INLINE uint float16_bits(float value) {
+  uint bits;
+  asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(bits) : "f"(value));
+  return bits;
 }
+
+INLINE float round_float16(float value) { return from_halves((uint2)(float16_bits(value), 0)).x; }
 
 // a & mask | bits
 INLINE uint mask_and_set(uint a, uint mask, uint bits) {
@@ -73,6 +85,14 @@ INLINE uint2 zip_halves(uint a, uint b) {
   uint low, high;
   asm("prmt.b32 %0, %1, %2, 0x5410;" : "=r"(low) : "r"(a), "r"(b));
   asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(high) : "r"(a), "r"(b));
+  return (uint2)(low, high);
+}
+
+// The two low bytes of a and b in turns, and their two high bytes.
+INLINE uint2 zip_bytes(uint a, uint b) {
+  uint low, high;
+  asm("prmt.b32 %0, %1, %2, 0x5140;" : "=r"(low) : "r"(a), "r"(b));
+  asm("prmt.b32 %0, %1, %2, 0x7362;" : "=r"(high) : "r"(a), "r"(b));
   return (uint2)(low, high);
 }
 
@@ -232,3 +252,5 @@ INLINE void await_products(float4 d[2][8]) {
 #define EXCHANGE(items)
 #define EXCHANGE_PARAMETER
 #define EXCHANGE_ARGUMENT
+// There, no warp may skip an exchange that others make.
+#define IS_IDLE_WARP(condition) (condition)

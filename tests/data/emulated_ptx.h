@@ -28,9 +28,16 @@ INLINE uint to_pair(float low, float high) {
   return pair;
 }
 
+INLINE uint float16_bits(float value) {
+  ushort bits;
+  vstore_half_rte(value, 0, (half*)&bits);
+  return bits;
+}
+
 INLINE uint mask_and_set(uint a, uint mask, uint bits) { return a & mask | bits; }
 INLINE uint rotated_left(uint bits, uint count) { return rotate(bits, count); }
 INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
+INLINE uint2 zip_bytes(uint a, uint b) { return as_uint2(shuffle(as_uchar8((uint2)(a, b)), (uchar8)(0, 4, 1, 5, 2, 6, 3, 7))); }
 INLINE uint4 load_now(global const uint4* from) { return *from; }
 INLINE uint4 load_written(global const uint4* from) { return *from; }
 INLINE void touch(local uint* unread, global const void* at) { *unread = *(global const uint*)at; }
@@ -62,6 +69,26 @@ __attribute__((noinline)) float4 exchanged_mma(local float4* exchange, uint4 a, 
   return c;
 }
 
+INLINE int dot_of_bytes(uint2 unsigned_bytes, uint2 signed_bytes) {
+  const int8 products = convert_int8(as_uchar8(unsigned_bytes)) * convert_int8(as_char8(signed_bytes));
+  const int4 halves = products.lo + products.hi;
+  return halves.x + halves.y + halves.z + halves.w;
+}
+
+__attribute__((noinline)) int4 exchanged_mma_bytes(local float4* exchange, uint4 a, uint2 b, int4 c) {
+  const int item = get_local_id(0), warp = item & ~31;
+  local uint4* words = (local uint4*)exchange;
+  words[item * 2] = a, words[item * 2 + 1] = b.xyxy;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int part = 0; part < 4; part++) {
+    const uint4 rows = words[((item & ~3) + part) * 2];
+    const uint2 even = words[(warp + item % 4 * 8 + part) * 2 + 1].xy, odd = words[(warp + item % 4 * 8 + 4 + part) * 2 + 1].xy;
+    c += (int4)(dot_of_bytes(rows.xz, even), dot_of_bytes(rows.xz, odd), dot_of_bytes(rows.yw, even), dot_of_bytes(rows.yw, odd));
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return c;
+}
+
 __attribute__((noinline)) float exchanged(local float4* exchange, float value, int flipped) {
   exchange[get_local_id(0)] = value;
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -71,6 +98,8 @@ __attribute__((noinline)) float exchanged(local float4* exchange, float value, i
 }
 
 #define of_lane(value, flipped) exchanged(exchange, value, flipped)
+#define mma_bytes(a, b, c) exchanged_mma_bytes(exchange, a, b, c)
+#define IS_IDLE_WARP(condition) false
 #define LOCAL_MEMORY(name, units) local uint4 name[units]
 #define EXCHANGE_PARAMETER local float4* exchange,
 #define EXCHANGE_ARGUMENT exchange,

@@ -23,7 +23,7 @@ def _step_keys(op: "Attention") -> int:
 
 def _resident_warps(op: "Attention") -> int:
     """The warps that a compute unit has registers for."""
-    return 16 if max(op.sizes["h"], op.sizes["d"]) <= 128 else 8
+    return 12 if max(op.sizes["h"], op.sizes["d"]) <= 128 else 8
 
 
 def _state_bytes(op: "Attention") -> int:
@@ -76,7 +76,7 @@ def _computes(op: "Attention") -> tuple[str, ...]:
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     units, steps = op.count(op.unit_axes), ceil_div(op.sizes["s"], _step_keys(op))
     resident = _resident_warps(op)
-    for warps in (16, 8, 4, 2, 1):
+    for warps in (12, 8, 4, 2, 1):
         query_bytes = op.count(op.row_axes) * (op.sizes["h"] * op.result.dtype.itemsize + 128)
         if warps > resident or not fits(device, 32 * warps, warps * _state_bytes(op) + query_bytes + 16):
             continue

@@ -35,6 +35,8 @@ class Warps(Config):
     chunk: int
     stages: int
     early: int
+    in_bytes: bool = False
+    no_swizzle: bool = False
 
     @property
     def count(self) -> int:
@@ -70,10 +72,13 @@ def _ring_bytes(op: Product, shape: Warps) -> int:
 
 
 def _local_bytes(op: Product, shape: Warps, splits: int) -> int:
-    """Counts all but the sources of a prologue. A staged span has two bytes an input, and its sum."""
+    """Counts all that the kernel declares, but for the sources of a prologue."""
+    rows, span = op.geometry.rows, _span(op)
+    spans = rows * _split_chunks(op, shape, splits) * shape.chunk // span
     table = _LEVEL_TABLE_BYTES * _code_parts(op) if op.resource.levels else 0
-    spans = _split_chunks(op, shape, splits) * shape.chunk // _span(op) * _columns(op)
-    return table + spans * (2 * _span(op) + 4) + 128 + shape.count * (_ring_bytes(op, shape) + 128)
+    staged = spans * (3 * span + 16) if shape.in_bytes else table + 4 * spans * _columns(op) // rows + 16
+    inputs = spans * span * op.result.dtype.itemsize + 64 * rows
+    return inputs + staged + shape.count * (_ring_bytes(op, shape) + 128)
 
 
 def _channel_blocks(op: Product, shape: Warps) -> int:
@@ -101,10 +106,15 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
         arguments |= {"weight": op.weight_group(device, buffers), "output": output}
         arguments["later"] = later_weights(op, device, buffers)
         kernel = tensor_cores.kernel(
-            ["formulas.h", "code_pairs.h", "staged_gemv.cl"],
+            [
+                "formulas.h",
+                "staged_weights.h",
+                "staged_bytes.h" if shape.in_bytes else "staged_halves.h",
+                "staged_gemv.cl",
+            ],
             arguments,
             dtype=op.dtype,
-            operand_type="float16" if op.dtype == "float16" else "bfloat16",
+            operand_type="float16" if op.dtype == "float16" and not shape.in_bytes else "bfloat16",
             defines=defines,
             registers=tensor_cores.registers_for(shape.count),
             for_sm_90a=tensor_cores.has_large_local_memory(device),
