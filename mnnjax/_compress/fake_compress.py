@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mnnjax._compress.calibration.without_data import is_small
+from mnnjax._compress.calibration.without_data import scheme_without_data
 from mnnjax._compress.packer import choose_scheme, describe_layer
 from mnnjax._compress.schemes import Layer, Quant, Scheme, check_scheme
 from mnnjax._graph.program import check_function, float_program
@@ -39,8 +39,8 @@ def fake_compress(
 
     Args:
         apply, params, example_args, kwargs: As for `compress`. The function is traced, and not run.
-        scheme: As for `compress`, with a method that a training step can repeat: `Quant(bits,
-            method="minmax")`, `Sparse(sparsity)` by magnitude, or `Dense`.
+        scheme: As for `compress`, with a method that a training step can repeat: `Quant(8)`,
+            `Quant(bits, method="minmax")` or `"squant"`, `Sparse(sparsity)` by magnitude, or `Dense`.
         sparsity: Takes the place of that of every `Sparse`. It may be traced, as a schedule's is.
 
     Example:
@@ -64,11 +64,7 @@ def fake_compress(
         if (chosen := choose_scheme(scheme, describe_layer(path, usages[path]))) is None:
             continue
         weight, spec = jnp.asarray(values[at]), usages[path].main.spec
-        if chosen._fits_if_small(spec) and is_small(spec, weights):
-            raise ValueError(
-                f"{op}: without a method, compress fits the small layer {path!r} in a way that a training "
-                'step cannot repeat. Pass scheme=Quant(8, method="minmax"), here and in compress.'
-            )
+        chosen = scheme_without_data(chosen, spec, weights)
         layers = jax.lax.stop_gradient(weight).reshape(-1, *spec.shape)
         faked = jax.vmap(functools.partial(chosen._fake, spec=spec, sparsity=sparsity))(layers)
         values[at] = _straight_through(weight, faked.reshape(weight.shape))

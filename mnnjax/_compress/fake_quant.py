@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mnnjax._compress.solvers.squant import SLIDES, best_slides, cancelling_codes, check_even_grid
 from mnnjax._ops.quant.grid import Grid, make_grid
 from mnnjax._ops.quant.levels import LEVELS
 from mnnjax._ops.sparse.resource import HIGHEST_VALUE
 from mnnjax._weight_spec import WeightSpec, make_spec
+
+REPEATABLE_METHODS = ("minmax", "squant")
 
 
 def _divide(a: jax.Array, b: Any) -> jax.Array:
@@ -56,23 +59,40 @@ def _on_levels(
     return jnp.take(table, places) * scale
 
 
-def _on_even_grid(blocks: jax.Array, low: jax.Array, high: jax.Array, grid: Grid) -> jax.Array:
+def _without_padding(steps: jax.Array, inputs: int) -> jax.Array:
+    """Turns `[O, taps, blocks, B]` into `[O, taps, I]`."""
+    return steps.reshape(*steps.shape[:2], -1)[:, :, :inputs]
+
+
+def _on_even_grid(
+    blocks: jax.Array, low: jax.Array, high: jax.Array, grid: Grid, inputs: int, cancels: bool
+) -> jax.Array:
     if grid.symmetric:
         high = jnp.maximum(high, -low)
         low = -high
     scale = _divide(high - low, grid.highest - grid.lowest)
+    if cancels and not grid.symmetric:
+        steps = _without_padding(_divide(blocks - low, jnp.where(scale > 0, scale, jnp.inf)), inputs)
+        moved = _divide(best_slides(steps, grid.block_size).reshape(scale.shape) * scale, SLIDES)
+        low, high = low + moved, high + moved
     offset = jnp.zeros_like(scale) if grid.symmetric else low - grid.lowest * scale
     origin, first_code = (offset, 0) if grid.symmetric else (low, grid.lowest)
     if grid.scale_dtype == np.float16:
         scale, offset = _half_precision(grid, low, high, scale, offset)
         origin, first_code = offset, 0
     steps = _divide(blocks - origin, jnp.where(scale > 0, scale, jnp.inf))
-    return jnp.clip(jax.lax.round(steps) + first_code, grid.lowest, grid.highest) * scale + offset
+    steps = steps.clip(grid.lowest - first_code, grid.highest - first_code)
+    if cancels:
+        codes = cancelling_codes(_without_padding(steps, inputs), grid.block_size)
+        codes = jnp.pad(codes, ((0, 0), (0, 0), (0, -inputs % grid.block_size))).reshape(steps.shape)
+    else:
+        codes = jax.lax.round(steps)
+    return (codes + first_code) * scale + offset
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-@jax.jit(static_argnums=(1, 2))
-def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
+def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid, method: str) -> jax.Array:
     outputs, taps, inputs = spec.matrix_shape
     padding = ((0, 0), (0, 0), (0, -inputs % grid.block_size))
     matrix = jnp.pad(spec.to_matrix(weight).astype(jnp.float32), padding, "edge")
@@ -81,12 +101,13 @@ def _rounded(weight: jax.Array, spec: WeightSpec, grid: Grid) -> jax.Array:
     if grid.levels:
         rounded = _on_levels(blocks, low, high, grid, LEVELS[grid.levels])
     else:
-        rounded = _on_even_grid(blocks, low, high, grid)
-    matrix = rounded.reshape(outputs, taps, -1)[:, :, :inputs]
-    return spec.from_matrix(matrix).astype(weight.dtype)
+        rounded = _on_even_grid(blocks, low, high, grid, inputs, cancels=method == "squant")
+    return spec.from_matrix(_without_padding(rounded, inputs)).astype(weight.dtype)
 
 
-_rounded.defjvp(lambda spec, grid, primals, tangents: (_rounded(primals[0], spec, grid), tangents[0]))
+@_rounded.defjvp
+def _rounded_jvp(spec: WeightSpec, grid: Grid, method: str, primals: Any, tangents: Any) -> Any:
+    return _rounded(primals[0], spec, grid, method), tangents[0]
 
 
 def fake_sparse_codes(weight: jax.Array, spec: WeightSpec) -> jax.Array:
@@ -110,12 +131,13 @@ def fake_quant(
     levels: str | None = None,
     scale_dtype: Any = jnp.float16,
     coefficient: bool = True,
+    method: str = "minmax",
 ) -> jax.Array:
     """Returns `unpack(pack_quant(weight, ...))` in the dtype of `weight`, with the gradient of the identity.
 
     `fake_compress` does this for a whole model.
-    Put it around a weight in the loss, train, and pack the trained weight with the same options and
-    `method="minmax"`. It works under `jit`, `vmap` and `grad`. The options are those of `pack_quant`.
+    Put it around a weight in the loss, train, and pack the trained weight with the same options. Those are
+    as for `pack_quant`, but `method` is "minmax" or "squant". It works under `jit`, `vmap` and `grad`.
 
     Example:
         >>> weight = jnp.array([[0.0], [0.9], [2.2], [3.0]])
@@ -136,4 +158,11 @@ def fake_quant(
         coefficient=coefficient,
         levels=levels,
     )
-    return _rounded(weight, spec, grid)
+    if method not in REPEATABLE_METHODS:
+        raise ValueError(
+            f'fake_quant: a training step cannot repeat method={method!r}. Use "minmax" or "squant", here '
+            "and in pack_quant."
+        )
+    if method == "squant":
+        check_even_grid("fake_quant", grid)
+    return _rounded(weight, spec, grid, method)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mnnjax._compress.fake_quant import fake_quant, fake_sparse_codes
+from mnnjax._compress.fake_quant import REPEATABLE_METHODS, fake_quant, fake_sparse_codes
 from mnnjax._compress.solvers import prune as pruning
 from mnnjax._compress.solvers import quantize
 from mnnjax._compress.solvers.damping import SplitMoment
@@ -102,9 +102,9 @@ class Scheme:
         """Returns this scheme with the method that gains most from this many rows of made-up inputs."""
         return self
 
-    def _fits_if_small(self, spec: WeightSpec) -> bool:
-        """Whether, without data, a small layer is worth fitting to a typical moment."""
-        return False
+    def _for_small_layer(self, spec: WeightSpec) -> "Scheme":
+        """Returns this scheme for a layer that has no data, and is so small that care takes little time."""
+        return self
 
     def _for_table(self) -> "Scheme":
         """Returns this scheme for a weight whose inputs are unknown. A method that needs none stays."""
@@ -301,7 +301,7 @@ class Quant(Scheme):
 
     Attributes:
         method: None is the best for the data at hand: "gptq" with calibration, and without it "minmax"
-            at 8 bits, except that a model's smallest convolutions are fitted to typical inputs. With fewer
+            at 8 bits, except that a model's smallest convolutions get "squant". With fewer
             bits and no data, `compress` runs the model on inputs that it makes up, the same each time, and
             fits the weights to those. It also gives the smallest layers 8 bits, for under a tenth more
             bytes, unless a scheme function chose the bits. "minmax" is the quick way, and MNN's.
@@ -325,7 +325,7 @@ class Quant(Scheme):
 
     @property
     def _takes_moments(self) -> bool:
-        return self.method not in ("minmax", "hqq")
+        return self.method not in ("minmax", "squant", "hqq")
 
     @property
     def _loses_little(self) -> bool:
@@ -346,8 +346,14 @@ class Quant(Scheme):
         is_correlated = spec.kernel or rows >= _ROWS_PER_INPUT * spec.depth
         return dataclasses.replace(self, method="gptq" if is_correlated else "search")
 
-    def _fits_if_small(self, spec: WeightSpec) -> bool:
-        return self.method is None and self.bits == 8 and bool(spec.kernel)
+    def _for_small_layer(self, spec: WeightSpec) -> "Quant":
+        """Makes the errors of a convolution cancel, where it would otherwise be rounded by min/max.
+
+        Many of a small convolution's weights may be nearly zero. Min/max gives all of those in a block the
+        same error, and on inputs with a common mean these add up, so that even 8 bits can change the answer.
+        """
+        is_minmax = self.method is None and not self._wants_data(spec)
+        return dataclasses.replace(self, method="squant") if is_minmax and spec.kernel else self
 
     def _without_data(self) -> Scheme:
         return dataclasses.replace(self, method="minmax") if self._takes_moments else self
@@ -380,11 +386,10 @@ class Quant(Scheme):
         return pack_quant(layer.weight, **layer.axes, input_moment=moment, **options)
 
     def _fake(self, weight: jax.Array, spec: WeightSpec, sparsity: Any) -> jax.Array:
-        if self.method not in (None, "minmax") or self._wants_data(spec):
+        if self.method not in (None, *REPEATABLE_METHODS) or self._wants_data(spec):
             raise _not_repeatable(self, 'method="minmax"')
-        options = {
-            name: value for name, value in vars(self).items() if name not in ("storage_bits", "method")
-        }
+        options: dict[str, Any] = vars(self) | {"method": self.method or "minmax"}
+        del options["storage_bits"]
         return fake_quant(weight, layout=spec.layout, groups=spec.groups, **options)
 
 

@@ -40,6 +40,7 @@ def apply(params, ids):
             pytest.param(scheme, marks=pytest.mark.slow)
             for scheme in (
                 mj.Quant(8),
+                mj.Quant(4, method="squant", block_size=24),
                 mj.Sparse(0.75, bits=8),
                 mj.Quant(4, levels="nf4", **MINMAX),
                 mj.Quant(4, symmetric=True, coefficient=False, **MINMAX),

@@ -21,6 +21,8 @@ def normal(*shape, seed=0):
         ((200, 576), {"layout": "OI", "bits": 8}),
         ((3, 3, 20, 12), {"groups": 2, "bits": 3, "block_size": 8, "symmetric": True}),
         ((33, 70), {"bits": 2, "block_size": None}),
+        ((3, 3, 20, 12), {"bits": 8, "block_size": 8, "method": "squant"}),
+        pytest.param((1, 1, 600, 300), {"symmetric": True, "method": "squant"}, marks=pytest.mark.slow),
     ],
 )
 def test_fake_quant_matches_pack_quant(shape, options, scale_dtype):
@@ -44,15 +46,24 @@ def test_fake_quant_passes_gradients_straight_through():
     assert gradient.dtype == jnp.bfloat16 and (gradient == x).all()
 
 
-def test_fake_quant_does_not_hide_a_nan():
+@pytest.mark.parametrize("method", ["minmax", "squant"])
+def test_fake_quant_does_not_hide_a_nan(method):
     weight = normal(64, 2)
     weight[3, 1] = np.nan
-    assert np.isnan(mj.fake_quant(weight)[3]).tolist() == [False, True]
+    assert np.isnan(mj.fake_quant(weight, method=method)[3]).tolist() == [False, True]
 
 
-def test_fake_quant_checks_its_options():
-    with pytest.raises(ValueError, match="fake_quant: bits=9"):
-        mj.fake_quant(normal(4, 4), bits=9)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 9}, "bits=9"),
+        ({"method": "gptq"}, "a training step cannot repeat method='gptq'"),
+        ({"method": "squant", "levels": "nf4"}, 'method="squant" needs evenly spaced codes'),
+    ],
+)
+def test_fake_quant_checks_its_options(options, message):
+    with pytest.raises(ValueError, match=f"fake_quant: {message}"):
+        mj.fake_quant(normal(4, 4), **options)
 
 
 def train(loss, weight, steps):

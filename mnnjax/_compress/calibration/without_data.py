@@ -5,14 +5,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from mnnjax._compress.calibration.made_up_inputs import made_up_batches
 from mnnjax._compress.calibration.segments import JitCache
 from mnnjax._compress.calibration.sequence import SequentialPass, check_weights
 from mnnjax._compress.calibration.streams import SegmentedModel
 from mnnjax._compress.packer import Packer
-from mnnjax._compress.solvers.moment import typical_moment
+from mnnjax._compress.schemes import Scheme
 from mnnjax._graph.program import Program
 from mnnjax._params.skeleton import Skeleton
 from mnnjax._params.weights import Weights
@@ -22,22 +20,10 @@ _GROWTH = 0.095  # of the bits of all codes, which wider layers may add
 _SMALL = 1 / 256  # of a model's weights
 
 
-def is_small(spec: WeightSpec, weights: Weights) -> bool:
-    """Whether a layer is so small a part of the model that fitting it takes little time."""
-    return math.prod(spec.shape) < _SMALL * sum(value.size for value in weights.values)
-
-
-def _fit_small_layers(packers: list[Packer], weights: Weights) -> None:
-    """Gives a typical moment to the small layers that would otherwise be rounded by min/max.
-
-    Many of a small convolution's weights may be nearly zero. Min/max gives all of those in a block the same
-    error, and on inputs with a common mean these errors add up, so that even 8 bits can change the answer.
-    """
-    for packer in packers:
-        lacks_moment = packer.takes_moment and packer.moment is None
-        if lacks_moment and packer.scheme._fits_if_small(packer.spec) and is_small(packer.spec, weights):
-            moment = typical_moment(packer.spec)
-            packer.moment = np.broadcast_to(moment, (*packer.stack_shape, *moment.shape))
+def scheme_without_data(scheme: Scheme, spec: WeightSpec, weights: Weights) -> Scheme:
+    """Returns what a scheme becomes for one layer of this model, both in packing and in training."""
+    is_small = math.prod(spec.shape) < _SMALL * sum(value.size for value in weights.values)
+    return scheme._for_small_layer(spec) if is_small else scheme
 
 
 def widen_small_layers(packers: list[Packer]) -> None:
@@ -64,7 +50,9 @@ def fit_to_made_up_inputs(
     cache: JitCache | None = None,
 ) -> None:
     """Packs the layers whose scheme wants data. If the function does not run, it leaves them unpacked."""
-    _fit_small_layers(packers, program.trace.weights)
+    for packer in packers:
+        if packer.moment is None:
+            packer.scheme = scheme_without_data(packer.scheme, packer.spec, program.trace.weights)
     if not (wanting := [packer for packer in packers if packer.wants_data]):
         return
     check_weights(wanting)

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from mnnjax._compress.solvers.squant import SLIDES, best_slides, cancelling_codes
 from mnnjax._ops.quant.grid import Grid, QuantRows, round_half_away
 from mnnjax._ops.quant.levels import LEVELS
 
@@ -51,8 +52,13 @@ def _half_precision(
     return np.where(scale < needed, np.nextafter(scale, np.float16(np.inf)), scale), offset
 
 
-def round_to_grid(rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarray, ends: Ends) -> QuantRows:
-    """Quantizes to the grids that start at `low`. With float16 scales, they must still reach `ends`."""
+def round_to_grid(
+    rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarray, ends: Ends, cancels: bool = False
+) -> QuantRows:
+    """Quantizes to the grids that start at `low`. With float16 scales, they must still reach `ends`.
+
+    Each weight takes its nearest code, or with `cancels` the one that squant.py chooses.
+    """
     coefficient = coefficient_for(grid, np.maximum(ends[1], -ends[0]).max(axis=1))
     offset = np.zeros_like(scale) if grid.symmetric else low - np.float32(grid.lowest) * scale
     origin, first_code, step = (offset, 0, scale) if grid.symmetric else (low, grid.lowest, scale)
@@ -62,8 +68,9 @@ def round_to_grid(rows: np.ndarray, grid: Grid, low: np.ndarray, scale: np.ndarr
         origin, first_code, step = offset * unit, 0, scale * unit
     inputs = rows.shape[2]
     steps = (rows - grid.spread(origin, inputs)) / grid.spread(np.where(step > 0, step, np.inf), inputs)
-    codes = np.clip(round_half_away(steps) + first_code, grid.lowest, grid.highest).astype(np.int8)
-    return QuantRows(codes, scale, offset, coefficient)
+    steps = steps.clip(grid.lowest - first_code, grid.highest - first_code)
+    codes = cancelling_codes(steps, grid.block_size) if cancels else round_half_away(steps)
+    return QuantRows((codes + first_code).astype(np.int8), scale, offset, coefficient)
 
 
 def _to_levels(rows: np.ndarray, grid: Grid, table: np.ndarray) -> QuantRows:
@@ -77,9 +84,19 @@ def _to_levels(rows: np.ndarray, grid: Grid, table: np.ndarray) -> QuantRows:
     return QuantRows(grid.nearest_codes(rows / step), scale, np.zeros_like(scale), coefficient)
 
 
-def minmax(rows: np.ndarray, grid: Grid) -> QuantRows:
-    """Quantizes float32 `[rows, taps, I]`. With float32 scales, the arithmetic is MNN's."""
+def minmax(rows: np.ndarray, grid: Grid, cancels: bool = False) -> QuantRows:
+    """Quantizes float32 `[rows, taps, I]`. With float32 scales, the arithmetic is MNN's.
+
+    `cancels` slides the grids, which must be evenly spaced, and rounds to them as squant.py explains.
+    """
     if grid.levels:
         return _to_levels(rows, grid, LEVELS[grid.levels])
     low, high = block_range(rows, grid)
-    return round_to_grid(rows, grid, low, (high - low) / np.float32(grid.highest - grid.lowest), (low, high))
+    scale = (high - low) / np.float32(grid.highest - grid.lowest)
+    if cancels and not grid.symmetric:
+        origin, step = (
+            grid.spread(part, rows.shape[2]) for part in (low, np.where(scale > 0, scale, np.inf))
+        )
+        moved = best_slides((rows - origin) / step, grid.block_size) * scale / SLIDES
+        low, high = low + moved, high + moved
+    return round_to_grid(rows, grid, low, scale, (low, high), cancels)

@@ -14,12 +14,13 @@ from mnnjax._compress.solvers.hqq import hqq
 from mnnjax._compress.solvers.minmax import minmax
 from mnnjax._compress.solvers.moment import Moment, host_moment, importance, missing_moment
 from mnnjax._compress.solvers.search import search
+from mnnjax._compress.solvers.squant import check_even_grid
 from mnnjax._ops.byte_grid import check_range
 from mnnjax._ops.quant.grid import Grid, QuantRows, make_grid
 from mnnjax._ops.quant.resource import QuantResource, check_storage_bits
 from mnnjax._weight_spec import host_matrix
 
-METHODS = ("minmax", "hqq", "search", "gptq")
+METHODS = ("minmax", "squant", "hqq", "search", "gptq")
 
 _CHUNK = 1 << 17  # weights at a time: temporaries of this size stay in the cache
 
@@ -56,7 +57,7 @@ def _quantize(
 ) -> Iterator[QuantRows]:
     """Yields the rows of `[O, taps, I]`, quantized, in order and in chunks of any size."""
     if method not in METHODS:
-        raise ValueError(f'{op}: method={method!r} must be "minmax", "hqq", "search" or "gptq".')
+        raise ValueError(f'{op}: method={method!r} must be "minmax", "squant", "hqq", "search" or "gptq".')
     if method == "hqq" and grid.symmetric:
         raise ValueError(
             f'{op}: method="hqq" moves the offset, which levels and symmetric=True lack. Use method="search".'
@@ -68,6 +69,9 @@ def _quantize(
         moments = input_moment.by_group()
     elif input_moment is not None:
         moments = host_moment(op, input_moment, groups, matrix[0].size)
+    if method == "squant":
+        check_even_grid(op, grid)
+        return (minmax(rows, grid, cancels=True) for rows in _chunks(matrix))
     if method in ("minmax", "hqq"):
         return ((minmax if method == "minmax" else hqq)(rows, grid) for rows in _chunks(matrix))
     parts = zip(np.split(matrix, groups), moments, strict=True)
@@ -109,7 +113,7 @@ def pack_quant(
         scale_dtype: `jnp.float16`, or `jnp.float32` for scales that are to be trained.
         coefficient: False makes every channel's coefficient 1, so that the scales are plain float16
             numbers, as in GGUF. Those below 6e-5 then have fewer digits.
-        method: "minmax" (MNN's default), "hqq", "search" or "gptq".
+        method: "minmax" (MNN's default), "squant", "hqq", "search" or "gptq".
         input_moment: The `[K, K]` mean of `x xᵀ` over the layer's unfolded inputs, as `calibrate`
             gives it; `[groups, K, K]` with groups. "search" can use it, and "gptq" needs it.
         input_range: `(low, high)` makes the ops round their input to 256 evenly spaced values that span that

@@ -68,7 +68,7 @@ def test_small_layers_get_8_bits_for_under_a_tenth_more_unless_a_function_chose(
     assert {layer.bits for layer in plain + packed(mj.Quant(4).for_layer)} == {4}
 
 
-def test_the_default_fits_a_small_convolution_and_training_is_told():
+def test_the_default_takes_care_of_a_small_convolution_and_training_repeats_it():
     kernel = KERNEL["w"] * (np.random.default_rng(1).random(KERNEL["w"].shape) < 0.2)
     params, x = {"w": kernel, "large": np.ones((1200, 256), "f")}, np.abs(SMOOTH)
 
@@ -80,8 +80,10 @@ def test_the_default_fits_a_small_convolution_and_training_is_told():
         return np.square(image(small, x) - image(params, x)).sum()
 
     assert error() < error(scheme=mj.Quant(8, method="minmax")) / 10
-    with pytest.raises(ValueError, match="small layer 'w'"):
-        mj.fake_compress(apply, params, x)
+    faked = jax.jit(lambda params: mj.fake_compress(apply, params, x))(params)
+    np.testing.assert_equal(
+        jax.device_get(faked), jax.device_get(mj.decompress(mj.compress(apply, params, x)))
+    )
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import mnnjax as mj
 from support.paths import MNN_CASES
 
-METHODS = ["minmax", "hqq", "search", "gptq"]
+METHODS = ["minmax", "squant", "hqq", "search", "gptq"]
 
 
 def normal(*shape, seed=0):
@@ -122,6 +122,33 @@ def test_each_group_takes_its_own_moment(calibration, method):
     np.testing.assert_array_equal(dequantized(grouped), np.concatenate(alone, axis=1))
 
 
+def test_squant_keeps_the_scales_of_minmax_and_the_sum_of_each_kernel_and_block():
+    weight, options = normal(3, 3, 24, 7), {"block_size": 16, "symmetric": True, "scale_dtype": jnp.float32}
+    resource = mj.pack_quant(weight, method="squant", **options)
+    scale = mj.canonical(resource)["scale"]
+    np.testing.assert_array_equal(scale, mj.canonical(mj.pack_quant(weight, **options))["scale"])
+
+    errors = (dequantized(resource).reshape(9, 24, 7) - weight.reshape(9, 24, 7)) / scale.T[
+        np.arange(24) // 16
+    ]
+
+    slack = 1 / 512  # Each weight's fraction of a step is held in 8 bits.
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum(axis=0)).max() < 1 + 9 * slack
+    assert np.abs(np.add.reduceat(errors.sum(axis=0), [0, 16])).max() < 0.5 + 9 * 16 * slack
+    assert np.square(errors).mean() < 1.3 / 12  # Rounding to the nearest code gives 1 / 12.
+    with pytest.raises(ValueError, match="needs evenly spaced codes"):
+        mj.pack_quant(weight, method="squant", levels="nf4")
+
+
+def test_squant_slides_a_grid_onto_many_equal_weights():
+    weight = normal(64, 50) * (np.arange(64) % 8 == 0)[:, None]
+    resource = mj.pack_quant(weight, bits=8, method="squant")
+    arrays = mj.canonical(resource)
+    steps = dequantized(resource) / (arrays["scale"][:, 0] * arrays["coefficient"])
+    assert np.median(np.abs(steps[weight == 0])) < 1 / 16  # Min/max leaves a quarter of a step.
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_layout_does_not_change_the_result(calibration, method):
     weight, options = normal(2, 3, 10, 7), {"method": method, "input_moment": calibration(60)[0]}
@@ -168,7 +195,8 @@ def test_degenerate_blocks(calibration, method, symmetric, scale_dtype):
     error = np.abs(got - np.hstack([constant, varied]))
     # Under float32's least normal number, XLA sees only zeros.
     bound = step / 2 * (1 + 1e-5) + np.finfo(np.float32).tiny
-    assert (error[:, :8] <= bound[:8]).all()
+    # "squant" rounds some of a block's equal weights the other way, to keep their sum.
+    assert (error[:, :8] <= (2 if method == "squant" else 1) * bound[:8]).all()
     if method == "minmax":
         assert (error <= bound).all()
     else:  # these trade the error of some weights for that of others
@@ -215,7 +243,7 @@ def test_layer_that_calibration_never_woke_is_quantized_by_its_weights(method):
     assert (error <= output_error(x, weight)).all()
 
 
-@pytest.mark.parametrize("method", ["minmax", "search", "gptq"])
+@pytest.mark.parametrize("method", ["minmax", "squant", "search", "gptq"])
 def test_only_a_symmetric_grid_keeps_pruned_zeros(calibration, method):
     pruned = np.asarray(mj.prune(normal(64, 32), 0.5))
     options = {"method": method, "input_moment": calibration(64)[0]}
