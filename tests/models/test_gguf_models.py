@@ -287,7 +287,8 @@ def test_llama_cpp_gives_gemmas_tokens(exported, tmp_path):
 @pytest.mark.parametrize(
     ("family", "kind"),
     [
-        *itertools.product(FAMILIES, ["float", "ours"]),
+        *itertools.product(FAMILIES, ["float", "our Q4_0", "our IQ4_NL"]),
+        ("llama", "IQ4_NL"),
         ("llama", "Q4_K_M"),
         ("llama", "Q2_K"),
         ("gemma3", "Q4_K_M"),
@@ -295,10 +296,13 @@ def test_llama_cpp_gives_gemmas_tokens(exported, tmp_path):
     ],
 )
 def test_llama_cpp_gives_the_same_logits(exported, tmp_path, family, kind):
-    path, model, params = exported(scheme=scheme() if kind == "ours" else None, **FAMILIES[family])
-    if kind not in ("float", "ours"):
+    chosen = {"our Q4_0": scheme(), "our IQ4_NL": scheme(levels="iq4")}.get(kind)
+    path, model, params = exported(scheme=chosen, **FAMILIES[family])
+    if not chosen and kind != "float":
         llama_cpp("llama-quantize", path, path := tmp_path / "theirs.gguf", kind, 1)
         model, params = load_llama(path, scan=True)
+    if "IQ4_NL" in kind:
+        assert "IQ4_NL" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     options = "--save-logits", "--logits-output-dir", tmp_path, "-t", 1, "-fa", "off"
     llama_cpp("llama-debug", "-m", path, "-p", TEXT[:80], *options)
     tokens = np.fromfile(tmp_path / f"llamacpp-{path.stem}-tokens.bin", np.int32)
