@@ -301,10 +301,10 @@ class Quant(Scheme):
 
     Attributes:
         method: None is the best for the data at hand: "gptq" with calibration, and without it "minmax"
-            at 8 bits, except that a model's smallest convolutions get "squant". With fewer
-            bits and no data, `compress` runs the model on inputs that it makes up, the same each time, and
-            fits the weights to those. It also gives the smallest layers 8 bits, for under a tenth more
-            bytes, unless a scheme function chose the bits. "minmax" is the quick way, and MNN's.
+            at 8 bits, except that a model's smallest convolutions get "squant". With fewer bits and no data,
+            `compress` runs the model on inputs that it makes up, the same each time, and fits the weights to
+            those. It also gives the smallest layers 8 bits, for under a tenth more bytes, unless a scheme
+            function chose the bits. "minmax" is the quick way, and MNN's.
     """
 
     bits: int = 4
