@@ -7,7 +7,9 @@
 INLINE void store_steps(global io* p, const float* steps) {
   const float4 first = (float4)(steps[0], steps[1], steps[2], steps[3]);
   const float4 last = (float4)(steps[STEPS - 4], steps[STEPS - 3], steps[STEPS - 2], steps[STEPS - 1]);
-#if STEPS == 4 || defined(ON_CPU)
+#if STEPS == 8 && defined(OPERAND_TYPE)  // NVIDIA's GPUs round a pair in one instruction.
+  *(global uint4*)p = (uint4)(to_pair(first.x, first.y), to_pair(first.z, first.w), to_pair(last.x, last.y), to_pair(last.z, last.w));
+#elif STEPS == 4 || defined(ON_CPU)
   store4(p, first);
   if (STEPS == 8) store4(p + 4, last);
 #else

@@ -10,7 +10,7 @@
 //          GROUPS, SLICES   warps with other channels, and warps with other chunks of the same channels
 //          TILES            of a warp: 1, 2 or 4
 //          CHUNK, SPAN      the inputs of a stage, and 32 or 64 that surely share a block
-//          STAGES, EARLY    in a warp's ring, and those of them that are asked for before the inputs have arrived
+//          STAGES           in a warp's ring
 //          RING_UNITS       the size of that ring, in units of 16 bytes
 //          COMPUTE_X        optional: a prologue that makes x, as mnnjax/_ops/gpu/prologue.py describes
 //          BLOCK_SIZE, HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
@@ -30,8 +30,8 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
   const uint first_tile = min(wanted_tile, last_tile), split = SPLIT_CHUNKS < CHUNKS ? place : 0;
   const uint start = split * SPLIT_CHUNKS, chunks = CHUNKS % SPLIT_CHUNKS ? min(CHUNKS - start, (uint)SPLIT_CHUNKS) : SPLIT_CHUNKS;
 
-  // All else is asked for before the codes, or it would queue behind them. The copies keep their order, since
-  // scattering one would make a request of each 16 bytes, and every group asks for the same few lines.
+  // All else is asked for before the codes, or it would queue behind them. Every group reads the same lines of
+  // x, so each starts at another row.
 #ifdef COMPUTE_X
 #define COPY_SOURCE(type, name, first, units)                          \
   local const type* const name = (local const type*)(sources + first); \
@@ -59,11 +59,11 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
 #define FILL(slot, chunk)                                                                                                 \
   if ((chunk) < chunks) copy_chunk(ring + (slot) * (TILES * TILE_UNITS), start + (chunk), WEIGHT, first_tile, last_tile); \
   end_copy_group();
-  _Pragma("unroll 1") for (uint slot = 0; slot < EARLY; slot++) { FILL(slot, slot * SLICES + slice) }
+  FILL(0, slice)
   make_table(staged);
-  await_copy_groups(EARLY);
+  await_copy_groups(1);
   barrier(CLK_LOCAL_MEM_FENCE);
-  _Pragma("unroll 1") for (uint slot = EARLY; slot < STAGES; slot++) { FILL(slot, slot * SLICES + slice) }
+  _Pragma("unroll 1") for (uint slot = 1; slot < STAGES; slot++) { FILL(slot, slot * SLICES + slice) }
 
 #ifdef COMPUTE_X
 #define KEEP(at, value) \

@@ -15,8 +15,8 @@
 #define COLUMN_TILES CEIL_DIV(COLUMNS, 8)
 #define WORD_PAIRS (PER_WORD / 2)
 #define NEEDS_SUMS (!SYMMETRIC || RAISE != 0)
-// Which of a share's units has these eight inputs of a column. Long shares alternate, for the banks' sake.
-#define UNIT_OF(eighth, part) ((SHARE_UNITS == 4 ? (eighth) ^ LANE % 4 / 2 : (eighth)) * PARTS + (part))
+// Which of a share's units has these eight inputs of a column. Neighbours alternate, to lie in different banks.
+#define UNIT_OF(eighth, row, part) (((eighth) ^ (SHARE == 8 ? 0 : PARTS == 2 ? LANE % 4 / 2 : (row) % 2)) * PARTS + (part))
 // Beside the inputs lie the table of levels, and then each span's sums as float[spans][COLUMNS].
 #define STAGED_UNITS (TABLE_UNITS + SPLIT_SPANS * COLUMNS / 4 + 1)
 
@@ -78,7 +78,7 @@ INLINE void stage_inputs(EXCHANGE_PARAMETER local uint4* inputs, local uint4* st
           pairs[i] = IO_TYPE && high == low + 1 ? word_at(loaded, low / 2) : (IO_TYPE ? low % 2 : part) ? both.y : both.x;
         }
         const uint4 four = (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
-        if (own < spans * ROWS) share[UNIT_OF(eighth, part)] = four;
+        if (own < spans * ROWS) share[UNIT_OF(eighth, own % ROWS, part)] = four;
         if (NEEDS_SUMS) sums = mma(CODE_STEPS, four.zw, mma(CODE_STEPS, four.xy, sums));
       }
       UNROLL for (int i = 0; i < 2; i++)
@@ -98,7 +98,7 @@ INLINE void read_span(SpanInputs* x, local const uint4* inputs, local const uint
   UNROLL for (int c = 0; c < COLUMN_TILES; c++) {
     const uint column = min(c * 8 + LANE / 4, COLUMNS - 1u);
     UNROLL for (int i = 0; i < SHARE / 8; i++)
-      x->columns[c][i] = (SHARE_AT(inputs, first_span, column / PARTS) + UNIT_OF(i, column % PARTS))[span * 4 * SHARE_UNITS];
+      x->columns[c][i] = (SHARE_AT(inputs, first_span, column / PARTS) + UNIT_OF(i, column / PARTS, column % PARTS))[span * 4 * SHARE_UNITS];
     local const float* sums = (local const float*)(staged + TABLE_UNITS) + min(c * 8 + LANE % 4 * 2, (COLUMNS - 1u) & ~1);
     sums = sums + first_span * COLUMNS + span * COLUMNS;
     x->sums[c] = !NEEDS_SUMS ? 0 : COLUMNS % 2 ? (float2)(sums[0], sums[COLUMNS > 1]) : *(local const float2*)sums;

@@ -1,7 +1,7 @@
 // How a warp of staged_gemv.cl copies a chunk of its tiles to local memory, and reads it there.
 //
 // Of a warp's items, the four with one `lane / 4` hold two channels of a tile, and each takes a *share* of a span.
-// Sizes are in *units* of 16 bytes.
+// Sizes are in *units* of 16 bytes. Copies start on a line of 8 units, since others become several requests each.
 
 #define WARPS (GROUPS * SLICES)
 #define ITEMS (WARPS * 32)
@@ -16,13 +16,13 @@
 #define CODE_UNITS (CHUNK * BITS / 8)
 #define SCALE_UNITS (HALF_SCALES ? 2 : 4)
 #define BLOCK_UNITS (SPANS * (SYMMETRIC ? 1 : 2) * SCALE_UNITS)
-#define TILE_UNITS (CODE_UNITS + BLOCK_UNITS)
+#define TILE_UNITS (CEIL_DIV(CODE_UNITS + BLOCK_UNITS, 8) * 8)
 // The units of a stored word are moved by this xor, so that the shares of a span lie in different banks.
-#define SWIZZLE(word) (GROUP_WORDS > 1 || NO_SWIZZLE ? 0 : SHARE_WORDS == 1 ? (word) & 2 : (word) / SHARE_WORDS % 4 * 2)
+#define SWIZZLE(word) (GROUP_WORDS > 1 ? 0 : SHARE_WORDS == 1 ? (word) & 2 : (word) / SHARE_WORDS % 4 * 2)
 
-// The inputs as they lie in memory. The padding puts the shares of neighbouring rows in different banks.
+// The inputs as they lie in memory. Rows of short shares are padded, which puts neighbours in different banks.
 #define SHARE_UNITS (SHARE * (IO_TYPE ? 2 : 4) / 16)
-#define ROW_UNITS (SPLIT_SPANS * 4 * SHARE_UNITS + (SHARE_UNITS == 1 ? 4 : 1))
+#define ROW_UNITS (SPLIT_SPANS * 4 * SHARE_UNITS | (SHARE_UNITS == 1 ? 4 : 0))
 #define SHARE_AT(inputs, span, row) ((inputs) + (row) * ROW_UNITS + ((span) * 4 + LANE % 4) * SHARE_UNITS)
 
 // Stored scales fill float16's range. Counting codes in this step keeps sums from overflowing before the result does.

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from mnnjax._ops.attention.arguments import attention_group, row_place
 from mnnjax._ops.gpu import tensor_cores
-from mnnjax._ops.gpu.launch import fits
 from mnnjax._ops.gpu.prologue import Formula, UpdatedCache
 from mnnjax._ops.kernel_source import Buffer, Group
 from mnnjax._ops.long_sums import LONGEST_PLAIN_SUM
@@ -15,6 +14,8 @@ from opencl_ffi import Constant, Device, Launch, Scratch
 
 if TYPE_CHECKING:
     from mnnjax._ops.attention.op import Attention
+
+_FEWEST_WARPS = 4
 
 
 def _step_keys(op: "Attention") -> int:
@@ -74,16 +75,14 @@ def _computes(op: "Attention") -> tuple[str, ...]:
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
+    """The warps of a compute unit are shared out among its units. Few units are split, to fill the device."""
     units, steps = op.count(op.unit_axes), ceil_div(op.sizes["s"], _step_keys(op))
-    resident = _resident_warps(op)
-    for warps in (12, 8, 4, 2, 1):
-        query_bytes = op.count(op.row_axes) * (op.sizes["h"] * op.result.dtype.itemsize + 128)
-        if warps > resident or not fits(device, 32 * warps, warps * _state_bytes(op) + query_bytes + 16):
-            continue
-        if warps > 1 and (
-            warps >= 2 * steps or (units * warps > resident * device.compute_units and warps > 4)
-        ):
-            continue
-        to_fill_device = min(resident * device.compute_units // (units * warps), steps // (2 * warps))
-        splits = max(to_fill_device, ceil_div(steps, warps * LONGEST_PLAIN_SUM))
+    query_bytes = op.count(op.row_axes) * (op.sizes["h"] * op.result.dtype.itemsize + 128)
+    share = max(_FEWEST_WARPS, _resident_warps(op) // ceil_div(units, device.compute_units))
+    warps = min(share, steps, (device.local_memory - query_bytes - 64) // _state_bytes(op))
+    if warps > 0 and 32 * warps <= device.max_group_size:
+        turns = ceil_div(steps, warps)
+        # A second launch takes as long as two turns.
+        to_fill_device = min(device.compute_units // units, turns) if turns > 2 else 1
+        splits = max(to_fill_device, ceil_div(turns, LONGEST_PLAIN_SUM))
         yield candidate("streamed", by_warps, computes=_computes(op), warps=warps, splits=splits)

@@ -1,10 +1,11 @@
 """GPU plans for quantized weights: products, k x k convolution and gather."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gather import Gather
-from mnnjax._ops.gpu import estimates, launch, product
+from mnnjax._ops.gpu import estimates, launch, product, tensor_cores
 from mnnjax._ops.gpu.merged import can_merge
 from mnnjax._ops.kernel_source import Buffer
 from mnnjax._ops.op import Buffers, Candidate, candidate
@@ -66,7 +67,10 @@ def unpack(op: Unpacking[QuantResource], device: Device, buffers: Buffers) -> li
         "depth": spec.depth,
     }
     defines = scale_defines(op.resource) | {"STEPS": steps}
-    kernel = launch.kernel(["quant_unpack.cl"], arguments, dtype=op.dtype, defines=defines)
+    build: Callable[..., launch.Kernel] = launch.kernel
+    if "tensor_cores" in device.features:
+        build = functools.partial(tensor_cores.kernel, operand_type=op.dtype)
+    kernel = build(["quant_unpack.cl"], arguments, dtype=op.dtype, defines=defines)
     return [kernel.elementwise(round_up(spec.out_channels, TILE) // 4 * (spec.depth // steps), device)]
 
 

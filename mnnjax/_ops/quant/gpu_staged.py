@@ -15,12 +15,15 @@ from mnnjax._ops.op import Buffers, Candidate, candidate
 from mnnjax._ops.quant.levels import are_integers
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
-from mnnjax._ops.resource import TILE, ceil_div
+from mnnjax._ops.resource import TILE, ceil_div, round_up
 from opencl_ffi import Device, Launch
 
 Product = Convolution[QuantResource]
 
 _MOST_COLUMNS = 32
+_MOST_WARPS, _STAGES = 16, 2
+_STAGE_STEPS = 256  # the inputs of a chunk times a warp's tiles, which repay a turn's own instructions
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEVEL_TABLE_BYTES = 32 << 10
 _MOST_COMPUTED_INPUTS = 1 << 15  # Every work-group computes them all.
 
@@ -34,9 +37,7 @@ class Warps(Config):
     tiles: int
     chunk: int
     stages: int
-    early: int
-    in_bytes: bool = False
-    no_swizzle: bool = False
+    in_bytes: bool  # whether the arithmetic is that of staged_bytes.h
 
     @property
     def count(self) -> int:
@@ -64,11 +65,13 @@ def _stage_bytes(op: Product, shape: Warps) -> int:
     resource = op.resource
     block_bytes = (1 if resource.symmetric else 2) * resource.scale.dtype.itemsize
     channel_bytes = shape.chunk * resource.storage_bits // 8 + shape.chunk // _span(op) * block_bytes
-    return shape.tiles * TILE * channel_bytes
+    return shape.tiles * round_up(TILE * channel_bytes, 128)
 
 
 def _ring_bytes(op: Product, shape: Warps) -> int:
-    return max(shape.stages * _stage_bytes(op, shape), 4 * op.geometry.rows * shape.tiles * TILE)
+    return max(
+        shape.stages * _stage_bytes(op, shape), round_up(4 * op.geometry.rows * shape.tiles * TILE, 128)
+    )
 
 
 def _local_bytes(op: Product, shape: Warps, splits: int) -> int:
@@ -125,26 +128,34 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
 
 
 def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
-    return (
-        estimates.LAUNCH_SECONDS
-        + estimates.reading_seconds(op.weight_bytes, device)
-        + splits * 1e-6
-        + shape.tiles * 1e-8
+    steps = ceil_div(_split_chunks(op, shape, splits), shape.slices) * shape.slices * shape.chunk
+    waves = ceil_div(_channel_blocks(op, shape) * splits, device.compute_units)
+    per_weight = 7 if shape.in_bytes else 8 + (4 + 4 / shape.tiles) * ceil_div(_columns(op), 8)
+    multiplying = shape.groups * shape.tiles * TILE * steps * per_weight * 1e-12
+    staging = 2 * _columns(op) * steps / 50e9
+    busy = waves * staging + max(
+        waves * multiplying, estimates.reading_seconds(op.weight_bytes, device) * 0.7
     )
+    return 2e-6 + busy + estimates.adding_seconds(op, device, splits) * 0.7
 
 
 def _shapes(op: Product, device: Device) -> Iterator[tuple[Warps, int]]:
     """Each compute unit gets one work-group, unless that would need too many warps."""
-    chunk = math.gcd(op.resource.spec.depth, 128)
-    for tiles, splits in itertools.product((1, 2, 4), (1, 2, 3, 4, 6, 8, 12, 16)):
-        if splits > launch.most_splits(op, device):
+    depth, in_bytes = op.resource.spec.depth, op.geometry.rows <= 2 and not op.resource.levels
+    for tiles, splits in itertools.product((2, 1), _SPLITS):
+        chunk, all_groups = math.gcd(depth, _STAGE_STEPS // tiles), ceil_div(op.out_channels, tiles * TILE)
+        if splits > min(launch.most_splits(op, device), depth // chunk):
             continue
-        groups = ceil_div(ceil_div(op.out_channels, tiles * TILE), max(1, device.compute_units // splits))
-        if groups <= 16:
-            yield (
-                Warps(groups=groups, slices=16 // groups, tiles=tiles, chunk=chunk, stages=3, early=3),
-                splits,
-            )
+        groups = ceil_div(all_groups, max(1, device.compute_units // splits))
+        groups = ceil_div(groups, ceil_div(groups, _MOST_WARPS))
+        chunks = ceil_div(depth // chunk, splits)
+        for most_warps in (_MOST_WARPS, _MOST_WARPS // 2):
+            turns = ceil_div(chunks, max(1, most_warps // groups))
+            sizes = {"groups": groups, "slices": ceil_div(chunks, turns), "tiles": tiles, "chunk": chunk}
+            shape = Warps(**sizes, stages=min(_STAGES, turns), in_bytes=in_bytes)
+            if _local_bytes(op, shape, splits) <= tensor_cores.local_bytes(device):
+                yield shape, splits
+                break
 
 
 def applies(op: Product, device: Device) -> bool:
@@ -155,10 +166,9 @@ def applies(op: Product, device: Device) -> bool:
 
 def plans(op: Product, device: Device) -> dict[Candidate, float]:
     """Gives the plans that apply, with their estimated seconds."""
-    found, room = {}, tensor_cores.local_bytes(device)
+    found = {}
     for shape, splits in _shapes(op, device) if applies(op, device) else ():
-        if _local_bytes(op, shape, splits) <= room:
-            computes = ("x",) if splits == 1 and op.operands["x"].size <= _MOST_COMPUTED_INPUTS else ()
-            plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
-            found[plan] = _seconds(op, device, shape, splits)
+        computes = ("x",) if splits == 1 and op.operands["x"].size <= _MOST_COMPUTED_INPUTS else ()
+        plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
+        found[plan] = _seconds(op, device, shape, splits)
     return found

@@ -17,6 +17,7 @@ from mnnjax._regions.codegen.planner import Planner
 from mnnjax._regions.codegen.slots import with_slots
 from opencl_ffi import Device, Operand, Plan
 
+_LINE_BYTES = 128  # A copy is quickest if it starts on a line.
 _MOST_TOTALS = 32  # The smallest work-group has one item for each.
 _MOST_STEPS = 400_000  # Every work-group takes all these steps, so more would take longer than a launch.
 
@@ -30,8 +31,8 @@ class _Formula(Formula):
         """Places the smallest sources in local memory. It gives their starts, and the end of the last."""
         firsts, end = {}, 0
         for place, size in sorted(self.source_bytes.items(), key=lambda item: item[1]):
-            if place in self.array.reads and size % 16 == 0 and 16 * end + size <= room:
-                firsts[place], end = end, end + size // 16
+            if place in self.array.reads and size % 16 == 0 and 16 * end + size + _LINE_BYTES <= room:
+                firsts[place], end = end, end + round_up(size, _LINE_BYTES) // 16
         return firsts, end
 
     def _write_all(self, code: Code, items: int) -> None:
