@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,24 @@ _HUB_FILES = [
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
 ]
 
+ConfigCheck = Callable[[Path], object]
 
-def locate(name_or_path: str | os.PathLike[str]) -> Path:
+
+def locate(name_or_path: str | os.PathLike[str], check_config: ConfigCheck | None = None) -> Path:
     """Returns a local file or folder as it is, and downloads a hub name such as "timm/resnet18.a1_in1k".
 
     One GGUF file of a repository is named as "owner/model/file.gguf".
+
+    Args:
+        check_config: Is given a folder with a hub checkpoint's `config.json`, before any weights are
+            downloaded. It raises if the model is of no use.
     """
     path = Path(name_or_path).expanduser()
     if name_or_path and path.exists():
         return path
     match = _HUB_NAME.fullmatch(name_or_path) if isinstance(name_or_path, str) else None
     if match and Path(match[1]).suffix.lower() not in _FILE_SUFFIXES and not Path(match[1]).parent.exists():
-        return _download_gguf(match[1], match[2]) if match[2] else _download(match[1])
+        return _download_gguf(match[1], match[2]) if match[2] else _download(match[1], check_config)
     raise FileNotFoundError(
         f"{os.fspath(name_or_path)!r}: no such file or folder. Check the path. A hub name has the form "
         "owner/model, where no local folder is called owner."
@@ -70,7 +76,18 @@ def only_gguf(name: str, files: Iterable[str]) -> str | None:
     return models[0] if models else None
 
 
-def _download(name: str) -> Path:
+def _check_before_download(name: str, check_config: ConfigCheck) -> None:
+    folder = Path(_ask_hub("snapshot_download", name, allow_patterns="config.json"))
+    if any(folder.glob("*.safetensors")) or not (folder / "config.json").is_file():
+        return  # Cached weights must open offline, where the files cannot be listed.
+    # A GGUF file has settings of its own, which may differ from a config.json beside it.
+    if fnmatch.filter(_ask_hub("list_repo_files", name), "*.safetensors"):
+        check_config(folder)
+
+
+def _download(name: str, check_config: ConfigCheck | None) -> Path:
+    if check_config:
+        _check_before_download(name, check_config)
     download = functools.partial(_ask_hub, "snapshot_download", name, allow_patterns=_HUB_FILES)
     folder = Path(download(ignore_patterns=["*/*", _SECOND_COPY]))
     if any(folder.glob("*.safetensors")):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mnnjax._formats.json_settings import Settings
+from mnnjax._formats.locating import locate
 from mnnjax.models._pretrained import Pretrained
 
 Params = dict[str, Any]
@@ -137,16 +138,8 @@ def _describe(config: Settings, channels: int) -> ResNet:
     return ResNet(image_size=size[-1], mean=mean, std=std)
 
 
-def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
-    """Loads one of timm's plain ResNets: 18, 34, 50, 101 or 152.
-
-    Args:
-        name: A hub name, such as "timm/resnet50.a1_in1k", or a folder with the same files.
-
-    Returns:
-        The model, and its float32 parameters under timm's names, with kernels as HWIO.
-    """
-    source = Pretrained("load_resnet", name)
+def _architecture(source: Pretrained) -> str:
+    """Names the ResNet that the configuration describes, and refuses any other model."""
     architecture = source.config.text("architecture", "") or source.config.text("model_type", "")
     if architecture not in _ARCHITECTURES:
         raise source.refusal(
@@ -159,7 +152,21 @@ def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
     for key in arguments.values:
         if key not in (*_HARMLESS_ARGUMENTS, "global_pool"):
             raise arguments.refusal(key, "only timm's default for it is supported")
-    convs, stages = _ARCHITECTURES[architecture]
+    return architecture
+
+
+def load_resnet(name: str | os.PathLike[str]) -> tuple[ResNet, Params]:
+    """Loads one of timm's plain ResNets: 18, 34, 50, 101 or 152.
+
+    Args:
+        name: A hub name, such as "timm/resnet50.a1_in1k", or a folder with the same files.
+
+    Returns:
+        The model, and its float32 parameters under timm's names, with kernels as HWIO.
+    """
+    location = locate(name, lambda folder: _architecture(Pretrained("load_resnet", name, folder)))
+    source = Pretrained("load_resnet", name, location)
+    convs, stages = _ARCHITECTURES[_architecture(source)]
     params: Params = {"conv1": _folded(source, "conv1", "bn1")}
     for stage, blocks in enumerate(stages, 1):
         params[f"layer{stage}"] = [_load_block(source, f"layer{stage}.{n}", convs) for n in range(blocks)]

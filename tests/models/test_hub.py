@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 import mnnjax as mj
-from mnnjax.models import load_llama
+from mnnjax.models import load_llama, load_resnet
 from support.tiny_tokenizers import tiny_tokenizer
 
 
@@ -40,11 +40,26 @@ def test_mistrals_own_copy_of_the_weights_is_downloaded_only_if_there_is_no_othe
     assert "lm_head.weight" in mj.import_weights("owner/model")
 
 
+@pytest.mark.parametrize("load", [load_llama, load_resnet])
+def test_an_architecture_is_refused_before_its_weights_are_downloaded(hub, load):
+    repository, downloads = hub
+    (repository / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ValueError, match="owner/model has the architecture 'gpt2'"):
+        load("owner/model")
+    assert [file.name for file in downloads.iterdir()] == ["config.json"]
+
+
+def test_a_cached_model_opens_without_a_list_of_files(hub, monkeypatch):
+    model, _ = load_llama("owner/model")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+    assert load_llama("owner/model")[0] == model
+
+
 def test_a_repository_of_gguf_files(hub):
     repository, downloads = hub
     mj.export_model(repository / "a-F32.gguf", *load_llama(repository))
-    for name in ("model.safetensors", "config.json"):
-        (repository / name).unlink()
+    (repository / "model.safetensors").unlink()
+    (repository / "config.json").write_text('{"model_type": "yi"}')  # The GGUF file's own settings count.
     assert load_llama("owner/model")[0] == load_llama(repository)[0]
     for name in ("b.gguf", "c.gguf"):
         shutil.copy(repository / "a-F32.gguf", repository / name)

@@ -7,6 +7,7 @@ from mnnjax._formats.checked_file import Source
 from mnnjax._formats.locating import locate, only_gguf
 from mnnjax.models._pretrained import Pretrained
 from mnnjax.models.decoder.checkpoint import Checkpoint, assemble
+from mnnjax.models.decoder.config import describe
 from mnnjax.models.decoder.folder import COMPRESSED_WEIGHTS, CompressedCheckpoint, FolderCheckpoint
 from mnnjax.models.decoder.gguf_reading import GgufCheckpoint
 from mnnjax.models.decoder.model import Llama, Params
@@ -14,7 +15,7 @@ from mnnjax.models.decoder.model import Llama, Params
 
 def open_checkpoint(op: str, name: str | os.PathLike[str]) -> Checkpoint:
     """Finds or downloads a model, and reads its settings. `op` names the caller in errors."""
-    path = locate(name)
+    path = locate(name, lambda folder: describe(Pretrained(op, name, folder)))
     if path.is_dir() and not any(path.glob("*.safetensors")):
         visible = (file.name for file in path.glob("[!.]*"))
         if gguf_file := only_gguf(os.fspath(name), visible):
