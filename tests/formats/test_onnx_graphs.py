@@ -178,6 +178,19 @@ def test_attention_with_pytorchs_guard_against_hidden_rows(tmp_path, kernels_ran
     np.testing.assert_allclose(got[0], want[0], atol=1e-5)
 
 
+def test_attention_with_a_softmax_that_is_spelled_out(tmp_path, kernels_ran):
+    g = Builder()
+    query, key, value = (g.input(name, g.normal(2, 8, 8, scale=1)) for name in ("query", "key", "value"))
+    g.inputs["query"][1, 2, 3] = g.inputs["key"][0, 4, 5] = np.nan  # They spoil a row, and a score of each.
+    scores = g.MatMul(query, key)
+    powers = g.Exp(g.Sub(scores, g.ReduceMax(scores, axes=[-1])))
+    y = g.MatMul(g.Div(powers, g.ReduceSum(powers, [-1])), value)
+    model, params = mj.import_model(path := g.save(tmp_path / "a.onnx", {"y": y}))
+    assert mj.summary(model.apply, params, *g.inputs.values()).others == ("attention",)
+    got = jax.jit(mj.accelerate(model.apply, backend="opencl"))(params, **g.inputs)["y"]
+    np.testing.assert_allclose(got, run_ort(path, g.inputs)["y"], atol=1e-5)
+
+
 def test_floats_that_decide_a_shape_stay_constants(tmp_path):
     g = Builder()
     x = g.input("x", normal(1, 2, 3, 3))

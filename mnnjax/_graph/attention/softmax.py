@@ -10,14 +10,33 @@ from mnnjax._jaxpr.function import reads
 from mnnjax._jaxpr.primitives import open_jaxpr
 
 
-def _is_reduction(walk: Walk, total: Labelled, name: str, terms: Labelled) -> bool:
-    """Whether `total` is `terms`, reduced over the keys by this primitive."""
+def _reduced(walk: Walk, total: Labelled, name: str) -> Labelled | None:
+    """Returns the terms, if this primitive reduces them over the keys to `total`."""
     node = walk.maker(total.value, name)
     if node is None or len(node.eqn.params["axes"]) != 1 or total.has(walk.keys):
-        return False
+        return None
     (dim,), (value,) = node.eqn.params["axes"], values_of(node)
     axes = Axes((*total.axes.dims[:dim], walk.key_dim, *total.axes.dims[dim:]))
-    return axes.shape == value.aval.shape and walk.is_same(walk.source(value, axes), terms)
+    return walk.source(value, axes) if axes.shape == value.aval.shape else None
+
+
+def _is_reduction(walk: Walk, total: Labelled, name: str, terms: Labelled) -> bool:
+    found = _reduced(walk, total, name)
+    return found is not None and walk.is_same(found, terms)
+
+
+def _without_nan_guard(walk: Walk, top: Labelled, scores: Labelled) -> Labelled:
+    """Steps through where(isnan(sum(abs(scores))), nan, maximum), which is an imported graph's maximum.
+
+    The guard changes nothing in a softmax, where a NaN among the scores spoils its whole row anyway.
+    """
+    cases = walk.operands(top, "select_n")
+    compared = walk.operands(cases[0], "ne") if len(cases) == 3 else []
+    if not compared or not walk.is_same(*compared):
+        return top
+    sizes = _reduced(walk, compared[0], "reduce_sum")
+    terms = walk.operands(sizes, "abs") if sizes else []
+    return cases[1] if terms and walk.is_same(terms[0], scores) else top
 
 
 def _inside_call(walk: Walk, weights: Labelled) -> Labelled:
@@ -48,6 +67,7 @@ def before_softmax(walk: Walk, weights: Labelled) -> Labelled | None:
     if not exponent or not (difference := walk.operands(exponent[0], "sub")):
         return None
     scores, top = difference[0], walk.before(difference[1], "stop_gradient")
+    top = _without_nan_guard(walk, top, scores)
     if (bounded := walk.operands(top, "max")) and walk.graph.number(bounded[0].value) == -math.inf:
         top = bounded[1]
     is_normalized = _is_reduction(walk, total, "reduce_sum", powers)
