@@ -187,22 +187,15 @@ class TensorNames:
         following = f"{match[1]}{int(match[2]) + 1}."
         return self._shapes.get(following + "running_mean") or self._shapes.get(following + "weight")
 
-    @functools.cached_property
-    def _ordinary_sequences(self) -> set[str]:
-        """Names the sequences in which a bias shows an ordinary kernel, unless the file has a transposed one.
+    def _is_plainly_transposed(self, name: str) -> bool:
+        """Whether a kernel's name says so, or its bias follows its second axis, as in PyTorch's."""
+        follows = [self._bias_shape(name) == _long_axes((size,)) for size in self._shapes[name][:2]]
+        return follows == [False, True] or bool(_TRANSPOSED.search(split_name(name)[0]))
 
-        PyTorch swaps a transposed kernel's channels, so its bias follows the second axis, and not the first.
-        """
-        found = set()
-        for name, shape in self._shapes.items():
-            if len(shape) < 3 or not name.endswith("weight"):
-                continue
-            follows_first, follows_second = (self._bias_shape(name) == _long_axes((n,)) for n in shape[:2])
-            if _TRANSPOSED.search(split_name(name)[0]) or (follows_second and not follows_first):
-                return set()
-            if follows_first and not follows_second and (match := _IN_SEQUENCE.fullmatch(name)):
-                found.add(match[1])
-        return found
+    @functools.cached_property
+    def _has_transposed_kernel(self) -> bool:
+        kernels = (name for name, shape in self._shapes.items() if len(shape) > 2 and name.endswith("weight"))
+        return any(map(self._is_plainly_transposed, kernels))
 
     def _may_be_transposed(self, name: str, layout: str) -> bool:
         """Whether neither the name, the bias nor the neighbours show a kernel to be an ordinary one."""
@@ -218,8 +211,8 @@ class TensorNames:
             return outputs == inputs or self._next_norm_shape(name) != (outputs,)
         if outputs != inputs:  # `check_bias` notices if they are swapped.
             return False
-        match = _IN_SEQUENCE.fullmatch(name)
-        return is_upsampling or max(kernel) % 2 == 0 or not (match and match[1] in self._ordinary_sequences)
+        # Such kernels fill networks like VGG and EDSR, so they are doubted only on a sign of upsampling.
+        return is_upsampling or max(kernel) % 2 == 0 or self._has_transposed_kernel
 
     def layout(self, name: str) -> str:
         """A weight's layout. Raises `UnsupportedLayer` where the file leaves doubt."""

@@ -70,8 +70,6 @@ def test_conventions(read, name, shape, bias, layout, framework):
         ("main.0.weight", (4, 4, 3, 3), {"main.1.running_mean": (4,)}, "transposed"),
         ("layer.weight", (8, 4, 3), {}, "transposed"),
         ("layer.weight", (4, 4, 2, 2), {"layer.bias": (4,)}, "transposed"),
-        ("layer.weight", (4, 4, 3, 3), {"layer.bias": (4,)}, "transposed"),
-        ("main.2.weight", (4, 4, 3, 3), {"main.2.bias": (4,)}, "transposed"),
         ("decoder.2.weight", (4, 4, 3, 3), {"decoder.2.bias": (4,)}, "transposed"),
         ("up/kernel", (3, 3, 8, 4), {"up/bias": (4,)}, "transposed"),
         ("deconv1.weight", (4, 4, 2, 2), {}, "transposed"),
@@ -105,11 +103,19 @@ def test_a_name_a_bias_or_the_next_norm_shows_an_ordinary_convolution(read):
         ({"deconv.weight": (4, 4, 3, 3)}, False),
     ],
 )
-def test_a_sequence_shows_an_ordinary_kernel_unless_a_transposed_one_is_near(read, others, is_ordinary):
+def test_a_square_kernel_is_ordinary_unless_the_file_has_a_transposed_one(read, others, is_ordinary):
     first = {"net.0.weight": (4, 3, 3, 3), "net.0.bias": (4,)}
-    layers = read(first | {"net.2.weight": (4, 4, 3, 3), "net.2.bias": (4,)} | others)
+    layers = read(first | {"body.0.body.2.weight": (4, 4, 3, 3), "body.0.body.2.bias": (4,)} | others)
     assert "net.0.weight" in layers
-    assert ("net.2.weight" in layers, "net.2.weight" in layers.skipped) == (is_ordinary, not is_ordinary)
+    assert "body.0.body.2.weight" in (layers if is_ordinary else layers.skipped)
+
+
+def test_the_warning_says_how_to_pack_a_kernel_in_doubt(tmp_path):
+    save_file({"up.weight": normal(4, 4, 2, 2)}, path := tmp_path / "a.safetensors")
+    with pytest.warns(UserWarning, match=r'pack_dense\(layers.arrays\[name\], bias, layout="OIHW"\)'):
+        layers = mj.import_weights(path)
+    resource = mj.pack_dense(layers.arrays["up.weight"], None, layout="OIHW")
+    np.testing.assert_array_equal(mj.unpack(resource), normal(4, 4, 2, 2))
 
 
 def test_data_of_any_rank_is_no_layer(read):
@@ -183,7 +189,7 @@ def test_spectral_norm_pruning_and_unknown_parametrizations(read):
 
 def test_many_layers_that_are_left_out_take_a_few_lines(tmp_path, capsys):
     save_file({f"{index}.deconv.weight": normal(2, 2, 2) for index in range(50)}, tmp_path / "a.safetensors")
-    with pytest.warns(UserWarning, match=r":\n  '0.deconv.weight' and 49 more: [^\n]*$"):
+    with pytest.warns(UserWarning, match=r":\n  '0.deconv.weight' and 49 more: .*\nThe float ones.*$"):
         assert len(mj.import_weights(tmp_path).skipped) == 50
     assert main(["compare", str(tmp_path)]) == 2
     error = capsys.readouterr().err
