@@ -38,6 +38,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             f"--levels is for language models: {args.model} has evenly spaced codes. Leave it out."
         )
+    if args.sparsity is not None and Path(args.model).suffix.lower() == ".onnx":
+        raise ValueError(
+            f"--sparsity is not for ONNX, which has no sparse layers, so {args.model} would gain nothing. "
+            "Leave it out to quantize, or convert the model to .mnn."
+        )
     compress = functools.partial(
         compress_file, args.model, args.output, calibration=args.calibration, seed=args.seed
     )

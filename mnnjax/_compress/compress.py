@@ -1,9 +1,12 @@
 """Replaces the weights in a parameter tree with resources, and back."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import jax
 
 from mnnjax._compress.auto.search import AutoSearch
 from mnnjax._compress.batches import fitting, read_calibration
@@ -18,12 +21,27 @@ from mnnjax._compress.schemes import Adapted, Layer, Quant, Scheme, check_scheme
 from mnnjax._graph.program import check_function, float_program
 from mnnjax._graph.usage import usage_of
 from mnnjax._ops.resource import is_resource
+from mnnjax._params.skeleton import is_array
 from mnnjax._params.weights import Weights, is_matrix, restore
 
 
 def check_moments(op: str, moments: Any) -> None:
     if not isinstance(moments, Mapping | None):
         raise TypeError(f"{op}: moments is a {type(moments).__name__}. Pass the result of calibrate.")
+
+
+def _check_not_module_and_input(apply: Any, params: Any, has_inputs: bool) -> None:
+    """Refuses `compress(module, x)`, which would take the input for the parameters.
+
+    A function may hold arrays too, and one matrix may be all its parameters. It then has inputs as well.
+    """
+    holds_weights = not isinstance(apply, functools.partial) and any(map(is_matrix, jax.tree.leaves(apply)))
+    if holds_weights and is_array(params) and not (has_inputs and is_matrix(params)):
+        raise TypeError(
+            f"compress: expected a function and its parameters, but got the module {type(apply).__name__} "
+            f"and an array of shape {params.shape}. Pass the module as the parameters, as in "
+            "compress(lambda model, x: model(x), model, x)."
+        )
 
 
 def _warn_of_arrays(weights: Weights, packed: set[str]) -> None:
@@ -91,6 +109,9 @@ def compress(
         'OI'
     """
     check_function("compress", apply)
+    _check_not_module_and_input(
+        apply, params, has_inputs=bool(example_args or kwargs) or calibration is not None
+    )
     check_scheme("compress", scheme, example_args)
     check_moments("compress", moments)
     if moments is not None and calibration is not None:

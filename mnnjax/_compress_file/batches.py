@@ -37,6 +37,16 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     return {name: np.asarray(array) for name, array in arrays.items()}
 
 
+def _are_examples(arrays: dict[str, np.ndarray]) -> bool:
+    """Whether a file holds one array, or unnamed ones of one kind, as `numpy.savez(file, *examples)` writes.
+
+    Arrays with names of their own may be different things, such as images and their masks.
+    """
+    is_unnamed = all(name.startswith("arr_") for name in arrays)
+    kinds = {(array.ndim, array.dtype) for array in arrays.values()}
+    return len(arrays) == 1 or (is_unnamed and len(kinds) == 1)
+
+
 def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarray]]]:
     """Yields an array for each input, with the file that they came from."""
     files = [path]
@@ -51,8 +61,8 @@ def _groups(path: Path, names: list[str]) -> Iterator[tuple[Path, list[np.ndarra
         arrays = _load(file)
         if arrays.keys() >= set(names):
             yield file, [arrays[name] for name in names]
-        elif len(names) == 1 and len({(array.ndim, array.dtype) for array in arrays.values()}) == 1:
-            yield from ((file, [array]) for array in arrays.values())  # as from numpy.savez(file, *items)
+        elif len(names) == 1 and _are_examples(arrays):
+            yield from ((file, [array]) for array in arrays.values())
         else:
             raise ValueError(
                 f"{file}: it has the arrays {list(arrays)}, but the model's inputs are "

@@ -11,7 +11,7 @@ from mnnjax._compress.schemes import Quant, Scheme
 from mnnjax._compress_file.batches import Batch, random_batches, split_batches
 from mnnjax._compress_file.changes import describe_changes
 from mnnjax._formats.atomic_write import check_writable
-from mnnjax._formats.graph.importing import import_model
+from mnnjax._formats.graph.importing import graph_path, import_model
 from mnnjax._formats.graph.model import write_model
 from mnnjax._ops.resource import is_resource
 
@@ -56,7 +56,7 @@ def compress_file(
     Raises:
         ValueError: The model or the inputs do not suit, or `output` would overwrite the model.
     """
-    path, output, rng = Path(path).expanduser(), Path(output).expanduser(), np.random.default_rng(seed)
+    path, output = graph_path("compress_file", path), Path(output).expanduser()
     if output.suffix.lower() != path.suffix.lower():
         raise ValueError(f"The output {output} must end in {path.suffix.lower()}, as the model does.")
     if output.exists() and output.samefile(path):
@@ -67,6 +67,7 @@ def compress_file(
         raise ValueError(
             f"{path} is compressed already, as its layer {packed[0]!r} is. Pass the float model."
         )
+    rng = np.random.default_rng(seed)
     if calibration is None:
         fitted, checked = list[Batch](), random_batches(model, params, rng)
     else:

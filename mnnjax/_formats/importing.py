@@ -25,7 +25,13 @@ from mnnjax._formats.safetensors.reader import read_safetensors
 from mnnjax._ops.op import FLOAT_TYPES, dtype_name
 from mnnjax._ops.rearrange import unpack
 from mnnjax._ops.resource import Resource
+from mnnjax._params.weights import check_not_pytorch
 from mnnjax._weight_spec import WeightSpec
+
+_PACK_BY_HAND = (
+    "The float ones are in the result's `arrays`. If you know one's layout, pack it yourself. For an "
+    'ordinary PyTorch Conv2d, that is mnnjax.pack_dense(layers.arrays[name], bias, layout="OIHW").'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +80,7 @@ def read_contents(name_or_path: str | os.PathLike[str]) -> Contents:
         return SavedFile(source).contents() if is_saved(metadata) else read_safetensors(tensors)
     raise source.error(
         "this is no .mnn, .gguf, .onnx or .safetensors file. Convert it to one of these; pickled "
-        "checkpoints (.bin, .pt) can run code, and are never read."
+        "checkpoints (.bin, .pt) can run code, and are never read. torch.onnx.export writes ONNX."
     )
 
 
@@ -131,6 +137,7 @@ def import_weights(
             "jnp.float16."
         )
     check_file_bits("import_weights", storage_bits)
+    check_not_pytorch("import_weights", path)
     storage, contents = Storage(dtype, widens_codes=storage_bits is None), read_contents(path)
     weights = ImportedWeights()
     weights.skipped.update(contents.skipped)
@@ -145,6 +152,8 @@ def import_weights(
     weights.arrays.update({name: array.read() for name, array in contents.arrays.items()})
     if weights.skipped:
         lines = summarize(weights.skipped, most_lines=20)
+        if not weights.arrays.keys().isdisjoint(weights.skipped):
+            lines += f"\n{_PACK_BY_HAND}"
         warnings.warn(f"{path}: left out, since no resource holds them exactly:{lines}", stacklevel=2)
     return weights
 

@@ -17,12 +17,13 @@ from mnnjax._jaxpr.function import Env, Function, Value
 from mnnjax._jaxpr.primitives import Jaxpr
 from mnnjax._ops.resource import is_resource
 from mnnjax._params.skeleton import Skeleton
-from mnnjax._params.weights import Weights, is_matrix, restore
+from mnnjax._params.weights import Weights, check_not_pytorch, is_matrix, restore
 
 _restore = jax.jit(restore)  # Its cache lets layers of one shape share a trace.
 
 
 def check_function(op: str, apply: Any) -> None:
+    check_not_pytorch(op, apply)
     if not callable(apply):
         raise TypeError(
             f"{op}: expected a function apply(params, ...) first, but got {type(apply).__name__}."

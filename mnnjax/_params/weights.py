@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,16 @@ def is_matrix(value: Any) -> bool:
     )
 
 
+def check_not_pytorch(op: str, value: Any) -> None:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.nn.Module):
+        raise TypeError(
+            f"{op}: got the PyTorch module {type(value).__name__}, which JAX cannot run. Export it to ONNX "
+            "with torch.onnx.export. Then mnnjax.import_model(file) gives a function and its parameters, and "
+            "mnnjax.compress_file(file, output) compresses the file itself."
+        )
+
+
 @dataclasses.dataclass
 class Weights:
     """A tree's leaves, and the distinct arrays and resources among them. Tied leaves share one of those.
@@ -61,6 +72,7 @@ class Weights:
 
     @classmethod
     def of(cls, op: str, params: Any) -> "Weights":
+        check_not_pytorch(op, params)
         entries, structure = flatten(params, lambda node: is_resource(node) or isinstance(node, Alias))
         names, leaves = [entry.path for entry in entries], [entry.leaf for entry in entries]
         weights = cls(structure, names, leaves, [], [], [])

@@ -214,3 +214,19 @@ def test_unfit_calibration_is_explained(tmp_path, capsys, arrays, words):
 def test_an_unfit_model_or_output_is_explained(tmp_path, capsys, name, words):
     assert main(["compress", str(MNN_CASES / "q5_sym.mnn"), "-o", str(tmp_path / name)]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_named_arrays_are_not_taken_for_examples_of_one_input(tmp_path):
+    model, path = model_of(tmp_path, x=("f", ["n", 3, 4, 5])), tmp_path / "inputs.npz"
+    np.savez(path, images=IMAGES, masks=-IMAGES)
+    with pytest.raises(ValueError, match=re.escape("['images', 'masks'], but the model's inputs are ['x']")):
+        list(read_batches(path, model))
+    np.savez(path, images=IMAGES)
+    np.testing.assert_array_equal(np.concatenate([x for (x,) in read_batches(path, model)]), IMAGES)
+
+
+def test_sparsity_for_onnx_is_refused_in_the_commands_own_words(tmp_path, capsys):
+    g = Builder()
+    source = g.save(tmp_path / "a.onnx", {"y": g.MatMul(g.input("x", normal(1, 64)), g.normal(64, 32))})
+    assert compress(source, "--sparsity", 0.5)[0] == 2
+    assert capsys.readouterr().err.startswith("mnnjax compress: --sparsity is not for ONNX")

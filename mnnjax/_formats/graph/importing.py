@@ -10,6 +10,19 @@ from mnnjax._formats.graph.model import Model
 from mnnjax._formats.importing import check_file_bits, require_onnx
 from mnnjax._formats.mnn.model import MnnModel
 from mnnjax._ops.resource import is_resource
+from mnnjax._params.weights import check_not_pytorch
+
+
+def graph_path(op: str, path: str | os.PathLike[str]) -> Path:
+    """Returns the path, if it is named as a .mnn or ONNX file is."""
+    check_not_pytorch(op, path)
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".mnn", ".onnx") or path.is_dir():
+        raise ValueError(
+            f"{op}: {path} is no .mnn or .onnx file. Export a PyTorch model to ONNX first, with "
+            "torch.onnx.export. For safetensors and GGUF, see import_weights and load_llama."
+        )
+    return path
 
 
 def import_model(
@@ -33,12 +46,7 @@ def import_model(
         FileNotFoundError: There is no such file.
     """
     check_file_bits("import_model", storage_bits)
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in (".mnn", ".onnx") or path.is_dir():
-        raise ValueError(
-            f"import_model: {path} is no .mnn or .onnx file. For other formats, see import_weights and "
-            "load_llama."
-        )
+    path = graph_path("import_model", path)
     source = Source(path)
     if not source.size:
         raise source.error("the file is empty. Copy or export it again.")

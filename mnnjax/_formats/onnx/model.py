@@ -76,7 +76,10 @@ def _nearest_quant(scheme: Quant, layer: Layer) -> Scheme:
 @_nearest.register
 def _nearest_sparse(scheme: Sparse, layer: Layer) -> Scheme:
     if not scheme.bits:
-        raise ValueError("exportable: ONNX has no form for sparse floats. Use Quant, bits=8, or a .mnn file.")
+        raise ValueError(
+            "exportable: ONNX has no form for sparse floats. Use Quant(8), Sparse(sparsity, bits=8), or a "
+            ".mnn file."
+        )
     return scheme
 
 
