@@ -26,10 +26,8 @@ def _run_all(resources, x):
 def runner(inputs, outputs, layers, levels):
     """Gives a checked function that runs the layers once."""
     rng = np.random.default_rng(0)
-    weight, x = (
-        rng.standard_normal((inputs, outputs), np.float32),
-        rng.standard_normal((1, inputs), np.float32),
-    )
+    weight = rng.standard_normal((inputs, outputs), np.float32)
+    x = rng.standard_normal((1, inputs), np.float32)
     resource = mj.pack_quant(weight, bits=4, block_size=64, symmetric=True, levels=levels, method="minmax")
     resources = [jax.tree.map(jax.numpy.copy, resource) for _ in range(layers)]
     compiled, expected = jax.jit(_run_all).lower(resources, x).compile(), x @ np.float64(mj.unpack(resource))

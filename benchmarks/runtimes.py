@@ -18,17 +18,15 @@ def ort_session(model, threads=1):
 def ort_runner(path, threads=1):
     """A function from the inputs, in the file's order, to the outputs by name."""
     session = ort_session(path, threads)
-    names, outputs = (
-        [value.name for value in session.get_inputs()],
-        [value.name for value in session.get_outputs()],
-    )
+    names = [value.name for value in session.get_inputs()]
+    outputs = [value.name for value in session.get_outputs()]
     return lambda *inputs: dict(
         zip(outputs, session.run(None, dict(zip(names, inputs, strict=True))), strict=True)
     )
 
 
 def mnn_runner(path, names, outputs, *, threads=1, low_memory=False, winograd=False):
-    """A function of the inputs. Its Winograd is less exact than the tests ask, so by default it is off."""
+    """Returns a function of the inputs. MNN's Winograd is less exact than the tests ask, so it is opt-in."""
     import MNN
 
     settings = {"backend": 0, "numThread": threads, "precision": 1, "memory": 2 if low_memory else 0}
@@ -49,7 +47,7 @@ def mnn_runner(path, names, outputs, *, threads=1, low_memory=False, winograd=Fa
         y = MNN.expr.convert(y, MNN.expr.NCHW) if y.data_format == MNN.expr.NC4HW4 else y
         return np.array(y.read()).reshape(y.shape)
 
-    def run(*inputs, runtime=runtime):  # which must outlive the module
+    def run(*inputs, runtime=runtime):  # The default keeps the runtime alive as long as the module.
         results = module.forward(list(map(given, inputs, layouts)))
         return dict(zip(outputs, map(taken, results), strict=True))
 
@@ -57,7 +55,7 @@ def mnn_runner(path, names, outputs, *, threads=1, low_memory=False, winograd=Fa
 
 
 def mnn_tool(name, *arguments, makes):
-    """The tool proper. The commands that wrap it install a package and upload usage data."""
+    """Runs an MNN tool directly, since the commands that wrap it install a package and upload usage data."""
     command = [sys.executable, "-c", f"import sys, _tools; _tools.{name}(sys.argv)", *arguments]
     done = subprocess.run(command, cwd=makes.parent, capture_output=True, text=True)
     assert makes.exists(), done.stdout[-500:]

@@ -42,7 +42,7 @@ def take_turns(clocks, rounds, seconds=0):
     """Reads each named clock once a round, for `seconds` and at least `rounds`. Gives all the readings."""
     readings, order, deadline = {name: [] for name in clocks}, random.Random(0), time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:
-        for name in order.sample(list(clocks), len(clocks)):  # None always follows a slow one.
+        for name in order.sample(list(clocks), len(clocks)):  # No rival always follows a slow one.
             readings[name].append(clocks[name]())
         rounds -= 1
     return readings

@@ -33,7 +33,7 @@ _X86_OPTIONS = {
 
 
 def _prelude() -> str:
-    """builtin.h, with every vector type and its `as_type`."""
+    """Returns builtin.h, with every vector type and its `as_type`."""
     lines = []
     for scalar, lanes in itertools.product(_SCALAR_TYPES.values(), ("", 2, 3, 4, 8, 16)):
         if lanes:

@@ -23,7 +23,7 @@ def _temporary_folder(parent: str | None) -> pathlib.Path:
 
     @atexit.register
     def remove() -> None:
-        if os.getpid() == owner:  # and not a forked child
+        if os.getpid() == owner:  # A forked child leaves the folder to its parent.
             shutil.rmtree(path, ignore_errors=True)
 
     return pathlib.Path(path)

@@ -134,7 +134,7 @@ def _default() -> Device | str:
                 return device
             except DeviceError as error:
                 faults.append(str(error))
-                if device.is_gpu and not requested:  # or the only sign would be a slow program
+                if device.is_gpu and not requested:  # Otherwise, the only sign would be a slow program.
                     warnings.warn(f"opencl_ffi: a GPU is left unused. {error}", RuntimeWarning, stacklevel=1)
     except DeviceError as error:
         return str(error)
@@ -172,7 +172,7 @@ def host_device() -> Device | None:
 
 
 def why_not_in_xla() -> str | None:
-    """With JAX on an accelerator: what keeps kernels out of its program and how to mend that, or None."""
+    """Says why kernels cannot join JAX's program on an accelerator, and how to mend that, or gives None."""
     if "cuda" not in jax.local_devices()[0].client.platform_version:
         return f"JAX runs on a {jax.default_backend()}, which kernels reach only through the host"
     try:

@@ -20,7 +20,7 @@ class Stats:
 
 _counts: collections.Counter[str] = collections.Counter()
 _lock = threading.Lock()
-launch_counters: list[Callable[[], int]] = []  # of launches made without Python
+launch_counters: list[Callable[[], int]] = []  # These count the launches made without Python.
 
 
 def count(name: str, amount: int = 1) -> None:

@@ -34,7 +34,7 @@ class Device:
     handle: Any = dataclasses.field(repr=False)  # the pyopencl device, or None for the built-in one
     inline_handle: Any = dataclasses.field(repr=False)  # a twin that runs in the calling thread, or None
     runs_in_xla: bool = False  # whether JAX is on this GPU, so that kernels become part of its program
-    host_alignment: int = 0  # at which a GPU works on the host's memory, or 0 if it needs copies
+    host_alignment: int = 0  # A GPU uses host memory in place if it is aligned to this. 0 means never.
     features: frozenset[str] = frozenset()  # as features.py names them
 
     @property
@@ -50,7 +50,7 @@ class Device:
 
     @property
     def part_alignment(self) -> int:
-        """In bytes, of a buffer that is part of another."""
+        """A buffer that is part of another must start at a multiple of this many bytes."""
         return self.handle.mem_base_addr_align // 8
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ from opencl_ffi.queue import queue_for
 
 
 def _operand_sizes(plan: Plan, operands: Sequence[OperandSpec]) -> list[int]:
-    """An operand that kernels take only in parts, as a stack by its layers, is never one buffer."""
+    """Lists the buffers' sizes. An operand that is read in parts, such as a stack, needs no whole one."""
     uses = collections.Counter(arg for arg in plan.arguments() if isinstance(arg, Operand))
     parts = collections.Counter(arg.whole for arg in plan.arguments() if isinstance(arg, Part))
     images = [arg for arg in plan.arguments() if isinstance(arg, Image)]
@@ -59,7 +59,7 @@ def _check_buffers(device: Device, plan: Plan, operands: Sequence[OperandSpec]) 
 
 
 def _shrunk(local_size: tuple[int, ...], limit: int) -> tuple[int, ...]:
-    """The largest divisor on each axis in turn, so that the group still divides the grid."""
+    """Takes the largest divisor that fits on each axis in turn, so that the group still divides the grid."""
     sizes: list[int] = []
     for size in local_size:
         room = min(size, limit // math.prod(sizes))
@@ -95,7 +95,7 @@ def can_build(device: Device, program: Program) -> bool:
 
 
 def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
-    """With smaller work-groups where they need and allow them. This builds their programs."""
+    """Shrinks the work-groups that are too large, where a launch allows it. This builds the programs."""
 
     def inside(holder: Any) -> Any:
         return dataclasses.replace(holder, launches=fitted_launches(device, holder.launches))
@@ -113,7 +113,7 @@ def fitted_launches(device: Device, launches: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def fitted(device: Device, plan: Plan, operands: Sequence[OperandSpec]) -> Plan:
-    """`plan`, with smaller work-groups where it needs and allows them. Raises if it cannot run."""
+    """Returns `plan` with work-groups that fit the device, or raises if it cannot run there."""
     if not any(isinstance(arg, Result) for arg in arguments_of(plan.launches, False)):
         raise ValueError("call: no launch of the plan takes Result(), so nothing would write it.")
     _check_buffers(device, plan, operands)

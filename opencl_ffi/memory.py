@@ -19,7 +19,7 @@ class KeptBuffer:
     value: Any  # a pyopencl buffer or image, which the driver frees when this is dropped
     nbytes: int
     last_call: int
-    watchers: list[weakref.ref[Any]]  # of the owners; empty for a working buffer
+    watchers: list[weakref.ref[Any]]  # They refer to the owners. A working buffer has none.
 
 
 class DeviceMemory:
@@ -33,10 +33,10 @@ class DeviceMemory:
         self.capacity = int(device.memory * _USABLE_SHARE)
         self._entries: dict[Hashable, KeptBuffer] = {}
         self._call = 0
-        self.in_use: list[weakref.ref[KeptBuffer]] = []  # by the latest call
+        self.in_use: list[weakref.ref[KeptBuffer]] = []  # These are the latest call's buffers.
 
     def begin_call(self, reused: Sequence[KeptBuffer] = ()) -> None:
-        """Lets the buffers of earlier calls be evicted, but for those that this one has `reused`."""
+        """Lets the buffers of earlier calls be evicted, except those that this one has `reused`."""
         self._call += 1
         self.in_use = []
         for entry in reused:

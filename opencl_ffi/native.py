@@ -44,7 +44,7 @@ _ENTRY_POINTS = (
 _PAGE, _ALIGNMENT = 4096, 128
 
 _lock = threading.Lock()
-_kernels: set[int] = set()  # the keys of those that the handler has
+_kernels: set[int] = set()  # These are the keys of the kernels that the handler has.
 
 
 def _source() -> str:
@@ -116,7 +116,7 @@ def _keep_forever(value: object) -> None:
 
 @functools.cache
 def _team_of(queue: Queue | None, library: ctypes.CDLL) -> int:
-    """The built-in device has no queue."""
+    """Returns the address of a queue's team of threads. The built-in device's queue is None."""
     if queue is None:
         return library.opencl_ffi_new_team(None, None, None)
     _keep_forever(queue)
@@ -158,7 +158,7 @@ class _Arena:
             self.scratch_bytes += nbytes + -nbytes % _PAGE
 
     def place(self, argument: Any) -> tuple[int, int, int]:
-        """An `Argument` of handler.c."""
+        """Returns the buffer, the offset and the scalar's size, as an `Argument` of handler.c has them."""
         if isinstance(argument, Operand | Result):
             return argument.index if isinstance(argument, Operand) else self.operands, 0, 0
         if isinstance(argument, Scratch):

@@ -30,7 +30,7 @@ def _contents_of(array: np.ndarray) -> Contents:
 
 
 def _compared_contents(array: np.ndarray, earlier: Contents | None) -> Contents:
-    """`earlier` if it stands for these very bytes, which is much quicker to see than their hash."""
+    """Reuses `earlier` if it stands for the same bytes. Comparing them is much quicker than hashing them."""
     data = array.reshape(-1).view(np.uint8).data
     if earlier is not None and earlier.copy == data:
         return earlier
@@ -55,7 +55,7 @@ class Owners:
                 self._constants[index] = _contents_of(operands[index])
 
     def owner(self, index: int, array: np.ndarray) -> Any:
-        """None if the operand has none."""
+        """Returns the operand's owner, or None if it has none."""
         allocation = allocation_at(array.ctypes.data)
         if allocation is not None and allocation.nbytes == array.nbytes:
             return allocation

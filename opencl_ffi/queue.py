@@ -65,7 +65,7 @@ class Queue:
     def finish_build(self, launch: Launch, grid: tuple[int, ...], offset: int = 0) -> None:
         """Makes PoCL compile the machine code now, if the kernel can idle. See `Launch.can_idle`.
 
-        PoCL compiles a kernel once for each local size, and apart for grids with and without an offset.
+        PoCL compiles a kernel once for each local size, and separately for grids with and without an offset.
         """
         if not (launch.can_idle and driver.is_pocl(self.handle)):
             return
@@ -162,7 +162,7 @@ class ReadyLaunch:
     def __init__(self, queue: Queue, launch: Launch, scratch: dict[int, Any]) -> None:
         cl = driver.pyopencl()
         self.global_size, self.local_size = launch.global_size, launch.local_size
-        self.kernel, self._program = queue.kernel(launch), launch.program  # which keeps its build
+        self.kernel, self._program = queue.kernel(launch), launch.program  # This keeps the build alive.
         queue.finish_build(launch, launch.global_size)
         self.per_call: list[tuple[int, Any]] = []
         self._queue, self._is_compiled = queue, launch.can_idle
@@ -195,16 +195,15 @@ class ReadyLaunch:
         )
 
     def enqueue_without_event(self, commands: Any) -> None:
-        """pyopencl always asks for an event, which costs an H100 2 µs between kernels."""
+        """Bypasses pyopencl, which always asks for an event. That costs an H100 2 µs between kernels."""
         enqueue = driver.loader().clEnqueueNDRangeKernel
         if not self._is_compiled or enqueue(ctypes.c_void_p(commands.int_ptr), *self._in_c):
-            self.enqueue(commands)  # which also turns a failure into an exception
+            self.enqueue(commands)  # This also turns a failure into an exception.
 
 
 _queues: dict[Any, Queue] = {}
 
 
 def queue_for(handle: Any) -> Queue:
-    return _queues.get(handle) or _queues.setdefault(
-        handle, Queue(handle)
-    )  # Racing threads get the same one.
+    # With `setdefault`, threads that race get the same queue.
+    return _queues.get(handle) or _queues.setdefault(handle, Queue(handle))

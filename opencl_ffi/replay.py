@@ -22,7 +22,7 @@ from opencl_ffi.sequence import Download, ReadySequence, as_bytes
 
 @dataclasses.dataclass
 class Replay:
-    """It keeps no buffer and no owner alive."""
+    """What is needed to repeat a call. It keeps no buffer and no owner alive."""
 
     queue: Queue
     sequence: ReadySequence
@@ -39,9 +39,9 @@ class Replay:
         return all((owner and weakref.ref(owner)) is ref for owner, ref in pairs)
 
     def run(self, results: Sequence[np.ndarray], operands: Sequence[np.ndarray]) -> bool:
-        """Whether `results` now hold the call's. If not, an ordinary call must follow."""
+        """Repeats the call, and says whether `results` are valid. If not, an ordinary call must follow."""
         entries: list[Any] = [ref() for ref in self.entries]
-        checks_first = self.sequence.has_loop  # which might not end on other weights
+        checks_first = self.sequence.has_loop  # On the wrong weights, a loop might never end.
         if None in entries or stopwatch.running or (checks_first and not self._has_same_owners(operands)):
             return False
         write, queue = driver.pyopencl()._cl._enqueue_write_buffer, self.queue

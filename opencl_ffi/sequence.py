@@ -32,7 +32,7 @@ class ReadySequence:
                 yield from item.body.walk()
 
     def enqueue(self, commands: Any) -> list[Any]:
-        """The events of the first and the last launch outside loops."""
+        """Enqueues everything, and returns the events of the first and the last launch outside loops."""
         events, done = [], 0
         for item in self._items:
             if isinstance(item, ReadyLoop):
@@ -45,7 +45,7 @@ class ReadySequence:
 
 
 class ReadyLoop:
-    """Like a `ReadyLaunch`, whose one argument is the condition."""
+    """A loop with the methods of a `ReadyLaunch`. Its only argument is the condition."""
 
     def __init__(self, queue: Queue, loop: Loop) -> None:
         self.body, self._count = ReadySequence(queue, loop.launches), loop.count

@@ -22,7 +22,7 @@ __all__ = ["best_times", "median_seconds", "race", "recall", "remember", "winner
 # A machine's speed drifts within tens of milliseconds, so turns are short and many.
 _SECONDS_PER_TURN = 0.002
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
-_SECONDS_PER_RIVAL = 0.15  # after which no round beyond the fewest starts
+_SECONDS_PER_RIVAL = 0.15  # Once this is spent, a race ends as soon as it has had the fewest rounds.
 _DEVICE_REPEATS = 3
 _PROFILED_REPEATS = 15  # starting JAX's profiler is slow, so it times each rival in a single turn
 _SWEEP_BYTES_PER_UNIT = 2 << 20  # several times a compute unit's share of any cache
@@ -46,7 +46,7 @@ def recall(device: Device, source: str, problem: str) -> bytes | None:
 
 
 def remember(device: Device, source: str, problem: str, winner: str) -> None:
-    """One file a problem, replaced whole, so that processes that tune at once lose nothing."""
+    """Gives each problem a file and replaces it whole, so that processes that tune at once lose nothing."""
     folder = cache.folder("tuned")
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         file.write(winner.encode())
@@ -111,7 +111,7 @@ def _device_clock(device: Device) -> Callable[[Callable[[], Any]], float]:
 def race(
     runs: Mapping[str, Callable[[], Any]], is_correct: Callable[[Any], bool], device: Device | None = None
 ) -> dict[str, float]:
-    """Seconds a call for each run, taking turns. One that fails or is wrong gets infinity, untimed.
+    """Times the runs in turns, and returns the seconds per call. One that fails or is wrong gets infinity.
 
     On a `device` with its own memory, these are the seconds that its kernels take.
     """
@@ -137,6 +137,6 @@ def race(
 
 
 def winner_of(times: Mapping[str, float]) -> str:
-    """The fastest name, or the first where it is as fast within noise."""
+    """Names the fastest run, unless it beats the first by no more than noise."""
     first, fastest = next(iter(times)), min(times, key=times.__getitem__)
     return fastest if times[fastest] < times[first] * (1 - _NOISE) else first

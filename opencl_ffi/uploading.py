@@ -36,8 +36,8 @@ class _Source:
 
     def __init__(self, runner: "UploadingRunner", argument: Any) -> None:
         self.argument, self.offset = argument, getattr(argument, "offset", 0)
-        self.may_stay = False  # what only a derived buffer needs passes through, or it would be held twice
-        self.form: Hashable = None  # what is made of those operands
+        self.may_stay = False  # An operand that only feeds a derived buffer is not kept as well.
+        self.form: Hashable = None  # This tells apart the images and derived buffers of the same operands.
         if isinstance(argument, Derived):
             inner = arguments_of(argument.launches)
             self.indices = sorted({arg.index for arg in inner if isinstance(arg, Operand | Image)})
@@ -86,7 +86,7 @@ class UploadingRunner:
             raise self._too_full(f"it has room for {self.memory.capacity:,}")
 
     def ready(self, launches: Sequence[Any]) -> ReadySequence:
-        """With a `_Source` in place of each argument that comes from operands."""
+        """Prepares the launches, with a `_Source` in place of each argument that comes from operands."""
         sequence = ReadySequence(self.queue, launches)
         for item in sequence.walk():
             item.per_call = [(position, self._source(argument)) for position, argument in item.per_call]
@@ -145,7 +145,7 @@ class _Run:
         self.arrays, self.layer = arrays, layer
         self.owners = [runner.owners.owner(index, array) for index, array in enumerate(arrays)]
         self.found: dict[_Source, Any] = {}
-        self.held: list[Any] = []  # parts of results, and uploads: pyopencl waits when an event is dropped
+        self.held: list[Any] = []  # It keeps sub-buffers alive, and events, since dropping one waits for it.
 
     def run(self, results: Sequence[np.ndarray]) -> None:
         runner = self.runner
@@ -234,7 +234,7 @@ class _Run:
     def _fetch(self, source: _Source) -> Any:
         owners = [self.owners[index] for index in source.indices]
         stays = None not in owners
-        if stays:  # an id is not reused before its object's death has removed the entry
+        if stays:  # Ids are safe in a key, since an owner's death removes the entry before its id is reused.
             starts = map(self._start, source.indices)
             lasting_key: Hashable = (source.form, source.offset, source.nbytes, *map(id, owners), *starts)
             if (value := self.memory.find(lasting_key, source.nbytes)) is not None:

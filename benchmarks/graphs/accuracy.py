@@ -40,14 +40,14 @@ def crops(names: tuple[str, ...], count: int, size: int) -> np.ndarray:
 
 
 def photos(model: models.ResNet, names: tuple[str, ...]) -> list[jax.Array]:
-    """16 crops of each, shuffled into batches of 16."""
+    """Takes 16 crops of each photo, and shuffles them into batches of 16."""
     return list(
         model.normalize(crops(names, 16, model.image_size)).reshape(-1, 16, *[model.image_size] * 2, 3)
     )
 
 
 def _write_resnet(path, params):
-    """As PyTorch exports it, with batch norm folded."""
+    """Writes the ResNet to ONNX as PyTorch exports it, with batch norm folded."""
     g = Builder(opset=21)
 
     def conv(layer, x, stride=1):
@@ -62,7 +62,7 @@ def _write_resnet(path, params):
     x = g.Relu(conv(params["conv1"], g.input("x", g.normal(1, 3, 224, 224), ["batch", 3, 224, 224]), 2))
     x = g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for block in (block for stage in range(1, 5) for block in params[f"layer{stage}"]):
-        stride = 1 + ("downsample" in block)
+        stride = 2 if "downsample" in block else 1
         y = conv(block["conv2"], g.Relu(conv(block["conv1"], x, stride)))
         x = g.Relu(g.Add(y, conv(block["downsample"], x, stride) if stride > 1 else x))
     head = params["fc"]
@@ -80,7 +80,7 @@ def _ours(source, name, scheme, **options):
 
 
 def _ort_static(source, batches):
-    """Its only 4-bit form for convolutions: a scale for each channel. Activations get 16 bits."""
+    """Writes ONNX Runtime's only 4-bit convolutions, with a scale per channel. Activations get 16 bits."""
     from onnxruntime import quantization
 
     remaining = ({"x": x} for x in batches)

@@ -19,7 +19,7 @@ USUAL_NODES = 1000  # MiniLM has 780
 
 
 def _write(path, layers, width):
-    """Two nodes to a layer."""
+    """Writes a chain of layers, each of which is two nodes."""
     weight, bias = np.random.default_rng(0).standard_normal((width, width, 1, 1), "f"), np.zeros(width, "f")
     g = Builder()
     x = g.input("x", np.zeros((1, width, 1, 1), "f"))

@@ -50,7 +50,7 @@ def measure(options):
     rng, rows = np.random.default_rng(0), {}
     ids = rng.integers(1000, 20000, (1, TOKENS))
     minilm = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    cases = {"MiniLM, model.onnx": (minilm, (ids, 0 * ids + 1, 0 * ids))}
+    cases = {"MiniLM, model.onnx": (minilm, (ids, np.ones_like(ids), np.zeros_like(ids)))}
     for name in FACE_FILES if options.face else ():
         cases[Path(name).name] = options.face / name, (rng.uniform(-1, 1, (1, 3, 240, 320)).astype("f"),)
     for name, (path, inputs) in cases.items():

@@ -14,7 +14,7 @@ from benchmarks.layers.racing import Engines
 from benchmarks.layers.work import WORK
 from benchmarks.turns import in_new_process
 
-_TINY_TURNS = 8  # times as many: their time is nearly all dispatch, which varies by half from turn to turn
+_TINY_TURNS = 8  # Tiny layers get this many times the turns, since dispatch varies by half between turns.
 
 
 def _layers(pattern, turns):
@@ -38,12 +38,12 @@ def _start_up():
 
 
 def _memory():
-    def second_run(work):  # the first may have to compile, and LLVM's memory is not the call's
-        return [in_new_process(costs.call_memory, work) for _ in range(1 + (work in costs.MEMORY_WORK[::2]))][
-            -1
-        ]
+    def warm_run(work):
+        if work in costs.MEMORY_WORK[::2]:  # A layer's first size compiles it, and that memory is LLVM's.
+            in_new_process(costs.call_memory, work)
+        return in_new_process(costs.call_memory, work)
 
-    return {f"{work.variant} {work.name}": second_run(work) for work in costs.MEMORY_WORK}
+    return {f"{work.variant} {work.name}": warm_run(work) for work in costs.MEMORY_WORK}
 
 
 def _tuning():

@@ -1,4 +1,4 @@
-"""What a call costs besides arithmetic: overhead, memory, start-up, and going untuned.
+"""What a call costs besides arithmetic: overhead, memory, start-up, and the lack of tuning.
 
 Each function here is run in a new process.
 """

@@ -102,7 +102,7 @@ def _speed_table(machines):
 
 
 def _costs(results):
-    """The name, the measurement and the target of each."""
+    """Lists the name, the measurement and the target of each cost."""
     handler, callback = (results["overhead"][name] for name in ("handler", "callback"))
     empty, warm = (results["start-up"][name] for name in ("empty", "warm"))
     tuning, packing = list(results["tuning"].values()), results["packing"]

@@ -15,9 +15,8 @@ from mnnjax.models import load_llama
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SHORT, LONG = 128, 2000  # tokens of prompt
 DECODED = {SHORT: 64, LONG: 48}  # they fill a cache of 192 or 2,048
-Q4_0 = mj.Quant(
-    4, block_size=32, symmetric=True, coefficient=False, method="minmax"
-)  # and Q8_0 for the tied table
+# The tied table gets 8 bits, which makes it Q8_0.
+Q4_0 = mj.Quant(4, block_size=32, symmetric=True, coefficient=False, method="minmax")
 
 
 def random_tokens(count):
@@ -26,9 +25,9 @@ def random_tokens(count):
 
 def load(*, scan, quantized):
     model, params = load_llama(MODEL, scan=scan)
-    return model, mj.compress(
-        model.apply, params, random_tokens(SHORT), scheme=mj.Quant(4, method="minmax")
-    ) if quantized else params
+    if quantized:
+        params = mj.compress(model.apply, params, random_tokens(SHORT), scheme=mj.Quant(4, method="minmax"))
+    return model, params
 
 
 def _jax_engine(length, engine, with_profile):
@@ -64,10 +63,10 @@ def _jax_engine(length, engine, with_profile):
 
 
 def names(length):
-    """The engines. Those that differ after a colon count as one, at its fastest."""
+    """Names the engines. What follows a colon is a setting, and only an engine's fastest setting counts."""
     ours = ["4bit-scanned", "4bit-unrolled", "4bit-int8-scanned"]
     xla = ["xla:unrolled", "xla:scanned", "xla:unrolled-no-ynnpack", "4bit-scanned-no-ynnpack"]
-    return [*ours, "llama.cpp", "llama.cpp:no-flash-attention", *xla * (length == SHORT)]
+    return [*ours, "llama.cpp", "llama.cpp:no-flash-attention", *(xla if length == SHORT else [])]
 
 
 def engines(length, chosen, with_profile):

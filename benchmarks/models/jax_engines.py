@@ -22,7 +22,7 @@ def nbytes(tree):
 
 
 def profile(compiled, run, repeats=3):
-    """Rows of ms per `run`, count and description, for the instructions of one name and result shape."""
+    """Groups instructions by name and result shape. Each row has their ms per `run`, count and label."""
     labels = {
         name: f"{re.sub(r'[.][0-9]+', '', name)} {shape}"
         for name, shape, opcode in _INSTRUCTION.findall(compiled.as_text())

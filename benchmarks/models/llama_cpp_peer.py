@@ -18,7 +18,7 @@ def prepare(path, prompt, continuation, capacity, flash_attention):
     context = llama.llama_init_from_model(model, options)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
-    def step(tokens, silence=silence):  # which must outlive the context
+    def step(tokens, silence=silence):  # The default keeps the callback alive as long as the context.
         ids = (llama.llama_token * len(tokens))(*tokens)
         if llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))):
             raise RuntimeError("llama_decode failed")

@@ -135,7 +135,7 @@ class Files:
 
 
 def names(network):
-    """The engines for a network. Those that differ after a colon count as one, at its fastest.
+    """Names a network's engines. What follows a colon is a setting, and only an engine's fastest counts.
 
     Ours come first, since they take longest to prepare, and the peers can then get ready meanwhile.
     """

@@ -37,7 +37,7 @@ class _Contents(NamedTuple):
 class _Edit(NamedTuple):
     container: Any  # It is the caller's own.
     key: Any
-    skeleton: Skeleton  # It is that of the new child.
+    skeleton: Skeleton  # It is the new child without its arrays.
     outputs: range  # The child's arrays are these outputs of the graph.
 
 
@@ -53,7 +53,7 @@ def _pairs(original: Any, copy: Any) -> Iterator[tuple[Any, Any, _Contents | Non
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Some containers wrap their children anew each time that they are flattened."""
+    """Compares by the leaves, since some containers wrap their children anew whenever they are flattened."""
     if old is new:
         return True
     (old_leaves, old_structure), (new_leaves, new_structure) = map(jax.tree.flatten, (old, new))
@@ -103,7 +103,7 @@ def _origin(function: Function, operand: Operand) -> tuple[Operand, tuple[Any, .
     if node is None or not node.bodies:
         return operand, ()
     index, carries, origins = node.outputs.index(operand), carried(node.eqn), set()  # type: ignore[arg-type]
-    # A loop hands on only the same carry, or the slices that it stacks again.
+    # A loop's carry can only come from the same carry, and a stacked output from a scanned input.
     handed_on = range(len(node.inputs))
     if node.kind is Kind.LOOP:
         handed_on = carries[index : index + 1] or handed_on[carries.stop :]
@@ -129,7 +129,7 @@ class InPlaceChanges:
         """`arguments` are the caller's parameters, its other arguments and its keywords."""
         self._apply, self._arguments = apply, arguments
         self._edits: list[_Edit] = []
-        self._old_outputs: dict[int, int] = {}  # For an attribute's new array, this is where its old one is.
+        self._old_outputs: dict[int, int] = {}  # It maps an attribute's new output to its old one.
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         nodes = list(_pairs(self._arguments, (params, args, kwargs)))
@@ -154,7 +154,7 @@ class InPlaceChanges:
         return outputs
 
     def without_idle_edits(self, graph: Function) -> Function:
-        """Drops the edits that change nothing. NNX's transforms make one of every variable that they take."""
+        """Drops the edits that change nothing. NNX's transforms reassign every variable that they take."""
         idle = {
             new
             for new, old in self._old_outputs.items()

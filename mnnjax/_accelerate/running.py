@@ -33,7 +33,7 @@ from mnnjax._ops.weight_format import format_of
 
 
 def _resource(use: Use, env: Env) -> Resource:
-    """Gives the use's resource, with at most one stack axis, and without what the graph rounds for it."""
+    """Gives the use's resource, with at most one stack axis, and without a rounding that the graph does."""
     view = use.view
     resource, depth = view.weight.read(env), len(view.layer)
     if not is_resource(resource):
@@ -55,7 +55,7 @@ def _flat_layer(view: View, env: Env) -> Any:
 
 
 def _look_up(use: Use, ids: jax.Array, table: Any, options: RunOptions) -> jax.Array:
-    """By now JAX has wrapped negative ids, so all that lie outside the table are clamped or filled."""
+    """Gathers rows. JAX has already wrapped negative ids, so any outside the table is clamped or filled."""
     ids = ids[..., use.options["column"]] if "column" in use.options else ids
     witness_indices(ids, use.spec.out_channels)
     inside = jnp.clip(ids, 0, min(use.spec.out_channels - 1, jnp.iinfo(ids.dtype).max))

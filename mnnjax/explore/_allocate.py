@@ -49,7 +49,7 @@ class BitAllocation:
 def _pack_options(
     original: Original, schemes: list[Quant], moments: Mapping[str, Any] | None, budget: float
 ) -> dict[str, list[Any]]:
-    """Each weight at each of its widths. The budget is checked as soon as the narrowest is known."""
+    """Packs each weight at each of its widths, after checking that the narrowest fit the budget."""
     options: dict[str, list[Any]] = {}
 
     def choose(scheme: Quant, layer: Layer) -> Scheme | None:

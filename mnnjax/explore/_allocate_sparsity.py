@@ -71,13 +71,13 @@ class _Curve:
         self.kept = self.size - removed * self.size // len(saliency)
 
     def costs(self) -> np.ndarray:
-        telling = sorted(at for at in self.measured if self.lost[at] > 0)
-        if not telling:  # it was as sparse already, and nothing says what more would cost
+        """Interpolates the cost per unit of lost saliency, geometrically, between the measured levels."""
+        lossy = sorted(at for at in self.measured if self.lost[at] > 0)
+        if not lossy:  # Only zeros were removed so far, so nothing says what more would cost.
             return np.where(self.lost > 0, 1 + self.lost, 0)
-        rates = np.nan_to_num([self.measured[at][1] / self.lost[at] for at in telling], nan=np.inf)
-        return self.lost * np.exp(
-            np.interp(self.levels, self.levels[telling], np.log(rates.clip(1e-30, 1e30)))
-        )
+        rates = np.nan_to_num([self.measured[at][1] / self.lost[at] for at in lossy], nan=np.inf)
+        log_rates = np.interp(self.levels, self.levels[lossy], np.log(rates.clip(1e-30, 1e30)))
+        return self.lost * np.exp(log_rates)
 
 
 def _check_levels(op: str, levels: Any, sparsity: float) -> np.ndarray:
@@ -163,12 +163,12 @@ def allocate_sparsity(
     resources = pack({}, uniform)
     if not layers:
         raise ValueError(f"{op}: the function has no layer that Sparse would prune. mnnjax.summary says why.")
-    used = moments if moments and scheme._takes_moments else {}
+    used_moments = moments if moments and scheme._takes_moments else {}
     curves = {
         path: _Curve(
             layer,
             original.weights.values[original.places[path]],
-            used.get(path),
+            used_moments.get(path),
             scheme.block_oc or 4,
             choices,
         )

@@ -51,8 +51,8 @@ class Report:
         lines.append(f"output signal-to-noise ratio {self.snr_db:.1f} dB")
         if self.metric is not None:
             lines.append(f"metric {self.metric}, from {self.dense_metric}")
-        ranked = self.layers.sort_values("sensitivity", ascending=False) if len(self.layers) else None
-        if ranked is not None:
+        if len(self.layers):
+            ranked = self.layers.sort_values("sensitivity", ascending=False)
             lines.append(ranked.to_string(max_rows=12, float_format="{:.3g}".format, index_names=False))
         return "\n".join(lines)
 
@@ -86,16 +86,16 @@ def _output_power(path: str, weight: np.ndarray, resource: Resource, moment: Any
 
 def _describe(path: str, dense: Any, resource: Resource, moment: Any) -> dict[str, Any]:
     weight = np.asarray(dense, np.float32)
-    both = (weight, np.asarray(restore(resource), np.float32) - weight)
+    error = np.asarray(restore(resource), np.float32) - weight
     row = {
         "path": path,
         "form": describe_form(resource),
         "dense_bytes": dense.nbytes,
         "bytes": resource.nbytes,
     }
-    row["snr_db"] = decibels(*(np.square(each).sum(dtype=np.float64) for each in both))
+    row["snr_db"] = decibels(*(np.square(w).sum(dtype=np.float64) for w in (weight, error)))
     if moment is not None:
-        row["output_snr_db"] = decibels(*(_output_power(path, each, resource, moment) for each in both))
+        row["output_snr_db"] = decibels(*(_output_power(path, w, resource, moment) for w in (weight, error)))
     return row
 
 
@@ -155,12 +155,12 @@ def compare(
     columns = ["path", "form", "dense_bytes", "bytes", "snr_db", *(["output_snr_db"] if moments else [])]
     layers = pd.DataFrame(rows, columns=columns).set_index("path")
     layers["sensitivity"] = measure_sensitivity(original, packed, sensitivity) if sensitivity else np.nan
-    scores = (None, None) if metric is None else (metric(apply, params), metric(accelerated, small))
+    before, after = (None, None) if metric is None else (metric(apply, params), metric(accelerated, small))
     return Report(
         layers,
         total_nbytes("compare", small),
         total_nbytes("compare", params),
         *agreement,
-        metric=scores[1],
-        dense_metric=scores[0],
+        metric=after,
+        dense_metric=before,
     )

@@ -70,7 +70,7 @@ def plot_frontier(
     higher_is_better: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plots accuracy against size, coloured by speed, with a line through the rows that none beats in both.
+    """Plots accuracy against size, coloured by speed, with a line through the Pareto frontier.
 
     Args:
         table: From `sweep`.

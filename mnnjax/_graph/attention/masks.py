@@ -62,7 +62,7 @@ def _combined(name: str, tables: Sequence[_TruthTable], result: Labelled) -> _Tr
         return None
     with np.errstate(all="ignore"):
         results = np.asarray(_IN_NUMPY[name](*operands)).astype(result.value.aval.dtype)
-    # A boolean that is neither a conjunction nor the opposite of one had better count as a single condition.
+    # A boolean that is neither a conjunction nor the opposite of one is kept whole, as a single condition.
     is_tangled = result.dtype == "bool" and booleans and 1 not in (results.sum(), (~results).sum())
     return None if is_tangled else _TruthTable(booleans, results)
 
@@ -111,8 +111,8 @@ def _all_sums(first: list[Sum], second: list[Sum]) -> list[Sum]:
 
 
 def _sums(walk: Walk, array: Labelled, is_negated: bool, depth: int = _DEEPEST) -> list[Sum]:
-    """Returns sums whose largest is the array, or its negative. There are two for `abs`, and none if it is
-    no such function of the key's index. Narrow and unsigned integers are none, since they wrap around."""
+    """Writes the array, or its negative, as the largest of some sums. `abs` takes two. The list is empty if
+    that is impossible, as it is for narrow and unsigned integers, which wrap around."""
     sign = -1 if is_negated else 1
     if array.dtype not in ("int32", "int64") or not depth:
         return []

@@ -94,7 +94,7 @@ def _scaled(walk: Walk, array: Labelled, later: Steps) -> Iterator[Reading]:
 
 
 def _biased(walk: Walk, scores: Labelled, later: Steps) -> Iterator[Reading]:
-    if later.scales:  # a large bias swamps a score otherwise before a scale than after it
+    if later.scales:  # The op adds biases last. A large one would round differently if it were moved there.
         return
     masking = later.masking._replace(biases_before=later.masking.biases_before + 1)
     for rest, bias in _splits(walk, scores, "add", "sub"):

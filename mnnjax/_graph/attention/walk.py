@@ -12,7 +12,7 @@ from mnnjax._jaxpr.function import Node, Value
 from mnnjax._jaxpr.primitives import Kind, names_of
 from mnnjax._ops.attention.op import FREE_LETTERS
 
-FEATURES, VALUE_FEATURES = -1, -2  # the axes of a match beside the dimensions of the weights
+FEATURES, VALUE_FEATURES = -1, -2  # A match's other axes are numbered as the weights' dimensions are.
 _LOOKED_THROUGH = names_of(Kind.MOVE | Kind.CAST | Kind.COPY)
 
 
