@@ -57,9 +57,10 @@ INLINE uint2 value_operand(uint4 loaded[OWN_KEYS], int feature) {
 
 #define CUT_OFF_BOTH(pair) (uint2)(cut_off((pair).x), cut_off((pair).y))
 
-// Writes the unit's part of a cache's new entry, if this split is the one that may read it.
+// Writes the unit's part of a cache's new entry, if this split is the one that may read it. Other items than the
+// first take it, since those have the last of the queries to make.
 #define REMEMBER(UPDATE, features, unit_start, pitch, first_item)                                            \
-  for (int feature = (item + first_item) % ITEMS; feature < features; feature += ITEMS) {                    \
+  for (int feature = (item + ITEMS - first_item) % ITEMS; feature < features; feature += ITEMS) {                    \
     const int at = unit_start / ((long)keys * pitch) * pitch + unit_start % pitch + feature;                 \
     const uint key_step = pitch;                                                                             \
     UPDATE                                                                                                   \
@@ -123,10 +124,10 @@ kernel GROUP_OF(ITEMS) void attention_warps(PARAMETERS) {
 #endif
   }
 #ifdef UPDATE_KEY
-  if (!merges) REMEMBER(UPDATE_KEY, FEATURES, own.key, key_pitch, 0)
+  if (!merges) REMEMBER(UPDATE_KEY, FEATURES, own.key, key_pitch, ITEMS / 3 / 32 * 32)
 #endif
 #ifdef UPDATE_VALUE
-  if (!merges) REMEMBER(UPDATE_VALUE, VALUE_FEATURES, own.value, value_pitch, ITEMS / 2)
+  if (!merges) REMEMBER(UPDATE_VALUE, VALUE_FEATURES, own.value, value_pitch, ITEMS * 2 / 3 / 32 * 32)
 #endif
   barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 

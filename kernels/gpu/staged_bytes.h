@@ -26,12 +26,6 @@ typedef uint2 Limbs;
 
 INLINE void make_table(local uint4* staged) {}
 
-INLINE float input_at(const uint4* loaded, int at) {
-  if (IO_TYPE == 0) return as_float(word_at(loaded, at));
-  const uint2 pair = (uint2)(word_at(loaded, at / 2), 0);
-  return lane_of(IO_TYPE == 1 ? from_halves(pair) : from_bfloats(pair), at % 2);
-}
-
 // An item takes a share of one row.
 INLINE void stage_inputs(EXCHANGE_PARAMETER local uint4* inputs, local uint4* staged, uint spans) {
   _Pragma("unroll 1") for (uint first = 0; first < SPLIT_SPANS * ROWS; first += WARPS * 8) {
@@ -39,13 +33,11 @@ INLINE void stage_inputs(EXCHANGE_PARAMETER local uint4* inputs, local uint4* st
     if (IS_IDLE_WARP(first + ITEM / 32 * 8 >= spans * ROWS)) break;
     uint4 loaded[SHARE_UNITS];
     UNROLL for (int i = 0; i < SHARE_UNITS; i++) loaded[i] = own < spans * ROWS ? SHARE_AT(inputs, own / ROWS, own % ROWS)[i] : 0;
-    // This floor keeps the smallest step from underflowing. A NaN or an infinity reaches the result through the sum.
-    float largest = 0x1p-101f, sum = 0;
-    UNROLL for (int i = 0; i < SHARE; i++) largest = fmax(largest, fabs(input_at(loaded, i))), sum += input_at(loaded, i) * CODE_STEP;
-    UNROLL for (int flipped = 1; flipped < 4; flipped *= 2)
-      largest = fmax(largest, of_lane(largest, flipped)), sum += of_lane(sum, flipped);
-    const uint power = as_uint(largest) & 0x7F800000;
-    const float per_step = as_float(((2 * 127 + 20u) << 23) - power), step = as_float(power) * (0x1p-20f * CODE_STEP);
+    float sum = 0;  // It also carries a NaN or an infinity to the result.
+    UNROLL for (int i = 0; i < SHARE; i++) sum += input_at(loaded, i) * CODE_STEP;
+    UNROLL for (int flipped = 1; flipped < 4; flipped *= 2) sum += of_lane(sum, flipped);
+    const uint power = largest_power(EXCHANGE_ARGUMENT loaded);
+    const float per_step = inverse_of(power, 20), step = as_float(power) * (0x1p-20f * CODE_STEP);
 
     uint limbs[3][SHARE_REGISTERS];
     UNROLL for (int i = 0; i < SHARE_REGISTERS; i++) {

@@ -5,7 +5,8 @@
 // The inputs are put into the same pairs, in place. A row is one *column* of the product, and a row of float32 is two,
 // whose bfloat16 add up to 16 of its bits.
 //
-// Defines  CODE_PARTS  2 if each level is the sum of two bfloat16, and otherwise 1
+// bfloat16 would round a level more coarsely than TF32 does. So float32 meets levels in float16, once each span is
+// *normalized* to that type's range. Levels need no sums of inputs, so the span's step takes the place of its sum.
 
 #define BFLOAT (OPERAND_TYPE == 2)
 #define CODE_STEPS (BFLOAT ? 0x31803180u : 0x3C003C00u)  // a pair of CODE_STEP
@@ -14,6 +15,7 @@
 #define COLUMNS (ROWS * PARTS)
 #define COLUMN_TILES CEIL_DIV(COLUMNS, 8)
 #define WORD_PAIRS (PER_WORD / 2)
+#define NORMALIZES (IO_TYPE == 0 && !BFLOAT)
 #define NEEDS_SUMS (!SYMMETRIC || RAISE != 0)
 // Which of a share's units has these eight inputs of a column. Neighbours alternate, to lie in different banks.
 #define UNIT_OF(eighth, row, part) (((eighth) ^ (SHARE == 8 ? 0 : PARTS == 2 ? LANE % 4 / 2 : (row) % 2)) * PARTS + (part))
@@ -27,18 +29,18 @@
 #define FIRST_OF_PAIR(i) (2 * (i))
 #define SECOND_OF_PAIR(i) (2 * (i) + 1)
 // Each item of a warp has its own copy of the table, in its own bank.
-#define TABLE_UNITS (CODE_PARTS * 256 * 8)
+#define TABLE_UNITS (256 * 8)
 
 INLINE void make_table(local uint4* table) {
   for (uint byte = get_local_id(0); byte < 256; byte += get_local_size(0)) {
-    const uint2 parts = split_pair(SELECT_LEVELS(float, byte) * CODE_STEP, SELECT_LEVELS(float, byte >> 4) * CODE_STEP);
-    UNROLL for (int i = 0; i < CODE_PARTS * 8; i++) table[(i / 8 * 256 + byte) * 8 + (byte + i) % 8] = i < 8 ? parts.x : parts.y;
+    const float2 levels = (float2)(SELECT_LEVELS(float, byte), SELECT_LEVELS(float, byte >> 4)) * (BFLOAT ? CODE_STEP : 1);
+    UNROLL for (int i = 0; i < 8; i++) table[byte * 8 + (byte + i) % 8] = to_pair(levels.x, levels.y);
   }
 }
 
-INLINE uint pair_of_codes(uint word, int pair, local const uint4* table, int part) {
+INLINE uint pair_of_codes(uint word, int pair, local const uint4* table) {
   const uint at = mask_and_set(pair ? word >> (8 * pair - 7) : word << 7, 0xFF << 7, get_local_id(0) % 32 * 4);
-  return *(local const uint*)((local const char*)(table + part * 256 * 8) + at);
+  return *(local const uint*)((local const char*)table + at);
 }
 
 #else
@@ -50,7 +52,7 @@ INLINE uint pair_of_codes(uint word, int pair, local const uint4* table, int par
 
 INLINE void make_table(local uint4* table) {}
 
-INLINE uint pair_of_codes(uint word, int pair, local const uint4* table, int part) {
+INLINE uint pair_of_codes(uint word, int pair, local const uint4* table) {
   const uint fields = word >> CODE_SHIFT(pair);
   if (BITS < 8 || !BFLOAT) return mask_and_set(fields, CODE_MASK * 0x10001u, BASES);
   // The eighth bit lands in bfloat16's exponent, where it makes 256 of 128. Inverted, it says which to subtract.
@@ -67,6 +69,11 @@ INLINE void stage_inputs(EXCHANGE_PARAMETER local uint4* inputs, local uint4* st
     local uint4* share = SHARE_AT(inputs, own / ROWS, own % ROWS);
     uint4 loaded[SHARE_UNITS];
     UNROLL for (int i = 0; i < SHARE_UNITS; i++) loaded[i] = own < spans * ROWS ? share[i] : 0;
+#if NORMALIZES
+    const uint power = largest_power(EXCHANGE_ARGUMENT loaded);
+    UNROLL for (int i = 0; i < SHARE_UNITS; i++) loaded[i] = as_uint4(as_float4(loaded[i]) * inverse_of(power, 14));
+    if (LANE % 4 == 0 && own < spans * ROWS) ((local float2*)(staged + TABLE_UNITS))[own] = as_float(power) * (0x1p-14f * CODE_STEP);
+#endif
     UNROLL for (int part = 0; part < PARTS; part++) {
       float4 sums = 0;
       UNROLL for (int eighth = 0; eighth < SHARE / 8; eighth++) {
@@ -101,7 +108,7 @@ INLINE void read_span(SpanInputs* x, local const uint4* inputs, local const uint
       x->columns[c][i] = (SHARE_AT(inputs, first_span, column / PARTS) + UNIT_OF(i, column / PARTS, column % PARTS))[span * 4 * SHARE_UNITS];
     local const float* sums = (local const float*)(staged + TABLE_UNITS) + min(c * 8 + LANE % 4 * 2, (COLUMNS - 1u) & ~1);
     sums = sums + first_span * COLUMNS + span * COLUMNS;
-    x->sums[c] = !NEEDS_SUMS ? 0 : COLUMNS % 2 ? (float2)(sums[0], sums[COLUMNS > 1]) : *(local const float2*)sums;
+    x->sums[c] = !NEEDS_SUMS && !NORMALIZES ? 0 : COLUMNS % 2 ? (float2)(sums[0], sums[COLUMNS > 1]) : *(local const float2*)sums;
   }
 }
 
@@ -116,15 +123,13 @@ INLINE void add_span(EXCHANGE_PARAMETER TileSums* sums, const SpanInputs* x, loc
   UNROLL for (int c = 0; c < COLUMN_TILES; c++) products[c] = RAISE != 0 ? -RAISE * x->sums[c].xyxy : 0;
   UNROLL for (int step = 0; step < SHARE / 4; step++) {
     const uint2 fields = word_of_share(codes, 2 * step / WORD_PAIRS);
-    UNROLL for (int part = 0; part < CODE_PARTS; part++) {
-#define PAIR(word, pair) pair_of_codes(word, (2 * step + pair) % WORD_PAIRS, staged, part)
-      const uint4 a = (uint4)(PAIR(fields.x, 0), PAIR(fields.y, 0), PAIR(fields.x, 1), PAIR(fields.y, 1));
-      UNROLL for (int c = 0; c < COLUMN_TILES; c++)
-        products[c] = mma(a, step % 2 ? x->columns[c][step / 2].zw : x->columns[c][step / 2].xy, products[c]);
-    }
+#define PAIR(word, pair) pair_of_codes(word, (2 * step + pair) % WORD_PAIRS, staged)
+    const uint4 a = (uint4)(PAIR(fields.x, 0), PAIR(fields.y, 0), PAIR(fields.x, 1), PAIR(fields.y, 1));
+    UNROLL for (int c = 0; c < COLUMN_TILES; c++)
+      products[c] = mma(a, step % 2 ? x->columns[c][step / 2].zw : x->columns[c][step / 2].xy, products[c]);
   }
   UNROLL for (int c = 0; c < COLUMN_TILES; c++) {
-    sums->columns[c] += scales.xxyy * products[c];
+    sums->columns[c] += (NORMALIZES ? scales * x->sums[c].x : scales).xxyy * products[c];
     if (!SYMMETRIC) sums->columns[c] += offsets.xxyy * x->sums[c].xyxy;
   }
 }

@@ -1,4 +1,4 @@
-// How a warp of staged_gemv.cl copies a chunk of its tiles to local memory, and reads it there.
+// How a warp of staged_gemv.cl copies a chunk of its tiles to local memory, and reads weights and inputs there.
 //
 // Of a warp's items, the four with one `lane / 4` hold two channels of a tile, and each takes a *share* of a span.
 // Sizes are in *units* of 16 bytes. Copies start on a line of 8 units, since others become several requests each.
@@ -26,7 +26,7 @@
 #define SHARE_AT(inputs, span, row) ((inputs) + (row) * ROW_UNITS + ((span) * 4 + LANE % 4) * SHARE_UNITS)
 
 // Stored scales fill float16's range. Counting codes in this step keeps sums from overflowing before the result does.
-#define CODE_STEP (OPERAND_TYPE == 2 ? 0x1p-28f : 1.0f)
+#define CODE_STEP (OPERAND_TYPE == 1 && IO_TYPE == 1 ? 1.0f : 0x1p-28f)
 
 #if SHARE < PER_WORD || RING_UNITS < STAGES * TILES * TILE_UNITS || RING_UNITS < ROWS * TILES * 4
 #error "A share is whole words, and a ring holds its stages and at last its warp's sums"
@@ -70,3 +70,21 @@ INLINE float2 staged_block(local const uint4* own, int which) {
   local const uint4* bits = own + CODE_UNITS + which * SCALE_UNITS;
   return HALF_SCALES ? from_halves((uint2)(((local const uint*)bits)[LANE / 4], 0)).xy : ((local const float2*)bits)[LANE / 4];
 }
+
+INLINE float input_at(const uint4* loaded, int at) {
+  if (IO_TYPE == 0) return as_float(word_at(loaded, at));
+  const uint2 pair = (uint2)(word_at(loaded, at / 2), 0);
+  return lane_of(IO_TYPE == 1 ? from_halves(pair) : from_bfloats(pair), at % 2);
+}
+
+// The bits of the power of two below the largest input of a span, of which `loaded` is the item's share. The floor
+// keeps a step that is derived from it from underflowing.
+INLINE uint largest_power(EXCHANGE_PARAMETER const uint4* loaded) {
+  float largest = 0x1p-101f;
+  UNROLL for (int i = 0; i < SHARE; i++) largest = fmax(largest, fabs(input_at(loaded, i)));
+  UNROLL for (int flipped = 1; flipped < 4; flipped *= 2) largest = fmax(largest, of_lane(largest, flipped));
+  return as_uint(largest) & 0x7F800000;
+}
+
+// The factor that makes 2^exponent of that power.
+INLINE float inverse_of(uint power, uint exponent) { return as_float(((2 * 127 + exponent) << 23) - power); }

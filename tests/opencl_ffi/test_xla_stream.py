@@ -20,11 +20,9 @@ from opencl_ffi import (
     Program,
     Result,
     Scratch,
-    cuda,
-    driver,
-    ptx,
 )
-from opencl_ffi.queue import Queue, queue_for
+from opencl_ffi.queue import Queue
+from support.emulated_cuda import emulate_launches
 
 PROGRAM = Program("""
 kernel void add(global const int* a, global const int* b, global int* y, int start) {
@@ -37,35 +35,6 @@ def add(a, b, y, start=0, count=4):
     return Launch(PROGRAM, "add", (count,), (1,), (a, b, y, np.int32(start)))
 
 
-def launch_by_opencl(kernel_data, name, grid, block, operands, results, aliases):
-    """What XLA does: results start undefined, unless they alias an operand."""
-    program, arguments, layer_buffer = kernel_data
-    cl, queue = driver.pyopencl(), queue_for(opencl_ffi.current_device().handle)
-
-    def run(*arrays):
-        memory = [np.array(each).reshape(-1).view(np.uint8) for each in arrays]
-        memory += [np.full(each.size * each.dtype.itemsize, 0xFF, np.uint8) for each in results]
-        for operand, result in aliases.items():
-            memory[len(arrays) + result][:] = memory[operand]
-        buffers = {}
-        for each in {each for each in arguments if isinstance(each, ptx.Pointer)}:
-            start = each.layers and each.layer_bytes * int(arrays[layer_buffer])
-            buffers[each] = cl.Buffer(
-                queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=memory[each.buffer][start:]
-            )
-        values = [buffers.get(each, each) for each in arguments]
-        cl.Kernel(queue.build(program), name)(
-            queue.commands, np.multiply(grid, block).tolist(), block, *values
-        )
-        for each, buffer in buffers.items():
-            if each.buffer >= len(arrays):
-                cl.enqueue_copy(queue.commands, memory[each.buffer], buffer)
-        written = zip(memory[len(arrays) :], results, strict=True)
-        return [data.view(each.dtype).reshape(each.shape) for data, each in written]
-
-    return jax.pure_callback(run, results, *operands)
-
-
 @pytest.fixture
 def call():
     device = dataclasses.replace(opencl_ffi.current_device(), shares_memory=False, runs_in_xla=True)
@@ -74,11 +43,7 @@ def call():
 
 @pytest.fixture
 def emulated(monkeypatch):
-    monkeypatch.setattr(Queue, "ptx", lambda _, program: program)
-    monkeypatch.setattr(
-        cuda, "_specialized", lambda program, _, args, layer_buffer, **__: (program, args, layer_buffer)
-    )
-    monkeypatch.setattr(cuda, "_ptx_call", launch_by_opencl)
+    emulate_launches(monkeypatch.setattr)
 
 
 def test_scratch_constants_derived_buffers_and_the_result_pass_between_launches(call, emulated):
@@ -102,6 +67,22 @@ def test_a_layer_is_picked_from_stacked_operands_only(call, emulated, size):
     picked = jax.jit(lambda index: call(plan, stack, b, layer=index, stacked=[0]))
     np.testing.assert_array_equal([picked(index) for index in range(3)], stack + b)
     assert ("dynamic_slice" in str(jax.make_jaxpr(picked)(0))) == (size == 3)
+
+
+def test_an_operand_is_updated_in_place_beside_another_result(call, emulated):
+    """The second launch reads what the first has written. The caller's own array stays as it was."""
+    a, b, four = *jnp.int32([[1, 2, 3, 4], [10, 20, 30, 40]]), jax.ShapeDtypeStruct((4,), np.int32)
+    launches = (
+        add(Operand(1), Operand(1), Result(1), start=1, count=1),
+        add(Operand(0), Operand(1), Result()),
+    )
+    plan = Plan(launches, (four, four), aliases=((1, 0),))
+    np.testing.assert_array_equal(
+        jax.jit(functools.partial(call, plan))(a, b), [[11, 60, 33, 44], [1, 40, 3, 4]]
+    )
+    np.testing.assert_array_equal(a, [1, 2, 3, 4])
+    with pytest.raises(DeviceError, match="Only a plan inside XLA's program"):
+        opencl_ffi.call(plan, a, b)
 
 
 def test_an_image_and_too_tall_a_grid_are_refused(call, emulated):

@@ -115,6 +115,16 @@ THOROUGH = [
     ),
 ]
 
+# Few rows, with features in eights. The last two split their keys, and in those some rows see nothing.
+DECODING = [
+    AttentionCase(1, 70, (4, 1), (32, 24), lengths=(0, 50), dtype="bfloat16"),
+    AttentionCase(2, 45, (3, 1), (24, 40), batch=1, bias="s", mask="ns", pattern="holes"),
+    AttentionCase(1, 60, (2, 1), (40, 72), batch=1, mask="s", pattern="window", dtype="float16"),
+    AttentionCase(4, 9, (2, 1), (8, 8), batch=1, is_causal=True, scale=-2.0),
+    AttentionCase(1, 210, (1, 1), (8, 8), lengths=(0, 133)),
+    AttentionCase(1, 400, (3, 1), (8, 8), batch=1, mask="ns", pattern="holes", dtype="bfloat16"),
+]
+
 
 def run_small_cases():
     """Every path through the kernels, at sizes that Oclgrind can bear."""

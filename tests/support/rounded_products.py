@@ -4,8 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-from support.cases import assert_within_bound
+from mnnjax._ops.quant.levels import LEVELS
+from support.cases import assert_within_bound, oracle
 
+DTYPES = ("bfloat16", "float16", "float32")
 # Between them, these have every width, and blocks that are shorter and longer than a k-tile.
 QUANTIZATIONS = [
     {"bits": 2, "block_size": 64},
@@ -15,6 +17,17 @@ QUANTIZATIONS = [
     {"bits": 6, "block_size": 96},
     {"bits": 7, "block_size": None, "symmetric": True, "scale_dtype": jnp.float32},
     {"bits": 8, "block_size": 64},
+    {"bits": 4, "levels": "nf4"},
+]
+# The staged kernel's: every width, both spans, both kinds of scale, and levels.
+STAGED_QUANTIZATIONS = [
+    *({"bits": bits} for bits in range(2, 9)),
+    {"bits": 3, "block_size": 32, "symmetric": True},
+    {"bits": 4, "block_size": 32, "scale_dtype": jnp.float32},
+    {"bits": 5, "block_size": 96},
+    {"bits": 8, "block_size": None, "symmetric": True},
+    {"levels": "nf4"},
+    {"levels": "iq4", "block_size": 32},
 ]
 
 
@@ -37,6 +50,23 @@ def assert_product_of_rounded(got, x, resource):
     """The kernels round `code * scale + offset` to float32 once, as float64 does here, and XLA may not."""
     arrays = {name: np.float64(array) for name, array in mj.canonical(resource).items()}
     blocks = np.arange(x.shape[1]) // resource.block_size
-    weight = arrays["codes"][:, 0] * arrays["scale"][:, blocks] + arrays["offset"][:, blocks]
+    codes = arrays["codes"][:, 0]
+    codes = LEVELS[resource.levels][codes.astype(int) + 8] if resource.levels else codes
+    weight = codes * arrays["scale"][:, blocks] + arrays["offset"][:, blocks]
     expected = as_operand(x, x.dtype) @ as_operand(weight.T * arrays["coefficient"], x.dtype)
     assert_within_bound(got.reshape(expected.shape), expected, np.abs(expected).max())
+
+
+def assert_staged_product(got, x, resource):
+    """The staged kernel keeps the bound of any op, except that it rounds NF4's levels."""
+    expected, largest = oracle(x, resource, 0)
+    algorithm = "rounded" if resource.levels == "nf4" else "direct"
+    assert_within_bound(got.reshape(expected.shape), expected, largest, algorithm)
+
+
+def extreme_rows(dtype):
+    """Yields rows, and a weight, that a sum could overflow or underflow on. The last has an outlier."""
+    x, resource = layer(2, 256, 20, "float32", {"bits": 8})
+    resource = mj.pack_quant(np.abs(mj.unpack(resource)) / 400, bits=8)
+    for size in (1e37, 1e-25, np.where(np.arange(256) == 77, 1e4, 1)):
+        yield jnp.asarray(np.abs(x) * np.float32(size), dtype), resource

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.convolution.op import Convolution
@@ -34,30 +34,35 @@ class Tile(Config):
         return 8 * self.step * (self.rows + 4 + self.columns)
 
 
-# Each tile with its speed on a full device, relative to the best.
+class _Cost(NamedTuple):
+    speed: float  # on a full device, relative to the first tile's
+    extra_steps: int  # of the sum, that take as long as a work-group's start and its stores
+
+
+# These were fitted on an H200, to 72 convolutions of residual networks at other sizes than the benchmarks'.
 _DESKTOP_TILES = {
-    Tile(rows=128, columns=64, item_rows=8, item_columns=8, step=16): 1.0,
-    Tile(rows=64, columns=128, item_rows=8, item_columns=8, step=16): 0.99,
-    Tile(rows=128, columns=128, item_rows=16, item_columns=8, step=8): 0.98,
-    Tile(rows=64, columns=64, item_rows=8, item_columns=8, step=8): 0.9,
-    Tile(rows=64, columns=64, item_rows=8, item_columns=4, step=16): 0.92,
-    Tile(rows=32, columns=64, item_rows=4, item_columns=4, step=16): 0.6,
-    Tile(rows=64, columns=32, item_rows=4, item_columns=4, step=16): 0.6,
+    Tile(rows=128, columns=64, item_rows=8, item_columns=8, step=16): _Cost(1.0, 40),
+    Tile(rows=64, columns=128, item_rows=8, item_columns=8, step=16): _Cost(0.99, 44),
+    Tile(rows=128, columns=128, item_rows=16, item_columns=8, step=8): _Cost(1.07, 36),
+    Tile(rows=64, columns=64, item_rows=8, item_columns=8, step=8): _Cost(0.81, 25),
+    Tile(rows=64, columns=64, item_rows=8, item_columns=4, step=16): _Cost(0.83, 0),
+    Tile(rows=32, columns=64, item_rows=4, item_columns=4, step=16): _Cost(0.66, 0),
+    Tile(rows=64, columns=32, item_rows=4, item_columns=4, step=16): _Cost(0.65, 0),
 }
 _MODEST_TILES = {
-    Tile(rows=64, columns=64, item_rows=8, item_columns=4, step=8): 1.0,
-    Tile(rows=32, columns=32, item_rows=4, item_columns=4, step=8): 0.6,
+    Tile(rows=64, columns=64, item_rows=8, item_columns=4, step=8): _Cost(1.0, 24),
+    Tile(rows=32, columns=32, item_rows=4, item_columns=4, step=8): _Cost(0.6, 24),
 }
 _LAST_RESORTS = (
     Tile(rows=16, columns=16, item_rows=4, item_columns=4, step=4),
     Tile(rows=4, columns=4, item_rows=4, item_columns=4, step=1),
 )
-_ITEMS_TO_FILL_A_UNIT = 256
+_ITEMS_TO_FILL_A_UNIT = 150
 
 
-def _tiles(device: Device) -> dict[Tile, float]:
+def _tiles(device: Device) -> dict[Tile, _Cost]:
     listed = _DESKTOP_TILES if launch.is_desktop(device) else _MODEST_TILES
-    for choice in (listed, _MODEST_TILES, *({tile: 1.0} for tile in _LAST_RESORTS)):
+    for choice in (listed, _MODEST_TILES, *({tile: _Cost(1.0, 0)} for tile in _LAST_RESORTS)):
         if fitting := {
             tile: choice[tile] for tile in choice if launch.fits(device, tile.items, tile.local_bytes)
         }:
@@ -70,18 +75,20 @@ def ranked_tiles(
 ) -> list[tuple[Tile, int]]:
     """Tiles and numbers of splits for `products` products of one shape, by their estimated time."""
 
-    def cost(tile: Tile, speed: float, splits: int) -> float:
+    def cost(tile: Tile, own: _Cost, splits: int) -> float:
         groups = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * products * splits
         groups_per_unit = max(ceil_div(groups, device.compute_units), _ITEMS_TO_FILL_A_UNIT / tile.items)
-        multiplying = groups_per_unit * tile.rows * tile.columns * (depth / splits + 3 * tile.step) / speed
+        multiplying = (
+            groups_per_unit * tile.rows * tile.columns * (depth / splits + own.extra_steps) / own.speed
+        )
         # In the same measure, the multiply-adds of one compute unit: a launch, and a pass over the splits.
-        adding = 500_000 + 30 * rows * columns * products * splits / device.compute_units
+        adding = 780_000 + 3.5 * rows * columns * products * splits / device.compute_units
         return multiplying + (adding if splits > 1 else 0)
 
     costs = {
-        (tile, splits): cost(tile, speed, splits)
-        for tile, speed in _tiles(device).items()
-        for splits in (1, 2, 3, 5, 8, 16)
+        (tile, splits): cost(tile, own, splits)
+        for tile, own in _tiles(device).items()
+        for splits in (1, 2, 3, 4, 5, 6, 8, 12, 16)
         if splits <= most_splits
     }
     best, ranked = min(costs.values(), default=0), sorted(costs, key=costs.__getitem__)

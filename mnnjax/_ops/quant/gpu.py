@@ -97,12 +97,15 @@ def _exact_seconds(op: Convolution[QuantResource], device: Device) -> float:
     return estimates.LAUNCH_SECONDS + op.work / rows * picoseconds * 1e-12 / device.compute_units
 
 
+@functools.lru_cache(maxsize=256)  # The layers of a model ask alike.
 def _rounding_plans(op: Convolution[QuantResource], device: Device) -> dict[Candidate, float]:
     """Gives the plans that `may_round` allows and that are worth it, with their estimated seconds."""
-    found = gpu_staged.plans(op, device) | gpu_rounded.plans(op, device)
     # A small layer gains little from TF32, so it stays exact.
     longest = _exact_seconds(op, device) * (0.75 if op.dtype == "float32" else 1.25)
-    return {plan: seconds for plan, seconds in found.items() if seconds < longest}
+    many_rows = {
+        plan: seconds for plan, seconds in gpu_rounded.plans(op, device).items() if seconds < longest
+    }
+    return gpu_staged.plans(op, device) | many_rows
 
 
 def cuda_seconds(op: Convolution[QuantResource], device: Device) -> float:

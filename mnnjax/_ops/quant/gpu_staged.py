@@ -4,15 +4,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import estimates, launch, tensor_cores
 from mnnjax._ops.gpu.merged import later_weights
 from mnnjax._ops.gpu.prologue import Formula
 from mnnjax._ops.kernel_source import Buffer, Config, Group
-from mnnjax._ops.op import Buffers, Candidate, candidate
-from mnnjax._ops.quant.levels import are_integers
+from mnnjax._ops.op import Buffers, Candidate, candidate, nbytes
 from mnnjax._ops.quant.readers import scale_defines
 from mnnjax._ops.quant.resource import QuantResource
 from mnnjax._ops.resource import TILE, ceil_div, round_up
@@ -25,7 +23,7 @@ _MOST_WARPS, _STAGES = 16, 2
 _STAGE_STEPS = 256  # the inputs of a chunk times a warp's tiles, which repay a turn's own instructions
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEVEL_TABLE_BYTES = 32 << 10
-_MOST_COMPUTED_INPUTS = 1 << 15  # Every work-group computes them all.
+_MOST_COMPUTED_BYTES = 40 << 10  # Every work-group computes them all, so more cost more than a launch.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,9 +50,10 @@ def _columns(op: Product) -> int:
     return op.geometry.rows * op.result.dtype.itemsize // 2
 
 
-def _code_parts(op: Product) -> int:
-    """One bfloat16 would round a level more coarsely than TF32 does."""
-    return 2 if op.dtype == "float32" and not are_integers(op.resource.levels) else 1
+def _operand_type(op: Product, shape: Warps) -> str:
+    """As staged_halves.h explains, float32 meets levels in float16."""
+    is_float16 = op.dtype == "float16" or (op.dtype == "float32" and op.resource.levels)
+    return "float16" if is_float16 and not shape.in_bytes else "bfloat16"
 
 
 def _split_chunks(op: Product, shape: Warps, splits: int) -> int:
@@ -78,7 +77,7 @@ def _local_bytes(op: Product, shape: Warps, splits: int) -> int:
     """Counts all that the kernel declares, but for the sources of a prologue."""
     rows, span = op.geometry.rows, _span(op)
     spans = rows * _split_chunks(op, shape, splits) * shape.chunk // span
-    table = _LEVEL_TABLE_BYTES * _code_parts(op) if op.resource.levels else 0
+    table = _LEVEL_TABLE_BYTES if op.resource.levels else 0
     staged = spans * (3 * span + 16) if shape.in_bytes else table + 4 * spans * _columns(op) // rows + 16
     inputs = spans * span * op.result.dtype.itemsize + 64 * rows
     return inputs + staged + shape.count * (_ring_bytes(op, shape) + 128)
@@ -92,32 +91,22 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
     x, resource, items = buffers["x"], op.resource, 32 * shape.count
     chunks, split_chunks = resource.spec.depth // shape.chunk, _split_chunks(op, shape, splits)
     splits = ceil_div(chunks, split_chunks)
+    defines = (
+        shape.defines() | scale_defines(resource) | {"BLOCK_SIZE": resource.block_size, "SPAN": _span(op)}
+    )
+    defines |= {"ROWS": op.geometry.rows, "CHUNKS": chunks, "SPLIT_CHUNKS": split_chunks, "NATIVE_MATH": True}
+    defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16, "WHOLE_QUADS": op.out_channels % 4 == 0}
+    arithmetic = "staged_bytes.h" if shape.in_bytes else "staged_halves.h"
     room = tensor_cores.local_bytes(device) - _local_bytes(op, shape, splits)
-    defines = shape.defines() | scale_defines(resource)
-    defines |= {"ROWS": op.geometry.rows, "CHUNKS": chunks, "SPLIT_CHUNKS": split_chunks, "SPAN": _span(op)}
-    defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16}
-    defines |= {
-        "BLOCK_SIZE": resource.block_size,
-        "CODE_PARTS": _code_parts(op),
-    }
-    defines |= {"WHOLE_QUADS": op.out_channels % 4 == 0, "NATIVE_MATH": True}
+    inputs = {"sources": x.whole("x", items, room)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
 
     def summing(output: Group) -> Launch:
-        arguments: dict[str, Any] = (
-            {"sources": x.whole("x", items, room)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
-        )
-        arguments |= {"weight": op.weight_group(device, buffers), "output": output}
-        arguments["later"] = later_weights(op, device, buffers)
+        weights = {"weight": op.weight_group(device, buffers), "later": later_weights(op, device, buffers)}
         kernel = tensor_cores.kernel(
-            [
-                "formulas.h",
-                "staged_weights.h",
-                "staged_bytes.h" if shape.in_bytes else "staged_halves.h",
-                "staged_gemv.cl",
-            ],
-            arguments,
+            ["formulas.h", "staged_weights.h", arithmetic, "staged_gemv.cl"],
+            {**inputs, **weights, "output": output},
             dtype=op.dtype,
-            operand_type="float16" if op.dtype == "float16" and not shape.in_bytes else "bfloat16",
+            operand_type=_operand_type(op, shape),
             defines=defines,
             registers=tensor_cores.registers_for(shape.count),
             for_sm_90a=tensor_cores.has_large_local_memory(device),
@@ -128,15 +117,22 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
 
 
 def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
-    steps = ceil_div(_split_chunks(op, shape, splits), shape.slices) * shape.slices * shape.chunk
+    """A compute unit stages its inputs, and then multiplies while the codes arrive. Its warps run in fours."""
+    chunks = _split_chunks(op, shape, splits)
     waves = ceil_div(_channel_blocks(op, shape) * splits, device.compute_units)
-    per_weight = 7 if shape.in_bytes else 8 + (4 + 4 / shape.tiles) * ceil_div(_columns(op), 8)
-    multiplying = shape.groups * shape.tiles * TILE * steps * per_weight * 1e-12
-    staging = 2 * _columns(op) * steps / 50e9
-    busy = waves * staging + max(
-        waves * multiplying, estimates.reading_seconds(op.weight_bytes, device) * 0.7
+    decoding = 9.0 if op.resource.levels else 5.8
+    picoseconds = 8.3 if shape.in_bytes else decoding + 6.5 * ceil_div(_columns(op), 8)
+    weights = round_up(shape.count, 4) * shape.tiles * TILE * ceil_div(chunks, shape.slices) * shape.chunk
+    multiplying, reading = (
+        waves * weights * picoseconds * 1e-12,
+        estimates.reading_seconds(op.weight_bytes, device),
     )
-    return 2e-6 + busy + estimates.adding_seconds(op, device, splits) * 0.7
+    staging = waves * estimates.reading_seconds(
+        2 * _columns(op) * chunks * shape.chunk * device.compute_units, device
+    )
+    # The two overlap, but not wholly where they take about as long.
+    busy = (multiplying**4 + reading**4) ** 0.25
+    return estimates.LAUNCH_SECONDS + staging + busy + estimates.adding_seconds(op, device, splits)
 
 
 def _shapes(op: Product, device: Device) -> Iterator[tuple[Warps, int]]:
@@ -168,7 +164,7 @@ def plans(op: Product, device: Device) -> dict[Candidate, float]:
     """Gives the plans that apply, with their estimated seconds."""
     found = {}
     for shape, splits in _shapes(op, device) if applies(op, device) else ():
-        computes = ("x",) if splits == 1 and op.operands["x"].size <= _MOST_COMPUTED_INPUTS else ()
+        computes = ("x",) if splits == 1 and nbytes(op.operands["x"]) <= _MOST_COMPUTED_BYTES else ()
         plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
         found[plan] = _seconds(op, device, shape, splits)
     return found

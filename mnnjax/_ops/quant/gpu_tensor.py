@@ -56,6 +56,15 @@ def _kernel(
     )
 
 
+def _row_tiles(op: Convolution[QuantResource]) -> int:
+    """The tiles of 8 rows that a work-group of tensor_gemv takes. It has 32 channels."""
+    return 1 if op.geometry.rows <= 8 else 2
+
+
+def _gemv_groups(op: Convolution[QuantResource]) -> int:
+    return ceil_div(op.geometry.rows, 8 * _row_tiles(op)) * ceil_div(op.out_channels, 32)
+
+
 def tensor_gemv(
     op: Convolution[QuantResource], device: Device, buffers: Buffers, shape: Warps, splits: int
 ) -> list[Launch]:
@@ -71,7 +80,7 @@ def tensor_gemv(
         }
         operands["later"] = later_weights(op, device, buffers)
         kernel = _kernel(op, shape, "tensor.cl", "tensor_gemv", **operands, split_units=split_units)
-        return kernel.launch(estimates.streaming_groups(op) * splits, 32 * shape.warps)
+        return kernel.launch(_gemv_groups(op) * splits, 32 * shape.warps)
 
     return launch.reduced(op, device, buffers, splits, summing)
 
@@ -117,21 +126,24 @@ def applies(op: Convolution[QuantResource], device: Device) -> bool:
     return (op.compute_dtype or op.dtype) in ("float16", "bfloat16")
 
 
-def few_rows(op: Convolution[QuantResource], device: Device) -> dict[Candidate, float]:
-    """Gives the plans that stream the codes, with their estimated seconds."""
-    tiles, found = estimates.row_tiles(op), {}
-    for splits, load, seconds in estimates.streaming(op, device, 23 if tiles == 1 else 35):
+def _few_rows(op: Convolution[QuantResource], device: Device) -> list[Candidate]:
+    """Gives the three plans that stream the codes soonest, by estimate."""
+    tiles, found = _row_tiles(op), {}
+    for splits in (1, 2, 3, 4, 6, 8):
+        if splits > 1 and 8 * splits > launch.most_splits(op, device):
+            break
+        load = ceil_div(_gemv_groups(op) * splits, device.compute_units)  # of the busiest compute unit
+        weights = load * 32 * op.resource.spec.depth / splits * (1.1 if load > 4 else 1)
+        busy = max(
+            weights * (23e-12 if tiles == 1 else 35e-12), estimates.reading_seconds(op.weight_bytes, device)
+        )
         # A compute unit has registers for 16 warps, or for more with fewer loads each.
         ahead = 128 if tiles == 1 and load <= 4 and op.resource.storage_bits <= 4 else 64
         shape = Warps(
             warps={1: 16, 2: 8}.get(load, 4), row_tiles=tiles, units=ceil_div(ahead, 32 * _steps(op))
         )
-        found[candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape, splits=splits)] = seconds
-    return found
-
-
-def _few_rows(op: Convolution[QuantResource], device: Device) -> list[Candidate]:
-    found = few_rows(op, device)
+        plan = candidate("batched_gemv", tensor_gemv, rounds_input=True, shape=shape, splits=splits)
+        found[plan] = busy + estimates.adding_seconds(op, device, splits)
     return sorted(found, key=found.__getitem__)[:3]
 
 

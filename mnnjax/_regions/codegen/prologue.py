@@ -72,7 +72,7 @@ class _Formula(Formula):
 
 def _update_group(name: str, update: Update) -> Group:
     code = Code(f"{name}_")
-    value, (position, is_inside) = update.values.element(code, "at"), update.where(code, "at")
+    (position, is_inside), value = update.where(code, "at"), update.values.element(code, "at")
     with code.block(f"if ({is_inside} && IS_OWN({position}))"):
         code.store(update.target.place, update.values.dtype, position, value)
     return Group(code.arguments, macros={f"UPDATE_{name.upper()}": code.text})

@@ -17,19 +17,30 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
-from mnnjax._ops import kernel_source
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
 from mnnjax._ops.op import candidate
 from mnnjax._ops.planning import run_candidate
-from mnnjax._ops.quant import gpu_rounded, gpu_tensor
+from mnnjax._ops.quant import gpu_rounded, gpu_staged, gpu_tensor
+from mnnjax._ops.target import Target, use_target
 from mnnjax._ops.unpacking import unpacked
 from opencl_ffi import Launch, Plan, Program, Result, queue
-from support.attention_cases import run_small_cases
+from support import decoding_steps
+from support.attention_cases import DECODING, assert_close, run_small_cases
+from support.attention_cases import oracle as attention_oracle
 from support.cases import Case, assert_within_bound, op_of, oracle, weight_with_zeros
-from support.paths import DATA, ROOT, TESTS
+from support.emulated_cuda import emulate_launches, emulate_tensor_cores, hopper, launch_by_opencl
+from support.paths import ROOT, TESTS
 from support.region_checks import check
 from support.region_programs import IDS, LOOPS, MOVES, X
-from support.rounded_products import QUANTIZATIONS, assert_product_of_rounded, layer
+from support.rounded_products import (
+    DTYPES,
+    QUANTIZATIONS,
+    STAGED_QUANTIZATIONS,
+    assert_product_of_rounded,
+    assert_staged_product,
+    extreme_rows,
+    layer,
+)
 
 pytestmark = pytest.mark.oclgrind
 
@@ -118,18 +129,9 @@ def quantized():
         np.testing.assert_allclose(got, jnp.take(mj.unpack(table).T, ids, axis=0), atol=1e-6)
 
 
-def _with_emulated_ptx(name, read=kernel_source._source):
-    if name == "gpu/ptx.h":
-        return (DATA / "emulated_ptx.h").read_text()
-    source = read(name).replace("void multiply_step(", "void multiply_step(local float4* exchange, ")
-    return source.replace(" multiply_step(d, ", " multiply_step(exchange, d, ")
-
-
 def _with_emulated_tensor_cores():
-    kernel_source._source, gpu_rounded._FILLERS = _with_emulated_ptx, 0
-    gpu_tensor.TO_SM_90A = gpu_rounded.TO_SM_90A = ()
-    features = frozenset({"tensor_cores", "warpgroups"})
-    return dataclasses.replace(opencl_ffi.current_device(), **LARGE, features=features)
+    emulate_tensor_cores()
+    return hopper()
 
 
 def tensor_cores():
@@ -159,17 +161,54 @@ def tensor_cores():
 
 def rounding_tensor_cores():
     device = _with_emulated_tensor_cores()
-    few, many = (
-        gpu_rounded.FewRows(warps=2, row_tiles=1, ahead=True),
-        gpu_rounded.ManyRows(rows=16, warps=4, stages=6),
-    )
+    shape = gpu_rounded.ManyRows(rows=16, warps=4, stages=6)
     for options in QUANTIZATIONS:
-        x, resource = layer(3, 192, 36, ("bfloat16", "float16", "float32")[options["bits"] % 3], options)
+        x, resource = layer(3, 192, 36, DTYPES[options["bits"] % 3], options)
         op, operands = op_of(x, resource, may_round=True)
-        for planner, shape in ((gpu_rounded.rounded_gemv, few), (gpu_rounded.rounded_gemm, many)):
-            plan = candidate("rounded", planner, shape=shape, splits=1)
-            assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
+        plan = candidate("rounded", gpu_rounded.rounded_gemm, shape=shape, splits=1)
+        assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
         np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), atol=1e-6)
+
+
+def staged_rows():
+    device = _with_emulated_tensor_cores()
+
+    def check(x, resource, splits=1, **sizes):
+        op, operands = op_of(x, resource, may_round=True)
+        shape = gpu_staged.Warps(**sizes, stages=2, in_bytes=len(x) <= 2 and not resource.levels)
+        plan = candidate("rounded", gpu_staged.staged_gemv, shape=shape, splits=splits)
+        assert_staged_product(run_candidate(plan, op, device, operands), x, resource)
+
+    for at, options in enumerate([*STAGED_QUANTIZATIONS, {"levels": "nf4"}, {"levels": "nf4"}]):
+        few, more = (layer(rows, 384, 37, DTYPES[at % 3], options) for rows in (1 + at % 2, (3, 9)[at % 2]))
+        check(*few, groups=1, slices=2, tiles=2, chunk=64)
+        check(*more, groups=2, slices=1, tiles=1, chunk=128, splits=1 + at % 2)
+    for dtype in ("bfloat16", "float32"):
+        for x, resource in extreme_rows(dtype):
+            for rows in (x, jnp.tile(x, (2, 1))):
+                check(rows, resource, groups=1, slices=1, tiles=2, chunk=128)
+
+
+def attention_on_tensor_cores():
+    with opencl_ffi.use_device(_with_emulated_tensor_cores()):
+        for case in DECODING:
+            arrays, options = case.make()
+            assert_close(
+                mj.attention(*arrays, **options, backend="opencl"), attention_oracle(*arrays, **options)
+            )
+
+
+def prologues():
+    def announcing(kernel_data, name, *others):
+        print(name)
+        return launch_by_opencl(kernel_data, name, *others)
+
+    emulate_launches(launch=announcing)
+    with use_target(Target("gpu", _with_emulated_tensor_cores())):
+        for name in decoding_steps.STEPS:
+            decoding_steps.check(name)
+        for position in (3, 150):  # The keys are split, and one split writes the new entry.
+            decoding_steps.check("llama", dtype="float32", keys=200, position=position)
 
 
 def attention():
@@ -202,7 +241,10 @@ FAMILIES = {
     sparse: {"sparse", "sparse_order", "sparse_rows", "sparse_unpack"},
     quantized: {"gemv", "pick_pixels", "dequantize", "gather"},
     tensor_cores: {"tensor_gemv", "tensor_stages", "tensor_gemm"},
-    rounding_tensor_cores: {"rounded_gemv", "rounded_gemm", "round_to_tf32", "quant_unpack"},
+    rounding_tensor_cores: {"rounded_gemm", "round_to_tf32", "quant_unpack"},
+    staged_rows: {"staged_gemv"},
+    attention_on_tensor_cores: {"attention_warps"},
+    prologues: {"staged_gemv", "attention_warps"},
     attention: {"attention", "attention_stream"},
     regions: {"generated"},
 }
@@ -217,7 +259,7 @@ def under_oclgrind(family, log):
         "--uniform-writes",
         "--check-api",
         "--local-mem-size",
-        "131072",
+        "262144",
         "--log",
         log,
     ]

@@ -13,6 +13,7 @@ import opencl_ffi
 from mnnjax._ops.planning import run_kernels
 from mnnjax._ops.primitive import op_p
 from mnnjax._ops.target import Crossovers, Target, current_target, use_target
+from support import emulated_cuda
 from support.cases import Case, assert_within_bound, op_of, oracle
 
 CASES = [Case("int4", (1, 256), (256, 40)), Case("dense", (3, 64), (64, 40), dtype="bfloat16")]
@@ -58,9 +59,7 @@ def test_auto_takes_the_faster_on_cuda(on_cuda, rows, dtype, chosen, why):
 
 
 def hopper(features=("tensor_cores", "warpgroups")):
-    sizes = {"compute_units": 132, "local_memory": 49152, "max_group_size": 1024}
-    traits = {"is_gpu": True, "shares_memory": False, "runs_in_xla": True, "features": frozenset(features)}
-    return Target("gpu", dataclasses.replace(opencl_ffi.current_device(), **sizes, **traits))
+    return Target("gpu", emulated_cuda.hopper(features=frozenset(features)))
 
 
 @functools.cache
@@ -75,36 +74,43 @@ def matrix(form):
     )
 
 
+def ops_of(target, apply, *arguments, **options):
+    def ops(eqns):
+        for eqn in eqns:
+            if eqn.primitive is op_p:
+                yield eqn.params["op"]
+            if "traced" in eqn.params:
+                yield from ops(node.eqn for node in eqn.params["traced"].function.nodes)
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from ops(inner.eqns)
+
+    with use_target(target):
+        return list(ops(jax.make_jaxpr(mj.accelerate(apply, **options))(*arguments).eqns))
+
+
 def planners(target, form, rows, dtype, precision=None, **options):
     """The planner of each op that `accelerate` makes of one product."""
 
     def apply(weight, x):
         return jnp.matmul(x, weight.astype(dtype), precision=precision)
 
-    def ops(jaxpr):
-        for eqn in jaxpr.eqns:
-            if eqn.primitive is op_p:
-                yield eqn.params["op"]
-            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                yield from ops(inner)
-
-    with use_target(target):
-        traced = jax.make_jaxpr(mj.accelerate(apply, **options))(matrix(form), jnp.zeros((rows, 2048), dtype))
-    return [next(op.candidates(target.device)).planner.__name__ for op in ops(traced.jaxpr)]
+    ops = ops_of(target, apply, matrix(form), jnp.zeros((rows, 2048), dtype), **options)
+    return [next(op.candidates(target.device)).planner.__name__ for op in ops]
 
 
 @pytest.mark.parametrize(
     ("form", "rows", "dtype", "planner"),
     [
-        (4, 1, "bfloat16", "gemv"),
-        (4, 6, "bfloat16", "tensor_gemv"),
-        (8, 6, "bfloat16", "rounded_gemv"),
-        (3, 6, "float32", "rounded_gemv"),
+        (4, 1, "bfloat16", "staged_gemv"),
+        (4, 6, "bfloat16", "staged_gemv"),
+        (8, 6, "bfloat16", "staged_gemv"),
+        (3, 6, "float32", "staged_gemv"),
         (8, 160, "bfloat16", "rounded_gemm"),
         (3, 160, "float16", "rounded_gemm"),
         (4, 320, "float32", "rounded_gemm"),
         (5, 8192, "bfloat16", "unpack"),
-        ("nf4", 160, "bfloat16", "unpack"),
+        ("nf4", 1, "float32", "staged_gemv"),
+        ("nf4", 100, "bfloat16", "rounded_gemm"),
         ("sparse", 1, "bfloat16", "few_rows"),
         ("sparse", 24, "float32", "few_rows"),
         ("sparse", 160, "bfloat16", "unpack"),
@@ -115,12 +121,15 @@ def test_accelerate_chooses_by_cost(form, rows, dtype, planner):
 
 
 def test_a_gpu_without_warpgroups_unpacks_sooner():
-    assert planners(hopper(["tensor_cores"]), 8, 6, "bfloat16") == ["rounded_gemv"]
+    assert planners(hopper(["tensor_cores"]), 8, 6, "bfloat16") == ["staged_gemv"]
     assert planners(hopper(["tensor_cores"]), 8, 600, "bfloat16") == ["unpack"]
 
 
 def test_float32_is_rounded_only_as_the_models_precision_allows():
-    assert planners(hopper(), 8, 16, "float32", precision="tensorfloat32")[0].startswith("rounded")
+    assert planners(hopper(), 8, 16, "float32", precision="tensorfloat32")[0] in (
+        "staged_gemv",
+        "rounded_gemm",
+    )
     assert planners(hopper(), 8, 16, "float32", precision="highest") in (["gemv"], ["unpack"])
     with jax.default_matmul_precision("float32"):
         assert planners(hopper(), 8, 4, "float32") == ["gemv"]
@@ -184,10 +193,12 @@ def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_r
 
 
 @pytest.mark.parametrize(
-    ("batch", "queries", "key_heads", "ops"), [(32, 1, 2, 1), (2, 1, 2, 0), (32, 1, 1, 0), (32, 64, 2, 0)]
+    ("queries", "key_heads", "features", "ops"), [(1, 2, 64, 1), (1, 1, 64, 1), (2, 1, 64, 0), (1, 2, 36, 0)]
 )
-def test_only_the_attention_of_decoding_a_batch_takes_the_kernels(on_cuda, batch, queries, key_heads, ops):
-    query, cache = jnp.zeros((batch, queries, 8, 64)), jnp.zeros((batch, 100, key_heads, 64))
-    run = mj.accelerate(lambda params, query, cache: jax.nn.dot_product_attention(query, cache, cache))
-    assert str(jax.make_jaxpr(run)({}, query, cache)).count("mnnjax_op") == ops
+def test_only_the_attention_of_decoding_takes_the_kernels(on_cuda, queries, key_heads, features, ops):
+    def apply(params, query, cache):
+        return jax.nn.dot_product_attention(query, cache, cache)
+
+    query, cache = jnp.zeros((2, queries, 8, features)), jnp.zeros((2, 100, key_heads, features))
+    assert len(ops_of(hopper(), apply, {}, query, cache)) == ops
     assert mj.explain(mj.attention, query, cache, cache).backend == ("opencl" if ops else "reference")

@@ -1,5 +1,6 @@
 """The tensor-core kernels and the choices among them, with JAX on a real NVIDIA GPU."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,14 +10,21 @@ import pytest
 
 import mnnjax as mj
 from mnnjax._ops.planning import run_candidate
-from mnnjax._ops.quant import gpu_rounded, gpu_tensor
+from mnnjax._ops.quant import gpu_rounded, gpu_staged, gpu_tensor
 from mnnjax._ops.target import Route, current_target
+from support import attention_cases, decoding_steps
 from support.cases import assert_within_bound, op_of, oracle
-from support.rounded_products import QUANTIZATIONS, assert_product_of_rounded, layer
+from support.rounded_products import (
+    DTYPES,
+    QUANTIZATIONS,
+    STAGED_QUANTIZATIONS,
+    assert_product_of_rounded,
+    assert_staged_product,
+    extreme_rows,
+    layer,
+)
 
 pytestmark = pytest.mark.cuda
-
-DTYPES = ["bfloat16", "float16", "float32"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,19 +38,68 @@ def run(plan, op, device, operands):
     return jax.jit(functools.partial(run_candidate, plan, op, device))(operands)
 
 
-@pytest.mark.parametrize("rows", [3, 13, 150])
+def quickest_of_each_kind(plans):
+    """With and without split-K."""
+    ranked = sorted(plans, key=plans.get, reverse=True)
+    return list({dict(plan.settings)["splits"] > 1: plan for plan in ranked}.values())
+
+
+@pytest.mark.parametrize("rows", [13, 150])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("options", QUANTIZATIONS, ids=lambda options: f"{options['bits']} bits")
-def test_each_rounding_kernel_multiplies_the_rounded_weight(device, options, dtype, rows):
+@pytest.mark.parametrize("options", QUANTIZATIONS, ids=str)
+def test_many_rows_multiply_the_rounded_weight(device, options, dtype, rows):
     """The sum is long enough for the ring to go round, and the channels end inside a warp's."""
     x, resource = layer(rows, 1152, 300, dtype, options)
     op, operands = op_of(x, resource, may_round=True)
-    plans = sorted(gpu_rounded.plans(op, device).items(), key=lambda plan: plan[1])
-    quickest = {(plan.planner, dict(plan.settings)["splits"] > 1): plan for plan, _ in reversed(plans)}
-    assert quickest
-    for plan in quickest.values():
-        if rows < 100 or plan.planner is gpu_rounded.rounded_gemm:
-            assert_product_of_rounded(run(plan, op, device, operands), x, resource)
+    plans = quickest_of_each_kind(gpu_rounded.plans(op, device))
+    assert plans
+    for plan in plans:
+        assert_product_of_rounded(run(plan, op, device, operands), x, resource)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("at", range(len(STAGED_QUANTIZATIONS)))
+@pytest.mark.parametrize("rows", [(1, 2), (3, 13)], ids=["bytes", "halves"])
+def test_few_rows_multiply_the_exact_codes(device, rows, at, dtype):
+    """The warps take unequal turns at a long sum, and the channels end inside a quad."""
+    x, resource = layer(rows[at % 2], 192 * 47, 301, dtype, STAGED_QUANTIZATIONS[at])
+    op, operands = op_of(x, resource, may_round=True)
+    plans = quickest_of_each_kind(gpu_staged.plans(op, device))
+    assert plans
+    for plan in plans:
+        assert_staged_product(run(plan, op, device, operands), x, resource)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_few_rows_keep_extreme_inputs_and_a_nan_in_its_row(dtype, copies):
+    product = jax.jit(mj.accelerate(lambda weight, x: x @ weight))
+    for x, resource in extreme_rows(dtype):
+        x = jnp.tile(x, (copies, 1))
+        assert_staged_product(product(resource, x), x, resource)
+    for value in (np.nan, np.inf):
+        is_finite = np.isfinite(np.float32(product(resource, x.at[1, 5].set(value))))
+        assert not is_finite[1].any() and np.delete(is_finite, 1, axis=0).all()
+
+
+LONG_CACHE = attention_cases.AttentionCase(1, 9000, (14, 2), (128, 128), lengths=(8191, 3000))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*attention_cases.DECODING, *(dataclasses.replace(LONG_CACHE, dtype=dtype) for dtype in DTYPES)],
+    ids=str,
+)
+def test_decoding_attention_keeps_the_bound_on_tensor_cores(case):
+    arrays, options = case.make()
+    assert "by_warps" in mj.explain(mj.attention, *arrays, **options).plan
+    attention_cases.assert_close(mj.attention(*arrays, **options), attention_cases.oracle(*arrays, **options))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"keys": 2000, "position": 1234}], ids=["short", "split"])
+@pytest.mark.parametrize("name", decoding_steps.STEPS)
+def test_prologues_give_the_models_own_step(name, sizes):
+    decoding_steps.check(name, **sizes)
 
 
 @pytest.mark.parametrize("rows", [5, 70])

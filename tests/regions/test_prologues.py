@@ -1,0 +1,78 @@
+"""Which steps become prologues with JAX on CUDA. Oclgrind and a real GPU check what those compute."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mnnjax as mj
+from mnnjax._ops.target import Target, use_target
+from opencl_ffi import fitting
+from support import decoding_steps
+from support.emulated_cuda import emulate_launches, hopper
+
+PROLOGUES = ("COMPUTE_X", "QUERY_ELEMENT", "UPDATE_KEY", "UPDATE_VALUE")
+ATTENTION = "attention_warps QUERY_ELEMENT UPDATE_KEY UPDATE_VALUE"
+WEIGHT = mj.pack_quant(np.random.default_rng(0).standard_normal((64, 64), np.float32))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lowers a function for CUDA, and gives each launch's kernel with its prologues. Nothing is built."""
+    found = []
+
+    def note(kernel_data, name, grid, block, operands, results, aliases):
+        defined = re.findall(r"^#define (\w+)", kernel_data[0].source.partition("#line")[0], re.MULTILINE)
+        found.append(" ".join([name, *(macro for macro in PROLOGUES if macro in defined)]))
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+    def lower(function, *arguments):
+        with use_target(Target("gpu", hopper())):
+            jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return found
+
+    emulate_launches(monkeypatch.setattr, note)
+    monkeypatch.setattr(fitting, "_fitted_group", lambda device, launch: launch.local_size)
+    return lower
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        ("llama", [ATTENTION]),
+        ("scanned", [ATTENTION]),
+        ("gpt-j", [ATTENTION]),
+        ("normed heads", ["generated", "generated", ATTENTION]),
+        ("own places", ["attention_warps QUERY_ELEMENT"]),
+    ],
+)
+def test_a_layer_of_a_decoder_is_five_launches(launches, name, attention):
+    ways, sizes = decoding_steps.STEPS[name]
+    got = launches(mj.accelerate(decoding_steps.decoder(*ways)), *decoding_steps.arguments(ways[-1], *sizes))
+    fused = "staged_gemv COMPUTE_X"
+    assert got == [fused, *attention, "staged_gemv", fused, fused]
+
+
+def test_a_step_that_is_needed_elsewhere_stays_with_xla(launches):
+    def apply(weight, x):
+        normed = decoding_steps.rms_norm(x, 2)
+        return normed @ weight, normed
+
+    assert launches(mj.accelerate(apply), WEIGHT, jnp.ones((1, 64))) == ["staged_gemv"]
+
+
+def test_a_cache_that_is_read_before_attention_is_updated_by_xla(launches):
+    def apply(params, query, cache):
+        keys, values = (decoding_steps.by_slice(cache + at, query, None, 3) for at in (0, 1))
+        return jax.nn.dot_product_attention(query + keys.mean(), keys, values), values
+
+    got = launches(mj.accelerate(apply), {}, jnp.ones((1, 1, 2, 16)), jnp.ones((1, 40, 2, 16)))
+    assert got == ["attention_warps QUERY_ELEMENT UPDATE_VALUE"]
+
+
+def test_vmap_keeps_a_prologue_and_a_gradient_has_none(launches):
+    run = mj.accelerate(lambda weight, x: (jnp.sin(x) @ weight).sum())
+    assert launches(jax.vmap(run, (None, 0)), WEIGHT, jnp.ones((2, 64))) == ["staged_gemv COMPUTE_X"]
+    assert not any("COMPUTE_X" in launch for launch in launches(jax.grad(run, 1), WEIGHT, jnp.ones(64))[1:])
