@@ -3,11 +3,12 @@
     python -m benchmarks.gpu.chains [--model NAME ...] [--dtype NAME ...] [--rows N ...] [--output FILE]
 
 Every layer has random weights of its own, so neither a cache nor XLA can share work between layers. The
-shapes are those of published models. Plans are ranked by figures from other shapes, but the point at which
-the policy unpacks was set with these in view. Results are compared first.
+shapes are those of published models, and the library's estimates were fitted on others. Results are
+compared first.
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
 import functools
 import json
@@ -32,8 +33,10 @@ TARGETS = {
     "3 bits": (2, 1.2, 0.5, 0.5),
     "90% sparse": (1.3, 0.35, 0.35, 0.35),
 }
+# These forms are timed at fewer row counts. A table of levels may take 1.25 times as long as 4 bits.
+FEWER_ROWS = {**dict.fromkeys(("2 bits", "5 bits", "6 bits"), (1, 8, 64, 320)), "nf4": (1,), "iq4": (1,)}
 ERRORS = {"bfloat16": 0.03, "float32": 0.005}  # Both sides round, in every layer.
-ROUNDS, CALLS = 3, 16  # Enough calls in a turn hide the time that the first takes to start.
+ROUNDS, TURN_SECONDS = 3, 0.01  # A long enough turn hides the time that its first call takes to start.
 
 
 def apply(params, x):
@@ -50,44 +53,51 @@ def _sparse_pattern(shape):
 
 def random_weight(form, seed, shape, dtype):
     if form != "90% sparse":
-        return random_resource(seed, shape, "IO", bits=int(form[0]), dtype=dtype)
+        options = {"bits": int(form[0])} if form.endswith("bits") else {"levels": form}
+        return random_resource(seed, shape, "IO", dtype=dtype, **options)
     pattern = jax.tree.map(jnp.array, _sparse_pattern(shape))
     values = jax.random.normal(jax.random.key(seed, impl="rbg"), pattern.values.shape) * 3 / shape[0] ** 0.5
     return dataclasses.replace(pattern, spec=dataclasses.replace(pattern.spec, dtype=dtype), values=values)
 
 
-def compiled_sides(model, dtype, row_counts, layers):
+def compiled_sides(sizes, dtype, row_counts, layers, forms):
     """For each row count, the plain model and each compressed one, compiled and checked."""
-    (width, hidden), sides = MODELS[model], {rows: {} for rows in row_counts}
-    inputs = {rows: jax.random.normal(jax.random.key(0), (rows, width), dtype) for rows in row_counts}
-    run_plain, decompress = jax.jit(apply), jax.jit(mj.decompress)
-    for form in TARGETS:
-        shapes = list(enumerate([(width, hidden), (hidden, width)]))
-        small = [
-            [random_weight(form, 2 * n + at, shape, dtype) for at, shape in shapes] for n in range(layers)
-        ]
-        plain = [decompress(layer) for layer in small]
-        for rows, x in inputs.items():
-            sides[rows][form] = side = Side(
-                jax.jit(mj.accelerate(apply)).lower(small, x).compile(), [small, x], CALLS
-            )
-            got, expected = np.float64(side.run()), np.float64(run_plain(plain, x))
+    inputs = {rows: jax.random.normal(jax.random.key(0), (rows, sizes[0]), dtype) for rows in row_counts}
+    shapes, decompress = list(enumerate([sizes, sizes[::-1]])), jax.jit(mj.decompress)
+    weights = {
+        form: [[random_weight(form, 2 * n + at, shape, dtype) for at, shape in shapes] for n in range(layers)]
+        for form in forms
+    }
+    weights = {"plain": [decompress(layer) for layer in weights[forms[0]]], **weights}
+    compiling = {}
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for form, params in weights.items():
+            run = jax.jit(apply if form == "plain" else mj.accelerate(apply))
+            for rows in (rows for rows in inputs if rows in FEWER_ROWS.get(form, inputs)):
+                compiling[form, rows] = pool.submit(run.lower(params, inputs[rows]).compile)
+    sides = {rows: {} for rows in inputs}
+    for (form, rows), compiled in compiling.items():
+        sides[rows][form] = Side(compiled.result(), [weights[form], inputs[rows]])
+    for form in forms:
+        plain = [decompress(layer) for layer in weights[form]]
+        for rows in (rows for rows in inputs if form in sides[rows]):
+            got = np.float32(sides[rows][form].run())
+            expected = np.float32(sides[rows]["plain"].compiled(plain, inputs[rows]))
             error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-            assert error < ERRORS[dtype], f"{model}, {form}, {rows} rows: the results differ by {error}"
-        if form == "4 bits":
-            for rows, x in inputs.items():
-                sides[rows]["plain"] = Side(run_plain.lower(plain, x).compile(), [plain, x], CALLS)
+            assert error < ERRORS[dtype], f"{sizes}, {form}, {rows} rows: the results differ by {error}"
     return sides
 
 
 def measure(sides, rows):
     clocks = {name: side.seconds for name, side in sides.items()}
-    take_turns(clocks, 1)
+    for name, seconds in medians(take_turns(clocks, 1)).items():
+        sides[name].calls = 1 + int(TURN_SECONDS / seconds)
     seconds, column = medians(take_turns(clocks, ROUNDS)), sum(rows > most for most in (1, 8, 64))
-    return {"plain_ms": round(seconds["plain"] * 1e3, 3)} | {
-        form: {"reached": round(seconds["plain"] / seconds[form], 2), "target": wanted[column]}
-        for form, wanted in TARGETS.items()
-    }
+    plain = seconds.pop("plain")
+    found = {form: {"reached": round(plain / seconds[form], 2)} for form in sides if form != "plain"}
+    for form in found.keys() & TARGETS:
+        found[form]["target"] = TARGETS[form][column]
+    return {"plain_ms": round(plain * 1e3, 3)} | found
 
 
 def main():
@@ -105,11 +115,18 @@ def main():
     result = {"device": device.name, "jax": jax.__version__, "layers": options.layers, "work": {}}
     for model in options.model:
         for dtype in options.dtype:
-            for rows, sides in compiled_sides(model, dtype, options.rows, options.layers).items():
+            all_sides = compiled_sides(
+                MODELS[model], dtype, options.rows, options.layers, [*TARGETS, *FEWER_ROWS]
+            )
+            for rows in options.rows:
                 title = f"{model}, {dtype}, {rows} rows"
-                result["work"][title] = row = measure(sides, rows)
-                print(f"{title:36}", *(f"{form}: {row[form]['reached']:<5}" for form in TARGETS), flush=True)
-    options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+                result["work"][title] = row = measure(all_sides.pop(rows), rows)
+                print(
+                    f"{title:36}",
+                    *(f"{form}: {row[form]['reached']:<5}" for form in list(row)[1:]),
+                    flush=True,
+                )
+            options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

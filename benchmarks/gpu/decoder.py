@@ -65,10 +65,15 @@ class Decoder:
         return jax.lax.fori_loop(0, count, one, (tokens, cache))
 
 
+@functools.cache
+def _one_tile(inputs, **options):
+    return mj.pack_quant(np.ones((inputs, 16), np.float32), method="minmax", **options)
+
+
 def random_resource(seed, shape, layout, stack=(), dtype="bfloat16", **options):
     """A weight as `pack_quant` makes it with these options, whose products keep their input's size."""
     inputs = shape[layout.index("I")]
-    small = mj.pack_quant(np.ones((inputs, 16), np.float32), method="minmax", **options)
+    small = _one_tile(inputs, **options)
     tiles, keys = shape[layout.index("O")] // 16, jax.random.split(jax.random.key(seed, impl="rbg"), 3)
     blocks, span = (*stack, tiles, *small.scale.shape[1:]), 2**small.bits
     step = 3.2 / (np.ptp(LEVELS[small.levels]).item() if small.levels else span) / inputs**0.5

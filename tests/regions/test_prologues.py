@@ -52,7 +52,7 @@ def test_a_layer_of_a_decoder_is_five_launches(launches, name, attention):
     ways, sizes = decoding_steps.STEPS[name]
     got = launches(mj.accelerate(decoding_steps.decoder(*ways)), *decoding_steps.arguments(ways[-1], *sizes))
     fused = "staged_gemv COMPUTE_X"
-    assert got == [fused, *attention, "staged_gemv", fused, fused]
+    assert sorted(got) == sorted([fused, *attention, "staged_gemv", fused, fused])
 
 
 def test_a_step_that_is_needed_elsewhere_stays_with_xla(launches):

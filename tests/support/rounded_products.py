@@ -5,7 +5,7 @@ import numpy as np
 
 import mnnjax as mj
 from mnnjax._ops.quant.levels import LEVELS
-from support.cases import assert_within_bound, oracle
+from support.cases import assert_within_bound
 
 DTYPES = ("bfloat16", "float16", "float32")
 # Between them, these have every width, and blocks that are shorter and longer than a k-tile.
@@ -46,22 +46,30 @@ def as_operand(array, dtype):
     return np.float64((raised.view(np.uint32) & 0xFFFFE000).view(np.float32))
 
 
-def assert_product_of_rounded(got, x, resource):
+def _weight(resource, level_type=np.float32):
     """The kernels round `code * scale + offset` to float32 once, as float64 does here, and XLA may not."""
     arrays = {name: np.float64(array) for name, array in mj.canonical(resource).items()}
-    blocks = np.arange(x.shape[1]) // resource.block_size
     codes = arrays["codes"][:, 0]
-    codes = LEVELS[resource.levels][codes.astype(int) + 8] if resource.levels else codes
-    weight = codes * arrays["scale"][:, blocks] + arrays["offset"][:, blocks]
-    expected = as_operand(x, x.dtype) @ as_operand(weight.T * arrays["coefficient"], x.dtype)
+    if resource.levels:
+        codes = np.float64(LEVELS[resource.levels].astype(level_type))[codes.astype(int) + 8]
+    blocks = np.arange(codes.shape[1]) // resource.block_size
+    return (codes * arrays["scale"][:, blocks] + arrays["offset"][:, blocks]).T * arrays["coefficient"]
+
+
+def assert_product_of_rounded(got, x, resource):
+    expected = as_operand(x, x.dtype) @ as_operand(_weight(resource), x.dtype)
     assert_within_bound(got.reshape(expected.shape), expected, np.abs(expected).max())
 
 
 def assert_staged_product(got, x, resource):
-    """The staged kernel keeps the bound of any op, except that it rounds NF4's levels."""
-    expected, largest = oracle(x, resource, 0)
-    algorithm = "rounded" if resource.levels == "nf4" else "direct"
-    assert_within_bound(got.reshape(expected.shape), expected, largest, algorithm)
+    """The staged kernel keeps the bound of any op, except that it rounds levels to 16 bits.
+
+    Codes in float16 are raised by 1024 in place of 128, so their sums lose 8 times as much. That is still a
+    third of what rounding the weight to float16 may lose.
+    """
+    expected = np.float64(x) @ _weight(resource, jnp.bfloat16 if x.dtype == jnp.bfloat16 else np.float16)
+    largest = np.abs(expected).max() * (8 if x.dtype == jnp.float16 else 1)
+    assert_within_bound(got.reshape(expected.shape), expected, largest)
 
 
 def extreme_rows(dtype):

@@ -117,7 +117,7 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
 
 
 def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
-    """A compute unit stages its inputs, and then multiplies while the codes arrive. Its warps run in fours."""
+    """A compute unit stages its inputs, then multiplies while the codes arrive. Its warps run in fours."""
     chunks = _split_chunks(op, shape, splits)
     waves = ceil_div(_channel_blocks(op, shape) * splits, device.compute_units)
     decoding = 9.0 if op.resource.levels else 5.8

@@ -190,7 +190,7 @@ def staged_rows():
 
 
 def attention_on_tensor_cores():
-    with opencl_ffi.use_device(_with_emulated_tensor_cores()):
+    with use_target(Target("gpu", _with_emulated_tensor_cores())):
         for case in DECODING:
             arrays, options = case.make()
             assert_close(

@@ -92,7 +92,7 @@ LONG_CACHE = attention_cases.AttentionCase(1, 9000, (14, 2), (128, 128), lengths
 )
 def test_decoding_attention_keeps_the_bound_on_tensor_cores(case):
     arrays, options = case.make()
-    assert "by_warps" in mj.explain(mj.attention, *arrays, **options).plan
+    assert mj.explain(mj.attention, *arrays, **options).backend == "opencl"
     attention_cases.assert_close(mj.attention(*arrays, **options), attention_cases.oracle(*arrays, **options))
 
 
