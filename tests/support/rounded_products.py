@@ -69,12 +69,16 @@ def assert_staged_product(got, x, resource):
     """
     expected = np.float64(x) @ _weight(resource, jnp.bfloat16 if x.dtype == jnp.bfloat16 else np.float16)
     largest = np.abs(expected).max() * (8 if x.dtype == jnp.float16 else 1)
-    assert_within_bound(got.reshape(expected.shape), expected, largest)
+    # The bound has a floor, which tiny results would hide under.
+    power = 2.0 ** -np.frexp(largest)[1] if largest < 1e-10 else 1.0
+    assert_within_bound(
+        np.asarray(got).reshape(expected.shape) * got.dtype.type(power), expected * power, largest * power
+    )
 
 
-def extreme_rows(dtype):
+def extreme_rows(dtype, tiny):
     """Yields rows, and a weight, that a sum could overflow or underflow on. The last has an outlier."""
     x, resource = layer(2, 256, 20, "float32", {"bits": 8})
     resource = mj.pack_quant(np.abs(mj.unpack(resource)) / 400, bits=8)
-    for size in (1e37, 1e-25, np.where(np.arange(256) == 77, 1e4, 1)):
+    for size in (1e37, tiny, np.where(np.arange(256) == 77, 1e4, 1)):
         yield jnp.asarray(np.abs(x) * np.float32(size), dtype), resource

@@ -184,7 +184,7 @@ def staged_rows():
         check(*few, groups=1, slices=2, tiles=2, chunk=64)
         check(*more, groups=2, slices=1, tiles=1, chunk=128, splits=1 + at % 2)
     for dtype in ("bfloat16", "float32"):
-        for x, resource in extreme_rows(dtype):
+        for x, resource in extreme_rows(dtype, 1e-20):  # XLA's threads flush the denormals that less needs.
             for rows in (x, jnp.tile(x, (2, 1))):
                 check(rows, resource, groups=1, slices=1, tiles=2, chunk=128)
 

@@ -74,7 +74,7 @@ def test_few_rows_multiply_the_exact_codes(device, rows, at, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_few_rows_keep_extreme_inputs_and_a_nan_in_its_row(dtype, copies):
     product = jax.jit(mj.accelerate(lambda weight, x: x @ weight))
-    for x, resource in extreme_rows(dtype):
+    for x, resource in extreme_rows(dtype, 1e-29):
         x = jnp.tile(x, (copies, 1))
         assert_staged_product(product(resource, x), x, resource)
     for value in (np.nan, np.inf):
