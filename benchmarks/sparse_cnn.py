@@ -4,6 +4,7 @@ It needs the notebooks extra, and Debian's dataset-fashion-mnist or a folder nam
 """
 
 import json
+import os
 import sys
 
 from benchmarks.accuracy import target
@@ -16,6 +17,7 @@ def main() -> int:
     import nbclient
     import nbformat
 
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They are widgets, which a saved notebook cannot show.
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell('print(table.to_json(orient="index"))'))
     nbclient.execute(notebook, record_timing=False, store_widget_state=False)

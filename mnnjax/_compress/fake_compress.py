@@ -33,9 +33,10 @@ def fake_compress(
 ) -> Any:
     """Returns `decompress(compress(apply, params, ...))`, with the gradient of the identity.
 
-    Call it on the parameters inside the loss, train, and then `compress` with the same scheme and no data.
-    It finds each weight's layout as `compress` does, so training and packing round the same blocks. Pruned
-    weights get gradients too, and may grow back. It works under `jit` and `grad`.
+    Call it on the parameters inside the loss, train, and then `compress` with the same scheme, no data, and
+    only the shapes of the example arguments. It finds each weight's layout as `compress` does, so training
+    and packing round the same blocks. Pruned weights get gradients too, and may grow back. It works under
+    `jit` and `grad`.
 
     Args:
         apply, params, example_args, kwargs: As for `compress`. The function is traced, and not run.
