@@ -104,8 +104,8 @@ kernel GROUP_OF(ITEMS) void attention_warps(PARAMETERS) {
   int begin = first_seen + (long)split * steps / splits * STEP_KEYS;
   const int limit = first_seen + (split + 1L) * steps / splits * STEP_KEYS;
   int end = min(limit, stop_seen);
-  // The first step comes from memory while the queries are made.
-  if (!merges && begin + warp * STEP_KEYS + lane % STEP_KEYS < end) {
+  // The first step comes from memory while the queries are made. With many groups, it would hold up their loads.
+  if (!merges && units * splits <= 32 && begin + warp * STEP_KEYS + lane % STEP_KEYS < end) {
     const long index = begin + warp * STEP_KEYS + lane % STEP_KEYS;
     for (int i = lane / STEP_KEYS * 8 * PER_LOAD; i < FEATURES; i += 128) prefetch_to_l2(key + own.key + index * key_pitch + i);
     for (int i = lane / STEP_KEYS * 8 * PER_LOAD; i < VALUE_FEATURES; i += 128) prefetch_to_l2(value + own.value + index * value_pitch + i);

@@ -1,4 +1,4 @@
-// The arithmetic of staged_gemv.cl in bytes, for one or two rows. A mask then makes four codes, and nothing is shifted.
+// The arithmetic of staged_gemv.cl in bytes, for one or two rows. A mask then makes four codes.
 //
 // A span of a row becomes integers of 21 bits beside its largest input, which is finer than a float32 sum with that
 // input would be. Each integer is three signed bytes, its *limbs*, and each limb is a column of the product. A field
@@ -12,6 +12,8 @@
 #endif
 
 #define SHARE_REGISTERS (SHARE / 4)
+// How high a register's fields lie in their bytes. The top two of 2 bits are brought down, or their inputs would be coarse.
+#define HEIGHT(index) ((index) % PER_BYTE * BITS % (BITS == 2 ? 4 : 8))
 // A span of a row has its limbs as char[3][4][SHARE]. Then come two floats for the even items and two for the odd
 // ones: what their integers count for, and their part of the span's sum.
 #define SPAN_UNITS (3 * SPAN / 16 + 1)
@@ -43,7 +45,7 @@ INLINE void stage_inputs(EXCHANGE_PARAMETER local uint4* inputs, local uint4* st
     UNROLL for (int i = 0; i < SHARE_REGISTERS; i++) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits. The rest makes each byte unsigned.
       uint bits[4];
-      const float factor = per_step * (1.0f / (1 << i % PER_BYTE * BITS));
+      const float factor = per_step * (1.0f / (1 << HEIGHT(i)));
       UNROLL for (int byte = 0; byte < 4; byte++)
         bits[byte] = as_uint(input_at(loaded, i / PER_BYTE * PER_WORD + byte * PER_BYTE + i % PER_BYTE) * factor + (0x1.8p23f + 0x8080));
       const uint2 low = zip_bytes(bits[0], bits[1]), high = zip_bytes(bits[2], bits[3]), low_limbs = zip_halves(low.x, high.x);
@@ -74,7 +76,7 @@ typedef struct {
 } TileSums;
 
 INLINE uint2 register_of_codes(local const uint4* codes, int index) {
-  return word_of_share(codes, index / PER_BYTE) & (CODE_MASK << index % PER_BYTE * BITS) * 0x01010101u;
+  return word_of_share(codes, index / PER_BYTE) >> (index % PER_BYTE * BITS - HEIGHT(index)) & (CODE_MASK << HEIGHT(index)) * 0x01010101u;
 }
 
 INLINE void add_span(EXCHANGE_PARAMETER TileSums* sums, const SpanInputs* x, local const uint4* codes, float2 scales,
@@ -88,8 +90,8 @@ INLINE void add_span(EXCHANGE_PARAMETER TileSums* sums, const SpanInputs* x, loc
   if (!SYMMETRIC) sums->channels += offsets * x->sum;
 }
 
-// Writes the item's two channels to `to[row * TILES * 8]`, for the row that it holds.
+// Writes the item's two channels to `to[row * SUM_PITCH * 2]`, for the row that it holds.
 INLINE void leave_sums(EXCHANGE_PARAMETER local float2* to, const TileSums* sums) {
   const float2 whole = sums->channels + (float2)(of_lane(sums->channels.x, 1), of_lane(sums->channels.y, 1));
-  if (LANE % 2 == 0 && LANE % 4 / 2 < ROWS) to[LANE % 4 / 2 * TILES * 8] = whole;
+  if (LANE % 2 == 0 && LANE % 4 / 2 < ROWS) to[LANE % 4 / 2 * SUM_PITCH * 2] = whole;
 }

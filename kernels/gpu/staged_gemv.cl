@@ -90,12 +90,12 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
     FILL(slot, chunk + STAGES * SLICES)
   }
 
-  // Each warp leaves its sums in its own ring, as float[ROWS][TILES * TILE].
+  // Each warp leaves its sums in its own ring, row by row.
   UNROLL for (int tile = 0; tile < TILES; tile++) leave_sums(EXCHANGE_ARGUMENT (local float2*)ring + tile * 8 + LANE / 4, sums + tile);
   barrier(CLK_LOCAL_MEM_FENCE);
   for (uint quad = own_quad; quad < ROWS * TILES * 4; quad += SLICES * 32) {
     float4 sum = 0;
-    UNROLL for (int other = 0; other < SLICES; other++) sum += as_float4(memory[(group * SLICES + other) * RING_UNITS + quad]);
+    UNROLL for (int other = 0; other < SLICES; other++) sum += as_float4(memory[(group * SLICES + other) * RING_UNITS + quad + quad / (TILES * 4)]);
     const float4 factor = *(global const float4*)(coefficient + own_channel) * (1 / CODE_STEP);
     emit4(OUTPUT, split, quad / (TILES * 4), wanted_tile * TILE + quad % (TILES * 4) * 4, 0, channels, sum * factor);
   }

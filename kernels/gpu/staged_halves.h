@@ -134,12 +134,12 @@ INLINE void add_span(EXCHANGE_PARAMETER TileSums* sums, const SpanInputs* x, loc
   }
 }
 
-// Writes the item's two channels to `to[row * TILES * 8]`, for the rows that it holds.
+// Writes the item's two channels to `to[row * SUM_PITCH * 2]`, for the rows that it holds.
 INLINE void leave_sums(EXCHANGE_PARAMETER local float2* to, const TileSums* sums) {
   UNROLL for (int c = 0; c < COLUMN_TILES; c++)
     UNROLL for (int i = 0; i < (COLUMNS > 1 ? 2 / PARTS : 1); i++) {
       const uint row = (c * 8 + LANE % 4 * 2 + i) / PARTS;
       const float2 even = sums->columns[c].xz, odd = sums->columns[c].yw;
-      if (row < ROWS) to[row * TILES * 8] = PARTS == 2 ? even + odd : i ? odd : even;
+      if (row < ROWS) to[row * SUM_PITCH * 2] = PARTS == 2 ? even + odd : i ? odd : even;
     }
 }

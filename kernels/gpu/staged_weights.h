@@ -25,10 +25,13 @@
 #define ROW_UNITS (SPLIT_SPANS * 4 * SHARE_UNITS | (SHARE_UNITS == 1 ? 4 : 0))
 #define SHARE_AT(inputs, span, row) ((inputs) + (row) * ROW_UNITS + ((span) * 4 + LANE % 4) * SHARE_UNITS)
 
+// A warp's sums of one row, with padding that puts the rows in different banks.
+#define SUM_PITCH (TILES * 4 + 1)
+
 // Stored scales fill float16's range. Counting codes in this step keeps sums from overflowing before the result does.
 #define CODE_STEP (OPERAND_TYPE == 1 && IO_TYPE == 1 ? 1.0f : 0x1p-28f)
 
-#if SHARE < PER_WORD || RING_UNITS < STAGES * TILES * TILE_UNITS || RING_UNITS < ROWS * TILES * 4
+#if SHARE < PER_WORD || RING_UNITS < STAGES * TILES * TILE_UNITS || RING_UNITS < ROWS * SUM_PITCH
 #error "A share is whole words, and a ring holds its stages and at last its warp's sums"
 #endif
 

@@ -1,6 +1,7 @@
 """Decides every "auto" from a `Target`. Nothing here asks the machine itself."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -132,15 +133,16 @@ def _unpacking_seconds(op: Convolution[Resource], device: Device, limits: Crosso
     """Estimates unpacking a matrix, XLA's product with it, and a pass for the epilogue."""
     matrix_bytes, result_bytes = op.work / op.geometry.rows * op.result.dtype.itemsize, nbytes(op.result)
     unpacking = estimates.reading_seconds(op.weight_bytes + matrix_bytes, device)
-    rate = (
-        limits.unit_multiply_adds * 2 / op.result.dtype.itemsize
-        if op.may_round
-        else limits.unit_exact_multiply_adds
+    rate = limits.unit_tf32_multiply_adds if op.dtype == "float32" else limits.unit_multiply_adds
+    if not op.may_round:
+        rate = limits.unit_exact_multiply_adds
+    # Multiplying and reading overlap, but not wholly where they take about as long.
+    product = math.hypot(
+        op.work / (rate * device.compute_units), estimates.reading_seconds(matrix_bytes, device)
     )
-    product = max(op.work / (rate * device.compute_units), estimates.reading_seconds(matrix_bytes, device))
     slowdown = 1 if op.format.can_unpack(op.resource) else 3  # XLA unpacks in several passes.
     return (
-        3 * estimates.LAUNCH_SECONDS
+        5 * estimates.LAUNCH_SECONDS
         + slowdown * unpacking
         + product
         + estimates.reading_seconds(result_bytes, device)

@@ -36,13 +36,14 @@ GPU_RATES = Rates(multiply_adds=30e9, bytes=10e9)
 
 @dataclasses.dataclass(frozen=True)
 class Crossovers:
-    """The sizes at which XLA overtakes the kernels, with JAX on CUDA. The defaults are an H100's."""
+    """The sizes at which XLA overtakes the kernels, with JAX on CUDA. The defaults are a Hopper's."""
 
     # One op, whose reference is exact in float32: cuBLAS wins products that are this wide and this long.
     float32_outputs: int = 2048
     float32_work: int = 1 << 30
-    # A model's own product, per second and compute unit: on tensor cores in 16 bits, and in full float32.
-    unit_multiply_adds: float = 2.7e12
+    # A model's own product, per second and compute unit: in 16 bits, in TF32, and in full float32.
+    unit_multiply_adds: float = 2.75e12
+    unit_tf32_multiply_adds: float = 1.05e12
     unit_exact_multiply_adds: float = 0.18e12
     # Where such a product overtakes kernels that have no estimate, as those of convolutions.
     unpacking_work: int = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more

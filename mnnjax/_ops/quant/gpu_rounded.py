@@ -83,13 +83,12 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
     splits = ceil_div(k_tiles, split_tiles)
     # A third warpgroup leaves an item 168 registers, unless the fillers give up all but 56 of theirs.
     shares_registers = shape.warps == 8 and shape.rows > 96
-    paired = shape.warps == 4 and shape.stages < 6
     defines = shape.defines() | _wide_product(op, shape.rows) | scale_defines(op.resource)
     defines |= {
         "WARPGROUPS": True,
         "NATIVE_MATH": True,
         "FILLERS": _FILLERS,
-        "SUM_REGISTERS": 224 if shares_registers else 200 if paired else 0,
+        "SUM_REGISTERS": 224 if shares_registers else 0,
     }
     defines |= {
         "SPAN": _span(op),
@@ -108,7 +107,7 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
             operand_type=op.dtype,
             defines=defines,
             for_sm_90a=True,
-            registers=168 if shares_registers else 128 if paired else None,
+            registers=168 if shares_registers else None,
         )
         return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps + _FILLERS)
 
@@ -119,8 +118,10 @@ def _gemm_seconds(op: Product, device: Device, shape: ManyRows, splits: int) -> 
     """Work-groups run in waves of one per compute unit. A k-tile's time is part decoding and part rows."""
     warpgroups, is_float32 = shape.warps // 4, op.dtype == "float32"
     decoding = 0.26 * warpgroups * (1.4 if op.resource.storage_bits in (5, 6, 7) or op.resource.levels else 1)
+    decoding += 0.004 * warpgroups * (op.resource.storage_bits - 4)
     per_tile = (decoding + max(0.0036, 0.0016 * warpgroups) * shape.rows) * (0.8 if is_float32 else 1)
     per_group = per_tile * ceil_div(op.resource.spec.depth // _k_tile(op), splits) + 0.7
+    per_group += 0.008 * shape.rows * warpgroups  # for its stores, with a typical epilogue
     waves = ceil_div(_gemm_groups(op, shape) * splits, device.compute_units)
     busy = max(waves * per_group * 1e-6, estimates.reading_seconds(op.weight_bytes, device))
     rounding = 2e-6 + estimates.reading_seconds(op.operands["x"].size * 4, device) if is_float32 else 0

@@ -69,7 +69,8 @@ def _stage_bytes(op: Product, shape: Warps) -> int:
 
 def _ring_bytes(op: Product, shape: Warps) -> int:
     return max(
-        shape.stages * _stage_bytes(op, shape), round_up(4 * op.geometry.rows * shape.tiles * TILE, 128)
+        shape.stages * _stage_bytes(op, shape),
+        round_up(op.geometry.rows * (4 * shape.tiles * TILE + 16), 128),
     )
 
 
