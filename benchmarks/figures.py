@@ -3,6 +3,7 @@
 A table stands between `<!-- its name -->` and `<!-- end -->`.
 """
 
+import collections
 import json
 import math
 import re
@@ -201,6 +202,28 @@ def _cuda_models():
     return f"On an {results['device']}, with jax {results['jax']}.\n\n{table}"
 
 
+def _cuda_chains():
+    """A cell has the lowest and the highest ratio among the shapes."""
+    results, ratios = _results("gpu_chains"), collections.defaultdict(dict)
+    for title, forms in results["work"].items():
+        _, dtype, rows = title.split(", ")
+        for form, row in forms.items():
+            if form != "plain_ms":
+                ratios[f"{form}, {dtype}"].setdefault(rows.split()[0], []).append(row["reached"])
+    counts = list(next(iter(ratios.values())))
+    rows = [
+        [
+            name,
+            *(
+                f"{min(found[count]):.2f}-{max(found[count]):.2f}" if count in found else ""
+                for count in counts
+            ),
+        ]
+        for name, found in ratios.items()
+    ]
+    return markdown_table(["Our speed over the plain model, by rows", *counts], rows)
+
+
 def _regions():
     results = _results("gpu_regions")
     rows = [
@@ -255,6 +278,7 @@ def _tables():
         "graph costs": _graph_costs(graphs),
         "import memory": _import_memory(),
         "cuda models": _cuda_models(),
+        "cuda chains": _cuda_chains(),
         "regions": _regions(),
         "gpu layers": _gpu_layers(),
     }

@@ -57,8 +57,8 @@ INLINE uint2 value_operand(uint4 loaded[OWN_KEYS], int feature) {
 
 #define CUT_OFF_BOTH(pair) (uint2)(cut_off((pair).x), cut_off((pair).y))
 
-// Writes the unit's part of a cache's new entry, if this split is the one that may read it. Other items than the
-// first take it, since those have the last of the queries to make.
+// Writes the unit's part of a cache's new entry, in the one split that owns its key. It starts at `first_item`,
+// since the first items are still making queries.
 #define REMEMBER(UPDATE, features, unit_start, pitch, first_item)                                            \
   for (int feature = (item + ITEMS - first_item) % ITEMS; feature < features; feature += ITEMS) {                    \
     const int at = unit_start / ((long)keys * pitch) * pitch + unit_start % pitch + feature;                 \

@@ -8,7 +8,7 @@
 // Grid     blocks of GROUPS * TILES tiles, then splits of SPLIT_CHUNKS chunks
 // Defines  ROWS, CHUNKS     all that the product has
 //          GROUPS, SLICES   warps with other channels, and warps with other chunks of the same channels
-//          TILES            of a warp: 1, 2 or 4
+//          TILES            of a warp: 1 or 2
 //          CHUNK, SPAN      the inputs of a stage, and 32 or 64 that surely share a block
 //          STAGES           in a warp's ring
 //          RING_UNITS       the size of that ring, in units of 16 bytes
@@ -30,14 +30,14 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
   const uint first_tile = min(wanted_tile, last_tile), split = SPLIT_CHUNKS < CHUNKS ? place : 0;
   const uint start = split * SPLIT_CHUNKS, chunks = CHUNKS % SPLIT_CHUNKS ? min(CHUNKS - start, (uint)SPLIT_CHUNKS) : SPLIT_CHUNKS;
 
-  // All else is asked for before the codes, or it would queue behind them. Every group reads the same lines of
-  // x, so each starts at another row.
+  // All else is asked for before the codes, or it would queue behind them.
 #ifdef COMPUTE_X
 #define COPY_SOURCE(type, name, first, units)                          \
   local const type* const name = (local const type*)(sources + first); \
   for (uint i = ITEM; i < units; i += ITEMS) start_copy(sources + first + i, (global const uint4*)name##_global + i);
   FOR_EACH_SOURCE_OF_X(COPY_SOURCE)
 #else
+  // Every group reads the same lines, so each starts at another row.
 #define CHUNK_UNITS (SPANS * 4 * SHARE_UNITS)
   for (uint i = ITEM; i < ROWS * SPLIT_CHUNKS * CHUNK_UNITS; i += ITEMS) {
     const uint row = (i / (SPLIT_CHUNKS * CHUNK_UNITS) + (uint)get_group_id(0)) % ROWS, unit = i % (SPLIT_CHUNKS * CHUNK_UNITS);

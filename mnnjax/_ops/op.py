@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, Self
 import jax
 import jax.numpy as jnp
 
-from mnnjax._ops.target import Crossovers
+from mnnjax._ops.target import Target
 from opencl_ffi import Device, Launch
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # of inputs and results
@@ -191,7 +191,7 @@ class Op(abc.ABC):
         """Whether the reference must first decode a weight, which makes kernels worth launching sooner."""
         return False
 
-    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
+    def suits_cuda_libraries(self, target: Target) -> bool:
         """Whether, with JAX on CUDA, the reference is faster than the kernels."""
         return True
 

@@ -96,7 +96,7 @@ def place(op: Op, target: Target) -> Placement:
         return reference(str(error))
     reason = "the kernels are faster than XLA at this size"
     if target.route is Route.CUDA:
-        if op.algorithm == "auto" and op.suits_cuda_libraries(target.crossovers):
+        if op.algorithm == "auto" and op.suits_cuda_libraries(target):
             return reference("NVIDIA's libraries, which XLA calls, are faster at this size")
         reason += ", and run inside JAX's own program"
     may_move = target.route is Route.GPU and not target.is_chosen
@@ -193,9 +193,9 @@ def takes_plain_convolution(target: Target, groups: int, pixels: int) -> bool:
     return is_faster and target.route in (Route.SHARED, Route.GPU)
 
 
-def takes_attention(target: Target, suits_cuda_libraries: bool) -> bool:
+def takes_attention(target: Target, suits_tensor_cores: bool) -> bool:
     """Whether attention that a model spells out is replaced by the op."""
-    return target.jax_platform == "cpu" or (target.route is Route.CUDA and not suits_cuda_libraries)
+    return target.jax_platform == "cpu" or (target.route is Route.CUDA and suits_tensor_cores)
 
 
 def takes_bytes(target: Target, resource: Resource, sizes: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from mnnjax._ops import primitive
 from mnnjax._ops.op import Candidate, Op, Operands
 from mnnjax._ops.resource import Resource, ResourceT, check_resource
 from mnnjax._ops.sharding import on_automatic_axes
-from mnnjax._ops.target import Crossovers
+from mnnjax._ops.target import Target
 from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Device
 
@@ -40,7 +40,7 @@ class Unpacking(Op, Generic[ResourceT]):
     def work(self) -> int:
         return math.prod(self.result.shape)
 
-    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
+    def suits_cuda_libraries(self, target: Target) -> bool:
         return False
 
     def candidates(self, device: Device) -> Iterator[Candidate]:

@@ -60,7 +60,10 @@ class _Traced:
 
     @property
     def is_one_primitive(self) -> bool:
-        """JAX finds a program's devices and state in its equations, and cannot see those in our primitive."""
+        """Whether that can gain anything, and hides nothing.
+
+        JAX finds a program's devices and state in its equations, and cannot see those in our primitive.
+        """
         device, ops = self.target.device, ops_in(self.function.nodes)
         if self.target.route is Route.CUDA and not any(
             device and computed_operands(op, device) for op in ops
@@ -94,7 +97,7 @@ class _Traced:
 
 
 class Staged(NamedTuple):
-    """A function that has been traced for regions, with the values of its inputs."""
+    """A function that has been traced for regions or prologues, with the values of its inputs."""
 
     traced: _Traced
     values: list[Any]
@@ -146,13 +149,18 @@ def _result_types(*avals: Any, traced: _Traced) -> Any:
     return [value.aval for value in reads(traced.function.outputs)], traced.effects
 
 
+def _is_for_cuda(module: Any) -> bool:
+    """With JAX on CUDA, a function still runs on the CPU if its arrays are committed there."""
+    return tuple(module.platforms) == ("cuda",)
+
+
 def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
     module, run = context.module_context, traced.run
     device = None if module.lowering_parameters.for_export else traced.target.device
-    if device and traced.target.route is Route.CUDA:
+    if device and traced.target.route is Route.CUDA and _is_for_cuda(module):
         function, constants = flattened(traced.function, device, for_regions=False)
         run = functools.partial(PrologueRunner(device), with_prologues(function, device), *constants)
-    elif device:
+    elif device and traced.target.route is not Route.CUDA:
         function, constants, parameters = traced.partitioned()
         inputs = zip(filter(None, function.inputs[len(constants) :]), values, traced.inputs, strict=True)
         known = {x: constancy(module.module, value) for x, value, kind in inputs if kind is not _Input.DATA}

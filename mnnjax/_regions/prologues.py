@@ -62,7 +62,7 @@ class OpWithPrologue(Node):
 
 def computed_operands(node: Node, device: Device) -> tuple[str, ...]:
     """Names the operands that the kernel of this node can make for itself, if it is an op."""
-    chosen = select(node.eqn.params["op"], device)[0] if is_op(node) else None
+    chosen = select(node.eqn.params["op"], device)[0] if is_op(node) and node.outputs[0].aval.size else None
     return chosen.computes if chosen else ()
 
 
@@ -110,13 +110,14 @@ class _Finder:
     def _steps_before(self, node: Node, roots: Sequence[Value], updates: Sequence[Node]) -> list[Node]:
         """Walks back from the values `roots`. It gives nothing if that would spare XLA no launch."""
         operands = [value for value in reads(node.inputs) if value not in roots]
+        old_caches = {update.inputs[0] for update in updates}
         largest = _LARGEST_STEP * max(value.aval.size for value in roots)
         private, steps = {node, *updates}, list(updates)
         pending = {self.graph.maker[value] for value in roots if value in self.graph.maker}
         while pending:
             step = max(pending, key=self.positions.__getitem__)
             pending.remove(step)
-            if not _is_small_step(step, largest, self.device):
+            if not _is_small_step(step, largest, self.device) or old_caches.intersection(step.outputs):
                 continue
             readers = {reader for value in step.outputs for reader in self.graph.readers[value]}
             if readers <= private and set(operands).isdisjoint(step.outputs):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mnnjax as mj
+from mnnjax._ops import primitive
 from mnnjax._ops.target import Target, use_target
 from opencl_ffi import fitting
 from support import decoding_steps
@@ -28,9 +29,9 @@ def launches(monkeypatch):
         found.append(" ".join([name, *(macro for macro in PROLOGUES if macro in defined)]))
         return [jnp.zeros(result.shape, result.dtype) for result in results]
 
-    def lower(function, *arguments):
+    def lower(function, *arguments, platform="cuda"):
         with use_target(Target("gpu", hopper())):
-            jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+            jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
         return found
 
     emulate_launches(monkeypatch.setattr, note)
@@ -70,6 +71,24 @@ def test_a_cache_that_is_read_before_attention_is_updated_by_xla(launches):
 
     got = launches(mj.accelerate(apply), {}, jnp.ones((1, 1, 2, 16)), jnp.ones((1, 40, 2, 16)))
     assert got == ["attention_warps QUERY_ELEMENT UPDATE_VALUE"]
+
+
+def test_a_cache_that_is_cut_from_the_array_of_its_new_entry(launches):
+    def apply(params, query, both):
+        new, old = jnp.split(both, [1], axis=1)
+        return jax.nn.dot_product_attention(
+            query, decoding_steps.by_slice(old, new * 2, None, 1), both[:, :3] + 1
+        )
+
+    got = launches(mj.accelerate(apply), {}, jnp.ones((1, 1, 2, 16)), jnp.ones((1, 4, 2, 16)))
+    assert got == ["attention_warps UPDATE_KEY"]
+
+
+def test_no_rows_and_arrays_on_the_cpu_launch_nothing_through_cuda(launches, monkeypatch):
+    run = mj.accelerate(lambda weight, x: jnp.sin(x) @ weight)
+    assert launches(run, WEIGHT, jnp.ones((0, 64))) == []
+    monkeypatch.setattr(primitive, "run_kernels", lambda op, device, operands, **_: op.reference(operands))
+    assert launches(run, WEIGHT, jnp.ones((1, 64)), platform="cpu") == []
 
 
 def test_vmap_keeps_a_prologue_and_a_gradient_has_none(launches):

@@ -15,7 +15,7 @@ from mnnjax._graph.views import clamped, picked_dim, rearranged
 from mnnjax._jaxpr.function import Node, Substitute, Value
 from mnnjax._jaxpr.primitives import Kind, bind, names_of, rounds_operands
 from mnnjax._ops import policy
-from mnnjax._ops.attention.gpu import beats_xla
+from mnnjax._ops.attention.gpu import suits_tensor_cores
 from mnnjax._ops.attention.op import attend
 from mnnjax._ops.op import FLOAT_TYPES
 
@@ -89,7 +89,7 @@ def _replacement(walk: Walk, product: Node, side: int, moves: list[Node], contex
     layouts = {"key": walk.layout(key.axes), "value": walk.layout(value.axes), "result": walk.layout(axes)}
     if not set(layouts["result"]) <= set(sizes):
         return None  # The result is a broadcast.
-    if not policy.takes_attention(context.target, not beats_xla(layouts, sizes)):
+    if not policy.takes_attention(context.target, suits_tensor_cores(layouts, sizes, context.target.device)):
         return None
     inputs = [source.value for source in sources] + ([layer] if isinstance(layer, Value) else [])
 

@@ -72,14 +72,15 @@ def _can_stream(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
     return are_last and are_quads and _rows_that_share_keys(layout, sizes) <= _MOST_STREAMED_ROWS
 
 
-def beats_xla(layout: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
-    """Whether the kernel for tensor cores takes this layout. On CUDA, XLA is faster at all others."""
-    return _can_stream(layout, sizes) and sizes["h"] % 8 == sizes["d"] % 8 == 0
+def suits_tensor_cores(layout: Mapping[str, str], sizes: Mapping[str, int], device: Device | None) -> bool:
+    """Whether attention_warps.cl takes it. With JAX on CUDA, XLA is faster than the other kernels."""
+    has_tensor_cores = device is not None and "tensor_cores" in device.features
+    return has_tensor_cores and _can_stream(layout, sizes) and sizes["h"] % 8 == sizes["d"] % 8 == 0
 
 
 def candidates(op: "Attention", device: Device) -> Iterator[Candidate]:
     units, rows, enough_groups = op.count(op.unit_axes), op.count(op.row_axes), 2 * device.compute_units
-    if "tensor_cores" in device.features and beats_xla(op.layout, op.sizes):
+    if suits_tensor_cores(op.layout, op.sizes, device):
         yield from gpu_warps.candidates(op, device)
     if _can_stream(op.layout, op.sizes):
         # Rows share a read of the keys where there are enough of those to keep the device busy all the same.

@@ -20,7 +20,7 @@ from mnnjax._ops.attention import cpu, gpu
 from mnnjax._ops.long_sums import CHAIN, LONGEST_PLAIN_SUM
 from mnnjax._ops.op import LAYER, Candidate, Op, Operands, Run
 from mnnjax._ops.resource import ceil_div
-from mnnjax._ops.target import Crossovers
+from mnnjax._ops.target import Target
 from opencl_ffi import Device, DeviceError
 
 FREE_LETTERS = "".join(letter for letter in string.ascii_letters if letter not in "shd")
@@ -152,8 +152,8 @@ class Attention(Op):
     def work(self) -> int:
         return self.count(self.unit_axes + self.row_axes + "s") * (self.sizes["h"] + self.sizes["d"])
 
-    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
-        return not gpu.beats_xla(self.layout, self.sizes)
+    def suits_cuda_libraries(self, target: Target) -> bool:
+        return not gpu.suits_tensor_cores(self.layout, self.sizes, target.device)
 
     def candidates(self, device: Device) -> Iterator[Candidate]:
         return (gpu if device.is_gpu else cpu).candidates(self, device)

@@ -19,7 +19,7 @@ from mnnjax._ops.kernel_source import Buffer, Group, family_of
 from mnnjax._ops.op import Buffers, Candidate, Op, Operands, Run
 from mnnjax._ops.resource import TILE, ResourceT, round_up
 from mnnjax._ops.strassen.reference import worthwhile_depth
-from mnnjax._ops.target import Crossovers
+from mnnjax._ops.target import Target
 from mnnjax._ops.weight_format import FORMATS, WeightFormat, format_of
 from opencl_ffi import Constant, Device, DeviceError
 
@@ -124,7 +124,7 @@ class Convolution(Op, Generic[ResourceT]):
     def unpacks(self) -> bool:
         return self.format.unpacks
 
-    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
+    def suits_cuda_libraries(self, target: Target) -> bool:
         """cuBLAS wins the widest float32 products. Sparsity and tensor cores beat it even there."""
         if self.may_round and self.format.is_quantized:
             return False
@@ -132,8 +132,8 @@ class Convolution(Op, Generic[ResourceT]):
         return (
             is_float32
             and self.resource.spec.is_pointwise
-            and self.out_channels >= crossovers.float32_outputs
-            and self.work >= crossovers.float32_work
+            and self.out_channels >= target.crossovers.float32_outputs
+            and self.work >= target.crossovers.float32_work
         )
 
     def algorithms(self) -> list[str]:

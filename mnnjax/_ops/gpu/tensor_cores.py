@@ -10,8 +10,8 @@ from mnnjax._ops.resource import ceil_div
 from opencl_ffi import Device
 
 _TO_SM_90A = ((b".target sm_90,", b".target sm_90a,"), (b"//sm_90a ", b""))
-_LARGE_LOCAL_BYTES = 220 << 10
-_PROLOGUE_LOCAL_BYTES = 4 << 10  # for the totals of its reductions
+_LARGE_LOCAL_BYTES = 227 << 10
+_PROLOGUE_LOCAL_BYTES = 9 << 10  # for two reductions of 512 items, and for aligning what follows them
 
 
 def has_large_local_memory(device: Device) -> bool:
@@ -21,9 +21,8 @@ def has_large_local_memory(device: Device) -> bool:
 
 def local_bytes(device: Device) -> int:
     """The most that LOCAL_MEMORY may declare."""
-    return (
-        _LARGE_LOCAL_BYTES if has_large_local_memory(device) else device.local_memory - _PROLOGUE_LOCAL_BYTES
-    )
+    whole = _LARGE_LOCAL_BYTES if has_large_local_memory(device) else device.local_memory
+    return whole - _PROLOGUE_LOCAL_BYTES
 
 
 def _edits(for_sm_90a: bool, registers: int | None) -> tuple[tuple[bytes, bytes], ...]:

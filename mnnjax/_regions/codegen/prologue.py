@@ -18,6 +18,7 @@ from mnnjax._regions.codegen.slots import with_slots
 from opencl_ffi import Device, Operand, Plan
 
 _LINE_BYTES = 128  # A copy is quickest if it starts on a line.
+_MOST_REDUCTIONS = 2  # A kernel keeps room for these in local memory.
 _MOST_TOTALS = 32  # The smallest work-group has one item for each.
 _MOST_STEPS = 400_000  # Every work-group takes all these steps, so more would take longer than a launch.
 
@@ -81,7 +82,10 @@ def _update_group(name: str, update: Update) -> Group:
 def _fits_in_kernel(array: Array, op: Op, name: str) -> bool:
     if name in op.ELEMENTWISE_PROLOGUES:
         return not array.pending
-    return all(x.size <= _MOST_TOTALS for x in array.pending) and array.whole_cost * array.size <= _MOST_STEPS
+    has_few_totals = len(array.pending) <= _MOST_REDUCTIONS and all(
+        x.size <= _MOST_TOTALS for x in array.pending
+    )
+    return has_few_totals and array.whole_cost * array.size <= _MOST_STEPS
 
 
 def plan_with_prologue(

@@ -23,6 +23,7 @@ from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_rounded, gpu_staged, gpu_tensor
 from mnnjax._ops.target import Target, use_target
 from mnnjax._ops.unpacking import unpacked
+from mnnjax._regions import primitive as staging
 from opencl_ffi import Launch, Plan, Program, Result, queue
 from support import decoding_steps
 from support.attention_cases import DECODING, assert_close, run_small_cases
@@ -204,6 +205,7 @@ def prologues():
         return launch_by_opencl(kernel_data, name, *others)
 
     emulate_launches(launch=announcing)
+    staging._is_for_cuda = lambda module: True
     with use_target(Target("gpu", _with_emulated_tensor_cores())):
         for name in decoding_steps.STEPS:
             decoding_steps.check(name)

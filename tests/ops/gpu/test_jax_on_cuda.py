@@ -195,10 +195,12 @@ def test_the_unpacking_kernel_under_scan_grad_vmap_and_a_mesh(on_cuda, kernels_r
 @pytest.mark.parametrize(
     ("queries", "key_heads", "features", "ops"), [(1, 2, 64, 1), (1, 1, 64, 1), (2, 1, 64, 0), (1, 2, 36, 0)]
 )
-def test_only_the_attention_of_decoding_takes_the_kernels(on_cuda, queries, key_heads, features, ops):
+def test_only_the_attention_of_decoding_takes_the_kernels(queries, key_heads, features, ops):
     def apply(params, query, cache):
         return jax.nn.dot_product_attention(query, cache, cache)
 
     query, cache = jnp.zeros((2, queries, 8, features)), jnp.zeros((2, 100, key_heads, features))
     assert len(ops_of(hopper(), apply, {}, query, cache)) == ops
-    assert mj.explain(mj.attention, query, cache, cache).backend == ("opencl" if ops else "reference")
+    assert ops_of(hopper(features=()), apply, {}, query, cache) == []
+    with use_target(hopper()):
+        assert mj.explain(mj.attention, query, cache, cache).backend == ("opencl" if ops else "reference")
