@@ -15,7 +15,7 @@ from mnnjax._ops.op import FLOAT_TYPES, Candidate, Op, Operands, dtype_name
 from mnnjax._ops.rearrange import check_layer
 from mnnjax._ops.resource import Resource, ResourceT
 from mnnjax._ops.sharding import keeping_row_sharding
-from mnnjax._ops.target import Crossovers
+from mnnjax._ops.target import Target
 from mnnjax._ops.weight_format import format_of
 from opencl_ffi import Device, DeviceError
 
@@ -48,7 +48,7 @@ class Gather(Op, Generic[ResourceT]):
     def work(self) -> int:
         return self.result.size
 
-    def suits_cuda_libraries(self, crossovers: Crossovers) -> bool:
+    def suits_cuda_libraries(self, target: Target) -> bool:
         return False
 
     @property
