@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, Mesh
 from mnnjax._jaxpr.building import Builder, lift_constants
 from mnnjax._jaxpr.evaluation import as_traced, at_some
 from mnnjax._jaxpr.function import Function, all_nodes, reads
-from mnnjax._jaxpr.primitives import is_symbolic
+from mnnjax._jaxpr.primitives import is_symbolic, open_jaxpr
 from mnnjax._ops.backend import left_open
 from mnnjax._ops.constant_operands import constancy
 from mnnjax._ops.resource import format_bytes, is_resource
@@ -51,9 +51,14 @@ def _names_mesh(parameter: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Traced:
-    """The primitive's one parameter."""
+    """The primitive's parameter.
+
+    Its `jaxpr` is a parameter too, since JAX looks there for primitives that need to know their devices, as
+    cuDNN's attention does.
+    """
 
     function: Function
+    jaxpr: Any
     inputs: tuple[_Input, ...]
     effects: frozenset[Any]
     target: Target
@@ -62,7 +67,7 @@ class _Traced:
     def is_one_primitive(self) -> bool:
         """Whether that can gain anything, and hides nothing.
 
-        JAX finds a program's devices and state in its equations, and cannot see those in our primitive.
+        JAX finds a program's meshes and state in its equations, and cannot see those in our primitive.
         """
         device, ops = self.target.device, ops_in(self.function.nodes)
         if self.target.route is Route.CUDA and not any(
@@ -116,13 +121,13 @@ class Staged(NamedTuple):
             closed = jax.make_jaxpr(run)(*args)
         function, constants = lift_constants(Builder.build(closed))
         inputs = (*[_Input.PLAIN] * len(constants), *kinds)
-        traced = _Traced(function, inputs, frozenset(closed.effects), target)
+        traced = _Traced(function, open_jaxpr(closed)[0], inputs, frozenset(closed.effects), target)
         return cls(traced, [*constants, *jax.tree.leaves(args)])
 
     def run(self) -> list[Any]:
         if not self.traced.is_one_primitive:
             return self.traced.run(*self.values)
-        return _regions_p.bind(*self.values, traced=self.traced)
+        return _regions_p.bind(*self.values, traced=self.traced, equations=self.traced.jaxpr)
 
     def describe(self) -> Iterator[str]:
         """Yields a line for each region."""
@@ -141,11 +146,11 @@ class Staged(NamedTuple):
             yield "; ".join(parts)
 
 
-_regions_p.def_impl(lambda *values, traced: traced.run(*values))
+_regions_p.def_impl(lambda *values, traced, equations: traced.run(*values))
 
 
 @_regions_p.def_effectful_abstract_eval
-def _result_types(*avals: Any, traced: _Traced) -> Any:
+def _result_types(*avals: Any, traced: _Traced, equations: Any) -> Any:
     return [value.aval for value in reads(traced.function.outputs)], traced.effects
 
 
@@ -154,7 +159,7 @@ def _is_for_cuda(module: Any) -> bool:
     return tuple(module.platforms) == ("cuda",)
 
 
-def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
+def _lower(context: Any, *values: Any, traced: _Traced, equations: Any) -> Any:
     module, run = context.module_context, traced.run
     device = None if module.lowering_parameters.for_export else traced.target.device
     if device and traced.target.route is Route.CUDA and _is_for_cuda(module):
@@ -171,7 +176,9 @@ def _lower(context: Any, *values: Any, traced: _Traced) -> Any:
 mlir.register_lowering(_regions_p, _lower, cacheable=False)
 
 
-def _batch(values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced) -> tuple[Any, list[int]]:
+def _batch(
+    values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced, equations: Any
+) -> tuple[Any, list[int]]:
     mapped = jax.vmap(traced.run, tuple(axes))
     return Staged.trace(mapped, values, traced.inputs, traced.target).run(), [0] * len(
         traced.function.outputs
@@ -181,7 +188,9 @@ def _batch(values: Sequence[Any], axes: Sequence[int | None], *, traced: _Traced
 batching.primitive_batchers[_regions_p] = _batch
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced, equations: Any
+) -> tuple[Any, Any]:
     moving = {at: jax.typeof(tangent) for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
     free = [at for at, aval in moving.items() if aval.dtype != jax.float0]
     results, moved = jax.jvp(
@@ -190,7 +199,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: _Traced) ->
     return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.float0 else x for x in moved]
 
 
-def _transpose(cotangents: Sequence[Any], *values: Any, traced: _Traced) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *values: Any, traced: _Traced, equations: Any) -> list[Any]:
     free = [at for at, value in enumerate(values) if ad.is_undefined_primal(value)]
     pull_back = jax.linear_transpose(
         at_some(traced.run, values, free), *(ad.zeros_like_aval(values[at].aval) for at in free)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 
 import mnnjax as mj
 from mnnjax._ops import primitive
@@ -89,6 +90,14 @@ def test_no_rows_and_arrays_on_the_cpu_launch_nothing_through_cuda(launches, mon
     assert launches(run, WEIGHT, jnp.ones((0, 64))) == []
     monkeypatch.setattr(primitive, "run_kernels", lambda op, device, operands, **_: op.reference(operands))
     assert launches(run, WEIGHT, jnp.ones((1, 64)), platform="cpu") == []
+
+
+def test_a_primitive_that_needs_its_devices_gets_them(launches):
+    """cuDNN's attention is one."""
+    doubled = custom_partitioning(lambda x: 2 * x)
+    doubled.def_partition(lambda *_: None, sharding_rule="i j -> i j")
+    run = mj.accelerate(lambda weight, x: doubled(jnp.sin(x) @ weight))
+    assert launches(run, WEIGHT, jnp.ones((1, 64))) == ["staged_gemv COMPUTE_X"]
 
 
 def test_vmap_keeps_a_prologue_and_a_gradient_has_none(launches):

@@ -79,8 +79,6 @@ def ops_of(target, apply, *arguments, **options):
         for eqn in eqns:
             if eqn.primitive is op_p:
                 yield eqn.params["op"]
-            if "traced" in eqn.params:
-                yield from ops(node.eqn for node in eqn.params["traced"].function.nodes)
             for inner in jax.extend.core.jaxprs_in_params(eqn.params):
                 yield from ops(inner.eqns)
 
