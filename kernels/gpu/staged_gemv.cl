@@ -13,10 +13,17 @@
 //          STAGES           in a warp's ring
 //          RING_UNITS       the size of that ring, in units of 16 bytes
 //          COMPUTE_X        optional: a prologue that makes x, as mnnjax/_ops/gpu/prologue.py describes
+//          COMPUTE_GATE     optional, likewise: it combines the two halves of the channels, and only that is written.
+//                           Each even group then has tiles of the first half, and the next group those of the second
 //          BLOCK_SIZE, HALF_SCALES, SYMMETRIC   the arguments of those names, as constants
 
 #ifndef COMPUTE_X
 #define X_SOURCE_UNITS 0
+#endif
+#ifdef COMPUTE_GATE
+#define HALVES 2
+#else
+#define HALVES 1
 #endif
 
 kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
@@ -26,8 +33,8 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
   local uint4 *const rows_of_x = sources + X_SOURCE_UNITS, *const staged = rows_of_x + ROWS * ROW_UNITS;
   uint place = get_group_id(0);
   const uint group = ITEM / 32 / SLICES, slice = ITEM / 32 % SLICES, last_tile = (channels - 1) / TILE;
-  const uint wanted_tile = (peel(&place, CEIL_DIV(channels, GROUPS * TILES * TILE)) * GROUPS + group) * TILES;
-  const uint first_tile = min(wanted_tile, last_tile), split = SPLIT_CHUNKS < CHUNKS ? place : 0;
+  const uint wanted_tile = (peel(&place, CEIL_DIV(channels, GROUPS * TILES * TILE)) * GROUPS + group) / HALVES * TILES;
+  const uint first_tile = min(wanted_tile + group % HALVES * (channels / TILE / 2), last_tile), split = SPLIT_CHUNKS < CHUNKS ? place : 0;
   const uint start = split * SPLIT_CHUNKS, chunks = CHUNKS % SPLIT_CHUNKS ? min(CHUNKS - start, (uint)SPLIT_CHUNKS) : SPLIT_CHUNKS;
 
   // All else is asked for before the codes, or it would queue behind them.
@@ -93,10 +100,27 @@ kernel GROUP_OF(ITEMS) void staged_gemv(PARAMETERS) {
   // Each warp leaves its sums in its own ring, row by row.
   UNROLL for (int tile = 0; tile < TILES; tile++) leave_sums(EXCHANGE_ARGUMENT (local float2*)ring + tile * 8 + LANE / 4, sums + tile);
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (uint quad = own_quad; quad < ROWS * TILES * 4; quad += SLICES * 32) {
+#define FOR_EACH_OWN_QUAD for (uint quad = own_quad; quad < ROWS * TILES * 4; quad += SLICES * 32)
+#define SUM_OF(warp) ((local float4*)memory)[(group * SLICES + (warp)) * RING_UNITS + quad + quad / (TILES * 4)]
+  const uint channel = wanted_tile * TILE + own_quad % (TILES * 4) * 4;
+  FOR_EACH_OWN_QUAD {
     float4 sum = 0;
-    UNROLL for (int other = 0; other < SLICES; other++) sum += as_float4(memory[(group * SLICES + other) * RING_UNITS + quad + quad / (TILES * 4)]);
-    const float4 factor = *(global const float4*)(coefficient + own_channel) * (1 / CODE_STEP);
-    emit4(OUTPUT, split, quad / (TILES * 4), wanted_tile * TILE + quad % (TILES * 4) * 4, 0, channels, sum * factor);
+    UNROLL for (int warp = 0; warp < SLICES; warp++) sum += SUM_OF(warp);
+    sum *= *(global const float4*)(coefficient + own_channel) * (1 / CODE_STEP);
+    if (HALVES == 1) emit4(OUTPUT, split, quad / (TILES * 4), channel, 0, channels, sum);
+    if (HALVES == 2) SUM_OF(0) = run_epilogue(OUTPUT, sum + *(global const float4*)(bias + own_channel), 0, own_channel, true);
   }
+#ifdef COMPUTE_GATE
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (group % 2 || channel >= channels / 2) return;
+  FOR_EACH_OWN_QUAD {
+    float gated[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+      const float first_half = lane_of(SUM_OF(0), i), second_half = lane_of(SUM_OF(SLICES), i);
+      COMPUTE_GATE
+      gated[i] = gate;
+    }
+    store4(y + quad / (TILES * 4) * (channels / 2) + channel, (float4)(gated[0], gated[1], gated[2], gated[3]));
+  }
+#endif
 }

@@ -1,8 +1,8 @@
 """With JAX on CUDA, moves the small steps before an op into its kernel, which spares their launches.
 
-In decoding, a norm or a gate goes into the product that reads it, and the rotation and the cache's update go
-into attention. No pattern names them: a *prologue* is any steps that generated code can do, and whose results
-nothing else needs. All the rest stays with XLA.
+In decoding, a norm goes into the product that reads it, and the rotation and the cache's update go into
+attention. No pattern names them: a *prologue* is any steps that generated code can do, and whose results
+nothing else needs. A gate goes into the two merged products before it. All the rest stays with XLA.
 """
 
 import dataclasses
@@ -30,11 +30,13 @@ from mnnjax._jaxpr.function import (
     without_dead_code,
 )
 from mnnjax._jaxpr.primitives import Kind
+from mnnjax._ops.gpu.prologue import GATE
 from mnnjax._ops.op import Op
 from mnnjax._ops.planning import select
 from mnnjax._regions.codegen import elementwise, moves, reductions
 from mnnjax._regions.codegen.prologue import plan_with_prologue
 from mnnjax._regions.flatten import is_op, picks_layer
+from mnnjax._regions.gates import gate_after
 from mnnjax._regions.limits import lacks
 from opencl_ffi import Device, DeviceError
 
@@ -51,6 +53,8 @@ class OpWithPrologue(Node):
     Attributes:
         prologue: It gives the op's operands `names`.
         caches: Those of the names that it updates in place, each with the cache before that.
+        gate: If given, the first output is this function of the two halves of the op's result instead.
+        apart: The nodes that compute the same, one after another.
     """
 
     eqn: None = dataclasses.field(default=None, init=False)
@@ -58,6 +62,8 @@ class OpWithPrologue(Node):
     prologue: Function
     names: tuple[str, ...]
     caches: dict[str, Value]
+    gate: Function | None
+    apart: list[Node]
 
 
 def computed_operands(node: Node, device: Device) -> tuple[str, ...]:
@@ -97,6 +103,7 @@ class _Finder:
     def __init__(self, body: Function, device: Device) -> None:
         self.graph, self.nodes, self.device = Neighbours(body), body.nodes, device
         self.positions = {node: position for position, node in enumerate(body.nodes)}
+        self.replaced: set[Node] = set()  # The ops found so far give these nodes' results.
 
     def _update_of(self, cache: Any, node: Node, name: str) -> Node | None:
         """Gives the update that makes the cache, if this op can do it before all else that reads it."""
@@ -117,7 +124,8 @@ class _Finder:
         while pending:
             step = max(pending, key=self.positions.__getitem__)
             pending.remove(step)
-            if not _is_small_step(step, largest, self.device) or old_caches.intersection(step.outputs):
+            is_taken = step in self.replaced or old_caches.intersection(step.outputs)
+            if is_taken or not _is_small_step(step, largest, self.device):
                 continue
             readers = {reader for value in step.outputs for reader in self.graph.readers[value]}
             if readers <= private and set(operands).isdisjoint(step.outputs):
@@ -129,12 +137,14 @@ class _Finder:
         spares_launch = any(step.name not in ("reshape", "squeeze") for step in private - {node})
         return sorted(steps, key=self.positions.__getitem__) if spares_launch else []
 
-    def with_prologue(self, node: Node) -> tuple[OpWithPrologue, list[Node]] | None:
-        """Gives the op with its prologue, and the updates that this replaces."""
+    def _prologue(
+        self, node: Node, names: Sequence[str]
+    ) -> tuple[list[Node], dict[str, Value], dict[str, Node]]:
+        """Gives the steps, the operands that they make, and the updates among the steps."""
+        op: Op = node.eqn.params["op"]
         made: dict[str, Value] = {}
         updates: dict[str, Node] = {}
-        for name in computed_operands(node, self.device):
-            op: Op = node.eqn.params["op"]
+        for name in names:
             (value,) = reads(node.inputs[at] for at in op.positions([name]))
             if name in op.STACKED and (update := self._update_of(value, node, name)):
                 made[name], updates[name] = value, update
@@ -143,27 +153,36 @@ class _Finder:
         roots = [value for name, value in made.items() if name not in updates]
         roots += [value for update in updates.values() for value in reads(update.inputs[1:])]
         steps = self._steps_before(node, roots, list(updates.values())) if roots else []
-        if not steps:
-            return None
-        made = {name: value for name, value in made.items() if self.graph.maker.get(value) in steps}
-        prologue = Function(variables(free_values(steps)), steps, list(made.values()))
-        inputs = [*(value for value in node.inputs if value not in made.values()), *free_values(steps)]
-        outputs = [*node.outputs, *(made[name] for name in updates)]
-        caches = {name: reads(update.inputs)[0] for name, update in updates.items()}
-        fused = OpWithPrologue(
-            inputs, outputs, op_node=node, prologue=prologue, names=(*made,), caches=caches
+        return steps, {name: x for name, x in made.items() if self.graph.maker.get(x) in steps}, updates
+
+    def fused(self, node: Node) -> Node:
+        """Gives the op with its prologue and its gate, or the node itself if it has neither."""
+        if not (names := computed_operands(node, self.device)):
+            return node
+        steps, made, updates = self._prologue(node, [name for name in names if name != GATE])
+        later = self.nodes[self.positions[node] + 1 :]
+        gate, after = (
+            gate_after(self.graph, node.outputs[0], later, self.device) if GATE in names else (None, [])
         )
-        return fused, list(updates.values())
+        if not (steps or gate):
+            return node
+        self.replaced.update(updates.values(), after)
+        return OpWithPrologue(
+            [*(value for value in node.inputs if value not in made.values()), *free_values(steps)],
+            [*(reads(gate.outputs) if gate else node.outputs), *(made[name] for name in updates)],
+            op_node=node,
+            prologue=Function(variables(free_values(steps)), steps, list(made.values())),
+            names=tuple(made),
+            caches={name: reads(update.inputs)[0] for name, update in updates.items()},
+            gate=gate,
+            apart=[*steps, node, *after],
+        )
 
 
 def _in_body(body: Function, device: Device) -> Function:
-    finder, nodes = _Finder(body, device), {node: node for node in body.nodes}
-    for node in body.nodes:
-        if found := finder.with_prologue(node):
-            nodes[node], updates = found
-            for update in updates:
-                del nodes[update]
-    return without_dead_code(body.with_nodes(nodes.values()))
+    finder = _Finder(body, device)
+    nodes = [finder.fused(node) for node in body.nodes]
+    return without_dead_code(body.with_nodes(node for node in nodes if node not in finder.replaced))
 
 
 def with_prologues(function: Function, device: Device) -> Function:
@@ -185,12 +204,12 @@ class PrologueRunner(Evaluator):
                 f"accelerate: the steps before an op run apart, since its kernel cannot take them. {error}"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return as_traced.run(Function([], [*node.prologue.nodes, node.op_node], node.outputs), env, [])
+        return as_traced.run(Function([], node.apart, node.outputs), env, [])
 
     def _call(self, node: OpWithPrologue, env: Env) -> Any:
         op, sources = node.op_node.eqn.params["op"], list(filter(None, node.prologue.inputs))
         caches = {name: sources.index(cache) for name, cache in node.caches.items()}
-        plan = plan_with_prologue(op, node.prologue, node.names, caches, self.device)
+        plan = plan_with_prologue(op, node.prologue, node.names, caches, node.gate, self.device)
         unread, leaves = jnp.zeros(1), reads(node.op_node.inputs)
         for name, cache in node.caches.items():
             leaves[op.positions([name])[0]] = cache

@@ -15,7 +15,7 @@ from opencl_ffi import fitting
 from support import decoding_steps
 from support.emulated_cuda import emulate_launches, hopper
 
-PROLOGUES = ("COMPUTE_X", "QUERY_ELEMENT", "UPDATE_KEY", "UPDATE_VALUE")
+PROLOGUES = ("COMPUTE_X", "COMPUTE_GATE", "QUERY_ELEMENT", "UPDATE_KEY", "UPDATE_VALUE")
 ATTENTION = "attention_warps QUERY_ELEMENT UPDATE_KEY UPDATE_VALUE"
 WEIGHT = mj.pack_quant(np.random.default_rng(0).standard_normal((64, 64), np.float32))
 
@@ -53,8 +53,8 @@ def launches(monkeypatch):
 def test_a_layer_of_a_decoder_is_five_launches(launches, name, attention):
     ways, sizes = decoding_steps.STEPS[name]
     got = launches(mj.accelerate(decoding_steps.decoder(*ways)), *decoding_steps.arguments(ways[-1], *sizes))
-    fused = "staged_gemv COMPUTE_X"
-    assert sorted(got) == sorted([fused, *attention, "staged_gemv", fused, fused])
+    products = ["staged_gemv COMPUTE_X", "staged_gemv", "staged_gemv COMPUTE_X COMPUTE_GATE", "staged_gemv"]
+    assert sorted(got) == sorted(products + attention)
 
 
 def test_a_step_that_is_needed_elsewhere_stays_with_xla(launches):
@@ -63,6 +63,16 @@ def test_a_step_that_is_needed_elsewhere_stays_with_xla(launches):
         return normed @ weight, normed
 
     assert launches(mj.accelerate(apply), WEIGHT, jnp.ones((1, 64))) == ["staged_gemv"]
+
+
+def test_a_gate_whose_half_is_needed_elsewhere_stays_with_xla(launches):
+    def apply(weights, x):
+        first, second = (x @ weight for weight in weights)
+        return jnp.tanh(first) * second, second
+
+    assert launches(mj.accelerate(apply), [WEIGHT, jax.tree.map(jnp.copy, WEIGHT)], jnp.ones((1, 64))) == [
+        "staged_gemv"
+    ]
 
 
 def test_a_cache_that_is_read_before_attention_is_updated_by_xla(launches):

@@ -7,6 +7,7 @@ import numpy as np
 import mnnjax as mj
 
 HEADS, HEAD, WIDTH, HIDDEN = 4, 16, 64, 128
+LAST_PLACES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2**-12}
 
 
 def rms_norm(x, gain):
@@ -126,8 +127,28 @@ def check(name, **sizes):
     in_float32 = jax.tree.map(lambda x: x.astype("f") if x.ndim else x, (mj.decompress(small), *data))
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(step)(*in_float32)
-    last_place = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2**-12}[sizes["dtype"]]
     befores = [0, *data[1]]
     for ours, exact, before in zip(*map(jax.tree.leaves, (got, expected)), befores, strict=True):
         ours, exact, is_new = np.float64(ours), np.float64(exact), np.float64(exact) != np.float64(before)
-        assert np.linalg.norm(ours - exact) <= last_place * np.linalg.norm(exact[is_new])
+        assert np.linalg.norm(ours - exact) <= LAST_PLACES[sizes["dtype"]] * np.linalg.norm(exact[is_new])
+
+
+def check_gate(rows, dtype, hidden):
+    """The halves have biases, and the gate tells one from the other."""
+    rng = np.random.default_rng(0)
+
+    def apply(params, x):
+        first, second = (x @ weight + bias for weight, bias in params)
+        return jax.nn.gelu(first) * second
+
+    def normal(*shape):
+        return jnp.asarray(rng.standard_normal(shape), dtype)
+
+    small, x = (
+        [(mj.pack_quant(normal(128, hidden) / 11), normal(hidden)) for _ in range(2)],
+        normal(rows, 128),
+    )
+    got = np.float64(jax.jit(mj.accelerate(apply))(small, x))
+    with jax.default_matmul_precision("highest"):
+        exact = np.float64(jax.jit(apply)(*jax.tree.map(lambda x: x.astype("f"), (mj.decompress(small), x))))
+    assert np.abs(got - exact).max() <= LAST_PLACES[dtype] * np.abs(exact).max()

@@ -11,6 +11,8 @@ from typing import Any
 
 from mnnjax._ops.kernel_source import Group
 
+GATE = "gate"
+
 
 class Formula(abc.ABC):
     """An array that lies in no memory. For the operand `x`, the macros have these names."""
@@ -41,3 +43,18 @@ class UpdatedCache:
 
     place: Any
     update: Group
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedResult:
+    """The result of two merged products, of which only an element-wise combination is written.
+
+    A candidate that can do this has `GATE` among its `computes`.
+
+    Attributes:
+        place: Where that goes. It has half the result's channels.
+        gate: Its macro COMPUTE_GATE declares the float `gate`, from `first_half` and `second_half`.
+    """
+
+    place: Any
+    gate: Group

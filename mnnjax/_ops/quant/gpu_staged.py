@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from mnnjax._ops.convolution.op import Convolution
 from mnnjax._ops.gpu import estimates, launch, tensor_cores
 from mnnjax._ops.gpu.merged import later_weights
-from mnnjax._ops.gpu.prologue import Formula
+from mnnjax._ops.gpu.prologue import GATE, Formula, GatedResult
 from mnnjax._ops.kernel_source import Buffer, Config, Group
 from mnnjax._ops.op import Buffers, Candidate, candidate, nbytes
 from mnnjax._ops.quant.readers import scale_defines
@@ -99,7 +100,11 @@ def staged_gemv(op: Product, device: Device, buffers: Buffers, shape: Warps, spl
     defines |= {"RING_UNITS": _ring_bytes(op, shape) // 16, "WHOLE_QUADS": op.out_channels % 4 == 0}
     arithmetic = "staged_bytes.h" if shape.in_bytes else "staged_halves.h"
     room = tensor_cores.local_bytes(device) - _local_bytes(op, shape, splits)
-    inputs = {"sources": x.whole("x", items, room)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
+    inputs: dict[str, Any] = (
+        {"sources": x.whole("x", items, room)} if isinstance(x, Formula) else {"x": Buffer("io", x)}
+    )
+    if isinstance(result := buffers.result, GatedResult):
+        inputs["gating"], buffers = result.gate, Buffers(buffers.operands, result.place)
 
     def summing(output: Group) -> Launch:
         weights = {"weight": op.weight_group(device, buffers), "later": later_weights(op, device, buffers)}
@@ -136,15 +141,20 @@ def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
     return estimates.LAUNCH_SECONDS + staging + busy + estimates.adding_seconds(op, device, splits)
 
 
+def _has_halves(op: Product) -> bool:
+    return [2 * resource.spec.out_channels for resource in op.resources] == [op.out_channels] * 2
+
+
 def _shapes(op: Product, device: Device) -> Iterator[tuple[Warps, int]]:
     """Each compute unit gets one work-group, unless that would need too many warps."""
     depth, in_bytes = op.resource.spec.depth, op.geometry.rows <= 2 and not op.resource.levels
-    for tiles, splits in itertools.product((2, 1), _SPLITS):
+    # In a tie, few rows prefer the finer tiles, and more rows prefer those that share a read of the inputs.
+    for tiles, splits in itertools.product((1, 2) if _columns(op) <= 8 else (2, 1), _SPLITS):
         chunk, all_groups = math.gcd(depth, _STAGE_STEPS // tiles), ceil_div(op.out_channels, tiles * TILE)
         if splits > min(launch.most_splits(op, device), depth // chunk):
             continue
         groups = ceil_div(all_groups, max(1, device.compute_units // splits))
-        groups = ceil_div(groups, ceil_div(groups, _MOST_WARPS))
+        groups = round_up(ceil_div(groups, ceil_div(groups, _MOST_WARPS)), 2 if _has_halves(op) else 1)
         chunks = ceil_div(depth // chunk, splits)
         for most_warps in (_MOST_WARPS, _MOST_WARPS // 2):
             turns = ceil_div(chunks, max(1, most_warps // groups))
@@ -165,7 +175,8 @@ def plans(op: Product, device: Device) -> dict[Candidate, float]:
     """Gives the plans that apply, with their estimated seconds."""
     found = {}
     for shape, splits in _shapes(op, device) if applies(op, device) else ():
-        computes = ("x",) if splits == 1 and nbytes(op.operands["x"]) <= _MOST_COMPUTED_BYTES else ()
+        can_compute = {"x": nbytes(op.operands["x"]) <= _MOST_COMPUTED_BYTES, GATE: _has_halves(op)}
+        computes = tuple(name for name, can in can_compute.items() if can and splits == 1)
         plan = candidate("rounded", staged_gemv, computes=computes, shape=shape, splits=splits)
         found[plan] = _seconds(op, device, shape, splits)
     return found

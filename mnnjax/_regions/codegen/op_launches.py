@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mnnjax._jaxpr.primitives import Equation
+from mnnjax._ops.gpu.prologue import GatedResult
+from mnnjax._ops.kernel_source import Group
 from mnnjax._ops.op import Buffers, Op
 from mnnjax._ops.planning import select
 from mnnjax._regions.codegen.arrays import Memory
@@ -57,7 +59,9 @@ def _with_own_memory(launches: Sequence[Launch], result: Any) -> Iterator[Launch
         yield dataclasses.replace(launch, args=tuple(args))
 
 
-def op_launches(op: Op, places: Sequence[Any], result: Memory, device: Device) -> list[Launch]:
+def op_launches(
+    op: Op, places: Sequence[Any], result: Memory, device: Device, gate: Group | None = None
+) -> list[Launch]:
     """Plans the selected candidate. Only a build shows whether one fits the device, so its like stand by."""
     weights = [places[at] for at in op.positions(op.STACKED)]
     if not all(map(_is_from_host, weights)):  # only an operand can be an image
@@ -65,10 +69,11 @@ def op_launches(op: Op, places: Sequence[Any], result: Memory, device: Device) -
     chosen, faults = select(op, device)[0], []
     assert chosen is not None
 
+    output = GatedResult(Result(), gate) if gate else Result()
     kind = operator.attrgetter("algorithm", "reads_halves", "rounds_input", "computes")
     alike = (other for other in op.candidates(device) if kind(other) == kind(chosen))
     for way in itertools.chain([chosen], alike):
-        launches = way.planner(op, device, Buffers(op.unflatten(places), Result()), **dict(way.settings))
+        launches = way.planner(op, device, Buffers(op.unflatten(places), output), **dict(way.settings))
         try:
             return list(_with_own_memory(fitted_launches(device, launches), result))
         except DeviceError as error:

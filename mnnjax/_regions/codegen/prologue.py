@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mnnjax._jaxpr.function import Function
+from mnnjax._jaxpr.function import Function, reads
 from mnnjax._ops.gpu.prologue import Formula, UpdatedCache
 from mnnjax._ops.kernel_source import Buffer, Group
 from mnnjax._ops.op import Op, nbytes
 from mnnjax._ops.resource import ceil_div, round_up
 from mnnjax._regions.codegen import kernels
-from mnnjax._regions.codegen.arrays import Array, Memory, Update, allocated, stored
+from mnnjax._regions.codegen.arrays import Array, Memory, Update, allocated, constant, stored
 from mnnjax._regions.codegen.code import Code
+from mnnjax._regions.codegen.elementwise import expression, mapped
 from mnnjax._regions.codegen.op_launches import op_launches
 from mnnjax._regions.codegen.planner import Planner
 from mnnjax._regions.codegen.slots import with_slots
@@ -79,6 +80,24 @@ def _update_group(name: str, update: Update) -> Group:
     return Group(code.arguments, macros={f"UPDATE_{name.upper()}": code.text})
 
 
+def _gate_group(gate: Function, dtype: str) -> Group:
+    """Each step is element-wise or a reshape, so all can be written for a single element."""
+
+    def half(name: str) -> Array:
+        return Array((), dtype, lambda code, at: code.rounded(name, dtype))
+
+    code, arrays = (
+        Code("gate_"),
+        dict(zip(gate.inputs, map(half, ("first_half", "second_half")), strict=True)),
+    )
+    for node in gate.nodes:
+        operands = [arrays.get(x) or constant(x.constant, x.aval.dtype) for x in reads(node.inputs)]
+        (value,), text = node.outputs, expression(node.eqn)
+        arrays[value] = mapped(text, (), value.aval.dtype, *operands) if text else operands[0]
+    code.lines.append(f"const float gate = {arrays[reads(gate.outputs)[0]].element(code, '0')};")
+    return Group(code.arguments, macros={"COMPUTE_GATE": code.text})
+
+
 def _fits_in_kernel(array: Array, op: Op, name: str) -> bool:
     if name in op.ELEMENTWISE_PROLOGUES:
         return not array.pending
@@ -89,7 +108,12 @@ def _fits_in_kernel(array: Array, op: Op, name: str) -> bool:
 
 
 def plan_with_prologue(
-    op: Op, prologue: Function, names: Sequence[str], caches: Mapping[str, int], device: Device
+    op: Op,
+    prologue: Function,
+    names: Sequence[str],
+    caches: Mapping[str, int],
+    gate: Function | None,
+    device: Device,
 ) -> Plan:
     """The plan's operands are the op's own leaves, and then the prologue's inputs.
 
@@ -97,6 +121,7 @@ def plan_with_prologue(
         prologue: It gives the op's operands `names`, whose own leaves the plan then does not read.
         caches: Those of the names that it updates in place, each with the number of that input. The op's leaf
             is the cache before its update, and the plan's further results are the caches after it.
+        gate: If given, the plan's first result is this function of the two halves of the op's channels.
     """
     places: list[Any] = [Operand(at) for at in range(len(op.types.leaves))]
     avals = [value.aval for value in prologue.inputs if value]
@@ -105,7 +130,9 @@ def plan_with_prologue(
         sources[at] = Memory(nbytes(avals[at]))
     source_bytes = dict(zip(sources, map(nbytes, avals), strict=True))
 
-    planner, result = Planner(device), allocated(op.result.shape, op.result.dtype)
+    planner, dtype = Planner(device), op.result.dtype.name
+    result = allocated(reads(gate.outputs)[0].aval.shape if gate else op.result.shape, dtype)
+    gating = _gate_group(gate, dtype) if gate else None
     inputs = [stored(aval.shape, aval.dtype, place) for aval, place in zip(avals, sources, strict=True)]
     results, aliases = [result], []
     for name, array in zip(names, planner.run(prologue, inputs, leaves_pending=True), strict=True):
@@ -120,5 +147,5 @@ def plan_with_prologue(
             places[at] = _Formula(array, source_bytes)
         else:
             places[at] = planner.store(array).place
-    steps = [*planner.steps, *op_launches(op, places, result.place, device)]
+    steps = [*planner.steps, *op_launches(op, places, result.place, device, gating)]
     return dataclasses.replace(with_slots(kernels.launches(steps, device), results), aliases=tuple(aliases))

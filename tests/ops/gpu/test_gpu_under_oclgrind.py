@@ -211,6 +211,9 @@ def prologues():
             decoding_steps.check(name)
         for position in (3, 150):  # The keys are split, and one split writes the new entry.
             decoding_steps.check("llama", dtype="float32", keys=200, position=position)
+    with use_target(Target("gpu", hopper(compute_units=3))):  # The last work-group has tiles to spare.
+        for rows, dtype in ((1, "float32"), (9, "bfloat16")):
+            decoding_steps.check_gate(rows, dtype, hidden=128)
 
 
 def attention():

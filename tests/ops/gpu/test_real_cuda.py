@@ -102,6 +102,13 @@ def test_prologues_give_the_models_own_step(name, sizes):
     decoding_steps.check(name, **sizes)
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, "float32"), (2, "float16"), (7, "bfloat16"), (19, "bfloat16")]
+)
+def test_merged_products_apply_their_gate(rows, dtype):
+    decoding_steps.check_gate(rows, dtype, hidden=64 * 173)
+
+
 @pytest.mark.parametrize("rows", [5, 70])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("bits", range(2, 9))
