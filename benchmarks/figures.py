@@ -226,11 +226,8 @@ def _cuda_chains():
 
 def _regions():
     results = _results("gpu_regions")
-    rows = [
-        [name, _number(row["ms"]), _number(row["cpu_ms"]), f"{row['first_call_s']:.1f}"]
-        for name, row in results["work"].items()
-    ]
-    table = markdown_table(["Work", "GPU, ms", "CPU, ms", "First call, s"], rows)
+    rows = [[name, _number(row["ms"]), f"{row['first_call_s']:.1f}"] for name, row in results["work"].items()]
+    table = markdown_table(["Work", "ms", "First call, s"], rows)
     return f"On an {results['device']}, with jax {results['jax']}.\n\n{table}"
 
 

@@ -3,8 +3,8 @@
     python -m benchmarks.gpu.chains [--model NAME ...] [--dtype NAME ...] [--rows N ...] [--output FILE]
 
 Every layer has random weights of its own, so neither a cache nor XLA can share work between layers. The
-shapes are those of published models, and the library's estimates were fitted on others. Results are
-compared first.
+shapes are those of published models, and the library's estimates were fitted on others. A run fails if
+any result differs from the plain model's on the same weights.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def random_weight(form, seed, shape, dtype):
 
 
 def compiled_sides(sizes, dtype, row_counts, layers, forms):
-    """For each row count, the plain model and each compressed one, compiled and checked."""
+    """For each row count, the plain model and each compressed one, and the errors of the latter."""
     inputs = {rows: jax.random.normal(jax.random.key(0), (rows, sizes[0]), dtype) for rows in row_counts}
     shapes, decompress = list(enumerate([sizes, sizes[::-1]])), jax.jit(mj.decompress)
     weights = {
@@ -78,23 +78,27 @@ def compiled_sides(sizes, dtype, row_counts, layers, forms):
     sides = {rows: {} for rows in inputs}
     for (form, rows), compiled in compiling.items():
         sides[rows][form] = Side(compiled.result(), [weights[form], inputs[rows]])
-    for form in forms:
-        plain = [decompress(layer) for layer in weights[form]]
+    errors = {rows: {} for rows in inputs}
+    for form in reversed(forms):  # The plain model holds one form's weights at a time, and keeps the first's.
+        weights["plain"].clear()
+        weights["plain"] += map(decompress, weights[form])
         for rows in (rows for rows in inputs if form in sides[rows]):
-            got = np.float32(sides[rows][form].run())
-            expected = np.float32(sides[rows]["plain"].compiled(plain, inputs[rows]))
-            error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-            assert error < ERRORS[dtype], f"{sizes}, {form}, {rows} rows: the results differ by {error}"
-    return sides
+            got, expected = (np.float32(sides[rows][name].run()) for name in (form, "plain"))
+            errors[rows][form] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+    return sides, errors
 
 
-def measure(sides, rows):
+def measure(sides, errors, rows):
     clocks = {name: side.seconds for name, side in sides.items()}
     for name, seconds in medians(take_turns(clocks, 1)).items():
         sides[name].calls = 1 + int(TURN_SECONDS / seconds)
     seconds, column = medians(take_turns(clocks, ROUNDS)), sum(rows > most for most in (1, 8, 64))
     plain = seconds.pop("plain")
-    found = {form: {"reached": round(plain / seconds[form], 2)} for form in sides if form != "plain"}
+    found = {
+        form: {"reached": round(plain / seconds[form], 2), "error": round(errors[form], 5)}
+        for form in sides
+        if form != "plain"
+    }
     for form in found.keys() & TARGETS:
         found[form]["target"] = TARGETS[form][column]
     return {"plain_ms": round(plain * 1e3, 3)} | found
@@ -113,20 +117,23 @@ def main():
     if not device.runs_in_xla:
         parser.error(f"this needs JAX on CUDA and its GPU as the device, but the device is {device}")
     result = {"device": device.name, "jax": jax.__version__, "layers": options.layers, "work": {}}
+    wrong = []
     for model in options.model:
         for dtype in options.dtype:
-            all_sides = compiled_sides(
+            sides, errors = compiled_sides(
                 MODELS[model], dtype, options.rows, options.layers, [*TARGETS, *FEWER_ROWS]
             )
             for rows in options.rows:
                 title = f"{model}, {dtype}, {rows} rows"
-                result["work"][title] = row = measure(all_sides.pop(rows), rows)
+                result["work"][title] = row = measure(sides.pop(rows), errors[rows], rows)
+                wrong += [(title, form) for form, error in errors[rows].items() if not error < ERRORS[dtype]]
                 print(
                     f"{title:36}",
                     *(f"{form}: {row[form]['reached']:<5}" for form in list(row)[1:]),
                     flush=True,
                 )
             options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    assert not wrong, f"these differ from the plain model: {wrong}"
 
 
 if __name__ == "__main__":

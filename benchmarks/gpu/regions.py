@@ -2,9 +2,8 @@
 
     JAX_PLATFORMS=cpu python -m benchmarks.gpu.regions [WORK ...] [--output FILE]
 
-Each result is compared with that of the CPU's kernels, which also take turns with the GPU as its peer. The
-first call's time includes tracing and building, so give the driver an empty cache. For NVIDIA's, set
-CUDA_CACHE_DISABLE=1.
+Each result is compared with that of the CPU's kernels. The first call's time includes tracing and building,
+so give the driver an empty cache. For NVIDIA's, set CUDA_CACHE_DISABLE=1.
 """
 
 import argparse
@@ -19,37 +18,27 @@ import mnnjax as mj
 import opencl_ffi
 from benchmarks.gpu import decoder
 from benchmarks.models import flax_models
-from benchmarks.turns import median_seconds, medians, take_turns
+from benchmarks.turns import median_seconds
 from opencl_ffi import host_device
 
-ROUNDS, CACHE, TOKENS = 5, 256, 32
+SECONDS, CACHE, TOKENS = 1, 256, 32
 EXACT, IN_BFLOAT16 = 1e-4, 0.1
 
 
-def _seconds(run, calls=1):
-    return median_seconds(lambda: jax.block_until_ready(run()), calls=calls)
+def _seconds(run, duration=0):
+    return median_seconds(lambda: jax.block_until_ready(run()), duration)
 
 
-def _on_host(apply, *arguments):
+def _error(got, apply, *arguments, bound):
     with opencl_ffi.use_device(host_device()):
-        return jax.jit(mj.accelerate(apply)).lower(*arguments).compile()
-
-
-def _error(got, expected, bound):
+        expected = jax.jit(mj.accelerate(apply))(*arguments)
     got, expected = (np.asarray(each, np.float64) for each in (got, expected))
     error = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
     assert error < bound, f"the results differ by {error}"
     return error
 
 
-def _turns(ours, peer, per):
-    clocks = {"ms": lambda: _seconds(ours, 25 if per == 1 else 3), "cpu_ms": lambda: _seconds(peer)}
-    return {
-        name: round(seconds / per * 1e3, 3) for name, seconds in medians(take_turns(clocks, ROUNDS)).items()
-    }
-
-
-def _race(apply, *arguments, per=1):
+def _timed(apply, *arguments, per=1):
     ours = jax.jit(mj.accelerate(apply))
     row = {"first_call_s": round(_seconds(lambda: ours(*arguments)), 1)}
     before = opencl_ffi.stats()
@@ -58,18 +47,16 @@ def _race(apply, *arguments, per=1):
     row |= {
         "launches": after.launches - before.launches,
         "uploaded_bytes": after.uploaded_bytes - before.uploaded_bytes,
+        "ms": round(_seconds(lambda: ours(*arguments), SECONDS) / per * 1e3, 3),
     }
-    peer = _on_host(apply, *arguments)
-    jax.block_until_ready(peer(*arguments))
-    row |= _turns(lambda: ours(*arguments), lambda: peer(*arguments), per)
-    return row | {"regions": mj.summary(apply, *arguments).regions}, ours, peer
+    return row | {"regions": mj.summary(apply, *arguments).regions}, ours
 
 
 def _network(name, batch):
     apply, x = flax_models.NETWORKS[name][0].apply, jnp.asarray(flax_models.example(name, batch))
     small = jax.device_put(mj.compress(apply, flax_models.random_variables(name), x, scheme=mj.Dense()))
-    row, ours, peer = _race(apply, small, x)
-    return row | {"error": _error(ours(small, x), peer(small, x), EXACT)}
+    row, ours = _timed(apply, small, x)
+    return row | {"error": _error(ours(small, x), apply, small, x, bound=EXACT)}
 
 
 def _decoder(model=decoder.Decoder()):  # noqa: B008
@@ -81,8 +68,8 @@ def _decoder(model=decoder.Decoder()):  # noqa: B008
     def generate(params, token):
         return model.generate(params, token, model.new_cache(1, CACHE, scan=True), 128, TOKENS)[0]
 
-    got, expected = jax.jit(mj.accelerate(logits))(small, token), _on_host(logits, small, token)(small, token)
-    return _race(generate, small, token, per=TOKENS)[0] | {"error": _error(got, expected, IN_BFLOAT16)}
+    error = _error(jax.jit(mj.accelerate(logits))(small, token), logits, small, token, bound=IN_BFLOAT16)
+    return _timed(generate, small, token, per=TOKENS)[0] | {"error": error}
 
 
 # name: (what it is, how it is measured, the target in ms)
