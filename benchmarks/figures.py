@@ -224,6 +224,15 @@ def _cuda_chains():
     return markdown_table(["Our speed over the plain model, by rows", *counts], rows)
 
 
+def _gpu_calibration():
+    results = _results("gpu_calibration")
+    first, later = (results[name]["seconds"] for name in ("first layer", "next layer"))
+    return (
+        f"On an {results['device']}, calibrating one layer of an 8B decoder on 128 windows takes {later} s. "
+        f"The first layer also compiles, and takes {first} s."
+    )
+
+
 def _regions():
     results = _results("gpu_regions")
     rows = [[name, _number(row["ms"]), f"{row['first_call_s']:.1f}"] for name, row in results["work"].items()]
@@ -276,6 +285,7 @@ def _tables():
         "import memory": _import_memory(),
         "cuda models": _cuda_models(),
         "cuda chains": _cuda_chains(),
+        "gpu calibration": _gpu_calibration(),
         "regions": _regions(),
         "gpu layers": _gpu_layers(),
     }

@@ -83,7 +83,7 @@ def compiled_sides(sizes, dtype, row_counts, layers, forms):
         weights["plain"].clear()
         weights["plain"] += map(decompress, weights[form])
         for rows in (rows for rows in inputs if form in sides[rows]):
-            got, expected = (np.float32(sides[rows][name].run()) for name in (form, "plain"))
+            got, expected = (np.float64(sides[rows][name].run()) for name in (form, "plain"))
             errors[rows][form] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
     return sides, errors
 

@@ -77,13 +77,19 @@ def random_resource(seed, shape, layout, stack=(), dtype="bfloat16", **options):
     tiles, keys = shape[layout.index("O")] // 16, jax.random.split(jax.random.key(seed, impl="rbg"), 3)
     blocks, span = (*stack, tiles, *small.scale.shape[1:]), 2**small.bits
     step = 3.2 / (np.ptp(LEVELS[small.levels]).item() if small.levels else span) / inputs**0.5
-    offset = jnp.zeros((*stack, *small.offset.shape), small.offset.dtype)
+    scale = jax.random.uniform(keys[1], blocks, jnp.float16, 0.8, 1.2)
+    # The weights need a mean of zero, or a deep model overflows. An offset or a random sign gives them one.
+    if small.symmetric:
+        scale *= jax.random.rademacher(keys[2], blocks, jnp.float16)
+        offset = jnp.zeros((*stack, *small.offset.shape), small.offset.dtype)
+    else:
+        offset = jax.random.uniform(keys[2], blocks, jnp.float16, 0, 1)
     return dataclasses.replace(
         small,
         spec=dataclasses.replace(small.spec, shape=shape, layout=layout, dtype=dtype),
         codes=jax.random.bits(keys[0], (*stack, tiles, *small.codes.shape[1:]), jnp.uint8),
-        scale=jax.random.uniform(keys[1], blocks, jnp.float16, 0.8, 1.2),
-        offset=offset if small.symmetric else jax.random.uniform(keys[2], blocks, jnp.float16, 0, 1),
+        scale=scale,
+        offset=offset,
         coefficient=jnp.full((*stack, tiles * 16), step, jnp.float32),
     )
 

@@ -72,12 +72,7 @@ def _comparisons(results):
     for _, group, peers, _ in COMPARISONS:
         ours = "mnnjax:int8" if peers[0].endswith("int8") else "mnnjax"
         rows = [row for row in results["layers"] if row["group"] == group]
-        # A row whose peers are unsteady may hold the median of ten runs' ratios.
-        ratios = [
-            row.get("median_ratio", {}).get(ours)
-            or min(row["seconds"][peer] for peer in peers) / row["seconds"][ours]
-            for row in rows
-        ]
+        ratios = [min(row["seconds"][peer] for peer in peers) / row["seconds"][ours] for row in rows]
         yield [row["seconds"][ours] for row in rows], ratios
 
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import mnnjax as mj
 from benchmarks.layers.racing import Engines
 from benchmarks.layers.work import Work
 from benchmarks.shapes import ConvShape
@@ -65,6 +66,14 @@ def test_a_decoder_layer_is_calibrated_against_minmax():
 
     rows = calibration.measure(width=64, kv_width=32, hidden=96, head=16, windows=4, length=128)
     assert list(rows) == ["first layer", "next layer"] and rows["next layer"]["error_over_minmax"] < 0.7
+
+
+@pytest.mark.parametrize("form", ["4 bits", "2 bits", "nf4", "iq4"])
+def test_the_weights_of_a_chain_have_no_mean_that_would_grow_with_depth(form):
+    from benchmarks.gpu import chains
+
+    weight = mj.unpack(chains.random_weight(form, 0, (2048, 512), "float32"))
+    assert abs(weight.mean()) < 0.005 * weight.std()
 
 
 def test_the_libraries_race_on_a_layer():
