@@ -64,6 +64,7 @@ def dense():
         Case("dense", (1, 5, 6, 3), (3, 3, 3, 9), {}, {"stride": 2}, "float16"),
         Case("dense", (1, 4, 5, 8), (2, 2, 4, 10), {"groups": 2}),
         Case("dense", (5, 260), (260, 7), dtype="bfloat16"),
+        Case("dense", (9, 1100), (1100, 7)),  # deep enough for split-K
         Case("dense", (5, 70), (70, 19), {"storage_dtype": jnp.bfloat16}),
         Case("dense", (1, 5, 7, 5), (3, 3, 1, 10), {"groups": 5}),
         Case("dense", (1, 5, 7, 8), (3, 3, 1, 8), {"groups": 8}, dtype="float16"),
