@@ -93,16 +93,14 @@ CASES: dict[str, Callable[[Path], Path]] = {
     "onnx-int4": _onnx_int4,
     "onnx-float32": _onnx_float32,
     **{f"safetensors-{dtype}": functools.partial(_safetensors, dtype) for dtype in ("float32", "bfloat16")},
-    "safetensors-bfloat16-kept": functools.partial(_safetensors, "bfloat16"),
 }
-OPTIONS = {"safetensors-bfloat16-kept": {"storage_dtype": "file"}}
 
 
-def _measure(path: Path, options: dict[str, str]) -> dict[str, float]:
+def _measure(path: Path) -> dict[str, float]:
     mj.pack_dense(np.ones((1, 1), np.float32))  # starts JAX, which any use of the result needs anyway
     size = sum(file.stat().st_size for file in path.parent.iterdir())
     before, start = resident.now(), time.process_time()
-    layers = mj.import_weights(path, **options)
+    layers = mj.import_weights(path)
     seconds, peak = time.process_time() - start, resident.peak() - before
     assert len({id(layer.resource) for layer in layers.values()}) == LAYERS
     return {
@@ -121,7 +119,7 @@ def main() -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in parser.parse_args().cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = in_new_process(_measure, CASES[name](Path(folder)), OPTIONS.get(name, {}))
+            results[name] = in_new_process(_measure, CASES[name](Path(folder)))
         print(name, results[name], flush=True)
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")

@@ -97,7 +97,7 @@ def test_every_file_of_the_memory_benchmark_imports(tmp_path, monkeypatch):
     monkeypatch.setattr(import_memory, "SIZE", 200_000)
     for name, write in import_memory.CASES.items():
         (tmp_path / name).mkdir()
-        row = import_memory._measure(write(tmp_path / name), import_memory.OPTIONS.get(name, {}))
+        row = import_memory._measure(write(tmp_path / name))
         assert row["resource_bytes"] > 0
 
 
