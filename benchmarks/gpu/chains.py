@@ -3,8 +3,8 @@
     python -m benchmarks.gpu.chains [--model NAME ...] [--dtype NAME ...] [--rows N ...] [--output FILE]
 
 Every layer has random weights of its own, so neither a cache nor XLA can share work between layers. The
-shapes are those of published models, and the library's estimates were fitted on others. A run fails if
-any result differs from the plain model's on the same weights.
+shapes are those of published models, and the library's estimates were fitted on others. Results are
+compared first.
 """
 
 import argparse
@@ -84,7 +84,8 @@ def compiled_sides(sizes, dtype, row_counts, layers, forms):
         weights["plain"] += map(decompress, weights[form])
         for rows in (rows for rows in inputs if form in sides[rows]):
             got, expected = (np.float64(sides[rows][name].run()) for name in (form, "plain"))
-            errors[rows][form] = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+            errors[rows][form] = error = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+            assert error < ERRORS[dtype], f"{sizes}, {form}, {rows} rows: the results differ by {error}"
     return sides, errors
 
 
@@ -117,7 +118,6 @@ def main():
     if not device.runs_in_xla:
         parser.error(f"this needs JAX on CUDA and its GPU as the device, but the device is {device}")
     result = {"device": device.name, "jax": jax.__version__, "layers": options.layers, "work": {}}
-    wrong = []
     for model in options.model:
         for dtype in options.dtype:
             sides, errors = compiled_sides(
@@ -126,14 +126,12 @@ def main():
             for rows in options.rows:
                 title = f"{model}, {dtype}, {rows} rows"
                 result["work"][title] = row = measure(sides.pop(rows), errors[rows], rows)
-                wrong += [(title, form) for form, error in errors[rows].items() if not error < ERRORS[dtype]]
                 print(
                     f"{title:36}",
                     *(f"{form}: {row[form]['reached']:<5}" for form in list(row)[1:]),
                     flush=True,
                 )
             options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-    assert not wrong, f"these differ from the plain model: {wrong}"
 
 
 if __name__ == "__main__":
