@@ -5,18 +5,15 @@
 It needs an NVIDIA GPU, its OpenCL driver, and PyTorch for CUDA. Every result is checked against float64.
 """
 
-import argparse
 import functools
-import json
 import statistics
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import torch
 
 import opencl_ffi
-from benchmarks.gpu import clocks, work
+from benchmarks.gpu import clocks, command, work
 from benchmarks.shapes import RESNET50
 from benchmarks.turns import medians, take_turns
 from mnnjax._ops import primitive
@@ -106,10 +103,7 @@ def targets(layers, bandwidth):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "gpu.json")
+    parser = command.new_parser(__doc__, "gpu.json")
     options = parser.parse_args()
     device = opencl_ffi.current_device()
     if jax.default_backend() != "cpu" or "NVIDIA" not in device.platform:
@@ -132,7 +126,7 @@ def main():
         },
         "layers": layers,
     }
-    options.output.write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    command.record(options.output, result)
     for name, (got, wanted) in reached.items():
         print(f"{name:46}{got:10.2f}   target {wanted}")
 

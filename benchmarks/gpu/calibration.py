@@ -5,11 +5,8 @@
 It needs JAX on a GPU with 40 GB. The first layer also compiles, so the target is for the one after it.
 """
 
-import argparse
 import contextlib
-import json
 import time
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -17,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
+from benchmarks.gpu import command
 from mnnjax._compress.calibration import sequence
 from mnnjax._compress.calibration.accumulator import MomentAccumulator
 from mnnjax._compress.calibration.streams import Streams
@@ -112,12 +110,7 @@ def measure(width=4096, kv_width=1024, hidden=14336, head=128, windows=128, leng
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_calibration.json"
-    )
+    parser = command.new_parser(__doc__, "gpu_calibration.json")
     options = parser.parse_args()
     if jax.default_backend() == "cpu":
         parser.error("this needs JAX on a GPU, but JAX runs on the CPU")
@@ -126,8 +119,7 @@ def main():
         "jax": jax.__version__,
         "target_seconds": TARGET_SECONDS,
     }
-    options.output.write_text(text := json.dumps(result | measure(), indent=1) + "\n", encoding="utf-8")
-    print(text, end="")
+    command.record(options.output, result | measure())
 
 
 if __name__ == "__main__":

@@ -7,19 +7,16 @@ shapes are those of published models, and the library's estimates were fitted on
 compared first.
 """
 
-import argparse
 import concurrent.futures
 import dataclasses
 import functools
-import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-import opencl_ffi
+from benchmarks.gpu import command
 from benchmarks.gpu.decoder import random_resource
 from benchmarks.gpu.models import Side
 from benchmarks.turns import medians, take_turns
@@ -106,17 +103,12 @@ def measure(sides, errors, rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command.new_parser(__doc__, "gpu_chains.json")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtype", nargs="+", choices=ERRORS, default=list(ERRORS))
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_chains.json")
-    options, device = parser.parse_args(), opencl_ffi.current_device()
-    if not device.runs_in_xla:
-        parser.error(f"this needs JAX on CUDA and its GPU as the device, but the device is {device}")
+    options, device = parser.parse_args(), command.cuda_device(parser)
     result = {"device": device.name, "jax": jax.__version__, "layers": options.layers, "work": {}}
     for model in options.model:
         for dtype in options.dtype:
@@ -131,7 +123,7 @@ def main():
                     *(f"{form}: {row[form]['reached']:<5}" for form in list(row)[1:]),
                     flush=True,
                 )
-            options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+            command.record(options.output, result)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,8 @@
 Times are the device's, with a cold cache. The target is 1.1 times the better back end's at most.
 """
 
-import argparse
 import concurrent.futures
 import functools
-import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +14,7 @@ import numpy as np
 
 import mnnjax as mj
 import opencl_ffi
-from benchmarks.gpu import decoder
+from benchmarks.gpu import command, decoder
 from benchmarks.shapes import RESNET50
 from opencl_ffi import cuda_clock
 
@@ -87,18 +84,13 @@ def measure(prepared):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_choice.json")
+    parser = command.new_parser(__doc__, "gpu_choice.json")
     options = parser.parse_args()
-    device = opencl_ffi.current_device()
-    if not device.runs_in_xla:
-        parser.error(f"this needs JAX on CUDA and its GPU as the device, but the device is {device}")
+    device = command.cuda_device(parser)
     with concurrent.futures.ThreadPoolExecutor() as pool:  # most of the time goes into compiling
         prepared = list(pool.map(prepare, layers()))
     result = {"device": device.name, "jax": jax.__version__} | measure(prepared)
-    options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    command.record(options.output, result)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,16 @@ The two take turns, and their results are compared first. The decoder's peer doe
 and ResNet's in TF32, which is XLA's default.
 """
 
-import argparse
 import dataclasses
 import functools
-import json
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
-import opencl_ffi
-from benchmarks.gpu import decoder
+from benchmarks.gpu import command, decoder
 from benchmarks.turns import medians, take_turns
 from mnnjax.models import ResNet
 
@@ -155,21 +151,16 @@ WORK = {
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command.new_parser(__doc__, "gpu_models.json")
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_models.json")
     options = parser.parse_args()
-    device = opencl_ffi.current_device()
-    if not device.runs_in_xla:
-        parser.error(f"this needs JAX on CUDA and its GPU as the device, but the device is {device}")
+    device = command.cuda_device(parser)
     result = {"device": device.name, "driver": device.driver, "jax": jax.__version__, "work": {}}
     for name in options.work or WORK:
         title, measure, target = WORK[name]
         result["work"][title] = row = measure() | {"target": target}
         print(f"{title:48}{row}", flush=True)
-        options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        command.record(options.output, result)
 
 
 if __name__ == "__main__":

@@ -6,17 +6,13 @@ Each result is compared with that of the CPU's kernels. The first call's time in
 so give the driver an empty cache. For NVIDIA's, set CUDA_CACHE_DISABLE=1.
 """
 
-import argparse
-import json
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mnnjax as mj
 import opencl_ffi
-from benchmarks.gpu import decoder
+from benchmarks.gpu import command, decoder
 from benchmarks.models import flax_models
 from benchmarks.turns import median_seconds
 from opencl_ffi import host_device
@@ -83,11 +79,8 @@ WORK = {
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command.new_parser(__doc__, "gpu_regions.json")
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results/gpu_regions.json")
     options, device = parser.parse_args(), opencl_ffi.current_device()
     if not device.is_gpu or jax.default_backend() != "cpu":
         parser.error(f"this needs JAX on the CPU and a GPU as the device, but the device is {device}")
@@ -96,7 +89,7 @@ def main():
         title, measure, target = WORK[name]
         result["work"][title] = row = measure() | {"target_ms": target}
         print(f"{title:52}{row}", flush=True)
-        options.output.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+        command.record(options.output, result)
 
 
 if __name__ == "__main__":
