@@ -226,7 +226,7 @@ def test_an_input_that_no_rounding_suits_stays_in_floats():
 @slow
 def test_a_named_rounding_that_wrecks_the_model_is_followed_with_a_warning():
     params, x = with_a_loud_channel()
-    with pytest.warns(UserWarning, match="wrecks the model: on the example.*Pass calibration="):
+    with pytest.warns(UserWarning, match="wrecks the model: on the example.*as calibration"):
         mj.compress(pair, params, x[0], scheme=mj.Int8())
     with pytest.warns(UserWarning, match="wrecks the model: on the last quarter"):
         assert int8(pair, params, x, inputs="rows")["a"].input_rounding == "rows"

@@ -63,11 +63,9 @@ def warn_if_wrecked(error: OutputError, inputs: str, is_calibrated: bool) -> Non
     if (share := math.sqrt(error.ratio)) <= _WRECKED or error.ratio_as_logits <= _WRECKED**2:
         return
     amount = f"is off by {share:.0%} of its size" if math.isfinite(share) else "is no longer finite"
-    way_out = (
-        "Use" if is_calibrated else "Pass calibration= with typical inputs, which loses far less, or use"
-    )
+    way_out = "Use" if is_calibrated else "Pass typical inputs as calibration, which loses far less, or use"
     warnings.warn(
         f"compress: this scheme wrecks the model: on {inputs}, its output{error.name} {amount}. {way_out} "
-        "more bits or less sparsity. The default, Quant(8), loses little.",
+        "more bits or less sparsity. The default of 8 bits loses little.",
         stacklevel=3,
     )
