@@ -37,13 +37,16 @@ class Tile(Config):
 class _Cost(NamedTuple):
     speed: float  # on a full device, relative to the first tile's
     extra_steps: int  # of the sum, that take as long as a work-group's start and its stores
+    # The work-groups that a compute unit holds, if they are so few that each later wave takes as long as a
+    # full one. The next ones go to the units that end first, and so leave the others idle.
+    wave: int = 1
 
 
-# These were fitted on an H200, to 72 convolutions of residual networks at other sizes than the benchmarks'.
+# These were fitted on an H200, to convolutions of other sizes than the benchmarks'.
 _DESKTOP_TILES = {
     Tile(rows=128, columns=64, item_rows=8, item_columns=8, step=16): _Cost(1.0, 40),
     Tile(rows=64, columns=128, item_rows=8, item_columns=8, step=16): _Cost(0.99, 44),
-    Tile(rows=128, columns=128, item_rows=16, item_columns=8, step=8): _Cost(1.07, 36),
+    Tile(rows=128, columns=128, item_rows=16, item_columns=8, step=8): _Cost(1.07, 36, wave=2),
     Tile(rows=64, columns=64, item_rows=8, item_columns=8, step=8): _Cost(0.81, 25),
     Tile(rows=64, columns=64, item_rows=8, item_columns=4, step=16): _Cost(0.83, 0),
     Tile(rows=32, columns=64, item_rows=4, item_columns=4, step=16): _Cost(0.66, 0),
@@ -77,7 +80,9 @@ def ranked_tiles(
 
     def cost(tile: Tile, own: _Cost, splits: int) -> float:
         groups = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * products * splits
-        groups_per_unit = max(ceil_div(groups, device.compute_units), _ITEMS_TO_FILL_A_UNIT / tile.items)
+        turns = ceil_div(groups, device.compute_units)
+        turns = round_up(turns, own.wave) if turns > own.wave else turns
+        groups_per_unit = max(turns, _ITEMS_TO_FILL_A_UNIT / tile.items)
         multiplying = (
             groups_per_unit * tile.rows * tile.columns * (depth / splits + own.extra_steps) / own.speed
         )
