@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh
 
@@ -106,6 +106,9 @@ class Staged(NamedTuple):
 
     traced: _Traced
     values: list[Any]
+    replay: Callable[
+        [], Sequence[Any]
+    ]  # runs all that was traced, with the witnesses that `traced` has dropped
 
     @classmethod
     def of(cls, run: Callable[..., list[Any]], weights: list[Any], data: list[Any], target: Target) -> Self:
@@ -122,11 +125,12 @@ class Staged(NamedTuple):
         function, constants = lift_constants(Builder.build(closed))
         inputs = (*[_Input.PLAIN] * len(constants), *kinds)
         traced = _Traced(function, open_jaxpr(closed)[0], inputs, frozenset(closed.effects), target)
-        return cls(traced, [*constants, *jax.tree.leaves(args)])
+        leaves = jax.tree.leaves(args)
+        return cls(traced, [*constants, *leaves], functools.partial(jaxpr_as_fun(closed), *leaves))
 
     def run(self) -> list[Any]:
         if not self.traced.is_one_primitive:
-            return self.traced.run(*self.values)
+            return list(map(jnp.asarray, self.replay()))
         return _regions_p.bind(*self.values, traced=self.traced, equations=self.traced.jaxpr)
 
     def describe(self) -> Iterator[str]:

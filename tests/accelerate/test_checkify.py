@@ -1,4 +1,4 @@
-"""`checkify` finds in an accelerated function what it finds in the original, on the ops and in regions."""
+"""`checkify` finds in an accelerated function what it finds in the original, wherever its ops run."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from jax.experimental import checkify
 
 import mnnjax as mj
 import opencl_ffi
+from mnnjax._ops.target import Target, use_target
 from support.model_checks import assert_close, normal
 
 SMALL = {
@@ -35,12 +36,15 @@ FAULTS = {
 }
 
 
-@pytest.fixture(params=["ops", pytest.param("regions", marks=pytest.mark.gpu_cases)])
+@pytest.fixture(
+    params=["ops", *(pytest.param(name, marks=pytest.mark.gpu_cases) for name in ("regions", "cuda"))]
+)
 def device(request, kernels_ran):
     device = opencl_ffi.current_device()
-    if request.param == "regions":
+    if request.param != "ops":
         device = dataclasses.replace(device, is_gpu=True, shares_memory=False)
-    with opencl_ffi.use_device(device):
+    cuda = Target("gpu", dataclasses.replace(device, runs_in_xla=True))
+    with use_target(cuda) if request.param == "cuda" else opencl_ffi.use_device(device):
         yield
 
 
