@@ -80,6 +80,21 @@ INLINE uint rotated_left(uint bits, uint count) {
   return d;
 }
 
+// Each of the four low hexadecimal digits of `choice` picks a byte: 0 to 3 from a, and 4 to 7 from b.
+INLINE uint pick_bytes(uint a, uint b, uint choice) {
+  uint d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(choice));
+  return d;
+}
+
+// base, plus the two 16-bit factors times the two low bytes. Then the same with the two high bytes.
+INLINE uint2 dots_of_bytes(uint factors, uint bytes, uint base) {
+  uint low, high;
+  asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(low) : "r"(factors), "r"(bytes), "r"(base));
+  asm("dp2a.hi.u32.u32 %0, %1, %2, %3;" : "=r"(high) : "r"(factors), "r"(bytes), "r"(base));
+  return (uint2)(low, high);
+}
+
 // The low halves of a and b, and their high halves.
 INLINE uint2 zip_halves(uint a, uint b) {
   uint low, high;
@@ -124,6 +139,13 @@ INLINE float of_lane(float value, int flipped) {
   return other;
 }
 
+// Tells the compiler that a warp's items all have this value, so that it keeps what follows from it once a warp.
+INLINE uint warp_uniform(uint value) {
+  uint first;
+  asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, 0xFFFFFFFF;" : "=r"(first) : "r"(value));
+  return first;
+}
+
 // Keeps the compiler from moving the making of `value` into a later branch.
 INLINE void compute_now(float4 value) { asm volatile("" : : "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)); }
 
@@ -166,7 +188,7 @@ INLINE void await_copies(void) {
 
 #if WARPGROUPS
 
-// A ring of STAGES stages in local memory, which the last 128 items of a group fill and the first ITEMS empty.
+// A ring of STAGES stages in local memory, which the last 128 items of a group fill and SLICE_ITEMS of the others empty.
 // A barrier in memory says when a stage is full, and the numbered one `1 + slot` when it is empty again.
 #define RING(name, stage_bytes)                                                                              \
   LOCAL_MEMORY(name, STAGES * ((stage_bytes) / 16 + 1));                                                     \
@@ -194,8 +216,9 @@ INLINE void await_copies(void) {
                :                                                                                          \
                : "r"(FULL_BARRIER(slot)), "r"((lap) % 2)                                                  \
                : "memory")
-#define mark_empty(slot) asm volatile("bar.arrive %0, %1;" : : "r"(1 + (slot)), "n"(ITEMS + 128) : "memory")
-#define await_empty(slot) asm volatile("bar.sync %0, %1;" : : "r"(1 + (slot)), "n"(ITEMS + 128) : "memory")
+#define mark_empty(slot) asm volatile("bar.arrive %0, %1;" : : "r"(1 + (slot)), "n"(SLICE_ITEMS + 128) : "memory")
+#define await_empty(slot) asm volatile("bar.sync %0, %1;" : : "r"(1 + (slot)), "n"(SLICE_ITEMS + 128) : "memory")
+#define await_slices() asm volatile("bar.sync 15, %0;" : : "n"(ITEMS) : "memory")
 
 // Lets the products that follow read these operands, which no instruction may still be making.
 #define hand_over(a, count)                                            \
@@ -210,6 +233,9 @@ INLINE void await_copies(void) {
                : WIDE_SUMS(sums)                         \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), \
                  "l"((((uint)(size_t)(b) >> 4) + 2 * (step) & 0x3FFF) | 1 << 16 | 64ul << 32 | 1ul << 62))
+
+// The products that were started since the last call form a group. This waits for all groups before that one.
+#define await_earlier_wide_products() asm volatile(SM_90A "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;")
 
 // No read of a sum may move above the wait.
 #define await_wide_products(sums)                           \

@@ -5,16 +5,22 @@
 // words and the blocks' scales and offsets of its 32 channels. Those warps decode the weights of half a k-tile
 // while the tensor cores work on the half before. A k-tile has four *steps*, each one instruction deep.
 //
-// Grid     row blocks, then channel blocks, then splits of `split_tiles` k-tiles
-// Defines  ROWS           of a group, a multiple of 16
+// Grid     row blocks, then `channel_blocks` from `first_channel` on, then splits of `split_tiles` k-tiles. Split-K
+//          sums have only the channels from that one on
+// Defines  ROWS           of a group, a multiple of 8
 //          WARPS          that multiply, a multiple of 4
+//          SLICES         of those warps, which take turns at the k-tiles of the same channels
 //          FILLERS        the items that only fill
-//          STAGES         in the ring, at most 15
+//          STAGES         in the ring, at most 14
 //          STAGE          the size of one in units of 16 bytes, a multiple of 64
 //          SUM_REGISTERS  of an item that multiplies, or 0 if all items have as many
 //          BLOCK_SIZE     the argument of that name, as a constant
 
 #define ITEMS (WARPS * 32)
+#define SLICE_WARPS (WARPS / SLICES)
+#define SLICE_ITEMS (ITEMS / SLICES)
+// A lone warpgroup decodes a k-tile before the products of the last are done. Several fill each other's gaps better.
+#define RUNS_AHEAD (WARPS == 4)
 #define ITEM ((uint)get_local_id(0))
 #define K_TILE (32 * PER_REGISTER)
 #define HALF_STEP (4 * PER_REGISTER)  // the inputs of which four items hold a register each
@@ -25,8 +31,11 @@
 #define BLOCK_UNITS (SPANS * (SYMMETRIC ? 1 : 2) * SCALE_UNITS)
 #define PART_OF(stage, warp) ((stage) + ROWS * 8 + (warp) * (CODE_UNITS + BLOCK_UNITS))
 
-#if STAGE < ROWS * 8 + WARPS * (CODE_UNITS + BLOCK_UNITS) || STAGE % 64 || WARPS % 4 || ROWS % 16 || STAGES > 15
-#error "STAGE holds a k-tile and is a multiple of 64; 4 divides WARPS, and 16 ROWS; STAGES is at most 15"
+#if STAGE < ROWS * 8 + SLICE_WARPS * (CODE_UNITS + BLOCK_UNITS) || STAGE % 64 || SLICE_WARPS % 4 || ROWS % 8 || STAGES > 14
+#error "STAGE holds a k-tile and is a multiple of 64; 4 divides a slice's warps, and 8 ROWS; STAGES is at most 14"
+#endif
+#if STAGES % SLICES || STAGES * STAGE * 4 < (ITEMS - SLICE_ITEMS) * ROWS
+#error "Each stage belongs to one slice, and the ring holds the later slices' sums"
 #endif
 
 // Eight fillers copy a row, in the order that start_wide_product describes. Rows past the last repeat it.
@@ -34,7 +43,8 @@ INLINE void copy_inputs(local uint4* stage, int tile, global const io* x, int in
   const uint filler = ITEM % 128;
   UNROLL for (int i = 0; i < ROWS; i += 16) {
     global const io* row = x + (size_t)min(first_row + i + (int)filler / 8, rows - 1) * inputs;
-    start_copy(stage + i * 8 + (filler ^ filler / 8 % 8), (global const uint4*)row + tile * 8 + filler % 8);
+    if (i + 16 <= ROWS || filler < 64)
+      start_copy(stage + i * 8 + (filler ^ filler / 8 % 8), (global const uint4*)row + tile * 8 + filler % 8);
   }
 }
 
@@ -69,19 +79,10 @@ INLINE uint4 staged_registers(local const uint4* own, int k, Block block) {
   const uint within = ITEM % 4 * PER_REGISTER;
   uint4 word;
   if (PER_WORD >= HALF_STEP || GROUP_WORDS == 1)
-    word = staged_word(own, k / PER_WORD + within / PER_WORD);
+    word = staged_word(own + within / PER_WORD * 8, k / PER_WORD);
   else  // Joining needs a word's place as a constant.
     word = within < PER_WORD ? staged_word(own, k / PER_WORD) : staged_word(own, k / PER_WORD + 1);
-  // Each item has its own place in the word, so it shifts anyway: to the mantissa's top, where decoding is cheapest.
-#ifdef LEVELS
-  const int top = 2;  // There, a field is the offset of its level.
-#else
-  const int top = 23 - BITS - CODE_SHIFT(PER_REGISTER - 1);
-#endif
-  const uint count = top - CODE_SHIFT(k % PER_WORD) - CODE_SHIFT(within % PER_WORD);
-  const uint4 fields = (uint4)(rotated_left(word.x, count), rotated_left(word.y, count), rotated_left(word.z, count),
-                               rotated_left(word.w, count));
-  return registers_at(fields, top, block);
+  return registers_at(word, CODE_SHIFT(k % PER_WORD) + CODE_SHIFT(within % PER_WORD), block);
 }
 
 INLINE void store_rounded(global io* p, float4 values) {
@@ -101,32 +102,33 @@ kernel GROUP_OF(ITEMS + FILLERS) void rounded_gemm(PARAMETERS) {
   const int lane = ITEM % 32;
   uint place = get_group_id(0);
   const int first_row = peel(&place, CEIL_DIV(rows, ROWS)) * ROWS;
-  const int group_channel = peel(&place, CEIL_DIV(channels, ITEMS)) * ITEMS;
+  const int group_channel = first_channel + peel(&place, channel_blocks) * SLICE_ITEMS;
   const int split = place, start = split * split_tiles;
   const uint tiles = min(inputs / K_TILE - start, split_tiles);
 
 #define FILL_RING                                                                                      \
-  const int first_warp = ITEM % 128 / 32 * (WARPS / 4);                                                \
+  const int first_warp = ITEM % 128 / 32 * (SLICE_WARPS / 4);                                          \
   TAKE_WEIGHT_OF(group_channel + first_warp * 32)                                                      \
   _Pragma("unroll 1") for (uint tile = 0; tile < tiles + STAGES; tile++) {                             \
     local uint4* stage = ring + tile % STAGES * STAGE;                                                 \
     if (tile >= STAGES) await_empty(tile % STAGES);                                                    \
     if (tile >= tiles) continue;                                                                       \
-    UNROLL for (int i = 0; i < WARPS / 4; i++)                                                         \
+    UNROLL for (int i = 0; i < SLICE_WARPS / 4; i++)                                                   \
       copy_weights(PART_OF(stage, first_warp + i), start + tile, WEIGHT, group_channel + (first_warp + i) * 32, channels); \
     copy_inputs(stage, start + tile, x, inputs, first_row, rows);                                      \
     mark_full_once_copied(tile % STAGES);                                                              \
   }
   AS_FILLERS(FILL_RING);
 
-  const int first_channel = group_channel + ITEM / 32 * 32, channel = min(first_channel + lane / 4 * 4, channels - 4);
-  TAKE_WEIGHT_OF(first_channel)
+  const uint slice = SLICES > 1 ? warp_uniform(ITEM / SLICE_ITEMS) : 0, warp = SLICES > 1 ? ITEM / 32 % SLICE_WARPS : ITEM / 32;
+  const int warp_channel = group_channel + warp * 32, channel = min(warp_channel + lane / 4 * 4, channels - 4);
+  TAKE_WEIGHT_OF(warp_channel)
   const float4 factor = *(global const float4*)(coefficient + channel);
   float sums[2][ROWS / 2];
   UNROLL for (int i = 0; i < ROWS / 2; i++) sums[0][i] = sums[1][i] = 0;
 
-  _Pragma("unroll 1") for (uint tile = 0; tile < tiles; tile++) {
-    local const uint4 *stage = ring + tile % STAGES * STAGE, *own = PART_OF(stage, ITEM / 32);
+  _Pragma("unroll 1") for (uint tile = slice; tile < tiles; tile += SLICES) {
+    local const uint4 *stage = ring + tile % STAGES * STAGE, *own = PART_OF(stage, warp);
     await_full(tile % STAGES, tile / STAGES);
     Block block;
     // Starting two steps at once was the quickest way for the warpgroups to take turns at the tensor cores.
@@ -142,16 +144,36 @@ kernel GROUP_OF(ITEMS + FILLERS) void rounded_gemm(PARAMETERS) {
       }
       hand_over(a, 4);
       UNROLL for (int n = 0; n < 4; n++) start_wide_product(sums[n % 2], a[n], stage, first + n / 2);
+      if (RUNS_AHEAD) await_earlier_wide_products();
+      if (RUNS_AHEAD && first == 0 && tile > 0) mark_empty((tile - 1) % STAGES);
     }
+    if (RUNS_AHEAD) continue;
     await_wide_products(sums);
     mark_empty(tile % STAGES);
   }
+  if (RUNS_AHEAD) {
+    await_wide_products(sums);
+    mark_empty((tiles - 1) % STAGES);
+  }
+
+#if SLICES > 1
+  // The later slices hand their sums to the first, through the ring.
+#define HANDED(from, i) ((local float2*)ring)[(((from) - 1) * (ROWS / 2) + (i)) * SLICE_ITEMS + ITEM % SLICE_ITEMS]
+  await_slices();
+  UNROLL for (int i = 0; i < ROWS / 2; i++)
+    if (slice) HANDED(slice, i) = (float2)(sums[0][i], sums[1][i]);
+  await_slices();
+  if (slice) return;
+  UNROLL for (int from = 1; from < SLICES; from++)
+    UNROLL for (int i = 0; i < ROWS / 2; i++) sums[0][i] += HANDED(from, i).x, sums[1][i] += HANDED(from, i).y;
+#endif
 
   // Only the stores are conditional, so that the loads of the epilogue's operands need not wait for each other.
-  if (first_channel + lane / 4 * 4 >= channels) return;
+  if (warp_channel + lane / 4 * 4 >= channels) return;
   const float4 own_bias = is_partial ? 0 : *(global const float4*)(bias + channel);
 #define ROW(i) (first_row + (i) / 2 * 8 + lane % 4 * 2 + (i) % 2)
-#define AT(i) (((size_t)split * rows + min(ROW(i), rows - 1)) * channels + channel)
+  const int skipped = is_partial ? first_channel : 0;
+#define AT(i) (((size_t)split * rows + min(ROW(i), rows - 1)) * (channels - skipped) + channel - skipped)
   UNROLL for (int first = 0; first < ROWS / 4; first += 8) {
     float4 values[8];
     UNROLL for (int i = first; i < first + 8 && i < ROWS / 4; i++) {

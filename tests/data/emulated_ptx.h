@@ -36,12 +36,20 @@ INLINE uint float16_bits(float value) {
 
 INLINE uint mask_and_set(uint a, uint mask, uint bits) { return a & mask | bits; }
 INLINE uint rotated_left(uint bits, uint count) { return rotate(bits, count); }
+INLINE uint pick_bytes(uint a, uint b, uint choice) {
+  return as_uint(shuffle(as_uchar8((uint2)(a, b)), convert_uchar4((uint4)(choice) >> (uint4)(0, 4, 8, 12) & 7)));
+}
+INLINE uint2 dots_of_bytes(uint factors, uint bytes, uint base) {
+  const uint4 each = convert_uint4(as_uchar4(bytes));
+  return base + (factors & 0xFFFF) * each.even + (factors >> 16) * each.odd;
+}
 INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
 INLINE uint2 zip_bytes(uint a, uint b) { return as_uint2(shuffle(as_uchar8((uint2)(a, b)), (uchar8)(0, 4, 1, 5, 2, 6, 3, 7))); }
 INLINE uint4 load_now(global const uint4* from) { return *from; }
 INLINE uint4 load_written(global const uint4* from) { return *from; }
 INLINE void touch(local uint* unread, global const void* at) { *unread = *(global const uint*)at; }
 INLINE void prefetch_to_l2(global const void* at) {}
+INLINE uint warp_uniform(uint value) { return value; }
 INLINE void compute_now(float4 value) {}
 INLINE void start_copy(local uint4* to, global const uint4* from) { *to = *from; }
 INLINE void await_copies(void) {}
@@ -113,6 +121,8 @@ __attribute__((noinline)) float exchanged(local float4* exchange, float value, i
 #define await_full(slot, lap)
 #define mark_empty(slot)
 #define await_empty(slot)
+#define await_slices() barrier(CLK_LOCAL_MEM_FENCE)
+#define await_earlier_wide_products()
 #define await_wide_products(sums)
 #define hand_over(a, count)
 #define start_wide_product(sums, a, b, step)                                                              \

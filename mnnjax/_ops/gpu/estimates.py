@@ -18,7 +18,7 @@ def reading_seconds(size: float, device: Device) -> float:
     return size / (device.compute_units * _UNIT_BYTES_PER_SECOND)
 
 
-def adding_seconds(op: Convolution[Any], device: Device, splits: int) -> float:
-    """The time of the launch that ends a split-K product. Its loads wait less, since the cache has them."""
-    passing = 4 * splits * op.result.size / (device.compute_units * _UNIT_PARTIAL_BYTES_PER_SECOND)
+def adding_seconds(op: Convolution[Any], device: Device, splits: int, share: float = 1) -> float:
+    """The time of the launch that ends a product, of which this share is split. The cache has its loads."""
+    passing = 4 * splits * share * op.result.size / (device.compute_units * _UNIT_PARTIAL_BYTES_PER_SECOND)
     return 0 if splits == 1 else 0.8 * LAUNCH_SECONDS + passing

@@ -134,17 +134,28 @@ def most_splits(op: Convolution[Any], device: Device) -> int:
 
 
 def reduced(
-    op: Convolution[Any], device: Device, buffers: Buffers, splits: int, summing: Callable[[Group], Launch]
+    op: Convolution[Any],
+    device: Device,
+    buffers: Buffers,
+    splits: int,
+    summing: Callable[[Group], Launch],
+    first_channel: int = 0,
 ) -> list[Launch]:
-    """The launch that `summing` makes for an output group, and with split-K, one that adds the parts."""
+    """The launch that `summing` makes for an output group, and with split-K, one that adds the parts.
+
+    Args:
+        first_channel: A multiple of 4. The parts have only the channels from this one on.
+    """
     output, rows = layer_output(op, device, buffers), op.geometry.rows
     if splits == 1:
         return [summing(output)]
-    sums = Scratch(4 * splits * rows * op.out_channels, _PARTIAL_SLOT)
-    arguments = {"partial": Buffer("float", sums), "splits": splits, "output": output}
+    width = op.out_channels - first_channel
+    sums = Scratch(4 * splits * rows * width, _PARTIAL_SLOT)
+    arguments = {"partial": Buffer("float", sums), "splits": splits, "first_channel": first_channel}
+    arguments["output"] = output
     arguments["later"] = later_weights(op, device, buffers, only_biases=True)
     finish = kernel(["finish.cl"], arguments, dtype=op.dtype)
     return [
         summing(partial_output(sums, rows, op.out_channels)),
-        finish.elementwise(rows * ceil_div(op.out_channels, 4), device),
+        finish.elementwise(rows * ceil_div(width, 4), device),
     ]

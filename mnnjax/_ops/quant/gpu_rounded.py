@@ -1,8 +1,10 @@
 """Plans for kernels/gpu/rounded_gemm.cl: many rows of a model's own product, on NVIDIA's warpgroups."""
 
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,16 @@ Product = Convolution[QuantResource]
 
 _FILLERS = 128
 _MOST_ROWS = 160  # of a work-group, whose sums then fill the registers
+# A *team* is the warps that multiply, and the slices among them, which divide a sum without a second launch.
+# Each of its warpgroups adds these microseconds to a k-tile: to decode, and for each row. Decoding is limited
+# by the instructions issued, and hardly overlaps with the tensor cores' work. Slices share no inputs.
+_TEAMS = {
+    (8, 1): (0.27, 0.0015),
+    (8, 2): (0.26, 0.0019),
+    (4, 1): (0.37, 0.0013),
+    (12, 1): (0.21, 0.002),
+    (12, 3): (0.23, 0.002),
+}
 _WIDE_TYPES = {"float32": "k8.f32.tf32.tf32", "float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16"}
 
 
@@ -31,6 +43,11 @@ class ManyRows(Config):
     rows: int
     warps: int
     stages: int
+    slices: int = 1
+
+    @property
+    def channels(self) -> int:
+        return 32 * self.warps // self.slices
 
 
 def _span(op: Product) -> int:
@@ -42,10 +59,10 @@ def _k_tile(op: Product) -> int:
     return 128 // op.result.dtype.itemsize
 
 
-def _stage_bytes(op: Product, rows: int, warps: int) -> int:
+def _stage_bytes(op: Product, rows: int, channels: int) -> int:
     resource, spans = op.resource, ceil_div(_k_tile(op), _span(op))
     block_bytes = spans * (1 if resource.symmetric else 2) * resource.scale.dtype.itemsize
-    return round_up(128 * rows + 32 * warps * (_k_tile(op) * resource.storage_bits // 8 + block_bytes), 1024)
+    return round_up(128 * rows + channels * (_k_tile(op) * resource.storage_bits // 8 + block_bytes), 1024)
 
 
 def _wide_product(op: Product, rows: int) -> dict[str, str]:
@@ -73,14 +90,23 @@ def _rounded_input(op: Product, device: Device, buffers: Buffers) -> tuple[Any, 
     return rounded, [kernel.elementwise(quads, device)]
 
 
-def _gemm_groups(op: Product, shape: ManyRows) -> int:
-    return ceil_div(op.geometry.rows, shape.rows) * ceil_div(op.out_channels, 32 * shape.warps)
+def _row_blocks(op: Product, shape: ManyRows) -> int:
+    return ceil_div(op.geometry.rows, shape.rows)
 
 
-def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows, splits: int) -> list[Launch]:
-    k_tiles = op.resource.spec.depth // _k_tile(op)
-    split_tiles = ceil_div(k_tiles, splits)
-    splits = ceil_div(k_tiles, split_tiles)
+def _channel_blocks(op: Product, shape: ManyRows) -> int:
+    return ceil_div(op.out_channels, shape.channels)
+
+
+def _k_tiles(op: Product) -> int:
+    return op.resource.spec.depth // _k_tile(op)
+
+
+def rounded_gemm(
+    op: Product, device: Device, buffers: Buffers, shape: ManyRows, splits: int, whole_blocks: int = 0
+) -> list[Launch]:
+    """The first `whole_blocks` of channels are not split, and have a launch of their own."""
+    split_tiles = ceil_div(_k_tiles(op), splits)
     # A third warpgroup leaves an item 168 registers, unless the fillers give up all but 56 of theirs.
     shares_registers = shape.warps == 8 and shape.rows > 96
     defines = shape.defines() | _wide_product(op, shape.rows) | scale_defines(op.resource)
@@ -94,38 +120,53 @@ def rounded_gemm(op: Product, device: Device, buffers: Buffers, shape: ManyRows,
         "SPAN": _span(op),
         "WHOLE_QUADS": True,
         "BLOCK_SIZE": op.resource.block_size,
-        "STAGE": _stage_bytes(op, shape.rows, shape.warps) // 16,
+        "STAGE": _stage_bytes(op, shape.rows, shape.channels) // 16,
     }
-    x, rounding = _rounded_input(op, device, buffers)
+    x, launches = _rounded_input(op, device, buffers)
 
-    def summing(output: Group) -> Launch:
+    def summing(blocks: range, tiles: int, output: Group) -> Launch:
         arguments = {"x": Buffer("io", x), "weight": op.weight_group(device, buffers), "output": output}
+        arguments |= {"first_channel": shape.channels * blocks.start, "channel_blocks": len(blocks)}
         kernel = tensor_cores.kernel(
             ["tf32.h", "rounded_weights.h", "rounded_gemm.cl"],
-            arguments | {"split_tiles": split_tiles, "later": later_weights(op, device, buffers)},
+            arguments | {"split_tiles": tiles, "later": later_weights(op, device, buffers)},
             dtype=op.dtype,
             operand_type=op.dtype,
             defines=defines,
             for_sm_90a=True,
             registers=168 if shares_registers else None,
         )
-        return kernel.launch(_gemm_groups(op, shape) * splits, 32 * shape.warps + _FILLERS)
+        groups = _row_blocks(op, shape) * len(blocks) * ceil_div(_k_tiles(op), tiles)
+        return kernel.launch(groups, 32 * shape.warps + _FILLERS)
 
-    return [*rounding, *launch.reduced(op, device, buffers, splits, summing)]
+    if whole_blocks:
+        launches.append(summing(range(whole_blocks), _k_tiles(op), launch.layer_output(op, device, buffers)))
+    splitting = functools.partial(summing, range(whole_blocks, _channel_blocks(op, shape)), split_tiles)
+    splits, first_channel = ceil_div(_k_tiles(op), split_tiles), shape.channels * whole_blocks
+    return launches + launch.reduced(op, device, buffers, splits, splitting, first_channel)
 
 
-def _gemm_seconds(op: Product, device: Device, shape: ManyRows, splits: int) -> float:
-    """Work-groups run in waves of one per compute unit. A k-tile's time is part decoding and part rows."""
-    warpgroups, is_float32 = shape.warps // 4, op.dtype == "float32"
-    decoding = 0.26 * warpgroups * (1.4 if op.resource.storage_bits in (5, 6, 7) or op.resource.levels else 1)
-    decoding += 0.004 * warpgroups * (op.resource.storage_bits - 4)
-    per_tile = (decoding + max(0.0036, 0.0016 * warpgroups) * shape.rows) * (0.8 if is_float32 else 1)
-    per_group = per_tile * ceil_div(op.resource.spec.depth // _k_tile(op), splits) + 0.7
-    per_group += 0.008 * shape.rows * warpgroups  # for its stores, with a typical epilogue
-    waves = ceil_div(_gemm_groups(op, shape) * splits, device.compute_units)
-    busy = max(waves * per_group * 1e-6, estimates.reading_seconds(op.weight_bytes, device))
-    rounding = 2e-6 + estimates.reading_seconds(op.operands["x"].size * 4, device) if is_float32 else 0
-    return 2e-6 + rounding + busy + estimates.adding_seconds(op, device, splits)
+def _launch_seconds(op: Product, device: Device, shape: ManyRows, blocks: int, splits: int) -> float:
+    """Work-groups run in waves of one per compute unit."""
+    decoding, per_row = _TEAMS[shape.warps, shape.slices]
+    decoding += 0.22 if op.resource.storage_bits in (5, 6, 7) else 0.1 if op.resource.levels else 0
+    per_turn = shape.warps / 4 * (decoding + per_row * shape.rows) * (0.8 if op.dtype == "float32" else 1)
+    per_group = 0.7 + per_turn * ceil_div(_k_tiles(op), splits * shape.slices)
+    per_group += 0.001 * shape.rows * (shape.warps + shape.channels / 32)  # for its sums and their epilogue
+    waves = ceil_div(_row_blocks(op, shape) * blocks * splits, device.compute_units)
+    reading = estimates.reading_seconds(op.weight_bytes * blocks / _channel_blocks(op, shape), device)
+    return estimates.LAUNCH_SECONDS + max(waves * per_group * 1e-6, reading)
+
+
+def _seconds(op: Product, device: Device, shape: ManyRows, splits: int, whole_blocks: int) -> float:
+    split_blocks = _channel_blocks(op, shape) - whole_blocks
+    seconds = _launch_seconds(op, device, shape, split_blocks, splits)
+    seconds += estimates.adding_seconds(op, device, splits, split_blocks / _channel_blocks(op, shape))
+    if whole_blocks:
+        seconds += _launch_seconds(op, device, shape, whole_blocks, 1)
+    if op.dtype == "float32":
+        seconds += estimates.LAUNCH_SECONDS + estimates.reading_seconds(op.operands["x"].size * 4, device)
+    return seconds
 
 
 def _applies(op: Product, device: Device) -> bool:
@@ -134,19 +175,34 @@ def _applies(op: Product, device: Device) -> bool:
     return _span(op) >= 16 and op.resource.spec.depth % _k_tile(op) == op.out_channels % 4 == 0
 
 
+def _shapes(op: Product, device: Device) -> Iterator[ManyRows]:
+    fewest_blocks = ceil_div(op.geometry.rows, _MOST_ROWS)
+    heights = {round_up(ceil_div(op.geometry.rows, fewest_blocks + more), 8) for more in range(4)}
+    for rows, (warps, slices) in itertools.product(sorted(heights), _TEAMS):
+        channels = 32 * warps // slices
+        # A third warpgroup leaves few registers. A warp of fillers copies from one weight.
+        if (warps == 12 and rows > 64) or any(start % (channels // 4) for start in later_starts(op)):
+            continue
+        stages = min(3 * slices + 3, tensor_cores.local_bytes(device) // _stage_bytes(op, rows, channels))
+        yield ManyRows(rows=rows, warps=warps, slices=slices, stages=stages // slices * slices)
+
+
+def _divisions(op: Product, device: Device, shape: ManyRows) -> Iterator[tuple[int, int]]:
+    """Yields numbers of splits and of whole blocks. All blocks are split, or just those of the last wave."""
+    most_splits, row_blocks = min(launch.most_splits(op, device) // 2, 16), _row_blocks(op, shape)
+    yield from ((splits, 0) for splits in range(1, max(1, most_splits) + 1))
+    blocks, units = _channel_blocks(op, shape), device.compute_units
+    whole_blocks = row_blocks * blocks // units * units // row_blocks
+    if 0 < whole_blocks < blocks:
+        filling = units // (row_blocks * (blocks - whole_blocks))
+        yield from ((splits, whole_blocks) for splits in range(2, min(most_splits, filling) + 1))
+
+
 def plans(op: Product, device: Device) -> dict[Candidate, float]:
     """Gives the plans that apply, with their estimated seconds."""
-    if not _applies(op, device):
-        return {}
-    fewest_blocks, found = ceil_div(op.geometry.rows, _MOST_ROWS), {}
-    heights = {round_up(ceil_div(op.geometry.rows, fewest_blocks + more), 16) for more in range(4)}
-    for rows, warps in itertools.product(sorted(heights), (8, 4, 12)):
-        # A third warpgroup leaves few registers. A warp of fillers copies from one weight.
-        if (warps == 12 and rows > 64) or any(start % (8 * warps) for start in later_starts(op)):
-            continue
-        stages = min(6, tensor_cores.local_bytes(device) // _stage_bytes(op, rows, warps))
-        shape = ManyRows(rows=rows, warps=warps, stages=stages)
-        for splits in range(1, min(launch.most_splits(op, device) // 2, 16) + 1) or [1]:
-            plan = candidate("rounded", rounded_gemm, shape=shape, splits=splits)
-            found[plan] = _gemm_seconds(op, device, shape, splits)
+    found = {}
+    for shape in _shapes(op, device) if _applies(op, device) else ():
+        for splits, whole_blocks in _divisions(op, device, shape):
+            plan = candidate("rounded", rounded_gemm, shape=shape, splits=splits, whole_blocks=whole_blocks)
+            found[plan] = _seconds(op, device, shape, splits, whole_blocks)
     return found

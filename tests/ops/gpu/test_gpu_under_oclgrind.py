@@ -170,6 +170,11 @@ def rounding_tensor_cores():
         plan = candidate("rounded", gpu_rounded.rounded_gemm, shape=shape, splits=1)
         assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
         np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), atol=1e-6)
+    x, resource = layer(3, 256, 164, "bfloat16", {"bits": 4})
+    shape = dataclasses.replace(shape, rows=8, warps=8, slices=2)
+    op, operands = op_of(x, resource, may_round=True)
+    plan = candidate("rounded", gpu_rounded.rounded_gemm, shape=shape, splits=2, whole_blocks=1)
+    assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
 
 
 def staged_rows():

@@ -57,6 +57,26 @@ def test_many_rows_multiply_the_rounded_weight(device, options, dtype, rows):
         assert_product_of_rounded(run(plan, op, device, operands), x, resource)
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype", "bits"), [(50, "bfloat16", 8), (150, "float16", 4), (40, "float32", 3)]
+)
+def test_many_rows_in_every_team_of_warps_and_with_a_split_tail(device, rows, dtype, bits):
+    """On two compute units, the last blocks of channels are left over. The slices have unequal turns.
+
+    Among this many offsets, the kernel's rounding of a tiny one would tip some weight to its neighbour.
+    """
+    x, resource = layer(rows, 64 * 31, 1100, dtype, {"bits": bits, "symmetric": True})
+    op, operands = op_of(x, resource, may_round=True)
+    kinds = {}
+    for plan in gpu_rounded.plans(op, dataclasses.replace(device, compute_units=2)):
+        shape, splits, whole_blocks = dict(plan.settings).values()
+        if shape.rows >= rows and (splits == 1 or whole_blocks):
+            kinds[shape.warps, shape.slices, splits] = plan
+    assert {(4, 1, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2)} <= kinds.keys()
+    for plan in kinds.values():
+        assert_product_of_rounded(run(plan, op, device, operands), x, resource)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("at", range(len(STAGED_QUANTIZATIONS)))
 @pytest.mark.parametrize("rows", [(1, 2), (3, 13)], ids=["bytes", "halves"])
