@@ -33,7 +33,7 @@ TARGETS = {
 # These forms are timed at fewer row counts. A table of levels may take 1.25 times as long as 4 bits.
 FEWER_ROWS = {**dict.fromkeys(("2 bits", "5 bits", "6 bits"), (1, 8, 64, 320)), "nf4": (1,), "iq4": (1,)}
 ERRORS = {"bfloat16": 0.03, "float32": 0.005}  # Both sides round, in every layer.
-ROUNDS, TURN_SECONDS = 3, 0.01  # A long enough turn hides the time that its first call takes to start.
+ROUNDS, TURN_SECONDS = 5, 0.03  # A long enough turn hides the time that its first call takes to start.
 
 
 def apply(params, x):
@@ -88,8 +88,9 @@ def compiled_sides(sizes, dtype, row_counts, layers, forms):
 
 def measure(sides, errors, rows):
     clocks = {name: side.seconds for name, side in sides.items()}
-    for name, seconds in medians(take_turns(clocks, 1)).items():
-        sides[name].calls = 1 + int(TURN_SECONDS / seconds)
+    for _ in range(2):  # A single call takes far longer than each of many, so its count would be too low.
+        for name, seconds in medians(take_turns(clocks, 1)).items():
+            sides[name].calls = 1 + int(TURN_SECONDS / seconds)
     seconds, column = medians(take_turns(clocks, ROUNDS)), sum(rows > most for most in (1, 8, 64))
     plain = seconds.pop("plain")
     found = {

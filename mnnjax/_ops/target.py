@@ -43,7 +43,7 @@ class Crossovers:
     float32_work: int = 1 << 30
     # A model's own product, per second and compute unit: in 16 bits, in TF32, and in full float32.
     unit_multiply_adds: float = 2.75e12
-    unit_tf32_multiply_adds: float = 1.05e12
+    unit_tf32_multiply_adds: float = 1.25e12
     unit_exact_multiply_adds: float = 0.18e12
     # Where such a product overtakes kernels that have no estimate, as those of convolutions.
     unpacking_work: int = 1 << 28  # multiply-adds; below it, launches and the fused epilogue count for more

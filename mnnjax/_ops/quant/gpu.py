@@ -109,7 +109,10 @@ def _rounding_plans(op: Convolution[QuantResource], device: Device) -> dict[Cand
 
 
 def cuda_seconds(op: Convolution[QuantResource], device: Device) -> float:
-    return min([_exact_seconds(op, device), *_rounding_plans(op, device).values()])
+    """The plans' estimates are of single launches. In a whole model, the GPU's power limit caps the rate."""
+    sustained_rate = 1.0e12 if op.dtype == "float32" else 1.8e12  # multiply-adds of one compute unit
+    quickest = min([_exact_seconds(op, device), *_rounding_plans(op, device).values()])
+    return max(quickest, op.work / (sustained_rate * device.compute_units))
 
 
 def _tensor_candidates(op: Convolution[QuantResource], device: Device) -> Iterator[Candidate]:

@@ -107,6 +107,7 @@ def planners(target, form, rows, dtype, precision=None, **options):
         (3, 160, "float16", "rounded_gemm"),
         (4, 320, "float32", "rounded_gemm"),
         (5, 8192, "bfloat16", "unpack"),
+        (8, 1500, "bfloat16", "unpack"),
         ("nf4", 1, "float32", "staged_gemv"),
         ("nf4", 100, "bfloat16", "rounded_gemm"),
         ("sparse", 1, "bfloat16", "few_rows"),
