@@ -48,8 +48,10 @@ INLINE void copy_inputs(local uint4* stage, int tile, global const io* x, int in
   }
 }
 
-// A warp of fillers copies the part of 32 channels.
+// A warp of fillers copies the part of 32 channels. Past the last channel, its items would all queue for the same
+// bytes. A part that is left out there only spoils sums that nobody stores.
 INLINE void copy_weights(local uint4* part, int tile, WEIGHT_PARAMETERS, int first_channel, int channels) {
+  if (first_channel >= channels) return;
   const uint lane = ITEM % 32, channel = min(first_channel + (int)lane % 8 * 4, channels - 4);
   codes += ((size_t)(channel / TILE) * words + lane / 8) * 4 + channel % TILE / 4 + tile * (CODE_UNITS / 2);
   UNROLL for (int i = 0; i < CODE_UNITS; i += 32)

@@ -18,6 +18,11 @@ def reading_seconds(size: float, device: Device) -> float:
     return size / (device.compute_units * _UNIT_BYTES_PER_SECOND)
 
 
+def overlapped(multiplying: float, reading: float) -> float:
+    """The time of a kernel that does both at once. Neither hides the other where they take about as long."""
+    return (multiplying**4 + reading**4) ** 0.25
+
+
 def adding_seconds(op: Convolution[Any], device: Device, splits: int, share: float = 1) -> float:
     """The time of the launch that ends a product, of which this share is split. The cache has its loads."""
     passing = 4 * splits * share * op.result.size / (device.compute_units * _UNIT_PARTIAL_BYTES_PER_SECOND)

@@ -155,7 +155,7 @@ def _launch_seconds(op: Product, device: Device, shape: ManyRows, blocks: int, s
     per_group += 0.001 * shape.rows * (shape.warps + shape.channels / 32)  # for its sums and their epilogue
     waves = ceil_div(_row_blocks(op, shape) * blocks * splits, device.compute_units)
     reading = estimates.reading_seconds(op.weight_bytes * blocks / _channel_blocks(op, shape), device)
-    return estimates.LAUNCH_SECONDS + max(waves * per_group * 1e-6, reading)
+    return estimates.LAUNCH_SECONDS + estimates.overlapped(waves * per_group * 1e-6, reading)
 
 
 def _seconds(op: Product, device: Device, shape: ManyRows, splits: int, whole_blocks: int) -> float:

@@ -136,8 +136,7 @@ def _seconds(op: Product, device: Device, shape: Warps, splits: int) -> float:
     staging = waves * estimates.reading_seconds(
         2 * _columns(op) * chunks * shape.chunk * device.compute_units, device
     )
-    # The two overlap, but not wholly where they take about as long.
-    busy = (multiplying**4 + reading**4) ** 0.25
+    busy = estimates.overlapped(multiplying, reading)
     return estimates.LAUNCH_SECONDS + staging + busy + estimates.adding_seconds(op, device, splits)
 
 

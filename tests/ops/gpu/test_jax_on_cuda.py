@@ -10,6 +10,8 @@ import pytest
 
 import mnnjax as mj
 import opencl_ffi
+from benchmarks.gpu import decoder
+from mnnjax._ops.convolution.geometry import Geometry
 from mnnjax._ops.planning import run_kernels
 from mnnjax._ops.primitive import op_p
 from mnnjax._ops.target import Crossovers, Target, current_target, use_target
@@ -117,6 +119,12 @@ def planners(target, form, rows, dtype, precision=None, **options):
 )
 def test_accelerate_chooses_by_cost(form, rows, dtype, planner):
     assert planners(hopper(), form, rows, dtype) == [planner]
+
+
+def test_few_rows_of_a_deep_product_of_bytes_stay_with_the_kernel_that_streams():
+    small = jax.eval_shape(lambda: decoder.random_resource(0, (20480, 3584), "IO", bits=8))
+    op, _ = op_of(jax.ShapeDtypeStruct((8, 20480), jnp.bfloat16), small, Geometry(8), may_round=True)
+    assert next(op.candidates(hopper().device)).planner.__name__ == "staged_gemv"
 
 
 def test_a_gpu_without_warpgroups_unpacks_sooner():
