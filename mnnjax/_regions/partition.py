@@ -14,12 +14,12 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 
 from mnnjax._jaxpr.evaluation import evaluate
-from mnnjax._jaxpr.function import Function, Node, Substitute, Value, free_values, variables
+from mnnjax._jaxpr.function import Function, Node, Substitute, Value, all_nodes, free_values, variables
 from mnnjax._jaxpr.one_kernel import FEWEST_STEPS, LONGEST_VECTOR, as_one_kernel, is_arithmetic
 from mnnjax._jaxpr.primitives import Kind, carried, inner_jaxprs
 from mnnjax._ops.op import nbytes
@@ -208,3 +208,17 @@ def partition(function: Function, parameters: Parameters, device: Device) -> Fun
             partitioner.add_to_host(positions)
     partitioner.add_to_host((), partitioner.results)
     return function.with_nodes(partitioner.steps)
+
+
+def regions_in(function: Function, device: Device, loop: str = "") -> Iterator[tuple[Region, str]]:
+    """Yields a partitioned function's regions, each with words for any loop that XLA runs around it."""
+    for node in function.nodes:
+        if isinstance(node, Region):
+            yield node, loop
+        around = loop
+        if node.bodies and node.kind is Kind.LOOP:
+            steps = (step for step in all_nodes([node]) if step.eqn and not step.bodies)
+            cause = next(filter(None, (lacks(step, device) for step in steps)), None)
+            around = "a loop that XLA runs" + (f" because of {cause}" if cause else "")
+        for body in node.bodies:
+            yield from regions_in(body, device, around)

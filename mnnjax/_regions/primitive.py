@@ -25,7 +25,7 @@ from mnnjax._ops.constant_operands import constancy
 from mnnjax._ops.resource import format_bytes, is_resource
 from mnnjax._ops.target import Route, Target
 from mnnjax._regions.flatten import flattened, ops_in
-from mnnjax._regions.partition import Parameters, Region, partition
+from mnnjax._regions.partition import Parameters, partition, regions_in
 from mnnjax._regions.prologues import PrologueRunner, computed_operands, with_prologues
 from mnnjax._regions.running import RegionRunner, why_not
 
@@ -138,11 +138,13 @@ class Staged(NamedTuple):
         if not self.traced.is_one_primitive or self.traced.target.route is Route.CUDA:
             return
         function, _, parameters = self.traced.partitioned()
-        regions = (node for node in all_nodes(function.nodes) if isinstance(node, Region))
-        for number, region in enumerate(regions, 1):
+        assert self.traced.target.device is not None
+        for number, (region, loop) in enumerate(regions_in(function, self.traced.target.device), 1):
             up, down = map(format_bytes, region.crossing_bytes(parameters))
             count = len(ops_in(region.function.nodes))
             parts = [f"region {number}: {count} {'op' if count == 1 else 'ops'}, {up} up, {down} down"]
+            if loop:
+                parts.append(f"repeated in {loop}")
             if region.ended_by:
                 parts.append(f"ended by {' and '.join(region.ended_by)}")
             if refusal := why_not(region, parameters, self.traced.target):

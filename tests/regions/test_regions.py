@@ -112,7 +112,17 @@ def test_a_loop_that_xla_runs_has_regions_inside():
     def apply(params, x):
         return lax.fori_loop(0, 3, lambda _, x: jnp.sort(two_layers(params, x)), x)
 
-    assert check(apply, PARAMS, X)[1] == 3 * X.nbytes
+    (line,), uploaded = check(apply, PARAMS, X)
+    assert uploaded == 3 * X.nbytes
+    assert "repeated in a loop that XLA runs because of sort" in line
+
+
+def test_the_summary_names_random_bits_that_keep_a_loop_in_xla():
+    def apply(params, x, keys):
+        return lax.scan(lambda x, key: (x @ params["w"] + jax.random.normal(key, x.shape), None), x, keys)[0]
+
+    (line,) = mj.summary(apply, SMALL, X, jax.random.split(jax.random.key(0), 3)).regions
+    assert "repeated in a loop that XLA runs because of random_bits" in line
 
 
 def test_transformations():
