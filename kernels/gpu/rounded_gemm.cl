@@ -1,12 +1,12 @@
 // The product of many rows and the rounded weight, on the warpgroups of compute capability 9.0.
 //
 // A *k-tile* is 128 bytes of each row's inputs. One warpgroup of *fillers* copies k-tiles into a ring in local
-// memory, straight from the operands as they lie. A stage holds the rows, and then for each other warp the stored
-// words and the blocks' scales and offsets of its 32 channels. Those warps decode the weights of half a k-tile
+// memory, straight from the operands as they lie. A stage holds the rows, and then for each warp of a slice the
+// stored words and the blocks' scales and offsets of its 32 channels. Those warps decode the weights of half a k-tile
 // while the tensor cores work on the half before. A k-tile has four *steps*, each one instruction deep.
 //
-// Grid     row blocks, then `channel_blocks` from `first_channel` on, then splits of `split_tiles` k-tiles. Split-K
-//          sums have only the channels from that one on
+// Grid     row blocks, then `channel_blocks` blocks of channels that start at `first_channel`, then splits of
+//          `split_tiles` k-tiles. Partial sums leave out the channels before `first_channel`
 // Defines  ROWS           of a group, a multiple of 8
 //          WARPS          that multiply, a multiple of 4
 //          SLICES         of those warps, which take turns at the k-tiles of the same channels
@@ -34,8 +34,8 @@
 #if STAGE < ROWS * 8 + SLICE_WARPS * (CODE_UNITS + BLOCK_UNITS) || STAGE % 64 || SLICE_WARPS % 4 || ROWS % 8 || STAGES > 14
 #error "STAGE holds a k-tile and is a multiple of 64; 4 divides a slice's warps, and 8 ROWS; STAGES is at most 14"
 #endif
-#if STAGES % SLICES || STAGES * STAGE * 4 < (ITEMS - SLICE_ITEMS) * ROWS
-#error "Each stage belongs to one slice, and the ring holds the later slices' sums"
+#if STAGES < 2 || STAGES % SLICES || STAGES * STAGE * 4 < (ITEMS - SLICE_ITEMS) * ROWS
+#error "There are two stages or more, each belongs to one slice, and the ring holds the later slices' sums"
 #endif
 
 // Eight fillers copy a row, in the order that start_wide_product describes. Rows past the last repeat it.
@@ -48,8 +48,8 @@ INLINE void copy_inputs(local uint4* stage, int tile, global const io* x, int in
   }
 }
 
-// A warp of fillers copies the part of 32 channels. Past the last channel, its items would all queue for the same
-// bytes. A part that is left out there only spoils sums that nobody stores.
+// A warp of fillers copies the part of 32 channels. A part wholly past the last channel is skipped, since all the items
+// would queue for the same bytes. What lies there instead only reaches sums that nobody stores.
 INLINE void copy_weights(local uint4* part, int tile, WEIGHT_PARAMETERS, int first_channel, int channels) {
   if (first_channel >= channels) return;
   const uint lane = ITEM % 32, channel = min(first_channel + (int)lane % 8 * 4, channels - 4);

@@ -23,7 +23,7 @@ INLINE Block block_of(uint4 scale_bits, uint4 offset_bits, float4 factor, local 
 #define EXPONENT(shift) ((150 - (shift)) << 23)
 
 // If the raise is small, its product with a float16 scale is exact and can come off the offset, once for a block.
-// That rounds only an offset far below the scale, and by 2^-16 of the scale at most.
+// That rounds only an offset far below the scale, and by 2^-15 of the scale at most.
 INLINE float4 weights_of_raised(uint4 bits, int shift, Block block) {
   const float4 raised = as_float4(bits);
   const float raise = as_float(EXPONENT(shift)) + CODE_BIAS;

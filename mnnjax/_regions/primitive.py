@@ -106,9 +106,8 @@ class Staged(NamedTuple):
 
     traced: _Traced
     values: list[Any]
-    replay: Callable[
-        [], Sequence[Any]
-    ]  # runs all that was traced, with the witnesses that `traced` has dropped
+    # This runs all that was traced, with the witnesses for `checkify` that `traced` has dropped.
+    replay: Callable[[], Sequence[Any]]
 
     @classmethod
     def of(cls, run: Callable[..., list[Any]], weights: list[Any], data: list[Any], target: Target) -> Self:

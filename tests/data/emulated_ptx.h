@@ -114,8 +114,13 @@ __attribute__((noinline)) float exchanged(local float4* exchange, float value, i
 #define EXCHANGE(items) local float4 exchange[(items) * 3];
 // No items are set aside for filling, and the first 128 do so before all else. So the ring must hold every k-tile.
 #define RING(name, stage_bytes) local uint4 name[STAGES * (stage_bytes) / 16]
-#define AS_FILLERS(work)               \
-  if (get_local_id(0) < 128) { work; } \
+// They go on to multiply, so they point only their own copies of the arguments at a later weight.
+#define FOR_EACH_POINTER(f) f(codes) f(scale) f(offset) f(coefficient) f(bias)
+#define KEEP_POINTER(name) __typeof__(name + 0) kept_##name = name;
+#define SHADOW_POINTER(name) __typeof__(kept_##name) name = kept_##name;
+#define AS_FILLERS(work)                                                 \
+  FOR_EACH_POINTER(KEEP_POINTER)                                         \
+  if (get_local_id(0) < 128) { FOR_EACH_POINTER(SHADOW_POINTER) work; } \
   barrier(CLK_LOCAL_MEM_FENCE)
 #define mark_full_once_copied(slot)
 #define await_full(slot, lap)

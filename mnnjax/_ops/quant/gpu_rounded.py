@@ -25,7 +25,8 @@ _FILLERS = 128
 _MOST_ROWS = 160  # of a work-group, whose sums then fill the registers
 # A *team* is the warps that multiply, and the slices among them, which divide a sum without a second launch.
 # Each of its warpgroups adds these microseconds to a k-tile: to decode, and for each row. Decoding is limited
-# by the instructions issued, and hardly overlaps with the tensor cores' work. Slices share no inputs.
+# by the instructions issued, and hardly overlaps with the tensor cores' work.
+# A row costs more in slices, since each reads inputs of its own.
 _TEAMS = {
     (8, 1): (0.27, 0.0015),
     (8, 2): (0.26, 0.0019),

@@ -18,6 +18,7 @@ import pytest
 import mnnjax as mj
 import opencl_ffi
 from mnnjax._ops.convolution.call import RunOptions, fused_linear
+from mnnjax._ops.convolution.op import Convolution, convolution_operands
 from mnnjax._ops.op import candidate
 from mnnjax._ops.planning import run_candidate
 from mnnjax._ops.quant import gpu_rounded, gpu_staged, gpu_tensor
@@ -170,11 +171,14 @@ def rounding_tensor_cores():
         plan = candidate("rounded", gpu_rounded.rounded_gemm, shape=shape, splits=1)
         assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
         np.testing.assert_allclose(unpacked(resource, "opencl", "float32"), resource._matrix(), atol=1e-6)
-    x, resource = layer(3, 256, 164, "bfloat16", {"bits": 4})
+    # The whole block of channels spans two merged weights, and the split one ends inside a warp's.
+    (x, first), (_, second) = (layer(3, 256, width, "bfloat16", {"bits": 4}) for width in (64, 100))
+    operands = convolution_operands(x[:, None, None], [first, second])
     shape = dataclasses.replace(shape, rows=8, warps=8, slices=2)
-    op, operands = op_of(x, resource, may_round=True)
     plan = candidate("rounded", gpu_rounded.rounded_gemm, shape=shape, splits=2, whole_blocks=1)
-    assert_product_of_rounded(run_candidate(plan, op, device, operands), x, resource)
+    got = run_candidate(plan, Convolution.of(operands, may_round=True), device, operands)
+    assert_product_of_rounded(got[..., :64], x, first)
+    assert_product_of_rounded(got[..., 64:], x, second)
 
 
 def staged_rows():

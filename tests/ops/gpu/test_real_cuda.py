@@ -73,6 +73,7 @@ def test_many_rows_in_every_team_of_warps_and_with_a_split_tail(device, rows, dt
         if shape.rows >= rows and (splits == 1 or whole_blocks):
             kinds[shape.warps, shape.slices, splits] = plan
     assert {(4, 1, 2), (8, 1, 1), (8, 2, 1), (8, 2, 2)} <= kinds.keys()
+    assert rows > 64 or {(12, 1, 1), (12, 3, 1), (12, 3, 2)} <= kinds.keys()
     for plan in kinds.values():
         assert_product_of_rounded(run(plan, op, device, operands), x, resource)
 
