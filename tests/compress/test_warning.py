@@ -23,7 +23,7 @@ def apply(params, x):
 
 
 def test_the_warning_has_the_output_the_figure_and_the_way_out():
-    with pytest.warns(UserWarning, match=r"example arguments.*\['logits'\].*calibration=") as caught:
+    with pytest.warns(UserWarning, match=r"example arguments.*\['logits'\].*as calibration") as caught:
         small = mj.compress(apply, PARAMS, X, scheme=mj.Sparse(0.5))
     assert caught[0].filename == __file__
     assert np.mean(mj.decompress(small)["up"] == 0) == 0.5
