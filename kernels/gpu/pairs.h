@@ -7,6 +7,12 @@ INLINE uint word_at(const uint4* words, int at) {
   return at % 4 == 0 ? four.x : at % 4 == 1 ? four.y : at % 4 == 2 ? four.z : four.w;
 }
 
+// The low halves of a and b, and their high halves.
+INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(pick_bytes(a, b, 0x5410), pick_bytes(a, b, 0x7632)); }
+
+// The two low bytes of a and b in turns, and their two high bytes.
+INLINE uint2 zip_bytes(uint a, uint b) { return (uint2)(pick_bytes(a, b, 0x5140), pick_bytes(a, b, 0x7362)); }
+
 // Two pairs whose sum is the two floats, to twice the digits that one pair has.
 INLINE uint2 split_pair(float low, float high) {
   const uint first = to_pair(low, high);

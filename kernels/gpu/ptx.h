@@ -95,22 +95,6 @@ INLINE uint2 dots_of_bytes(uint factors, uint bytes, uint base) {
   return (uint2)(low, high);
 }
 
-// The low halves of a and b, and their high halves.
-INLINE uint2 zip_halves(uint a, uint b) {
-  uint low, high;
-  asm("prmt.b32 %0, %1, %2, 0x5410;" : "=r"(low) : "r"(a), "r"(b));
-  asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(high) : "r"(a), "r"(b));
-  return (uint2)(low, high);
-}
-
-// The two low bytes of a and b in turns, and their two high bytes.
-INLINE uint2 zip_bytes(uint a, uint b) {
-  uint low, high;
-  asm("prmt.b32 %0, %1, %2, 0x5140;" : "=r"(low) : "r"(a), "r"(b));
-  asm("prmt.b32 %0, %1, %2, 0x7362;" : "=r"(high) : "r"(a), "r"(b));
-  return (uint2)(low, high);
-}
-
 // A load that the compiler does not put off until its value is needed.
 INLINE uint4 load_now(global const uint4* from) {
   uint x, y, z, w;

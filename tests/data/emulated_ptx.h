@@ -43,8 +43,6 @@ INLINE uint2 dots_of_bytes(uint factors, uint bytes, uint base) {
   const uint4 each = convert_uint4(as_uchar4(bytes));
   return base + (factors & 0xFFFF) * each.even + (factors >> 16) * each.odd;
 }
-INLINE uint2 zip_halves(uint a, uint b) { return (uint2)(a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000); }
-INLINE uint2 zip_bytes(uint a, uint b) { return as_uint2(shuffle(as_uchar8((uint2)(a, b)), (uchar8)(0, 4, 1, 5, 2, 6, 3, 7))); }
 INLINE uint4 load_now(global const uint4* from) { return *from; }
 INLINE uint4 load_written(global const uint4* from) { return *from; }
 INLINE void touch(local uint* unread, global const void* at) { *unread = *(global const uint*)at; }
