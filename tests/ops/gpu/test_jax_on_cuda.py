@@ -122,8 +122,8 @@ def test_accelerate_chooses_by_cost(form, rows, dtype, planner):
 
 
 def test_few_rows_of_a_deep_product_of_bytes_stay_with_the_kernel_that_streams():
-    small = jax.eval_shape(lambda: decoder.random_resource(0, (20480, 3584), "IO", bits=8))
-    op, _ = op_of(jax.ShapeDtypeStruct((8, 20480), jnp.bfloat16), small, Geometry(8), may_round=True)
+    small = jax.eval_shape(lambda: decoder.random_resource(0, (18944, 3584), "IO", bits=8))
+    op, _ = op_of(jax.ShapeDtypeStruct((8, 18944), jnp.bfloat16), small, Geometry(8), may_round=True)
     assert next(op.candidates(hopper().device)).planner.__name__ == "staged_gemv"
 
 
