@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import jax
+import pytest
 
 import mnnjax as mj
 from support import sharded_model
@@ -32,6 +33,7 @@ def test_batch_sharded_over_an_explicit_axis():
     assert_close(moments["w"], rows.T @ rows / 12)
 
 
+@pytest.mark.whole_program
 def test_two_processes_on_loopback():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         command = [sys.executable, sharded_model.__file__, f"127.0.0.1:{probe.getsockname()[1]}"]

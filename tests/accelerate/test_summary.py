@@ -37,6 +37,7 @@ def test_a_bad_option_is_refused():
         mj.summary(block, {}, backend="cuda")
 
 
+@pytest.mark.slow
 def test_a_long_run_of_steps_is_cut(kernels_ran):
     def apply(w, x, terms):
         return sum(terms, x @ w)

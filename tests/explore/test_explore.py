@@ -189,6 +189,7 @@ def test_compare_refuses_bad_input(small, changes, message):
         explore.compare(**{"apply": apply, "params": PARAMS, "small": small, "batches": [X]} | changes)
 
 
+@pytest.mark.slow
 def test_sweep_has_a_row_for_each_scheme(small):
     def head_only(layer):
         return mj.Quant(8) if layer.path == "head" else None

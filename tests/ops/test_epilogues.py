@@ -113,6 +113,7 @@ def test_a_residual_is_laid_out_as_the_result(backend):
     np.testing.assert_allclose(got, expected, atol=2e-5 * expected.max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "name"),
     list(zip(("dense", "strassen", "sparse", "int4", "int8", "dense"), EXACT, strict=True)),

@@ -74,6 +74,7 @@ def weights(draw):
     return np.random.default_rng(draw(st.integers(0, 9))).standard_normal(shape, np.float32), layout
 
 
+@pytest.mark.slow
 @seeded
 @given(weights(), st.sampled_from([1, 2, 4, 8]), st.floats(0, 1))
 def test_float_packers_lose_nothing(weight_and_layout, block_oc, sparsity):

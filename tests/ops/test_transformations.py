@@ -115,6 +115,7 @@ def test_quantized_gradients_follow_the_formula(linear):
     assert not jax.grad(lambda one: linear(x, one).sum(), allow_int=True)(symmetric).offset.any()
 
 
+@pytest.mark.slow
 @each_variant
 def test_jvp_hessian_and_transpose(linear, variant):
     x, tangent, resource = random(24), random(24, seed=5), make(variant)
@@ -161,7 +162,9 @@ def test_gather_under_vmap_and_grad(backend):
 
 
 @each_variant
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
+)
 def test_shard_map_over_the_batch_and_over_channels(linear, variant, axis_type):
     mesh = jax.make_mesh((2,), ("d",), (axis_type,), devices=jax.devices("cpu"))
     x, resource = random(6, 24), make(variant)

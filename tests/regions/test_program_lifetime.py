@@ -3,6 +3,7 @@
 import gc
 
 import jax
+import pytest
 
 import mnnjax as mj
 import opencl_ffi
@@ -16,6 +17,7 @@ def apply(params, x):
     return jax.numpy.cos(x @ params["w"])
 
 
+@pytest.mark.gpu_cases
 def test_a_region_is_right_and_frees_its_programs_with_its_last_executable(gpu):
     def kept():
         gc.collect()
